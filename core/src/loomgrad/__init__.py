@@ -1,0 +1,13 @@
+"""A lazy tensor library with tinygrad's interface, and a compiler behind it."""
+
+from loomgrad.device import Device
+from loomgrad.dtype import dtypes
+from loomgrad.engine.counters import GlobalCounters
+from loomgrad.jit import TinyJit
+from loomgrad.settings import Context
+from loomgrad.tensor import Tensor
+from loomgrad.uop.node import UOp
+
+Variable = UOp.variable
+
+__all__ = ["Context", "Device", "GlobalCounters", "Tensor", "TinyJit", "UOp", "Variable", "dtypes"]

@@ -1,0 +1,5 @@
+import sys
+
+from loomgrad.cli import main
+
+sys.exit(main())

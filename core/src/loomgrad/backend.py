@@ -1,0 +1,133 @@
+"""All that a backend's author needs. A backend imports nothing else of loomgrad's."""
+
+from loomgrad.codegen.builder import (
+    Accumulator,
+    Builder,
+    Register,
+    kernel_name,
+    lanes,
+    reduce_lanes,
+    scratch,
+    shuffle,
+)
+from loomgrad.codegen.cfamily import CFamilyRenderer
+from loomgrad.codegen.decompose.narrow import bits_of
+from loomgrad.codegen.lowering import aligned_bytes, lower
+from loomgrad.codegen.point import Point
+from loomgrad.codegen.templates.loops import SUM_BLOCK, store_at
+from loomgrad.codegen.templates.split import can_split, split_contraction, split_reduction
+from loomgrad.dtype import DType, Scalar, dtypes, signed_of, unsigned_of
+from loomgrad.errors import CompileError, DeviceError
+from loomgrad.plugin.hooks import hookimpl
+from loomgrad.plugin.protocols import (
+    Allocator,
+    Call,
+    Compiler,
+    DeviceInfo,
+    Graph,
+    Renderer,
+    Runtime,
+)
+from loomgrad.plugin.target import REQUIRED_DTYPES, MatrixUnit, Target
+from loomgrad.records.kernels import (
+    Contraction,
+    Custom,
+    Kernel,
+    Map,
+    Ranges,
+    Reduction,
+    Scan,
+    Scatter,
+    Strided,
+)
+from loomgrad.records.programs import Draft, Program, Proposal, Signature, Source
+from loomgrad.settings import ALLOW_TF32, TC, THREADS
+from loomgrad.uop.args import Intrinsic, Size, Span
+from loomgrad.uop.linear import Linear, stride_along
+from loomgrad.uop.node import FALSE, TRUE, UOp, as_index, toposort
+from loomgrad.uop.op import COMPARISON, ELEMENTWISE, TRANSCENDENTAL, Ops
+from loomgrad.uop.pattern import PatternMatcher, UPat
+from loomgrad.uop.ranges import extent, load, max_volume, store, volume
+from loomgrad.uop.scalar import apply_op, reinterpret
+from loomgrad.uop.shapes import ceil_div, upper
+
+__all__ = [
+    "ALLOW_TF32",
+    "Accumulator",
+    "Allocator",
+    "Builder",
+    "CFamilyRenderer",
+    "COMPARISON",
+    "Call",
+    "CompileError",
+    "Compiler",
+    "Contraction",
+    "Custom",
+    "DType",
+    "DeviceError",
+    "DeviceInfo",
+    "Draft",
+    "ELEMENTWISE",
+    "FALSE",
+    "Graph",
+    "Intrinsic",
+    "Kernel",
+    "Linear",
+    "Map",
+    "MatrixUnit",
+    "Ops",
+    "PatternMatcher",
+    "Point",
+    "Program",
+    "Proposal",
+    "REQUIRED_DTYPES",
+    "Ranges",
+    "Reduction",
+    "Register",
+    "Renderer",
+    "Runtime",
+    "SUM_BLOCK",
+    "Scalar",
+    "Scan",
+    "Scatter",
+    "Signature",
+    "Size",
+    "Source",
+    "Span",
+    "Strided",
+    "TC",
+    "THREADS",
+    "TRANSCENDENTAL",
+    "TRUE",
+    "Target",
+    "UOp",
+    "UPat",
+    "aligned_bytes",
+    "apply_op",
+    "as_index",
+    "bits_of",
+    "can_split",
+    "ceil_div",
+    "dtypes",
+    "extent",
+    "hookimpl",
+    "kernel_name",
+    "lanes",
+    "load",
+    "lower",
+    "max_volume",
+    "reduce_lanes",
+    "reinterpret",
+    "scratch",
+    "shuffle",
+    "signed_of",
+    "split_contraction",
+    "split_reduction",
+    "store",
+    "store_at",
+    "stride_along",
+    "toposort",
+    "unsigned_of",
+    "upper",
+    "volume",
+]

@@ -1,0 +1,156 @@
+"""What templates write their programs with."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from loomgrad.dtype import DType, Scalar, dtypes
+from loomgrad.records.kernels import Kernel
+from loomgrad.records.programs import Draft
+from loomgrad.uop.args import Axis, Memory, Size
+from loomgrad.uop.node import TRUE, ZERO, UOp, as_index
+from loomgrad.uop.op import Ops
+from loomgrad.uop.ranges import extent, load, store
+from loomgrad.uop.scalar import identity_of
+from loomgrad.uop.shapes import tidy, upper
+from loomgrad.uop.tensors import iota
+
+_FIRST_NUMBER = 1000  # above those of a kernel's own ranges and buffers
+
+
+def lanes(count: int) -> UOp:
+    """The vector 0, 1, ... count - 1. Any expression of it is a vector too."""
+    return iota(count) if count > 1 else ZERO
+
+
+def shuffle(a: UOp, b: UOp, picks: Iterable[int]) -> UOp:
+    """The chosen lanes of `a` followed by `b`. A scalar is the same in every lane."""
+    return UOp(Ops.SHUFFLE, a.dtype, (a, b), tuple(picks)) if a.shape else a
+
+
+def reduce_lanes(vector: UOp, op: Ops, down_to: int = 1) -> UOp:
+    """Combines lanes pairwise until `down_to` are left. Their number must be a power of two."""
+    while vector.shape and (half := upper(vector.shape[0]) // 2) >= down_to:
+        low, high = (shuffle(vector, vector, range(at, at + half)) for at in (0, half))
+        vector = low.alu(op, high)
+    return vector
+
+
+def scratch(dtype: DType, size: int, number: int = 0) -> UOp:
+    """Global memory that the functions of one proposal share."""
+    return UOp(Ops.GLOBAL, dtype, (), Memory(_FIRST_NUMBER + number, size))
+
+
+def kernel_name(kernel: Kernel, suffix: str = "") -> str:
+    """The kernel's class and sizes, as an identifier."""
+    reduced = next((node.src[1:] for node in kernel.nodes if node.op is Ops.REDUCE), ())
+    axes = dict.fromkeys(kernel.ranges + reduced)
+    sizes = [str(upper(extent(axis))) for axis in axes] or ["1"]
+    return "_".join([type(kernel).__name__.lower(), *sizes, *filter(None, [suffix])])
+
+
+class Builder:
+    """Collects statements in order. Expressions need no statement: they are placed where used."""
+
+    def __init__(self, name: str, groups: int = 1, threads: int = 1) -> None:
+        self.name, self.groups, self.threads = name, groups, threads
+        self.group = UOp(Ops.GROUP_ID, dtypes.index, (), groups) if groups > 1 else ZERO
+        self.thread = UOp(Ops.THREAD_ID, dtypes.index, (), threads) if threads > 1 else ZERO
+        self._statements: list[UOp] = []
+        self._numbers = itertools.count(_FIRST_NUMBER)
+
+    def finish(self) -> Draft:
+        return Draft(self.name, tuple(self._statements), self.groups, self.threads)
+
+    def emit(self, node: UOp) -> UOp:
+        """Computes `node` here, before the statements that follow."""
+        self._statements.append(node)
+        return node
+
+    def effect(self, op: Ops, dtype: DType, *src: UOp, arg: object = None) -> UOp:
+        """Emits a node that happens here and once, even if an equal one came before."""
+        return self.emit(UOp(op, dtype, src, arg, tag=next(self._numbers)))
+
+    @contextmanager
+    def loop(self, count: Size, unroll: bool = False) -> Iterator[UOp]:
+        """Runs the block `count` times, which may be none."""
+        if (count := tidy(count)) == 1:
+            yield ZERO
+            return
+        axis = Axis(next(self._numbers), unroll)
+        yield (index := self.emit(UOp(Ops.RANGE, dtypes.index, (as_index(count),), axis)))
+        self.emit(UOp(Ops.END, dtypes.void, (index,)))
+
+    @contextmanager
+    def when(self, condition: UOp) -> Iterator[None]:
+        if (condition := condition.simplify()) is TRUE:
+            yield
+            return
+        branch = self.effect(Ops.IF, dtypes.void, condition)
+        yield
+        self.emit(UOp(Ops.END, dtypes.void, (branch,)))
+
+    def local(self, dtype: DType, size: int) -> UOp:
+        return UOp(Ops.LOCAL, dtype, (), Memory(next(self._numbers), size))
+
+    def private(self, dtype: DType, size: int) -> UOp:
+        return UOp(Ops.PRIVATE, dtype, (), Memory(next(self._numbers), size))
+
+    def read(self, memory: UOp, offset: Size, gate: UOp = TRUE) -> UOp:
+        """What `memory` holds now. Unlike a kernel's own loads, this is never moved or shared."""
+        return self.effect(Ops.LOAD, memory.dtype, *load(memory, offset, gate).src)
+
+    def write(self, memory: UOp, offset: Size, value: UOp, gate: UOp = TRUE) -> None:
+        self.effect(Ops.STORE, dtypes.void, *store(memory, offset, value, gate).src)
+
+    def store_all(self, stores: Iterable[UOp]) -> None:
+        """Performs a kernel's stores at one point; any of them may replace what another reads."""
+        ready = [(each.src, self.emit(each.src[3])) for each in stores]
+        for (memory, offset, gate, _), value in ready:
+            self.write(memory, offset, value, gate)
+
+    def barrier(self) -> None:
+        self.effect(Ops.BARRIER, dtypes.void)
+
+    def register(self, dtype: DType, initial: Scalar, width: int = 1) -> Register:
+        register = Register(self, self.private(dtype, width))
+        register.set(UOp.const(dtype, initial))
+        return register
+
+    def accumulator(self, reduction: UOp, width: int = 1) -> Accumulator:
+        """A register that starts from the identity of a REDUCE or PREFIX, and combines as it does."""
+        accumulator = Accumulator(self, self.private(reduction.dtype, width), reduction.arg)
+        accumulator.set(accumulator.identity)
+        return accumulator
+
+
+@dataclass
+class Register:
+    """A variable of one thread."""
+
+    builder: Builder
+    memory: UOp
+
+    def get(self) -> UOp:
+        return self.builder.read(self.memory, lanes(self.memory.arg.size))
+
+    def set(self, value: UOp) -> None:
+        self.builder.write(self.memory, lanes(self.memory.arg.size), value)
+
+
+@dataclass
+class Accumulator(Register):
+    op: Ops
+
+    @property
+    def identity(self) -> UOp:
+        return self.memory.const_like(identity_of(self.op, self.memory.dtype))
+
+    def take(self, value: UOp, gate: UOp = TRUE) -> None:
+        if gate is TRUE and (self.op, value.op) == (Ops.ADD, Ops.MUL) and value.dtype.is_float:
+            self.set(value.src[0].alu(Ops.MULACC, value.src[1], self.get()))
+        else:
+            self.set(self.get().alu(self.op, gate.where(value, self.identity)))

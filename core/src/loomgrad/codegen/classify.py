@@ -1,0 +1,126 @@
+"""Recognises what kind of kernel a set of stores is, and tidies its ranges."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+
+from loomgrad.dtype import dtypes
+from loomgrad.records.kernels import Contraction, Kernel, Map, Ranges, Reduction, Scan
+from loomgrad.uop.linear import Linear, stride_along
+from loomgrad.uop.node import ZERO, UOp
+from loomgrad.uop.op import Ops
+from loomgrad.uop.ranges import extent, split_digits, volume
+
+_LOOPS = (Ops.REDUCE, Ops.PREFIX)
+
+
+def classify(kernel: Kernel) -> Kernel:
+    if type(kernel) is not Kernel:
+        return kernel
+    loops = [node for node in kernel.nodes if node.op in _LOOPS]
+    if loops and loops[0].op is Ops.PREFIX:
+        return Scan(kernel.ranges, kernel.stores, loops[0])
+    body = _Body(UOp.sink(*kernel.stores), kernel.ranges, loops[0].src[1:] if loops else ())
+    body.split_digits()
+    body.sort_by_store()
+    rough = body.record()
+    body.merge(lambda axis: _role(rough, axis))
+    return body.record()
+
+
+def _role(kernel: Kernel, axis: UOp) -> Hashable:
+    if isinstance(kernel, Contraction):
+        return axis in kernel.batch, axis in kernel.m, axis in kernel.n
+    if isinstance(kernel, Reduction):
+        return axis in kernel.rows, axis in kernel.reduced, axis in kernel.ranges
+    return None
+
+
+class _Body:
+    """A kernel's stores and ranges, while the ranges are being changed."""
+
+    def __init__(self, sink: UOp, ranges: Ranges, reduced: Ranges) -> None:
+        self.sink, self.ranges, self.reduced = sink, ranges, reduced
+
+    def _replace_ranges(self, sink: UOp, parts: dict[UOp, tuple[UOp, ...]]) -> None:
+        self.ranges = tuple(part for axis in self.ranges for part in parts.get(axis, (axis,)))
+        self.reduced = tuple(part for axis in self.reduced for part in parts.get(axis, (axis,)))
+        rebuilt: dict[UOp, UOp] = {}
+        for node in sink.toposort():
+            src = [rebuilt[source] for source in node.src]
+            rebuilt[node] = node.with_src(
+                *([src[0], *self.reduced] if node.op is Ops.REDUCE else src)
+            )
+        self.sink = rebuilt[sink].simplify()
+
+    def split_digits(self) -> None:
+        sink, parts = split_digits(self.sink, list(dict.fromkeys(self.ranges + self.reduced)))
+        if sink is not self.sink:
+            self._replace_ranges(sink, parts)
+
+    def sort_by_store(self) -> None:
+        """The innermost range is the one along which the main result is contiguous."""
+        strides = {axis: stride_along(self.sink.src[0].src[1], axis) for axis in self.ranges}
+        if all(strides.values()):
+            self.ranges = tuple(sorted(self.ranges, key=lambda axis: -abs(strides[axis] or 0)))
+
+    def merge(self, role: Callable[[UOp], Hashable]) -> None:
+        """Joins ranges of one role that every index runs through as if they were one."""
+        roles = {axis: role(axis) for axis in self.ranges + self.reduced}
+        while pair := self._mergeable(roles):
+            outer, inner = pair
+            joined = UOp.range(volume(pair), inner.arg.number)
+            roles[joined] = roles[inner]
+            sink = self.sink.substitute({outer: ZERO, inner: joined})
+            self._replace_ranges(sink, {outer: (), inner: (joined,)})
+
+    def _mergeable(self, roles: dict[UOp, Hashable]) -> tuple[UOp, UOp] | None:
+        axes = list(dict.fromkeys(self.ranges + self.reduced))
+        if len(axes) < 2:
+            return None
+        forms = [Linear.of(index).terms for index in _whole_indices(self.sink)]
+        for inner in reversed(axes):
+            size = extent(inner)
+            for outer in reversed(axes):
+                if outer is not inner and roles[outer] == roles[inner] and isinstance(size, int):
+                    if all(form.get(outer, 0) == form.get(inner, 0) * size for form in forms):
+                        return outer, inner
+        return None
+
+    def record(self) -> Kernel:
+        stores = self.sink.src
+        reductions = tuple(node for node in self.sink.toposort() if node.op is Ops.REDUCE)
+        if not reductions:
+            return Map(self.ranges, stores)
+        varying = UOp.sink(*reductions).ranges
+        rows = tuple(axis for axis in self.ranges if axis in varying)
+        total, terms = reductions[0], reductions[0].src[0]
+        if (
+            len(reductions) == 1
+            and rows == self.ranges
+            and (total.arg, terms.op) == (Ops.ADD, Ops.MUL)
+        ):
+            a, b = map(_as_stored, terms.src)
+            if rows and rows[-1] in a.ranges and rows[-1] not in b.ranges:
+                a, b = b, a
+            m = tuple(axis for axis in rows if axis not in b.ranges)
+            n = tuple(axis for axis in rows if axis not in a.ranges)
+            if m and n:
+                batch = tuple(axis for axis in rows if axis not in m + n)
+                return Contraction(rows, stores, batch, m, n, self.reduced, a, b, total)
+        return Reduction(self.ranges, stores, rows, self.reduced, reductions)
+
+
+def _as_stored(operand: UOp) -> UOp:
+    widened = operand.op is Ops.CAST and operand.src[0].dtype.itemsize < operand.dtype.itemsize
+    return operand.src[0] if widened else operand
+
+
+def _whole_indices(sink: UOp) -> set[UOp]:
+    """The index expressions that are not just terms of a larger sum."""
+    found: set[UOp] = set()
+    for node in sink.toposort():
+        linear = node.op is Ops.ADD or (node.op is Ops.MUL and node.src[1].op is Ops.CONST)
+        if not (linear and node.dtype is dtypes.index) and node.op is not Ops.REDUCE:
+            found.update(source for source in node.src if source.dtype is dtypes.index)
+    return found

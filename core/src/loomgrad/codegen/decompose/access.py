@@ -1,0 +1,38 @@
+"""Finds the vector loads and stores whose lanes are evenly spaced."""
+
+from __future__ import annotations
+
+from loomgrad.uop.args import Span
+from loomgrad.uop.linear import Linear
+from loomgrad.uop.node import FALSE, UOp
+from loomgrad.uop.op import Ops
+from loomgrad.uop.pattern import PatternMatcher, UPat
+from loomgrad.uop.shapes import upper
+
+access_rules = PatternMatcher()
+
+
+@access_rules.rule(UPat(Ops.STORE, name="access"))
+def drop_closed_store(access: UOp) -> UOp | None:
+    """A store whose gate is never open does nothing."""
+    return UOp.sink() if access.src[2] is FALSE else None
+
+
+@access_rules.rule(UPat((Ops.LOAD, Ops.STORE), name="access"))
+def find_span(access: UOp) -> UOp | None:
+    """An offset of `start + lane * stride` is a Span from the scalar `start`.
+
+    If only the gate or the value is a vector, the stride is 0.
+    """
+    memory, offset, *rest = access.src
+    shape = next((source.shape for source in access.src[1:] if source.shape), None)
+    if access.arg is not None or shape is None:
+        return None
+    form = Linear.of(offset)
+    if any(atom.shape and atom.op is not Ops.IOTA for atom in form.terms):
+        return None
+    start = Linear({atom: f for atom, f in form.terms.items() if not atom.shape}, form.constant)
+    stride = sum(factor for atom, factor in form.terms.items() if atom.shape)
+    count = upper(shape[0])
+    span = Span(count, stride, stride == 1 and start.common_factor() % count == 0)
+    return access.replace(src=(memory, start.node(), *rest), arg=span)

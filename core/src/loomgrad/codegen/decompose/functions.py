@@ -1,0 +1,175 @@
+"""float32 transcendentals as branch-free arithmetic, good to a few units in the last place."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from loomgrad.dtype import dtypes
+from loomgrad.plugin.target import Target
+from loomgrad.uop.node import UOp
+from loomgrad.uop.op import Ops
+from loomgrad.uop.pattern import PatternMatcher, UPat
+
+_F32, _I32 = dtypes.float32, dtypes.int32
+_LN2 = math.log(2)
+_LN2_HIGH = 355 / 512  # few enough bits that its multiples are exact
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_TURNS_PER_RADIAN = 0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041FE  # times 2**202
+
+
+def _polynomial(x: UOp, coefficients: Sequence[float]) -> UOp:
+    """The lowest power comes first."""
+    total = x.const_like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.alu(Ops.MULACC, x, coefficient)
+    return total
+
+
+@functools.cache
+def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    """Interpolating at Chebyshev points comes close to the best polynomial."""
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
+    return [float(each) for each in series.convert(kind=np.polynomial.Polynomial).coef]
+
+
+def _expm1_over_x(x: float) -> float:
+    return math.expm1(x) / x if x else 1.0
+
+
+def _nearest(x: UOp, scale: float) -> tuple[UOp, UOp]:
+    """The integer nearest to x * scale, as a float and as an int."""
+    shifted = x.alu(Ops.MULACC, scale, _ROUNDER)
+    return shifted - _ROUNDER, shifted.bitcast(_I32) - 0x4B400000
+
+
+def _two_to(n: UOp) -> UOp:
+    return ((n + 127) << 23).bitcast(_F32)
+
+
+def _with_sign_of(size: UOp, x: UOp) -> UOp:
+    return (size.bitcast(_I32) | (x.bitcast(_I32) & -(1 << 31))).bitcast(_F32)
+
+
+def _expm1_parts(x: UOp, base_two: bool) -> tuple[UOp, UOp]:
+    """(n, p) such that the power is 2**n * (1 + p)."""
+    whole, n = _nearest(x, 1 if base_two else 1 / _LN2)
+    if base_two:
+        rest = (x - whole) * _LN2
+    else:
+        rest = whole.alu(Ops.MULACC, _LN2_HIGH - _LN2, whole.alu(Ops.MULACC, -_LN2_HIGH, x))
+    return n, rest * _polynomial(rest, [1.0, *_fit(_expm1_over_x, -_LN2 / 2, _LN2 / 2, 5)[1:]])
+
+
+def _exp(x: UOp, base_two: bool = False) -> UOp:
+    unit = 1 if base_two else _LN2
+    vanishes = x < -150 * unit  # left out of the arithmetic, where underflow is slow
+    n, p = _expm1_parts(vanishes.where(0, (x > 129 * unit).where(129 * unit, x)), base_two)
+    half = _two_to(n >> 1)  # two factors reach both the subnormals and infinity
+    return vanishes.where(0, p.alu(Ops.MULACC, half, half) * _two_to(n - (n >> 1)))
+
+
+def _tanh(x: UOp) -> UOp:
+    size = x.alu(Ops.ABS)
+    n, p = _expm1_parts((size > 10).where(10, size) * 2, base_two=False)
+    expm1 = p.alu(Ops.MULACC, _two_to(n), _two_to(n) - 1)
+    return _with_sign_of(expm1 / (expm1 + 2), x)
+
+
+def _log(x: UOp, base_two: bool = False) -> UOp:
+    tiny = x < 2.0**-126
+    bits = tiny.where(x * 2.0**24, x).bitcast(_I32)
+    n = (bits - 0x3F3504F3) >> 23  # leaves a mantissa between the square roots of 1/2 and 2
+    f = (bits - (n << 23)).bitcast(_F32) - 1
+    s = f / (f + 2)
+    series = s * s * _polynomial(s * s, [2 / odd for odd in (3, 5, 7, 9)])
+    small = s.alu(Ops.MULACC, series - f, f)  # 2 * atanh(s), since 2 * s is f - s * f
+    whole = tiny.where(n - 24, n).cast(_F32)
+    if base_two:
+        result = small.alu(Ops.MULACC, 1 / _LN2, whole)
+    else:
+        result = whole.alu(Ops.MULACC, _LN2_HIGH, whole.alu(Ops.MULACC, _LN2 - _LN2_HIGH, small))
+    special = x.eq(0).where(-math.inf, (x < 0).where(math.nan, x))
+    return ((x > 0) & (x < math.inf)).where(result, special)
+
+
+def _sine_over_x(square: float) -> float:
+    return math.sin(math.pi * math.sqrt(square)) / math.sqrt(square)
+
+
+def _sin(x: UOp, phase: float = 0.0) -> UOp:
+    """Each 28-bit piece of 1/2π times x is exact in float64, so whole turns drop out exactly."""
+    wide = x.cast(dtypes.float64)
+    pieces = [
+        (_TURNS_PER_RADIAN >> low & (1 << 28) - 1) * 2.0 ** (low - 202)
+        for low in range(172, 0, -28)
+    ]
+    fractions = [wide * piece - (wide * piece).alu(Ops.ROUND) for piece in pieces]
+    half_turns = sum(fractions[1:], fractions[0]) * 2 + phase
+    whole = half_turns.alu(Ops.ROUND)
+    rest = (half_turns - whole).cast(_F32)
+    value = rest * _polynomial(rest * rest, _fit(_sine_over_x, 0, 0.25, 5))
+    value = (value.bitcast(_I32) ^ (whole.cast(_I32) << 31)).bitcast(_F32)
+    return (x.alu(Ops.ABS) < 2.0**-12).where(x.const_like(1) if phase else x, value)
+
+
+def _atan_over_x(square: float) -> float:
+    return math.atan(math.sqrt(square)) / math.sqrt(square)
+
+
+def _atan(x: UOp) -> UOp:
+    size = x.alu(Ops.ABS)
+    z = (size > 1).where(1 / size, size)
+    angle = z * _polynomial(z * z, _fit(_atan_over_x, 0, 1, 9))
+    return _with_sign_of((size > 1).where(math.pi / 2 - angle, angle), x)
+
+
+def _erf_over_x(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
+
+
+def _log_erfc_past_one(x: float) -> float:
+    return math.log(math.erfc(x + 1))
+
+
+def _erf(x: UOp) -> UOp:
+    size = x.alu(Ops.ABS)
+    near = size * _polynomial(size * size, _fit(_erf_over_x, 0, 1, 6))
+    tail = _polynomial((size > 4).where(4, size) - 1, _fit(_log_erfc_past_one, 0, 3, 8))
+    return _with_sign_of((size < 1).where(near, 1 - tail.alu(Ops.EXP)), x)
+
+
+_EXPANSIONS: dict[Ops, Callable[[UOp], UOp]] = {
+    Ops.EXP: _exp,
+    Ops.EXP2: functools.partial(_exp, base_two=True),
+    Ops.LOG: _log,
+    Ops.LOG2: functools.partial(_log, base_two=True),
+    Ops.SIN: _sin,
+    Ops.COS: functools.partial(_sin, phase=0.5),
+    Ops.ATAN: _atan,
+    Ops.TANH: _tanh,
+    Ops.ERF: _erf,
+}
+function_rules = PatternMatcher()
+
+
+@function_rules.rule(UPat(_EXPANSIONS, _F32, name="node"))
+def expand_function(ctx: Target, node: UOp) -> UOp | None:
+    """A function that the target lacks is computed from its argument's bits and a polynomial."""
+    return None if node.op in ctx.native_functions else _EXPANSIONS[node.op](node.src[0])
+
+
+@function_rules.rule(UPat(Ops.SIGMOID, (_F32, dtypes.float64), name="node"))
+def expand_sigmoid(ctx: Target, node: UOp) -> UOp | None:
+    """sigmoid(x) is 1 / (1 + exp(-x))."""
+    native = node.dtype is _F32 and Ops.SIGMOID in ctx.native_functions
+    return None if native else 1 / ((-node.src[0]).alu(Ops.EXP) + 1)
+
+
+@function_rules.rule(UPat(Ops.RECIP, (_F32, dtypes.float64), (UPat.var("x"),)))
+def divide_one(x: UOp) -> UOp:
+    """The reciprocal is a division."""
+    return 1 / x

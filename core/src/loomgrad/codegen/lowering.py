@@ -1,0 +1,72 @@
+"""Lowers a draft to the instructions that its target has."""
+
+from __future__ import annotations
+
+from loomgrad.codegen.decompose.access import access_rules
+from loomgrad.codegen.decompose.functions import function_rules
+from loomgrad.codegen.decompose.integers import integer_rules
+from loomgrad.codegen.decompose.narrow import emulate, widening_rules
+from loomgrad.codegen.linearize import linearize
+from loomgrad.dtype import dtypes
+from loomgrad.plugin.target import Target
+from loomgrad.records.programs import Draft, Program, Signature
+from loomgrad.settings import SPEC
+from loomgrad.uop.node import UOp
+from loomgrad.uop.op import Ops
+from loomgrad.uop.pattern import PatternMatcher
+from loomgrad.uop.rewrite import graph_rewrite
+from loomgrad.uop.spec import verify
+
+_lowering_rules = access_rules + integer_rules + widening_rules + function_rules
+LOCAL_ALIGNMENT = 64
+
+
+def lower(draft: Draft, target: Target, rules: PatternMatcher | None = None) -> Program:
+    """`rules` are the backend's own, and come last."""
+    sink = graph_rewrite(UOp.sink(*draft.statements).simplify(), _lowering_rules, target)
+    if any(node.dtype in target.emulated_dtypes for node in sink.toposort()):
+        sink = emulate(sink, target)
+    if rules is not None:
+        sink = graph_rewrite(sink, rules, target, name="the backend's program rewrite")
+    instructions = linearize(sink.src)
+    if SPEC.value:
+        verify(instructions, "program")
+    signature = Signature(
+        draft.name,
+        tuple(sorted(_all(Ops.GLOBAL, instructions), key=lambda memory: memory.arg.slot)),
+        tuple(_all(Ops.DEFINE_VAR, instructions)),
+        frozenset(
+            each.src[0] for each in _all(Ops.STORE, instructions) if each.src[0].op is Ops.GLOBAL
+        ),
+        draft.groups,
+        draft.threads,
+        sum(map(aligned_bytes, _all(Ops.LOCAL, instructions))),
+    )
+    fits = all(map(_fits_int32, instructions))
+    return Program(signature, tuple(instructions), dtypes.int32 if fits else dtypes.int64)
+
+
+def aligned_bytes(memory: UOp) -> int:
+    """The room that a LOCAL takes when they are laid out one after another."""
+    return int(-(-memory.arg.size * memory.dtype.itemsize // LOCAL_ALIGNMENT) * LOCAL_ALIGNMENT)
+
+
+def _all(op: Ops, instructions: list[UOp]) -> list[UOp]:
+    return [node for node in instructions if node.op is op]
+
+
+def _fits_int32(node: UOp) -> bool:
+    if node.op is Ops.GLOBAL:
+        return bool(node.arg.size <= dtypes.int32.max)
+    if node.dtype is not dtypes.index or _reads_data(node):
+        return True
+    return dtypes.int32.min <= node.vmin and node.vmax <= dtypes.int32.max
+
+
+def _reads_data(node: UOp) -> bool:
+    """An index taken from a tensor may wrap: it is checked in its own dtype before any use."""
+    return node.derived(_depends_on_load)
+
+
+def _depends_on_load(node: UOp) -> bool:
+    return node.op is Ops.LOAD or any(map(_reads_data, node.src))

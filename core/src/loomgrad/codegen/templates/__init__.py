@@ -1,0 +1,1 @@
+"""Templates that every backend shares. Each takes a classified kernel and a target."""

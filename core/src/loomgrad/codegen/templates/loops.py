@@ -1,0 +1,125 @@
+"""Plain scalar loops: right for any kernel on any target, and the oracle for other templates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from loomgrad.codegen.builder import Builder, kernel_name
+from loomgrad.codegen.point import Point
+from loomgrad.dtype import dtypes
+from loomgrad.plugin.target import Target
+from loomgrad.records.kernels import Custom, Kernel, Ranges, Reduction, Scan, Scatter
+from loomgrad.records.programs import Draft
+from loomgrad.uop.args import Size
+from loomgrad.uop.node import TRUE, UOp, as_index, toposort
+from loomgrad.uop.op import Ops
+from loomgrad.uop.ranges import extent, in_order, max_volume, volume
+from loomgrad.uop.shapes import ceil_div, upper
+
+SUM_BLOCK = 128  # the most terms that go into one accumulator, which bounds rounding error
+_THREADS = 128
+_WORK_FOR_A_GROUP = 1 << 14
+
+
+def plain_loops(kernel: Kernel, target: Target) -> Draft:
+    if isinstance(kernel, Custom):
+        return _custom(kernel)
+    reductions = [node for node in kernel.nodes if node.op is Ops.REDUCE]
+    serial: Ranges = ()
+    if isinstance(kernel, Reduction):
+        serial = kernel.columns
+    elif isinstance(kernel, Scan):
+        serial = kernel.prefix.src[1:]
+    elif isinstance(kernel, Scatter):
+        serial = kernel.ordered
+    parallel = tuple(axis for axis in kernel.ranges if axis not in serial)
+    work = max_volume({*parallel, *serial, *(reductions[0].src[1:] if reductions else ())})
+    b = _builder(kernel_name(kernel), max_volume(parallel), work, target)
+    with _each_point(b, parallel) as point:
+        for reduction in reductions:
+            point = point.knowing(reduction, _reduce(b, reduction, point, reduction.src[1:]))
+        running = b.accumulator(kernel.prefix) if isinstance(kernel, Scan) else None
+        with b.loop(volume(serial)) as position:
+            point = point.at(serial, position, TRUE)
+            if running and isinstance(kernel, Scan):
+                running.take(point(kernel.prefix.src[0]))
+                point = point.knowing(kernel.prefix, running.get())
+            store_at(b, kernel, point)
+    return b.finish()
+
+
+def store_at(b: Builder, kernel: Kernel, point: Point) -> None:
+    stores = point.all(kernel.stores)
+    if isinstance(kernel, Scatter) and kernel.combine is not None:
+        memory, offset, gate, value = stores[0].src
+        b.write(memory, offset, b.read(memory, offset, gate).alu(kernel.combine, value), gate)
+    else:
+        b.store_all(stores)
+
+
+def _builder(name: str, points: int, work: int, target: Target) -> Builder:
+    if target.max_threads > 1:
+        threads = min(_THREADS, target.max_threads, points)
+        return Builder(name, -(-points // threads), threads)
+    return Builder(name, max(1, min(points, 4 * target.cores, work // _WORK_FOR_A_GROUP)))
+
+
+@contextmanager
+def _each_point(b: Builder, ranges: Ranges) -> Iterator[Point]:
+    share = -(-max_volume(ranges) // (b.groups * b.threads))
+    with b.loop(share) as step:
+        position = (b.group * b.threads + b.thread) * share + step
+        with b.when(position < volume(ranges)):
+            yield Point().at(ranges, position, TRUE)
+
+
+def _reduce(b: Builder, reduction: UOp, point: Point, ranges: Ranges) -> UOp:
+    def over(start: UOp, count: Size, most: int) -> UOp:
+        """Reduces `count` steps of the outermost range, in a tree of blocks."""
+        block = 1
+        while block * SUM_BLOCK < most:
+            block *= SUM_BLOCK
+        total = b.accumulator(reduction)
+        with b.loop(ceil_div(count, block)) as step:
+            if block > 1:
+                rest = (as_index(count) - step * block).minimum(block)
+                total.take(over(start + step * block, rest, block))
+            else:
+                inner = point.at(ranges[:1], start + step, TRUE)
+                total.take(_reduce(b, reduction, inner, ranges[1:]))
+        return total.get()
+
+    if not ranges:
+        return point(reduction.src[0])
+    return over(as_index(0), extent(ranges[0]), upper(extent(ranges[0])))
+
+
+def _custom(kernel: Custom) -> Draft:
+    """One thread runs the statements in order, each inside the loops that it leaves open."""
+    b = Builder(kernel.name)
+    written = {node.src[0] for node in kernel.nodes if node.op is Ops.STORE}
+
+    def run(statement: UOp, point: Point) -> None:
+        if statement.op is Ops.SINK:
+            for part in statement.src:
+                run(part, point)
+        elif statement.op is Ops.END:
+            inside(statement.src[0], statement.src[1:], point)
+        elif unopened := in_order(statement.ranges - point.known.keys()):
+            inside(statement, unopened, point)
+        else:
+            for node in toposort([statement], lambda node: node not in point.known):
+                if node.op is Ops.LOAD and node.src[0] in written:
+                    point = point.knowing(node, b.read(*point.all(node.src)))
+            b.effect(Ops.STORE, dtypes.void, *point.all(statement.src))
+
+    def inside(statement: UOp, ranges: Ranges, point: Point) -> None:
+        if not ranges:
+            run(statement, point)
+            return
+        with b.loop(point(ranges[0].src[0])) as index:
+            inside(statement, ranges[1:], point.knowing(ranges[0], index))
+
+    run(UOp.sink(*kernel.stores), Point())
+    return b.finish()

@@ -1,0 +1,74 @@
+"""Cuts a long reduction into parts that run in parallel, and a kernel that joins them."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from loomgrad.codegen.builder import scratch
+from loomgrad.codegen.point import Point
+from loomgrad.records.kernels import Contraction, Reduction
+from loomgrad.uop.node import UOp, toposort
+from loomgrad.uop.op import Ops
+from loomgrad.uop.ranges import extent, load, max_volume, ravel, store
+from loomgrad.uop.scalar import identity_of
+from loomgrad.uop.shapes import upper
+
+_PART, _WITHIN, _JOIN = 900, 901, 902  # numbers for the new ranges
+
+
+def can_split(kernel: Reduction) -> bool:
+    """Whether no reduction needs the result of another, and each row has one result."""
+    terms = toposort(reduction.src[0] for reduction in kernel.reductions)
+    return not kernel.columns and all(node.op is not Ops.REDUCE for node in terms)
+
+
+def split_reduction(kernel: Reduction, parts: int) -> tuple[Reduction, Reduction]:
+    """The parts become the outermost row of the first kernel. There may be fewer than asked."""
+    part, reduced, point = _cut(kernel.reduced, parts)
+    partials = []
+    for reduction in kernel.reductions:
+        terms = point.inside.where(
+            point(reduction.src[0]), identity_of(reduction.arg, reduction.dtype)
+        )
+        partials.append(reduction.with_src(terms.simplify(), *reduced))
+    stores, joining = _through_scratch(kernel, kernel.reductions, partials, part)
+    rows = (part, *kernel.rows)
+    return Reduction(rows, stores, rows, reduced, tuple(partials)), joining
+
+
+def split_contraction(kernel: Contraction, parts: int) -> tuple[Contraction, Reduction]:
+    """The parts become the outermost batch range of the first kernel."""
+    part, k, point = _cut(kernel.k, parts)
+    a, b = (point.inside.where(point(operand), 0).simplify() for operand in (kernel.a, kernel.b))
+    dtype = kernel.product.dtype
+    product = kernel.product.with_src(a.cast(dtype) * b.cast(dtype), *k)
+    stores, joining = _through_scratch(kernel, (kernel.product,), [product], part)
+    ranges, batch = (part, *kernel.ranges), (part, *kernel.batch)
+    changes = {"ranges": ranges, "stores": stores, "batch": batch, "k": k, "a": a, "b": b}
+    return dataclasses.replace(kernel, product=product, **changes), joining  # type: ignore[arg-type]
+
+
+def _cut(reduced: tuple[UOp, ...], parts: int) -> tuple[UOp, tuple[UOp, ...], Point]:
+    """Cuts the outermost range that is long enough, or else the longest."""
+    axis = max(reduced, key=lambda axis: min(upper(extent(axis)), parts))
+    size = upper(extent(axis))
+    length = max(2, -(-size // parts))
+    if length > 64:
+        length = -(-length // 64) * 64  # keeps vectors and tiles aligned
+    part, within = UOp.range(-(-size // length), _PART), UOp.range(length, _WITHIN)
+    rest = tuple(within if each is axis else each for each in reduced)
+    return part, rest, Point().at([axis], part * length + within)
+
+
+def _through_scratch(
+    kernel: Reduction | Contraction, wholes: tuple[UOp, ...], partials: list[UOp], part: UOp
+) -> tuple[tuple[UOp, ...], Reduction]:
+    rows, join = kernel.ranges, UOp.range(extent(part), _JOIN)
+    shape = tuple(upper(extent(axis)) for axis in (part, *rows))
+    stores, joined = [], {}
+    for number, (whole, partial) in enumerate(zip(wholes, partials, strict=True)):
+        memory = scratch(whole.dtype, max_volume((part, *rows)), number)
+        stores.append(store(memory, ravel((part, *rows), shape), partial))
+        joined[whole] = whole.with_src(load(memory, ravel((join, *rows), shape)), join)
+    final = UOp.sink(*kernel.stores).substitute(joined).src
+    return tuple(stores), Reduction(rows, final, rows, (join,), tuple(joined.values()))

@@ -1,0 +1,153 @@
+"""Device names, and the open device behind each."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from loomgrad import settings
+from loomgrad.dtype import DType
+from loomgrad.errors import DeviceError, PluginError
+from loomgrad.plugin import host
+from loomgrad.plugin.protocols import Allocator, Compiler, DeviceInfo, Renderer, Runtime
+from loomgrad.plugin.target import REQUIRED_DTYPES, Target
+
+_ALIASES = {"NV": "CUDA"}
+
+# Held while the engine opens a device, compiles or runs. A forked child starts with it free.
+engine_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=engine_lock.acquire,
+        after_in_parent=engine_lock.release,
+        after_in_child=engine_lock._at_fork_reinit,  # type: ignore[attr-defined]
+    )
+
+
+def hardware_of(backend: str) -> Sequence[DeviceInfo]:
+    """What a backend finds. Raises DeviceError, with the reason, if it is unusable."""
+    hooks = host.backend(backend).hook
+    try:
+        found: Sequence[DeviceInfo] = hooks.loomgrad_devices()
+    except DeviceError:
+        raise
+    except Exception as error:
+        raise PluginError(f"the {backend} backend failed ({error!r})") from error
+    if not found:
+        raise DeviceError(f"the {backend} backend found no hardware")
+    return found
+
+
+class OpenDevice:
+    """One device's target, and the objects that its backend's hooks gave."""
+
+    def __init__(self, name: str) -> None:
+        backend, _, index = name.partition(":")
+        self.name, self.index = name, int(index or 0)
+        present = [info for info in hardware_of(backend) for _ in range(info.partitions)]
+        if self.index >= len(present):
+            raise DeviceError(
+                f"there is no device {name}: {backend} has indices 0 to {len(present) - 1}"
+            )
+        self.info = present[self.index]
+        self.hooks = host.backend(backend).hook
+        self.target: Target = self.hooks.loomgrad_target(index=self.index)
+        if missing := REQUIRED_DTYPES - self.target.native_dtypes:
+            raise PluginError(f"the {backend} backend lacks required dtypes {sorted(missing)}")
+        self.allocator: Allocator = self.hooks.loomgrad_allocator(index=self.index)
+        self.runtime: Runtime = self.hooks.loomgrad_runtime(index=self.index)
+        if settings.DEBUG >= 1:
+            print(f"opened {name}: {self.info.description}", file=sys.stderr)
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        renderer: Renderer = self.hooks.loomgrad_renderer(target=self.target)
+        return renderer
+
+    @cached_property
+    def compiler(self) -> Compiler:
+        compiler: Compiler = self.hooks.loomgrad_compiler(target=self.target)
+        return compiler
+
+    def synchronize(self) -> None:
+        """Waits until all that was launched has run."""
+        with engine_lock:
+            self.runtime.synchronize()
+
+
+class _Devices:
+    """`Device[name]` opens a device, once."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, OpenDevice] = {}
+
+    def __getitem__(self, name: str | None) -> OpenDevice:
+        name = self.canonicalize(name)
+        if name not in self._open:
+            with engine_lock:
+                self._open[name] = self._open.get(name) or OpenDevice(name)
+        return self._open[name]
+
+    def canonicalize(self, device: str | None) -> str:
+        """The one spelling of a device's name; None is the default device."""
+        return _canonical(settings.DEVICE.value or self._best if device is None else device)
+
+    @property
+    def DEFAULT(self) -> str:  # noqa: N802 (tinygrad's name)
+        return self.canonicalize(None)
+
+    @DEFAULT.setter
+    def DEFAULT(self, name: str) -> None:  # noqa: N802
+        settings.DEVICE.value = name
+
+    @property
+    def default(self) -> OpenDevice:
+        return self[None]
+
+    def get_available_devices(self) -> Iterator[str]:
+        """The backends that work here, best first."""
+        working = []
+        for name in host.backend_entries():
+            try:
+                working.append((hardware_of(name)[0].priority or 0, name))
+            except DeviceError:
+                continue
+        return (name for _, name in sorted(working, reverse=True))
+
+    @cached_property
+    def _best(self) -> str:
+        for name in dict.fromkeys(
+            [*host.backend_entries(), *_ALIASES, "CUDA", "AMD", "METAL", "WEBGPU", "CL", "NULL"]
+        ):
+            if os.environ.get(name) == "1":
+                return name
+        for name in self.get_available_devices():
+            if hardware_of(name)[0].priority is not None:
+                return name
+        raise DeviceError(
+            "there is no device to compute on: pip install loomgrad-backend-cpu"
+            " (`loomgrad devices` says why an installed backend is unusable)"
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _canonical(name: str) -> str:
+    backend, _, rest = name.partition(":")
+    backend = _ALIASES.get(backend.upper(), backend.upper())
+    if backend == "DISK":
+        return f"DISK:{rest}"
+    if not re.fullmatch(r"\w+(:\d+)?", name):
+        raise DeviceError(f"{name!r} is not a device name, such as CPU, CUDA or CUDA:1")
+    return f"{backend}:{int(rest)}" if rest and int(rest) else backend
+
+
+Device = _Devices()
+
+
+def is_dtype_supported(dtype: DType, device: str | None = None) -> bool:
+    return Device[device].target.supports(dtype)

@@ -1,0 +1,1 @@
+"""Storage, caches, and running schedules on devices."""

@@ -1,0 +1,43 @@
+"""Running totals of the work done."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from loomgrad.dtype import dtypes
+from loomgrad.records.kernels import Kernel
+from loomgrad.uop.op import ALU, Ops
+from loomgrad.uop.ranges import max_volume
+
+
+class GlobalCounters:
+    """Symbolic sizes count at their upper bounds. Time is measured only at `DEBUG=2` and above."""
+
+    kernel_count: ClassVar[int] = 0
+    global_ops: ClassVar[int] = 0
+    global_mem: ClassVar[int] = 0
+    time_sum_s: ClassVar[float] = 0.0
+    mem_used: ClassVar[int] = 0
+
+    @classmethod
+    def reset(cls) -> None:
+        """Zeroes all but `mem_used`."""
+        cls.kernel_count, cls.global_ops, cls.global_mem, cls.time_sum_s = 0, 0, 0, 0.0
+
+
+def work_of(kernel: Kernel) -> tuple[int, int]:
+    """The arithmetic that a kernel does, and the least bytes that it must move."""
+    flops = 0
+    touched: dict[tuple[object, Ops], int] = {}
+    for node in kernel.nodes:
+        if node.op in (Ops.REDUCE, Ops.PREFIX):
+            flops += max_volume(node.ranges.union(node.src[1:]))
+        elif node.op in ALU and dtypes.index not in (node.dtype, node.src[0].dtype):
+            flops += max_volume(node.ranges)
+        elif node.op in (Ops.LOAD, Ops.STORE):
+            memory = node.src[0]
+            so_far = (
+                touched.get((memory, node.op), 0) + max_volume(node.ranges) * memory.dtype.itemsize
+            )
+            touched[memory, node.op] = min(so_far, memory.arg.size * memory.dtype.itemsize)
+    return flops, sum(touched.values())

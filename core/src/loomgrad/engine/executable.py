@@ -1,0 +1,142 @@
+"""A schedule with its kernels loaded, and the two ways to run it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from loomgrad.device import Device, OpenDevice
+from loomgrad.dtype import Scalar
+from loomgrad.engine.buffer import Buffer
+from loomgrad.engine.counters import GlobalCounters
+from loomgrad.engine.programs import load_kernels
+from loomgrad.plugin.protocols import Call, Graph
+from loomgrad.plugin.trace import emit
+from loomgrad.records.events import Launched
+from loomgrad.records.steps import Allocation, Copy, Launch, Schedule
+from loomgrad.settings import DEBUG, JIT
+
+
+class _Bound(NamedTuple):
+    """One function of a Launch. The last one carries the kernel's counts."""
+
+    device: OpenDevice
+    call: Call
+    name: str
+    flops: int
+    nbytes: int
+
+
+class Executable:
+    """`allocations` are the schedule's buffers, and then its kernels' scratch."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.allocations = list(schedule.buffers)
+        self.steps: list[_Bound | Copy] = []
+        self.launches = [step for step in schedule.steps if isinstance(step, Launch)]
+        self._scratch: dict[tuple[str, int], int] = {}
+        loaded = load_kernels((step.kernel, step.device) for step in self.launches)
+        for step in schedule.steps:
+            if isinstance(step, Copy):
+                self.steps.append(step)
+                continue
+            functions, flops, nbytes = loaded[step.kernel, step.device]
+            for number, (signature, function) in enumerate(functions, 1):
+                buffers = tuple(self._slot(step, memory) for memory in signature.buffers)
+                scalars = tuple(
+                    step.scalars[step.kernel.variables.index(v)] for v in signature.variables
+                )
+                counts = (flops, nbytes) if number == len(functions) else (0, 0)
+                call = Call(function, buffers, scalars)
+                self.steps.append(_Bound(Device[step.device], call, signature.name, *counts))
+        self._flops = sum(step.flops for step in self.steps if isinstance(step, _Bound))
+        self._nbytes = sum(step.nbytes for step in self.steps)
+
+    def _slot(self, step: Launch, memory: Any) -> int:
+        number, size = memory.arg
+        if number < len(step.buffers):
+            return int(step.buffers[number])
+        slot = self._scratch.setdefault((step.device, number), len(self.allocations))
+        if slot == len(self.allocations):
+            self.allocations.append(Allocation(step.device, 0))
+        nbytes = max(self.allocations[slot].nbytes, size * memory.dtype.itemsize)
+        self.allocations[slot] = Allocation(step.device, nbytes)
+        return slot
+
+    def allocate(self, inputs: list[Buffer]) -> list[Buffer]:
+        """All the buffers of one run."""
+        return inputs + [Buffer(*need) for need in self.allocations[len(inputs) :]]
+
+    def run(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
+        timed = DEBUG.value >= 2
+        for step in self.steps:
+            _run_step(step, buffers, scalars, timed)
+        self.count()
+
+    def count(self) -> None:
+        GlobalCounters.kernel_count += len(self.launches)
+        GlobalCounters.global_ops += self._flops
+        GlobalCounters.global_mem += self._nbytes
+
+
+def _run_step(
+    step: _Bound | Copy, buffers: Sequence[Buffer], scalars: Sequence[Scalar], timed: bool
+) -> None:
+    if isinstance(step, Copy):
+        buffers[step.buffers[0]].copy_from(buffers[step.buffers[1]], step.nbytes)
+        return
+    runtime, (function, buffer_slots, scalar_slots) = step.device.runtime, step.call
+    handles = [buffers[slot].handle for slot in buffer_slots]
+    values = [scalars[slot] for slot in scalar_slots]
+    if timed:
+        seconds = runtime.time(functools.partial(runtime.launch, function, handles, values))
+        GlobalCounters.time_sum_s += seconds
+        emit(Launched(step.device.name, step.name, step.flops, step.nbytes, seconds))
+    else:
+        runtime.launch(function, handles, values)
+
+
+class Replayer:
+    """Runs one executable again and again: it keeps its temporaries, and launches device graphs."""
+
+    def __init__(self, executable: Executable) -> None:
+        self.executable = executable
+        schedule = executable.schedule
+        self._results = [slot for slot in schedule.outputs if slot >= schedule.inputs]
+        self._given = schedule.inputs + len(self._results)  # results come straight after inputs
+        self._temporaries = [Buffer(*need) for need in executable.allocations[self._given :]]
+        self._parts: list[Graph | _Bound | Copy] = []
+        for device, run in itertools.groupby(
+            executable.steps, lambda step: getattr(step, "device", None)
+        ):
+            steps = list(run)
+            calls = [step.call for step in steps if isinstance(step, _Bound)]
+            graph = device.runtime.graph(calls) if device and len(calls) > 1 else None
+            self._parts += steps if graph is None else [graph]
+        self._handles: list[Any] | None = None  # as the graphs last saw them
+
+    def allocate(self, inputs: list[Buffer]) -> list[Buffer]:
+        needs = self.executable.allocations[len(inputs) : self._given]
+        return inputs + [Buffer(*need) for need in needs] + self._temporaries
+
+    def run(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
+        if DEBUG.value >= 2 or JIT.value == 2:
+            self.executable.run(buffers, scalars)
+            return
+        seen, self._handles = self._handles, None
+        handles = [buffer.handle for buffer in (buffers[: self._given] if seen else buffers)]
+        if seen:
+            changed = {slot: new for slot, new in enumerate(handles) if new is not seen[slot]}
+        else:
+            changed = dict(enumerate(handles))
+        values = dict(enumerate(scalars))
+        for part in self._parts:
+            if isinstance(part, tuple):
+                _run_step(part, buffers, scalars, timed=False)
+            else:
+                part.replay(changed, values)
+        self._handles = handles
+        self.executable.count()

@@ -1,0 +1,156 @@
+"""A lazy graph without its identities and values: the key of the schedule cache."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from loomgrad.dtype import Scalar, accumulator_of, dtypes
+from loomgrad.engine.storage import Version
+from loomgrad.errors import DeviceError, MismatchError
+from loomgrad.uop.args import Param, Size, Slice, Var
+from loomgrad.uop.node import UOp, toposort
+from loomgrad.uop.op import SIZED, Ops
+from loomgrad.uop.shapes import map_sizes, tidy
+
+_TRANSPARENT = (Ops.DETACH, Ops.CUSTOM_GRADIENT)
+
+
+def _needed_sources(node: UOp) -> tuple[UOp, ...]:
+    if node.op is Ops.BUFFER:
+        return () if node.buffer is not None else node.src  # type: ignore[attr-defined]
+    return (
+        node.src[:1] if node.op is Ops.CUSTOM_GRADIENT else () if node.op is Ops.BIND else node.src
+    )
+
+
+def launch_variable(slot: int, like: UOp, low: Scalar, high: Scalar) -> UOp:
+    """A stand-in for `like` whose value is in `slot`. Launch arguments are at least 32 bits wide."""
+    wide = like.dtype if like.dtype is dtypes.index else accumulator_of(like.dtype)
+    return UOp(Ops.DEFINE_VAR, wide, (), Var(f"s{slot}", low, high), tag=slot).cast(like.dtype)
+
+
+def start_bounds(part: Slice, whole: Size) -> tuple[int, int] | None:
+    """Where a slice of this size could start, if it could move."""
+    if not all(isinstance(each, int) for each in (part.start, part.size, whole)) or part.size == 0:
+        return None
+    slack: int = whole - 1 - (part.size - 1) * abs(part.step)  # type: ignore[assignment]
+    low = 0 if part.step > 0 else whole - 1 - slack
+    return (low, low + slack) if slack else None  # type: ignore[return-value]
+
+
+class Outline:
+    """`entries` give the structure. What differs between graphs of one structure is kept apart:
+
+    `inputs` are the computed versions, `binds` the bound variables, and `literals` the constants
+    and the starts of slices, which may become launch arguments.
+    """
+
+    def __init__(self) -> None:
+        self.entries: list[tuple[Any, ...]] = []
+        self.inputs: list[Version] = []
+        self.binds: dict[UOp, UOp] = {}
+        self.literals: list[UOp | int] = []
+        self.passed: list[Version] = []
+        """The versions that are not computed yet."""
+        self.numbers: dict[UOp, int] = {}
+
+    def add(self, roots: Iterable[UOp]) -> None:
+        numbers, entries = self.numbers, self.entries
+        for node in toposort(roots, lambda node: node not in numbers, _needed_sources):
+            op = node.op
+            entry: tuple[Any, ...]
+            if isinstance(node, Version):
+                if node.buffer is not None:
+                    self.inputs.append(node)
+                    entry = Ops.PARAM, node.dtype, (self._abstract(node.shape), node.device)
+                elif not node.src:
+                    raise DeviceError("this tensor's value was lost when a write to it failed")
+                else:
+                    self.passed.append(node)
+                    if not node.wants_buffer:
+                        numbers[node] = numbers[node.src[0]]
+                        continue
+                    entry = Ops.CONTIGUOUS, node.dtype, None, numbers[node.src[0]]
+            elif op in _TRANSPARENT:
+                numbers[node] = numbers[node.src[0]]
+                continue
+            elif (
+                op is Ops.CONST and node.dtype is not dtypes.index and node.dtype is not dtypes.bool
+            ):
+                self.literals.append(node)
+                entry = op, node.dtype, None
+            elif op is Ops.BIND or op is Ops.DEFINE_VAR:
+                entry = Ops.BIND, node.dtype, self._variable(node)
+            else:
+                arg = self._abstract(node.arg) if op in SIZED else node.arg
+                if op is Ops.SHRINK:
+                    arg = tuple(map(self._without_start, arg, node.src[0].shape))
+                entry = op, node.dtype, arg, *[numbers[source] for source in node.src]
+            numbers[node] = len(entries)
+            entries.append(entry)
+
+    def _without_start(self, part: Slice, whole: Size) -> Slice:
+        if start_bounds(part, whole) is None:
+            return part
+        self.literals.append(part.start)
+        return Slice(-1, part.size, part.step)
+
+    def _abstract(self, arg: tuple[Any, ...]) -> Any:
+        for part in arg:
+            if type(part) is not int:
+                return map_sizes(arg, self._abstract_size)
+        return arg
+
+    def _abstract_size(self, size: Size) -> Size:
+        assert isinstance(size, UOp)
+        leaves = toposort([size], sources=_needed_sources)
+        named = {
+            leaf: self._variable(leaf) for leaf in leaves if leaf.op in (Ops.BIND, Ops.DEFINE_VAR)
+        }
+        return tidy(size.substitute(named))
+
+    def _variable(self, bind: UOp) -> UOp:
+        if bind.op is not Ops.BIND:
+            raise MismatchError(f"variable {bind.arg.name} has no value: bind it before computing")
+        if bind not in self.binds:
+            self.binds[bind] = launch_variable(len(self.binds), bind, bind.vmin, bind.vmax)
+        return self.binds[bind]
+
+    def scalars(self, varying: Iterable[int]) -> list[Scalar]:
+        """The launch arguments, when the literals at these positions are among them."""
+        literals = (self.literals[position] for position in varying)
+        values = [each.arg if isinstance(each, UOp) else each for each in literals]
+        return [bind.src[1].arg for bind in self.binds] + values
+
+    def graph(self, varying: Collection[int]) -> tuple[list[UOp], list[UOp]]:
+        """A node for each entry, and the PARAMs among them."""
+        slots = {position: slot for slot, position in enumerate(varying, len(self.binds))}
+        literals = enumerate(self.literals)
+        nodes: list[UOp] = []
+        params: list[UOp] = []
+
+        def with_start(part: Slice, whole: Size) -> Slice:
+            if part.start != -1 or (bounds := start_bounds(part, whole)) is None:
+                return part
+            position, start = next(literals)
+            if position in slots:
+                start = launch_variable(slots[position], UOp.const(dtypes.index, 0), *bounds)
+            return part._replace(start=start)
+
+        for op, dtype, arg, *sources in self.entries:
+            src = tuple(nodes[source] for source in sources)
+            if op is Ops.PARAM:
+                params.append(node := UOp(op, dtype, (), Param(len(params), *arg)))
+            elif op is Ops.BIND:
+                node = arg
+            elif op is Ops.CONST and arg is None:
+                position, node = next(literals)  # type: ignore[assignment]
+                if position in slots:
+                    node = launch_variable(slots[position], node, dtype.min, dtype.max)
+            elif op is Ops.SHRINK:
+                node = UOp(op, dtype, src, tuple(map(with_start, arg, src[0].shape)))
+            else:
+                node = UOp(op, dtype, src, arg)
+            nodes.append(node)
+        return nodes, params

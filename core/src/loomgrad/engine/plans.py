@@ -1,0 +1,70 @@
+"""The schedule cache: a graph of a known structure is neither scheduled nor compiled again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from loomgrad.device import Device
+from loomgrad.dtype import Scalar
+from loomgrad.engine.executable import Executable
+from loomgrad.engine.outline import Outline
+from loomgrad.engine.recent import Recent
+from loomgrad.records.steps import Schedule
+from loomgrad.schedule.scheduler import create_schedule
+from loomgrad.settings import compilation_key
+from loomgrad.uop.node import UOp
+
+_EXACT_VARIANTS = 2  # sets of literals that get code of their own, before those that differ vary
+_MANY_LITERALS = 200  # past this many distinct ones, all vary, so that kernels repeat
+
+
+@dataclass
+class _Family:
+    """The executables for graphs that differ only in their literals."""
+
+    exact: dict[tuple[object, ...], Executable] = field(default_factory=dict)
+    varying: list[int] = field(default_factory=list)
+    general: Executable | None = None
+
+
+_families: Recent[object, _Family] = Recent(512)
+
+
+def schedule_for(
+    outline: Outline,
+    outputs: Sequence[UOp],
+    into: Sequence[int | None],
+    varying: Sequence[int] = (),
+) -> Schedule:
+    nodes, params = outline.graph(varying)
+    graph = UOp.sink(*[nodes[outline.numbers[output]] for output in outputs])
+    return create_schedule(graph, params, into, lambda name: Device[name].target)
+
+
+def plan(
+    outline: Outline, outputs: Sequence[UOp], into: Sequence[int | None], exact: bool = False
+) -> tuple[Executable, list[Scalar]]:
+    """An executable for the outlined graph, and its launch arguments.
+
+    `exact` asks for one with this graph's own literals built in, as suits a recording.
+    """
+    numbers = [outline.numbers[output] for output in outputs]
+    key = tuple(outline.entries), *numbers, *into, compilation_key()
+    family = _families.get(key) or _families.put(key, _Family())
+    literals = tuple(outline.literals)
+    if (executable := family.exact.get(literals)) is not None:
+        return executable, outline.scalars(())
+    varying: Sequence[int] = range(len(literals))
+    if len(literals) <= _MANY_LITERALS or len(set(literals)) <= _MANY_LITERALS:
+        if exact or len(family.exact) < _EXACT_VARIANTS:
+            executable = Executable(schedule_for(outline, outputs, into))
+            if len(family.exact) < _EXACT_VARIANTS:
+                family.exact[literals] = executable
+            return executable, outline.scalars(())
+        varying = [at for at in varying if any(old[at] != literals[at] for old in family.exact)]
+    if family.general is None or not set(varying).issubset(family.varying):
+        varying = sorted({*varying, *family.varying})
+        family.general = Executable(schedule_for(outline, outputs, into, varying))
+        family.varying = varying
+    return family.general, outline.scalars(family.varying)

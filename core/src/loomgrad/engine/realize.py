@@ -1,0 +1,145 @@
+"""Computes versions, and keeps every other live tensor's value as it was."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+
+from loomgrad.device import engine_lock
+from loomgrad.engine.buffer import Buffer
+from loomgrad.engine.lineage import forget_history
+from loomgrad.engine.outline import Outline
+from loomgrad.engine.plans import plan
+from loomgrad.engine.storage import Cell, Place, Version, View
+from loomgrad.uop.node import UOp, toposort
+from loomgrad.uop.op import Ops
+from loomgrad.uop.shapes import capacity
+
+_WORTH_KEEPING = 1 << 30  # the most bytes that are stored unasked
+_SMALL_CELL = 1 << 20
+
+
+def version_to_realize(place: Place) -> Version:
+    """A view's whole cell is computed, unless the view is a small part of a large lazy value."""
+    cell = place.cell
+    if (
+        isinstance(place, View)
+        and cell.version.buffer is None
+        and cell.home is None
+        and capacity(cell.shape) > max(4 * capacity(place.shape), _SMALL_CELL)
+    ):
+        place.kept = place.read()
+        return place.kept
+    return cell.version
+
+
+def realize(versions: Iterable[Version]) -> None:
+    with engine_lock:
+        outputs = [version for version in dict.fromkeys(versions) if version.buffer is None]
+        if not outputs:
+            return
+        outline, into = outline_with_writes(outputs)
+        executable, scalars = plan(outline, outputs, into)
+        buffers = executable.allocate([each.buffer for each in outline.inputs if each.buffer])
+        replaced = [weakref.ref(outline.inputs[slot]) for slot in into if slot is not None]
+        _mark_seen(outline.passed)
+        del outline  # it must not count as a reader of what is replaced
+        if not replaced:
+            executable.run(buffers, scalars)
+        _settle(outputs, [buffers[slot] for slot in executable.schedule.outputs])
+        if replaced:
+            overwrite(replaced, outputs, lambda: executable.run(buffers, scalars))
+
+
+def outline_with_writes(outputs: list[Version]) -> tuple[Outline, list[int | None]]:
+    """Extends `outputs` with what should be computed along with them.
+
+    Also says, for each, which input's buffer it must be written into.
+    """
+    outline, listed, checked = Outline(), set(outputs), 0
+    outline.add(outputs)
+    while checked < len(outline.passed):
+        written = _pending_write_behind(outline.passed[checked])
+        checked += 1
+        if written is not None and written not in listed:
+            listed.add(written)
+            outputs.append(written)
+            outline.add([written])
+    if any(version.seen for version in outline.passed):
+        outputs += [version for version in _met_again(outputs) if version not in listed]
+    homes = [_home_to_overwrite(version) for version in outputs]
+    if not any(home is not None for home in homes):
+        return outline, [None] * len(homes)
+    outline.add(home for home in homes if home is not None)
+    slots = {version: slot for slot, version in enumerate(outline.inputs)}
+    return outline, [None if home is None else slots[home] for home in homes]
+
+
+def _pending_write_behind(version: Version) -> Version | None:
+    """If `version` is a pending write, its cell's last one, so that none is done twice."""
+    cell = version.place and version.place()
+    if (
+        isinstance(cell, Cell)
+        and cell.home is not None
+        and version.generation > cell.home.generation
+    ):
+        return cell.version
+    return None
+
+
+def _home_to_overwrite(version: Version) -> Version | None:
+    cell = version.holder
+    return cell.home if isinstance(cell, Cell) and (cell.partly_written or cell.exported) else None
+
+
+def _met_again(outputs: list[Version]) -> list[Version]:
+    """Values that are being computed a second time. Keeping them stops lazy chains from growing."""
+    again, asked = [], set(outputs)
+
+    def sources(node: UOp) -> tuple[UOp, ...]:
+        if not isinstance(node, Version):
+            return node.src[:1] if node.op is Ops.CUSTOM_GRADIENT else node.src
+        if node.buffer is not None or (node.seen and node in asked):
+            return ()
+        if node.seen and _is_worth_keeping(node):
+            again.append(node)
+            return ()
+        return node.src
+
+    toposort(outputs, sources=sources)
+    return again
+
+
+def _is_worth_keeping(version: Version) -> bool:
+    expression = version.src[0]
+    if expression.op in (Ops.EXPAND, Ops.SHRINK, Ops.PERMUTE, Ops.RESHAPE, Ops.UNFOLD, Ops.BUFFER):
+        return False
+    return capacity(version.shape) * version.dtype.itemsize <= _WORTH_KEEPING
+
+
+def _mark_seen(versions: list[Version]) -> None:
+    for version in versions:
+        version.seen = True
+
+
+def _settle(outputs: list[Version], buffers: list[Buffer]) -> None:
+    for version, buffer in zip(outputs, buffers, strict=True):
+        version.buffer = buffer
+        if isinstance(cell := version.holder, Cell):
+            cell.home, cell.partly_written = None, False
+    forget_history([version for version in outputs if not version.keeps_history])
+
+
+def overwrite(
+    replaced: Sequence[weakref.ref[Version]], results: Sequence[Version], run: Callable[[], None]
+) -> None:
+    """Runs writes in place. Each replaced version that can still be read gets a copy first."""
+    try:
+        for reference in replaced:
+            if (old := reference()) is not None and old.buffer is not None:
+                old.buffer = old.buffer.clone()
+        run()
+    except BaseException:
+        for version in results:  # reading these is an error, rather than a wrong answer
+            version.buffer, version.src = None, ()
+        raise

@@ -1,0 +1,183 @@
+"""Storage has versions. A tensor is a cell or a view of one; a write makes the next version."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from loomgrad.dtype import DType
+from loomgrad.engine.buffer import Buffer
+from loomgrad.uop import tensors
+from loomgrad.uop.args import Shape
+from loomgrad.uop.node import UOp
+from loomgrad.uop.op import Ops
+
+if TYPE_CHECKING:
+    from loomgrad.engine.lineage import Origin
+
+clock = itertools.count()
+
+
+class Version(UOp):
+    """The value that a place had at one time: an expression, a buffer, or both.
+
+    It is the one node with an identity, which gradients are taken by, and the one that changes:
+    once computed it may forget its expression, and so free it for every graph that holds it.
+    """
+
+    __slots__ = (
+        "buffer",
+        "generation",
+        "keeps_history",
+        "lineage",
+        "place",
+        "seen",
+        "wants_buffer",
+    )
+    buffer: Buffer | None
+    place: weakref.ref[Place] | None
+    generation: int
+    keeps_history: bool
+    wants_buffer: bool
+    seen: bool
+    """Whether it has been computed before, on the way to something else."""
+    lineage: list[Origin] | None
+    """What it was computed from, once its expression is forgotten."""
+
+    def __new__(
+        cls, dtype: DType, shape: Shape, device: str | None, src: tuple[UOp, ...] = ()
+    ) -> Version:
+        self = object.__new__(cls)
+        self.op, self.dtype, self.src, self.arg, self.tag = Ops.BUFFER, dtype, src, None, None
+        self.shape, self.device, self.facts = shape, device, {}
+        self.buffer = self.place = self.lineage = None
+        self.keeps_history = self.wants_buffer = self.seen = False
+        self.generation = 0
+        return self
+
+    @staticmethod
+    def of(expression: UOp) -> Version:
+        return Version(expression.dtype, expression.shape, expression.device, (expression,))
+
+    @staticmethod
+    def holding(buffer: Buffer, dtype: DType, shape: Shape) -> Version:
+        version = Version(dtype, shape, buffer.device)
+        version.buffer = buffer
+        return version
+
+    @property
+    def holder(self) -> Place | None:
+        """The live place whose value this still is."""
+        place = self.place and self.place()
+        return place if place and place.cell.generation == self.generation else None
+
+
+class Flags:
+    """What gradients need to know of a place. A view shares its base's until it is given its own."""
+
+    __slots__ = ("is_leaf", "requires_grad")
+
+    def __init__(self, requires_grad: bool | None, is_leaf: bool = False) -> None:
+        self.requires_grad, self.is_leaf = requires_grad, is_leaf
+
+
+class Cell:
+    """The storage of a tensor that is not a view."""
+
+    __slots__ = (
+        "__weakref__", "_region", "born", "exported", "flags", "generation", "home", "owner",
+        "partly_written", "version",
+    )  # fmt: skip
+
+    def __init__(self, version: Version, requires_grad: bool | None = None) -> None:
+        self.version, self.generation, self.born = version, 0, next(clock)
+        version.place, version.keeps_history = weakref.ref(self), requires_grad is True
+        self.flags = Flags(requires_grad)
+        self.owner: weakref.ref[Any] | None = None
+        self.home: Version | None = None
+        """While a write is pending, the last computed version, whose buffer it can take."""
+        self.partly_written = False
+        self.exported = False
+        self._region: UOp | None = None
+
+    @property
+    def cell(self) -> Cell:
+        return self
+
+    @property
+    def shape(self) -> Shape:
+        return self.version.shape
+
+    @property
+    def region(self) -> UOp:
+        """The elements that this place covers, as movement ops over an EMPTY."""
+        if self._region is None:
+            self._region = tensors.empty(self.version.shape, self.version.dtype)
+        return self._region
+
+    def read(self) -> Version:
+        return self.version
+
+    def write(self, region: UOp, value: UOp) -> None:
+        """Queues a write. Its history is kept if the cell needs gradients and is not a leaf."""
+        old, whole = self.version, region is self.region
+        new = tensors.expand(value, old.shape) if whole else tensors.update(old, region, value)
+        self.advance(Version.of(tensors.detach(new) if self.flags.is_leaf else new))
+        self.version.keeps_history = self.flags.requires_grad is True and not self.flags.is_leaf
+        self.home = old if old.buffer is not None else self.home
+        self.partly_written = new.op in (Ops.UPDATE, Ops.SCATTER)
+
+    def advance(self, version: Version) -> None:
+        self.generation += 1
+        self.version, version.place, version.generation = (
+            version,
+            weakref.ref(self),
+            self.generation,
+        )
+
+
+class View:
+    """Movement ops over another place. It has that place's current value, whenever it is read."""
+
+    __slots__ = (
+        "__weakref__", "_version", "born", "cell", "detached", "flags", "kept", "owner", "parent",
+        "region",
+    )  # fmt: skip
+
+    def __init__(self, parent: Place, region: UOp, detached: bool = False) -> None:
+        self.parent, self.region, self.detached = parent, region, detached
+        self.cell: Cell = parent.cell
+        self.flags: Flags = Flags(False) if detached else parent.flags
+        self.born = next(clock)
+        self.owner: weakref.ref[Any] | None = None
+        self.kept: Version | None = None
+        """Its value, if that was computed without the rest of the cell."""
+        # Held weakly, or an idle view would count as a reader of the old value at each write.
+        self._version: weakref.ref[Version] | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.region.shape
+
+    def read(self) -> Version:
+        stale: list[View] = []
+        place: Place = self
+        while isinstance(place, View):
+            version = place._version and place._version()
+            if version is not None and version.generation == self.cell.generation:
+                break
+            stale.append(place)
+            place = place.parent
+        else:
+            version = place.version
+        for view in reversed(stale):
+            value = tensors.view_of(version, view.region, view.parent.region)
+            version = Version.of(tensors.detach(value) if view.detached else value)
+            version.place, version.generation = weakref.ref(view), self.cell.generation
+            version.keeps_history = view.flags.requires_grad is True
+            view._version, view.kept = weakref.ref(version), None
+        return version
+
+
+Place: TypeAlias = Cell | View

@@ -1,0 +1,5 @@
+"""Records a function's kernels once, and replays them without running its Python."""
+
+from loomgrad.jit.tiny_jit import TinyJit
+
+__all__ = ["TinyJit"]

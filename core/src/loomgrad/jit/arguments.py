@@ -1,0 +1,121 @@
+"""Sorts a call's arguments into what may vary between replays and what keys a recording."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from loomgrad.engine.outline import start_bounds
+from loomgrad.engine.storage import Cell, View
+from loomgrad.tensor.base import TensorBase
+from loomgrad.uop.args import Size, Slice
+from loomgrad.uop.node import UOp, toposort
+from loomgrad.uop.op import SIZED, Ops
+from loomgrad.uop.shapes import map_sizes, tidy
+
+
+def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """Lists, tuples and dicts of the same structure, with `change` applied to all else."""
+    if type(tree) is dict:
+        return {key: map_leaves(value, change) for key, value in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)([map_leaves(value, change) for value in tree])
+    if isinstance(tree, tuple) and hasattr(tree, "_make"):
+        return tree._make([map_leaves(value, change) for value in tree])
+    return change(tree)
+
+
+def map_region(region: UOp, change: Callable[[Size], Size], slices_move: int | None = None) -> UOp:
+    """`region` with `change` applied to its symbolic sizes.
+
+    With `slices_move`, a number that tells arguments apart, the starts of slices become symbolic.
+    """
+    rebuilt: tuple[UOp, ...] = ()
+    for depth, move in enumerate(toposort([region])):
+        arg = move.arg
+        if move.op is Ops.SHRINK and slices_move is not None:
+            pairs = enumerate(zip(arg, move.src[0].shape, strict=True))
+            arg = tuple(
+                _movable(*pair, f"start{slices_move}_{depth}_{axis}") for axis, pair in pairs
+            )
+        rebuilt = (
+            UOp(move.op, move.dtype, rebuilt, map_sizes(arg, change) if move.op in SIZED else arg),
+        )
+    return rebuilt[0]
+
+
+def _movable(part: Slice, whole: Size, name: str) -> Slice:
+    if (bounds := start_bounds(part, whole)) is None:
+        return part
+    return part._replace(start=UOp.variable(name, *bounds).bind(part.start))  # type: ignore[arg-type]
+
+
+class _Identity:
+    """Keys a recording by an object that cannot be hashed."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+
+class Arguments:
+    """A view is passed as its whole cell, with the starts of its slices as bound variables."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = args, kwargs
+        self.tensors: list[TensorBase] = []
+        self.binds: dict[UOp, UOp] = {}
+        """Each bound variable, and the one that stands for it in the key."""
+        self.key = self._key_of(args), self._key_of(kwargs) if kwargs else None
+
+    def _key_of(self, value: Any) -> Hashable:
+        if isinstance(value, TensorBase):
+            return self._key_of_tensor(value)
+        if isinstance(value, list | tuple):
+            return type(value), *map(self._key_of, value)
+        if isinstance(value, dict):
+            return dict, *[(key, self._key_of(each)) for key, each in value.items()]
+        if isinstance(value, UOp):
+            return self._unbound(value)
+        if isinstance(value, float):
+            return type(value), value.hex()
+        if isinstance(value, np.ndarray):
+            return value.dtype, value.shape, value.tobytes()
+        return (type(value), value) if isinstance(value, Hashable) else _Identity(value)
+
+    def _key_of_tensor(self, tensor: TensorBase) -> Hashable:
+        for position, earlier in enumerate(self.tensors):
+            if earlier is tensor:
+                return TensorBase, position
+        place = tensor._place
+        region = place.region
+        if not isinstance(place, Cell) or not all(type(size) is int for size in place.shape):
+            region = map_region(region, self._unbound, len(self.tensors))
+        self.tensors.append(tensor)
+        return region, place.cell.version.device, place.flags.requires_grad
+
+    def _unbound(self, size: Size) -> Size:
+        assert isinstance(size, UOp)
+        if size.op is Ops.BIND:
+            variable = size.src[0]
+            return self.binds.setdefault(size, variable.replace(tag=len(self.binds)))
+        named = {node: self._unbound(node) for node in size.toposort() if node.op is Ops.BIND}
+        return tidy(size.substitute(named))  # type: ignore[arg-type]
+
+    def stand_ins(self) -> dict[TensorBase, TensorBase]:
+        """An alias of each tensor, by which a recording tells it from the same tensor captured."""
+        aliases = {}
+        for position, tensor in enumerate(self.tensors):
+            place = tensor._place
+            view = View(place.cell, map_region(place.region, lambda size: size, position))
+            view.flags = place.flags
+            aliases[tensor] = tensor._at(view)
+            aliases[tensor]._grad = tensor._grad
+        return aliases

@@ -1,0 +1,107 @@
+"""Every hook that a plugin can implement: this file is the whole contract.
+
+A backend is a module under the entry-point group `loomgrad.backends`, and the entry point's name
+is its device name. A tool is a module under `loomgrad.tools`. Either sets `API_VERSION` to the
+number that it was written for, and marks its hooks with `@hookimpl`. A hook may leave out
+arguments that it does not need.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+import pluggy
+
+if TYPE_CHECKING:
+    from argparse import ArgumentParser, Namespace
+
+    from loomgrad.plugin.protocols import Allocator, Compiler, DeviceInfo, Renderer, Runtime
+    from loomgrad.plugin.target import Target
+    from loomgrad.records.events import Event
+    from loomgrad.records.kernels import Kernel
+    from loomgrad.records.programs import Proposal
+    from loomgrad.uop.pattern import PatternMatcher
+
+API_VERSION = 1
+
+Stage: TypeAlias = Literal["kernel", "program"]
+
+hookimpl = pluggy.HookimplMarker("loomgrad")
+_hookspec = pluggy.HookspecMarker("loomgrad")
+
+
+@dataclass(frozen=True)
+class Command:
+    """A subcommand of `loomgrad`. `run` returns the exit status."""
+
+    name: str
+    help: str
+    add_arguments: Callable[[ArgumentParser], None]
+    run: Callable[[Namespace], int]
+
+
+class BackendHooks:
+    """The first six are required."""
+
+    @_hookspec(firstresult=True)
+    def loomgrad_devices(self) -> Sequence[DeviceInfo]:
+        """The hardware that is present, by index. Raises DeviceError to say why there is none."""
+        raise NotImplementedError
+
+    @_hookspec(firstresult=True)
+    def loomgrad_target(self, index: int) -> Target:
+        """The dtypes, widths and limits of device `index`."""
+        raise NotImplementedError
+
+    @_hookspec(firstresult=True)
+    def loomgrad_renderer(self, target: Target) -> Renderer:
+        """Turns programs into text. Must work with no device present."""
+        raise NotImplementedError
+
+    @_hookspec(firstresult=True)
+    def loomgrad_compiler(self, target: Target) -> Compiler:
+        """Turns text into a binary. Must work with no device present."""
+        raise NotImplementedError
+
+    @_hookspec(firstresult=True)
+    def loomgrad_allocator(self, index: int) -> Allocator:
+        """The memory of device `index`."""
+        raise NotImplementedError
+
+    @_hookspec(firstresult=True)
+    def loomgrad_runtime(self, index: int) -> Runtime:
+        """Loads and launches functions on device `index`."""
+        raise NotImplementedError
+
+    @_hookspec(firstresult=True)
+    def loomgrad_propose(self, kernel: Kernel, target: Target) -> Sequence[Proposal] | None:
+        """The backend's own ways to run a classified kernel, best first.
+
+        With none, the core builds it from its shared templates. `NOOPT=1` skips this hook.
+        """
+
+    @_hookspec(firstresult=True)
+    def loomgrad_rewrites(self, stage: Stage, target: Target) -> PatternMatcher | None:
+        """Rules to apply to each kernel before it is classified, or to each program.
+
+        A program's rules run after the core's own lowering, and before instructions are ordered.
+        """
+
+    @_hookspec(firstresult=True)
+    def loomgrad_simulator(self) -> object | None:
+        """A plugin whose hooks, put before this backend's own, run its kernels on the host."""
+
+
+class ToolHooks:
+    """Both are optional."""
+
+    @_hookspec
+    def loomgrad_commands(self) -> Sequence[Command]:
+        """Subcommands to add to `loomgrad`."""
+        raise NotImplementedError
+
+    @_hookspec
+    def loomgrad_trace(self, event: Event) -> None:
+        """Hears of each of the compiler's steps. The set of event types may grow."""

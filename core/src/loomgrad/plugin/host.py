@@ -1,0 +1,103 @@
+"""Finds plugins by their entry points, and imports each only when it is asked for."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+from loomgrad.errors import DeviceError, PluginError
+from loomgrad.plugin.hooks import API_VERSION, BackendHooks, ToolHooks
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+_REQUIRED = ("devices", "target", "renderer", "compiler", "allocator", "runtime")
+
+
+@functools.cache
+def _entry_points(group: str) -> tuple[EntryPoint, ...]:
+    from importlib.metadata import entry_points  # slow to import
+
+    return tuple(sorted(entry_points(group=group), key=lambda entry: entry.name))
+
+
+def backend_entries() -> dict[str, list[EntryPoint]]:
+    """The installed backends' entry points, by device name. More than one is a clash."""
+    entries: dict[str, list[EntryPoint]] = {}
+    for entry in _entry_points("loomgrad.backends"):
+        entries.setdefault(entry.name.upper(), []).append(entry)
+    return entries
+
+
+def package_of(entry: EntryPoint) -> str:
+    return f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value
+
+
+def _manager(specs: type) -> pluggy.PluginManager:
+    manager = pluggy.PluginManager("loomgrad")
+    manager.add_hookspecs(specs)
+    return manager
+
+
+def _load(entry: EntryPoint, specs: type) -> tuple[Any, pluggy.PluginManager]:
+    """The plugin and a manager that has only it, so that its faults touch no other."""
+    try:
+        plugin = entry.load()
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise PluginError(f"{package_of(entry)} failed to import ({cause})") from error
+    if (version := getattr(plugin, "API_VERSION", None)) != API_VERSION:
+        raise PluginError(
+            f"{package_of(entry)} has API_VERSION {version}, but this loomgrad has {API_VERSION}"
+        )
+    manager = _manager(specs)
+    try:
+        manager.register(plugin, entry.name)
+        manager.check_pending()
+    except pluggy.PluginValidationError as error:
+        cause = " ".join(str(error).split())
+        raise PluginError(f"{package_of(entry)} has a bad hook: {cause}") from error
+    return plugin, manager
+
+
+@functools.cache
+def backend(name: str) -> pluggy.PluginManager:
+    """The hooks of the backend for device `name`."""
+    entries = backend_entries().get(name)
+    if not entries:
+        raise DeviceError(
+            f"no backend for device {name} is installed: pip install loomgrad-backend-"
+            f"{name.lower()} (installed: {', '.join(backend_entries()) or 'none'})"
+        )
+    if len(entries) > 1:
+        rivals = " and ".join(map(package_of, entries))
+        raise PluginError(f"{rivals} both claim device {name}: uninstall one")
+    manager = _load(entries[0], BackendHooks)[1]
+    for hook in (f"loomgrad_{required}" for required in _REQUIRED):
+        if not getattr(manager.hook, hook).get_hookimpls():
+            raise PluginError(f"{package_of(entries[0])} does not implement {hook}")
+    return manager
+
+
+def simulate(name: str) -> None:
+    """Puts a backend's simulator in front of its hardware. Call it before the device is used."""
+    manager = backend(name)
+    if not manager.has_plugin("simulator"):
+        if (simulator := manager.hook.loomgrad_simulator()) is None:
+            raise DeviceError(f"the {name} backend has no simulator")
+        manager.register(simulator, "simulator")
+
+
+@functools.cache
+def tools() -> pluggy.PluginManager:
+    """The hooks of all tool plugins. A broken one is left out, with a warning."""
+    manager = _manager(ToolHooks)
+    for entry in _entry_points("loomgrad.tools"):
+        try:
+            manager.register(_load(entry, ToolHooks)[0])
+        except PluginError as error:
+            warnings.warn(str(error), stacklevel=2)
+    return manager

@@ -1,0 +1,82 @@
+"""What a device can do, as data. The core lowers kernels to this and never asks for a name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from loomgrad.dtype import DType, dtypes
+from loomgrad.uop.op import Ops
+
+REQUIRED_DTYPES = frozenset(
+    {dtypes.bool, dtypes.float32, *(dtype for dtype in dtypes.ints if dtype.itemsize <= 4)}
+)
+
+# For each thread of a subgroup, the (row, column) of each element that it holds.
+Layout: TypeAlias = tuple[tuple[tuple[int, int], ...], ...]
+
+
+@dataclass(frozen=True)
+class MatrixUnit:
+    """An instruction by which a subgroup adds an m×k by k×n product to an m×n accumulator.
+
+    With `reduced_precision`, operands lose bits, so the unit is used only under `ALLOW_TF32`.
+    """
+
+    name: str
+    m: int
+    n: int
+    k: int
+    operand: DType
+    accumulator: DType
+    a_layout: Layout
+    b_layout: Layout
+    c_layout: Layout
+    reduced_precision: bool = False
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Target:
+    """Two devices with equal targets run the same binaries."""
+
+    arch: str
+    """The instruction set, in the backend's own words."""
+    native_dtypes: frozenset[DType] = REQUIRED_DTYPES
+    """What the renderer handles. For a narrow float that is loads, stores and float32 casts."""
+    emulated_dtypes: frozenset[DType] = frozenset()
+    """Narrow floats that the core should keep in unsigned integers. Any other dtype is refused."""
+    native_functions: frozenset[Ops] = frozenset()
+    """The float32 transcendentals that the renderer has; the core expands the others.
+
+    POW and FMOD are required, and so are all of them for float64 where that is native.
+    """
+    vector_bytes: int = 4
+    """The widest register or memory access of one thread."""
+    vector_registers: int = 16
+    max_threads: int = 1
+    """Threads in a workgroup. Above 1, the shared templates apply."""
+    subgroup_size: int = 1
+    """Threads that SUBGROUP_XOR and MMA span; 1 if the target has neither."""
+    local_bytes: int = 0
+    """LOCAL memory for a workgroup."""
+    cores: int = 1
+    """How many cores or multiprocessors the workgroups are spread over."""
+    cache_bytes: int = 1 << 20
+    """The cache in which a core can keep a block of an operand."""
+    max_buffers: int = 30
+    """Buffer arguments of one function."""
+    max_buffer_bytes: int | None = None
+    prologue_ops: int = 0
+    """How much arithmetic may be fused into a contraction's operand."""
+    matrix_units: tuple[MatrixUnit, ...] = ()
+    computes: bool = True
+    """False for a device that only counts: its buffers hold nothing and read as zeros."""
+
+    def supports(self, dtype: DType) -> bool:
+        return dtype in self.native_dtypes or dtype in self.emulated_dtypes

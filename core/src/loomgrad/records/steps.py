@@ -1,0 +1,42 @@
+"""What the scheduler makes of a graph. Buffers and scalars are named by their slots."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from loomgrad.records.kernels import Kernel
+
+
+class Allocation(NamedTuple):
+    device: str
+    nbytes: int
+
+
+class Launch(NamedTuple):
+    """Runs a kernel. `buffers` and `scalars` line up with its `buffers` and `variables`."""
+
+    kernel: Kernel
+    device: str
+    buffers: tuple[int, ...]
+    scalars: tuple[int, ...]
+
+
+class Copy(NamedTuple):
+    """Copies bytes from the second buffer to the first, on one device or between two."""
+
+    buffers: tuple[int, int]
+    nbytes: int
+
+
+Step: TypeAlias = Launch | Copy
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Steps in running order. The first `inputs` buffers are given; the rest are allocated."""
+
+    buffers: tuple[Allocation, ...]
+    inputs: int
+    outputs: tuple[int, ...]
+    steps: tuple[Step, ...]

@@ -1,0 +1,103 @@
+"""Estimates, from the inputs up, what it takes to compute one element of each value afresh."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+from typing import NamedTuple
+
+from loomgrad.schedule.indexing import broadcast_index, fresh_index, source_index
+from loomgrad.schedule.prepare import is_free, is_transfer
+from loomgrad.uop.node import UOp
+from loomgrad.uop.op import ELEMENTWISE, MOVEMENT, TRANSCENDENTAL, Ops
+from loomgrad.uop.shapes import capacity
+
+BYTES_PER_OP = 0.125  # CPUs and GPUs alike do about eight operations in the time a byte moves
+_TRANSCENDENTAL_OPS = 12
+_MOST_WORK = 1000
+_MOST_READS = 16
+_UNROLLED_PRODUCT, _UNROLLED = 4, 9  # the longest reductions that are written out term by term
+
+OWN_KERNEL = frozenset({Ops.UPDATE, Ops.SCATTER, Ops.SCAN, Ops.CUSTOM})
+
+
+class Cost(NamedTuple):
+    """`reads` are the stored values of full size that it takes; broadcast ones are in cache.
+
+    `leads_to` is the source on the way to a reduction that feeds this value alone, element for
+    element, so that this value could be its epilogue.
+    """
+
+    work: int = 0
+    reads: frozenset[UOp] = frozenset()
+    leads_to: UOp | None = None
+
+    @property
+    def as_bytes(self) -> float:
+        return sum(read.dtype.itemsize for read in self.reads) + self.work * BYTES_PER_OP
+
+
+def reduced_shape(reduce: UOp) -> tuple[int | UOp, ...]:
+    return tuple(reduce.src[0].shape[axis] for axis in reduce.arg.axes)
+
+
+def is_contraction(reduce: UOp) -> bool:
+    """Whether this is a sum of products in which each factor is reused for several results."""
+    terms = reduce.src[0]
+    if reduce.arg.op is not Ops.ADD or terms.op is not Ops.MUL:
+        return False
+    index = fresh_index(terms.shape, 0)
+    summed = {index[axis] for axis in reduce.arg.axes}
+    a, b = (_ranges_used(factor, broadcast_index(index, factor.shape)) for factor in terms.src)
+    return bool(a - b - summed and b - a - summed and a & b & summed)
+
+
+def _ranges_used(node: UOp, index: tuple[UOp, ...]) -> frozenset[UOp]:
+    while node.op in MOVEMENT and node.op is not Ops.PAD:
+        node, index = node.src[0], source_index(node, index)[0]
+    return UOp.sink(*index).ranges
+
+
+def is_loop(node: UOp) -> bool:
+    """Whether `node` is a reduction too long to write out."""
+    if node.op is not Ops.REDUCE_AXIS:
+        return False
+    shape = reduced_shape(node)
+    if not all(isinstance(size, int) for size in shape) or capacity(shape) > _UNROLLED:
+        return True
+    return capacity(shape) > _UNROLLED_PRODUCT and is_contraction(node)
+
+
+def estimate(nodes: list[UOp], stored: Collection[UOp]) -> dict[UOp, Cost]:
+    """The cost of each node, given those that are sure to be stored."""
+    consumers = Counter(source for node in nodes for source in set(node.src))
+    costs: dict[UOp, Cost] = {}
+    as_source: dict[UOp, Cost] = {}
+    epilogues: set[UOp] = set()
+    for node in nodes:
+        cost = costs[node] = _cost(node, as_source, epilogues)
+        fixed = node.op is Ops.PARAM or node.op in OWN_KERNEL or is_transfer(node) or node in stored
+        ends_reduction = cost.leads_to is not None or is_loop(node)
+        if consumers[node] > 1 and not is_free(node):
+            fixed = fixed or ends_reduction or cost.as_bytes > 3 * node.dtype.itemsize
+        if ends_reduction and not fixed and consumers[node] == 1:
+            epilogues.add(node)
+        as_source[node] = Cost(0, frozenset([node])) if fixed or is_loop(node) else cost
+    return costs
+
+
+def _cost(node: UOp, as_source: dict[UOp, Cost], epilogues: set[UOp]) -> Cost:
+    size = capacity(node.shape)
+    work = 0 if is_free(node) else _TRANSCENDENTAL_OPS if node.op in TRANSCENDENTAL else 1
+    reads: frozenset[UOp] = frozenset()
+    leads_to = None
+    for source in dict.fromkeys(node.src):
+        work += as_source[source].work
+        if capacity(source.shape) >= size and len(reads) < _MOST_READS:
+            reads |= as_source[source].reads
+        keeps_elements = node.op in ELEMENTWISE or node.op in (Ops.RESHAPE, Ops.PERMUTE)
+        if leads_to is None and keeps_elements and source in epilogues:
+            leads_to = source if capacity(source.shape) == size else None
+    if node.op is Ops.REDUCE_AXIS:
+        work = (work + len(reads) * 4) * capacity(reduced_shape(node))
+    return Cost(min(work, _MOST_WORK), reads, leads_to)

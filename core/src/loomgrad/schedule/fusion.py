@@ -1,0 +1,218 @@
+"""Decides which values get a buffer, and which kernel computes each.
+
+The graph is walked from consumers to producers. Every consumer has said at which index it needs a
+value by the time that the value is reached, so the choice is local: compute it in each of those
+places, or store it once.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from loomgrad.dtype import dtypes
+from loomgrad.plugin.target import Target
+from loomgrad.plugin.trace import emit
+from loomgrad.records.events import FusionRefused
+from loomgrad.schedule import costs
+from loomgrad.schedule.groups import UNROLLED_NUMBERS, Group, Use
+from loomgrad.schedule.indexing import (
+    Index,
+    broadcast_index,
+    fresh_index,
+    reduced_index,
+    source_index,
+)
+from loomgrad.schedule.prepare import holder, is_free, is_transfer
+from loomgrad.uop.args import Intrinsic
+from loomgrad.uop.node import TRUE, UOp, toposort
+from loomgrad.uop.op import MOVEMENT, Ops
+from loomgrad.uop.ranges import extent, max_volume
+from loomgrad.uop.shapes import capacity, upper
+
+_LAUNCH_BYTES = 1 << 15  # what one more kernel costs, in bytes moved
+_MOST_USES = 8
+_MOST_REPEATED_OPS = 96  # bounds the code that recomputing may add, and so the time to compile
+_HOISTED_LOOP = 8  # a loop at least this long hides the work that is hoisted out of it
+
+
+def whole_buffer_sources(node: UOp) -> tuple[UOp, ...]:
+    """The values that `node` needs as buffers, rather than element by element."""
+    if node.op is Ops.CUSTOM:
+        return tuple(map(holder, node.src))
+    if node.op in (Ops.UPDATE, Ops.SCATTER) or is_transfer(node):
+        return (holder(node.src[0]),)
+    return ()
+
+
+def fuse(outputs: list[UOp], wanted: set[UOp], target_of: Callable[[str], Target]) -> list[Group]:
+    """The kernels that compute `outputs`, each after those that it reads. `wanted` are stored."""
+    nodes = toposort(outputs, lambda node: 0 not in node.shape)
+    fusion = _Fusion(costs.estimate(toposort(outputs), wanted | set(outputs)), wanted, target_of)
+    fusion.needed_by |= dict.fromkeys(outputs, len(nodes))
+    for position in reversed(range(len(nodes))):
+        fusion.place(nodes[position], position)
+    return fusion.groups[::-1]
+
+
+class _Fusion:
+    def __init__(
+        self, estimates: dict[UOp, costs.Cost], wanted: set[UOp], target_of: Callable[[str], Target]
+    ) -> None:
+        self.costs, self.wanted, self.target_of = estimates, wanted, target_of
+        self.groups: list[Group] = []
+        self.uses: dict[UOp, dict[tuple[Group, Index], Use]] = defaultdict(dict)
+        self.needed_by: dict[UOp, int] = {}  # the first position that needs the whole buffer
+        self.products: set[UOp] = set()  # the terms of contractions
+
+    def place(self, node: UOp, position: int) -> None:
+        uses = list(self.uses.pop(node, {}).values())
+        if node.op is Ops.PARAM or not (uses or node in self.needed_by):
+            return
+        if node.op in costs.OWN_KERNEL or is_transfer(node):
+            self._start_group(node, position)
+        elif node in self.needed_by or (node in self.wanted and node.device is not None):
+            self._store(node, position, uses)
+        elif reason := self._reason_to_store(node, uses):
+            emit(FusionRefused(node, reason))
+            self._store(node, position, uses)
+        else:
+            for use in uses:
+                self._inline(node, use)
+
+    def _reason_to_store(self, node: UOp, uses: list[Use]) -> str | None:
+        cost, size = self.costs[node], capacity(node.shape)
+        grows = any(capacity(source.shape) < size for source in node.src[:1] if node.op in MOVEMENT)
+        if node.device is None or node in self.products or (grows and node.op is not Ops.PAD):
+            return None
+        if not all(use.group.has_room(node) for use in uses):
+            return "its consumer is full"
+        if is_free(node):
+            return None
+        if cost.leads_to is not None or costs.is_loop(node):
+            if len(uses) > 1:
+                return "it ends a reduction, and is read in several places"
+            return self._try_reduction(node, uses[0])
+        if any(use.operand and cost.work > use.group.target.prologue_ops for use in uses):
+            return "it is too much work for a contraction's operand"
+        if len(uses) > _MOST_USES or (len(uses) - 1) * cost.work > _MOST_REPEATED_OPS:
+            return "it is read in too many places"
+        count = sum(min(use.count, size) if _is_hoisted(use, cost) else use.count for use in uses)
+        storing = (size + min(count, size * len(uses))) * node.dtype.itemsize + _LAUNCH_BYTES
+        return "recomputing it costs more" if (count - size) * cost.as_bytes > storing else None
+
+    def _reduction_under(self, node: UOp, use: Use) -> tuple[UOp, Use]:
+        """The reduction that `node` could be the epilogue of, and where `use` would need it."""
+        while (source := self.costs[node].leads_to) is not None:
+            moves = node.op in MOVEMENT
+            index = source_index(node, use.index)[0] if moves else use.index
+            node, use = source, use._replace(index=broadcast_index(index, source.shape))
+        return node, use
+
+    def _try_reduction(self, node: UOp, use: Use) -> str | None:
+        """Claims the reduction now: if it were refused later, its epilogue would be cut off."""
+        reduce, use = self._reduction_under(node, use)
+        if (reason := use.group.refusal(reduce, use)) is None:
+            use.group.admit(reduce, use)
+        return reason
+
+    def _store(self, node: UOp, position: int, uses: list[Use]) -> None:
+        """The first kernel to need `node` saves it if it can. Being first, it makes no cycle."""
+        first = min((use.group.position for use in uses), default=-1)
+        hosts = [use for use in uses if use.group.position == first]
+        if len(hosts) == 1 and first < self.needed_by.get(node, first + 1):
+            use = hosts[0]
+            ends_reduction = self.costs[node].leads_to is not None or costs.is_loop(node)
+            if (
+                use.group.has_room(node)
+                and use.group.can_store(node, use)
+                and not (ends_reduction and self._try_reduction(node, use))
+            ):
+                use.group.stored[node] = use.index
+                self._inline(node, use)
+                return
+        self._start_group(node, position)
+
+    def _start_group(self, node: UOp, position: int) -> None:
+        device = str(node.device)
+        writes = node.op in (Ops.UPDATE, Ops.SCATTER)
+        index = fresh_index(node.src[1].shape if writes else node.shape, 0)
+        group = Group(node, position, device, self.target_of(device), index, {node: index})
+        self.groups.append(group)
+        for source in whole_buffer_sources(node):
+            self.needed_by[source] = position
+        if node.op is not Ops.CUSTOM and not is_transfer(node):
+            ranges = group.ranges
+            use = Use(group, index, max_volume(ranges), ranges[-1] if ranges else None)
+            if costs.is_loop(node):
+                group.admit(node, use)
+            self._inline(node, use)
+
+    def _inline(self, node: UOp, use: Use) -> None:
+        group = use.group
+        group.nodes += use.copies
+        group.frontier.discard(node)
+        if _is_hoisted(use, self.costs[node]):
+            use = use._replace(count=min(use.count, capacity(node.shape)))
+        for source, needed in self._source_uses(node, use):
+            if source.device is not None:
+                group.frontier.add(source)
+            key = group, needed.index
+            if (other := self.uses[source].get(key)) is not None:
+                needed = needed._replace(
+                    count=max(needed.count, other.count), masked=needed.masked or other.masked
+                )
+            self.uses[source][key] = needed
+
+    def _source_uses(self, node: UOp, use: Use) -> Iterator[tuple[UOp, Use]]:
+        index, src = use.index, node.src
+        if node.op in MOVEMENT:
+            moved, inside = source_index(node, index)
+            yield src[0], use._replace(index=moved, masked=use.masked or inside is not TRUE)
+        elif node.op is Ops.REDUCE_AXIS:
+            yield src[0], self._use_of_terms(node, use)
+        elif node.op is Ops.UPDATE:
+            yield src[2], use
+        elif node.op in (Ops.GATHER, Ops.SCATTER):
+            pickers = src[1:] if node.op is Ops.GATHER else src[2:]
+            split = len(index) - (len(src[0].shape) - len(pickers))
+            for picker in pickers:
+                yield picker, use._replace(index=broadcast_index(index[:split], picker.shape))
+            if node.op is Ops.SCATTER:
+                yield src[1], use
+            else:
+                picked = tuple(_unknown(index[:split], axis) for axis in range(len(pickers)))
+                yield src[0], use._replace(index=picked + index[split:], masked=True)
+        else:
+            for source in src:
+                needed = use._replace(index=broadcast_index(index, source.shape))
+                if node in self.products:  # a template reads each operand about once
+                    needed = needed._replace(count=capacity(source.shape), operand=True)
+                yield source, needed
+
+    def _use_of_terms(self, reduce: UOp, use: Use) -> Use:
+        shape = costs.reduced_shape(reduce)
+        if costs.is_loop(reduce):
+            entries = use.group.reduced
+            count = min(use.count, capacity(reduce.shape)) * capacity(shape)
+            use = use._replace(count=count, innermost=entries[-1])
+            if costs.is_contraction(reduce):
+                self.products.add(reduce.src[0])
+        else:
+            entries = fresh_index(shape, UNROLLED_NUMBERS + 8 * use.copies.bit_length())
+            length = capacity(shape)
+            use = use._replace(count=use.count * length, copies=use.copies * length, masked=True)
+        return use._replace(index=reduced_index(use.index, reduce.arg.axes, entries))
+
+
+def _is_hoisted(use: Use, cost: costs.Cost) -> bool:
+    """Whether the value stays the same throughout a long innermost loop."""
+    loop = use.innermost
+    if loop is None or upper(extent(loop)) < _HOISTED_LOOP or cost.work > _MOST_REPEATED_OPS:
+        return False
+    return not any(loop in entry.ranges for entry in use.index)
+
+
+def _unknown(index: Index, axis: int) -> UOp:
+    """Stands for an index that is read from a tensor at `index`."""
+    return UOp(Ops.INTRINSIC, dtypes.index, index, Intrinsic(f"picked{axis}"))

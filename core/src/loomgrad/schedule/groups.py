@@ -1,0 +1,120 @@
+"""A kernel in the making: the values that it stores, and the reductions that it has taken in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from loomgrad.plugin.target import Target
+from loomgrad.schedule.costs import is_contraction, reduced_shape
+from loomgrad.schedule.indexing import Index, distinct_points, fresh_index, ranges_in
+from loomgrad.uop.node import UOp
+from loomgrad.uop.op import Ops
+from loomgrad.uop.ranges import extent, max_volume
+from loomgrad.uop.shapes import capacity
+
+MOST_NODES = 400
+REDUCED_NUMBERS, UNROLLED_NUMBERS = 100, 200  # where the numbers of those ranges start
+_LONG_ROW = 1 << 15  # past this, rows that are too few to fill the device are reduced in parts
+
+
+class Use(NamedTuple):
+    """One place where a kernel needs a value."""
+
+    group: Group
+    index: Index
+    count: int
+    """How many times it would be computed there."""
+    innermost: UOp | None
+    """The innermost loop around that place."""
+    copies: int = 1
+    """How many times its code would be written out."""
+    masked: bool = False
+    """Whether it is under padding, a gather or an unrolled reduction."""
+    operand: bool = False
+    """Whether it is part of a contraction's operand."""
+
+
+@dataclass(eq=False)
+class Group:
+    """`root` is computed at `index`; `stored` has it and the values saved on the way."""
+
+    root: UOp
+    position: int
+    device: str
+    target: Target
+    index: Index
+    stored: dict[UOp, Index] = field(default_factory=dict)
+    reductions: set[UOp] = field(default_factory=set)
+    rows: frozenset[UOp] = frozenset()
+    reduced: Index = ()
+    nodes: int = 0
+    frontier: set[UOp] = field(default_factory=set)
+    """The values that it reads, or has yet to decide on: a bound on its buffer arguments."""
+
+    @property
+    def ranges(self) -> Index:
+        return ranges_in(self.index)
+
+    @property
+    def is_sequential(self) -> bool:
+        return self.root.op in (Ops.SCAN, Ops.SCATTER)
+
+    def has_room(self, node: UOp) -> bool:
+        spare = 3  # for a contraction's second operand, and a template's scratch
+        arguments = len(self.frontier) + len(self.stored) + len(node.src)
+        return self.nodes < MOST_NODES and arguments + spare <= self.target.max_buffers
+
+    def refusal(self, reduce: UOp, use: Use) -> str | None:
+        """Why `reduce` cannot be computed in this kernel, if it cannot."""
+        if use.masked or self.is_sequential:
+            return "its consumer reads it under a mask or in sequence"
+        if (points := distinct_points(use.index)) is None:
+            return "its consumer would compute elements more than once"
+        contraction = is_contraction(reduce)
+        if self.reductions:
+            alike = _rows(use.index) == self.rows
+            alike &= reduced_shape(reduce) == tuple(map(extent, self.reduced))
+            if not alike or contraction or any(map(is_contraction, self.reductions - {reduce})):
+                return (
+                    None
+                    if alike and self.reductions == {reduce}
+                    else "its consumer has another reduction"
+                )
+        elif points < max_volume(self.ranges):
+            if contraction:
+                return "it is a contraction that its consumer broadcasts"
+            row = max(capacity(reduced_shape(reduce)), max_volume(self.ranges) // points)
+            if row > _LONG_ROW and points < 2 * self.target.cores:
+                return "its rows are too few and too long for one kernel"
+        return None
+
+    def admit(self, reduce: UOp, use: Use) -> None:
+        if not self.reductions:
+            self.rows = _rows(use.index)
+            used = UOp.sink(*use.index).ranges
+            columns = tuple(axis for axis in self.ranges if axis not in used)
+            # Sharing ranges lets a template see that two passes over a row read the same values.
+            mirrored = tuple(map(extent, columns)) == reduced_shape(reduce)
+            self.reduced = (
+                columns if mirrored else fresh_index(reduced_shape(reduce), REDUCED_NUMBERS)
+            )
+        self.reductions.add(reduce)
+
+    def can_store(self, node: UOp, use: Use) -> bool:
+        """Whether this kernel passes every element of `node`, and so can save it on the way."""
+        if use.masked or use.operand or self.is_sequential:
+            return False
+        if distinct_points(use.index) != capacity(node.shape):
+            return False
+        used = UOp.sink(*use.index).ranges
+        symbolic = any(
+            not isinstance(size, int) for size in (*node.shape, *map(extent, self.ranges))
+        )
+        return used <= set(self.ranges) and (
+            not symbolic or (node.shape == self.root.shape and use.index == self.index)
+        )
+
+
+def _rows(index: Index) -> frozenset[UOp]:
+    return frozenset(entry for entry in index if entry.ranges)

@@ -1,0 +1,173 @@
+"""Writes out a group's values as expressions of loads."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Collection, Generator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from loomgrad.dtype import dtypes
+from loomgrad.records.kernels import Custom, Kernel, Scatter
+from loomgrad.schedule.costs import is_loop, reduced_shape
+from loomgrad.schedule.fusion import whole_buffer_sources
+from loomgrad.schedule.groups import Group
+from loomgrad.schedule.indexing import (
+    Index,
+    broadcast_index,
+    offset_in_buffer,
+    reduced_index,
+    source_index,
+)
+from loomgrad.uop.args import Memory, Shape
+from loomgrad.uop.linear import Linear
+from loomgrad.uop.node import FALSE, TRUE, UOp, as_index, toposort
+from loomgrad.uop.op import ELEMENTWISE, MOVEMENT, Ops
+from loomgrad.uop.ranges import load, store
+from loomgrad.uop.shapes import capacity, upper
+
+Request: TypeAlias = tuple[UOp, Index, UOp]  # a value, where it is needed, and under what gate
+Lowering: TypeAlias = Generator[Request, UOp, UOp]
+
+
+@dataclass
+class Lowered:
+    """A kernel, and the value behind each of its GLOBALs."""
+
+    kernel: Kernel
+    values: dict[UOp, UOp]
+
+
+def lower(group: Group, stored: Collection[UOp]) -> Lowered:
+    lowerer = _Lowerer(group, stored)
+    kernel = lowerer.kernel()
+    return Lowered(kernel, {memory: value for value, memory in lowerer.memories.items()})
+
+
+class _Lowerer:
+    def __init__(self, group: Group, stored: Collection[UOp]) -> None:
+        self.group, self.stored = group, stored
+        self.memories: dict[UOp, UOp] = {}
+        self.done: dict[Request, UOp] = {}
+
+    def kernel(self) -> Kernel:
+        root, index, ranges = self.group.root, self.group.index, self.group.ranges
+        if root.op is Ops.CUSTOM:
+            return self._custom(root)
+        if root.op is Ops.SCATTER:
+            return self._scatter(root, index)
+        stores = []
+        for node, at in self.group.stored.items():
+            value = self.value(node.src[2] if node.op is Ops.UPDATE else node, at)
+            if node.op is Ops.UPDATE:
+                for move in reversed(toposort([node.src[1]], lambda part: part.op in MOVEMENT)):
+                    at = source_index(move, at)[0]
+            stores.append(store(self.memory(node), offset_in_buffer(at, node.shape), value))
+        return Kernel(ranges, UOp.sink(*stores).simplify().src)
+
+    def _scatter(self, root: UOp, index: Index) -> Scatter:
+        base, values, *pickers = root.src
+        split = len(index) - (len(base.shape) - len(pickers))
+        picks = [self.value(each, broadcast_index(index[:split], each.shape)) for each in pickers]
+        picked, inside = _checked(picks, base.shape)
+        offset = offset_in_buffer(picked + index[split:], root.shape)
+        write = store(self.memory(root), offset, self.value(values, index), inside).simplify()
+        # Points that differ along a range which is itself an index of the target cannot collide.
+        apart = {next(iter(form.terms)) for at in picked if len((form := Linear.of(at)).terms) == 1}
+        ordered = tuple(axis for axis in index[:split] if axis.ranges and axis not in apart)
+        return Scatter(self.group.ranges, (write,), ordered, root.arg)
+
+    def _custom(self, root: UOp) -> Custom:
+        body, result = root.arg
+        values = list(whole_buffer_sources(root))
+        values[result] = root
+        slots = {node: values[node.arg.slot] for node in body.toposort() if node.op is Ops.GLOBAL}
+        body = body.substitute({slot: self.memory(value) for slot, value in slots.items()})
+        return Custom((), body.src, body.arg.name)
+
+    def memory(self, node: UOp) -> UOp:
+        if node not in self.memories:
+            memory = Memory(len(self.memories), capacity(node.shape))
+            self.memories[node] = UOp(Ops.GLOBAL, node.dtype, (), memory)
+        return self.memories[node]
+
+    def value(self, node: UOp, index: Index) -> UOp:
+        """Runs `_compute` on a stack of its own, since graphs may be deep."""
+        first = node, index, TRUE
+        stack = [(first, self._compute(*first))]
+        reply: UOp | None = None
+        while stack:
+            request, computing = stack[-1]
+            try:
+                needed = next(computing) if reply is None else computing.send(reply)
+            except StopIteration as finished:
+                reply = self.done[request] = finished.value
+                stack.pop()
+                continue
+            if (reply := self.done.get(needed)) is None:
+                stack.append((needed, self._compute(*needed)))
+        return self.done[first]
+
+    def _compute(self, node: UOp, index: Index, gate: UOp) -> Lowering:
+        op, src = node.op, node.src
+        own = self.group.stored.get(node) == index and op not in (Ops.UPDATE, Ops.SCATTER)
+        if gate is FALSE or op is Ops.EMPTY:
+            return node.const_like(0)
+        if op is Ops.PARAM or (node in self.stored and not own):
+            return load(self.memory(node), offset_in_buffer(index, node.shape), gate)
+        if op in ELEMENTWISE:
+            operands = []
+            for source in src:
+                operands.append((yield source, broadcast_index(index, source.shape), gate))
+            return node.with_src(*operands)
+        if op in MOVEMENT:
+            moved, inside = source_index(node, index)
+            value = yield src[0], moved, gate if inside is TRUE else (gate & inside).simplify()
+            return value if inside is TRUE else inside.where(value, 0)
+        if op is Ops.GATHER:
+            return (yield from self._gather(node, index, gate))
+        if op is Ops.REDUCE_AXIS:
+            return (yield from self._reduce(node, index, gate))
+        if op is Ops.SCAN:
+            terms, along = (yield src[0], index, gate), index[node.arg.axes[0]]
+            return (
+                UOp(Ops.PREFIX, node.dtype, (terms, along), node.arg.op) if along.ranges else terms
+            )
+        if op is Ops.COPY:
+            return (yield src[0], index, gate)
+        return index[0] if op is Ops.IOTA else node
+
+    def _gather(self, node: UOp, index: Index, gate: UOp) -> Lowering:
+        base, *pickers = node.src
+        split = len(index) - (len(base.shape) - len(pickers))
+        picks = []
+        for picker in pickers:
+            picks.append((yield picker, broadcast_index(index[:split], picker.shape), gate))
+        picked, inside = _checked(picks, base.shape)
+        return inside.where((yield base, picked + index[split:], (gate & inside).simplify()), 0)
+
+    def _reduce(self, node: UOp, index: Index, gate: UOp) -> Lowering:
+        op, axes = node.arg
+        if is_loop(node):
+            terms = yield node.src[0], reduced_index(index, axes, self.group.reduced), gate
+            return UOp(Ops.REDUCE, node.dtype, (terms, *self.group.reduced), op)
+        parts = []
+        for point in itertools.product(*(range(upper(size)) for size in reduced_shape(node))):
+            at = reduced_index(index, axes, tuple(map(as_index, point)))
+            parts.append((yield node.src[0], at, gate))
+        return functools.reduce(lambda a, b: a.alu(op, b), parts)
+
+
+def _checked(picks: list[UOp], shape: Shape) -> tuple[Index, UOp]:
+    """Indices that were read from tensors, and the condition that all are in range."""
+    index, inside = [], TRUE
+    for pick, size in zip(picks, shape, strict=False):
+        at = pick.cast(dtypes.index).simplify()
+        # Tested in its own dtype, so that a narrower index arithmetic cannot wrap it into range.
+        tested = at if at.op is not Ops.CAST or not isinstance(size, int) else at.src[0]
+        inside &= tested >= 0
+        if not isinstance(size, int) or size <= tested.dtype.max:
+            inside &= tested < size
+        index.append(at)
+    return tuple(index), inside.simplify()

@@ -1,0 +1,193 @@
+"""Puts kernels in order and gives each value a buffer. Only this pass knows about hazards.
+
+A write takes over the buffer of the value that it replaces. It waits for that value's readers;
+where it cannot, because they need its result or it is such a reader itself, they get a copy.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import heapq
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from loomgrad.records.kernels import Custom, Kernel, Scatter
+from loomgrad.records.steps import Allocation, Copy, Launch, Step
+from loomgrad.schedule.fusion import whole_buffer_sources
+from loomgrad.schedule.groups import Group
+from loomgrad.schedule.lowering import Lowered, lower
+from loomgrad.schedule.prepare import is_transfer
+from loomgrad.uop.args import Memory
+from loomgrad.uop.node import UOp
+from loomgrad.uop.op import Ops
+from loomgrad.uop.shapes import capacity
+
+
+@dataclass(eq=False)
+class _Task:
+    group: Group
+    lowered: Lowered | None  # None for a transfer, or for a buffer that needs no contents
+    reads: set[UOp]
+    base: UOp | None  # what its result starts out as
+    missing: int = 0  # values that it reads and that are not computed yet
+
+
+def nbytes_of(node: UOp) -> int:
+    return capacity(node.shape) * node.dtype.itemsize
+
+
+class Ordering:
+    """After construction `steps`, `buffers` and `buffer_of` are final.
+
+    `into` maps an output to the PARAM whose buffer it must end up in.
+    """
+
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        params: Sequence[UOp],
+        outputs: Sequence[UOp],
+        into: Mapping[UOp, UOp],
+    ) -> None:
+        self.steps: list[Step] = []
+        self.buffers = [Allocation(param.arg.device, nbytes_of(param)) for param in params]
+        self.buffer_of = {param: slot for slot, param in enumerate(params)}
+        self._outputs = set(outputs)
+        stored = {node for group in groups for node in group.stored}
+        self._tasks = [_task_for(group, stored) for group in groups]
+        self._replaces = self._choose_replacements(into)
+        self._readers: dict[UOp, set[_Task]] = defaultdict(set)
+        for task in self._tasks:
+            task.missing = sum(value.op is not Ops.PARAM for value in task.reads)
+            for value in task.reads:
+                self._readers[value].add(task)
+        self._run_all()
+
+    def _choose_replacements(self, into: Mapping[UOp, UOp]) -> dict[UOp, UOp]:
+        """For each value that is written over another, that other."""
+        bases = {task.group.root: task.base for task in self._tasks if task.base is not None}
+        replaces: dict[UOp, UOp] = {}
+        kept = set(self._outputs)
+
+        def take_base(value: UOp) -> bool:
+            base = bases.get(value)
+            if base is None or base.op is Ops.PARAM or base in kept or value in replaces:
+                return False
+            replaces[value] = base
+            kept.add(base)
+            return True
+
+        for value, param in into.items():
+            while take_base(value):
+                value = replaces[value]
+            replaces[value] = param
+        for value in reversed(bases):
+            take_base(value)
+        return replaces
+
+    def _priority(self, task: _Task) -> tuple[bool, int]:
+        """A kernel that writes only outputs allocates nothing, and may free its inputs."""
+        return not self._outputs.issuperset(task.group.stored), task.group.position
+
+    def _run_all(self) -> None:
+        by_position = {task.group.position: task for task in self._tasks}
+        ready = sorted(self._priority(task) for task in self._tasks if not task.missing)
+        waiting: dict[UOp, _Task] = {}  # by the value whose readers it waits for
+        while ready or waiting:
+            if ready:
+                task = by_position[heapq.heappop(ready)[1]]
+                if busy := [old for old in self._replaced_by(task) if self._readers[old] - {task}]:
+                    waiting[busy[0]] = task
+                    continue
+            else:
+                task = waiting.pop(next(iter(waiting)))
+            self._run(task)
+            for value in task.reads:
+                self._readers[value].discard(task)
+                if value in waiting and len(self._readers[value]) <= 1:
+                    heapq.heappush(ready, self._priority(waiting.pop(value)))
+            for reader in (r for value in task.group.stored for r in self._readers[value]):
+                reader.missing -= 1
+                if not reader.missing:
+                    heapq.heappush(ready, self._priority(reader))
+
+    def _replaced_by(self, task: _Task) -> list[UOp]:
+        return [self._replaces[value] for value in task.group.stored if value in self._replaces]
+
+    def _allocate(self, value: UOp, device: str) -> int:
+        self.buffers.append(Allocation(device, nbytes_of(value)))
+        return len(self.buffers) - 1
+
+    def _copy(self, target: int, source: int, value: UOp) -> None:
+        self.steps.append(Copy((target, source), nbytes_of(value)))
+
+    def _run(self, task: _Task) -> None:
+        root, device = task.group.root, task.group.device
+        for value in task.group.stored:
+            old = self._replaces.get(value)
+            if old is None:
+                self.buffer_of[value] = self._allocate(value, device)
+                continue
+            self.buffer_of[value] = self.buffer_of[old]
+            if self._readers[old] - {task} or _reads_out_of_step(task, old, value):
+                self.buffer_of[old] = self._allocate(old, device)
+                self._copy(self.buffer_of[old], self.buffer_of[value], old)
+        if task.base is not None and self._replaces.get(root) is not task.base:
+            self._copy(self.buffer_of[root], self.buffer_of[task.base], root)
+        if task.lowered is not None:
+            self.steps.append(self._launch(task.lowered, device))
+        elif is_transfer(root):
+            self._copy(self.buffer_of[root], self.buffer_of[whole_buffer_sources(root)[0]], root)
+
+    def _launch(self, lowered: Lowered, device: str) -> Launch:
+        """Numbers the kernel's own arguments from zero, so that equal kernels are one object."""
+        kernel = lowered.kernel
+        slots: dict[tuple[int, object], int] = {}
+        renamed = {}
+        for memory in kernel.buffers:
+            key = self.buffer_of[lowered.values[memory]], memory.dtype
+            slot = slots.setdefault(key, len(slots))
+            renamed[memory] = memory.replace(arg=Memory(slot, memory.arg.size))
+        for slot, variable in enumerate(kernel.variables):
+            renamed[variable] = variable.replace(
+                arg=variable.arg._replace(name=f"v{slot}"), tag=None
+            )
+        fields = {
+            name: UOp.sink(*getattr(kernel, name)).substitute(renamed).src
+            for name in ("ranges", "stores", "ordered")
+            if hasattr(kernel, name)
+        }
+        buffers = tuple(buffer for buffer, _ in slots)
+        scalars = tuple(variable.tag for variable in kernel.variables)
+        return Launch(dataclasses.replace(kernel, **fields), device, buffers, scalars)
+
+
+def _task_for(group: Group, stored: set[UOp]) -> _Task:
+    root, sources = group.root, whole_buffer_sources(group.root)
+    unspecified = (root.src[0] if root.op is Ops.COPY else root).op is Ops.EMPTY
+    if is_transfer(root) or unspecified:
+        return _Task(group, None, set(sources), None)
+    lowered = lower(group, stored)
+    reads = {lowered.values[memory] for memory in lowered.kernel.buffers} - group.stored.keys()
+    base = sources[root.arg.result if root.op is Ops.CUSTOM else 0] if sources else None
+    return _Task(group, lowered, reads.union(sources), base)
+
+
+def _reads_out_of_step(task: _Task, old: UOp, new: UOp) -> bool:
+    """Whether the task reads `old` anywhere but at the point where it is writing `new`."""
+    if task.base is not None and task.base is not old and old in task.reads:
+        return True  # the copy of its base would wipe `old` out first
+    if task.lowered is None:
+        return False
+    kernel: Kernel = task.lowered.kernel
+    values = task.lowered.values
+    loads = [node for node in kernel.nodes if node.op is Ops.LOAD and values[node.src[0]] is old]
+    if not loads or isinstance(kernel, Scatter | Custom):
+        return bool(loads)
+    offset = next(each.src[1] for each in kernel.stores if values[each.src[0]] is new)
+    if any(each.src[1] is not offset for each in loads) or not offset.ranges >= set(kernel.ranges):
+        return True
+    # A template may be done with one part of a reduction before it starts on another.
+    loops = [node for node in kernel.nodes if node.op in (Ops.REDUCE, Ops.PREFIX)]
+    return not set(loads).isdisjoint(UOp.sink(*loops).toposort())

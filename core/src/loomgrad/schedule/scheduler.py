@@ -1,0 +1,57 @@
+"""The scheduler's passes, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from loomgrad.plugin.target import Target
+from loomgrad.plugin.trace import emit
+from loomgrad.records.events import Scheduled
+from loomgrad.records.steps import Allocation, Schedule
+from loomgrad.schedule.fusion import fuse
+from loomgrad.schedule.memory import plan_memory
+from loomgrad.schedule.ordering import Ordering
+from loomgrad.schedule.prepare import holder, prepare_rules
+from loomgrad.settings import SPEC
+from loomgrad.uop.node import UOp
+from loomgrad.uop.op import Ops
+from loomgrad.uop.rewrite import graph_rewrite
+from loomgrad.uop.spec import verify
+
+
+def create_schedule(
+    graph: UOp,
+    params: Sequence[UOp],
+    into: Sequence[int | None],
+    target_of: Callable[[str], Target],
+) -> Schedule:
+    """Schedules the sources of the SINK `graph`. Each gets a new buffer, or the param in `into`.
+
+    A DEFINE_VAR's tag is the slot of its value.
+    """
+    if SPEC.value:
+        verify(graph.toposort(), "tensor")
+    wanted: set[UOp] = set()
+    values = graph_rewrite(graph, prepare_rules, wanted, name="prepare").src
+    outputs: dict[UOp, int | None] = {}
+    for number, (value, asked) in enumerate(zip(values, graph.src, strict=True)):
+        value = holder(value)
+        if value.op is Ops.PARAM or value.device is None or value in outputs:
+            # Every output needs a buffer of its own; the tag keeps this idle op apart.
+            value = UOp(Ops.RESHAPE, value.dtype, (value,), value.shape, tag=number)
+            if value.device is None:
+                value = UOp(Ops.COPY, value.dtype, (value,), asked.device)
+        outputs[value] = into[number]
+    filled = [value for value in outputs if 0 not in value.shape]
+    homes = {value: params[slot] for value in filled if (slot := outputs[value]) is not None}
+    ordering = Ordering(fuse(filled, wanted, target_of), params, filled, homes)
+    slots = []
+    for value, slot in outputs.items():
+        if slot is None and 0 in value.shape:
+            ordering.buffers.append(Allocation(str(value.device), 0))
+            slot = len(ordering.buffers) - 1
+        slots.append(ordering.buffer_of[value] if slot is None else slot)
+    steps = tuple(ordering.steps)
+    schedule = plan_memory(Schedule(tuple(ordering.buffers), len(params), tuple(slots), steps))
+    emit(Scheduled(graph, schedule))
+    return schedule

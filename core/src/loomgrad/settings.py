@@ -1,0 +1,165 @@
+"""Every setting, in one table.
+
+A setting takes its value from the innermost `Context`, else from `LOOM_<NAME>`, else from its bare
+name where tinygrad has one, else from its default. The environment is read on first use.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import ContextDecorator, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Generic, Self, TypeVar
+
+from loomgrad.errors import SettingError
+
+T = TypeVar("T")
+
+ALL: dict[str, Setting[Any]] = {}
+_overrides: ContextVar[dict[str, Any]] = ContextVar("settings", default={})  # noqa: B039 (never mutated)
+
+
+@dataclass(frozen=True)
+class Form(Generic[T]):
+    """The values that a setting can take."""
+
+    choices: str
+    pattern: str
+    convert: Callable[[str], T]
+
+
+def _level(highest: int) -> Form[int]:
+    return Form(", ".join(map(str, range(highest + 1))), f"[0-{highest}]", int)
+
+
+_COUNT = Form("a whole number", r"\d+", int)
+_PATH = Form("a path", ".*", str)
+_DEVICE = Form("a device name, such as CPU, CUDA or CUDA:1", r"([a-z][a-z0-9_]*(:\d+)?)?", str)
+_FLOAT = Form(
+    "HALF, FLOAT16, BFLOAT16, FLOAT, FLOAT32, DOUBLE, FLOAT64",
+    "half|b?float16|float|float32|double|float64",
+    str.lower,
+)
+
+
+class Setting(Generic[T]):
+    """One named option. `bare` is the unprefixed environment variable that also sets it."""
+
+    def __init__(self, name: str, default: T, form: Form[T], doc: str, bare: str = "") -> None:
+        self.name, self.default, self.form, self.doc, self.bare = name, default, form, doc, bare
+        ALL[name] = self
+
+    def parse(self, value: object, origin: str) -> T:
+        text = str(int(value) if isinstance(value, bool) else value).strip()
+        if not re.fullmatch(self.form.pattern, text, re.IGNORECASE):
+            raise SettingError(f"{origin}={text!r} is not valid: expected {self.form.choices}")
+        return self.form.convert(text)
+
+    @cached_property
+    def process_value(self) -> T:
+        """The value outside any `Context`."""
+        if text := os.environ.get(f"LOOM_{self.name}"):
+            return self.parse(text, f"LOOM_{self.name}")
+        if text := os.environ.get(self.bare):
+            with suppress(SettingError):  # a bare name of another form is another program's
+                return self.parse(text, self.bare)
+        return self.default
+
+    @property
+    def value(self) -> T:
+        overrides = _overrides.get()
+        value: T = overrides[self.name] if self.name in overrides else self.process_value
+        return value
+
+    @value.setter
+    def value(self, value: T) -> None:
+        if self.name in _overrides.get():
+            self.set_in_this_thread(value)
+        else:
+            self.process_value = self.parse(value, self.name)
+
+    def set_in_this_thread(self, value: T) -> None:
+        _overrides.set({**_overrides.get(), self.name: self.parse(value, self.name)})
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.value == other)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __lt__(self: Setting[int], other: int) -> bool:
+        return self.value < other
+
+    def __le__(self: Setting[int], other: int) -> bool:
+        return self.value <= other
+
+    def __gt__(self: Setting[int], other: int) -> bool:
+        return self.value > other
+
+    def __ge__(self: Setting[int], other: int) -> bool:
+        return self.value >= other
+
+    def __repr__(self) -> str:
+        return f"{self.name}={self.value!r}"
+
+
+class Context(ContextDecorator):
+    """Overrides settings in this thread, for a block or a decorated function.
+
+    >>> with Context(NOOPT=1):
+    ...     NOOPT.value
+    1
+    """
+
+    def __init__(self, **values: object) -> None:
+        self._values = {}
+        for key, value in values.items():
+            setting = ALL.get(DEVICE.name if key == DEVICE.bare else key)
+            if setting is None:
+                raise KeyError(f"unknown setting {key}: expected one of {', '.join(ALL)}")
+            self._values[setting.name] = setting.parse(value, key)
+        self._outer: list[dict[str, Any]] = []
+
+    def _recreate_cm(self) -> Context:
+        return Context(**self._values)  # a decorated function may run in several threads
+
+    def __enter__(self) -> Self:
+        self._outer.append(_overrides.get())
+        _overrides.set({**_overrides.get(), **self._values})
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        others = {key: value for key, value in _overrides.get().items() if key not in self._values}
+        outer = self._outer.pop()
+        _overrides.set(others | {key: outer[key] for key in self._values if key in outer})
+
+
+DEVICE = Setting("DEVICE", "", _DEVICE, "The default device; the best that works if unset.", "DEV")
+DEBUG = Setting("DEBUG", 0, _level(7), "1 devices, 2 timings, 3 decisions, 4 source.", "DEBUG")
+JIT = Setting("JIT", 1, _level(2), "0 turns TinyJit off; 2 replays without device graphs.", "JIT")
+NOOPT = Setting("NOOPT", 0, _level(1), "Build every kernel as plain loops.", "NOOPT")
+BEAM = Setting("BEAM", 0, _COUNT, "Accepted for tinygrad's sake; no search is made.", "BEAM")
+JITBEAM = Setting("JITBEAM", 0, _COUNT, "As BEAM.", "JITBEAM")
+TC = Setting("TC", 1, _level(1), "0 leaves matrix units unused.", "TC")
+ALLOW_TF32 = Setting("ALLOW_TF32", 0, _level(1), "Let float32 products use TF32.", "ALLOW_TF32")
+DEFAULT_FLOAT = Setting("DEFAULT_FLOAT", "float", _FLOAT, "The default float.", "DEFAULT_FLOAT")
+TRAINING = Setting("TRAINING", 0, _level(1), "Training mode, for dropout and BatchNorm.")
+THREADS = Setting("THREADS", 0, _COUNT, "CPU threads, read at start; 0 means one for each core.")
+SPEC = Setting("SPEC", 0, _level(1), "Verify the graph after each stage of the compiler.")
+CACHE_DIR = Setting("CACHE_DIR", "", _PATH, "Where kernels and downloads are kept.")
+CACHELEVEL = Setting("CACHELEVEL", 1, _level(2), "0 turns the disk cache off.", "CACHELEVEL")
+MAX_BUFFER_SIZE = Setting(
+    "MAX_BUFFER_SIZE", 0, _COUNT, "The largest allocation in bytes; 0 is no cap.", "MAX_BUFFER_SIZE"
+)
+
+
+def compilation_key() -> tuple[int, ...]:
+    """The settings that change how a graph is compiled, for the keys of caches."""
+    return NOOPT.value, TC.value, ALLOW_TF32.value

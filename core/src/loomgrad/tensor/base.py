@@ -1,0 +1,260 @@
+"""What a tensor is: a place in storage. The other topics build on these few private methods."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self, overload
+
+from loomgrad import settings
+from loomgrad.device import Device
+from loomgrad.dtype import DType, DTypeLike, dtypes, to_dtype
+from loomgrad.engine.buffer import Buffer
+from loomgrad.engine.storage import Cell, Flags, Place, Version, View, clock
+from loomgrad.errors import DeviceError, MismatchError
+from loomgrad.tensor.host_data import check_fits, to_array
+from loomgrad.tensor.tracing import active_trace
+from loomgrad.uop import tensors
+from loomgrad.uop.args import Shape, Size
+from loomgrad.uop.node import UOp
+from loomgrad.uop.shapes import product, tidy
+
+
+class _TrainingMode(type):
+    @property
+    def training(cls) -> bool:
+        """Whether dropout and BatchNorm are training, in this thread."""
+        return bool(settings.TRAINING)
+
+    @training.setter
+    def training(cls, mode: bool) -> None:
+        settings.TRAINING.set_in_this_thread(int(mode))
+
+
+def checked_device(device: str | None, dtype: DType) -> str:
+    """The device's canonical name, once it is known to exist and to hold `dtype`."""
+    opened = Device[device]
+    if not opened.target.supports(dtype):
+        raise DeviceError(f"device {opened.name} does not support dtype {dtype.name}")
+    return opened.name
+
+
+def as_tuple(first: Any, rest: tuple[Any, ...] = ()) -> tuple[Any, ...]:
+    """Arguments that may be given either as one sequence or one by one."""
+    if not isinstance(first, tuple | list):
+        return first, *rest
+    if rest:
+        raise ValueError(f"give either one sequence or separate values, not {first} and {rest}")
+    return tuple(first)
+
+
+def as_size(size: Any) -> Size:
+    if type(size) is int:
+        return size
+    if isinstance(size, UOp):
+        return tidy(size.cast(dtypes.index))
+    if not hasattr(size, "__index__"):
+        raise TypeError(f"a size must be an integer, not {size!r}")
+    return int(size)
+
+
+class TensorBase(metaclass=_TrainingMode):
+    __array_priority__: ClassVar[int] = 1000  # so that `array + tensor` is a tensor
+
+    _place: Place
+    _born: int
+    _grad: Self | None = None
+
+    def __init__(
+        self,
+        data: object,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> None:
+        wanted = None if dtype is None else to_dtype(dtype)
+        if type(data) in (bool, int, float):
+            wanted = wanted or dtypes.from_py(data)
+            check_fits(data, wanted)  # type: ignore[arg-type]
+            data = UOp.const(wanted, data)  # type: ignore[arg-type]
+        if isinstance(data, UOp):
+            node = data.cast(
+                wanted or (dtypes.default_int if data.dtype is dtypes.index else data.dtype)
+            )
+            version = Version.of(
+                tensors.to_device(node, checked_device(device or node.device, node.dtype))
+            )
+        else:
+            array, wanted = to_array(data, wanted)
+            buffer = Buffer.from_array(checked_device(device, wanted), array)
+            version = Version.holding(buffer, wanted, array.shape)
+        self._settle_in(Cell(version))
+        if requires_grad is not None:
+            self.requires_grad = requires_grad
+
+    def _settle_in(self, place: Place) -> None:
+        self._place, self._born, place.owner = place, next(clock), weakref.ref(self)
+
+    @classmethod
+    def _at(cls, place: Place) -> Self:
+        tensor = cls.__new__(cls)
+        tensor._settle_in(place)
+        return tensor
+
+    @classmethod
+    def _of(cls, node: UOp, requires_grad: bool | None = None) -> Self:
+        """A tensor with a cell of its own, whose value is `node`."""
+        return cls._at(Cell(Version.of(node), requires_grad))
+
+    def _use(self) -> Place:
+        """This tensor's place, for reading, viewing or writing."""
+        if (trace := active_trace.get()) is not None:
+            trace.note_use(self)
+        return self._place
+
+    @property
+    def _node(self) -> UOp:
+        """The current value."""
+        return self._use().read()
+
+    def _derive(self, node: UOp, *others: object) -> Self:
+        """The result of an operation on this tensor and on those of `others` that are tensors."""
+        flag = self._place.flags.requires_grad
+        for other in others:
+            if isinstance(other, TensorBase):
+                if other.device != self.device:
+                    raise RuntimeError(
+                        f"operands are on different devices: {self.device} and {other.device}"
+                    )
+                theirs = other._place.flags.requires_grad
+                flag = True if flag or theirs else None if None in (flag, theirs) else False
+        if node.device is None:
+            node = tensors.to_device(node, self.device)
+        return self._of(node, flag if node.dtype.is_float or not flag else False)
+
+    def _view(self, move: Callable[..., UOp], *args: Any) -> Self:
+        """An alias of this tensor through one of the movement builders of `tensors`."""
+        place = self._use()
+        return self._at(View(place, move(place.region, *args)))
+
+    def _axis(self, axis: int, extra: int = 0) -> int:
+        """`axis` counted from the front. A 0-d tensor accepts 0 and -1."""
+        rank = max(self.ndim + extra, 1)
+        if not -rank <= axis < rank:
+            raise IndexError(f"axis {axis} is out of range for shape {self.shape}")
+        return int(axis) % rank
+
+    def _axes(self, axis: int | Sequence[int] | None) -> tuple[int, ...]:
+        if axis is None:
+            return tuple(range(self.ndim))
+        axes = tuple(self._axis(each) for each in as_tuple(axis))
+        if len(set(axes)) < len(axes):
+            raise RuntimeError(f"axes {axis} name an axis twice")
+        return axes if self.ndim else ()
+
+    def _static_shape(self, action: str) -> tuple[int, ...]:
+        sizes = tuple(size for size in self.shape if isinstance(size, int))
+        if len(sizes) < self.ndim:
+            raise MismatchError(f"cannot {action} a tensor of symbolic shape {self.shape}")
+        return sizes
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """The size of each axis: an int, or a UOp where it depends on a Variable."""
+        return self._place.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._place.cell.version.dtype
+
+    @property
+    def device(self) -> str:
+        return self._place.cell.version.device or ""
+
+    @property
+    def ndim(self) -> int:
+        return len(self._place.shape)
+
+    @property
+    def uop(self) -> UOp:
+        """The graph of the current value."""
+        return self._node
+
+    @property
+    def training(self) -> bool:
+        return bool(settings.TRAINING)
+
+    @staticmethod
+    def train(mode: bool = True) -> settings.Context:
+        """Sets training mode for a block or a decorated function."""
+        return settings.Context(TRAINING=bool(mode))
+
+    @property
+    def requires_grad(self) -> bool | None:
+        """True gets gradients, False is frozen, and None becomes True in an optimizer."""
+        return self._place.flags.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool | None) -> None:
+        place = self._place
+        is_leaf = value is not None and not (
+            value and place.flags.requires_grad and not place.flags.is_leaf
+        )
+        if isinstance(place, Cell):
+            place.flags.requires_grad, place.flags.is_leaf = value, is_leaf
+        else:
+            place.flags = Flags(value, is_leaf)
+            place.cell.flags.is_leaf |= is_leaf and not place.cell.flags.requires_grad
+
+    @property
+    def grad(self) -> Self | None:
+        """The sum of the gradients that `backward` has found for this tensor."""
+        if (trace := active_trace.get()) is not None:
+            trace.note_grad_read(self)
+        return self._grad
+
+    @grad.setter
+    def grad(self, value: Self | None) -> None:
+        if (trace := active_trace.get()) is not None:
+            trace.note_grad_set(self)
+        self._grad = value
+
+    def numel(self) -> Any:
+        """The number of elements."""
+        return product(self.shape)
+
+    def element_size(self) -> int:
+        """The bytes in one element."""
+        return self.dtype.itemsize
+
+    def nbytes(self) -> Any:
+        """The bytes in all the elements."""
+        return self.numel() * self.dtype.itemsize
+
+    def is_floating_point(self) -> bool:
+        """Whether the dtype is a float."""
+        return self.dtype.is_float
+
+    @overload
+    def size(self, dim: None = None) -> Shape: ...
+    @overload
+    def size(self, dim: int) -> Any: ...
+    def size(self, dim: int | None = None) -> Any:
+        """The shape, or the size of one axis."""
+        return self.shape if dim is None else self.shape[self._axis(dim)]
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d tensor has no len()")
+        if not isinstance(self.shape[0], int):
+            raise MismatchError(f"a tensor of symbolic shape {self.shape} has no len()")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        raise TypeError("a tensor has no truth value: use .item(), .any() or .all()")
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.shape} {self.dtype.name} on {self.device}>"

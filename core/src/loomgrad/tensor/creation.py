@@ -1,0 +1,116 @@
+"""Tensors made from nothing."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Self
+
+from loomgrad.dtype import DTypeLike, Scalar, accumulator_of, dtypes, to_dtype
+from loomgrad.tensor.base import as_size, as_tuple, checked_device
+from loomgrad.tensor.gradients import Gradients
+from loomgrad.tensor.host_data import check_fits
+from loomgrad.uop import tensors
+from loomgrad.uop.args import Shape, Size
+from loomgrad.uop.node import UOp
+from loomgrad.uop.shapes import lower
+
+
+def as_shape(sizes: tuple[Any, ...]) -> Shape:
+    shape = tuple(map(as_size, as_tuple(sizes[0], sizes[1:]) if sizes else ()))
+    if any(lower(size) < 0 for size in shape):
+        raise ValueError(f"shape {shape} has a negative size")
+    return shape
+
+
+class Creation(Gradients):
+    @classmethod
+    def _create(
+        cls, node: UOp, device: str | None = None, requires_grad: bool | None = None
+    ) -> Self:
+        tensor = cls._of(tensors.to_device(node, checked_device(device, node.dtype)))
+        return tensor if requires_grad is None else tensor.requires_grad_(requires_grad)
+
+    @classmethod
+    def empty(
+        cls, *shape: Any, device: str | None = None, dtype: DTypeLike | None = None, **kw: Any
+    ) -> Self:
+        """A tensor whose elements are unspecified."""
+        node = tensors.empty(as_shape(shape), to_dtype(dtype or dtypes.default_float))
+        return cls._create(node, device, **kw)
+
+    @classmethod
+    def full(
+        cls,
+        shape: Any,
+        fill_value: Scalar,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
+        buffer: bool = True,
+    ) -> Self:
+        """A tensor with `fill_value` everywhere."""
+        kind = to_dtype(dtype or dtypes.from_py(fill_value))
+        check_fits(fill_value, kind)
+        node = tensors.full(as_shape((shape,)), fill_value, kind, checked_device(device, kind))
+        return cls._create(node, device, requires_grad)
+
+    @classmethod
+    def zeros(cls, *shape: Any, **kw: Any) -> Self:
+        """A tensor of zeros."""
+        return cls.full(as_shape(shape), 0.0, **kw)
+
+    @classmethod
+    def ones(cls, *shape: Any, **kw: Any) -> Self:
+        """A tensor of ones."""
+        return cls.full(as_shape(shape), 1.0, **kw)
+
+    @classmethod
+    def arange(
+        cls,
+        start: Scalar | UOp,
+        stop: Scalar | UOp | None = None,
+        step: Scalar = 1,
+        dtype: DTypeLike | None = None,
+        **kw: Any,
+    ) -> Self:
+        """The values from `start`, `step` apart, that come before `stop`."""
+        if stop is None:
+            start, stop = 0, start
+        if step == 0:
+            raise ValueError("arange's step cannot be 0")
+        numbers = [each for each in (start, stop, step) if not isinstance(each, UOp)]
+        natural = dtypes.from_py([0, *numbers])
+        kind = to_dtype(dtype or natural)
+        count: Size
+        if isinstance(start, UOp) or isinstance(stop, UOp):
+            count = as_size((stop - start + (step - 1)) // step)
+        else:
+            count = max(
+                0,
+                math.ceil((stop - start) / step)
+                if natural.is_float
+                else -int((start - stop) // step),
+            )
+            ends = (start, start + (count - 1) * step) if count else ()
+            if kind.is_int and not all(kind.min <= end <= kind.max for end in ends):
+                raise ValueError(f"arange from {start} to {stop} overflows {kind.name}")
+        wide = accumulator_of(kind if kind.is_float or not natural.is_float else natural)
+        first = start.cast(wide) if isinstance(start, UOp) else start
+        return cls._create((tensors.iota(count).cast(wide) * step + first).cast(kind), **kw)
+
+    def _like(self, kw: dict[str, Any]) -> dict[str, Any]:
+        """The creation options of this tensor, overridden by those of `kw` that are not None."""
+        given = {key: value for key, value in kw.items() if value is not None}
+        return {"device": self.device, "dtype": self.dtype} | given
+
+    def full_like(self, fill_value: Scalar, **kw: Any) -> Self:
+        """`full`, with this tensor's shape, dtype and device."""
+        return self.full(self.shape, fill_value, **self._like(kw))
+
+    def zeros_like(self, **kw: Any) -> Self:
+        """`zeros`, with this tensor's shape, dtype and device."""
+        return self.full_like(0, **kw)
+
+    def ones_like(self, **kw: Any) -> Self:
+        """`ones`, with this tensor's shape, dtype and device."""
+        return self.full_like(1, **kw)

@@ -1,0 +1,157 @@
+"""Computing, reading and writing tensors."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+
+from loomgrad.dtype import dtypes, least_upper_dtype
+from loomgrad.engine.realize import realize, version_to_realize
+from loomgrad.engine.storage import Flags, Version, View
+from loomgrad.errors import MismatchError
+from loomgrad.schedule.indexing import distinct_points, fresh_index, source_index
+from loomgrad.schedule.prepare import holder
+from loomgrad.tensor.base import TensorBase, checked_device
+from loomgrad.tensor.host_data import check_fits
+from loomgrad.tensor.tracing import active_trace, refuse_while_recording
+from loomgrad.uop import tensors
+from loomgrad.uop.node import UOp, toposort
+from loomgrad.uop.op import MOVEMENT, Ops
+from loomgrad.uop.shapes import broadcast, capacity
+
+
+class Evaluation(TensorBase):
+    def realize(self, *lst: TensorBase, do_update_stats: bool = True) -> Self:
+        """Computes this tensor and the others together, and returns this one."""
+        versions = [version_to_realize(tensor._use()) for tensor in (self, *lst)]
+        if active_trace.get() is None:
+            realize(versions)
+        else:  # a recording runs as a whole, once it is complete
+            for version in versions:
+                version.wants_buffer = True
+        return self
+
+    def _read(self) -> npt.NDArray[Any]:
+        """A copy of the elements, in their own dtype."""
+        refuse_while_recording("read a tensor's value")
+        shape, place = self._static_shape("read"), self._place
+        version = version_to_realize(place)
+        realize([version])
+        if version is place.cell.version and holder(place.region) is not place.cell.region:
+            realize([version := Version.of(tensors.detach(place.read()))])
+        assert version.buffer is not None
+        return version.buffer.to_array(shape, self.dtype.numpy)
+
+    def numpy(self) -> npt.NDArray[Any]:
+        """A copy of the elements. Floats that NumPy lacks are widened to float32."""
+        lacked = self.dtype.is_narrow_float and self.dtype is not dtypes.float16
+        return self._read().astype(np.float32) if lacked else self._read()
+
+    def tolist(self) -> Any:
+        """The elements as nested lists."""
+        return self.numpy().tolist()
+
+    def item(self) -> Any:
+        """The only element, as a Python scalar."""
+        if self.numel() != 1:
+            raise MismatchError(f"item() needs exactly one element, but the shape is {self.shape}")
+        return self.numpy().item()
+
+    def assign(self, x: object) -> Self:
+        """Writes `x`, broadcast or widened, into this tensor's storage. Views see the write."""
+        value = self._value_to_write(x, self.shape)
+        place = self._use()
+        if _overlaps(place.region):
+            raise RuntimeError(
+                f"cannot write to this view of shape {self.shape}: its elements overlap"
+            )
+        self._write(value, x)
+        return self
+
+    def _value_to_write(self, x: object, shape: tuple[Any, ...], convert: bool = False) -> UOp:
+        if isinstance(x, bool | int | float):
+            check_fits(x, self.dtype)
+            return UOp.const(self.dtype, x)
+        given = x if isinstance(x, TensorBase) else type(self)(x, self.device, self.dtype)
+        if given.device != self.device:
+            raise MismatchError(f"cannot write a tensor on {given.device} to one on {self.device}")
+        if not convert and least_upper_dtype(given.dtype, self.dtype) is not self.dtype:
+            raise MismatchError(
+                f"cannot write {given.dtype.name} to a {self.dtype.name} tensor: cast it first"
+            )
+        value = given._node.cast(self.dtype)
+        while len(value.shape) > len(shape) and value.shape[0] == 1:
+            value = tensors.reshape(value, value.shape[1:])
+        if broadcast(value.shape, shape) != shape:
+            raise ValueError(f"cannot write shape {given.shape} to shape {shape}")
+        return value
+
+    def _write(self, value: UOp, source: object) -> None:
+        """Replaces all of this tensor's elements by `value`, which was computed from `source`."""
+        place = self._use()
+        cell = place.cell
+        if place.flags.is_leaf or (
+            place.flags is not cell.flags and place.flags.requires_grad is False
+        ):
+            value = tensors.detach(value)
+        elif isinstance(source, TensorBase) and source.requires_grad and not cell.flags.is_leaf:
+            cell.flags.requires_grad = self.dtype.is_float or cell.flags.requires_grad
+        cell.write(place.region, tensors.to_device(value, self.device))
+        if cell.exported:  # others can see its memory at any time
+            self.realize()
+
+    def replace(self, x: TensorBase, allow_shape_mismatch: bool = False) -> Self:
+        """Makes this object stand for `x`. Its old storage, and views of that, are untouched."""
+        if not allow_shape_mismatch and x.shape != self.shape:
+            raise MismatchError(
+                f"cannot replace a tensor of shape {self.shape} by one of {x.shape}"
+            )
+        theirs, flags, born = x._use(), self._place.flags, self._born
+        if (trace := active_trace.get()) is not None:
+            trace.note_repointed(self)
+        self._place.owner = None
+        self._settle_in(View(theirs, theirs.region))
+        self._born = born
+        if flags.is_leaf:
+            self._place.flags = Flags(None)
+            self.requires_grad = flags.requires_grad
+        return self
+
+    def clone(self, device: str | None = None) -> Self:
+        """An independent copy, on `device` if one is given."""
+        target = self.device if device is None else checked_device(device, self.dtype)
+        return self._derive(tensors.to_device(self._node, target))
+
+    def to(self, device: str | None) -> Self:
+        """An independent copy on `device`; None is the default device."""
+        return self.clone(checked_device(device, self.dtype))
+
+    def to_(self, device: str | None) -> Self:
+        """Moves this object, and its gradient, to `device`."""
+        if checked_device(device, self.dtype) == self.device:
+            return self
+        if self.grad is not None:
+            self.grad = self.grad.to(device)
+        return self.replace(self.detach().to(device))
+
+    def contiguous(self, *args: object, **kw: object) -> Self:
+        """An independent copy that is stored in a buffer of its own, rather than fused."""
+        return self._derive(tensors.contiguous(self._node))
+
+    def detach(self) -> Self:
+        """An alias through which no gradient flows."""
+        place = self._use()
+        return self._at(View(place, place.region, detached=True))
+
+
+def _overlaps(region: UOp) -> bool:
+    """Whether two of a view's elements are one element of its cell."""
+    moves = toposort([region], lambda node: node.op in MOVEMENT)
+    if all(move.op not in (Ops.EXPAND, Ops.UNFOLD) for move in moves) or 0 in region.shape:
+        return False
+    index = fresh_index(region.shape, 0)
+    for move in reversed(moves):
+        index = source_index(move, index)[0]
+    return distinct_points(index) != capacity(region.shape)

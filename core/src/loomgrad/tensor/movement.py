@@ -1,0 +1,225 @@
+"""Views, padding and joining."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Self
+
+from loomgrad.dtype import Scalar, dtypes, least_upper_dtype
+from loomgrad.errors import MismatchError
+from loomgrad.tensor.base import as_size, as_tuple
+from loomgrad.tensor.creation import Creation
+from loomgrad.uop import tensors
+from loomgrad.uop.args import Padding, Size, Slice, Window
+from loomgrad.uop.linear import Linear
+from loomgrad.uop.node import UOp, as_index
+from loomgrad.uop.shapes import broadcast, left_pad, lower, product, tidy, upper, with_size
+from loomgrad.uop.simplify import evaluate
+
+_FUSED_PIECES = 4  # a cat of more writes each piece into a buffer instead of selecting among them
+
+
+class Movement(Creation):
+    def reshape(self, shape: Any, *args: Any) -> Self:
+        """A view with another shape. One size may be -1, and None keeps a size."""
+        given = as_tuple(shape, args)
+        sizes = [
+            self.shape[axis] if size is None else as_size(size) for axis, size in enumerate(given)
+        ]
+        if sizes.count(-1) > 1:
+            raise RuntimeError(f"only one size can be -1 in {given}")
+        if -1 in sizes and (known := product(size for size in sizes if size != -1)) != 0:
+            sizes[sizes.index(-1)] = _exact_quotient(self.numel(), known)
+        if any(lower(size) < 0 for size in sizes) or product(sizes) != self.numel():
+            raise ValueError(f"cannot reshape {self.shape} to {given}")
+        return self._view(tensors.reshape, tuple(sizes))
+
+    view = reshape
+
+    def expand(self, shape: Any, *args: Any) -> Self:
+        """A view that repeats axes of size 1, and adds leading ones. -1 or None keeps a size."""
+        given = as_tuple(shape, args)
+        pairs = zip(given, left_pad(self.shape, len(given)), strict=False)
+        sizes = tuple(own if size is None or size == -1 else as_size(size) for size, own in pairs)
+        if len(given) < self.ndim or broadcast(self.shape, sizes) != sizes:
+            raise ValueError(f"cannot expand {self.shape} to {given}")
+        return self._view(tensors.expand, sizes)
+
+    def permute(self, order: Any, *args: int) -> Self:
+        """A view whose axis i is this tensor's axis `order[i]`."""
+        axes = [self._axis(axis) for axis in as_tuple(order, args)]
+        if sorted(axes) != list(range(self.ndim)):
+            raise RuntimeError(f"{axes} is not an order of the axes of shape {self.shape}")
+        return self._view(tensors.permute, axes)
+
+    def transpose(self, dim0: int = 1, dim1: int = 0) -> Self:
+        """A view with two axes swapped."""
+        swap = {self._axis(dim0): self._axis(dim1), self._axis(dim1): self._axis(dim0)}
+        return self.permute([swap.get(axis, axis) for axis in range(self.ndim)])
+
+    @property
+    def T(self) -> Self:  # noqa: N802
+        """A view with the first two axes swapped."""
+        return self.transpose()
+
+    def flip(self, axis: Any, *args: int) -> Self:
+        """A view with axes reversed."""
+        return self._view(tensors.flip, self._axes(as_tuple(axis, args)))
+
+    def shrink(self, arg: Sequence[tuple[Any, Any] | None]) -> Self:
+        """A view of `(start, end)` on each axis; None keeps all of one."""
+        if len(arg) != self.ndim:
+            raise ValueError(f"shrink needs a pair for each axis of {self.shape}, not {len(arg)}")
+        slices = []
+        for pair, size in zip(arg, self.shape, strict=True):
+            start, end = (0, size) if pair is None else map(as_size, pair)
+            check_inside(start, end, size)
+            slices.append(Slice(start, tidy(end - start)))
+        return self._view(tensors.shrink, slices)
+
+    def _narrow(self, axis: int, start: Size, size: Size) -> Self:
+        return self.shrink(
+            [(start, start + size) if each == axis else None for each in range(self.ndim)]
+        )
+
+    def unfold(self, dim: int, size: int, step: int) -> Self:
+        """A view of sliding windows on one axis. A new last axis runs within each window."""
+        axis = self._axis(dim)
+        if step <= 0 or not 0 <= size <= upper(self.shape[axis]):
+            raise RuntimeError(
+                f"no windows of size {size} and step {step} fit axis {dim} of {self.shape}"
+            )
+        return self._view(tensors.unfold, Window(axis, size, step))
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
+        """A view with a run of axes merged into one."""
+        start, end = self._axis(start_dim), self._axis(end_dim) + 1
+        return self.reshape(*self.shape[:start], product(self.shape[start:end]), *self.shape[end:])
+
+    def unflatten(self, dim: int, sizes: Sequence[Any]) -> Self:
+        """A view with one axis split into several."""
+        axis = self._axis(dim)
+        return self.reshape((*self.shape[:axis], *sizes, *self.shape[axis + 1 :]))
+
+    def squeeze(self, dim: int | None = None) -> Self:
+        """A view without axis `dim` if its size is 1, or without all such axes."""
+        axes = self._axes(dim)
+        return self.reshape(
+            [size for axis, size in enumerate(self.shape) if size != 1 or axis not in axes]
+        )
+
+    def unsqueeze(self, dim: int) -> Self:
+        """A view with a new axis of size 1."""
+        axis = self._axis(dim, extra=1)
+        return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
+
+    def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
+        """Views of consecutive pieces: of the given sizes, or all of one size but the last."""
+        axis = self._axis(dim)
+        whole = self.shape[axis]
+        if isinstance(sizes, int):
+            sizes = [min(sizes, whole - start) for start in range(0, max(whole, 1), max(sizes, 1))]
+        if sum(sizes) != whole:
+            raise MismatchError(
+                f"pieces of {list(sizes)} do not add up to axis {dim} of {self.shape}"
+            )
+        pieces, start = [], 0
+        for size in sizes:
+            pieces.append(self._narrow(axis, start, size))
+            start += size
+        return tuple(pieces)
+
+    def chunk(self, chunks: int, dim: int = 0) -> list[Self]:
+        """Views of at most `chunks` pieces of equal size, the last aside."""
+        if chunks <= 0:
+            raise MismatchError(f"cannot cut a tensor into {chunks} chunks")
+        whole = self.shape[self._axis(dim)]
+        return list(self.split(-(-whole // chunks) if whole else [0] * chunks, dim))
+
+    def _pad_constant(self, pairs: Sequence[tuple[Size, Size]], value: Scalar = 0) -> Self:
+        """Adds `(before, after)` elements on each axis. Negative amounts crop."""
+        crops = [
+            tuple(max(-each, 0) if isinstance(each, int) else 0 for each in pair) for pair in pairs
+        ]
+        kept = self.shrink([(a, size - b) for (a, b), size in zip(crops, self.shape, strict=True)])
+        paddings = [
+            Padding(*(tidy(x + cut) for x, cut in zip(*both, strict=True)))
+            for both in zip(pairs, crops, strict=True)
+        ]
+        padded = tensors.pad(kept._node, paddings)
+        if value != 0:
+            inside = tensors.pad(tensors.full(kept.shape, True, dtypes.bool, None), paddings)
+            padded = inside.where(padded, value)
+        return self._derive(padded)
+
+    def cat(self, *args: Self, dim: int = 0) -> Self:
+        """This tensor and the others, joined along an axis."""
+        axis, pieces = self._axis(dim), (self, *args)
+        for piece in pieces:
+            if (
+                not piece.ndim
+                or with_size(piece.shape, axis, 0) != with_size(self.shape, axis, 0)
+                or piece.ndim != self.ndim
+            ):
+                raise MismatchError(
+                    f"cannot join shapes {self.shape} and {piece.shape} along axis {dim}"
+                )
+        dtype = least_upper_dtype(*{piece.dtype for piece in pieces})
+        nodes = [piece._node.cast(dtype) for piece in pieces]
+        shape = with_size(self.shape, axis, tidy(sum(piece.shape[axis] for piece in pieces)))
+        join = _join_by_selecting if len(nodes) <= _FUSED_PIECES else _join_by_writing
+        return self._derive(join(nodes, axis, shape), *args)
+
+    def stack(self, *args: Self, dim: int = 0) -> Self:
+        """This tensor and the others, joined along a new axis. `Tensor.stack` also takes a list."""
+        pieces = as_tuple(self, args)
+        if not pieces:
+            raise MismatchError("there are no tensors to stack")
+        first, *others = (piece.unsqueeze(dim) for piece in pieces)
+        joined: Self = first.cat(*others, dim=dim)
+        return joined
+
+
+def check_inside(start: Size, end: Size, size: Size) -> None:
+    """Symbolic bounds are checked with the values that they are bound to."""
+    first, last, whole = map(bound_value, (start, end, size))
+    if not 0 <= first <= last <= whole:
+        raise IndexError(f"{first}:{last} is not within an axis of size {whole}")
+
+
+def bound_value(size: Size) -> int:
+    return size if isinstance(size, int) else evaluate(size)
+
+
+def _exact_quotient(total: Size, part: Size) -> Size:
+    """total / part for products of sizes. The caller checks the result."""
+    if isinstance(total, int) and isinstance(part, int):
+        return total // part
+    top, bottom = (Linear.of(as_index(each)) for each in (total, part))
+    unit = bottom.common_factor()
+    return tidy(top.node().floordiv(unit).simplify().floordiv(bottom.split(unit)[0].node()))
+
+
+def _join_by_selecting(nodes: list[UOp], axis: int, shape: tuple[Size, ...]) -> UOp:
+    start: Size = 0
+    placed = []
+    for node in nodes:
+        paddings = [Padding(0, 0)] * len(shape)
+        paddings[axis] = Padding(start, tidy(shape[axis] - start - node.shape[axis]))
+        placed.append((tensors.positions(shape, axis) < start, tensors.pad(node, paddings)))
+        start = tidy(start + node.shape[axis])
+    return functools.reduce(
+        lambda earlier, piece: piece[0].where(earlier, piece[1]), placed[1:], placed[0][1]
+    )
+
+
+def _join_by_writing(nodes: list[UOp], axis: int, shape: tuple[Size, ...]) -> UOp:
+    whole = tensors.empty(shape, nodes[0].dtype)
+    result = tensors.to_device(whole, nodes[0].device)
+    start: Size = 0
+    for node in nodes:
+        slices = [Slice(start if each == axis else 0, size) for each, size in enumerate(node.shape)]
+        result = tensors.update(result, tensors.shrink(whole, slices), node)
+        start = tidy(start + node.shape[axis])
+    return result

@@ -1,0 +1,115 @@
+"""Notes what a function does to the world outside it, while TinyJit records it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, NamedTuple
+
+from loomgrad.engine.realize import realize
+from loomgrad.engine.storage import Cell, Version, clock
+from loomgrad.errors import JitError
+from loomgrad.uop.node import UOp
+
+if TYPE_CHECKING:
+    from loomgrad.tensor.base import TensorBase
+
+active_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+class Locator(NamedTuple):
+    """Finds a tensor at replay: an argument by position, or a captured one; or else its `.grad`."""
+
+    source: int | TensorBase
+    grad: bool = False
+
+    def find(self, arguments: Sequence[TensorBase]) -> TensorBase | None:
+        tensor = arguments[self.source] if isinstance(self.source, int) else self.source
+        return tensor._grad if self.grad else tensor
+
+
+class Input(NamedTuple):
+    """A tensor from outside, as it was when the function first used it. `cell` None is absence."""
+
+    locator: Locator
+    cell: Cell | None
+    region: UOp | None
+    requires_grad: bool | None
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.start = next(clock)
+        self.arguments: dict[TensorBase, int] = {}
+        self.inputs: list[Input] = []
+        self.versions: dict[Cell, Version] = {}
+        """What each input's cell held at the start."""
+        self.grads_set: dict[TensorBase, Locator] = {}
+        self.repointed: dict[TensorBase, Locator] = {}
+        self.host_calls: list[tuple[Callable[[], Sequence[int]], Sequence[UOp]]] = []
+        """Calls to make again at each replay, and the bound variables that they give values."""
+        self._noted: set[TensorBase] = set()
+        self._grads_noted: set[TensorBase] = set()
+
+    def locator_of(self, tensor: TensorBase) -> Locator | None:
+        """None for a tensor that the function made."""
+        if tensor in self.arguments:
+            return Locator(self.arguments[tensor])
+        return Locator(tensor) if tensor._born < self.start else None
+
+    def knows(self, tensor: TensorBase) -> bool:
+        return tensor._born > self.start or tensor in self._noted
+
+    def note_use(self, tensor: TensorBase) -> None:
+        if not self.knows(tensor):
+            self.note_input(Locator(tensor), tensor)
+
+    def note_input(self, locator: Locator, tensor: TensorBase) -> None:
+        place = tensor._place
+        self._noted.add(tensor)
+        self._add(Input(locator, place.cell, place.region, place.flags.requires_grad))
+
+    def note_argument(self, position: int, tensor: TensorBase) -> None:
+        self._add(Input(Locator(position), tensor._place.cell, None, None))
+
+    def _add(self, found: Input) -> None:
+        if found.cell is not None and found.cell not in self.versions:
+            realize([found.cell.version])
+            self.versions[found.cell] = found.cell.version
+        self.inputs.append(found)
+
+    def note_grad_read(self, tensor: TensorBase) -> None:
+        locator = self.locator_of(tensor)
+        if locator is None or tensor in self.grads_set or tensor in self._grads_noted:
+            return
+        self._grads_noted.add(tensor)
+        if tensor._grad is None:
+            self.inputs.append(Input(Locator(locator.source, True), None, None, None))
+        else:
+            self.note_input(Locator(locator.source, True), tensor._grad)
+
+    def note_grad_set(self, tensor: TensorBase) -> None:
+        if (locator := self.locator_of(tensor)) is not None:
+            self.grads_set[tensor] = locator
+
+    def note_repointed(self, tensor: TensorBase) -> None:
+        if (locator := self.locator_of(tensor)) is not None:
+            self._noted.add(tensor)
+            self.repointed[tensor] = locator
+
+
+def call_on_host(function: Callable[[], Sequence[int]], variables: Sequence[UOp] = ()) -> list[UOp]:
+    """Binds `variables` to what `function` returns. A recording calls it again at each replay."""
+    pairs = zip(variables, function(), strict=True)
+    binds = [variable.bind(value).replace(tag=next(clock)) for variable, value in pairs]
+    if (trace := active_trace.get()) is not None:
+        trace.host_calls.append((function, binds))
+    return binds
+
+
+def refuse_while_recording(action: str) -> None:
+    if active_trace.get() is not None:
+        raise JitError(
+            f"cannot {action} while TinyJit is recording, since a replay could not repeat it:"
+            " return the tensor and do this outside the function"
+        )

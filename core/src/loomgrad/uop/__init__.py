@@ -1,0 +1,1 @@
+"""The one node type, and the machinery that matches, rewrites and checks graphs of it."""

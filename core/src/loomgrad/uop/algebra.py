@@ -1,0 +1,154 @@
+"""Exact algebra on index expressions, which are unbounded integers."""
+
+from __future__ import annotations
+
+import math
+
+from loomgrad.dtype import dtypes
+from loomgrad.uop.linear import Linear, canonical_order
+from loomgrad.uop.node import UOp
+from loomgrad.uop.op import Ops
+from loomgrad.uop.pattern import PatternMatcher, UPat
+
+index_rules = PatternMatcher()
+_x, _y = UPat.var("x", dtypes.index), UPat.var("y", dtypes.index)
+_c = UPat.cvar("c", dtypes.index)
+
+
+@index_rules.rule(UPat((Ops.ADD, Ops.SUB, Ops.NEG, Ops.MUL), dtypes.index, name="x"))
+def collect_terms(x: UOp) -> UOp:
+    """A sum takes its canonical form, in which (a // c) * c + a % c is a."""
+    form = Linear.of(x)
+    for atom, factor in form.terms.items():
+        if atom.op is Ops.FLOORMOD and atom.src[1].op is Ops.CONST:
+            if (joined := _join_digits(form, atom, factor)) is not None:
+                return joined
+    return form.node()
+
+
+def _join_digits(form: Linear, low: UOp, factor: int) -> UOp | None:
+    whole, base = low.src[0], low.src[1].arg
+    quotient = whole.floordiv(base).simplify()
+    for high, high_factor in form.terms.items():
+        if high_factor != factor * base:
+            continue
+        if high is quotient:
+            joined = whole
+        elif high.op is Ops.FLOORMOD and high.src[0] is quotient and high.src[1].op is Ops.CONST:
+            joined = whole.floormod(base * high.src[1].arg)
+        else:
+            continue
+        others = {atom: f for atom, f in form.terms.items() if atom not in (low, high)}
+        return Linear(others, form.constant).node() + joined * factor
+    return None
+
+
+@index_rules.rule(UPat(Ops.MUL, dtypes.index, (_x, _y)))
+def multiply_out(x: UOp, y: UOp) -> UOp | None:
+    """A product of two sums is the sum of the products of their atoms, each in canonical order."""
+    if Ops.CONST in (x.op, y.op):
+        return None
+    for total, other in ((x, y), (y, x)):
+        form = Linear.of(total)
+        if form != Linear({total: 1}):
+            terms = (atom * other * factor for atom, factor in form.terms.items())
+            return sum(terms, other * form.constant)
+    return y * x if canonical_order(y) < canonical_order(x) else None
+
+
+@index_rules.rule(UPat((Ops.IDIV, Ops.MOD), dtypes.index, (_x, _y), name="node"))
+def floor_when_positive(node: UOp, x: UOp, y: UOp) -> UOp | None:
+    """Truncating and floor division agree for x >= 0 and y > 0."""
+    if x.vmin < 0 or y.vmin <= 0:
+        return None
+    return x.floordiv(y) if node.op is Ops.IDIV else x.floormod(y)
+
+
+@index_rules.rule(_x.floordiv(_c))
+def divide_by_constant(x: UOp, c: UOp) -> UOp | None:
+    """(q * c + r) // c is q + r // c, and (a * g + s) // (d * g) is a // d for 0 <= s < g."""
+    if c.arg <= 0:
+        return None
+    if x.op is Ops.FLOORDIV and x.src[1].op is Ops.CONST:
+        return x.src[0].floordiv(x.src[1].arg * c.arg)
+    if x.op is Ops.FLOORMOD and x.src[1].op is Ops.CONST and x.src[1].arg % c.arg == 0:
+        return x.src[0].floordiv(c).floormod(x.src[1].arg // c.arg)
+    whole, rest = Linear.of(x).split(c.arg)
+    low, high = rest.bounds()
+    if low // c.arg == high // c.arg:
+        return whole.node() + low // c.arg
+    if whole != Linear({}):
+        return whole.node() + rest.node().floordiv(c)
+    if found := _coarser_digit(rest, c.arg):
+        return found[1].node().floordiv(c.arg // found[0])
+    return None
+
+
+@index_rules.rule(_x.floormod(_c))
+def remainder_by_constant(x: UOp, c: UOp) -> UOp | None:
+    """(q * c + r) % c is r % c, and (a * g + s) % (d * g) is a % d * g + s for 0 <= s < g."""
+    if c.arg <= 0:
+        return None
+    whole, rest = Linear.of(x).split(c.arg)
+    low, high = rest.bounds()
+    if low // c.arg == high // c.arg:
+        return rest.node() - low // c.arg * c.arg
+    if whole != Linear({}):
+        return rest.node().floormod(c)
+    if x.op is Ops.FLOORMOD and x.src[1].op is Ops.CONST and x.src[1].arg % c.arg == 0:
+        return x.src[0].floormod(c)
+    if found := _coarser_digit(rest, c.arg):
+        unit, coarse, fine = found
+        return coarse.node().floormod(c.arg // unit) * unit + fine.node()
+    return None
+
+
+def _coarser_digit(form: Linear, divisor: int) -> tuple[int, Linear, Linear] | None:
+    """(g, a, s) with `form == a * g + s`, for a factor g of `divisor` and 0 <= s < g."""
+    for unit in sorted({math.gcd(f, divisor) for f in form.terms.values()} - {1}, reverse=True):
+        coarse, fine = form.split(unit)
+        low, high = fine.bounds()
+        if 0 <= low and high < unit:
+            return unit, coarse, fine
+    return None
+
+
+@index_rules.rule(UPat((Ops.FLOORDIV, Ops.FLOORMOD), dtypes.index, (_x, _y), name="node"))
+def divide_by_variable(node: UOp, x: UOp, y: UOp) -> UOp | None:
+    """(q * y + r) // y is q, and the remainder is r, for a range r that ends at y."""
+    if y.op is Ops.CONST:
+        return None
+    form = Linear.of(x)
+    inner = next((a for a in form.terms if a.op is Ops.RANGE and a.src[0] is y), x.const_like(0))
+    quotient = x.const_like(0)
+    for atom, factor in form.terms.items():
+        if atom is y:
+            quotient += factor
+        elif atom.op is Ops.MUL and y in atom.src:
+            quotient += atom.src[atom.src[0] is y] * factor
+        elif atom is not inner or factor != 1:
+            return None
+    return None if form.constant else quotient if node.op is Ops.FLOORDIV else inner
+
+
+@index_rules.rule(_x <= _y)
+def strict_comparison(x: UOp, y: UOp) -> UOp:
+    """x <= y is x < y + 1."""
+    return x < y + 1
+
+
+@index_rules.rule(_x < _y)
+def compare_difference(x: UOp, y: UOp) -> UOp | None:
+    """x < y is decided by the bounds of x - y, and a range is less than its own end."""
+    if x.op is Ops.RANGE and x.src[0] is y:
+        return UOp.const(dtypes.bool, True)
+    low, high = Linear.of(x - y).bounds()
+    return UOp.const(dtypes.bool, high < 0) if high < 0 or low >= 0 else None
+
+
+@index_rules.rule(_x < _c)
+def compare_whole_vectors(x: UOp, c: UOp) -> UOp | None:
+    """a * g + s < d * g is a < d for 0 <= s < g, so that a vector's lanes share one gate."""
+    if x.shape and (found := _coarser_digit(Linear.of(x), c.arg)):
+        return found[1].node() < c.arg // found[0]
+    return None

@@ -1,0 +1,102 @@
+"""The typed `arg` of each op that needs more than a number or a shape."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from loomgrad.dtype import Scalar
+from loomgrad.uop.op import Ops
+
+if TYPE_CHECKING:
+    from loomgrad.uop.node import UOp
+
+Size: TypeAlias = "int | UOp"
+Shape: TypeAlias = "tuple[Size, ...]"
+
+
+class Var(NamedTuple):
+    """A scalar's name and its inclusive bounds."""
+
+    name: str
+    low: Scalar
+    high: Scalar
+
+
+class Param(NamedTuple):
+    slot: int
+    shape: Shape
+    device: str
+
+
+class Slice(NamedTuple):
+    """`size` elements from `start`, `step` apart. A negative step runs backwards."""
+
+    start: Size
+    size: Size
+    step: int = 1
+
+
+class Padding(NamedTuple):
+    """Zeros before, after and between the elements of an axis."""
+
+    before: Size
+    after: Size
+    between: int = 0
+
+
+class Window(NamedTuple):
+    """Sliding windows over an axis."""
+
+    axis: int
+    size: int
+    step: int = 1
+    dilation: int = 1
+
+
+class Along(NamedTuple):
+    """How a reduction or scan combines elements, and over which axes."""
+
+    op: Ops
+    axes: tuple[int, ...]
+
+
+class CustomKernel(NamedTuple):
+    """A user's kernel over GLOBAL slots, and the slot whose new contents the node stands for."""
+
+    body: UOp
+    result: int
+
+
+class Memory(NamedTuple):
+    """A flat array of `size` elements."""
+
+    slot: int
+    size: int
+
+
+class Axis(NamedTuple):
+    """Tells ranges apart. In a program, an inner loop has a higher number than those around it."""
+
+    number: int
+    unroll: bool = False
+
+
+class Span(NamedTuple):
+    """A vector access at `offset + lane * stride`; `aligned` if offset is a multiple of `lanes`."""
+
+    lanes: int
+    stride: int = 1
+    aligned: bool = False
+
+
+class Intrinsic(NamedTuple):
+    """A backend's own operation, and the shape of its result."""
+
+    name: str
+    shape: tuple[int, ...] = ()
+
+
+class KernelInfo(NamedTuple):
+    """The `arg` of a custom kernel's SINK."""
+
+    name: str = "custom"

@@ -1,0 +1,239 @@
+"""The node of every graph in loomgrad."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from loomgrad.dtype import DType, Scalar, dtypes
+from loomgrad.errors import MismatchError
+from loomgrad.uop.args import Axis, Shape, Size, Var
+from loomgrad.uop.bounds import bounds_of
+from loomgrad.uop.op import COMPARISON, Ops
+from loomgrad.uop.operators import Operators
+from loomgrad.uop.printing import describe, render
+from loomgrad.uop.shapes import SHAPE_RULES
+
+T = TypeVar("T")
+
+_interned: WeakValueDictionary[tuple[Any, ...], UOp] = WeakValueDictionary()
+_interning = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_interning.acquire,
+        after_in_parent=_interning.release,
+        after_in_child=_interning._at_fork_reinit,  # type: ignore[attr-defined]
+    )
+
+
+class UOp(Operators):
+    """An immutable node. Equal contents give the same object, so `is` compares whole graphs.
+
+    >>> x = UOp.variable("x", 0, 9)
+    >>> (x * 4 + 2).floordiv(4).simplify() is x
+    True
+    """
+
+    __slots__ = ("__weakref__", "arg", "device", "dtype", "facts", "op", "shape", "src", "tag")
+    op: Ops
+    dtype: DType
+    src: tuple[UOp, ...]
+    arg: Any
+    tag: Any
+    shape: Shape
+    device: str | None
+    facts: dict[object, Any]
+
+    def __new__(
+        cls,
+        op: Ops,
+        dtype: DType = dtypes.void,
+        src: tuple[UOp, ...] = (),
+        arg: Any = None,
+        tag: Any = None,
+    ) -> UOp:
+        # The type keeps 1, 1.0 and True apart; the hex form 0.0 and -0.0, and it equates NaNs.
+        key = (op, dtype, src, type(arg), arg.hex() if type(arg) is float else arg, tag)
+        if (node := _interned.get(key)) is not None:
+            return node
+        node = object.__new__(UOp)
+        node.op, node.dtype, node.src, node.arg, node.tag, node.facts = op, dtype, src, arg, tag, {}
+        node.shape = rule(src, arg) if (rule := SHAPE_RULES.get(op)) else ()
+        node.device = _device_of(op, src, arg)
+        with _interning:
+            return _interned.setdefault(key, node)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UOp, (self.op, self.dtype, self.src, self.arg, self.tag)
+
+    def __repr__(self) -> str:
+        return describe(self)
+
+    def __bool__(self) -> bool:
+        simple = self.ne(0).simplify()
+        if simple.op is not Ops.CONST:
+            raise ValueError(f"the truth of {self.render()} depends on its variables")
+        return bool(simple.arg)
+
+    @staticmethod
+    def const(dtype: DType, b: Scalar) -> UOp:
+        return _constant(dtype, b, str(b) if b == 0 else "")
+
+    @staticmethod
+    def variable(name: str, min_val: Scalar, max_val: Scalar, dtype: DType = dtypes.index) -> UOp:
+        """A scalar within inclusive bounds, whose value `bind` gives."""
+        if min_val > max_val:
+            raise ValueError(f"variable {name} has no values between {min_val} and {max_val}")
+        return UOp(Ops.DEFINE_VAR, dtype, (), Var(name, min_val, max_val))
+
+    @staticmethod
+    def range(end: Size, axis_id: int) -> UOp:
+        """An index that runs from 0 to `end` - 1."""
+        return UOp(Ops.RANGE, dtypes.index, (as_index(end),), Axis(axis_id))
+
+    def sink(*srcs: UOp, arg: Any = None) -> UOp:
+        return UOp(Ops.SINK, dtypes.void, srcs, arg)
+
+    def const_like(self, b: Scalar) -> UOp:
+        return UOp.const(self.dtype, b)
+
+    def alu(self, op: Ops, *others: UOp | Scalar) -> UOp:
+        src = (self, *[x if isinstance(x, UOp) else UOp.const(self.dtype, x) for x in others])
+        return UOp(op, dtypes.bool if op in COMPARISON else src[-1].dtype, src)
+
+    def cast(self, dtype: DType) -> UOp:
+        return self if dtype is self.dtype else UOp(Ops.CAST, dtype, (self,))
+
+    def bitcast(self, dtype: DType) -> UOp:
+        return self if dtype is self.dtype else UOp(Ops.BITCAST, dtype, (self,))
+
+    def replace(self, **kw: Any) -> UOp:
+        """This node with some of its five fields changed."""
+        fields = {"op": self.op, "dtype": self.dtype, "src": self.src, "arg": self.arg}
+        return UOp(**{**fields, "tag": self.tag, **kw})
+
+    def with_src(self, *src: UOp) -> UOp:
+        return self if src == self.src else UOp(self.op, self.dtype, src, self.arg, self.tag)
+
+    def bind(self, val: int) -> UOp:
+        """This variable with a value, for use in shapes, slices and arithmetic."""
+        if self.op is not Ops.DEFINE_VAR:
+            raise MismatchError(f"only an unbound variable can be bound, not {self.render()}")
+        name, low, high = self.arg
+        if not low <= val <= high:
+            raise MismatchError(f"{val} is outside the bounds of {name}, {low} to {high}")
+        return UOp(Ops.BIND, self.dtype, (self, self.const_like(val)))
+
+    def unbind(self) -> tuple[UOp, int]:
+        """The variable and the value of a bound variable."""
+        if self.op is not Ops.BIND:
+            raise MismatchError(f"{self.render()} is not a bound variable")
+        return self.src[0], self.src[1].arg
+
+    @property
+    def val(self) -> int:
+        return self.unbind()[1]
+
+    @property
+    def vmin(self) -> Scalar:
+        return self.derived(bounds_of)[0]
+
+    @property
+    def vmax(self) -> Scalar:
+        return self.derived(bounds_of)[1]
+
+    @property
+    def ranges(self) -> frozenset[UOp]:
+        """The ranges, and in a program the ids and lanes, that this value varies with."""
+        others = self.derived(_other_ranges)
+        return others | {self} if self.op in _VARYING else others
+
+    def derived(self, fact: Callable[[UOp], T]) -> T:
+        """`fact(self)`, cached. Sources are done first, so `fact` never recurses deeply."""
+        if fact not in self.facts:
+            for node in toposort([self], lambda node: fact not in node.facts):
+                node.facts[fact] = fact(node)
+        value: T = self.facts[fact]
+        return value
+
+    def toposort(self) -> list[UOp]:
+        """Every node of this graph, sources first."""
+        return toposort([self])
+
+    def substitute(self, dvars: Mapping[UOp, UOp]) -> UOp:
+        """This graph with nodes replaced, all at once: replacements are not searched."""
+        done = dict(dvars)
+        for node in toposort([self], lambda node: node not in dvars):
+            done[node] = node.with_src(*[done[source] for source in node.src])
+        return done[self]
+
+    def simplify(self) -> UOp:
+        from loomgrad.uop.simplify import simplify  # the rules are written with UOps
+
+        return simplify(self)
+
+    def render(self) -> str:
+        """This expression in infix form."""
+        return render(self)
+
+
+def toposort(
+    roots: Iterable[UOp],
+    wanted: Callable[[UOp], bool] | None = None,
+    sources: Callable[[UOp], Iterable[UOp]] = attrgetter("src"),
+) -> list[UOp]:
+    """The nodes under `roots`, sources first. One that is not `wanted` is not entered."""
+    order: list[UOp] = []
+    seen: set[UOp] = set()
+    path: list[UOp] = []
+    pending = [iter(roots)]
+    while pending:
+        for node in pending[-1]:
+            if node not in seen:
+                seen.add(node)
+                if wanted is None or wanted(node):
+                    path.append(node)
+                    pending.append(iter(sources(node)))
+                    break
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
+    return order
+
+
+def as_index(size: Size) -> UOp:
+    return size if isinstance(size, UOp) else UOp.const(dtypes.index, size)
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _constant(dtype: DType, value: Scalar, _sign_of_zero: str) -> UOp:
+    return UOp(Ops.CONST, dtype, (), dtype.convert(value))
+
+
+def _device_of(op: Ops, src: tuple[UOp, ...], arg: Any) -> str | None:
+    """None stands for a value that any device can compute."""
+    if op is Ops.COPY or op is Ops.PARAM:
+        return str(arg if op is Ops.COPY else arg.device)
+    for source in src:
+        if source.device is not None:
+            return source.device
+    return None
+
+
+_VARYING = frozenset({Ops.RANGE, Ops.IOTA, Ops.GROUP_ID, Ops.THREAD_ID})
+
+
+def _other_ranges(node: UOp) -> frozenset[UOp]:
+    """Leaves the node itself out, since a node that held itself would never be freed."""
+    live = frozenset[UOp]().union(*[source.ranges for source in node.src])
+    return live.difference(node.src[1:]) if node.op is Ops.REDUCE else live
+
+
+TRUE, FALSE = UOp.const(dtypes.bool, True), UOp.const(dtypes.bool, False)
+ZERO = as_index(0)

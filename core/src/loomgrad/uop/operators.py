@@ -1,0 +1,118 @@
+"""Python's operators as graph builders, for both nodes and patterns."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from loomgrad.dtype import Scalar
+from loomgrad.uop.op import Ops
+
+
+class Operators:
+    """`==` and `!=` keep their identity meaning: `eq` and `ne` build comparisons."""
+
+    __slots__ = ()
+
+    def alu(self, op: Ops, *others: Self | Scalar) -> Self:
+        """Applies `op` to this and `others`."""
+        raise NotImplementedError
+
+    def const_like(self, b: Scalar) -> Self:
+        """The constant `b` in this one's dtype."""
+        raise NotImplementedError
+
+    def __neg__(self) -> Self:
+        return self.alu(Ops.NEG)
+
+    def __add__(self, other: Self | Scalar) -> Self:
+        return self.alu(Ops.ADD, other)
+
+    def __radd__(self, other: Scalar) -> Self:
+        return self.const_like(other) + self
+
+    def __sub__(self, other: Self | Scalar) -> Self:
+        return self.alu(Ops.SUB, other)
+
+    def __rsub__(self, other: Scalar) -> Self:
+        return self.const_like(other) - self
+
+    def __mul__(self, other: Self | Scalar) -> Self:
+        return self.alu(Ops.MUL, other)
+
+    def __rmul__(self, other: Scalar) -> Self:
+        return self.const_like(other) * self
+
+    def __truediv__(self, other: Self | Scalar) -> Self:
+        return self.alu(Ops.FDIV, other)
+
+    def __rtruediv__(self, other: Scalar) -> Self:
+        return self.const_like(other) / self
+
+    def __floordiv__(self, other: Self | Scalar) -> Self:
+        return self.alu(Ops.IDIV, other)
+
+    def __rfloordiv__(self, other: Scalar) -> Self:
+        return self.const_like(other) // self
+
+    def __mod__(self, other: Self | Scalar) -> Self:
+        return self.alu(Ops.MOD, other)
+
+    def __rmod__(self, other: Scalar) -> Self:
+        return self.const_like(other) % self
+
+    def __and__(self, other: Self | Scalar) -> Self:
+        return self.alu(Ops.AND, other)
+
+    def __or__(self, other: Self | Scalar) -> Self:
+        return self.alu(Ops.OR, other)
+
+    def __xor__(self, other: Self | Scalar) -> Self:
+        return self.alu(Ops.XOR, other)
+
+    def __lshift__(self, other: Self | Scalar) -> Self:
+        return self.alu(Ops.SHL, other)
+
+    def __rshift__(self, other: Self | Scalar) -> Self:
+        return self.alu(Ops.SHR, other)
+
+    def __lt__(self, other: Self | Scalar) -> Self:
+        return self.alu(Ops.CMPLT, other)
+
+    def __le__(self, other: Self | Scalar) -> Self:
+        return self.alu(Ops.CMPLE, other)
+
+    def __gt__(self, other: Self | Scalar) -> Self:
+        return self.ufix(other).alu(Ops.CMPLT, self)
+
+    def __ge__(self, other: Self | Scalar) -> Self:
+        return self.ufix(other).alu(Ops.CMPLE, self)
+
+    def ufix(self, x: Self | Scalar) -> Self:
+        """`x` itself, or a constant like this one if it is a Python scalar."""
+        return self.const_like(x) if isinstance(x, int | float) else x
+
+    def eq(self, other: Self | Scalar) -> Self:
+        return self.alu(Ops.CMPEQ, other)
+
+    def ne(self, other: Self | Scalar) -> Self:
+        return self.alu(Ops.CMPNE, other)
+
+    def logical_not(self) -> Self:
+        return self.ne(True)
+
+    def maximum(self, other: Self | Scalar) -> Self:
+        return self.alu(Ops.MAX, other)
+
+    def minimum(self, other: Self | Scalar) -> Self:
+        return self.alu(Ops.MIN, other)
+
+    def floordiv(self, other: Self | int) -> Self:
+        return self.alu(Ops.FLOORDIV, other)
+
+    def floormod(self, other: Self | int) -> Self:
+        return self.alu(Ops.FLOORMOD, other)
+
+    def where(self, x: Self | Scalar, y: Self | Scalar) -> Self:
+        if isinstance(x, int | float):
+            x = (self if isinstance(y, int | float) else y).const_like(x)
+        return self.alu(Ops.WHERE, x, x.ufix(y))

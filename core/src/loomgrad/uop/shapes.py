@@ -1,0 +1,157 @@
+"""Arithmetic on shapes, whose sizes may be symbolic, and the shape of each op's result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from loomgrad.uop.args import Along, Padding, Shape, Size, Slice, Span, Window
+from loomgrad.uop.op import ELEMENTWISE, Ops
+
+if TYPE_CHECKING:
+    from loomgrad.uop.node import UOp
+
+Sources: TypeAlias = "tuple[UOp, ...]"
+
+
+def tidy(size: Size) -> Size:
+    """`size` in its one canonical form, so that equal sizes compare equal."""
+    if isinstance(size, int):
+        return size
+    simple = size.simplify()
+    return int(simple.arg) if simple.op is Ops.CONST else simple
+
+
+def upper(size: Size) -> int:
+    """The largest value that `size` can have."""
+    return size if isinstance(size, int) else int(size.vmax)
+
+
+def lower(size: Size) -> int:
+    """The smallest value that `size` can have."""
+    return size if isinstance(size, int) else int(size.vmin)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    total: Size = 1
+    for size in sizes:
+        total = total * size
+    return tidy(total)
+
+
+def capacity(shape: Iterable[Size]) -> int:
+    """How many elements a buffer of this shape holds room for."""
+    return math.prod(map(upper, shape))
+
+
+def ceil_div(size: Size, divisor: int) -> Size:
+    return tidy((size + (divisor - 1)) // divisor)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    result: Shape = ()
+    for shape in shapes:
+        if not shape or shape == result:
+            continue
+        rank = max(len(shape), len(result))
+        pairs = list(zip(left_pad(result, rank), left_pad(shape, rank), strict=True))
+        if any(a != b and 1 not in (a, b) for a, b in pairs):
+            raise ValueError(f"cannot broadcast shapes {' and '.join(map(str, shapes))}")
+        result = tuple(b if a == 1 else a for a, b in pairs)
+    return result
+
+
+def left_pad(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def map_sizes(arg: Any, change: Callable[[Size], Size]) -> Any:
+    """A shape, or the `arg` of a SIZED op, with `change` applied to each symbolic size."""
+    if isinstance(arg, int):
+        return arg
+    if not isinstance(arg, tuple):
+        return change(arg)
+    parts = [map_sizes(part, change) for part in arg]
+    return tuple(parts) if type(arg) is tuple else type(arg)(*parts)
+
+
+def with_size(shape: Shape, axis: int, size: Size) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _of_all_sources(src: Sources, _: object) -> Shape:
+    shape: Shape = ()
+    for source in src:
+        if source.shape and source.shape != shape:
+            shape = broadcast(shape, source.shape) if shape else source.shape
+    return shape
+
+
+def _of_first_source(src: Sources, _: object) -> Shape:
+    return src[0].shape
+
+
+def _given(_: Sources, shape: Shape) -> Shape:
+    return shape
+
+
+def _in_record(_: Sources, record: Any) -> Shape:
+    return tuple(record.shape)
+
+
+def _permuted(src: Sources, order: tuple[int, ...]) -> Shape:
+    return tuple(src[0].shape[axis] for axis in order)
+
+
+def _sliced(_: Sources, slices: tuple[Slice, ...]) -> Shape:
+    return tuple(part.size for part in slices)
+
+
+def _padded(src: Sources, paddings: tuple[Padding, ...]) -> Shape:
+    return tuple(
+        tidy(pad.before + pad.after + (size + (size - 1) * pad.between if size != 0 else 0))
+        for size, pad in zip(src[0].shape, paddings, strict=True)
+    )
+
+
+def _unfolded(src: Sources, window: Window) -> Shape:
+    slack = src[0].shape[window.axis] - ((window.size - 1) * window.dilation + 1)
+    return (*with_size(src[0].shape, window.axis, tidy(slack // window.step + 1)), window.size)
+
+
+def _reduced(src: Sources, along: Along) -> Shape:
+    return tuple(1 if axis in along.axes else size for axis, size in enumerate(src[0].shape))
+
+
+def _gathered(src: Sources, _: object) -> Shape:
+    return _of_all_sources(src[1:], None) + src[0].shape[len(src) - 1 :]
+
+
+def _loaded(src: Sources, span: Span | None) -> Shape:
+    return (span.lanes,) if span else _of_all_sources(src[1:], None)
+
+
+def _shuffled(_: Sources, lanes: tuple[int, ...]) -> Shape:
+    return (len(lanes),) if len(lanes) > 1 else ()
+
+
+SHAPE_RULES: dict[Ops, Callable[[Sources, Any], Shape]] = {
+    **dict.fromkeys(ELEMENTWISE, _of_all_sources),
+    **dict.fromkeys((Ops.IOTA, Ops.EMPTY, Ops.RESHAPE, Ops.EXPAND), _given),
+    **dict.fromkeys((Ops.PARAM, Ops.INTRINSIC), _in_record),
+    **dict.fromkeys(
+        (Ops.SCAN, Ops.SCATTER, Ops.UPDATE, Ops.COPY, Ops.CONTIGUOUS, Ops.DETACH), _of_first_source
+    ),
+    **dict.fromkeys((Ops.BUFFER, Ops.CUSTOM_GRADIENT, Ops.SUBGROUP_XOR), _of_first_source),
+    Ops.PERMUTE: _permuted,
+    Ops.SHRINK: _sliced,
+    Ops.PAD: _padded,
+    Ops.UNFOLD: _unfolded,
+    Ops.REDUCE_AXIS: _reduced,
+    Ops.GATHER: _gathered,
+    Ops.CUSTOM: lambda src, kernel: src[kernel.result].shape,
+    Ops.LOAD: _loaded,
+    Ops.SHUFFLE: _shuffled,
+    Ops.MMA: lambda src, _: src[2].shape,
+}

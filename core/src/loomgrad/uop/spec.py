@@ -1,0 +1,155 @@
+"""What a well-formed graph is, at each stage of the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Literal
+
+from loomgrad.dtype import dtypes
+from loomgrad.errors import SpecError
+from loomgrad.uop.node import UOp
+from loomgrad.uop.op import BINARY, COMPARISON, MEMORY, MOVEMENT, TRANSCENDENTAL, UNARY, Ops
+from loomgrad.uop.pattern import PatternMatcher, UPat
+from loomgrad.uop.shapes import broadcast, lower, product, upper
+
+_FLOAT_ONLY = TRANSCENDENTAL | {Ops.RECIP, Ops.SQRT, Ops.TRUNC, Ops.FLOOR, Ops.ROUND, Ops.FDIV}
+_DIVISIONS = {Ops.IDIV, Ops.MOD, Ops.QUOTIENT, Ops.REMAINDER, Ops.FLOORDIV, Ops.FLOORMOD}
+_NEVER_FLOAT = _DIVISIONS | {Ops.AND, Ops.OR, Ops.XOR, Ops.SHL, Ops.SHR}
+_COMBINERS = (Ops.ADD, Ops.MUL, Ops.MAX, Ops.MIN)
+
+_any, _index, _flag = UPat(), UPat(dtype=dtypes.index), UPat(dtype=dtypes.bool)
+_memory = UPat(MEMORY)
+_values, _memories = PatternMatcher(), PatternMatcher()
+_tensors, _kernels, _programs = PatternMatcher(), PatternMatcher(), PatternMatcher()
+
+
+def _node(op: Ops | Iterable[Ops], *src: UPat, more: bool = False) -> UPat:
+    return UPat(op, src=src, name="x", allow_any_len=more)
+
+
+@_values.rule(_node(Ops.SINK, more=True), _node((Ops.DEFINE_VAR, Ops.IOTA)), _node(Ops.CAST, _any))
+@_tensors.rule(_node((Ops.PARAM, Ops.EMPTY)), _node(Ops.CUSTOM, more=True))
+@_memories.rule(_node(Ops.GLOBAL), _node(Ops.RANGE, _index))
+@_programs.rule(
+    _node((Ops.LOCAL, Ops.PRIVATE, Ops.GROUP_ID, Ops.THREAD_ID, Ops.BARRIER)),
+    _node(Ops.END, UPat((Ops.RANGE, Ops.IF))),
+    _node(Ops.PREFETCH, _memory, _index),
+    _node(Ops.MMA, _any, _any, _any),
+    _node(Ops.INTRINSIC, more=True),
+)
+def well_formed(x: UOp) -> bool:
+    """The pattern says it all."""
+    return True
+
+
+@_values.rule(_node(Ops.CONST))
+def constant_has_its_dtype(x: UOp) -> bool:
+    return type(x.arg) is type(dtypes.as_const(0, x.dtype))
+
+
+@_values.rule(_node(Ops.BITCAST, _any))
+def bitcast_keeps_width(x: UOp) -> bool:
+    return x.dtype.itemsize == x.src[0].dtype.itemsize
+
+
+@_values.rule(_node(COMPARISON, _any, _any))
+def comparison_is_of_one_dtype(x: UOp) -> bool:
+    return x.dtype is dtypes.bool and x.src[0].dtype is x.src[1].dtype
+
+
+@_values.rule(_node(UNARY, _any), _node(BINARY, _any, _any), _node(Ops.MULACC, _any, _any, _any))
+def arithmetic_is_of_one_fitting_dtype(x: UOp) -> bool:
+    unfit = _NEVER_FLOAT if x.dtype.is_float else _FLOAT_ONLY
+    return x.op not in unfit and all(source.dtype is x.dtype for source in x.src)
+
+
+@_values.rule(_node(Ops.WHERE, _flag, _any, _any))
+def branches_agree(x: UOp) -> bool:
+    return x.dtype is x.src[1].dtype is x.src[2].dtype
+
+
+@_tensors.rule(_node(Ops.RESHAPE, _any))
+def reshape_keeps_the_count(x: UOp) -> bool:
+    return product(x.shape) == product(x.src[0].shape)
+
+
+@_tensors.rule(_node(Ops.EXPAND, _any))
+def expand_broadcasts(x: UOp) -> bool:
+    return broadcast(x.src[0].shape, x.shape) == x.shape
+
+
+@_tensors.rule(_node(Ops.PERMUTE, _any))
+def permute_names_each_axis(x: UOp) -> bool:
+    return sorted(x.arg) == list(range(len(x.src[0].shape)))
+
+
+@_tensors.rule(_node(Ops.SHRINK, _any))
+def slices_start_inside(x: UOp) -> bool:
+    return len(x.arg) == len(x.src[0].shape) and all(
+        lower(part.size) <= 0 or (0 <= upper(part.start) and lower(part.start) < upper(size))
+        for part, size in zip(x.arg, x.src[0].shape, strict=True)
+    )
+
+
+@_tensors.rule(_node(MOVEMENT | {Ops.COPY, Ops.CONTIGUOUS}, _any))
+@_programs.rule(_node(Ops.SUBGROUP_XOR, _any), _node(Ops.SHUFFLE, _any, _any))
+def keeps_its_dtype(x: UOp) -> bool:
+    return x.dtype is x.src[0].dtype
+
+
+@_tensors.rule(_node((Ops.REDUCE_AXIS, Ops.SCAN), _any))
+def axes_exist(x: UOp) -> bool:
+    return x.arg.op in _COMBINERS and all(0 <= axis < len(x.shape) for axis in x.arg.axes)
+
+
+@_tensors.rule(_node(Ops.GATHER, _any, _any, more=True))
+def gather_has_integer_indices(x: UOp) -> bool:
+    return all(index.dtype.is_int for index in x.src[1:])
+
+
+@_tensors.rule(_node(Ops.SCATTER, _any, _any, _any, more=True))
+def scatter_has_integer_indices(x: UOp) -> bool:
+    return x.src[1].dtype is x.dtype and all(index.dtype.is_int for index in x.src[2:])
+
+
+@_tensors.rule(_node(Ops.UPDATE, _any, _any, _any))
+def value_fills_the_region(x: UOp) -> bool:
+    return x.src[2].dtype is x.dtype and x.src[1].shape == x.src[2].shape
+
+
+@_memories.rule(_node(Ops.LOAD, _memory, _index, _flag))
+@_memories.rule(_node(Ops.STORE, _memory, _index, _flag, _any))
+def access_has_the_dtype_of_its_memory(x: UOp) -> bool:
+    return x.src[0].dtype is (x if x.op is Ops.LOAD else x.src[3]).dtype
+
+
+@_kernels.rule(_node((Ops.REDUCE, Ops.PREFIX), _any, more=True))
+def reduces_over_ranges(x: UOp) -> bool:
+    return x.arg in _COMBINERS and all(source.op is Ops.RANGE for source in x.src[1:])
+
+
+@_programs.rule(_node(Ops.IF, _flag))
+def condition_is_a_scalar(x: UOp) -> bool:
+    return not x.src[0].shape
+
+
+@_programs.rule(UPat((Ops.IDIV, Ops.MOD, Ops.FLOORDIV, Ops.FLOORMOD)))
+def division_is_lowered() -> bool:
+    return False
+
+
+_SPECS = {
+    "tensor": _tensors + _values,
+    "kernel": _kernels + _memories + _values,
+    "program": _programs + _memories + _values,
+}
+
+
+def verify(nodes: Iterable[UOp], stage: Literal["tensor", "kernel", "program"]) -> None:
+    """Raises SpecError at the first node that its stage does not allow."""
+    for node in nodes:
+        found = _SPECS[stage].first_match(node)
+        if not (found and found[1]):
+            broken = found[0].name.replace("_", " ") if found else "no such node is allowed"
+            operands = ", ".join(f"{source.dtype.name}{list(source.shape)}" for source in node.src)
+            raise SpecError(f"bad {stage} graph ({broken}): {node.op} of {operands}, {node.arg}")

@@ -1,0 +1,140 @@
+"""Builds the nodes of tensor graphs, leaving out those that would do nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from loomgrad.dtype import DType, Scalar, accumulator_of, dtypes
+from loomgrad.uop.args import Along, Padding, Shape, Size, Slice, Window
+from loomgrad.uop.node import UOp
+from loomgrad.uop.op import MOVEMENT, Ops
+from loomgrad.uop.shapes import left_pad, with_size
+
+
+def to_device(x: UOp, device: str | None) -> UOp:
+    return x if device in (None, x.device) else UOp(Ops.COPY, x.dtype, (x,), device)
+
+
+def full(shape: Shape, value: Scalar, dtype: DType, device: str | None) -> UOp:
+    return expand(to_device(UOp.const(dtype, value), device), shape)
+
+
+def full_like(x: UOp, value: Scalar) -> UOp:
+    return full(x.shape, value, x.dtype, x.device)
+
+
+def iota(size: Size) -> UOp:
+    return UOp(Ops.IOTA, dtypes.index, (), (size,))
+
+
+def positions(shape: Shape, axis: int) -> UOp:
+    """The index along `axis`, in a shape that broadcasts to `shape`."""
+    return reshape(iota(shape[axis]), with_size((1,) * len(shape), axis, shape[axis]))
+
+
+def empty(shape: Shape, dtype: DType) -> UOp:
+    return UOp(Ops.EMPTY, dtype, (), shape)
+
+
+def reshape(x: UOp, shape: Shape) -> UOp:
+    return x if x.shape == shape else UOp(Ops.RESHAPE, x.dtype, (x,), shape)
+
+
+def expand(x: UOp, shape: Shape) -> UOp:
+    """Broadcasts `x`, adding leading axes as needed."""
+    return x if x.shape == shape else UOp(Ops.EXPAND, x.dtype, (x,), shape)
+
+
+def permute(x: UOp, order: Sequence[int]) -> UOp:
+    return x if list(order) == sorted(order) else UOp(Ops.PERMUTE, x.dtype, (x,), tuple(order))
+
+
+def shrink(x: UOp, slices: Sequence[Slice]) -> UOp:
+    whole = all(part == (0, size, 1) for part, size in zip(slices, x.shape, strict=True))
+    return x if whole else UOp(Ops.SHRINK, x.dtype, (x,), tuple(slices))
+
+
+def flip(x: UOp, axes: Iterable[int]) -> UOp:
+    slices = [Slice(0, size) for size in x.shape]
+    for axis in axes:
+        slices[axis] = Slice(x.shape[axis] - 1, x.shape[axis], -1)
+    return shrink(x, slices)
+
+
+def pad(x: UOp, paddings: Sequence[Padding]) -> UOp:
+    idle = all(padding == (0, 0, 0) for padding in paddings)
+    return x if idle else UOp(Ops.PAD, x.dtype, (x,), tuple(paddings))
+
+
+def unfold(x: UOp, window: Window) -> UOp:
+    return UOp(Ops.UNFOLD, x.dtype, (x,), window)
+
+
+def fold(x: UOp, window: Window, extent: Size) -> UOp:
+    """The adjoint of `unfold` on an axis of `extent`: sums what the windows hold for each place."""
+    axis, size, step, dilation = window
+    others = [other for other in range(len(x.shape) - 1) if other != axis]
+    place = reshape(iota(extent), (extent, 1))
+    if dilation == 1:
+        overlap = iota(-(-size // step))
+        which, within = place.floordiv(step) - overlap, place.floormod(step) + overlap * step
+    else:
+        within = iota(size)
+        start = place - within * dilation
+        which = start.floormod(step).eq(0).where(start.floordiv(step), -1)
+    parts = gather(permute(x, (axis, len(x.shape) - 1, *others)), (which, within))
+    total = reshape(sum_to(parts, with_size(parts.shape, 1, 1)), (extent, *parts.shape[2:]))
+    return permute(total, (*range(1, axis + 1), 0, *range(axis + 1, len(total.shape))))
+
+
+def reduce(x: UOp, op: Ops, axes: Iterable[int]) -> UOp:
+    """Reduces `axes` to size 1, in the dtype of `x`."""
+    needed = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
+    return UOp(Ops.REDUCE_AXIS, x.dtype, (x,), Along(op, needed)) if needed else x
+
+
+def sum_to(x: UOp, shape: Shape) -> UOp:
+    """The adjoint of broadcasting `shape` to that of `x`."""
+    if x.shape == shape:
+        return x
+    axes = [axis for axis, size in enumerate(left_pad(shape, len(x.shape))) if size == 1]
+    return reshape(reduce(x.cast(accumulator_of(x.dtype)), Ops.ADD, axes).cast(x.dtype), shape)
+
+
+def scan(x: UOp, op: Ops, axis: int) -> UOp:
+    return UOp(Ops.SCAN, x.dtype, (x,), Along(op, (axis,)))
+
+
+def gather(x: UOp, indices: Sequence[UOp]) -> UOp:
+    return UOp(Ops.GATHER, x.dtype, (x, *indices))
+
+
+def scatter(x: UOp, values: UOp, indices: Sequence[UOp], combine: Ops | None = None) -> UOp:
+    """`x` with `values`, in order, put or combined where `gather` would read; none out of range."""
+    return UOp(
+        Ops.SCATTER, x.dtype, (x, expand(values, gather(x, indices).shape), *indices), combine
+    )
+
+
+def update(x: UOp, region: UOp, value: UOp) -> UOp:
+    """`x` with `value` in `region`, which is a chain of movement ops over `empty`."""
+    return UOp(Ops.UPDATE, x.dtype, (x, region, expand(value, region.shape)))
+
+
+def view_of(x: UOp, region: UOp, start: UOp | None = None) -> UOp:
+    """Applies to `x` the movement ops that lead to `region`, from `start` or from its EMPTY."""
+    moves = []
+    while region is not start and region.op in MOVEMENT:
+        moves.append(region)
+        region = region.src[0]
+    for move in reversed(moves):
+        x = move.with_src(x)
+    return x
+
+
+def contiguous(x: UOp) -> UOp:
+    return UOp(Ops.CONTIGUOUS, x.dtype, (x,))
+
+
+def detach(x: UOp) -> UOp:
+    return UOp(Ops.DETACH, x.dtype, (x,))

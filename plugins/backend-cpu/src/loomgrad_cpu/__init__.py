@@ -1,0 +1,60 @@
+"""The CPU backend: LLVM IR with explicit vectors, run on a native thread pool."""
+
+from __future__ import annotations
+
+from loomgrad.backend import (
+    Allocator,
+    Compiler,
+    DeviceInfo,
+    Kernel,
+    Proposal,
+    Renderer,
+    Runtime,
+    Target,
+    hookimpl,
+)
+from loomgrad_cpu.allocator import HostAllocator
+from loomgrad_cpu.compiler import LLVMCompiler
+from loomgrad_cpu.renderer import LLVMRenderer
+from loomgrad_cpu.runtime import HostRuntime
+from loomgrad_cpu.target import Processor, host_processor, target_for, thread_count
+from loomgrad_cpu.templates import propose
+
+API_VERSION = 1
+
+
+@hookimpl
+def loomgrad_devices() -> list[DeviceInfo]:
+    processor = host_processor()
+    description = f"{processor.cpu}, {processor.simd}, {thread_count()} threads"
+    return [DeviceInfo(description, priority=10, partitions=64)]
+
+
+@hookimpl
+def loomgrad_target() -> Target:
+    return target_for(host_processor(), thread_count())
+
+
+@hookimpl
+def loomgrad_renderer() -> Renderer:
+    return LLVMRenderer()
+
+
+@hookimpl
+def loomgrad_compiler(target: Target) -> Compiler:
+    return LLVMCompiler(Processor.of(target))
+
+
+@hookimpl
+def loomgrad_allocator() -> Allocator:
+    return HostAllocator()
+
+
+@hookimpl
+def loomgrad_runtime() -> Runtime:
+    return HostRuntime()
+
+
+@hookimpl
+def loomgrad_propose(kernel: Kernel, target: Target) -> list[Proposal]:
+    return propose(kernel, target)

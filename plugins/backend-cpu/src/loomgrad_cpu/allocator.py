@@ -1,0 +1,53 @@
+"""Host memory."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from loomgrad.backend import Allocator
+
+_ALIGNMENT = 64
+_DLPACK_CPU = 1
+
+
+class Block(NamedTuple):
+    address: int
+    data: npt.NDArray[np.uint8]
+
+
+def aligned_block(nbytes: int) -> Block:
+    room = np.empty(nbytes + _ALIGNMENT, np.uint8)
+    skip = -room.ctypes.data % _ALIGNMENT
+    return Block(room.ctypes.data + skip, room[skip : skip + nbytes])
+
+
+class HostAllocator(Allocator):
+    def allocate(self, nbytes: int) -> Block:
+        try:
+            return aligned_block(nbytes)
+        except ValueError as error:  # NumPy's word for a size past the address space
+            raise MemoryError from error
+
+    def free(self, handle: Block) -> None:
+        """The memory goes with the last reference to its block."""
+
+    def copy_in(self, handle: Block, data: memoryview) -> None:
+        handle.data[: len(data)] = data
+
+    def copy_out(self, data: memoryview, handle: Block) -> None:
+        data[:] = handle.data.data[: len(data)]
+
+    def copy(self, target: Block, source: Block, nbytes: int) -> None:
+        target.data[:nbytes] = source.data[:nbytes]
+
+    def export(self, handle: Block) -> tuple[int, int, int]:
+        return _DLPACK_CPU, 0, handle.address
+
+    def adopt(self, address: int, nbytes: int) -> Any:
+        return Block(
+            address, np.frombuffer((ctypes.c_uint8 * nbytes).from_address(address), np.uint8)
+        )

@@ -1,0 +1,66 @@
+"""LLVM IR to object code, and object code into this process."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from loomgrad.backend import CompileError, Compiler
+from loomgrad_cpu.target import Processor
+
+
+class LLVMCompiler(Compiler):
+    def __init__(self, processor: Processor) -> None:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        self.processor = processor
+        self.machine = llvm.Target.from_triple(processor.triple).create_target_machine(
+            processor.cpu, processor.features, opt=2, reloc="pic", codemodel="small"
+        )
+
+    @property
+    def toolchain(self) -> str:
+        return f"llvmlite {llvmlite.__version__} {llvm.llvm_version_info} {self.processor}"
+
+    def _module(self, text: str) -> Any:
+        try:
+            module = llvm.parse_assembly(text)
+            module.triple, module.data_layout = self.machine.triple, str(self.machine.target_data)
+            module.verify()
+        except RuntimeError as error:
+            raise CompileError(f"LLVM refused a kernel: {error}") from None
+        # The IR is vectorised and hoisted already, so it needs only its registers promoted.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.run(
+            module, llvm.create_pass_builder(self.machine, llvm.create_pipeline_tuning_options(0))
+        )
+        return module
+
+    def compile(self, text: str) -> bytes:
+        return bytes(self.machine.emit_object(self._module(text)))
+
+    def assembly(self, text: str) -> str:
+        return str(self.machine.emit_assembly(self._module(text)))
+
+
+_library_numbers = itertools.count()
+
+
+@functools.cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler()
+
+
+def link(binary: bytes, *names: str) -> Any:
+    """Maps `names` to their addresses. The code stays loaded for as long as the result lives."""
+    library = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
+    for name in names:
+        library.export_symbol(name)
+    return library.link(_linker(), f"kernel{next(_library_numbers)}")

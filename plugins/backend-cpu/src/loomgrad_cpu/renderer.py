@@ -1,0 +1,156 @@
+"""Programs as LLVM IR."""
+
+from __future__ import annotations
+
+from loomgrad.backend import (
+    ELEMENTWISE,
+    TRUE,
+    Ops,
+    Program,
+    Renderer,
+    UOp,
+    aligned_bytes,
+    dtypes,
+    upper,
+)
+from loomgrad_cpu.access import Access
+from loomgrad_cpu.arithmetic import elementwise
+from loomgrad_cpu.ir import Function, Type, Value, constant, element_type, vector
+
+_POINTER, _WORD = Type("ptr"), Type("i64")
+
+
+class LLVMRenderer(Renderer):
+    def render(self, program: Program) -> str:
+        return _Writer(program).text
+
+
+def _lanes(node: UOp) -> int:
+    return upper(node.shape[0]) if node.shape else 0
+
+
+def _stored_type(memory: UOp) -> str:
+    return "i8" if memory.dtype is dtypes.bool else element_type(memory.dtype)
+
+
+class _Writer:
+    """A scalar index is 64 bits wide, which suits addresses; a vector is as narrow as is safe."""
+
+    def __init__(self, program: Program) -> None:
+        self.f = f = Function()
+        self.vector_index = element_type(program.index_dtype)
+        self.values: dict[UOp, Value] = {}
+        self.open_blocks: list[str] = []
+        self._arguments((*program.signature.buffers, *program.signature.variables))
+        self._memories(program.instructions)
+        given = set(self.values)
+        for node in program.instructions:
+            if node not in given and (value := self._instruction(node)) is not None:
+                self.values[node] = value
+        attributes = 'nounwind "min-legal-vector-width"="512"'
+        header = f"define void @{program.signature.name}(ptr %arguments, i64 %group, ptr %local) {attributes}"
+        self.text = "\n".join(
+            [f"{header} {{", "entry:", *f.lines, "  ret void", "}", *f.declarations, ""]
+        )
+
+    def _arguments(self, arguments: tuple[UOp, ...]) -> None:
+        f = self.f
+        for word, node in enumerate(arguments):
+            address = f.let(_POINTER, f"getelementptr i64, ptr %arguments, i64 {word}")
+            passed = "ptr" if node.op is Ops.GLOBAL else "double" if node.dtype.is_float else "i64"
+            value = f.let(Type(passed), f"load {passed}, {address}")
+            if node.op is not Ops.GLOBAL:
+                value = f.convert(
+                    "fptrunc" if node.dtype.is_float else "trunc", value, element_type(node.dtype)
+                )
+            self.values[node] = value
+
+    def _memories(self, instructions: tuple[UOp, ...]) -> None:
+        used = 0
+        for node in instructions:
+            if node.op is Ops.PRIVATE:
+                array = f"[{node.arg.size} x {_stored_type(node)}]"
+                self.values[node] = self.f.let(_POINTER, f"alloca {array}, align 64")
+            elif node.op is Ops.LOCAL:
+                self.values[node] = self.f.let(
+                    _POINTER, f"getelementptr i8, ptr %local, i64 {used}"
+                )
+                used += aligned_bytes(node)
+
+    def _type(self, node: UOp) -> Type:
+        if node.dtype is dtypes.index and node.shape:
+            return Type(self.vector_index, _lanes(node))
+        return Type(element_type(node.dtype), _lanes(node))
+
+    def _operand(self, node: UOp, lanes: int) -> Value:
+        value = self.values[node]
+        if lanes and node.dtype is dtypes.index and not node.shape:
+            value = self.f.convert("trunc", value, self.vector_index)
+        return self.f.splat(value, lanes)
+
+    def _instruction(self, node: UOp) -> Value | None:
+        f, op = self.f, node.op
+        if op in ELEMENTWISE:
+            operands = [self._operand(source, _lanes(node)) for source in node.src]
+            return elementwise(f, node, self._type(node), operands)
+        if op is Ops.CONST:
+            return constant(node.arg, node.dtype)
+        if op in (Ops.LOAD, Ops.STORE):
+            return self._access(node)
+        if op is Ops.SHUFFLE:
+            a, b = (self._operand(source, _lanes(node.src[0])) for source in node.src)
+            picked = f.shuffle(a, b, node.arg)
+            return picked if node.shape else f.lane(picked, 0)
+        if op is Ops.IOTA:
+            return vector(self.vector_index, range(_lanes(node)))
+        if op is Ops.GROUP_ID:
+            return Value(_WORD, "%group")
+        if op in (Ops.RANGE, Ops.IF):
+            return self._open(node)
+        if op is Ops.END:
+            self._close(node.src[0])
+        elif op is Ops.PREFETCH:
+            memory, offset = (self.values[source] for source in node.src)
+            address = f.let(
+                _POINTER, f"getelementptr {_stored_type(node.src[0])}, {memory}, {offset}"
+            )
+            f.call(
+                None, "llvm.prefetch.p0", address, *(constant(n, dtypes.int32) for n in (0, 3, 1))
+            )
+        elif op is not Ops.BARRIER:  # a workgroup is one thread
+            raise NotImplementedError(f"the CPU backend cannot render {op.name}")
+        return None
+
+    def _open(self, node: UOp) -> Value:
+        f, block, before = self.f, self.f.fresh(node.op.name.lower()), self.f.block
+        enters = self.values[node.src[0]]
+        if node.op is Ops.RANGE:
+            enters = f.let(Type("i1"), f"icmp sgt {enters}, 0")
+        f.do(f"br {enters}, label %{block}, label %{block}.end")
+        f.start(block)
+        self.open_blocks.append(block)
+        if node.op is Ops.IF:
+            return enters
+        return f.let(_WORD, f"phi i64 [ 0, %{before} ], [ %{block}.next, %{block}.latch ]")
+
+    def _close(self, node: UOp) -> None:
+        f, block = self.f, self.open_blocks.pop()
+        if node.op is Ops.RANGE:
+            f.do(f"br label %{block}.latch")
+            f.start(f"{block}.latch")
+            f.do(f"%{block}.next = add nuw nsw {self.values[node]}, 1")
+            over = f.let(Type("i1"), f"icmp eq i64 %{block}.next, {self.values[node.src[0]].name}")
+            f.do(f"br {over}, label %{block}.end, label %{block}")
+        else:
+            f.do(f"br label %{block}.end")
+        f.start(f"{block}.end")
+
+    def _access(self, node: UOp) -> Value | None:
+        f, (memory, offset, gate) = self.f, node.src[:3]
+        kind = Type(_stored_type(memory), node.arg.lanes if node.arg else _lanes(offset))
+        condition = None if gate is TRUE else self.values[gate]
+        access = Access(f, self.values[memory], self.values[offset], condition, kind, node.arg)
+        if node.op is Ops.STORE:
+            access.store(f.convert("zext", self._operand(node.src[3], kind.lanes), kind.element))
+            return None
+        return f.convert("trunc", access.load(), element_type(node.dtype))

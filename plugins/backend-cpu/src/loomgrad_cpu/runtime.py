@@ -1,0 +1,67 @@
+"""Launches kernels as commands for the thread pool. A graph is one list of commands."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from loomgrad.backend import Call, Graph, Runtime, Scalar, Signature, UOp, dtypes
+from loomgrad_cpu.allocator import Block
+from loomgrad_cpu.compiler import link
+from loomgrad_cpu.pool import command_runner
+
+
+def _format_of(variable: UOp) -> str:
+    """Every scalar is passed in 64 bits."""
+    return "d" if variable.dtype.is_float else "Q" if variable.dtype is dtypes.uint64 else "q"
+
+
+class Function:
+    def __init__(self, binary: bytes, signature: Signature) -> None:
+        self.library = link(binary, signature.name)
+        self.scalar_formats = "".join(map(_format_of, signature.variables))
+        count = len(signature.buffers) + len(signature.variables)
+        self.head = self.library[signature.name], signature.groups, count
+        self.command = struct.Struct(f"={3 + len(signature.buffers)}Q{self.scalar_formats}8x")
+
+
+class CommandList(Graph):
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls = calls  # keeps their code loaded
+        self._buffer_words: dict[int, list[int]] = defaultdict(list)
+        self._scalar_words: list[tuple[int, str, int]] = []
+        words: list[int] = []
+        for function, buffers, scalars in calls:
+            words += function.head
+            for slot in buffers:
+                self._buffer_words[slot].append(len(words))
+                words.append(0)
+            for slot, form in zip(scalars, function.scalar_formats, strict=True):
+                self._scalar_words.append((slot, f"={form}", len(words)))
+                words.append(0)
+        self._words = (ctypes.c_uint64 * (len(words) + 1))(*words)
+
+    def replay(self, buffers: Mapping[int, Block], scalars: Mapping[int, Scalar]) -> None:
+        for slot, block in buffers.items():
+            for word in self._buffer_words[slot]:
+                self._words[word] = block.address
+        for slot, form, word in self._scalar_words:
+            if slot in scalars:
+                struct.pack_into(form, self._words, 8 * word, scalars[slot])
+        command_runner()(self._words)
+
+
+class HostRuntime(Runtime):
+    def load(self, binary: bytes, signature: Signature) -> Function:
+        return Function(binary, signature)
+
+    def launch(
+        self, function: Function, buffers: Sequence[Block], scalars: Sequence[Scalar]
+    ) -> None:
+        addresses = [block.address for block in buffers]
+        command_runner()(function.command.pack(*function.head, *addresses, *scalars))
+
+    def graph(self, calls: Sequence[Call]) -> Graph:
+        return CommandList(calls)
