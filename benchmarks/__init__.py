@@ -1,0 +1,1 @@
+"""Times loomgrad beside PyTorch, JAX and NumPy. Run `python -m benchmarks --help`."""
