@@ -1,8 +1,10 @@
 """A lazy tensor library with tinygrad's interface, and a compiler behind it."""
 
+from loomgrad import nn
 from loomgrad.device import Device
 from loomgrad.dtype import dtypes
 from loomgrad.engine.counters import GlobalCounters
+from loomgrad.helpers import fetch, getenv
 from loomgrad.jit import TinyJit
 from loomgrad.settings import Context
 from loomgrad.tensor import Tensor
@@ -10,4 +12,16 @@ from loomgrad.uop.node import UOp
 
 Variable = UOp.variable
 
-__all__ = ["Context", "Device", "GlobalCounters", "Tensor", "TinyJit", "UOp", "Variable", "dtypes"]
+__all__ = [
+    "Context",
+    "Device",
+    "GlobalCounters",
+    "Tensor",
+    "TinyJit",
+    "UOp",
+    "Variable",
+    "dtypes",
+    "fetch",
+    "getenv",
+    "nn",
+]

@@ -29,6 +29,10 @@ class FileFormatError(LoomError, ValueError):
     """A file is damaged, or is not what it was taken for."""
 
 
+class DownloadError(LoomError, OSError):
+    """A URL cannot be fetched."""
+
+
 class JitError(LoomError, RuntimeError):
     """A function did something that cannot be recorded."""
 

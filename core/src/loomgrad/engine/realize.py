@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from loomgrad.device import engine_lock
 from loomgrad.engine.buffer import Buffer
@@ -59,12 +59,12 @@ def outline_with_writes(outputs: list[Version]) -> tuple[Outline, list[int | Non
     outline, listed, checked = Outline(), set(outputs), 0
     outline.add(outputs)
     while checked < len(outline.passed):
-        written = _pending_write_behind(outline.passed[checked])
+        for written in _pending_writes_behind(outline.passed[checked]):
+            if written not in listed:
+                listed.add(written)
+                outputs.append(written)
+                outline.add([written])
         checked += 1
-        if written is not None and written not in listed:
-            listed.add(written)
-            outputs.append(written)
-            outline.add([written])
     if any(version.seen for version in outline.passed):
         outputs += [version for version in _met_again(outputs) if version not in listed]
     homes = [_home_to_overwrite(version) for version in outputs]
@@ -75,7 +75,7 @@ def outline_with_writes(outputs: list[Version]) -> tuple[Outline, list[int | Non
     return outline, [None if home is None else slots[home] for home in homes]
 
 
-def _pending_write_behind(version: Version) -> Version | None:
+def _pending_writes_behind(version: Version) -> Iterator[Version]:
     """If `version` is a pending write, its cell's last one, so that none is done twice."""
     cell = version.place and version.place()
     if (
@@ -83,8 +83,10 @@ def _pending_write_behind(version: Version) -> Version | None:
         and cell.home is not None
         and version.generation > cell.home.generation
     ):
-        return cell.version
-    return None
+        yield cell.version
+    for reference in version.companions:
+        if (cell := reference()) is not None and cell.version.buffer is None:
+            yield cell.version
 
 
 def _home_to_overwrite(version: Version) -> Version | None:

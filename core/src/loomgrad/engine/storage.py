@@ -28,6 +28,7 @@ class Version(UOp):
 
     __slots__ = (
         "buffer",
+        "companions",
         "generation",
         "keeps_history",
         "lineage",
@@ -36,6 +37,8 @@ class Version(UOp):
         "wants_buffer",
     )
     buffer: Buffer | None
+    companions: tuple[weakref.ref[Cell], ...]
+    """Cells whose pending writes share work with it, and so are computed when it is."""
     place: weakref.ref[Place] | None
     generation: int
     keeps_history: bool
@@ -53,7 +56,7 @@ class Version(UOp):
         self.shape, self.device, self.facts = shape, device, {}
         self.buffer = self.place = self.lineage = None
         self.keeps_history = self.wants_buffer = self.seen = False
-        self.generation = 0
+        self.generation, self.companions = 0, ()
         return self
 
     @staticmethod

@@ -206,6 +206,11 @@ class TensorBase(metaclass=_TrainingMode):
             place.flags = Flags(value, is_leaf)
             place.cell.flags.is_leaf |= is_leaf and not place.cell.flags.requires_grad
 
+    def _make_leaf(self) -> None:
+        """Makes this a parameter, whose writes carry no history."""
+        self.requires_grad = None
+        self.requires_grad = True
+
     @property
     def grad(self) -> Self | None:
         """The sum of the gradients that `backward` has found for this tensor."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, Self
 
 import numpy as np
@@ -32,6 +33,10 @@ class Evaluation(TensorBase):
             for version in versions:
                 version.wants_buffer = True
         return self
+
+    def _bring_along(self, *written: TensorBase) -> None:
+        """Has the pending writes to `written` computed whenever this tensor's value is."""
+        self._use().read().companions = tuple(weakref.ref(each._place.cell) for each in written)
 
     def _read(self) -> npt.NDArray[Any]:
         """A copy of the elements, in their own dtype."""
