@@ -1,5 +1,6 @@
 """All that a backend's author needs. A backend imports nothing else of loomgrad's."""
 
+from loomgrad.codegen.accumulate import accumulate, passes_of
 from loomgrad.codegen.builder import (
     Accumulator,
     Builder,
@@ -14,7 +15,8 @@ from loomgrad.codegen.cfamily import CFamilyRenderer
 from loomgrad.codegen.decompose.narrow import bits_of
 from loomgrad.codegen.lowering import aligned_bytes, lower
 from loomgrad.codegen.point import Point
-from loomgrad.codegen.templates.loops import SUM_BLOCK, store_at
+from loomgrad.codegen.strides import accesses_in, stride_of, transposed_loads
+from loomgrad.codegen.templates.loops import store_at
 from loomgrad.codegen.templates.split import can_split, split_contraction, split_reduction
 from loomgrad.dtype import DType, Scalar, dtypes, signed_of, unsigned_of
 from loomgrad.errors import CompileError, DeviceError
@@ -86,7 +88,6 @@ __all__ = [
     "Register",
     "Renderer",
     "Runtime",
-    "SUM_BLOCK",
     "Scalar",
     "Scan",
     "Scatter",
@@ -102,6 +103,8 @@ __all__ = [
     "Target",
     "UOp",
     "UPat",
+    "accesses_in",
+    "accumulate",
     "aligned_bytes",
     "apply_op",
     "as_index",
@@ -116,6 +119,7 @@ __all__ = [
     "load",
     "lower",
     "max_volume",
+    "passes_of",
     "reduce_lanes",
     "reinterpret",
     "scratch",
@@ -126,7 +130,9 @@ __all__ = [
     "store",
     "store_at",
     "stride_along",
+    "stride_of",
     "toposort",
+    "transposed_loads",
     "unsigned_of",
     "upper",
     "volume",

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from loomgrad.dtype import DType, Scalar, dtypes
 from loomgrad.records.kernels import Kernel
 from loomgrad.records.programs import Draft
-from loomgrad.uop.args import Axis, Memory, Size
+from loomgrad.uop.args import Axis, Memory, Shuffle, Size
 from loomgrad.uop.node import TRUE, ZERO, UOp, as_index
 from loomgrad.uop.op import Ops
 from loomgrad.uop.ranges import extent, load, store
@@ -26,15 +26,15 @@ def lanes(count: int) -> UOp:
     return iota(count) if count > 1 else ZERO
 
 
-def shuffle(a: UOp, b: UOp, picks: Iterable[int]) -> UOp:
-    """The chosen lanes of `a` followed by `b`. A scalar is the same in every lane."""
-    return UOp(Ops.SHUFFLE, a.dtype, (a, b), tuple(picks)) if a.shape else a
+def shuffle(a: UOp, b: UOp, picks: Iterable[int], width: int) -> UOp:
+    """The chosen lanes of `a` followed by `b`, each `width` wide. A scalar fills its lanes."""
+    return UOp(Ops.SHUFFLE, a.dtype, (a, b), Shuffle(width, tuple(picks)))
 
 
 def reduce_lanes(vector: UOp, op: Ops, down_to: int = 1) -> UOp:
     """Combines lanes pairwise until `down_to` are left. Their number must be a power of two."""
     while vector.shape and (half := upper(vector.shape[0]) // 2) >= down_to:
-        low, high = (shuffle(vector, vector, range(at, at + half)) for at in (0, half))
+        low, high = (shuffle(vector, vector, range(at, at + half), 2 * half) for at in (0, half))
         vector = low.alu(op, high)
     return vector
 
@@ -148,6 +148,13 @@ class Accumulator(Register):
     @property
     def identity(self) -> UOp:
         return self.memory.const_like(identity_of(self.op, self.memory.dtype))
+
+    def fresh(self) -> Accumulator:
+        """Another of the same kind, at its identity."""
+        memory = self.builder.private(self.memory.dtype, self.memory.arg.size)
+        other = Accumulator(self.builder, memory, self.op)
+        other.set(other.identity)
+        return other
 
     def take(self, value: UOp, gate: UOp = TRUE) -> None:
         if gate is TRUE and (self.op, value.op) == (Ops.ADD, Ops.MUL) and value.dtype.is_float:

@@ -89,6 +89,13 @@ class Span(NamedTuple):
     aligned: bool = False
 
 
+class Shuffle(NamedTuple):
+    """Lanes `picks` of two operands laid end to end, each `width` wide."""
+
+    width: int
+    picks: tuple[int, ...]
+
+
 class Intrinsic(NamedTuple):
     """A backend's own operation, and the shape of its result."""
 

@@ -96,7 +96,7 @@ class Ops(IntEnum):
     IF = auto()  # (condition)
     END = auto()  # (RANGE or IF)
     BARRIER = auto()  # all threads of the workgroup meet, and see each other's LOCAL stores
-    SHUFFLE = auto()  # (a, b), the lanes to take from a followed by b; one lane is a scalar
+    SHUFFLE = auto()  # (a, b), Shuffle: one pick gives a scalar
     SUBGROUP_XOR = auto()  # (x), a mask: x from the thread whose id differs by the mask
     MMA = auto()  # (a, b, c), the MatrixUnit: this thread's share of a @ b + c
     PREFETCH = auto()  # (memory, offset): a hint, which may be out of range

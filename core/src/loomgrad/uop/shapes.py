@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from loomgrad.uop.args import Along, Padding, Shape, Size, Slice, Span, Window
+from loomgrad.uop.args import Along, Padding, Shape, Shuffle, Size, Slice, Span, Window
 from loomgrad.uop.op import ELEMENTWISE, Ops
 
 if TYPE_CHECKING:
@@ -132,8 +132,8 @@ def _loaded(src: Sources, span: Span | None) -> Shape:
     return (span.lanes,) if span else _of_all_sources(src[1:], None)
 
 
-def _shuffled(_: Sources, lanes: tuple[int, ...]) -> Shape:
-    return (len(lanes),) if len(lanes) > 1 else ()
+def _shuffled(_: Sources, shuffle: Shuffle) -> Shape:
+    return (len(shuffle.picks),) if len(shuffle.picks) > 1 else ()
 
 
 SHAPE_RULES: dict[Ops, Callable[[Sources, Any], Shape]] = {

@@ -98,8 +98,8 @@ class _Writer:
         if op in (Ops.LOAD, Ops.STORE):
             return self._access(node)
         if op is Ops.SHUFFLE:
-            a, b = (self._operand(source, _lanes(node.src[0])) for source in node.src)
-            picked = f.shuffle(a, b, node.arg)
+            a, b = (self._operand(source, node.arg.width) for source in node.src)
+            picked = f.shuffle(a, b, node.arg.picks)
             return picked if node.shape else f.lane(picked, 0)
         if op is Ops.IOTA:
             return vector(self.vector_index, range(_lanes(node)))

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from loomgrad.codegen.builder import Builder, kernel_name
+from loomgrad.codegen.accumulate import accumulate
+from loomgrad.codegen.builder import Accumulator, Builder, kernel_name
 from loomgrad.codegen.point import Point
 from loomgrad.dtype import dtypes
 from loomgrad.plugin.target import Target
 from loomgrad.records.kernels import Custom, Kernel, Ranges, Reduction, Scan, Scatter
 from loomgrad.records.programs import Draft
-from loomgrad.uop.args import Size
-from loomgrad.uop.node import TRUE, UOp, as_index, toposort
+from loomgrad.uop.node import TRUE, UOp, toposort
 from loomgrad.uop.op import Ops
-from loomgrad.uop.ranges import extent, in_order, max_volume, volume
-from loomgrad.uop.shapes import ceil_div, upper
+from loomgrad.uop.ranges import in_order, max_volume, volume
 
-SUM_BLOCK = 128  # the most terms that go into one accumulator, which bounds rounding error
 _THREADS = 128
 _WORK_FOR_A_GROUP = 1 << 14
 
@@ -38,7 +36,7 @@ def plain_loops(kernel: Kernel, target: Target) -> Draft:
     b = _builder(kernel_name(kernel), max_volume(parallel), work, target)
     with _each_point(b, parallel) as point:
         for reduction in reductions:
-            point = point.knowing(reduction, _reduce(b, reduction, point, reduction.src[1:]))
+            point = point.knowing(reduction, _reduce(b, reduction, point))
         running = b.accumulator(kernel.prefix) if isinstance(kernel, Scan) else None
         with b.loop(volume(serial)) as position:
             point = point.at(serial, position, TRUE)
@@ -74,25 +72,14 @@ def _each_point(b: Builder, ranges: Ranges) -> Iterator[Point]:
             yield Point().at(ranges, position, TRUE)
 
 
-def _reduce(b: Builder, reduction: UOp, point: Point, ranges: Ranges) -> UOp:
-    def over(start: UOp, count: Size, most: int) -> UOp:
-        """Reduces `count` steps of the outermost range, in a tree of blocks."""
-        block = 1
-        while block * SUM_BLOCK < most:
-            block *= SUM_BLOCK
-        total = b.accumulator(reduction)
-        with b.loop(ceil_div(count, block)) as step:
-            if block > 1:
-                rest = (as_index(count) - step * block).minimum(block)
-                total.take(over(start + step * block, rest, block))
-            else:
-                inner = point.at(ranges[:1], start + step, TRUE)
-                total.take(_reduce(b, reduction, inner, ranges[1:]))
-        return total.get()
+def _reduce(b: Builder, reduction: UOp, point: Point) -> UOp:
+    ranges, total = reduction.src[1:], b.accumulator(reduction)
 
-    if not ranges:
-        return point(reduction.src[0])
-    return over(as_index(0), extent(ranges[0]), upper(extent(ranges[0])))
+    def take(step: UOp, accumulators: Sequence[Accumulator]) -> None:
+        accumulators[0].take(point.at(ranges, step, TRUE)(reduction.src[0]))
+
+    accumulate(b, [total], volume(ranges), take)
+    return total.get()
 
 
 def _custom(kernel: Custom) -> Draft:

@@ -1,0 +1,59 @@
+"""Running sums and the like, within a register or across neighbouring rows."""
+
+from __future__ import annotations
+
+from loomgrad.backend import (
+    TRUE,
+    Builder,
+    Proposal,
+    Scan,
+    Target,
+    extent,
+    kernel_name,
+    lanes,
+    max_volume,
+    shuffle,
+    upper,
+)
+from loomgrad_cpu.templates.simd import (
+    cycles_per_element,
+    group_count,
+    shared_loops,
+    vector_count,
+    vectors_along,
+    width_for,
+    work_in,
+)
+
+
+def vector_scan(kernel: Scan, target: Target) -> Proposal:
+    width, prefix = width_for(kernel, target), kernel.prefix
+    terms, along = prefix.src
+    axis = min(kernel.ranges, key=lambda each: cycles_per_element(kernel.stores, each, width))
+    outer = [each for each in kernel.ranges if each not in (axis, along)]
+    strips = 1 if axis is along else vector_count([axis], width)
+    groups = group_count(max_volume(outer) * upper(strips), work_in(kernel, kernel.ranges), target)
+    b = Builder(kernel_name(kernel), groups)
+    with shared_loops(b, outer, strips) as (point, strip):
+        total = b.accumulator(prefix, width)
+        if axis is along:
+            for here, _ in vectors_along(b, point, along, width):
+                running = here(terms)
+                for distance in (1 << power for power in range(width.bit_length() - 1)):
+                    earlier = [
+                        lane - distance if lane >= distance else width for lane in range(width)
+                    ]
+                    running = running.alu(
+                        prefix.arg, shuffle(running, total.identity, earlier, width)
+                    )
+                before = total.get()
+                total.take(shuffle(running, running, [width - 1] * width, width))
+                b.store_all(
+                    here.knowing(prefix, before.alu(prefix.arg, running)).all(kernel.stores)
+                )
+        else:
+            with b.loop(extent(along)) as step:
+                here = point.at([axis], strip * width + lanes(width)).at([along], step, TRUE)
+                total.take(here(terms))
+                b.store_all(here.knowing(prefix, total.get()).all(kernel.stores))
+    return Proposal("cpu scan", (b.finish(),))

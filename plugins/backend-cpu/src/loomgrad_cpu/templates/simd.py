@@ -1,0 +1,136 @@
+"""Loops over vectors and over threads, and what a vector access costs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from loomgrad.backend import (
+    TRUE,
+    Builder,
+    Kernel,
+    Ops,
+    Point,
+    Size,
+    Target,
+    UOp,
+    accesses_in,
+    as_index,
+    ceil_div,
+    dtypes,
+    extent,
+    lanes,
+    max_volume,
+    shuffle,
+    stride_of,
+    upper,
+    volume,
+)
+
+_WORK_FOR_A_GROUP = 1 << 16  # operations on elements, below which waking a thread does not pay
+_GROUPS_FOR_A_CORE = 4  # more than one, so that a slow core can take fewer
+GATHER_CYCLES = 48
+
+
+def width_for(kernel: Kernel, target: Target) -> int:
+    """Lanes in a register, for the widest values in the kernel."""
+    widest = max(node.dtype.itemsize for node in kernel.nodes if node.dtype is not dtypes.index)
+    return target.vector_bytes // max(widest, 4)
+
+
+def access_cycles(roots: Iterable[UOp], along: Sequence[UOp]) -> int:
+    """Roughly what the loads and stores of `roots` take for one vector that lies `along`."""
+    total = 0
+    for access in accesses_in(roots):
+        stride = stride_of(access, along)
+        near = stride is not None and abs(stride) <= 4
+        cycles = (1 if stride in (0, 1) else 3 * abs(stride or 0)) if near else GATHER_CYCLES
+        total += cycles * (2 if access.op is Ops.STORE else 1)
+    return total
+
+
+def cycles_per_element(roots: Sequence[UOp], axis: UOp, width: int) -> float:
+    """`access_cycles`, with arithmetic, over the lanes that a short axis really fills."""
+    size = upper(extent(axis))
+    return (access_cycles(roots, [axis]) + 4 * len(roots) + 4) * math.ceil(size / width) / size
+
+
+def group_count(items: int, work: int, target: Target) -> int:
+    if target.cores == 1:
+        return 1
+    return max(1, min(items, _GROUPS_FOR_A_CORE * target.cores, work // _WORK_FOR_A_GROUP))
+
+
+def work_in(kernel: Kernel, ranges: Iterable[UOp]) -> int:
+    operations = sum(node.dtype is not dtypes.index and bool(node.src) for node in kernel.nodes)
+    return max_volume(set(ranges)) * operations
+
+
+@contextmanager
+def share_of(b: Builder, count: Size) -> Iterator[UOp]:
+    """Loops over this group's run of `count` items."""
+    start, end = (as_index(count) * group // b.groups for group in (b.group, b.group + 1))
+    even = isinstance(count, int) and count % b.groups == 0
+    with b.loop(count // b.groups if even else end - start) as step:
+        yield start + step
+
+
+@contextmanager
+def shared_loops(
+    b: Builder, ranges: Sequence[UOp], pieces: Size = 1
+) -> Iterator[tuple[Point, UOp]]:
+    """Loops over this group's share of `ranges`, each point cut in `pieces`. Gives the piece too.
+
+    Only as many leading ranges as balance the groups are divided out of one counter.
+    """
+    leading = len(ranges)
+    while pieces == 1 and leading and max_volume(ranges[: leading - 1]) >= 8 * b.groups - 7:
+        leading -= 1
+    with ExitStack() as loops:
+        item = loops.enter_context(share_of(b, volume(ranges[:leading]) * pieces))
+        point = Point().at(ranges[:leading], item.floordiv(pieces), TRUE)
+        for axis in ranges[leading:]:
+            point = point.at([axis], loops.enter_context(b.loop(extent(axis))), TRUE)
+        yield point, item.floormod(pieces)
+
+
+def vectors_along(
+    b: Builder, point: Point, axis: UOp, width: int, piece: UOp | None = None, pieces: int = 1
+) -> Iterator[tuple[Point, UOp]]:
+    """Yields inside a loop over whole vectors, and then once more for a masked tail, if any.
+
+    Gives the point and the vector's position. With `piece`, only that share of the axis is done.
+    """
+    size = as_index(extent(axis))
+    whole = size.floordiv(width).simplify()
+    first, count = as_index(0), whole
+    if piece is not None and pieces > 1:
+        first = (whole * piece).floordiv(pieces)
+        count = (whole * (piece + 1)).floordiv(pieces) - first
+    if whole.vmax > 0:
+        with b.loop(count) as step:
+            position = (first + step) * width + lanes(width)
+            yield point.at([axis], position, TRUE), position
+    if (rest := size.floormod(width).simplify()).vmax > 0:
+        with b.when((rest > 0) & (TRUE if piece is None else piece.eq(pieces - 1))):
+            position = whole * width + lanes(width)
+            yield point.at([axis], position, lanes(width) < rest), position
+
+
+def vector_count(ranges: Sequence[UOp], width: int) -> Size:
+    return ceil_div(volume(ranges), width)
+
+
+def transpose(rows: list[UOp], width: int) -> list[UOp]:
+    """Transposes `width` vectors of `width` lanes, by swapping ever larger off-diagonal blocks."""
+    block = 1
+    while block < width:
+        low = [lane + (width - block if lane & block else 0) for lane in range(width)]
+        high = [lane + block for lane in low]
+        rows = [
+            shuffle(rows[at & ~block], rows[at | block], high if at & block else low, width)
+            for at in range(width)
+        ]
+        block *= 2
+    return rows
