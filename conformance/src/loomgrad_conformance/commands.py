@@ -1,0 +1,62 @@
+"""The tool plugin. Each command imports its work only when it runs."""
+
+from __future__ import annotations
+
+import importlib
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+from loomgrad.extend import Command, hookimpl
+
+API_VERSION = 1
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _device_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--device", required=True, metavar="NAME", help="the device to test")
+    parser.add_argument("--simulate", action="store_true", help="use the backend's simulator")
+
+
+def _conformance_arguments(parser: ArgumentParser) -> None:
+    _device_arguments(parser)
+    add = parser.add_argument
+    add("--quick", action="store_true", help="run a sample of the cases")
+    add("--report", type=Path, metavar="FILE.json", help="write every outcome to this file")
+    add(
+        "-k",
+        dest="patterns",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="only cases with this in their id; * is a wildcard; may be repeated",
+    )
+    add("--jobs", type=_positive, default=1, metavar="N", help="worker processes (default: 1)")
+    add("--known-failures", type=Path, metavar="FILE.toml", help="cases that are expected to fail")
+    add("--timeout", type=_positive, default=300, metavar="SECONDS", help="the limit for one case")
+    add("--list", action="store_true", help="print the cases' ids, and run none")
+    add("--verbose", action="store_true", help="show all the kernel source of every failure")
+
+
+def _later(name: str) -> Callable[[Namespace], int]:
+    def run(arguments: Namespace) -> int:
+        return int(getattr(importlib.import_module("loomgrad_conformance.cli"), name)(arguments))
+
+    return run
+
+
+@hookimpl
+def loomgrad_commands() -> list[Command]:
+    return [
+        Command(
+            "conformance",
+            "test a device against NumPy",
+            _conformance_arguments,
+            _later("conformance"),
+        ),
+    ]

@@ -1,0 +1,93 @@
+"""What a run found, as text and as JSON."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Literal, TypeAlias, get_args
+
+FORMAT_VERSION = 1
+
+Status: TypeAlias = Literal["passed", "failed", "known failure", "unsupported"]
+_STATUSES: tuple[Status, ...] = get_args(Status)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The device under test, and what it declares."""
+
+    device: str
+    description: str
+    simulated: bool
+    arch: str
+    computes: bool
+    native_dtypes: list[str]
+    emulated_dtypes: list[str]
+    matrix_units: list[str]
+
+    def __str__(self) -> str:
+        return f"{self.device} ({self.description}), {'' if self.simulated else 'not '}simulated"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`templates` has an entry for each kernel that was first built for this case."""
+
+    id: str
+    status: Status
+    detail: str = ""
+    seconds: float = 0.0
+    templates: list[str] = field(default_factory=list)
+    sources: list[str] = field(default_factory=list)
+
+    def explain(self, most_lines: int | None = None) -> str:
+        """The case, its values and its kernels' source."""
+        lines = "\n".join(self.sources).splitlines()
+        if most_lines is not None and len(lines) > most_lines:
+            rest = f"... {len(lines) - most_lines} more lines: see --verbose or --report"
+            lines = [*lines[:most_lines], rest]
+        return "\n".join([f"{self.status.upper()} {self.id}", self.detail, *lines])
+
+
+@dataclass(frozen=True)
+class Report:
+    subject: Subject
+    quick: bool
+    patterns: list[str]
+    outcomes: list[Outcome]
+    seconds: float
+
+    def having(self, status: Status) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.status == status]
+
+    @property
+    def passed(self) -> bool:
+        """Whether something passed, and nothing failed but known failures."""
+        return bool(self.having("passed")) and not self.having("failed")
+
+    @property
+    def templates(self) -> Counter[str]:
+        """How many kernels each template built."""
+        return Counter(name for outcome in self.outcomes for name in outcome.templates)
+
+    def summary(self) -> str:
+        tiers: dict[str, Counter[Status]] = {}
+        for outcome in self.outcomes:
+            tiers.setdefault(outcome.id.partition("/")[0], Counter())[outcome.status] += 1
+        tiers["total"] = sum(tiers.values(), Counter())
+        lines = [f"{'tier':10}" + "".join(f"{status:>15}" for status in _STATUSES)]
+        for tier, counts in tiers.items():
+            lines.append(f"{tier:10}" + "".join(f"{counts[status]:15}" for status in _STATUSES))
+        used = ", ".join(f"{name} ({count})" for name, count in self.templates.most_common())
+        scope = "quick" if self.quick else "full"
+        scope += f" suite, only {' '.join(self.patterns)}" if self.patterns else " suite"
+        verdict = "PASSED" if self.passed else "FAILED"
+        verdict += "" if self.having("passed") else " (no case passed)"
+        lines += [f"templates: {used or 'none'}"]
+        lines += [f"{verdict}: {self.subject}; {scope}; {self.seconds:.0f} s"]
+        return "\n".join(lines)
+
+    def to_json(self) -> str:
+        head = {"version": FORMAT_VERSION, "passed": self.passed, "templates": self.templates}
+        return json.dumps(head | asdict(self), indent=1) + "\n"
