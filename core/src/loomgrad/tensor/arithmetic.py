@@ -1,4 +1,4 @@
-"""Casts, promotion, and the operators."""
+"""Promotion, and arithmetic on pairs of elements."""
 
 from __future__ import annotations
 
@@ -19,10 +19,13 @@ from loomgrad.dtype import (
 from loomgrad.tensor.base import TensorBase, checked_device
 from loomgrad.tensor.host_data import check_fits
 from loomgrad.tensor.movement import Movement
+from loomgrad.uop import tensors
 from loomgrad.uop.node import UOp
 from loomgrad.uop.op import Ops
 
 Operand: TypeAlias = "TensorBase | Scalar | UOp | np.generic | np.ndarray[Any, Any]"
+
+_LARGEST_MULTIPLIED_POWER = 8
 
 
 def _result_dtype(operands: list[Any]) -> DType:
@@ -73,6 +76,17 @@ class Arithmetic(Movement):
                 check_fits(each, dtype)
                 nodes.append(UOp.const(dtype, each))
         return nodes
+
+    def _as_floats(self, *others: Operand) -> tuple[list[Self], DType]:
+        """`_as_float` for several operands, and the dtype that their result is rounded to."""
+        given = [self, *map(self._as_operand, others)]
+        dtype = least_upper_float(_result_dtype(given))
+        wide = accumulator_of(dtype)
+        nodes = [
+            each._node if isinstance(each, TensorBase) else UOp.const(wide, 0).ufix(each)
+            for each in given
+        ]
+        return [self._derive(node.cast(wide), *given) for node in nodes], dtype
 
     def _as_operand(self, x: object) -> TensorBase | UOp | Scalar:
         if isinstance(x, np.generic):
@@ -125,6 +139,23 @@ class Arithmetic(Movement):
         """The remainder, with the dividend's sign."""
         return self._derive(_divide(*self._pair(x), floor=False)[1], x)
 
+    def pow(self, x: Operand, reverse: bool = False) -> Self:
+        """The power. An integer tensor to a float power is rounded to its own dtype."""
+        base, exponent = self._pair(x, reverse)
+        given = self._as_operand(x) if isinstance(x, np.generic) else x
+        known = given if isinstance(given, int | float) and not reverse else None
+        if not base.dtype.is_float:
+            return self._derive(_integer_power(base, exponent, known), x)
+        power = _float_power(base, exponent, known)
+        if self.dtype.is_int and not reverse:
+            power = power.alu(Ops.ROUND).cast(self.dtype)
+        return self._derive(power, x)
+
+    def abs(self) -> Self:
+        """The absolute value."""
+        signed = self.dtype.kind in ("signed", "float")
+        return self._derive(self._node.alu(Ops.ABS) if signed else self._node)
+
     def neg(self) -> Self:
         """The negation; for bools, the logical one."""
         return self.logical_not() if self.dtype is dtypes.bool else self._derive(-self._node)
@@ -149,6 +180,25 @@ class Arithmetic(Movement):
         """Every bit flipped."""
         return self.bitwise_xor(-1 if self.dtype.kind == "signed" else self.dtype.max)
 
+    def _shift(self, op: Ops, x: Operand, reverse: bool) -> Self:
+        if isinstance(x, int) and x < 0 and not reverse:
+            raise ValueError(f"cannot shift by a negative count, {x}")
+        value, count = self._pair(x, reverse)
+        if not value.dtype.is_int:
+            raise RuntimeError(f"shifts need integers, not {value.dtype.name}")
+        last = 8 * value.dtype.itemsize - 1
+        beyond = value >> last if op is Ops.SHR and value.dtype.kind == "signed" else 0
+        within = (count >= 0) & (count <= last)
+        return self._derive(within.where(value.alu(op, count & last), beyond), x)
+
+    def lshift(self, x: Operand, reverse: bool = False) -> Self:
+        """The bits moved up by `x`. Those that pass the dtype's width are lost."""
+        return self._shift(Ops.SHL, x, reverse)
+
+    def rshift(self, x: Operand, reverse: bool = False) -> Self:
+        """The bits moved down by `x`. Signed integers keep their sign."""
+        return self._shift(Ops.SHR, x, reverse)
+
     def maximum(self, x: Operand) -> Self:
         """The larger of each pair; NaN if either is."""
         return self._binary(Ops.MAX, x)
@@ -169,113 +219,6 @@ class Arithmetic(Movement):
         """`x` where this tensor is true, and `y` elsewhere."""
         return self._derive(self._node.cast(dtypes.bool).where(*self._promote(x, y)), x, y)
 
-    def __neg__(self) -> Self:
-        return self.neg()
-
-    def __invert__(self) -> Self:
-        return self.bitwise_not()
-
-    def __lt__(self, x: Operand) -> Self:
-        return self._binary(Ops.CMPLT, x)
-
-    def __gt__(self, x: Operand) -> Self:
-        return self._binary(Ops.CMPLT, x, reverse=True)
-
-    def __le__(self, x: Operand) -> Self:
-        return self._binary(Ops.CMPLE, x)
-
-    def __ge__(self, x: Operand) -> Self:
-        return self._binary(Ops.CMPLE, x, reverse=True)
-
-    def __eq__(self, x: Operand) -> Self:  # type: ignore[override]
-        return NotImplemented if x is None or isinstance(x, str) else self.eq(x)
-
-    def __ne__(self, x: Operand) -> Self:  # type: ignore[override]
-        return NotImplemented if x is None or isinstance(x, str) else self.ne(x)
-
-    __hash__ = TensorBase.__hash__
-
-    def _floor_divide(self, x: Operand, reverse: bool = False) -> Self:
-        return self.div(x, reverse, "floor")
-
-    def __add__(self, x: Operand) -> Self:
-        return self.add(x)
-
-    def __radd__(self, x: Operand) -> Self:
-        return self.add(x, reverse=True)
-
-    def __iadd__(self, x: Operand) -> Self:
-        return self.assign(self.add(x))
-
-    def __sub__(self, x: Operand) -> Self:
-        return self.sub(x)
-
-    def __rsub__(self, x: Operand) -> Self:
-        return self.sub(x, reverse=True)
-
-    def __isub__(self, x: Operand) -> Self:
-        return self.assign(self.sub(x))
-
-    def __mul__(self, x: Operand) -> Self:
-        return self.mul(x)
-
-    def __rmul__(self, x: Operand) -> Self:
-        return self.mul(x, reverse=True)
-
-    def __imul__(self, x: Operand) -> Self:
-        return self.assign(self.mul(x))
-
-    def __truediv__(self, x: Operand) -> Self:
-        return self.div(x)
-
-    def __rtruediv__(self, x: Operand) -> Self:
-        return self.div(x, reverse=True)
-
-    def __itruediv__(self, x: Operand) -> Self:
-        return self.assign(self.div(x))
-
-    def __floordiv__(self, x: Operand) -> Self:
-        return self._floor_divide(x)
-
-    def __rfloordiv__(self, x: Operand) -> Self:
-        return self._floor_divide(x, reverse=True)
-
-    def __ifloordiv__(self, x: Operand) -> Self:
-        return self.assign(self._floor_divide(x))
-
-    def __mod__(self, x: Operand) -> Self:
-        return self.mod(x)
-
-    def __rmod__(self, x: Operand) -> Self:
-        return self.mod(x, reverse=True)
-
-    def __and__(self, x: Operand) -> Self:
-        return self.bitwise_and(x)
-
-    def __rand__(self, x: Operand) -> Self:
-        return self.bitwise_and(x, reverse=True)
-
-    def __iand__(self, x: Operand) -> Self:
-        return self.assign(self.bitwise_and(x))
-
-    def __or__(self, x: Operand) -> Self:
-        return self.bitwise_or(x)
-
-    def __ror__(self, x: Operand) -> Self:
-        return self.bitwise_or(x, reverse=True)
-
-    def __ior__(self, x: Operand) -> Self:
-        return self.assign(self.bitwise_or(x))
-
-    def __xor__(self, x: Operand) -> Self:
-        return self.bitwise_xor(x)
-
-    def __rxor__(self, x: Operand) -> Self:
-        return self.bitwise_xor(x, reverse=True)
-
-    def __ixor__(self, x: Operand) -> Self:
-        return self.assign(self.bitwise_xor(x))
-
 
 def _divide(a: UOp, b: UOp, floor: bool) -> tuple[UOp, UOp]:
     """The quotient and the remainder."""
@@ -289,3 +232,41 @@ def _divide(a: UOp, b: UOp, floor: bool) -> tuple[UOp, UOp]:
         overshot = rest.ne(0) & (rest < 0).ne(b < 0)
         whole, rest = overshot.where(whole - 1, whole), overshot.where(rest + b, rest)
     return whole.cast(dtype), rest.cast(dtype)
+
+
+def _multiplied(base: UOp, times: int) -> UOp:
+    """`base` to a positive power, by squaring."""
+    power = base
+    for bit in f"{times:b}"[1:]:
+        power = power * power * base if bit == "1" else power * power
+    return power
+
+
+def _float_power(base: UOp, exponent: UOp, known: Scalar | None) -> UOp:
+    x = base.cast(accumulator_of(base.dtype))
+    if known is None:
+        power = x.alu(Ops.POW, exponent.cast(x.dtype))
+    elif abs(known) == 0.5:
+        power = x.alu(Ops.SQRT) if known > 0 else x.alu(Ops.SQRT).alu(Ops.RECIP)
+    elif 0 < abs(known) <= _LARGEST_MULTIPLIED_POWER and known == int(known):
+        power = _multiplied(x if known > 0 else x.alu(Ops.RECIP), int(abs(known)))
+    else:
+        power = x.alu(Ops.POW, known)
+    return power.cast(base.dtype)
+
+
+def _integer_power(base: UOp, exponent: UOp, known: Scalar | None) -> UOp:
+    """Exact, and wrapping. A negative exponent in a tensor gives the power, truncated."""
+    if base.dtype is dtypes.bool:
+        return base | exponent.logical_not()
+    if known is not None:
+        if known < 0:
+            raise RuntimeError(f"cannot raise integers to the negative power {known}: cast them")
+        return _multiplied(base, int(known)) if known else tensors.full_like(base, 1)
+    power, square = base.const_like(1), base
+    for bit in range(8 * base.dtype.itemsize):
+        power = ((exponent >> bit) & 1).ne(0).where(power * square, power)
+        square = square * square
+    if base.dtype.kind == "unsigned":
+        return power
+    return ((exponent < 0) & base.ne(1) & base.ne(-1)).where(0, power)

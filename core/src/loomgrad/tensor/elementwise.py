@@ -6,7 +6,8 @@ import math
 from typing import Self
 
 from loomgrad.dtype import least_upper_float
-from loomgrad.tensor.arithmetic import Arithmetic, Operand
+from loomgrad.tensor.arithmetic import Operand
+from loomgrad.tensor.casts import Casts
 from loomgrad.uop.op import Ops
 
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -14,13 +15,19 @@ _GELU_CUBIC = _GELU_LINEAR * 0.044715
 _GELU_SATURATED = 24  # past this, its gate is 0 or 1 even in float64
 
 
-class Elementwise(Arithmetic):
+class Elementwise(Casts):
     def _float_function(self, op: Ops) -> Self:
         return self._derive(self._node.cast(least_upper_float(self.dtype)).alu(op))
 
-    def abs(self) -> Self:
-        """The absolute value."""
-        return self._derive(self._node.alu(Ops.ABS))
+    def sign(self) -> Self:
+        """-1, 0 or 1; NaN stays NaN."""
+        x = self._node
+        unit = (x > 0).where(x.const_like(1), (x < 0).where(x.const_like(-1), x.const_like(0)))
+        return self._derive(x.ne(x).where(x, unit))
+
+    def isnan(self) -> Self:
+        """Whether each element is NaN."""
+        return self.ne(self)
 
     def square(self) -> Self:
         """Each element times itself."""

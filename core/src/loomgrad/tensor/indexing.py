@@ -111,7 +111,7 @@ class Indexing(Reductions):
         axis = self._axis(dim)
         sizes = zip(index.shape, self.shape, strict=False)
         if index.ndim != self.ndim or any(
-            a > b for each, (a, b) in enumerate(sizes) if each != axis
+            bound_value(a) > bound_value(b) for each, (a, b) in enumerate(sizes) if each != axis
         ):
             raise MismatchError(
                 f"an index of shape {index.shape} does not fit {self.shape} along axis {dim}"
@@ -128,6 +128,11 @@ class Indexing(Reductions):
         if not self.ndim:
             return self.reshape(1).gather(dim, self._of(index._node).reshape(1)).reshape(())
         return self._derive(tensors.gather(self._node, self._picks_along(dim, index)), index)
+
+    def _take(self, axis: int, positions: UOp) -> Self:
+        """The slices along `axis` that 1-D `positions` name; zeros where one is out of range."""
+        picked = tensors.gather(self.transpose(0, axis)._node, [positions])
+        return self._derive(self._derive(picked).transpose(0, axis)._node)
 
     def _rows(self, index: TensorBase) -> Self:
         """`self[index]`, except that a negative index is out of range and reads as 0."""

@@ -2,16 +2,115 @@
 
 from __future__ import annotations
 
-from typing import Self
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
 
-from loomgrad.dtype import DTypeLike
-from loomgrad.tensor.products import Products
+from loomgrad.dtype import DTypeLike, accumulator_of, dtypes, least_upper_dtype, least_upper_float
+from loomgrad.errors import MismatchError
+from loomgrad.tensor.losses import Losses
 
 
-class NetworkOps(Products):
+class NetworkOps(Losses):
     def linear(
         self, weight: Self, bias: Self | None = None, dtype: DTypeLike | None = None
     ) -> Self:
-        """`x @ weight + bias` for (in, out) weights. 1-D weights multiply elementwise."""
-        result = self * weight if weight.ndim == 1 else self.dot(weight, dtype)
-        return result if bias is None else result + bias
+        """`x @ weight + bias` for (in, out) weights. 1-D weights multiply elementwise.
+
+        >>> Tensor([1, 2]).linear(Tensor([[1, 0], [1, 1]]), Tensor([10, 20])).tolist()
+        [13, 22]
+        """
+        if weight.ndim == 1:
+            weight = weight.unsqueeze(-1)
+            return self.unsqueeze(-1)._sum_of_products(weight, [-1], dtype, bias)
+        return self._dot(weight, dtype, bias)
+
+    def sequential(self, ll: Iterable[Callable[[Any], Any]]) -> Self:
+        """Applies each function to the result of the one before it.
+
+        >>> Tensor([-1, 2]).sequential([Tensor.relu, Tensor.sum]).item()
+        2
+        """
+        return functools.reduce(lambda x, layer: layer(x), ll, self)
+
+    def batchnorm(
+        self,
+        weight: Self | None,
+        bias: Self | None,
+        mean: Self,
+        invstd: Self,
+        axis: int | Sequence[int] = 1,
+    ) -> Self:
+        """`(x - mean) * invstd * weight + bias`, where all four run along `axis`.
+
+        >>> Tensor([[3.0, 8.0]]).batchnorm(None, None, Tensor([1, 2]), Tensor([0.5, 0.5])).tolist()
+        [[1.0, 3.0]]
+        """
+        axes = self._axes(axis)
+        shape = [size if each in axes else 1 for each, size in enumerate(self.shape)]
+        given = [each for each in (weight, bias, mean, invstd) if each is not None]
+        dtype = least_upper_float(least_upper_dtype(*(each.dtype for each in (self, *given))))
+
+        def spread(x: Self) -> Self:
+            return (x if x.ndim == self.ndim else x.reshape(shape))._as_float()
+
+        scale = spread(invstd) if weight is None else spread(invstd) * spread(weight)
+        result = (self._as_float() - spread(mean)) * scale
+        return (result if bias is None else result + spread(bias)).cast(dtype)
+
+    def dropout(self, p: float = 0.5) -> Self:
+        """In training, zeroes each element with probability `p` and scales up the others.
+
+        >>> Tensor.manual_seed(42)
+        >>> with Tensor.train():
+        ...     Tensor.ones(4).dropout().tolist()
+        [0.0, 2.0, 2.0, 2.0]
+        """
+        if not 0 <= p <= 1:
+            raise ValueError(f"dropout's p must be from 0 to 1, not {p}")
+        if not self.training or p == 0:
+            return self.clone()
+        if p == 1:
+            return self.zeros_like(dtype=dtypes.bool, requires_grad=False).where(self, 0)
+        draws = self.rand(self.shape, device=self.device, contiguous=False, requires_grad=False)
+        return (draws >= p).contiguous().where(self._as_float() / (1 - p), 0)._rounded_like(self)
+
+    def scaled_dot_product_attention(
+        self,
+        key: Self,
+        value: Self,
+        attn_mask: Self | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        enable_gqa: bool = False,
+    ) -> Self:
+        """`softmax(query @ keyᵀ / sqrt(width) + mask) @ value`, over the last two axes.
+
+        A bool mask is true where a query may attend. With `enable_gqa`, each head of `key` and
+        `value`, on axis -3, serves a run of query heads.
+
+        >>> query, key = Tensor.zeros(2, 4), Tensor.zeros(2, 4)
+        >>> query.scaled_dot_product_attention(key, Tensor([[2.0], [4.0]]), is_causal=True).tolist()
+        [[2.0], [3.0]]
+        """
+        if is_causal and attn_mask is not None:
+            raise RuntimeError("attention takes attn_mask or is_causal, not both")
+        if enable_gqa:
+            key, value = key._for_heads_of(self), value._for_heads_of(self)
+        dtype = least_upper_float(least_upper_dtype(self.dtype, key.dtype, value.dtype))
+        scores = self.dot(key.transpose(-1, -2), accumulator_of(dtype))
+        scores = scores * (1 / math.sqrt(max(self.shape[-1], 1)))
+        if is_causal:
+            scores = scores._derive((scores._above_diagonal() <= 0).where(scores._node, -math.inf))
+        elif attn_mask is not None and attn_mask.dtype is dtypes.bool:
+            scores = attn_mask.where(scores, -math.inf)
+        elif attn_mask is not None:
+            scores = scores + attn_mask
+        weights = scores.softmax(-1)
+        return (weights.dropout(dropout_p) if dropout_p else weights).cast(dtype).dot(value)
+
+    def _for_heads_of(self, query: Self) -> Self:
+        if min(self.ndim, query.ndim) < 3 or query.shape[-3] % self.shape[-3]:
+            raise MismatchError(f"the heads of {self.shape} cannot serve those of {query.shape}")
+        return self.repeat_interleave(query.shape[-3] // self.shape[-3], -3)

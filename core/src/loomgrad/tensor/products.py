@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from loomgrad.dtype import DTypeLike, accumulator_of, least_upper_dtype, to_dtype
 from loomgrad.errors import MismatchError
-from loomgrad.tensor.random import Random
+from loomgrad.tensor.distributions import Distributions
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Padding, Window
 from loomgrad.uop.op import Ops
@@ -38,6 +38,11 @@ class Sliding(NamedTuple):
             (size - 1) * gap + 1 for size, gap in zip(self.size, self.dilation, strict=True)
         )
 
+    def input_sizes(self, counts: Sequence[int]) -> tuple[int, ...]:
+        """The least size of each axis that gives this many windows."""
+        parts = zip(counts, self.stride, self.spans, self.padding, strict=True)
+        return tuple((count - 1) * step + span - sum(ends) for count, step, span, ends in parts)
+
 
 def per_axis(value: int | Sequence[int], rank: int) -> tuple[int, ...]:
     values = (value,) * rank if isinstance(value, int) else tuple(value)
@@ -46,30 +51,40 @@ def per_axis(value: int | Sequence[int], rank: int) -> tuple[int, ...]:
     return values
 
 
-class Products(Random):
+class Products(Distributions):
     def _sum_of_products(
-        self, other: Self, axes: Sequence[int], dtype: DTypeLike | None = None
+        self,
+        other: Self,
+        axes: Sequence[int],
+        dtype: DTypeLike | None = None,
+        bias: Self | None = None,
     ) -> Self:
-        """Broadcasts, multiplies and sums `axes` away, rounding once."""
+        """Broadcasts, multiplies, sums `axes` away and adds `bias`, rounding once."""
         common = least_upper_dtype(self.dtype, other.dtype)
         result = common if dtype is None else to_dtype(dtype)
         wide = accumulator_of(least_upper_dtype(common, result))
         terms = self._node.cast(common).cast(wide) * other._node.cast(common).cast(wide)
         summed = [axis % len(terms.shape) for axis in axes]
         kept = tuple(size for axis, size in enumerate(terms.shape) if axis not in summed)
-        total = tensors.reduce(terms, Ops.ADD, summed).cast(result)
-        return self._derive(tensors.reshape(total, kept), other)
+        total = tensors.reduce(terms, Ops.ADD, summed)
+        if bias is None:
+            return self._derive(tensors.reshape(total.cast(result), kept), other)
+        biased = self._derive(tensors.reshape(total, kept), other) + bias
+        return biased.cast(least_upper_dtype(result, bias.dtype) if dtype is None else result)
 
     def dot(self, w: Self, dtype: DTypeLike | None = None) -> Self:
         """The matrix product, with NumPy's rules for vectors and batches."""
+        return self._dot(w, dtype)
+
+    def _dot(self, w: Self, dtype: DTypeLike | None, bias: Self | None = None) -> Self:
         if not self.ndim or not w.ndim or self.shape[-1] != w.shape[-min(w.ndim, 2)]:
             raise RuntimeError(f"cannot multiply matrices of shapes {self.shape} and {w.shape}")
         if w.ndim == 1:
-            return self._sum_of_products(w, [-1], dtype)
+            return self._sum_of_products(w, [-1], dtype, bias)
         columns = w.transpose(-1, -2)
         if self.ndim == 1:
-            return self._sum_of_products(columns, [-1], dtype)
-        return self.unsqueeze(-2)._sum_of_products(columns.unsqueeze(-3), [-1], dtype)
+            return self._sum_of_products(columns, [-1], dtype, bias)
+        return self.unsqueeze(-2)._sum_of_products(columns.unsqueeze(-3), [-1], dtype, bias)
 
     def matmul(self, x: Self, reverse: bool = False, dtype: DTypeLike | None = None) -> Self:
         """`dot`, or with `reverse` that of `x` and this tensor."""

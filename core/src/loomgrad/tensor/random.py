@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import math
 import threading
 import time
 from typing import Any, Self
@@ -12,7 +11,7 @@ from typing import Any, Self
 from loomgrad.dtype import DTypeLike, dtypes, to_dtype, unsigned_of
 from loomgrad.tensor.base import checked_device
 from loomgrad.tensor.creation import as_shape
-from loomgrad.tensor.indexing import Indexing
+from loomgrad.tensor.sorting import Sorting
 from loomgrad.tensor.tracing import call_on_host
 from loomgrad.uop import tensors
 from loomgrad.uop.node import UOp
@@ -77,7 +76,7 @@ def _word_at(position: UOp, words: int, state: list[UOp]) -> UOp:
     return is_first.where(*threefry(block, block + half, state[0], state[1]))
 
 
-class Random(Indexing):
+class Random(Sorting):
     @staticmethod
     def manual_seed(seed: int = 0) -> None:
         """Restarts the random stream of every device."""
@@ -121,29 +120,6 @@ class Random(Indexing):
         node = tensors.reshape(tensors.to_device(value, device), sizes)
         return cls._create(tensors.contiguous(node) if contiguous else node, device, **kw)
 
-    @classmethod
-    def uniform(
-        cls,
-        *shape: Any,
-        low: float = 0.0,
-        high: float = 1.0,
-        dtype: DTypeLike | None = None,
-        requires_grad: bool | None = None,
-        **kw: Any,
-    ) -> Self:
-        """Uniform on [low, high)."""
-        scaled = (cls.rand(*shape, **kw) * (high - low)).cast(dtype or dtypes.default_float)
-        return (scaled + low).requires_grad_(requires_grad)
-
-    @classmethod
-    def randn(
-        cls,
-        *shape: Any,
-        dtype: DTypeLike | None = None,
-        requires_grad: bool | None = None,
-        **kw: Any,
-    ) -> Self:
-        """Standard normal."""
-        u, v = cls.rand((2, *as_shape(shape)), dtype=dtypes.float32, **kw)
-        value = (u * (2 * math.pi)).cos() * ((1 - v).log() * -2).sqrt()
-        return value.cast(dtype or dtypes.default_float).requires_grad_(requires_grad)
+    def rand_like(self, **kw: Any) -> Self:
+        """`rand`, with this tensor's shape, dtype and device."""
+        return self.rand(self.shape, **self._like(kw))

@@ -53,6 +53,36 @@ class Reductions(Elementwise):
         """The arithmetic mean."""
         return (self._as_float().sum(axis, keepdim) / self._count(axis))._rounded_like(self)
 
+    def var_mean(
+        self, axis: Axes = None, keepdim: bool = False, correction: float = 1
+    ) -> tuple[Self, Self]:
+        """`var` and `mean`."""
+        return self.var(axis, keepdim, correction), self.mean(axis, keepdim)
+
+    def var(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
+        """The variance, with `correction` taken off the number of elements."""
+        x = self._as_float()
+        squares = (x - x.mean(axis, keepdim=True)).square().sum(axis, keepdim)
+        count = self._count(axis)
+        if isinstance(count, int):
+            return (squares / max(count - correction, 0))._rounded_like(self)
+        return (squares / (count.cast(x.dtype) - correction).maximum(0))._rounded_like(self)
+
+    def std(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
+        """The square root of `var`. Where it is 0, so is its gradient."""
+        return self._as_float().var(axis, keepdim, correction)._root_of_sum()._rounded_like(self)
+
+    def _root_of_sum(self) -> Self:
+        """`sqrt` of a sum of squares, whose gradient at 0 is taken to be 0."""
+        zero = self == 0
+        return zero.where(0, zero.where(1, self).sqrt())
+
+    def std_mean(
+        self, axis: Axes = None, keepdim: bool = False, correction: float = 1
+    ) -> tuple[Self, Self]:
+        """`std` and `mean`."""
+        return self.std(axis, keepdim, correction), self.mean(axis, keepdim)
+
     def _position_of(self, op: Ops, axis: int | None, keepdim: bool) -> Self:
         if axis is None or not self.ndim:
             position = self.flatten()._position_of(op, 0, False)
@@ -82,6 +112,10 @@ class Reductions(Elementwise):
     def cumsum(self, axis: int = 0) -> Self:
         """The running sum."""
         return self._scan(Ops.ADD, axis, *self._sum_dtypes(None))
+
+    def cummax(self, axis: int = 0) -> Self:
+        """The running maximum."""
+        return self._scan(Ops.MAX, axis, accumulator_of(self.dtype), self.dtype)
 
     def _below_max(self, axis: Axes, dtype: DTypeLike | None) -> tuple[Self, Self, DType]:
         """The float input, its distance below its maximum, and the dtype of the result."""
