@@ -124,9 +124,12 @@ class _Writer:
     def _open(self, node: UOp) -> Value:
         f, block, before = self.f, self.f.fresh(node.op.name.lower()), self.f.block
         enters = self.values[node.src[0]]
-        if node.op is Ops.RANGE:
-            enters = f.let(Type("i1"), f"icmp sgt {enters}, 0")
-        f.do(f"br {enters}, label %{block}, label %{block}.end")
+        if node.op is Ops.RANGE and node.src[0].vmin > 0:
+            f.do(f"br label %{block}")
+        else:
+            if node.op is Ops.RANGE:
+                enters = f.let(Type("i1"), f"icmp sgt {enters}, 0")
+            f.do(f"br {enters}, label %{block}, label %{block}.end")
         f.start(block)
         self.open_blocks.append(block)
         if node.op is Ops.IF:

@@ -25,6 +25,7 @@ from loomgrad_cpu.templates.simd import GATHER_CYCLES, access_cycles, vector_cou
 MOST_TILE_ROWS = 8
 _DEEPEST_BLOCK = 800  # so that a tile's rows of A stay in the first-level cache
 _TRANSPOSE_CYCLES = 5
+_MOST_TAPS = 49
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,18 @@ class Runs:
         within = vector.floormod(per_run) * self.width + lane
         point = point.at(self.outer, vector.floordiv(per_run), exists)
         return point.at(self.inner, within, exists & (within < as_index(volume(self.inner))))
+
+
+def join_taps(kernel: Contraction) -> Contraction:
+    """Takes the short ranges at the end of k, such as a window's, as one."""
+    k = kernel.k
+    cuts = range(1, len(k) - 1)
+    cut = next((at for at in cuts if max_volume(k[at:]) <= _MOST_TAPS), None)
+    if cut is None or not isinstance(volume(k[cut:]), int):
+        return kernel
+    taps = UOp.range(volume(k[cut:]), k[-1].arg.number)
+    a, b = UOp.sink(*Point().at(k[cut:], taps).all([kernel.a, kernel.b])).simplify().src
+    return dataclasses.replace(kernel, k=(*k[:cut], taps), a=a, b=b)
 
 
 class AlongDepth(NamedTuple):

@@ -72,7 +72,7 @@ class _Gemm:
     def __init__(self, kernel: Contraction, target: Target) -> None:
         self.dtype = dtype = kernel.product.dtype
         self.width = width = target.vector_bytes // dtype.itemsize
-        self.plan = plan = blocking.orient(kernel, width)
+        self.plan = plan = blocking.orient(blocking.join_taps(kernel), width)
         self.kernel = kernel = plan.kernel
         self.columns = plan.columns
         self.tile = tile = blocking.register_tile(
@@ -97,7 +97,8 @@ class _Gemm:
         self.pitch = (math.ceil(depth.size / width) + 1 | 1) * width
         self.panel_width = tile.vectors * width
         self.packed_a = b.local(dtype, self.strip * blocking.MOST_TILE_ROWS * self.pitch)
-        self.packed_b = b.local(dtype, tasks.panels * self.panel_width * self.pitch)
+        self.b_by_rows = len(kernel.k) == 1 and not (plan.transposes or self.columns.outer)
+        self.packed_b = b.local(dtype, tasks.panels * self.panel_width * (self.pitch + 1))
         self.in_one_block = depth.size >= max_volume(kernel.k)
         kept_rows = tile.rows * (1 if self.in_one_block else tasks.tiles)
         self.sums = b.local(dtype, kept_rows * tasks.panels * self.panel_width)
@@ -157,7 +158,11 @@ class _Gemm:
         """Steps through a block `width` at a time. Gives the point, and its place in the block."""
         b, k = self.b, self.kernel.k
         length = (block.size if flat else block.length).simplify()
-        with b.loop(1 if flat else block.runs) as run, b.loop(ceil_div(length, width)) as step:
+        counts = [as_index(1) if flat else block.runs, ceil_div(length, width)]
+        # Across a window's taps only the padding mask changes, and it is costly to compute.
+        order = -1 if width == 1 and self.depth.length < self.depth.runs else 1
+        with b.loop(counts[::order][0]) as first, b.loop(counts[::order][1]) as second:
+            run, step = (first, second)[::order]
             within = step * width + lanes(width)
             inside = TRUE if width == 1 else within < length
             if flat:
@@ -168,8 +173,15 @@ class _Gemm:
                 )
             yield here, run * length + step * width
 
+    def _place_in_b(self, panel: UOp, vector: Size, step: UOp) -> UOp:
+        """B is laid out in the order in which it is packed, so that its stores are sequential."""
+        if self.b_by_rows:
+            number = (panel * self.pitch + step) * self.tile.vectors + vector
+        else:
+            number = (panel * self.tile.vectors + vector) * (self.pitch + 1) + step
+        return number * self.width + lanes(self.width)
+
     def _pack_b(self, point: Point, block: _Block, first: UOp, count: UOp) -> None:
-        """Lays B out as [panel][k][columns of the panel]."""
         b, width, operand = self.b, self.width, self.kernel.b
 
         def column(here: Point, vector: UOp, lane: Size) -> UOp:
@@ -179,8 +191,7 @@ class _Gemm:
 
         def put(vector: UOp, place: UOp, value: UOp) -> None:
             panel, within = vector.floordiv(self.tile.vectors), vector.floormod(self.tile.vectors)
-            offset = (panel * self.pitch + place) * self.panel_width + within * width
-            b.write(self.packed_b, offset + lanes(width), value)
+            b.write(self.packed_b, self._place_in_b(panel, within, place), value)
 
         if self.plan.transposes:
             flat = blocking.along_depth(operand, self.kernel.k, width).flat
@@ -188,7 +199,7 @@ class _Gemm:
                 rows = transpose([column(here, vector, lane) for lane in range(width)], width)
                 for step, row in enumerate(rows):
                     put(vector, place + step, row)
-        elif len(self.kernel.k) == 1 and not self.columns.outer:  # follows the rows of a matrix
+        elif self.b_by_rows:
             with self._each_k(point, block, 1) as (here, place), b.loop(count) as vector:
                 put(vector, place, column(here, vector, lanes(width)))
         else:
@@ -223,8 +234,8 @@ class _Gemm:
             for _ in range(self.tile.rows)
         ]
         with b.loop(steps) as step:
-            start = (panel * self.pitch + step) * self.panel_width
-            line = [b.read(self.packed_b, start + column) for column in columns]
+            places = (self._place_in_b(panel, vector, step) for vector in range(len(columns)))
+            line = [b.read(self.packed_b, place) for place in places]
             for row, row_totals in enumerate(totals):
                 factor = b.read(self.packed_a, self._place_in_a(tile, row, step))
                 for total, vector in zip(row_totals, line, strict=True):
