@@ -9,6 +9,7 @@ from pluggy import HookRelay
 from loomgrad.codegen.classify import classify
 from loomgrad.codegen.lowering import lower
 from loomgrad.codegen.templates.loops import plain_loops
+from loomgrad.codegen.templates.shared import shared_proposal
 from loomgrad.dtype import dtypes
 from loomgrad.errors import DeviceError
 from loomgrad.plugin.protocols import Renderer
@@ -51,6 +52,8 @@ def _choose(kernel: Kernel, target: Target, hooks: HookRelay) -> Proposal:
         if proposals := hooks.loomgrad_propose(kernel=kernel, target=target):
             best: Proposal = proposals[0]
             return best
+        if shared := shared_proposal(kernel, target):
+            return shared
     return Proposal("plain loops", (plain_loops(kernel, target),))
 
 

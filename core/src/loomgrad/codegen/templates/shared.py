@@ -1,0 +1,31 @@
+"""Picks the shared template for a kernel."""
+
+from __future__ import annotations
+
+from loomgrad.codegen.templates.contractions import tiled_contraction
+from loomgrad.codegen.templates.maps import owned_scatter, parallel_map
+from loomgrad.codegen.templates.reductions import team_reduction
+from loomgrad.codegen.templates.scans import chunked_scan
+from loomgrad.plugin.target import Target
+from loomgrad.records.kernels import Contraction, Kernel, Map, Reduction, Scan, Scatter
+from loomgrad.records.programs import Proposal
+
+_LEAST_LOCAL_BYTES = 16 << 10
+
+
+def shared_proposal(kernel: Kernel, target: Target) -> Proposal | None:
+    """None where plain loops do as well, or the target has no workgroups to speak of."""
+    if target.max_threads == 1 or target.local_bytes < _LEAST_LOCAL_BYTES:
+        return None
+    match kernel:
+        case Contraction():
+            return tiled_contraction(kernel, target)
+        case Reduction():
+            return team_reduction(kernel, target)
+        case Scan() if kernel.prefix.src[1] is kernel.ranges[-1]:
+            return chunked_scan(kernel, target)
+        case Scatter():
+            return owned_scatter(kernel, target)
+        case Map() if kernel.ranges:
+            return parallel_map(kernel, target)
+    return None
