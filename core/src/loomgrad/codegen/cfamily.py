@@ -8,11 +8,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
+from loomgrad.codegen.lowering import aligned_bytes
 from loomgrad.dtype import DType, Scalar, dtypes, unsigned_of
 from loomgrad.plugin.protocols import Renderer
 from loomgrad.records.programs import Program
 from loomgrad.uop.node import TRUE, UOp
-from loomgrad.uop.op import ELEMENTWISE, Ops
+from loomgrad.uop.op import ELEMENTWISE, MEMORY, Ops
+from loomgrad.uop.shapes import upper
 
 _INFIX = {
     Ops.ADD: "+", Ops.SUB: "-", Ops.MUL: "*", Ops.FDIV: "/", Ops.QUOTIENT: "/", Ops.REMAINDER: "%",
@@ -57,26 +59,23 @@ class CFamilyRenderer(Renderer):
     def parameters(self, program: Program) -> list[str]:
         signature = program.signature
         buffers = [self.buffer(each, each in signature.written) for each in signature.buffers]
-        return buffers + [self.variable(each) for each in signature.variables]
+        return buffers + [self.variable(*pair) for pair in _variable_names(program).items()]
 
     def buffer(self, memory: UOp, written: bool) -> str:
         constness = "" if written else "const "
         return f"{constness}{self.type_names[memory.dtype]}* __restrict__ {self.name_of(memory)}"
 
-    def variable(self, variable: UOp) -> str:
+    def variable(self, variable: UOp, name: str) -> str:
         dtype = dtypes.int64 if variable.dtype is dtypes.index else variable.dtype
-        return f"{self.type_names[dtype]} {self.name_of(variable)}"
+        return f"{self.type_names[dtype]} {name}"
 
-    def name_of(self, node: UOp) -> str:
-        """The name of a memory or a variable."""
-        if node.op is Ops.DEFINE_VAR:
-            return str(node.arg.name)
-        return f"{node.op.name.lower()}{node.arg.slot}"
+    def name_of(self, memory: UOp) -> str:
+        return f"{memory.op.name.lower()}{memory.arg.slot}"
 
-    def memory(self, memory: UOp) -> str:
-        """Declares a LOCAL or PRIVATE."""
+    def local(self, memory: UOp, start: int) -> str:
+        """Declares a LOCAL, which is `start` bytes in if all of them share one block."""
         array = self.array(memory.dtype, self.name_of(memory), memory.arg.size)
-        return f"{self.local_qualifier} {array}" if memory.op is Ops.LOCAL else array
+        return f"{self.local_qualifier} {array}"
 
     def array(self, dtype: DType, name: str, size: int) -> str:
         return f"{self.type_names[dtype]} {name}[{size}];"
@@ -108,6 +107,10 @@ class CFamilyRenderer(Renderer):
         return f"({text})" if text.startswith("-") else text
 
     def cast(self, x: str, source: DType, target: DType) -> str:
+        if source.is_float and target.is_int and target.itemsize < 8 and target is not dtypes.int32:
+            # By way of a signed integer that holds the range, negative values wrap as in NumPy.
+            through = dtypes.int64 if target is dtypes.uint32 else dtypes.int32
+            return self.cast(self.cast(x, source, through), through, target)
         return f"({self.type_names[target]})({x})"
 
     def bitcast(self, x: str, source: DType, target: DType) -> str:
@@ -131,6 +134,9 @@ class CFamilyRenderer(Renderer):
         if op is Ops.NEG:
             zero = self.literal(0, dtype)
             return f"-{a}" if dtype.is_float else self.arithmetic(Ops.SUB, dtype, (zero, a), wraps)
+        if op is Ops.MULACC and not dtype.is_float:
+            product = self.arithmetic(Ops.MUL, dtype, operands[:2], wraps)
+            return self.arithmetic(Ops.ADD, dtype, (f"({product})", b), wraps)
         if op not in _INFIX:
             return self.function(op, dtype, operands)
         if wraps and dtype.is_int and op in _MAY_OVERFLOW:  # signed overflow is undefined
@@ -146,8 +152,15 @@ class CFamilyRenderer(Renderer):
     def write(self, memory: UOp, offset: str, value: str) -> str:
         return f"{self.name_of(memory)}[{offset}] = {value};"
 
-    def move_vector(self, access: UOp, offset: str, array: str) -> str | None:
-        """An aligned, contiguous LOAD into `array` or STORE from it; None to go lane by lane."""
+    def move_vector(self, access: UOp, offset: str, array: str, gate: str) -> str | None:
+        """An aligned, contiguous LOAD into `array` or STORE from it; None to go lane by lane.
+
+        Where the scalar `gate` is false it must touch no memory, and a LOAD must give zeros.
+        """
+        return None
+
+    def whole_vector(self, node: UOp, name: str, operands: Sequence[str]) -> str | None:
+        """An elementwise op from arrays into the array `name`; None to go lane by lane."""
         return None
 
     def special(self, node: UOp, name: str, operands: Sequence[str]) -> str:
@@ -157,6 +170,15 @@ class CFamilyRenderer(Renderer):
         raise NotImplementedError(f"{type(self).__name__} cannot render {node.op.name}")
 
 
+def _variable_names(program: Program) -> dict[UOp, str]:
+    """By position, since a variable's own name is a user's text."""
+    return {each: f"scalar{number}" for number, each in enumerate(program.signature.variables)}
+
+
+def _is_array(node: UOp) -> bool:
+    return bool(node.shape) and node.op is not Ops.IOTA
+
+
 class _Writer:
     """The lines of one program."""
 
@@ -164,7 +186,8 @@ class _Writer:
         self.language, self.index_dtype = language, program.index_dtype
         self.names: dict[UOp, str] = {}
         self.lines: list[str] = []
-        self.depth = 1
+        self.depth, self.local_bytes = 1, 0
+        self.variables = _variable_names(program)
         for number, node in enumerate(program.instructions):
             if (name := self._leaf(node)) is not None:
                 self.names[node] = name
@@ -179,7 +202,7 @@ class _Writer:
         return self.index_dtype if node.dtype is dtypes.index else node.dtype
 
     def _lane(self, node: UOp) -> str:
-        return self.names[node] + ("[l]" if node.shape and node.op is not Ops.IOTA else "")
+        return self.names[node] + "[l]" * _is_array(node)
 
     def _each_lane(self, count: object, statement: str) -> str:
         loop = self.language.loop(self.index_dtype, "l", str(count))
@@ -190,20 +213,25 @@ class _Writer:
         if op is Ops.CONST:
             return language.literal(node.arg, self._dtype(node))
         if op is Ops.DEFINE_VAR and node.dtype is dtypes.index:
-            return language.cast(language.name_of(node), dtypes.int64, self.index_dtype)
+            return language.cast(self.variables[node], dtypes.int64, self.index_dtype)
+        if op is Ops.DEFINE_VAR:
+            return self.variables[node]
         if op in (Ops.GROUP_ID, Ops.THREAD_ID):
             name = language.group_id if op is Ops.GROUP_ID else language.thread_id
             return language.cast(name, dtypes.uint32, self.index_dtype)
-        if op in (Ops.LOCAL, Ops.PRIVATE):
-            self._line(language.memory(node))
-        if op in (Ops.LOCAL, Ops.PRIVATE, Ops.GLOBAL, Ops.DEFINE_VAR):
+        if op is Ops.LOCAL:
+            self._line(language.local(node, self.local_bytes))
+            self.local_bytes += aligned_bytes(node)
+        if op is Ops.PRIVATE:
+            self._line(language.array(self._dtype(node), language.name_of(node), node.arg.size))
+        if op in MEMORY:
             return language.name_of(node)
         return "l" if op is Ops.IOTA else None
 
     def _instruction(self, node: UOp, name: str) -> None:
         language, op = self.language, node.op
         if op in ELEMENTWISE:
-            self._assign(node, name, self._expression(node))
+            self._elementwise(node, name)
         elif op in (Ops.LOAD, Ops.STORE):
             self._access(node, name)
         elif op is Ops.RANGE:
@@ -221,18 +249,50 @@ class _Writer:
         elif op is Ops.SHUFFLE:
             self._shuffle(node, name)
         else:
-            if node.shape:
-                self._line(language.array(node.dtype, name, node.shape[0]))  # type: ignore[arg-type]
-            elif node.dtype is not dtypes.void:
-                self._assign(node, name, language.literal(0, self._dtype(node)))
-            self._line(language.special(node, name, [self.names[source] for source in node.src]))
+            self._special(node, name)
+
+    def _declaration(self, vector: UOp, name: str) -> str:
+        return self.language.array(self._dtype(vector), name, upper(vector.shape[0]))
 
     def _assign(self, node: UOp, name: str, value: str) -> None:
         if node.shape:
-            array = self.language.array(self._dtype(node), name, node.shape[0])  # type: ignore[arg-type]
-            self._line(f"{array} {self._each_lane(node.shape[0], f'{name}[l] = {value};')}")
+            fill = self._each_lane(node.shape[0], f"{name}[l] = {value};")
+            self._line(f"{self._declaration(node, name)} {fill}")
         else:
             self._line(self.language.define(self._dtype(node), name, value))
+
+    def _as_array(self, node: UOp, count: int, spare_name: str) -> str:
+        """An array of the lanes of `node`. A scalar or an IOTA has to be given one."""
+        if _is_array(node):
+            return self.names[node]
+        fill = self._each_lane(count, f"{spare_name}[l] = {self._lane(node)};")
+        self._line(f"{self.language.array(self._dtype(node), spare_name, count)} {fill}")
+        return spare_name
+
+    def _special(self, node: UOp, name: str) -> None:
+        counts = [upper(source.shape[0]) if source.shape else 0 for source in node.src]
+        if node.op is Ops.MMA:
+            unit = node.arg
+            counts = [len(layout[0]) for layout in (unit.a_layout, unit.b_layout, unit.c_layout)]
+        operands = [
+            self._as_array(source, count, f"{name}_{number}") if count else self.names[source]
+            for number, (source, count) in enumerate(zip(node.src, counts, strict=True))
+        ]
+        if node.shape:
+            self._line(self._declaration(node, name))
+        elif node.dtype is not dtypes.void:
+            self._assign(node, name, self.language.literal(0, self._dtype(node)))
+        if statement := self.language.special(node, name, operands):
+            self._line(statement)
+
+    def _elementwise(self, node: UOp, name: str) -> None:
+        operands = [self.names[source] for source in node.src]
+        if all(map(_is_array, node.src)) and (
+            statement := self.language.whole_vector(node, name, operands)
+        ):
+            self._line(f"{self._declaration(node, name)} {statement}")
+        else:
+            self._assign(node, name, self._expression(node))
 
     def _expression(self, node: UOp) -> str:
         language, operands = self.language, [self._lane(source) for source in node.src]
@@ -240,16 +300,21 @@ class _Writer:
         if node.op is Ops.CAST:
             return language.cast(operands[0], source, self._dtype(node))
         if node.op is Ops.BITCAST:
-            return language.bitcast(operands[0], source, node.dtype)
+            return language.bitcast(operands[0], source, self._dtype(node))
         if node.op is Ops.WHERE:
             return language.select(*operands)
+        if node.op in (Ops.QUOTIENT, Ops.REMAINDER) and all(each.vmin >= 0 for each in node.src):
+            cheaper = unsigned_of(source)
+            operands = [language.cast(operand, source, cheaper) for operand in operands]
+            quotient = language.arithmetic(node.op, cheaper, operands, False)
+            return language.cast(quotient, cheaper, source)
         wraps = node.dtype is not dtypes.index or node.vmax > source.max or node.vmin < source.min
         return language.arithmetic(node.op, source, operands, wraps)
 
     def _shuffle(self, node: UOp, name: str) -> None:
         a, b = node.src
-        count: int = a.shape[0]  # type: ignore[assignment]
-        picks = [(a, pick) if pick < count else (b, pick - count) for pick in node.arg]
+        count = node.arg.width
+        picks = [(a, pick) if pick < count else (b, pick - count) for pick in node.arg.picks]
         values = [
             str(lane)
             if vector.op is Ops.IOTA
@@ -265,34 +330,26 @@ class _Writer:
     def _access(self, node: UOp, name: str) -> None:
         language, span = self.language, node.arg
         memory, start, gate = node.src[:3]
+        if span and span.aligned and not gate.shape and memory.op is not Ops.PRIVATE:
+            value = node.src[-1]
+            array = self.names[value] if node.op is Ops.STORE and _is_array(value) else name
+            if move := language.move_vector(node, self.names[start], array, self.names[gate]):
+                if node.op is Ops.LOAD:
+                    move = f"{self._declaration(node, name)} {move}"
+                else:
+                    self._as_array(value, span.lanes, name)
+                self._line(move)
+                return
         offset = self._lane(start)
         if span and span.stride:
             offset += " + l" if span.stride == 1 else f" + l * {span.stride}"
-        whole = span and span.aligned and not gate.shape and memory.op is not Ops.PRIVATE
         if node.op is Ops.LOAD:
-            zero = language.literal(0, node.dtype)
-            if whole and (move := language.move_vector(node, self.names[start], name)):
-                self._assign(node, name, zero)
-                self._line(self._gated(gate, move))
-            else:
-                value = language.read(memory, offset)
-                self._assign(
-                    node,
-                    name,
-                    value if gate is TRUE else language.select(self._lane(gate), value, zero),
-                )
+            read, zero = language.read(memory, offset), language.literal(0, self._dtype(node))
+            gated = read if gate is TRUE else language.select(self._lane(gate), read, zero)
+            self._assign(node, name, gated)
             return
-        value_node = node.src[3]
-        if whole and language.move_vector(node, "", ""):
-            array = self.names[value_node]
-            if not value_node.shape or value_node.op is Ops.IOTA:
-                fill = self._each_lane(span.lanes, f"{name}[l] = {self._lane(value_node)};")
-                self._line(f"{language.array(memory.dtype, array := name, span.lanes)} {fill}")
-            self._line(self._gated(gate, str(language.move_vector(node, self.names[start], array))))
-            return
-        write = self._gated(gate, language.write(memory, offset, self._lane(value_node)))
+        write = language.write(memory, offset, self._lane(node.src[3]))
+        if gate is not TRUE:
+            write = f"if ({self._lane(gate)}) {{ {write} }}"
         count = span.lanes if span else start.shape[0] if start.shape else None
         self._line(write if count is None else self._each_lane(count, write))
-
-    def _gated(self, gate: UOp, statement: str) -> str:
-        return statement if gate is TRUE else f"if ({self._lane(gate)}) {{ {statement} }}"

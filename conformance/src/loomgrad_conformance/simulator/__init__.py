@@ -1,0 +1,41 @@
+"""Runs a GPU backend's unchanged kernel text on the host.
+
+The backend gives headers that define its language's built-ins by way of `simulator.h`, and returns
+a `Simulator` from its `loomgrad_simulator` hook.
+"""
+
+from __future__ import annotations
+
+from loomgrad.backend import Allocator, Compiler, DeviceInfo, Runtime, Target, hookimpl
+from loomgrad_conformance.simulator.compiler import ClangCompiler, Dialect, find_clang
+from loomgrad_conformance.simulator.runtime import GuardedAllocator, SimulatedRuntime
+
+__all__ = ["Dialect", "Simulator", "find_clang"]
+
+
+class Simulator:
+    """A plugin with two devices like `target`. The renderer and the proposals stay the backend's."""
+
+    def __init__(self, target: Target, dialect: Dialect) -> None:
+        self.target, self.dialect = target, dialect
+
+    @hookimpl
+    def loomgrad_devices(self) -> list[DeviceInfo]:
+        find_clang()
+        return [DeviceInfo(f"{self.target.arch}, simulated on the host", simulated=True)] * 2
+
+    @hookimpl
+    def loomgrad_target(self) -> Target:
+        return self.target
+
+    @hookimpl
+    def loomgrad_compiler(self) -> Compiler:
+        return ClangCompiler(self.dialect)
+
+    @hookimpl
+    def loomgrad_allocator(self) -> Allocator:
+        return GuardedAllocator()
+
+    @hookimpl
+    def loomgrad_runtime(self) -> Runtime:
+        return SimulatedRuntime(self.target)

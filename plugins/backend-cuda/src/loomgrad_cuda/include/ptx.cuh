@@ -1,0 +1,81 @@
+// The instructions that C++ cannot spell. The simulator has its own file of this name.
+
+#define DEVICE __device__ __forceinline__
+
+extern __shared__ __align__(1024) char shared_memory[];
+
+struct float16 { unsigned short bits; };
+struct bfloat16 { unsigned short bits; };
+
+// Where the simulator checks a vector's alignment.
+template <class T> DEVICE T* aligned(T* pointer) { return pointer; }
+
+DEVICE float widen(float16 x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+
+// Rounds two floats into one word, which is cheaper than rounding them one by one.
+DEVICE unsigned narrow_pair(float16, float low, float high) {
+  unsigned pair;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#else
+  asm("{.reg .b16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}"
+      : "=r"(pair) : "f"(low), "f"(high));
+#endif
+  return pair;
+}
+
+// Both are good to 2 ulp, and take subnormals for zero.
+DEVICE float rough_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float rough_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE unsigned shuffle_word(unsigned word, int mask) { return __shfl_xor_sync(~0u, word, mask); }
+
+#if __CUDA_ARCH__ >= 800
+
+DEVICE unsigned narrow_pair(bfloat16, float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE unsigned round_to_tf32(float x) {
+  unsigned word;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
+  return word;
+}
+
+// d = a @ b + c, over a warp.
+#define DEFINE_MMA(name, shape, type)                                                      \
+  DEVICE void name(float* d, const unsigned* a, const unsigned* b, const float* c) {       \
+    asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32"            \
+                 " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};"    \
+                 : "=f"(d[0]), "=f"(d[1]), "=f"(d[2]), "=f"(d[3])                          \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]),       \
+                   "f"(c[0]), "f"(c[1]), "f"(c[2]), "f"(c[3]));                            \
+  }
+DEFINE_MMA(mma_f16, "m16n8k16", "f16")
+DEFINE_MMA(mma_bf16, "m16n8k16", "bf16")
+DEFINE_MMA(mma_tf32, "m16n8k8", "tf32")
+
+#endif

@@ -1,0 +1,55 @@
+"""The Target of an architecture."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from loomgrad.backend import TRANSCENDENTAL, DType, MatrixUnit, Target, dtypes
+
+WARP = 32
+
+
+def _layout(
+    count: int, place: Callable[[int, int, int], tuple[int, int]]
+) -> tuple[tuple[tuple[int, int], ...], ...]:
+    """`place` takes a thread's group of four, its position in that group, and an element."""
+    return tuple(tuple(place(*divmod(lane, 4), i) for i in range(count)) for lane in range(WARP))
+
+
+_ACCUMULATOR = _layout(4, lambda group, t, i: (group + 8 * (i // 2), 2 * t + i % 2))
+
+
+def _sixteen_bit_unit(operand: DType) -> MatrixUnit:
+    a = _layout(8, lambda group, t, i: (group + 8 * (i // 2 % 2), 2 * t + i % 2 + 8 * (i // 4)))
+    b = _layout(4, lambda group, t, i: (2 * t + i % 2 + 8 * (i // 2), group))
+    name = f"mma_m16n8k16_{operand.name}"
+    return MatrixUnit(name, 16, 8, 16, operand, dtypes.float32, a, b, _ACCUMULATOR)
+
+
+def _tf32_unit() -> MatrixUnit:
+    a = _layout(4, lambda group, t, i: (group + 8 * (i % 2), t + 4 * (i // 2)))
+    b = _layout(2, lambda group, t, i: (t + 4 * i, group))
+    single = dtypes.float32
+    return MatrixUnit(
+        "mma_m16n8k8_tf32", 16, 8, 8, single, single, a, b, _ACCUMULATOR, reduced_precision=True
+    )
+
+
+def target_for(capability: tuple[int, int], multiprocessors: int, shared_bytes: int) -> Target:
+    """`shared_bytes` is the most shared memory that a block can opt in to."""
+    units = _sixteen_bit_unit(dtypes.float16), _sixteen_bit_unit(dtypes.bfloat16), _tf32_unit()
+    return Target(
+        f"sm_{capability[0]}{capability[1]}{'a' if capability == (9, 0) else ''}",
+        native_dtypes=frozenset(dtypes.all) - frozenset(dtypes.fp8s),
+        emulated_dtypes=frozenset(dtypes.fp8s),  # the hardware's casts saturate; ours must not
+        native_functions=TRANSCENDENTAL,
+        vector_bytes=16,
+        vector_registers=64,
+        max_threads=1024,
+        subgroup_size=WARP,
+        local_bytes=shared_bytes,
+        cores=multiprocessors,
+        cache_bytes=shared_bytes,
+        max_buffers=128,
+        matrix_units=units if capability >= (8, 0) else (),
+    )
