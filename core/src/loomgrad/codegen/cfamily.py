@@ -103,7 +103,7 @@ class CFamilyRenderer(Renderer):
             dtypes.int64: "ll",
             dtypes.uint64: "ull",
         }
-        text = f"{value!r}{suffixes.get(dtype, '')}"
+        text = f"{float(value) if dtype.is_float else value!r}{suffixes.get(dtype, '')}"
         return f"({text})" if text.startswith("-") else text
 
     def cast(self, x: str, source: DType, target: DType) -> str:
