@@ -14,7 +14,7 @@ __all__ = ["Dialect", "Simulator", "find_clang"]
 
 
 class Simulator:
-    """A plugin with two devices like `target`. The renderer and the proposals stay the backend's."""
+    """A plugin with two devices like `target`. The backend keeps its other hooks."""
 
     def __init__(self, target: Target, dialect: Dialect) -> None:
         self.target, self.dialect = target, dialect

@@ -5,11 +5,18 @@ Looking for devices imports this module everywhere, so each hook imports only wh
 
 from __future__ import annotations
 
+import ctypes
+import sys
+
 from loomgrad.backend import (
+    TC,
     Allocator,
     Compiler,
+    Contraction,
     DeviceError,
     DeviceInfo,
+    Kernel,
+    Proposal,
     Renderer,
     Runtime,
     Target,
@@ -18,15 +25,25 @@ from loomgrad.backend import (
 
 API_VERSION = 1
 
+_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+
 
 @hookimpl
 def loomgrad_devices() -> list[DeviceInfo]:
-    raise DeviceError("the CUDA backend runs only on its simulator")
+    try:
+        ctypes.CDLL(_DRIVER)  # far quicker than importing the bindings
+    except OSError:
+        raise DeviceError(f"there is no NVIDIA driver ({_DRIVER} cannot be loaded)") from None
+    from loomgrad_cuda.driver import devices
+
+    return devices()
 
 
 @hookimpl
 def loomgrad_target(index: int) -> Target:
-    raise DeviceError("the CUDA backend runs only on its simulator")
+    from loomgrad_cuda.driver import target_of
+
+    return target_of(index)
 
 
 @hookimpl
@@ -45,12 +62,27 @@ def loomgrad_compiler(target: Target) -> Compiler:
 
 @hookimpl
 def loomgrad_allocator(index: int) -> Allocator:
-    raise DeviceError("the CUDA backend runs only on its simulator")
+    from loomgrad_cuda.allocator import CUDAAllocator
+    from loomgrad_cuda.driver import context_of
+
+    return CUDAAllocator(context_of(index))
 
 
 @hookimpl
 def loomgrad_runtime(index: int) -> Runtime:
-    raise DeviceError("the CUDA backend runs only on its simulator")
+    from loomgrad_cuda.driver import context_of
+    from loomgrad_cuda.runtime import CUDARuntime
+
+    return CUDARuntime(context_of(index))
+
+
+@hookimpl
+def loomgrad_propose(kernel: Kernel, target: Target) -> list[Proposal]:
+    if not (isinstance(kernel, Contraction) and target.arch == "sm_90a" and TC.value):
+        return []
+    from loomgrad_cuda.hopper.gemm import propose_gemm
+
+    return [proposal] if (proposal := propose_gemm(kernel, target)) else []
 
 
 @hookimpl

@@ -1,0 +1,87 @@
+"""Device memory, whose handles are addresses, and copies through pinned host memory."""
+
+from __future__ import annotations
+
+import ctypes
+from functools import cached_property
+
+from cuda.bindings import driver as cu
+
+from loomgrad.backend import Allocator
+from loomgrad_cuda.driver import Context, check
+
+_DLPACK_CUDA = 2
+_ALIGNMENT = 16  # of vectors and tensor maps
+_STAGE_BYTES = 4 << 20
+
+
+class _Stage:
+    """Pinned memory, and an event that follows the last copy that used it."""
+
+    def __init__(self) -> None:
+        self.address = int(check(cu.cuMemAllocHost(_STAGE_BYTES)))
+        self.data = memoryview((ctypes.c_char * _STAGE_BYTES).from_address(self.address)).cast("B")
+        self.event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        self.used = 0
+
+
+class CUDAAllocator(Allocator):
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    @cached_property
+    def _stages(self) -> list[_Stage]:
+        """The host works on one while the device works on the other."""
+        return [_Stage(), _Stage()]
+
+    def allocate(self, nbytes: int) -> int:
+        if nbytes >> 63:
+            raise MemoryError("more than an address space")
+        with self.context:
+            return int(check(cu.cuMemAlloc(max(nbytes, 1))))
+
+    def free(self, handle: int) -> None:
+        self.context.synchronize()
+        with self.context:
+            check(cu.cuMemFree(handle))
+
+    def copy_in(self, handle: int, data: memoryview) -> None:
+        """Small copies share a stage, so the host seldom waits for the device."""
+        stream = self.context.stream
+        with self.context:
+            for start in range(0, len(data), _STAGE_BYTES):
+                part, stage = data[start : start + _STAGE_BYTES], self._stages[0]
+                if stage.used + len(part) > _STAGE_BYTES:
+                    check(cu.cuEventRecord(stage.event, stream))
+                    self._stages.reverse()
+                    stage = self._stages[0]
+                    check(cu.cuEventSynchronize(stage.event))
+                    stage.used = 0
+                stage.data[stage.used : stage.used + len(part)] = part
+                source = stage.address + stage.used
+                stage.used += -(-len(part) // 256) * 256
+                check(cu.cuMemcpyHtoDAsync(handle + start, source, len(part), stream))
+
+    def copy_out(self, data: memoryview, handle: int) -> None:
+        stream, starts = self.context.stream, range(0, len(data), _STAGE_BYTES)
+        parts = [data[start : start + _STAGE_BYTES] for start in starts]
+        with self.context:
+            for number in range(len(parts) + 1):
+                filling, filled = self._stages[number % 2], self._stages[1 - number % 2]
+                if number < len(parts):
+                    source, size = handle + starts[number], len(parts[number])
+                    check(cu.cuMemcpyDtoHAsync(filling.address, source, size, stream))
+                    check(cu.cuEventRecord(filling.event, stream))
+                if number:
+                    check(cu.cuEventSynchronize(filled.event))
+                    parts[number - 1][:] = filled.data[: len(parts[number - 1])]
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        with self.context:
+            check(cu.cuMemcpyDtoDAsync(target, source, nbytes, self.context.stream))
+
+    def export(self, handle: int) -> tuple[int, int, int]:
+        return _DLPACK_CUDA, self.context.index, handle
+
+    def adopt(self, address: int, nbytes: int) -> int | None:
+        return None if address % _ALIGNMENT else address

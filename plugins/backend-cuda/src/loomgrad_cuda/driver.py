@@ -1,0 +1,126 @@
+"""The driver: whether it works, its errors, and each GPU's context and stream."""
+
+from __future__ import annotations
+
+import functools
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from loomgrad.backend import DeviceError, DeviceInfo, Target
+from loomgrad_cuda.target import target_for
+
+_OLDEST_DRIVER = 13000
+_OLDEST_CAPABILITY = (7, 5)
+_forked = False
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """What a driver call gave, after its status."""
+    if status := result[0]:
+        cause = f"{(cu.cuGetErrorString(status)[1] or b'unknown error').decode()} ({status.name})"
+        if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise MemoryError(cause)
+        raise DeviceError(f"the CUDA driver reports: {cause}")
+    return result[-1]
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+def _refuse_after_fork() -> None:
+    if _forked:
+        raise DeviceError(
+            "CUDA cannot be used in a process that was forked after the driver started:"
+            " use multiprocessing's 'spawn' start method"
+        )
+
+
+def devices() -> list[DeviceInfo]:
+    _refuse_after_fork()
+    return _devices()
+
+
+@functools.cache
+def _devices() -> list[DeviceInfo]:
+    if (version := check(cu.cuDriverGetVersion())) < _OLDEST_DRIVER:
+        raise DeviceError(
+            f"the NVIDIA driver is too old: it has CUDA {version // 1000}.{version % 1000 // 10},"
+            " but CUDA 13 (driver release 580) or later is needed"
+        )
+    check(cu.cuInit(0))
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_note_fork)
+    return [_describe(index) for index in range(check(cu.cuDeviceGetCount()))]
+
+
+def _describe(index: int) -> DeviceInfo:
+    device, (major, minor) = check(cu.cuDeviceGet(index)), _capability(index)
+    name = check(cu.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
+    gibibytes = check(cu.cuDeviceTotalMem(device)) / 2**30
+    priority = 100 if (major, minor) >= _OLDEST_CAPABILITY else None
+    return DeviceInfo(f"{name}, sm_{major}{minor}, {gibibytes:.0f} GiB", priority)
+
+
+def _attribute(index: int, name: str) -> int:
+    attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(check(cu.cuDeviceGetAttribute(attribute, check(cu.cuDeviceGet(index)))))
+
+
+def _capability(index: int) -> tuple[int, int]:
+    major, minor = (_attribute(index, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+    return major, minor
+
+
+def target_of(index: int) -> Target:
+    if (capability := _capability(index)) < _OLDEST_CAPABILITY:
+        raise DeviceError(
+            f"GPU {index} has compute capability {capability[0]}.{capability[1]},"
+            " but CUDA 13 needs 7.5 or later"
+        )
+    shared_bytes = _attribute(index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+    return target_for(capability, _attribute(index, "MULTIPROCESSOR_COUNT"), shared_bytes)
+
+
+class Context:
+    """A GPU's primary context, which other libraries share, and the one stream that we use.
+
+    Driver calls go in a `with` block, which leaves the thread's own context as it was.
+    """
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self._handle = check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(index))))
+        with self:
+            # It keeps its order with the default stream, where others use the memory we share.
+            self.stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_DEFAULT))
+
+    def __enter__(self) -> None:
+        _refuse_after_fork()
+        check(cu.cuCtxPushCurrent(self._handle))
+
+    def __exit__(self, *_: object) -> None:
+        cu.cuCtxPopCurrent()
+
+    def synchronize(self) -> None:
+        with self:
+            check(cu.cuStreamSynchronize(self.stream))
+
+    def release_with(self, owner: object, destroy: Callable[[Any], object], handle: Any) -> None:
+        """Destroys `handle` once `owner` is gone."""
+        weakref.finalize(owner, self._release, destroy, handle).atexit = False  # type: ignore[misc]
+
+    def _release(self, destroy: Callable[[Any], object], handle: Any) -> None:
+        if not _forked:
+            with self:
+                destroy(handle)
+
+
+@functools.cache
+def context_of(index: int) -> Context:
+    return Context(index)

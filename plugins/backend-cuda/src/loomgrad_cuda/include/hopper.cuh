@@ -1,0 +1,74 @@
+// The instructions that only sm_90a has. Addresses in shared memory are 32-bit offsets.
+
+#include "kernel.cuh"
+
+struct __align__(64) TensorMap { unsigned long long opaque[16]; };
+
+DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+DEVICE void barrier_init(unsigned barrier, unsigned arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Lets the copy engine see barriers that have just been initialised.
+DEVICE void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void barrier_arrive(unsigned barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrives, and makes the phase wait for copies of so many bytes too.
+DEVICE void barrier_expect(unsigned barrier, unsigned bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+DEVICE void barrier_wait(unsigned barrier, unsigned parity) {
+  unsigned over;
+  do {
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+                 " selp.u32 %0, 1, 0, p;}" : "=r"(over) : "r"(barrier), "r"(parity) : "memory");
+  } while (!over);
+}
+
+// Starts to copy the map's box at these coordinates. What lies outside the tensor comes as zeros.
+DEVICE void copy_box(unsigned to, const TensorMap& map, unsigned barrier, int x, int y, int3 batch) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y),
+                 "r"(batch.x), "r"(batch.y), "r"(batch.z) : "memory");
+}
+
+template <int count> DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count));
+}
+
+template <int count> DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count));
+}
+
+// A wgmma operand in swizzled lines of 128 bytes. `leading` is the distance between blocks of 64
+// rows, which only a transposed operand needs.
+DEVICE unsigned long long matrix_descriptor(unsigned address, unsigned leading) {
+  constexpr unsigned long long eight_lines = 1024, swizzle_128 = 1;
+  return (address & 0x3ffff) >> 4 | leading >> 4 << 16 | eight_lines >> 4 << 32 | swizzle_128 << 62;
+}
+
+DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int pending> DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory");
+}
+
+// Stops the compiler from reading the registers any earlier than here.
+template <int N> DEVICE void pin(float (&registers)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; i++) asm volatile("" : "+f"(registers[i])::"memory");
+}
+
+// Stores a warp's four 8×8 fragments of 16-bit elements. Each thread gives the address of one row.
+DEVICE void store_fragments(unsigned row, const unsigned (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(row), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}

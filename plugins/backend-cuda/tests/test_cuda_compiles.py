@@ -1,0 +1,126 @@
+"""Real NVRTC, which needs no GPU, on kernels built for each architecture."""
+
+import pytest
+
+from loomgrad import Tensor, dtypes
+from loomgrad.backend import CompileError
+from loomgrad.codegen.pipeline import build
+from loomgrad.engine import programs
+from loomgrad.helpers import Context
+from loomgrad.plugin import host
+from loomgrad_cuda.compiler import NVRTCCompiler
+from loomgrad_cuda.renderer import CUDARenderer
+from loomgrad_cuda.target import target_for
+
+TARGETS = {
+    target.arch: target
+    for target in (
+        target_for((7, 5), 40, 64 << 10),
+        target_for((8, 0), 108, 163 << 10),
+        target_for((9, 0), 132, 227 << 10),
+        target_for((10, 0), 148, 227 << 10),
+    )
+}
+
+
+def empty(*shape, dtype=dtypes.float32):
+    return Tensor.empty(*shape, dtype=dtype, device="NULL").realize()
+
+
+@pytest.fixture
+def sources_of(monkeypatch):
+    """The CUDA functions for the kernels that some work on the NULL device runs."""
+
+    def sources(arch, work):
+        kernels = {}
+
+        def load_kernels(wanted):
+            wanted = list(wanted)
+            kernels.update(wanted)
+            return programs.load_kernels(wanted)
+
+        monkeypatch.setattr("loomgrad.engine.executable.load_kernels", load_kernels)
+        # A setting that is new each time keeps the schedule out of the caches.
+        monkeypatch.setattr("loomgrad.engine.plans.compilation_key", object)
+        work()
+        hooks, target = host.backend("CUDA").hook, TARGETS[arch]
+        assert kernels
+        return [s for k in kernels for s in build(k, "CUDA", target, hooks, CUDARenderer())]
+
+    return sources
+
+
+def _functions(x):
+    return (x.exp() + x.log() * x.sin() - x.tanh() / x.sigmoid()).maximum(x.sqrt() ** x.erf())
+
+
+SAMPLES = {
+    "functions": lambda: _functions(empty(4096)),
+    "float64 functions": lambda: _functions(empty(100, dtype=dtypes.float64)),
+    "narrow floats": lambda: (empty(1 << 20, dtype=dtypes.half).cast(dtypes.bfloat16) * 3).cast(
+        dtypes.fp8e4m3
+    ),
+    "integers": lambda: (empty(999, dtype=dtypes.int8) // empty(999, dtype=dtypes.int64)) > 2,
+    "transpose": lambda: empty(300, 500, dtype=dtypes.half).T.contiguous(),
+    "softmax": lambda: empty(512, 1024, dtype=dtypes.bfloat16).softmax(),
+    "column sum": lambda: empty(4096, 512).sum(0),
+    "scan": lambda: empty(5000, dtype=dtypes.int32).cumsum(0),
+    "float32 product": lambda: empty(200, 100) @ empty(100, 300),
+    "awkward strides": lambda: empty(99, 77, dtype=dtypes.half) @ empty(77, 55, dtype=dtypes.half),
+    "linear and gelu": lambda: (
+        empty(512, 256, dtype=dtypes.bfloat16) @ empty(384, 256, dtype=dtypes.bfloat16).T
+        + empty(384, dtype=dtypes.bfloat16)
+    ).gelu(),
+}
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_kernels_compile(sources_of, sample, arch):
+    for source in sources_of(arch, SAMPLES[sample]().realize):
+        assert source.signature.local_bytes <= TARGETS[arch].local_bytes
+        assert NVRTCCompiler(arch).compile(source.text).startswith(b"\x7fELF")
+
+
+def test_tf32_compiles_when_allowed(sources_of):
+    with Context(ALLOW_TF32=1):
+        (source,) = sources_of("sm_80", (empty(512, 64) @ empty(64, 512)).realize)
+    assert "mma_m16n8k8_tf32" in source.text
+    assert NVRTCCompiler("sm_80").compile(source.text)
+
+
+def test_hopper_takes_every_layout(sources_of, product):
+    shapes, compute = product
+    operands = [empty(*shape, dtype=dtypes.bfloat16) for shape in shapes]
+    sources = sources_of("sm_90a", lambda: compute(*operands))
+    (source,) = (each for each in sources if each.signature.name.endswith("wgmma"))
+    assert source.signature.local_bytes <= TARGETS["sm_90a"].local_bytes
+    for view in source.signature.extra:
+        last = sum((n - 1) * step for n, step in zip(view.sizes, (2, *view.strides), strict=True))
+        assert view.start + last < 2 * source.signature.buffers[view.argument].arg.size
+        assert all(nbytes % 16 == 0 for nbytes in (view.start, *view.strides))
+    assert NVRTCCompiler("sm_90a").compile(source.text)
+
+
+@pytest.mark.parametrize(
+    ("settings", "view"),
+    [
+        ({"TC": 0}, lambda x: x[:, :64]),
+        ({}, lambda x: x[:, 1:65]),
+        ({}, lambda x: x[:, ::2]),
+        ({}, lambda x: x[:, :64].flip(0)),
+    ],
+    ids=["TC=0", "odd start", "no contiguous axis", "backwards"],
+)
+def test_hopper_leaves_other_products_to_the_core(sources_of, settings, view):
+    a, b = empty(256, 128, dtype=dtypes.half), empty(64, 256, dtype=dtypes.half)
+    with Context(**settings):
+        sources = sources_of("sm_90a", (view(a) @ b).realize)
+    assert not any("wgmma" in source.text for source in sources)
+
+
+def test_a_failed_compile_gives_the_compilers_words():
+    with pytest.raises(CompileError, match=r'sm_80.*"missing" is undefined'):
+        NVRTCCompiler("sm_80").compile("__global__ void f() { missing(); }")
+    with pytest.raises(CompileError, match="gpu-architecture"):
+        NVRTCCompiler("sm_35").compile("")

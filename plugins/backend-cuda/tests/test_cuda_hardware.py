@@ -1,0 +1,120 @@
+"""What only a real GPU can show."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from loomgrad import Tensor, TinyJit, Variable, dtypes
+from loomgrad.errors import OutOfMemoryError
+from loomgrad.helpers import Context
+from loomgrad.plugin.trace import collect_events
+from loomgrad.records.events import Built
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+
+def small_integers(shape, seed=0):
+    """Their products and sums are exact, so every device must give the same bits."""
+    return np.random.default_rng(seed).integers(-3, 4, shape).astype(np.float32)
+
+
+def on(device, array, dtype=dtypes.float32):
+    return Tensor(array.astype(dtype.numpy), device=device).realize()
+
+
+@pytest.mark.parametrize("dtype", [dtypes.float16, dtypes.bfloat16], ids=str)
+def test_products_are_exact(gpu, product, dtype):
+    shapes, compute = product
+    arrays = [small_integers(shape, seed) for seed, shape in enumerate(shapes)]
+    with collect_events() as events:
+        results = compute(*(on("CUDA", array, dtype) for array in arrays))
+    expected = compute(*(on("CPU", array, dtype) for array in arrays))
+    for ours, theirs in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(ours.float().numpy(), theirs.float().numpy())
+    templates = [event.template for event in events if isinstance(event, Built)]
+    assert any("wgmma" in name for name in templates) == (gpu.target.arch == "sm_90a")
+
+
+def test_a_graph_follows_new_buffers():
+    @TinyJit
+    def step(a, b):
+        return ((a @ b).clamp(-2, 2).realize() @ b).realize()
+
+    kept = []  # so that every call has new addresses
+    for seed in range(6):
+        a, b = small_integers((96, 32), seed), small_integers((32, 32), seed + 9)
+        inputs = on("CUDA", a, dtypes.half), on("CUDA", b, dtypes.half)
+        kept.append((inputs, step(*inputs), np.clip(a @ b, -2, 2) @ b))
+    for _, result, expected in kept:
+        np.testing.assert_array_equal(result.numpy(), expected)
+
+
+def test_a_graph_follows_new_scalars():
+    @TinyJit
+    def step(x, count):
+        return ((x + 1).realize()[:count].sum()).realize()
+
+    array = small_integers(50)
+    x = on("CUDA", array)
+    for count in (3, 9, 20, 20, 50, 1):
+        assert step(x, Variable("count", 1, 50).bind(count)).item() == (array[:count] + 1).sum()
+
+
+def test_work_goes_on_after_memory_runs_out():
+    held = []
+    with Context(MAX_BUFFER_SIZE=0), pytest.raises(OutOfMemoryError, match=r"1,073,741,824 bytes"):
+        for _ in range(4096):
+            held.append(Tensor.ones(1 << 28, device="CUDA").contiguous().realize())
+    held.clear()
+    assert Tensor.ones(3 << 27, device="CUDA").contiguous().realize()[-1].item() == 1
+
+
+@pytest.mark.parametrize("size", [1, 1000, (4 << 20) + 1, 19 << 20])
+def test_copies_of_any_size_keep_their_bytes(size):
+    arrays = [np.random.default_rng(seed).integers(0, 256, size, np.uint8) for seed in range(4)]
+    for array, tensor in [(array, on("CUDA", array, dtypes.uint8)) for array in arrays]:
+        np.testing.assert_array_equal(tensor.numpy(), array)
+
+
+def test_any_thread_can_compute():
+    def total(seed):
+        return (on("CUDA", small_integers(5000, seed)) * 2).sum().item()
+
+    with ThreadPoolExecutor(4) as threads:
+        totals = list(threads.map(total, range(16)))
+    assert totals == [2 * small_integers(5000, seed).sum() for seed in range(16)]
+
+
+def test_timing_waits_for_the_work(gpu):
+    x = on("CUDA", small_integers(1 << 20))
+    assert gpu.runtime.time((x + 1).realize) > 0
+
+
+def test_memory_is_shared_with_pytorch():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    theirs = torch.arange(1000.0, device="cuda")
+    ours = Tensor.from_dlpack(theirs)
+    theirs += 1
+    doubled = torch.from_dlpack(ours * 2)
+    assert ours.device == "CUDA"
+    assert doubled.is_cuda and torch.equal(doubled, theirs * 2)
+
+
+def test_a_forked_child_is_told_to_spawn():
+    script = """if True:
+        import os
+        from loomgrad import Tensor
+        Tensor([1.0], device="CUDA").realize()
+        if os.fork():
+            os.wait()
+            print((Tensor([1.0], device="CUDA") + 1).item())
+        else:
+            Tensor([1.0], device="CUDA").realize()
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "2.0\n" and "'spawn' start method" in done.stderr
