@@ -121,7 +121,7 @@ class Builder:
         return register
 
     def accumulator(self, reduction: UOp, width: int = 1) -> Accumulator:
-        """A register that starts from the identity of a REDUCE or PREFIX, and combines as it does."""
+        """A register that starts and combines as this REDUCE or PREFIX does."""
         accumulator = Accumulator(self, self.private(reduction.dtype, width), reduction.arg)
         accumulator.set(accumulator.identity)
         return accumulator

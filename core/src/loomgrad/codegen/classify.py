@@ -80,11 +80,12 @@ class _Body:
             return None
         forms = [Linear.of(index).terms for index in _whole_indices(self.sink)]
         for inner in reversed(axes):
-            size = extent(inner)
+            if not isinstance(size := extent(inner), int):
+                continue
             for outer in reversed(axes):
-                if outer is not inner and roles[outer] == roles[inner] and isinstance(size, int):
-                    if all(form.get(outer, 0) == form.get(inner, 0) * size for form in forms):
-                        return outer, inner
+                alike = outer is not inner and roles[outer] == roles[inner]
+                if alike and all(each.get(outer, 0) == each.get(inner, 0) * size for each in forms):
+                    return outer, inner
         return None
 
     def record(self) -> Kernel:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from loomgrad.dtype import dtypes
 from loomgrad.plugin.target import Target
@@ -106,7 +107,7 @@ class _Fusion:
         while (source := self.costs[node].leads_to) is not None:
             moves = node.op in MOVEMENT
             index = source_index(node, use.index)[0] if moves else use.index
-            node, use = source, use._replace(index=broadcast_index(index, source.shape))
+            node, use = source, replace(use, index=broadcast_index(index, source.shape))
         return node, use
 
     def _try_reduction(self, node: UOp, use: Use) -> str | None:
@@ -153,14 +154,16 @@ class _Fusion:
         group.nodes += use.copies
         group.frontier.discard(node)
         if _is_hoisted(use, self.costs[node]):
-            use = use._replace(count=min(use.count, capacity(node.shape)))
+            use = replace(use, count=min(use.count, capacity(node.shape)))
         for source, needed in self._source_uses(node, use):
             if source.device is not None:
                 group.frontier.add(source)
             key = group, needed.index
             if (other := self.uses[source].get(key)) is not None:
-                needed = needed._replace(
-                    count=max(needed.count, other.count), masked=needed.masked or other.masked
+                needed = replace(
+                    needed,
+                    count=max(needed.count, other.count),
+                    masked=needed.masked or other.masked,
                 )
             self.uses[source][key] = needed
 
@@ -168,7 +171,7 @@ class _Fusion:
         index, src = use.index, node.src
         if node.op in MOVEMENT:
             moved, inside = source_index(node, index)
-            yield src[0], use._replace(index=moved, masked=use.masked or inside is not TRUE)
+            yield src[0], replace(use, index=moved, masked=use.masked or inside is not TRUE)
         elif node.op is Ops.REDUCE_AXIS:
             yield src[0], self._use_of_terms(node, use)
         elif node.op is Ops.UPDATE:
@@ -177,17 +180,17 @@ class _Fusion:
             pickers = src[1:] if node.op is Ops.GATHER else src[2:]
             split = len(index) - (len(src[0].shape) - len(pickers))
             for picker in pickers:
-                yield picker, use._replace(index=broadcast_index(index[:split], picker.shape))
+                yield picker, replace(use, index=broadcast_index(index[:split], picker.shape))
             if node.op is Ops.SCATTER:
                 yield src[1], use
             else:
                 picked = tuple(_unknown(index[:split], axis) for axis in range(len(pickers)))
-                yield src[0], use._replace(index=picked + index[split:], masked=True)
+                yield src[0], replace(use, index=picked + index[split:], masked=True)
         else:
             for source in src:
-                needed = use._replace(index=broadcast_index(index, source.shape))
+                needed = replace(use, index=broadcast_index(index, source.shape))
                 if node in self.products:  # a template reads each operand about once
-                    needed = needed._replace(count=capacity(source.shape), operand=True)
+                    needed = replace(needed, count=capacity(source.shape), operand=True)
                 yield source, needed
 
     def _use_of_terms(self, reduce: UOp, use: Use) -> Use:
@@ -195,14 +198,14 @@ class _Fusion:
         if costs.is_loop(reduce):
             entries = use.group.reduced
             count = min(use.count, capacity(reduce.shape)) * capacity(shape)
-            use = use._replace(count=count, innermost=entries[-1])
+            use = replace(use, count=count, innermost=entries[-1])
             if costs.is_contraction(reduce):
                 self.products.add(reduce.src[0])
         else:
             entries = fresh_index(shape, UNROLLED_NUMBERS + 8 * use.copies.bit_length())
             length = capacity(shape)
-            use = use._replace(count=use.count * length, copies=use.copies * length, masked=True)
-        return use._replace(index=reduced_index(use.index, reduce.arg.axes, entries))
+            use = replace(use, count=use.count * length, copies=use.copies * length, masked=True)
+        return replace(use, index=reduced_index(use.index, reduce.arg.axes, entries))
 
 
 def _is_hoisted(use: Use, cost: costs.Cost) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from loomgrad.plugin.target import Target
 from loomgrad.schedule.costs import is_contraction, reduced_shape
@@ -18,7 +17,8 @@ REDUCED_NUMBERS, UNROLLED_NUMBERS = 100, 200  # where the numbers of those range
 _LONG_ROW = 1 << 15  # past this, rows that are too few to fill the device are reduced in parts
 
 
-class Use(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Use:
     """One place where a kernel needs a value."""
 
     group: Group

@@ -20,9 +20,9 @@ def collect_terms(x: UOp) -> UOp:
     """A sum takes its canonical form, in which (a // c) * c + a % c is a."""
     form = Linear.of(x)
     for atom, factor in form.terms.items():
-        if atom.op is Ops.FLOORMOD and atom.src[1].op is Ops.CONST:
-            if (joined := _join_digits(form, atom, factor)) is not None:
-                return joined
+        is_digit = atom.op is Ops.FLOORMOD and atom.src[1].op is Ops.CONST
+        if is_digit and (joined := _join_digits(form, atom, factor)) is not None:
+            return joined
     return form.node()
 
 
@@ -67,39 +67,39 @@ def floor_when_positive(node: UOp, x: UOp, y: UOp) -> UOp | None:
 @index_rules.rule(_x.floordiv(_c))
 def divide_by_constant(x: UOp, c: UOp) -> UOp | None:
     """(q * c + r) // c is q + r // c, and (a * g + s) // (d * g) is a // d for 0 <= s < g."""
-    if c.arg <= 0:
+    if (divisor := int(c.arg)) <= 0:
         return None
     if x.op is Ops.FLOORDIV and x.src[1].op is Ops.CONST:
-        return x.src[0].floordiv(x.src[1].arg * c.arg)
-    if x.op is Ops.FLOORMOD and x.src[1].op is Ops.CONST and x.src[1].arg % c.arg == 0:
-        return x.src[0].floordiv(c).floormod(x.src[1].arg // c.arg)
-    whole, rest = Linear.of(x).split(c.arg)
+        return x.src[0].floordiv(x.src[1].arg * divisor)
+    if x.op is Ops.FLOORMOD and x.src[1].op is Ops.CONST and x.src[1].arg % divisor == 0:
+        return x.src[0].floordiv(c).floormod(x.src[1].arg // divisor)
+    whole, rest = Linear.of(x).split(divisor)
     low, high = rest.bounds()
-    if low // c.arg == high // c.arg:
-        return whole.node() + low // c.arg
+    if low // divisor == high // divisor:
+        return whole.node() + low // divisor
     if whole != Linear({}):
         return whole.node() + rest.node().floordiv(c)
-    if found := _coarser_digit(rest, c.arg):
-        return found[1].node().floordiv(c.arg // found[0])
+    if found := _coarser_digit(rest, divisor):
+        return found[1].node().floordiv(divisor // found[0])
     return None
 
 
 @index_rules.rule(_x.floormod(_c))
 def remainder_by_constant(x: UOp, c: UOp) -> UOp | None:
     """(q * c + r) % c is r % c, and (a * g + s) % (d * g) is a % d * g + s for 0 <= s < g."""
-    if c.arg <= 0:
+    if (divisor := int(c.arg)) <= 0:
         return None
-    whole, rest = Linear.of(x).split(c.arg)
+    whole, rest = Linear.of(x).split(divisor)
     low, high = rest.bounds()
-    if low // c.arg == high // c.arg:
-        return rest.node() - low // c.arg * c.arg
+    if low // divisor == high // divisor:
+        return rest.node() - low // divisor * divisor
     if whole != Linear({}):
         return rest.node().floormod(c)
-    if x.op is Ops.FLOORMOD and x.src[1].op is Ops.CONST and x.src[1].arg % c.arg == 0:
+    if x.op is Ops.FLOORMOD and x.src[1].op is Ops.CONST and x.src[1].arg % divisor == 0:
         return x.src[0].floormod(c)
-    if found := _coarser_digit(rest, c.arg):
+    if found := _coarser_digit(rest, divisor):
         unit, coarse, fine = found
-        return coarse.node().floormod(c.arg // unit) * unit + fine.node()
+        return coarse.node().floormod(divisor // unit) * unit + fine.node()
     return None
 
 
@@ -150,5 +150,5 @@ def compare_difference(x: UOp, y: UOp) -> UOp | None:
 def compare_whole_vectors(x: UOp, c: UOp) -> UOp | None:
     """a * g + s < d * g is a < d for 0 <= s < g, so that a vector's lanes share one gate."""
     if x.shape and (found := _coarser_digit(Linear.of(x), c.arg)):
-        return found[1].node() < c.arg // found[0]
+        return found[1].node() < int(c.arg) // found[0]
     return None

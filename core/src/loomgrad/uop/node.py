@@ -99,6 +99,23 @@ class UOp(Operators):
     def sink(*srcs: UOp, arg: Any = None) -> UOp:
         return UOp(Ops.SINK, dtypes.void, srcs, arg)
 
+    def __getitem__(self, indices: Size | tuple[Size, ...]) -> UOp:
+        """In a custom kernel, the element of a tensor at these indices."""
+        if self.op is not Ops.RESHAPE or self.src[0].op is not Ops.GLOBAL:
+            raise TypeError("only the tensors that a custom kernel is given can be indexed")
+        each = indices if isinstance(indices, tuple) else (indices,)
+        return UOp(Ops.GATHER, self.dtype, (self, *map(as_index, each)))
+
+    __iter__ = None  # indexing never runs out, so Python must not iterate by it
+
+    def store(self, value: UOp | Scalar) -> UOp:
+        """In a custom kernel, the statement that writes `value` to this element."""
+        return UOp(Ops.STORE, dtypes.void, (self, self.ufix(value)))
+
+    def end(self, *ranges: UOp) -> UOp:
+        """In a custom kernel, this statement inside loops over `ranges`, outermost first."""
+        return UOp(Ops.END, dtypes.void, (self, *ranges))
+
     def const_like(self, b: Scalar) -> UOp:
         return UOp.const(self.dtype, b)
 

@@ -63,7 +63,7 @@ def keep_absorbing(x: UOp) -> UOp:
 def multiply_by_exact_reciprocal(x: UOp, c: UOp) -> UOp | None:
     """x / c is x * (1 / c) when c is a power of two."""
     if abs(math.frexp(c.arg)[0]) == 0.5 and x.dtype.convert(1 / c.arg) * c.arg == 1:
-        return x * (1 / c.arg)
+        return x * (1 / float(c.arg))
     return None
 
 

@@ -48,6 +48,4 @@ class HostAllocator(Allocator):
         return _DLPACK_CPU, 0, handle.address
 
     def adopt(self, address: int, nbytes: int) -> Any:
-        return Block(
-            address, np.frombuffer((ctypes.c_uint8 * nbytes).from_address(address), np.uint8)
-        )
+        return Block(address, np.asarray((ctypes.c_uint8 * nbytes).from_address(address)))

@@ -69,7 +69,7 @@ def _cast(f: Function, x: Value, source: DType, target: DType, element: str) -> 
     if target.is_float:
         return f.convert("sitofp" if source.kind == "signed" else "uitofp", x, element)
     if source.is_float:
-        # Going through a signed integer that holds the range makes negative values wrap, as in NumPy.
+        # By way of a wider signed integer, negative values wrap as in NumPy.
         through = "i32" if target.max <= dtypes.int32.max else "i64"
         x = f.convert("fptoui" if target is dtypes.uint64 else "fptosi", x, through)
         x = f.let(x.type, f"freeze {x}")  # out of range, it is any one value and not poison

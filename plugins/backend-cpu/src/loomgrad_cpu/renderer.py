@@ -48,7 +48,8 @@ class _Writer:
             if node not in given and (value := self._instruction(node)) is not None:
                 self.values[node] = value
         attributes = 'nounwind "min-legal-vector-width"="512"'
-        header = f"define void @{program.signature.name}(ptr %arguments, i64 %group, ptr %local) {attributes}"
+        parameters = "ptr %arguments, i64 %group, ptr %local"
+        header = f"define void @{program.signature.name}({parameters}) {attributes}"
         self.text = "\n".join(
             [f"{header} {{", "entry:", *f.lines, "  ret void", "}", *f.declarations, ""]
         )

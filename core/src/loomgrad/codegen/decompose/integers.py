@@ -27,8 +27,8 @@ def guard_division(node: UOp, a: UOp, b: UOp) -> UOp:
 @integer_rules.rule(UPat((Ops.FLOORDIV, Ops.FLOORMOD), src=(_a, _b), name="node"))
 def truncate_instead(node: UOp, a: UOp, b: UOp) -> UOp:
     """Floor division is truncating division of a dividend that is first made positive."""
-    if b.op is Ops.CONST and b.arg.bit_count() == 1:
-        return a >> b.arg.bit_length() - 1 if node.op is Ops.FLOORDIV else a & b.arg - 1
+    if b.op is Ops.CONST and (divisor := int(b.arg)).bit_count() == 1:
+        return a >> divisor.bit_length() - 1 if node.op is Ops.FLOORDIV else a & divisor - 1
     b = b if b.vmin > 0 else b.maximum(1)  # a symbolic size may be 0, where nothing is used
     lift = max(0, -(int(a.vmin) // int(b.vmin)))
     if lift >= 1 << 31:

@@ -31,7 +31,7 @@ def compute_in_float32(node: UOp) -> UOp:
     UPat(Ops.CAST, src=(UPat.var("x", _NARROW),), name="node"),
 )
 def cast_through_float32(node: UOp, x: UOp) -> UOp | None:
-    """Narrow floats convert only to and from float32. Rounding to odd first avoids rounding twice."""
+    """Narrow floats convert by way of float32, which rounds to odd so as not to round twice."""
     if _F32 in (node.dtype, x.dtype):
         return None
     middle = x.cast(_F32)

@@ -129,7 +129,7 @@ class _Stage:
         self.registers = b.private(dtype, self.count * self.width)
 
     def _place(self, turn: UOp) -> tuple[UOp, UOp, UOp]:
-        """The row and k of a thread's vector, in vectors along the contiguous one; and if it has one."""
+        """Where a thread's vector is, as a row and a k counted in vectors; and if it has one."""
         number, vectors = (
             turn * self.b.threads + self.b.thread,
             self.height * self.depth // self.width,

@@ -1,4 +1,4 @@
-"""The two ways in which a workgroup multiplies tiles in LOCAL memory: matrix units, or plain FMAs."""
+"""How a workgroup multiplies tiles in LOCAL memory: by matrix units, or by plain arithmetic."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Result(NamedTuple):
 
 
 class PlainMultiplier:
-    """Threads form a square. Each has patches of the tile, spread out so that reads do not clash."""
+    """Threads form a square. Each has patches of the tile, spread so that reads do not clash."""
 
     def __init__(self, b: Builder, tile: Tile, dtype: DType) -> None:
         self.b, self.tile, self.dtype = b, tile, dtype

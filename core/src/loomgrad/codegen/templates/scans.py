@@ -27,7 +27,7 @@ _PART, _WITHIN = 900, 901  # numbers for new ranges
 
 
 def chunked_scan(kernel: Scan, target: Target) -> Proposal:
-    """A few long rows are cut in parts. A first function totals each, for the later to start from."""
+    """A few long rows are cut in parts, which start from totals that a first function makes."""
     prefix, (terms, along) = kernel.prefix, kernel.prefix.src
     rows = tuple(axis for axis in kernel.ranges if axis is not along)
     width = aligned_width(kernel.stores, along, target)

@@ -76,7 +76,7 @@ def exchange(b: Builder, value: UOp, distance: int) -> UOp:
 def combine_threads(
     b: Builder, value: UOp, op: Ops, count: int, stride: int, target: Target
 ) -> UOp:
-    """Reduces `value` over teams of `count` threads, `stride` apart. Every member gets the result."""
+    """Reduces `value` over teams of `count` threads, `stride` apart, for every member."""
     end, width = count * stride, int(value.shape[0]) if value.shape else 1  # type: ignore[arg-type]
     while stride < min(end, target.subgroup_size):
         value = value.alu(op, exchange(b, value, stride))

@@ -112,7 +112,7 @@ class Tile(NamedTuple):
 
 
 def register_tile(m: int, vectors: int, target: Target) -> Tile:
-    """The tile whose accumulators, with a row of B and one element of A, fill the registers best."""
+    """The fastest tile that fits in the registers, beside a row of B and an element of A."""
 
     def cycles(tile: Tile) -> float:
         step = max(tile.rows * tile.vectors, tile.rows + tile.vectors + 2, 8) / 2 + 0.5

@@ -93,7 +93,7 @@ class _Gemm:
         self.a_by_rows = self.a_reading.cycles <= 3 * (access_cycles([kernel.a], kernel.m) + 1)
         strip = 1 if self.a_by_rows else _TILES_PACKED_TOGETHER
         self.strip = tasks.tiles if tasks.blocks > 1 else min(strip, tasks.tiles)
-        # A vector along k may spill past the block's end; an odd pitch spreads rows over cache sets.
+        # A vector along k may pass the block's end; an odd pitch spreads rows over cache sets.
         self.pitch = (math.ceil(depth.size / width) + 1 | 1) * width
         self.panel_width = tile.vectors * width
         self.packed_a = b.local(dtype, self.strip * blocking.MOST_TILE_ROWS * self.pitch)
