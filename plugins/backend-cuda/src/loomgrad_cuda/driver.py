@@ -113,7 +113,7 @@ class Context:
 
     def release_with(self, owner: object, destroy: Callable[[Any], object], handle: Any) -> None:
         """Destroys `handle` once `owner` is gone."""
-        weakref.finalize(owner, self._release, destroy, handle).atexit = False  # type: ignore[misc]
+        weakref.finalize(owner, self._release, destroy, handle).atexit = False
 
     def _release(self, destroy: Callable[[Any], object], handle: Any) -> None:
         if not _forked:

@@ -1,0 +1,116 @@
+"""What users are told, with stand-ins for the driver's calls."""
+
+import subprocess
+import sys
+
+import pytest
+from cuda.bindings import driver as cu
+
+import loomgrad_cuda
+from loomgrad.backend import DeviceError
+from loomgrad.device import OpenDevice
+from loomgrad_cuda import driver
+from loomgrad_cuda.allocator import CUDAAllocator
+
+OK = cu.CUresult.CUDA_SUCCESS
+
+
+class StandIn:
+    """A driver with one GPU. A test replaces the calls that should go differently."""
+
+    capability = 9, 0
+
+    def __init__(self):
+        answers = {
+            "cuDriverGetVersion": 13000,
+            "cuDeviceGetCount": 1,
+            "cuDeviceGet": 0,
+            "cuDeviceGetName": b"Stand-in\0   ",
+            "cuDeviceTotalMem": 8 << 30,
+            "cuGetErrorString": b"the driver's words",
+        }
+        others = "cuInit cuDevicePrimaryCtxRetain cuCtxPushCurrent cuCtxPopCurrent cuStreamCreate"
+        for name, answer in (answers | dict.fromkeys(others.split())).items():
+            setattr(self, name, lambda *_, answer=answer: (OK, answer))
+        self.cuDeviceGetAttribute = self._attribute
+        self.CUresult, self.CUstream_flags = cu.CUresult, cu.CUstream_flags
+        self.CUdevice_attribute = cu.CUdevice_attribute
+
+    def _attribute(self, attribute, _):
+        major, minor = self.capability
+        values = {"MAJOR": major, "MINOR": minor, "COUNT": 7, "OPTIN": 99 << 10}
+        return OK, values[attribute.name.rpartition("_")[2]]
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    stand_in = StandIn()
+    monkeypatch.setattr(loomgrad_cuda.ctypes, "CDLL", lambda name: None)
+    monkeypatch.setattr("os.register_at_fork", lambda **_: None)
+    monkeypatch.setattr("loomgrad_cuda.driver.cu", stand_in)
+    monkeypatch.setattr("loomgrad_cuda.allocator.cu", stand_in)
+    monkeypatch.setattr(driver, "_devices", driver._devices.__wrapped__)
+    monkeypatch.setattr(driver, "context_of", driver.Context)
+    return stand_in
+
+
+def test_a_working_driver_gives_the_target(stand_in):
+    device = OpenDevice("CUDA")
+    assert (device.info.description, device.info.priority) == ("Stand-in, sm_90, 8 GiB", 100)
+    target = device.target
+    assert (target.arch, target.cores, target.local_bytes) == ("sm_90a", 7, 99 << 10)
+
+
+def test_no_driver_is_found_out_without_the_bindings():
+    script = """if True:
+        import sys, loomgrad, loomgrad_cuda
+        loomgrad_cuda._DRIVER = "libabsent.so"
+        try:
+            loomgrad.Device["CUDA"]
+        except RuntimeError as error:
+            print(error, "cuda.bindings" in sys.modules)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "there is no NVIDIA driver (libabsent.so cannot be loaded) False\n"
+
+
+def test_an_old_driver(stand_in):
+    stand_in.cuDriverGetVersion = lambda: (OK, 12040)
+    with pytest.raises(DeviceError, match=r"too old: it has CUDA 12\.4, but CUDA 13"):
+        OpenDevice("CUDA")
+
+
+def test_a_driver_with_no_gpu(stand_in):
+    stand_in.cuInit = lambda _: (cu.CUresult.CUDA_ERROR_NO_DEVICE,)
+    with pytest.raises(DeviceError, match=r"the driver's words \(CUDA_ERROR_NO_DEVICE\)"):
+        OpenDevice("CUDA")
+
+
+def test_an_old_gpu_is_never_the_default(stand_in):
+    stand_in.capability = 6, 1
+    assert driver.devices()[0].priority is None
+    with pytest.raises(DeviceError, match=r"compute capability 6\.1"):
+        OpenDevice("CUDA")
+
+
+def test_a_bad_index(stand_in):
+    with pytest.raises(DeviceError, match="no device CUDA:1"):
+        OpenDevice("CUDA:1")
+
+
+def test_exhaustion_is_a_memory_error(stand_in):
+    stand_in.cuMemAlloc = lambda _: (cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None)
+    for nbytes in (1 << 40, 1 << 70):
+        with pytest.raises(MemoryError):
+            CUDAAllocator(driver.Context(0)).allocate(nbytes)
+
+
+def test_use_after_fork(stand_in, monkeypatch):
+    hooks = {}
+    monkeypatch.setattr("os.register_at_fork", hooks.update)
+    monkeypatch.setattr(driver, "_forked", False)  # so that it is put back
+    device = OpenDevice("CUDA")
+    hooks["after_in_child"]()
+    for use in (device.synchronize, lambda: OpenDevice("CUDA")):
+        with pytest.raises(DeviceError, match=r"forked.*'spawn'"):
+            use()
