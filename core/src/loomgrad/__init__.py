@@ -5,7 +5,7 @@ from loomgrad.device import Device
 from loomgrad.dtype import dtypes
 from loomgrad.engine.counters import GlobalCounters
 from loomgrad.helpers import fetch, getenv
-from loomgrad.jit import TinyJit
+from loomgrad.jit import TinyJit, function
 from loomgrad.settings import Context
 from loomgrad.tensor import Tensor
 from loomgrad.uop.node import UOp
@@ -22,6 +22,7 @@ __all__ = [
     "Variable",
     "dtypes",
     "fetch",
+    "function",
     "getenv",
     "nn",
 ]

@@ -48,6 +48,8 @@ class OpenDevice:
 
     def __init__(self, name: str) -> None:
         backend, _, index = name.partition(":")
+        if backend == "DISK":
+            raise DeviceError(f"cannot compute on {name}: move its tensors with .to(device)")
         self.name, self.index = name, int(index or 0)
         present = [info for info in hardware_of(backend) for _ in range(info.partitions)]
         if self.index >= len(present):

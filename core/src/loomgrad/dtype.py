@@ -197,9 +197,9 @@ def to_dtype(dtype: DTypeLike) -> DType:
 @functools.cache
 def from_numpy(dtype: np.dtype[Any]) -> DType:
     name = dtype.name.replace("float8_", "fp8")
-    if found := dtypes.fields().get("fp8e4m3" if name == "fp8e4m3fn" else name):
-        if found.numpy.name == dtype.name:
-            return found
+    found = dtypes.fields().get("fp8e4m3" if name == "fp8e4m3fn" else name)
+    if found is not None and found.numpy.name == dtype.name:
+        return found
     raise RuntimeError(f"a tensor cannot hold NumPy's {dtype}")
 
 

@@ -1,6 +1,7 @@
 """All that the author of a tool plugin needs, beside the user interface and `loomgrad.backend`."""
 
 from loomgrad.engine.disk_cache import cache_folder
+from loomgrad.engine.plans import clear_caches
 from loomgrad.errors import (
     DeviceError,
     FileFormatError,
@@ -33,6 +34,7 @@ __all__ = [
     "Schedule",
     "Scheduled",
     "cache_folder",
+    "clear_caches",
     "collect_events",
     "hookimpl",
     "simulate",

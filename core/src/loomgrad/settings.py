@@ -72,7 +72,9 @@ class Setting(Generic[T]):
     @property
     def value(self) -> T:
         overrides = _overrides.get()
-        value: T = overrides[self.name] if self.name in overrides else self.process_value
+        if self.name not in overrides:  # a bad variable is no error while it is overridden
+            return self.process_value
+        value: T = overrides[self.name]
         return value
 
     @value.setter

@@ -95,7 +95,7 @@ class Buffer:
         for limit in (target.max_buffer_bytes, target.computes and MAX_BUFFER_SIZE.value):
             if limit and nbytes > limit:
                 raise OutOfMemoryError(
-                    f"a buffer of {nbytes:,} bytes is over the limit of {limit:,} on device {device}"
+                    f"a buffer of {nbytes:,} bytes is over the limit of {limit:,} on {device}"
                 )
         room = min(room, target.max_buffer_bytes or room)
         self.handle = self.pool.take(room)
@@ -106,6 +106,9 @@ class Buffer:
         if self._room:
             counters.mem_used -= self.nbytes
             self.pool.give_back(self.handle, self._room)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Buffer.from_array, (self.device, self.to_array((self.nbytes,), np.dtype(np.uint8)))
 
     @property
     def device(self) -> str:

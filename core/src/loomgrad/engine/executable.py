@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from loomgrad.device import Device, OpenDevice
+from loomgrad.device import Device, OpenDevice, engine_lock
 from loomgrad.dtype import Scalar
 from loomgrad.engine.buffer import Buffer
 from loomgrad.engine.counters import GlobalCounters
@@ -118,6 +118,12 @@ class Replayer:
             self._parts += steps if graph is None else [graph]
         self._handles: list[Any] | None = None  # as the graphs last saw them
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        schedule = self.executable.schedule
+        # Listed sources first, the nodes are pickled without recursion.
+        nodes = [launch.kernel.nodes for launch in self.executable.launches]
+        return _restore_replayer, (nodes, schedule)
+
     def allocate(self, inputs: list[Buffer]) -> list[Buffer]:
         needs = self.executable.allocations[len(inputs) : self._given]
         return inputs + [Buffer(*need) for need in needs] + self._temporaries
@@ -140,3 +146,8 @@ class Replayer:
                 part.replay(changed, values)
         self._handles = handles
         self.executable.count()
+
+
+def _restore_replayer(_nodes: object, schedule: Schedule) -> Replayer:
+    with engine_lock:
+        return Replayer(Executable(schedule))

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from loomgrad.autodiff.backprop import differentiable_sources, history
-from loomgrad.engine.storage import Place, Version
+from loomgrad.engine.storage import Place, Version, stands_for
 from loomgrad.uop.node import UOp
 
 
@@ -23,12 +23,11 @@ class Origin(NamedTuple):
 
     @property
     def holder(self) -> Place | None:
-        place = self.place and self.place()
-        return place if place and place.cell.generation == self.generation else None
+        return stands_for(self.place, self.generation)
 
 
 def ancestors(roots: Sequence[UOp], counts: Iterable[UOp] | None = None) -> list[list[Version]]:
-    """For each root, the versions that its gradient would reach: live ones, or those in `counts`."""
+    """For each root, the versions that its gradient would reach: live ones, or else `counts`."""
     chosen = None if counts is None else set(counts)
     found: list[Version] = []
     bits: dict[UOp, int] = {}  # sets as bits of `found`, so that long chains stay linear
@@ -37,7 +36,7 @@ def ancestors(roots: Sequence[UOp], counts: Iterable[UOp] | None = None) -> list
         for source in differentiable_sources(node):
             reach |= bits.get(source, 0)
         if isinstance(node, Version) and (
-            (node.lineage or node.holder) if chosen is None else node in chosen
+            (node.lineage or node.receiver) if chosen is None else node in chosen
         ):
             reach |= 1 << len(found)
             found.append(node)

@@ -25,7 +25,7 @@ def _needed_sources(node: UOp) -> tuple[UOp, ...]:
 
 
 def launch_variable(slot: int, like: UOp, low: Scalar, high: Scalar) -> UOp:
-    """A stand-in for `like` whose value is in `slot`. Launch arguments are at least 32 bits wide."""
+    """A stand-in for `like` whose value is in `slot`. Launch arguments have 32 bits or more."""
     wide = like.dtype if like.dtype is dtypes.index else accumulator_of(like.dtype)
     return UOp(Ops.DEFINE_VAR, wide, (), Var(f"s{slot}", low, high), tag=slot).cast(like.dtype)
 

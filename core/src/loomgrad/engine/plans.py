@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from loomgrad.device import Device
+from loomgrad.device import Device, engine_lock
 from loomgrad.dtype import Scalar
 from loomgrad.engine.executable import Executable
 from loomgrad.engine.outline import Outline
+from loomgrad.engine.programs import forget_kernels
 from loomgrad.engine.recent import Recent
 from loomgrad.records.steps import Schedule
 from loomgrad.schedule.scheduler import create_schedule
@@ -29,6 +30,13 @@ class _Family:
 
 
 _families: Recent[object, _Family] = Recent(512)
+
+
+def clear_caches() -> None:
+    """Forgets the schedules and programs in memory, so that their events are emitted again."""
+    with engine_lock:
+        _families.entries.clear()
+        forget_kernels()
 
 
 def schedule_for(

@@ -29,6 +29,10 @@ class Loaded(NamedTuple):
 _loaded: Recent[tuple[Kernel, str, object], Loaded] = Recent(4096)
 
 
+def forget_kernels() -> None:
+    _loaded.entries.clear()
+
+
 def load_kernels(wanted: Iterable[tuple[Kernel, str]]) -> dict[tuple[Kernel, str], Loaded]:
     """Takes kernels with their devices. New ones are compiled together, to use every core."""
     options = compilation_key()

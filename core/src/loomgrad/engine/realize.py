@@ -7,16 +7,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from loomgrad.device import engine_lock
 from loomgrad.engine.buffer import Buffer
-from loomgrad.engine.lineage import forget_history
+from loomgrad.engine.lineage import forget_history, origins_of
 from loomgrad.engine.outline import Outline
 from loomgrad.engine.plans import plan
 from loomgrad.engine.storage import Cell, Place, Version, View
 from loomgrad.uop.node import UOp, toposort
-from loomgrad.uop.op import Ops
+from loomgrad.uop.op import MOVEMENT, Ops
 from loomgrad.uop.shapes import capacity
 
 _WORTH_KEEPING = 1 << 30  # the most bytes that are stored unasked
 _SMALL_CELL = 1 << 20
+_DEEPEST_HISTORY = 8
 
 
 def version_to_realize(place: Place) -> Version:
@@ -38,15 +39,18 @@ def realize(versions: Iterable[Version]) -> None:
         outputs = [version for version in dict.fromkeys(versions) if version.buffer is None]
         if not outputs:
             return
+        asked = len(outputs)
         outline, into = outline_with_writes(outputs)
         executable, scalars = plan(outline, outputs, into)
         buffers = executable.allocate([each.buffer for each in outline.inputs if each.buffer])
         replaced = [weakref.ref(outline.inputs[slot]) for slot in into if slot is not None]
         _mark_seen(outline.passed)
+        depth = 1 + max((each.depth for each in outline.inputs), default=0)
         del outline  # it must not count as a reader of what is replaced
         if not replaced:
             executable.run(buffers, scalars)
-        _settle(outputs, [buffers[slot] for slot in executable.schedule.outputs])
+        results = [buffers[slot] for slot in executable.schedule.outputs]
+        _settle(outputs, results, asked, depth)
         if replaced:
             overwrite(replaced, outputs, lambda: executable.run(buffers, scalars))
 
@@ -113,10 +117,14 @@ def _met_again(outputs: list[Version]) -> list[Version]:
 
 
 def _is_worth_keeping(version: Version) -> bool:
-    expression = version.src[0]
-    if expression.op in (Ops.EXPAND, Ops.SHRINK, Ops.PERMUTE, Ops.RESHAPE, Ops.UNFOLD, Ops.BUFFER):
+    """Views, copies and constants are not: they cost nothing to make again."""
+    work = version.src[0]
+    while work.op in MOVEMENT or work.op is Ops.DETACH:
+        work = work.src[0]
+    if work.op is Ops.BUFFER or (work.op is Ops.COPY and not work.src[0].src):
         return False
-    return capacity(version.shape) * version.dtype.itemsize <= _WORTH_KEEPING
+    count = capacity(version.shape)
+    return count <= 2 * capacity(work.shape) and count * version.dtype.itemsize <= _WORTH_KEEPING
 
 
 def _mark_seen(versions: list[Version]) -> None:
@@ -124,12 +132,38 @@ def _mark_seen(versions: list[Version]) -> None:
         version.seen = True
 
 
-def _settle(outputs: list[Version], buffers: list[Buffer]) -> None:
-    for version, buffer in zip(outputs, buffers, strict=True):
+def _settle(outputs: list[Version], buffers: list[Buffer], asked: int, depth: int) -> None:
+    """Values that nobody asked for keep their history for a while: nobody expects it to go."""
+    finished = []
+    for position, (version, buffer) in enumerate(zip(outputs, buffers, strict=True)):
         version.buffer = buffer
         if isinstance(cell := version.holder, Cell):
             cell.home, cell.partly_written = None, False
-    forget_history([version for version in outputs if not version.keeps_history])
+        unasked = position >= asked and not version.generation and version.dtype.is_float
+        if unasked and depth <= _DEEPEST_HISTORY:
+            version.depth = depth
+        elif not version.keeps_history:
+            finished.append(version)
+    forget_history(finished)
+
+
+def export(cell: Cell) -> Buffer:
+    """Fixes a cell's address for others to use. What was built from it keeps the value it had."""
+    with engine_lock:
+        realize([cell.version])
+        buffer = cell.version.buffer
+        assert buffer is not None
+        if not cell.exported:
+            old, new = weakref.ref(cell.version), Version.holding(buffer, cell.dtype, cell.shape)
+            if cell.version.src:  # history that it was told to keep
+                new.src, new.keeps_history = (cell.version,), True
+            elif not cell.flags.is_leaf:
+                new.lineage = origins_of([cell.version])
+            cell.advance(new)
+            cell.exported = True
+            overwrite([old], [], lambda: None)
+        buffer.pool.device.synchronize()
+        return buffer
 
 
 def overwrite(

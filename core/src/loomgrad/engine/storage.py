@@ -29,6 +29,7 @@ class Version(UOp):
     __slots__ = (
         "buffer",
         "companions",
+        "depth",
         "generation",
         "keeps_history",
         "lineage",
@@ -41,6 +42,8 @@ class Version(UOp):
     """Cells whose pending writes share work with it, and so are computed when it is."""
     place: weakref.ref[Place] | None
     generation: int
+    depth: int
+    """How many computed versions in a row, up to this one, have kept their history unasked."""
     keeps_history: bool
     wants_buffer: bool
     seen: bool
@@ -56,7 +59,7 @@ class Version(UOp):
         self.shape, self.device, self.facts = shape, device, {}
         self.buffer = self.place = self.lineage = None
         self.keeps_history = self.wants_buffer = self.seen = False
-        self.generation, self.companions = 0, ()
+        self.generation, self.depth, self.companions = 0, 0, ()
         return self
 
     @staticmethod
@@ -75,14 +78,34 @@ class Version(UOp):
         place = self.place and self.place()
         return place if place and place.cell.generation == self.generation else None
 
+    @property
+    def receiver(self) -> Place | None:
+        """The live place that gets this value's gradient."""
+        return stands_for(self.place, self.generation)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles the value alone."""
+        from loomgrad.engine.realize import realize  # which is written in terms of versions
+
+        value = self if self.buffer is not None else Version.of(tensors.detach(self))
+        realize([value])
+        return Version.holding, (value.buffer, self.dtype, self.shape)
+
 
 class Flags:
-    """What gradients need to know of a place. A view shares its base's until it is given its own."""
+    """What gradients need to know of a place. A view shares its base's until it gets its own."""
 
     __slots__ = ("is_leaf", "requires_grad")
 
     def __init__(self, requires_grad: bool | None, is_leaf: bool = False) -> None:
         self.requires_grad, self.is_leaf = requires_grad, is_leaf
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Flags, (self.requires_grad, self.is_leaf)
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.is_leaf and self.requires_grad is True
 
 
 class Cell:
@@ -104,9 +127,23 @@ class Cell:
         self.exported = False
         self._region: UOp | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        flags = Flags(
+            self.flags.requires_grad, self.flags.is_leaf or bool(self.flags.requires_grad)
+        )
+        return Cell, (self.version,), (None, {"flags": flags})
+
     @property
     def cell(self) -> Cell:
         return self
+
+    @property
+    def dtype(self) -> DType:
+        return self.version.dtype
+
+    @property
+    def is_detached(self) -> bool:
+        return False
 
     @property
     def shape(self) -> Shape:
@@ -144,13 +181,15 @@ class View:
     """Movement ops over another place. It has that place's current value, whenever it is read."""
 
     __slots__ = (
-        "__weakref__", "_version", "born", "cell", "detached", "flags", "kept", "owner", "parent",
-        "region",
+        "__weakref__", "_version", "born", "cell", "detached", "flags", "is_detached", "kept",
+        "owner", "parent", "region",
     )  # fmt: skip
 
     def __init__(self, parent: Place, region: UOp, detached: bool = False) -> None:
         self.parent, self.region, self.detached = parent, region, detached
         self.cell: Cell = parent.cell
+        self.is_detached: bool = detached or parent.is_detached
+        """Whether no gradient passes from it to its cell."""
         self.flags: Flags = Flags(False) if detached else parent.flags
         self.born = next(clock)
         self.owner: weakref.ref[Any] | None = None
@@ -173,7 +212,7 @@ class View:
             stale.append(place)
             place = place.parent
         else:
-            version = place.version
+            version = place.read()
         for view in reversed(stale):
             value = tensors.view_of(version, view.region, view.parent.region)
             version = Version.of(tensors.detach(value) if view.detached else value)
@@ -184,3 +223,11 @@ class View:
 
 
 Place: TypeAlias = Cell | View
+
+
+def stands_for(place: weakref.ref[Place] | None, generation: int) -> Place | None:
+    """The live place that gets this value's gradient. A parameter's older values count as it."""
+    live = place and place()
+    if live and (live.cell.generation == generation or live.flags.is_parameter):
+        return live
+    return None

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 from collections.abc import Callable, Hashable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from loomgrad.dtype import DType
 from loomgrad.engine.outline import start_bounds
 from loomgrad.engine.storage import Cell, View
 from loomgrad.tensor.base import TensorBase
@@ -16,15 +20,49 @@ from loomgrad.uop.op import SIZED, Ops
 from loomgrad.uop.shapes import map_sizes, tidy
 
 
+def _is_record(value: object) -> bool:
+    return isinstance(value, SimpleNamespace) or (
+        dataclasses.is_dataclass(value) and not isinstance(value, type | DType)
+    )
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    if isinstance(record, SimpleNamespace):
+        return vars(record)
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
 def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """Lists, tuples and dicts of the same structure, with `change` applied to all else."""
-    if type(tree) is dict:
-        return {key: map_leaves(value, change) for key, value in tree.items()}
+    """Sequences, dicts and dataclasses of the same structure, with `change` applied to all else."""
     if type(tree) in (list, tuple):
         return type(tree)([map_leaves(value, change) for value in tree])
     if isinstance(tree, tuple) and hasattr(tree, "_make"):
         return tree._make([map_leaves(value, change) for value in tree])
+    if isinstance(tree, dict):
+        twin = copy.copy(tree)
+        for key, value in tree.items():
+            twin[key] = map_leaves(value, change)
+        return twin
+    if _is_record(tree):
+        old = _fields(tree)
+        if changed := [
+            item for item in map_leaves(old, change).items() if item[1] is not old[item[0]]
+        ]:
+            tree = copy.copy(tree)
+        for name, value in changed:
+            object.__setattr__(tree, name, value)  # it may be frozen
+        return tree
     return change(tree)
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(tree, found.append)
+    return found
+
+
+def tensors_in(tree: Any) -> list[Any]:
+    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, TensorBase)]
 
 
 def map_region(region: UOp, change: Callable[[Size], Size], slices_move: int | None = None) -> UOp:
@@ -86,8 +124,14 @@ class Arguments:
             return self._unbound(value)
         if isinstance(value, float):
             return type(value), value.hex()
-        if isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray | np.generic):
             return value.dtype, value.shape, value.tobytes()
+        if isinstance(value, slice):
+            return slice, self._key_of((value.start, value.stop, value.step))
+        if isinstance(value, set | bytearray):
+            return type(value), frozenset(value) if isinstance(value, set) else bytes(value)
+        if _is_record(value):
+            return type(value), self._key_of(_fields(value))
         return (type(value), value) if isinstance(value, Hashable) else _Identity(value)
 
     def _key_of_tensor(self, tensor: TensorBase) -> Hashable:
@@ -99,7 +143,8 @@ class Arguments:
         if not isinstance(place, Cell) or not all(type(size) is int for size in place.shape):
             region = map_region(region, self._unbound, len(self.tensors))
         self.tensors.append(tensor)
-        return region, place.cell.version.device, place.flags.requires_grad
+        flags = place.flags.requires_grad, place.flags.is_parameter, place.is_detached
+        return region, place.cell.version.device, *flags
 
     def _unbound(self, size: Size) -> Size:
         assert isinstance(size, UOp)
@@ -113,9 +158,11 @@ class Arguments:
         """An alias of each tensor, by which a recording tells it from the same tensor captured."""
         aliases = {}
         for position, tensor in enumerate(self.tensors):
-            place = tensor._place
-            view = View(place.cell, map_region(place.region, lambda size: size, position))
+            place = parent = tensor._place
+            detached = False
+            while isinstance(parent, View) and parent.region is not place.cell.region:
+                parent, detached = parent.parent, detached or parent.detached
+            view = View(parent, map_region(place.region, lambda size: size, position), detached)
             view.flags = place.flags
             aliases[tensor] = tensor._at(view)
-            aliases[tensor]._grad = tensor._grad
         return aliases

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from loomgrad.device import engine_lock
+from loomgrad.device import Device, engine_lock
 from loomgrad.dtype import DType, Scalar
 from loomgrad.engine.executable import Replayer
 from loomgrad.engine.lineage import ancestors, origins_of
@@ -15,7 +15,8 @@ from loomgrad.engine.outline import Outline
 from loomgrad.engine.plans import plan
 from loomgrad.engine.realize import overwrite, realize
 from loomgrad.engine.storage import Cell, Flags, Version, View
-from loomgrad.jit.arguments import Arguments, map_leaves, map_region
+from loomgrad.errors import JitError
+from loomgrad.jit.arguments import Arguments, leaves_of, map_leaves, map_region, tensors_in
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.tracing import Locator, Trace, active_trace
 from loomgrad.uop.args import Shape, Size
@@ -34,12 +35,11 @@ class _Guard(NamedTuple):
 
 
 class _Fresh(NamedTuple):
-    """A cell that each replay makes, and the input cells that its gradient would have reached."""
+    """A cell that each replay makes."""
 
     slot: int
     dtype: DType
     shape: Shape
-    depends_on: list[int]
 
 
 class _Result:
@@ -60,9 +60,8 @@ def record(function: Callable[..., Any], arguments: Arguments) -> tuple[Recordin
 def _trace(function: Callable[..., Any], arguments: Arguments) -> tuple[Trace, Any]:
     trace = Trace()
     aliases = arguments.stand_ins()
-    for position, (tensor, alias) in enumerate(aliases.items()):
-        trace.arguments[alias] = position
-        trace.note_argument(position, tensor)
+    for tensor, alias in aliases.items():
+        trace.note_argument(tensor, alias)
     args, kwargs = map_leaves(
         (arguments.args, arguments.kwargs),
         lambda leaf: aliases[leaf] if isinstance(leaf, TensorBase) else leaf,
@@ -70,10 +69,17 @@ def _trace(function: Callable[..., Any], arguments: Arguments) -> tuple[Trace, A
     token = active_trace.set(trace)
     try:
         result = function(*args, **kwargs)
-        left = [result, [tensor._grad for tensor in trace.grads_set]]
-        map_leaves(left, lambda leaf: leaf._use() if isinstance(leaf, TensorBase) else None)
+        for tensor in tensors_in([result, [tensor._grad for tensor in trace.grads_set]]):
+            tensor._use()
     finally:
         active_trace.reset(token)
+    for leaf in leaves_of(result):
+        held = () if isinstance(leaf, TensorBase) else tensors_in(getattr(leaf, "__dict__", ()))
+        if any(tensor._born > trace.start for tensor in held):
+            raise JitError(
+                f"a replay cannot rebuild the {type(leaf).__name__} that the function returns:"
+                " return its tensors in tuples, lists, dicts or dataclasses"
+            )
     return trace, result
 
 
@@ -85,6 +91,7 @@ class Recording:
             _Guard(locator, cell and positions[cell], region, flag, cell and cell.version.device)
             for locator, cell, region, flag in trace.inputs
         ]
+        self._pinned = trace.pinned
         changed = [cell for cell in self._cells if cell.version is not trace.versions[cell]]
         self._written = [positions[cell] for cell in changed]
         left = [result, [tensor._grad for tensor in trace.grads_set], list(trace.repointed)]
@@ -111,18 +118,19 @@ class Recording:
         self._bind_slots = [slots.get(bind) for bind in self._binds]
         self._host_calls = [function for function, _ in trace.host_calls]
         position_of = {version: position for position, version in enumerate(starts)}
+        self._depends_on = [
+            [position_of[source] for source in sources]
+            for sources in ancestors([*writes, *fresh], starts)
+        ]
         self._fresh = [
-            _Fresh(slot, version.dtype, version.shape, [position_of[source] for source in sources])
-            for slot, version, sources in zip(
-                executable.schedule.outputs[len(writes) :],
-                fresh,
-                ancestors(fresh, starts),
-                strict=True,
-            )
+            _Fresh(slot, version.dtype, version.shape)
+            for slot, version in zip(executable.schedule.outputs[len(writes) :], fresh, strict=True)
         ]
 
     def match(self, tensors: Sequence[TensorBase]) -> list[Cell] | None:
         """The input cells for a replay, unless the inputs differ from those that were recorded."""
+        if any(tensors[position] is not tensor for position, tensor in self._pinned.items()):
+            return None
         cells: list[Cell] = []
         for locator, position, region, requires_grad, device in self._guards:
             tensor = locator.find(tensors)
@@ -176,17 +184,21 @@ class Recording:
             each.buffer for each in self._constants
         ]
         buffers = self._replayer.allocate(given)
-        made = []
-        for slot, dtype, shape, depends_on in self._fresh:
-            made.append(Cell(Version.holding(buffers[slot], dtype, map_sizes(shape, rebind))))
-            if depends_on:
-                made[-1].version.lineage = origins_of([cells[at].version for at in depends_on])
+        made = [
+            Cell(Version.holding(buffers[slot], dtype, map_sizes(shape, rebind)))
+            for slot, dtype, shape in self._fresh
+        ]
+        lineages = [origins_of([cells[at].version for at in each]) for each in self._depends_on]
         written = [cells[position] for position in self._written]
         replaced = [weakref.ref(cell.version) for cell in written]
         for position, cell in zip(self._written, written, strict=True):
-            cell.advance(Version.holding(buffers[position], cell.version.dtype, cell.shape))
+            cell.advance(Version.holding(buffers[position], cell.dtype, cell.shape))
+        for cell, lineage in zip(written + made, lineages, strict=True):
+            cell.version.lineage = lineage
         results = [cell.version for cell in written]
         overwrite(replaced, results, lambda: self._replayer.run(buffers, scalars))
+        for device in {cell.version.device for cell in written if cell.exported}:
+            Device[device].synchronize()
         return self._leave_behind(cells + made, arguments.tensors, rebind)
 
     def _leave_behind(
@@ -219,8 +231,7 @@ class Recording:
 
 def _describe(left: Any, inputs: dict[Cell, int]) -> tuple[Any, list[Version]]:
     """`left` with a _Result for each tensor, and the values of the fresh cells that those name."""
-    found: dict[TensorBase, None] = {}
-    map_leaves(left, lambda leaf: found.setdefault(leaf) if isinstance(leaf, TensorBase) else None)
+    found: dict[TensorBase, None] = dict.fromkeys(tensors_in(left))
     sharing = Counter(tensor._place.cell for tensor in found)
     fresh: dict[Version, int] = {}
     results = {}

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import pickle
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 from loomgrad import settings
+from loomgrad.device import Device, engine_lock
 from loomgrad.dtype import dtypes
 from loomgrad.engine.recent import Recent
-from loomgrad.jit.arguments import Arguments, map_leaves
+from loomgrad.errors import JitError
+from loomgrad.jit.arguments import Arguments, tensors_in
 from loomgrad.jit.recording import Recording, record
+from loomgrad.plugin.hooks import API_VERSION
 from loomgrad.records.kernels import Kernel
-from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.tracing import active_trace
 
 R = TypeVar("R")
 
+FORMAT_VERSION = 1  # of pickles, which also hold nodes and so depend on API_VERSION
 _MOST_KEYS = 32
 _MOST_VARIANTS = 4  # recordings of one key, which differ in their captured tensors
 
@@ -43,6 +48,8 @@ class TinyJit(Generic[R]):
     ) -> None:
         self.fxn = fxn
         self._attribute = f"_jit_{id(self)}"
+        self._is_method = False
+        self._owner: int | None = None  # tells a method's object from a shallow copy of it
         if fxn is not None:
             functools.update_wrapper(self, fxn, updated=())
         self.reset()
@@ -66,42 +73,76 @@ class TinyJit(Generic[R]):
         if instance is None or self.fxn is None:
             return self
         own: dict[Any, TinyJit[R]] = vars(instance)
-        if self._attribute not in own:
-            own[self._attribute] = TinyJit(self.fxn.__get__(instance, owner))
-        return own[self._attribute]
+        if (bound := own.get(self._attribute)) is None or bound._owner not in (None, id(instance)):
+            bound = own[self._attribute] = TinyJit()
+        if bound.fxn is None:
+            bound.fxn, bound._owner = self.fxn.__get__(instance, owner), id(instance)
+            bound._is_method = True
+        return bound
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> TinyJit[R]:
+        """A copy makes its own recordings."""
+        twin: TinyJit[R] = TinyJit(None if self._is_method else copy.deepcopy(self.fxn, memo))
+        twin._is_method = self._is_method
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Keeps the recordings and the tensors that they use, but not the function."""
+        entries = {key: each for key, each in self._recordings.entries.items() if each}
+        if not entries and not self._is_method:
+            raise JitError("a TinyJit can be pickled only once it has recorded: call it twice")
+        state = {"_restored": entries, "_is_method": self._is_method, "cnt": self.cnt}
+        return _unpickled, (FORMAT_VERSION, API_VERSION), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._recordings.entries.update(state.pop("_restored"))
+        vars(self).update(state)
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
-        if self.fxn is None:  # written as @TinyJit(...)
-            return TinyJit(*args)  # type: ignore[return-value]
+        if self.fxn is None and not self.cnt and len(args) == 1 and callable(args[0]):
+            return TinyJit(*args)  # type: ignore[return-value]  # written as @TinyJit(...)
         self.cnt += 1
-        if not settings.JIT.value or active_trace.get() is not None:
-            return self.fxn(*args, **kwargs)
+        if active_trace.get() is not None or (self.fxn and not settings.JIT.value):
+            return self._body()(*args, **kwargs)
         arguments = Arguments(args, kwargs)
         key = arguments.key, _surroundings()
-        recordings = self._recordings.get(key)
-        if recordings is None:
-            first = self.fxn(*args, **kwargs)
-            _realize_all(first)
-            self._recordings.put(key, [])
-            return first
+        with engine_lock:
+            recordings = self._recordings.get(key)
         result: R
-        for recording in recordings:
+        if recordings is None:
+            result = self._body()(*args, **kwargs)
+            if found := tensors_in(result):
+                found[0].realize(*found[1:])
+            with engine_lock:
+                self._recordings.put(key, [])
+            return result
+        for recording in tuple(recordings):
             if (cells := recording.match(arguments.tensors)) is not None:
                 self._latest, result = recording, recording.replay(cells, arguments)
                 return result
-        self._latest, result = record(self.fxn, arguments)
-        recordings[:] = [self._latest, *recordings[: _MOST_VARIANTS - 1]]
+        recording, result = record(self._body(), arguments)
+        self._latest, recordings[:] = recording, [recording, *recordings[: _MOST_VARIANTS - 1]]
         return result
 
+    def _body(self) -> Callable[..., R]:
+        if self.fxn is None:
+            raise JitError(
+                "this TinyJit was unpickled without its function, so it can only replay: call it"
+                " outside other TinyJits, with the shapes, dtypes and settings that it recorded"
+            )
+        return self.fxn
 
-def _realize_all(result: object) -> None:
-    found: list[Any] = []
-    map_leaves(result, lambda leaf: found.append(leaf) if isinstance(leaf, TensorBase) else None)
-    if found:
-        found[0].realize(*found[1:])
+
+def _unpickled(*versions: int) -> TinyJit[Any]:
+    if versions != (FORMAT_VERSION, API_VERSION):
+        raise pickle.UnpicklingError(
+            f"this TinyJit was pickled in format {versions}, and this loomgrad reads"
+            f" {FORMAT_VERSION, API_VERSION}: record it again"
+        )
+    return TinyJit()
 
 
 def _surroundings() -> tuple[object, ...]:
     """The settings that change what a function computes."""
-    defaults = settings.DEVICE.value, settings.DEFAULT_FLOAT.value, dtypes.default_int
+    defaults = Device.DEFAULT, settings.DEFAULT_FLOAT.value, dtypes.default_int
     return settings.TRAINING.value, *defaults, *settings.compilation_key()

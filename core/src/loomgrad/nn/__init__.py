@@ -1,6 +1,6 @@
 """Layers, optimizers and weights. A model is any object that holds tensors."""
 
-from loomgrad.nn import optim, state
+from loomgrad.nn import datasets, optim, state
 from loomgrad.nn.layers import (
     Conv1d,
     Conv2d,
@@ -37,6 +37,7 @@ __all__ = [
     "LayerNorm2d",
     "Linear",
     "RMSNorm",
+    "datasets",
     "optim",
     "state",
 ]

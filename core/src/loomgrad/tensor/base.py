@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self, overload
+from pathlib import Path
+from typing import Any, ClassVar, Self, cast, overload
+
+import numpy as np
+import numpy.typing as npt
 
 from loomgrad import settings
 from loomgrad.device import Device
-from loomgrad.dtype import DType, DTypeLike, dtypes, to_dtype
+from loomgrad.dtype import DType, DTypeLike, dtypes, from_numpy, to_dtype
 from loomgrad.engine.buffer import Buffer
 from loomgrad.engine.storage import Cell, Flags, Place, Version, View, clock
 from loomgrad.errors import DeviceError, MismatchError
+from loomgrad.tensor.disk import DiskCell, disk_path
 from loomgrad.tensor.host_data import check_fits, to_array
 from loomgrad.tensor.tracing import active_trace
 from loomgrad.uop import tensors
@@ -58,6 +64,28 @@ def as_size(size: Any) -> Size:
     return int(size)
 
 
+def stored_cell(array: npt.NDArray[Any], device: str | None) -> Cell:
+    """A cell with a copy of `array`."""
+    if (path := disk_path(device)) is not None:
+        return DiskCell.holding(path, array)
+    dtype = from_numpy(array.dtype)
+    buffer = Buffer.from_array(checked_device(device, dtype), np.asarray(array, order="C"))
+    return Cell(Version.holding(buffer, dtype, array.shape))
+
+
+def _cell_with_file(data: object, device: str | None, dtype: DType | None) -> Cell:
+    """The cell of a tensor that is made from a file, or in one."""
+    if not isinstance(data, os.PathLike):
+        scalar = isinstance(data, int | float)
+        array = to_array([data] if scalar else data, dtype)[0]
+        return stored_cell(array.reshape(()) if scalar else array, device)
+    cell = DiskCell.of_file(Path(data))
+    if dtype is not None:
+        whole = cell.array.size - cell.array.size % dtype.itemsize
+        cell = DiskCell(cell.file, cell.array[:whole].view(dtype.numpy))
+    return cell if device is None or disk_path(device) else stored_cell(cell.array, device)
+
+
 class TensorBase(metaclass=_TrainingMode):
     __array_priority__: ClassVar[int] = 1000  # so that `array + tensor` is a tensor
 
@@ -73,6 +101,10 @@ class TensorBase(metaclass=_TrainingMode):
         requires_grad: bool | None = None,
     ) -> None:
         wanted = None if dtype is None else to_dtype(dtype)
+        if isinstance(data, os.PathLike) or disk_path(device):
+            self._settle_in(_cell_with_file(data, device, wanted))
+            self.requires_grad = requires_grad
+            return
         if type(data) in (bool, int, float):
             wanted = wanted or dtypes.from_py(data)
             check_fits(data, wanted)  # type: ignore[arg-type]
@@ -214,15 +246,27 @@ class TensorBase(metaclass=_TrainingMode):
     @property
     def grad(self) -> Self | None:
         """The sum of the gradients that `backward` has found for this tensor."""
-        if (trace := active_trace.get()) is not None:
-            trace.note_grad_read(self)
-        return self._grad
+        if (trace := active_trace.get()) is None:
+            return self._grad
+        trace.note_grad_read(original := trace.original_of(self))
+        return cast("Self | None", original._grad)
 
     @grad.setter
     def grad(self, value: Self | None) -> None:
+        original: TensorBase = self
         if (trace := active_trace.get()) is not None:
-            trace.note_grad_set(self)
-        self._grad = value
+            trace.note_grad_set(original := trace.original_of(self))
+        original._grad = value
+
+    @property
+    def is_param(self) -> bool:
+        """Whether an optimizer would train this tensor: that is, whether it is not frozen."""
+        return self.requires_grad is not False
+
+    @is_param.setter
+    def is_param(self, value: bool) -> None:
+        if not value or not self.is_param:
+            self.requires_grad = None if value else False
 
     def numel(self) -> Any:
         """The number of elements."""
@@ -260,6 +304,3 @@ class TensorBase(metaclass=_TrainingMode):
 
     def __hash__(self) -> int:
         return id(self)
-
-    def __repr__(self) -> str:
-        return f"<Tensor {self.shape} {self.dtype.name} on {self.device}>"

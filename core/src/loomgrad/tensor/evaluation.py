@@ -8,13 +8,15 @@ from typing import Any, Self
 import numpy as np
 import numpy.typing as npt
 
-from loomgrad.dtype import dtypes, least_upper_dtype
+from loomgrad.device import Device, engine_lock
+from loomgrad.dtype import dtypes, least_upper_dtype, unsigned_of
 from loomgrad.engine.realize import realize, version_to_realize
 from loomgrad.engine.storage import Flags, Version, View
 from loomgrad.errors import MismatchError
 from loomgrad.schedule.indexing import distinct_points, fresh_index, source_index
 from loomgrad.schedule.prepare import holder
-from loomgrad.tensor.base import TensorBase, checked_device
+from loomgrad.tensor.base import TensorBase, checked_device, stored_cell
+from loomgrad.tensor.disk import DiskCell, disk_path
 from loomgrad.tensor.host_data import check_fits
 from loomgrad.tensor.tracing import active_trace, refuse_while_recording
 from loomgrad.uop import tensors
@@ -26,7 +28,8 @@ from loomgrad.uop.shapes import broadcast, capacity
 class Evaluation(TensorBase):
     def realize(self, *lst: TensorBase, do_update_stats: bool = True) -> Self:
         """Computes this tensor and the others together, and returns this one."""
-        versions = [version_to_realize(tensor._use()) for tensor in (self, *lst)]
+        places = [tensor._use() for tensor in (self, *lst)]
+        versions = [version_to_realize(each) for each in places if type(each.cell) is not DiskCell]
         if active_trace.get() is None:
             realize(versions)
         else:  # a recording runs as a whole, once it is complete
@@ -38,16 +41,36 @@ class Evaluation(TensorBase):
         """Has the pending writes to `written` computed whenever this tensor's value is."""
         self._use().read().companions = tuple(weakref.ref(each._place.cell) for each in written)
 
-    def _read(self) -> npt.NDArray[Any]:
-        """A copy of the elements, in their own dtype."""
+    def _elements(self) -> npt.NDArray[Any]:
+        """The elements in their own dtype. On disk, they may be the file's own memory."""
         refuse_while_recording("read a tensor's value")
         shape, place = self._static_shape("read"), self._place
-        version = version_to_realize(place)
-        realize([version])
-        if version is place.cell.version and holder(place.region) is not place.cell.region:
-            realize([version := Version.of(tensors.detach(place.read()))])
-        assert version.buffer is not None
-        return version.buffer.to_array(shape, self.dtype.numpy)
+        if isinstance(place.cell, DiskCell):
+            return place.cell.elements(place.region)
+        with engine_lock:
+            version = version_to_realize(place)
+            realize([version])
+            if version is place.cell.version and holder(place.region) is not place.cell.region:
+                realize([version := Version.of(tensors.detach(place.read()))])
+            assert version.buffer is not None
+            return version.buffer.to_array(shape, self.dtype.numpy)
+
+    def _read(self) -> npt.NDArray[Any]:
+        """A copy of the elements, in their own dtype."""
+        return self._elements().copy() if self._on_disk else self._elements()
+
+    @property
+    def _on_disk(self) -> bool:
+        return type(self._place.cell) is DiskCell
+
+    def data(self) -> memoryview:
+        """A copy of the elements as a buffer. Floats that Python lacks come as their bits.
+
+        >>> Tensor([1, 2], dtype="uint8").data().tobytes()
+        b'\\x01\\x02'
+        """
+        lacked = self.dtype.is_narrow_float and self.dtype is not dtypes.float16
+        return self._read().view((unsigned_of(self.dtype) if lacked else self.dtype).numpy).data
 
     def numpy(self) -> npt.NDArray[Any]:
         """A copy of the elements. Floats that NumPy lacks are widened to float32."""
@@ -79,8 +102,10 @@ class Evaluation(TensorBase):
         if isinstance(x, bool | int | float):
             check_fits(x, self.dtype)
             return UOp.const(self.dtype, x)
-        given = x if isinstance(x, TensorBase) else type(self)(x, self.device, self.dtype)
-        if given.device != self.device:
+        device = None if self._on_disk else self.device
+        given = x if isinstance(x, Evaluation) else type(self)(x, device, self.dtype)
+        given = given.to(device) if given._on_disk else given
+        if device not in (None, given.device):
             raise MismatchError(f"cannot write a tensor on {given.device} to one on {self.device}")
         if not convert and least_upper_dtype(given.dtype, self.dtype) is not self.dtype:
             raise MismatchError(
@@ -97,6 +122,9 @@ class Evaluation(TensorBase):
         """Replaces all of this tensor's elements by `value`, which was computed from `source`."""
         place = self._use()
         cell = place.cell
+        if isinstance(cell, DiskCell):
+            cell.store(place.region, type(self)(tensors.detach(value))._read())
+            return
         if place.flags.is_leaf or (
             place.flags is not cell.flags and place.flags.requires_grad is False
         ):
@@ -106,6 +134,7 @@ class Evaluation(TensorBase):
         cell.write(place.region, tensors.to_device(value, self.device))
         if cell.exported:  # others can see its memory at any time
             self.realize()
+            Device[self.device].synchronize()
 
     def replace(self, x: TensorBase, allow_shape_mismatch: bool = False) -> Self:
         """Makes this object stand for `x`. Its old storage, and views of that, are untouched."""
@@ -119,31 +148,55 @@ class Evaluation(TensorBase):
         self._place.owner = None
         self._settle_in(View(theirs, theirs.region))
         self._born = born
-        if flags.is_leaf:
+        if flags.is_leaf or (flags.requires_grad is None and x.requires_grad is False):
             self._place.flags = Flags(None)
             self.requires_grad = flags.requires_grad
         return self
 
     def clone(self, device: str | None = None) -> Self:
-        """An independent copy, on `device` if one is given."""
-        target = self.device if device is None else checked_device(device, self.dtype)
-        return self._derive(tensors.to_device(self._node, target))
+        """An independent copy, on `device` if one is given.
+
+        >>> tensor = Tensor([1, 2])
+        >>> twin = tensor.clone()
+        >>> tensor[0] = 9
+        >>> twin.tolist()
+        [1, 2]
+        """
+        device = self.device if device is None else device
+        if self._on_disk and device == self.device:
+            cell = self._use().cell
+            assert isinstance(cell, DiskCell)
+            snapshot = self._read()
+            snapshot.flags.writeable = False
+            return self._at(DiskCell(cell.file, snapshot))
+        if self._on_disk or disk_path(device):
+            return self._at(stored_cell(self._elements(), device))
+        return self._derive(tensors.to_device(self._node, checked_device(device, self.dtype)))
 
     def to(self, device: str | None) -> Self:
-        """An independent copy on `device`; None is the default device."""
-        return self.clone(checked_device(device, self.dtype))
+        """An independent copy on `device`; None is the default device.
+
+        >>> Tensor([1, 2]).to("cpu:1").device
+        'CPU:1'
+        """
+        return self.clone(Device.canonicalize(device))
 
     def to_(self, device: str | None) -> Self:
-        """Moves this object, and its gradient, to `device`."""
-        if checked_device(device, self.dtype) == self.device:
+        """Moves this object, and its gradient, to `device`.
+
+        >>> tensor = Tensor([1, 2])
+        >>> tensor.to_("CPU:1") is tensor, tensor.device
+        (True, 'CPU:1')
+        """
+        if Device.canonicalize(device) == self.device:
             return self
         if self.grad is not None:
             self.grad = self.grad.to(device)
-        return self.replace(self.detach().to(device))
+        return self.replace((self.detach() if self._place.flags.is_leaf else self).to(device))
 
     def contiguous(self, *args: object, **kw: object) -> Self:
         """An independent copy that is stored in a buffer of its own, rather than fused."""
-        return self._derive(tensors.contiguous(self._node))
+        return self.clone() if self._on_disk else self._derive(tensors.contiguous(self._node))
 
     def detach(self) -> Self:
         """An alias through which no gradient flows."""

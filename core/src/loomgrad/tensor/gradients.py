@@ -32,9 +32,31 @@ class _TensorRule(NamedTuple):
 
 class Gradients(Evaluation):
     def requires_grad_(self, requires_grad: bool | None = True) -> Self:
-        """Sets `requires_grad`, and returns this tensor."""
+        """Sets `requires_grad`, and returns this tensor.
+
+        >>> Tensor([1.0]).requires_grad_().requires_grad
+        True
+        """
         self.requires_grad = requires_grad
         return self
+
+    def is_param_(self, is_param: bool = True) -> Self:
+        """Sets `is_param`, and returns this tensor.
+
+        >>> Tensor([1.0]).is_param_(False).requires_grad
+        False
+        """
+        self.is_param = is_param
+        return self
+
+    def contiguous_backward(self) -> Self:
+        """This value, whose gradient is stored in a buffer of its own rather than fused.
+
+        >>> x = Tensor([3.0])
+        >>> (x.contiguous_backward() * x).sum().gradient(x)[0].tolist()
+        [6.0]
+        """
+        return self._with_gradient(lambda g, *_: (g.contiguous(),), self)
 
     def _with_gradient(
         self, rule: Callable[..., Sequence[Self | None]], *inputs: Self, **fixed: Any
@@ -63,61 +85,86 @@ class Gradients(Evaluation):
     def gradient(
         self, *targets: Self, gradient: TensorBase | None = None, materialize_grads: bool = False
     ) -> list[Self]:
-        """The gradient with respect to each target, itself differentiable; zeros if unrelated."""
+        """The gradient with respect to each target, itself differentiable; zeros if unrelated.
+
+        >>> x = Tensor([1.0, 3.0])
+        >>> (x * x).sum().gradient(x)[0].tolist()
+        [2.0, 6.0]
+        """
         seed, nodes = self._seed(gradient), history(self._node)
         for target in targets:
             if not target.dtype.is_float:
                 raise RuntimeError(
                     f"only float tensors have gradients, and a target is {target.dtype.name}"
                 )
-        places = {target._place for target in targets}
+        places = {target._use() for target in targets}
         places |= {place.cell for place in places if place.region is place.cell.region}
         _require_history(nodes, places.__contains__)
-        wanted = [target._node for target in targets]
-        found = backpropagate(nodes, seed, set(wanted))
-        flag = self.requires_grad
-        return [
-            self._of(found[node] if node in found else tensors.full_like(node, 0), flag)
-            for node in wanted
-        ]
+        wanted = {
+            node: place
+            for node in nodes
+            if isinstance(node, Version) and (place := node.receiver) in places
+        }
+        totals: dict[Place | None, UOp] = {}
+        for node, part in backpropagate(nodes, seed, wanted.keys()).items():
+            place = wanted[node]  # type: ignore[index]
+            totals[place] = totals[place] + part if place in totals else part
+        zeros = {each._place: tensors.full_like(each._node, 0) for each in targets}
+        found = [totals.get(each._place, zeros[each._place]) for each in targets]
+        return [self._of(node, self.requires_grad) for node in found]
 
     def backward(self, gradient: TensorBase | None = None) -> Self:
-        """Adds this tensor's gradient to `.grad` of each live tensor that requires one."""
+        """Adds this tensor's gradient to `.grad` of each live tensor that requires one.
+
+        >>> x = Tensor([1.0, 3.0], requires_grad=True)
+        >>> (x * x).sum().backward().item(), x.grad.tolist()
+        (10.0, [2.0, 6.0])
+        """
         seed, nodes = self._seed(gradient), history(self._node)
-        _require_history(
-            nodes, lambda place: bool(place.flags.requires_grad and place.flags.is_leaf)
-        )
+        _require_history(nodes, lambda place: place.flags.is_parameter)
         versions = [node for node in nodes if isinstance(node, Version)]
-        receivers = {node: owner for node in versions if (owner := _receiver(node)) is not None}
+        receivers: dict[UOp, Any] = {
+            node: owner for node in versions if (owner := _owner_of_gradient(node)) is not None
+        }
         for node, part in backpropagate(nodes, seed, receivers.keys()).items():
             owner, addition = receivers[node], self._of(tensors.detach(part), False)
+            if self._place.cell.shape.count(1) == len(self._place.cell.shape):
+                addition._bring_along(self)  # or reading a loss would run the model again
             if (total := owner.grad) is None:
                 owner.grad = addition
             else:
                 total._write(total._node + addition._node, None)
         for version in versions:
             version.keeps_history = False
-        forget_history([version for version in versions if version.buffer and version.src])
+        forget_history([each for each in versions if each.buffer and each.src and not each.depth])
         return self
 
 
-def _receiver(version: Version) -> Any:
-    """The tensor whose `.grad` this version adds to. A leaf's older versions count as it."""
-    place = version.place and version.place()
+def _owner_of_gradient(version: Version) -> TensorBase | None:
+    """The tensor whose `.grad` this version adds to."""
+    place = version.receiver
     if place is None or not place.flags.requires_grad:
         return None
-    owner = place.owner and place.owner()
-    if owner is None or not (place.flags.is_leaf or version.holder):
-        return None
-    trace = active_trace.get()
-    return owner if trace is None or trace.knows(owner) else None
+    owner: TensorBase | None = place.owner and place.owner()
+    if owner is None or (trace := active_trace.get()) is None:
+        return owner
+    if (original := trace.originals.get(owner)) is None:
+        return trace.alias_of(owner)
+    # An alias that is a view of its argument passes the gradient on to it.
+    return None if getattr(place, "parent", None) is original._place else owner
 
 
 def _require_history(nodes: list[UOp], is_target: Callable[[Place], bool]) -> None:
-    for place in lost_ancestors(nodes):
+    lost = list(lost_ancestors(nodes))
+    if (trace := active_trace.get()) is not None:  # a replay knows its inputs' values, no more
+        inputs = set(trace.versions.values())
+        outside = history(*[source for node in nodes if node in inputs for source in node.src])
+        lost += [each.receiver for each in outside if isinstance(each, Version) and each.receiver]
+    for place in lost:
         if is_target(place):
             raise RuntimeError(
-                f"the gradient for a tensor of shape {place.shape} needs history that is gone. History"
-                " outlives realize() only for results of requires_grad=True tensors, and only until"
-                " backward(); a TinyJit result has none. Use detach() where no gradient should flow."
+                f"the gradient for a tensor of shape {place.shape} needs history that is gone."
+                " History outlives realize() only for results of requires_grad=True tensors, and"
+                " only until backward(); it neither enters nor leaves a TinyJit. Use detach()"
+                " where no gradient should flow."
             )

@@ -8,6 +8,10 @@ import numpy as np
 import numpy.typing as npt
 
 from loomgrad.dtype import DType, Scalar, dtypes, from_numpy
+from loomgrad.uop.args import Size
+from loomgrad.uop.node import UOp, toposort
+from loomgrad.uop.op import MOVEMENT, SIZED, Ops
+from loomgrad.uop.shapes import map_sizes, tidy
 
 
 def check_fits(value: Scalar, dtype: DType) -> None:
@@ -58,3 +62,30 @@ def _from_floats_or_huge_ints(
     dtype = dtype or dtypes.default_float
     with np.errstate(over="ignore"):
         return array.astype(dtype.numpy), dtype
+
+
+def view_on_host(array: npt.NDArray[Any], region: UOp) -> npt.NDArray[Any]:
+    """Applies the movement ops of `region` to a host array, with no copy where NumPy needs none."""
+    for move in toposort([region], lambda node: node.op in MOVEMENT):
+        arg = map_sizes(move.arg, _value_of) if move.op in SIZED else move.arg
+        if move.op is Ops.RESHAPE:
+            array = array.reshape(arg)
+        elif move.op is Ops.PERMUTE:
+            array = array.transpose(arg)
+        elif move.op is Ops.EXPAND:
+            array = np.broadcast_to(array, arg)
+        elif move.op is Ops.SHRINK:
+            array = array[tuple(slice(part.start, None, part.step) for part in arg)]
+            array = array[tuple(slice(part.size) for part in arg)]
+        else:
+            span = (arg.size - 1) * arg.dilation + 1
+            windows = np.lib.stride_tricks.sliding_window_view(array, span, arg.axis)
+            steps = (slice(None),) * arg.axis + (slice(None, None, arg.step),)
+            array = windows[steps][..., :: arg.dilation]
+    return array
+
+
+def _value_of(size: Size) -> Size:
+    assert isinstance(size, UOp)
+    binds = {node: node.src[1] for node in size.toposort() if node.op is Ops.BIND}
+    return tidy(size.substitute(binds))

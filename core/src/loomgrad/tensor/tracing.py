@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from loomgrad.engine.realize import realize
 from loomgrad.engine.storage import Cell, Version, clock
 from loomgrad.errors import JitError
+from loomgrad.tensor.disk import DiskCell
 from loomgrad.uop.node import UOp
 
 if TYPE_CHECKING:
@@ -41,6 +42,11 @@ class Trace:
     def __init__(self) -> None:
         self.start = next(clock)
         self.arguments: dict[TensorBase, int] = {}
+        """The position of each tensor that the caller passed."""
+        self.originals: dict[TensorBase, TensorBase] = {}
+        """The argument behind each alias that the function was given in its place."""
+        self.pinned: dict[int, TensorBase] = {}
+        """Arguments that the function also reached by another way, and so must stay the same."""
         self.inputs: list[Input] = []
         self.versions: dict[Cell, Version] = {}
         """What each input's cell held at the start."""
@@ -53,15 +59,12 @@ class Trace:
 
     def locator_of(self, tensor: TensorBase) -> Locator | None:
         """None for a tensor that the function made."""
-        if tensor in self.arguments:
-            return Locator(self.arguments[tensor])
+        if (original := self.originals.get(tensor, tensor)) in self.arguments:
+            return Locator(self.arguments[original])
         return Locator(tensor) if tensor._born < self.start else None
 
-    def knows(self, tensor: TensorBase) -> bool:
-        return tensor._born > self.start or tensor in self._noted
-
     def note_use(self, tensor: TensorBase) -> None:
-        if not self.knows(tensor):
+        if tensor._born < self.start and tensor not in self._noted:
             self.note_input(Locator(tensor), tensor)
 
     def note_input(self, locator: Locator, tensor: TensorBase) -> None:
@@ -69,14 +72,28 @@ class Trace:
         self._noted.add(tensor)
         self._add(Input(locator, place.cell, place.region, place.flags.requires_grad))
 
-    def note_argument(self, position: int, tensor: TensorBase) -> None:
-        self._add(Input(Locator(position), tensor._place.cell, None, None))
+    def note_argument(self, tensor: TensorBase, alias: TensorBase) -> None:
+        self.arguments[tensor], self.originals[alias] = len(self.arguments), tensor
+        self._add(Input(Locator(self.arguments[tensor]), tensor._place.cell, None, None))
 
     def _add(self, found: Input) -> None:
+        if isinstance(found.cell, DiskCell):
+            refuse_while_recording(f"use a tensor on {found.cell.version.device}", self)
         if found.cell is not None and found.cell not in self.versions:
             realize([found.cell.version])
             self.versions[found.cell] = found.cell.version
         self.inputs.append(found)
+
+    def original_of(self, tensor: TensorBase) -> TensorBase:
+        """The object that has the `.grad` which the function reaches through `tensor`."""
+        if tensor in self.arguments:
+            self.pinned[self.arguments[tensor]] = tensor
+        self.note_use(tensor)
+        return self.originals.get(tensor, tensor)
+
+    def alias_of(self, tensor: TensorBase) -> TensorBase:
+        """What stands for `tensor` in the function: itself, unless it is an argument."""
+        return list(self.originals)[self.arguments[tensor]] if tensor in self.arguments else tensor
 
     def note_grad_read(self, tensor: TensorBase) -> None:
         locator = self.locator_of(tensor)
@@ -94,6 +111,8 @@ class Trace:
 
     def note_repointed(self, tensor: TensorBase) -> None:
         if (locator := self.locator_of(tensor)) is not None:
+            if tensor in self.arguments:
+                self.pinned[self.arguments[tensor]] = tensor
             self._noted.add(tensor)
             self.repointed[tensor] = locator
 
@@ -107,8 +126,8 @@ def call_on_host(function: Callable[[], Sequence[int]], variables: Sequence[UOp]
     return binds
 
 
-def refuse_while_recording(action: str) -> None:
-    if active_trace.get() is not None:
+def refuse_while_recording(action: str, trace: Trace | None = None) -> None:
+    if trace or active_trace.get():
         raise JitError(
             f"cannot {action} while TinyJit is recording, since a replay could not repeat it:"
             " return the tensor and do this outside the function"

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
 from typing import Any, TypeVar
-from weakref import WeakValueDictionary
 
 from loomgrad.dtype import DType, Scalar, dtypes
 from loomgrad.errors import MismatchError
@@ -21,7 +21,8 @@ from loomgrad.uop.shapes import SHAPE_RULES
 
 T = TypeVar("T")
 
-_interned: WeakValueDictionary[tuple[Any, ...], UOp] = WeakValueDictionary()
+# A WeakValueDictionary would take twice as long to make a node.
+_interned: dict[tuple[Any, ...], weakref.ref[UOp]] = {}
 _interning = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -59,14 +60,17 @@ class UOp(Operators):
     ) -> UOp:
         # The type keeps 1, 1.0 and True apart; the hex form 0.0 and -0.0, and it equates NaNs.
         key = (op, dtype, src, type(arg), arg.hex() if type(arg) is float else arg, tag)
-        if (node := _interned.get(key)) is not None:
+        if (entry := _interned.get(key)) is not None and (node := entry()) is not None:
             return node
         node = object.__new__(UOp)
         node.op, node.dtype, node.src, node.arg, node.tag, node.facts = op, dtype, src, arg, tag, {}
         node.shape = rule(src, arg) if (rule := SHAPE_RULES.get(op)) else ()
         node.device = _device_of(op, src, arg)
         with _interning:
-            return _interned.setdefault(key, node)
+            if (entry := _interned.get(key)) is not None and (rival := entry()) is not None:
+                return rival
+            _interned[key] = weakref.ref(node, functools.partial(_forget, _interned, _interning, key))
+        return node
 
     def __reduce__(self) -> tuple[Any, ...]:
         return UOp, (self.op, self.dtype, self.src, self.arg, self.tag)
@@ -197,6 +201,13 @@ class UOp(Operators):
     def render(self) -> str:
         """This expression in infix form."""
         return render(self)
+
+
+def _forget(table: dict[Any, Any], lock: Any, key: object, entry: object) -> None:
+    """Takes all that it needs as arguments, since nodes also die as the interpreter shuts down."""
+    with lock:
+        if table.get(key) is entry:
+            del table[key]
 
 
 def toposort(

@@ -1,0 +1,162 @@
+"""Reads PyTorch checkpoints without PyTorch, and without running anything that they name."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from loomgrad.dtype import DType, dtypes, from_numpy
+from loomgrad.nn.state.archives import zip_member
+from loomgrad.nn.state.sources import Loadable, Source
+from loomgrad.tensor import Tensor
+
+_LEGACY_MARK = 0x1950A86A20F9469CFC6C
+_STORAGE_KINDS = {
+    "Bool": dtypes.bool,
+    "Byte": dtypes.uint8,
+    "Char": dtypes.int8,
+    "Short": dtypes.int16,
+    "Int": dtypes.int32,
+    "Long": dtypes.int64,
+    "Half": dtypes.float16,
+    "BFloat16": dtypes.bfloat16,
+    "Float": dtypes.float32,
+    "Double": dtypes.float64,
+    "Untyped": dtypes.uint8,
+}
+
+
+class _Kind(NamedTuple):
+    """A dtype, wrapped so that a pickle cannot set its attributes."""
+
+    dtype: DType
+
+
+class _Storage(NamedTuple):
+    key: str
+    kind: _Kind
+
+
+class _NumpyType:
+    """Stands for a NumPy dtype, whose own state a pickle could use to forge objects."""
+
+    def __init__(self, name: str, *_: object) -> None:
+        self.dtype = from_numpy(np.dtype(name)).numpy
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype = self.dtype.newbyteorder(state[1])
+
+
+class _Unpickler(pickle.Unpickler):
+    """Builds tensors and plain data. A pickle may change what it names, so each name is fresh."""
+
+    def __init__(self, file: IO[bytes], build: Callable[..., Tensor | None]) -> None:
+        super().__init__(file, encoding="utf-8")
+        self.storages: dict[str, _Kind] = {}
+        self._build = build
+
+    def persistent_load(self, pid: Any) -> _Storage:
+        _, kind, key, _device, _count, *view = pid
+        if any(view):
+            raise ValueError("it has views of storages, which PyTorch 0.4 stopped writing")
+        self.storages[key] = kind
+        return _Storage(key, kind)
+
+    def find_class(self, module: str, name: str) -> Any:
+        def tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> Any:
+            kind = rest[2] if name == "_rebuild_tensor_v3" else storage.kind
+            return self._build(storage.key, kind, shape, strides, offset)
+
+        if module in ("torch", "torch.cuda", "torch.storage") and name.endswith("Storage"):
+            if kind := _STORAGE_KINDS.get(name.removesuffix("Storage")):
+                return _Kind(kind)
+        elif module == "torch" and (kind := _torch_dtype(name)):
+            return _Kind(kind)
+        allowed: dict[str, Any] = {
+            "torch._utils._rebuild_tensor": tensor,
+            "torch._utils._rebuild_tensor_v2": tensor,
+            "torch._utils._rebuild_tensor_v3": tensor,
+            "torch._utils._rebuild_parameter": lambda data, *_: data,
+            "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
+            "torch.Size": tuple,
+            "torch.device": lambda *parts: ":".join(map(str, parts)),
+            "collections.OrderedDict": OrderedDict,
+            "collections.Counter": lambda *counts: Counter(*counts),
+            "builtins.set": set,
+            "builtins.frozenset": frozenset,
+            "builtins.complex": complex,
+            "_codecs.encode": lambda text, _: text.encode("latin-1"),
+            "numpy.dtype": lambda *described: _NumpyType(*described),
+            "numpy.core.multiarray.scalar": lambda kind, data: np.frombuffer(data, kind.dtype)[0],
+        }
+        module = {"__builtin__": "builtins"}.get(module, module.replace("numpy._", "numpy."))
+        if f"{module}.{name}" not in allowed:
+            raise pickle.UnpicklingError(
+                f"it names {module}.{name}, and only tensors and plain data are loaded"
+            )
+        return allowed[f"{module}.{name}"]
+
+
+def _torch_dtype(name: str) -> DType | None:
+    name = {"float8_e4m3fn": "fp8e4m3"}.get(name, name.replace("float8_", "fp8"))
+    return next((dtype for dtype in dtypes.all if dtype.name == name), None)
+
+
+def torch_load(t: Loadable) -> Any:
+    """What `torch.save` wrote, in the zip or the legacy format, with its tensors left on disk.
+
+    A checkpoint that holds anything but tensors and plain data is refused.
+    """
+    source = Source(t)
+    with source.parsing("a PyTorch checkpoint"):
+        pickled, storages = (_zipped if source.part(0, 2).tobytes() == b"PK" else _legacy)(source)
+
+        def build(key: str, kind: _Kind, *layout: Any) -> Tensor:
+            return source.tensor_over(storages[key], kind.dtype, *layout)
+
+        return _Unpickler(io.BytesIO(pickled), build).load()
+
+
+def _zipped(source: Source) -> tuple[bytes, dict[str, npt.NDArray[np.uint8]]]:
+    import zipfile
+
+    with zipfile.ZipFile(source.stream()) as archive:
+        members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
+        if "data.pkl" not in members:
+            raise ValueError("it is a zip archive with no data.pkl")
+        if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
+            raise ValueError("it is big-endian")
+        return archive.read(members["data.pkl"]), {
+            name.removeprefix("data/"): zip_member(source, archive, member)
+            for name, member in members.items()
+            if name.startswith("data/")
+        }
+
+
+def _legacy(source: Source) -> tuple[bytes, dict[str, npt.NDArray[np.uint8]]]:
+    """Five pickles, then the storages. Their places are known only after a first reading."""
+    stream = source.stream()
+
+    def reader() -> _Unpickler:
+        return _Unpickler(stream, lambda *_: None)
+
+    if reader().load() != _LEGACY_MARK:
+        raise ValueError("it does not start as one does")
+    reader().load()  # the protocol's version
+    if not reader().load()["little_endian"]:
+        raise ValueError("it is big-endian")
+    start, main = stream.tell(), reader()
+    main.load()
+    pickled, storages = source.part(start, stream.tell() - start).tobytes(), {}
+    keys, position = reader().load(), stream.tell()
+    for key in keys:
+        count = int.from_bytes(source.part(position, 8).tobytes(), "little")
+        storages[key] = source.part(position + 8, count * main.storages[key].dtype.itemsize)
+        position += 8 + storages[key].size
+    return pickled, storages

@@ -1,0 +1,50 @@
+"""Converts between views and the offset and strides by which other libraries describe them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from loomgrad.schedule.indexing import fresh_index, offset_in_buffer, source_index
+from loomgrad.uop import tensors
+from loomgrad.uop.args import Slice, Window
+from loomgrad.uop.linear import Linear
+from loomgrad.uop.node import UOp, toposort
+from loomgrad.uop.op import MOVEMENT
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def strides_of(region: UOp) -> tuple[int, tuple[int, ...]] | None:
+    """Where a view of fixed shape starts in its cell, and its strides, if it has any."""
+    index = axes = fresh_index(region.shape, 0)
+    whole = region
+    for move in reversed(toposort([region], lambda node: node.op in MOVEMENT)):
+        index, whole = source_index(move, index)[0], move.src[0]
+    form = Linear.of(offset_in_buffer(index, whole.shape).simplify())
+    if not set(axes).issuperset(form.terms):
+        return None
+    return form.constant, tuple(form.terms.get(axis, 0) for axis in axes)
+
+
+def span_of(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
+    """How far before its first element a layout starts, and how many elements it spans."""
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return -sum(min(reach, 0) for reach in reaches), 1 + sum(map(abs, reaches))
+
+
+def strided(flat: UOp, shape: tuple[int, ...], strides: Sequence[int]) -> UOp:
+    """The view with these strides of `flat`, which is exactly their span."""
+    moving = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]
+    order = sorted(moving, key=lambda axis: -abs(strides[axis]))
+    sizes = tuple(shape[axis] for axis in order)
+    if tuple(abs(strides[axis]) for axis in order) != row_major(sizes):
+        for axis in order:
+            flat = tensors.unfold(flat, Window(0, shape[axis], 1, abs(strides[axis])))
+        flat = tensors.shrink(flat, [Slice(0, size) for size in (1, *sizes)])
+    view = tensors.permute(tensors.reshape(flat, sizes), [order.index(axis) for axis in moving])
+    view = tensors.reshape(view, tuple(n if at in moving else 1 for at, n in enumerate(shape)))
+    view = tensors.flip(view, [axis for axis in moving if strides[axis] < 0])
+    return tensors.expand(view, shape)
