@@ -1,0 +1,89 @@
+"""A model's files in Hugging Face's layout, on this machine or on the hub."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from tokenizers import Tokenizer
+
+from loomgrad import Tensor, nn
+from loomgrad_models.errors import ModelError, summary
+
+T = TypeVar("T")
+
+
+class _ShardIndex(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+class Folder:
+    """`source` is a folder, or else a name on the hub, whose files are fetched as needed.
+
+    `part` is the subfolder that holds one network of a pipeline.
+    """
+
+    def __init__(self, source: str | os.PathLike[str], part: str = "") -> None:
+        self.source, self.part = os.path.expanduser(source), part
+
+    def __str__(self) -> str:
+        return f"{self.source}/{self.part}" if self.part else self.source
+
+    def find(self, name: str) -> Path | None:
+        """The file's path on this machine, or None if the model has no such file."""
+        if not os.path.isdir(self.source):
+            return self._download(name)
+        path = Path(self.source, self.part, name)
+        return path if path.is_file() else None
+
+    def file(self, name: str) -> Path:
+        if path := self.find(name):
+            return path
+        if os.path.isdir(self.source):
+            raise ModelError(f"{self} has no {name}")
+        raise ModelError(
+            f"{self} is not a folder, and its {name} could not be fetched from the Hugging Face"
+            " hub: check the name, the connection, and your access if the model is gated"
+        )
+
+    def _download(self, name: str) -> Path | None:
+        import huggingface_hub  # slow to import, and a local folder does without it
+        from huggingface_hub import errors
+
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.source, name, subfolder=self.part))
+        except (errors.EntryNotFoundError, errors.RepositoryNotFoundError):
+            return None
+        except errors.HFValidationError:
+            raise ModelError(f"{self} is neither a model's folder nor a name on the hub") from None
+        except (OSError, errors.HTTPError) as error:
+            raise ModelError(f"cannot fetch {name} of {self}: {summary(error)}") from error
+
+    def json(self, name: str, schema: type[T]) -> T:
+        """A JSON file, checked against `schema`."""
+        path = self.file(name)
+        try:
+            return msgspec.json.decode(path.read_text("utf-8-sig"), type=schema)
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot use {path}: {summary(error)}") from error
+
+    def tokenizer(self) -> Tokenizer:
+        path = self.file("tokenizer.json")
+        try:
+            tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
+        except Exception as error:  # the only type that the library raises
+            raise ModelError(f"cannot use {path}: {summary(error)}") from error
+        # Some files keep these settings from training, and they would change a text silently.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    def tensors(self, stem: str = "model") -> dict[str, Tensor]:
+        """The weights of one safetensors file or of all its shards, not yet read."""
+        names, index = [f"{stem}.safetensors"], f"{stem}.safetensors.index.json"
+        if not self.find(names[0]) and self.find(index):
+            names = sorted(set(self.json(index, _ShardIndex).weight_map.values()))
+        shards = [nn.state.safe_load(self.file(name)) for name in names]
+        return {name: tensor for shard in shards for name, tensor in shard.items()}

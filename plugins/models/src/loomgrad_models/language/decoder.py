@@ -1,0 +1,36 @@
+"""The outline of a decoder-only transformer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from loomgrad import Tensor
+from loomgrad_models.layers import KeyValueCache, Position, positions
+from loomgrad_models.pretrained import Pretrained
+
+
+class Decoder(Pretrained):
+    """Embeds tokens, runs them through `blocks`, and scores each token that could come next."""
+
+    blocks: Sequence[Callable[[Tensor, Position, KeyValueCache | None], Tensor]]
+    context_length: int
+    vocabulary_size: int
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        """The logits, (batch, time, vocabulary), of tokens that are (batch, time)."""
+        return self.logits(self.hidden(tokens))
+
+    def hidden(
+        self, tokens: Tensor, start: Position = 0, caches: Sequence[KeyValueCache] | None = None
+    ) -> Tensor:
+        """The last block's output for tokens that follow the `start` tokens in `caches`."""
+        x = self.embed(tokens, positions(start, tokens.shape[1]))
+        for layer, block in enumerate(self.blocks):
+            x = block(x, start, caches[layer] if caches else None)
+        return x
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        raise NotImplementedError

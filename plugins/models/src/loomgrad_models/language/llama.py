@@ -1,0 +1,119 @@
+"""The Llama family: Llama 2 and 3, SmolLM2 and Qwen2."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import ClassVar, Literal
+
+from loomgrad import Tensor, nn
+from loomgrad_models.language.decoder import Decoder
+from loomgrad_models.language.rotary import Positive, RopeConfig, rotation
+from loomgrad_models.layers import (
+    KeyValueCache,
+    Position,
+    causal_attention,
+    check_heads,
+    join_heads,
+    positions,
+    split_heads,
+)
+from loomgrad_models.pretrained import Config, Count, Renames
+
+
+class LlamaConfig(Config, frozen=True):
+    model_type: Literal["llama", "qwen2"] = "llama"
+    vocab_size: Count = 32000
+    hidden_size: Count = 4096
+    intermediate_size: Count = 11008
+    num_hidden_layers: Count = 32
+    num_attention_heads: Count = 32
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    max_position_embeddings: Count = 2048
+    rms_norm_eps: float = 1e-6
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+    rope_theta: Positive = 10000.0
+    rope_parameters: RopeConfig | None = None
+    rope_scaling: RopeConfig | None = None  # the older name of rope_parameters
+    hidden_act: Literal["silu"] = "silu"
+    use_sliding_window: Literal[False] = False
+
+    def __post_init__(self) -> None:
+        check_heads(self.num_attention_heads, self.key_heads)
+        if self.head_width % 2:
+            raise ValueError(f"rotary embeddings need an even head width, not {self.head_width}")
+
+    @property
+    def key_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+
+class GroupedQueryAttention:
+    """Attention in which several query heads share one head of keys and values."""
+
+    def __init__(self, config: LlamaConfig, rotate: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self.heads, self.key_heads = config.num_attention_heads, config.key_heads
+        self.rotate = rotate
+        width, head = config.hidden_size, config.head_width
+        bias = config.attention_bias or config.model_type == "qwen2"
+        self.q_proj = nn.Linear(width, self.heads * head, bias)
+        self.k_proj = nn.Linear(width, self.key_heads * head, bias)
+        self.v_proj = nn.Linear(width, self.key_heads * head, bias)
+        self.o_proj = nn.Linear(self.heads * head, width, config.attention_bias)
+
+    def __call__(self, x: Tensor, start: Position, cache: KeyValueCache | None) -> Tensor:
+        places = positions(start, x.shape[1])
+        queries = self.rotate(split_heads(self.q_proj(x), self.heads), places)
+        keys = self.rotate(split_heads(self.k_proj(x), self.key_heads), places)
+        values = split_heads(self.v_proj(x), self.key_heads)
+        return self.o_proj(join_heads(causal_attention(queries, keys, values, start, cache)))
+
+
+class GatedFeedForward:
+    def __init__(self, width: int, hidden: int, bias: bool) -> None:
+        self.gate_proj = nn.Linear(width, hidden, bias)
+        self.up_proj = nn.Linear(width, hidden, bias)
+        self.down_proj = nn.Linear(hidden, width, bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.gate_proj(x).silu() * self.up_proj(x))
+
+
+class Block:
+    def __init__(self, config: LlamaConfig, rotate: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = GroupedQueryAttention(config, rotate)
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = GatedFeedForward(config.hidden_size, config.intermediate_size, config.mlp_bias)
+
+    def __call__(self, x: Tensor, start: Position, cache: KeyValueCache | None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), start, cache)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Llama(Decoder):
+    config_type = LlamaConfig
+    renames: ClassVar[Renames] = {r"^blocks": "layers", r"^(?!lm_head)": "model."}
+
+    def __init__(self, config: LlamaConfig) -> None:
+        width, tied = config.hidden_size, config.tie_word_embeddings
+        rope = config.rope_scaling or config.rope_parameters or RopeConfig()
+        rotate = rotation(rope.frequencies(config.head_width, config.rope_theta))
+        self.context_length = config.max_position_embeddings
+        self.vocabulary_size = config.vocab_size
+        self.embed_tokens = nn.Embedding(config.vocab_size, width)
+        self.blocks = [Block(config, rotate) for _ in range(config.num_hidden_layers)]
+        self.norm = nn.RMSNorm(width, config.rms_norm_eps)
+        self.lm_head = None if tied else nn.Linear(width, config.vocab_size, bias=False)
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return self.embed_tokens(tokens)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.norm(hidden) @ (self.lm_head or self.embed_tokens).weight.T

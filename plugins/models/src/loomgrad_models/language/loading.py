@@ -1,0 +1,36 @@
+"""Finds out which language model a source holds, and loads it."""
+
+from __future__ import annotations
+
+import os
+
+import msgspec
+
+from loomgrad.dtype import DTypeLike
+from loomgrad_models.errors import ModelError
+from loomgrad_models.folder import Folder
+from loomgrad_models.language.decoder import Decoder
+from loomgrad_models.language.gpt2 import GPT2
+from loomgrad_models.language.llama import Llama
+from loomgrad_models.language.vocabulary import Vocabulary
+
+_ARCHITECTURES: dict[str, type[Decoder]] = {"gpt2": GPT2, "llama": Llama, "qwen2": Llama}
+
+
+class _Kind(msgspec.Struct):
+    model_type: str
+
+
+def load(
+    source: str | os.PathLike[str], dtype: DTypeLike = "float32"
+) -> tuple[Decoder, Vocabulary]:
+    """A model from the Hugging Face hub, a folder or a GGUF file, which computes in `dtype`."""
+    folder = Folder(source)
+    kind = folder.json("config.json", _Kind).model_type
+    if kind not in _ARCHITECTURES:
+        raise ModelError(
+            f"{folder} has the architecture {kind!r}; text is generated with"
+            f" {', '.join(_ARCHITECTURES)}"
+        )
+    vocabulary = Vocabulary.from_folder(folder)
+    return _ARCHITECTURES[kind].from_pretrained(folder, dtype), vocabulary

@@ -1,0 +1,60 @@
+"""Rotary position embeddings, and the ways to stretch them over a longer context."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Annotated, Literal, TypeAlias
+
+import msgspec
+
+from loomgrad import Tensor
+from loomgrad_models.pretrained import Config, Count
+
+Positive: TypeAlias = Annotated[float, msgspec.Meta(gt=0)]
+_Scaling: TypeAlias = Literal["default", "linear", "llama3"]
+
+
+class RopeConfig(Config, frozen=True):
+    rope_type: _Scaling | None = None
+    type: _Scaling | None = None  # the older name of rope_type
+    rope_theta: Positive | None = None
+    factor: Positive = 1.0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    original_max_position_embeddings: Count = 8192
+    partial_rotary_factor: Annotated[float, msgspec.Meta(ge=1, le=1)] = 1.0
+    divisors: tuple[Positive, ...] = ()
+    """What each frequency is divided by, which is how GGUF files state Llama 3's scaling."""
+
+    def frequencies(self, width: int, default_theta: float) -> list[float]:
+        """The angle by which each pair of a head's channels turns from a position to the next."""
+        theta = self.rope_theta or default_theta
+        plain = [theta ** (-channel / width) for channel in range(0, width, 2)]
+        divisors = self.divisors or [1.0] * len(plain)
+        return [self._scaled(each) / by for each, by in zip(plain, divisors, strict=True)]
+
+    def _scaled(self, frequency: float) -> float:
+        match self.rope_type or self.type:
+            case "linear":
+                return frequency / self.factor
+            case "llama3":  # slows only the pairs that made few turns over the original context
+                turns = self.original_max_position_embeddings * frequency / math.tau
+                low, high = self.low_freq_factor, self.high_freq_factor
+                kept = 1 if turns >= high else 0 if turns <= low else (turns - low) / (high - low)
+                return frequency * (kept + (1 - kept) / self.factor)
+        return frequency
+
+
+def rotation(frequencies: Sequence[float]) -> Callable[[Tensor, Tensor], Tensor]:
+    """Turns channels i and i + width / 2 of each head by an angle that grows with the position."""
+    # In a closure, this tensor is not taken for one of the model's weights.
+    speeds = Tensor(list(frequencies), dtype="float32", requires_grad=False)
+
+    def rotate(x: Tensor, positions: Tensor) -> Tensor:
+        angles = positions[:, None] * speeds
+        cos, sin = angles.cos(), angles.sin()
+        first, second = x.chunk(2, dim=-1)
+        return (first * cos - second * sin).cat(second * cos + first * sin, dim=-1).cast(x.dtype)
+
+    return rotate

@@ -1,0 +1,89 @@
+"""What all models share: a typed configuration, and loading weights by name."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, Self, TypeAlias
+
+import msgspec
+
+from loomgrad import Tensor, nn
+from loomgrad.dtype import DTypeLike
+from loomgrad_models.errors import ModelError
+from loomgrad_models.folder import Folder
+
+Count: TypeAlias = Annotated[int, msgspec.Meta(gt=0)]
+Renames: TypeAlias = Mapping[str, str | Callable[[re.Match[str]], str]]
+
+
+class Config(msgspec.Struct, frozen=True):
+    """The fields of a config.json that a model uses, with Hugging Face's names and defaults.
+
+    A field with a `Literal` type refuses the variants of an architecture that are not implemented.
+    """
+
+
+class Pretrained:
+    """A model that `from_pretrained` can load. Its constructor gives random weights."""
+
+    config_type: ClassVar[type[Config]]
+    weights_stem: ClassVar[str] = "model"
+    renames: ClassVar[Renames] = {}
+    """Regular expressions that, applied in order, turn a tensor's path into its name in files."""
+
+    def __init__(self, config: Any) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def from_pretrained(
+        cls, source: str | os.PathLike[str] | Folder, dtype: DTypeLike = "float32"
+    ) -> Self:
+        """Loads a folder or a model of the Hugging Face hub onto the default device."""
+        folder = source if isinstance(source, Folder) else Folder(source)
+        model = cls(folder.json("config.json", cls.config_type))
+        stored = model._standardize(folder.tensors(cls.weights_stem))
+        targets = {
+            renamed(path, cls.renames): target
+            for path, target in nn.state.get_state_dict(model).items()
+            if target.is_floating_point()  # a BatchNorm's counter matters to no result
+        }
+        check_shapes(folder, {name: each.shape for name, each in stored.items()}, targets)
+        for name, target in targets.items():
+            value = stored.pop(name)
+            if not value.is_floating_point():
+                raise ModelError(
+                    f"the tensor {name} of {folder} is quantised to {value.dtype.name}:"
+                    " quantised weights are read only from GGUF files"
+                )
+            target.replace(value.to(target.device).cast(dtype)).realize()
+        return model
+
+    def _standardize(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Evens out the differences between the checkpoints of this architecture."""
+        return stored
+
+
+def renamed(name: str, renames: Renames) -> str:
+    for pattern, replacement in renames.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def check_shapes(
+    source: object, stored: Mapping[str, tuple[int, ...]], targets: Mapping[str, Tensor]
+) -> None:
+    """Files may hold heads that a model does not use, but must agree with it on all else."""
+    for name, target in targets.items():
+        if name not in stored:
+            raise ModelError(f"{source} lacks the tensor {name}")
+        if stored[name] != target.shape:
+            raise ModelError(
+                f"the tensor {name} of {source} has shape {stored[name]}, but its configuration"
+                f" calls for {target.shape}"
+            )
+    unnumbered = {re.sub(r"\.\d+\.", ".", name) for name in targets}
+    for name in stored:
+        if name not in targets and re.sub(r"\.\d+\.", ".", name) in unnumbered:
+            raise ModelError(f"{source} has more layers than its configuration says: {name}")

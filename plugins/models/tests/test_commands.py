@@ -1,0 +1,124 @@
+"""`loomgrad generate` and `loomgrad chat` on small folders. These need no network."""
+
+import io
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from safetensors.numpy import load_file, save_file
+
+
+@pytest.fixture
+def folder(small_gpt2, tmp_path):
+    return shutil.copytree(small_gpt2[0], tmp_path / "a model")
+
+
+def test_only_the_continuation_goes_to_stdout(command, small_gpt2, greedy, byte_tokenizer):
+    folder, reference = small_gpt2
+    status, out, err = command(
+        "generate", "--model", folder, "--prompt", "Héllo", "--max-tokens", 9, "--temperature", 0
+    )
+    expected = greedy(reference, byte_tokenizer.encode("Héllo").ids, 9)
+    assert (status, out) == (0, byte_tokenizer.decode(expected))
+    assert "9 tokens" in err
+    assert "tokens/s" in err
+
+
+def test_a_seed_repeats_the_text(command, small_gpt2):
+    arguments = "generate", "--model", small_gpt2[0], "--prompt", "", "--max-tokens", 12
+    first, again, other = (command(*arguments, "--seed", seed)[1] for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_chat_follows_the_template(
+    command, folder, small_gpt2, greedy, byte_tokenizer, monkeypatch
+):
+    template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}a:"
+    (folder / "chat_template.jinja").write_text(template)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("hi\n\nmore\n"))
+    status, out, _ = command(
+        "chat", "--model", folder, "--system", "S", "--max-tokens", 3, "--temperature", 0
+    )
+
+    def reply(text):
+        return byte_tokenizer.decode(greedy(small_gpt2[1], byte_tokenizer.encode(text).ids, 3))
+
+    first = reply(opening := "s:S<end>u:hi<end>a:")
+    assert (status, out) == (0, f"{first}\n{reply(f'{opening}{first}<end>u:more<end>a:')}\n")
+
+
+def configure(**changes):
+    def change(folder):
+        path = folder / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+    return change
+
+
+def cut(name):
+    return lambda folder: (folder / name).write_bytes((folder / name).read_bytes()[:-40])
+
+
+def remove(name):
+    return lambda folder: (folder / name).unlink()
+
+
+def drop_a_tensor(folder):
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["transformer.h.1.mlp.c_fc.bias"]
+    save_file(tensors, folder / "model.safetensors")
+
+
+def assert_one_line(result, cause):
+    status, out, err = result
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert cause in err
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (shutil.rmtree, "neither a model's folder nor a name"),
+        (remove("config.json"), "has no config.json"),
+        (remove("model.safetensors"), "has no model.safetensors"),
+        (remove("tokenizer.json"), "has no tokenizer.json"),
+        (cut("config.json"), "config.json"),
+        (cut("model.safetensors"), "model.safetensors"),
+        (cut("tokenizer.json"), "tokenizer.json"),
+        (drop_a_tensor, "lacks the tensor h.1.mlp.c_fc.bias"),
+        (configure(model_type="mamba"), "architecture 'mamba'"),
+        (configure(n_positions=64), "wpe.weight"),
+        (configure(n_head=5), "among 5 heads"),
+        (configure(n_layer=0), "n_layer"),
+        (configure(n_layer=1), "more layers"),
+        (configure(activation_function="mish"), "activation_function"),
+    ],
+)
+def test_a_bad_model_gets_one_line(command, folder, damage, cause):
+    damage(folder)
+    assert_one_line(command("generate", "--model", folder, "--prompt", "a"), cause)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["generate", "--prompt", "a" * 49], "49 tokens, past the context length of 48"),
+        (["generate", "--prompt", "a\udcff"], "not valid UTF-8"),
+        (["generate", "--prompt", "a", "--temperature", "nan"], "temperature"),
+        (["generate", "--prompt", "a", "--top-k", 0], "top-k"),
+        (["generate", "--prompt", "a", "--top-p", 1.5], "top-p"),
+        (["generate", "--prompt", "a", "--max-tokens", -1], "--max-tokens"),
+        (["chat"], "no chat template"),
+    ],
+)
+def test_a_bad_request_gets_one_line(command, small_gpt2, arguments, cause):
+    assert_one_line(command(*arguments, "--model", small_gpt2[0]), cause)
+
+
+def test_the_plugin_imports_nothing_heavy():
+    code = "import sys, loomgrad_models.plugin; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "loomgrad_models.plugin" in loaded
+    assert not {"gguf", "huggingface_hub", "jinja2", "msgspec", "tokenizers"} & set(loaded)

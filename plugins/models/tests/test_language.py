@@ -1,0 +1,126 @@
+"""Language models against transformers on the same random weights. These need no network."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from loomgrad import Tensor, dtypes
+from loomgrad.extend import Built, Compiled, Scheduled, collect_events
+from loomgrad_models.errors import ModelError
+from loomgrad_models.language import Generator, Sampler, Vocabulary, load
+
+PROMPT = [5, 80, 17, 200, 33, 9, 141]
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 100.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("gpt2", {}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 50.0, "factor": 3.0}}),
+        ("qwen2", {}),
+    ],
+)
+def test_logits_and_greedy_tokens(small, close, greedy, model_type, options):
+    folder, reference = small(model_type, **options)
+    model, vocabulary = load(folder)
+    batch = [PROMPT, PROMPT[::-1]]
+    close(model(Tensor(batch)), reference(torch.tensor(batch)).logits)
+    tokens = Generator(model).generate(PROMPT, 12, vocabulary.stop)
+    assert list(tokens) == greedy(reference, PROMPT, 12)
+
+
+def test_rope_settings_under_their_older_names(small, close):
+    folder, reference = small("llama", rope_parameters=LLAMA3_ROPE)
+    assert (folder / "model.safetensors.index.json").exists()
+    config = json.loads((folder / "config.json").read_text())
+    config["rope_scaling"] = config.pop("rope_parameters")
+    config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
+    (folder / "config.json").write_text(json.dumps(config))
+    batch = [PROMPT, PROMPT[::-1]]
+    close(load(folder)[0](Tensor(batch)), reference(torch.tensor(batch)).logits)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 5e-2), ("float16", 5e-3)])
+def test_narrow_floats(small, close, dtype, tolerance):
+    folder, reference = small("llama")
+    logits = load(folder, dtype)[0](Tensor([PROMPT]))
+    assert logits.dtype is getattr(dtypes, dtype)
+    close(logits, reference(torch.tensor([PROMPT])).logits, tolerance)
+
+
+def test_nothing_is_scheduled_or_compiled_per_token(small_gpt2):
+    tokens = Generator(load(small_gpt2[0])[0]).generate(PROMPT, 30)
+    for _ in range(3):
+        next(tokens)
+    with collect_events() as events:
+        assert len(list(tokens)) == 27
+    assert not [event for event in events if isinstance(event, Built | Compiled | Scheduled)]
+
+
+def test_generation_fills_the_context_and_stops(small_gpt2, greedy):
+    folder, reference = small_gpt2
+    prompt = list(range(40))
+    assert list(Generator(load(folder)[0]).generate(prompt, 99)) == greedy(reference, prompt, 9)
+
+
+def test_a_long_prompt_is_fed_in_pieces(small_gpt2, greedy, monkeypatch):
+    monkeypatch.setattr("loomgrad_models.language.generation._LONGEST_PIECE", 16)
+    folder, reference = small_gpt2
+    prompt = list(range(43))
+    assert list(Generator(load(folder)[0]).generate(prompt, 4)) == greedy(reference, prompt, 4)
+
+
+def test_a_generator_reuses_only_what_prompts_share(small_gpt2, greedy):
+    folder, reference = small_gpt2
+    generator = Generator(load(folder)[0])
+    longer = PROMPT + list(generator.generate(PROMPT, 5)) + [7, 8]
+    for prompt in [longer, longer, [*PROMPT[:3], 99, 98], [1]]:
+        assert list(generator.generate(prompt, 5)) == greedy(reference, prompt, 5)
+
+
+def test_generation_ends_before_a_stop_token(small_gpt2, greedy):
+    folder, reference = small_gpt2
+    expected = greedy(reference, PROMPT, 6)
+    tokens = Generator(load(folder)[0]).generate(PROMPT, 6, stop={expected[3]})
+    assert list(tokens) == expected[: expected.index(expected[3])]
+
+
+def test_tokens_outside_the_vocabulary_are_refused(small_gpt2):
+    with pytest.raises(ModelError, match="token 257"):
+        Generator(load(small_gpt2[0])[0]).generate([1, 257], 1)
+
+
+@pytest.mark.parametrize(
+    ("sampler", "weights"),
+    [
+        (Sampler(1), [0.1, 0.4, 0.2, 0.3]),
+        (Sampler(0.5), [0.01, 0.16, 0.04, 0.09]),
+        (Sampler(1e-42), [0, 1, 0, 0]),
+        (Sampler(1, top_k=2), [0, 0.4, 0, 0.3]),
+        (Sampler(1, top_k=99, top_p=0.75), [0, 0.4, 0.2, 0.3]),
+        (Sampler(1, top_p=0.1), [0, 1, 0, 0]),
+    ],
+)
+def test_sampling_follows_the_distribution(sampler, weights):
+    Tensor.manual_seed(0)
+    drawn = sampler(Tensor([0.1, 0.4, 0.2, 0.3]).log().expand(4000, 4)).numpy()
+    shares = np.bincount(drawn.ravel(), minlength=4) / 4000
+    np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), rtol=0.2)
+
+
+def test_streaming_keeps_characters_whole(byte_tokenizer):
+    vocabulary, text = Vocabulary(byte_tokenizer), "né 日本 🙂!"
+    assert list(vocabulary.stream(vocabulary.encode(text), after=[65])) == list(text)
+    assert list(vocabulary.stream(vocabulary.encode("a🙂")[:-1])) == ["a", "\ufffd"]
