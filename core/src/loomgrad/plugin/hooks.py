@@ -76,6 +76,13 @@ class BackendHooks:
         raise NotImplementedError
 
     @_hookspec(firstresult=True)
+    def loomgrad_highest_priority(self) -> int | None:
+        """A quick upper bound on its devices' priorities, for a backend that is slow to list them.
+
+        The search for the default device passes over a backend that cannot win.
+        """
+
+    @_hookspec(firstresult=True)
     def loomgrad_propose(self, kernel: Kernel, target: Target) -> Sequence[Proposal] | None:
         """The backend's own ways to run a classified kernel, best first.
 

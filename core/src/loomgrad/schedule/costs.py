@@ -89,6 +89,7 @@ def estimate(nodes: list[UOp], stored: Collection[UOp]) -> dict[UOp, Cost]:
 def _cost(node: UOp, as_source: dict[UOp, Cost], epilogues: set[UOp]) -> Cost:
     size = capacity(node.shape)
     work = 0 if is_free(node) else _TRANSCENDENTAL_OPS if node.op in TRANSCENDENTAL else 1
+    work += node.op is Ops.PAD  # its mask
     reads: frozenset[UOp] = frozenset()
     leads_to = None
     for source in dict.fromkeys(node.src):

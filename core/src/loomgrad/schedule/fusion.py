@@ -126,7 +126,7 @@ class _Fusion:
             ends_reduction = self.costs[node].leads_to is not None or costs.is_loop(node)
             if (
                 use.group.has_room(node)
-                and use.group.can_store(node, use)
+                and use.group.can_store(node, use, ends_reduction)
                 and not (ends_reduction and self._try_reduction(node, use))
             ):
                 use.group.stored[node] = use.index

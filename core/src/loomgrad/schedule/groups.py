@@ -71,18 +71,13 @@ class Group:
             return "its consumer reads it under a mask or in sequence"
         if (points := distinct_points(use.index)) is None:
             return "its consumer would compute elements more than once"
-        contraction = is_contraction(reduce)
         if self.reductions:
-            alike = _rows(use.index) == self.rows
-            alike &= reduced_shape(reduce) == tuple(map(extent, self.reduced))
-            if not alike or contraction or any(map(is_contraction, self.reductions - {reduce})):
-                return (
-                    None
-                    if alike and self.reductions == {reduce}
-                    else "its consumer has another reduction"
-                )
+            alike = self._is_row(use) and reduced_shape(reduce) == tuple(map(extent, self.reduced))
+            together = self.reductions | {reduce}
+            if not alike or (len(together) > 1 and any(map(is_contraction, together))):
+                return "its consumer has another reduction"
         elif points < max_volume(self.ranges):
-            if contraction:
+            if is_contraction(reduce):
                 return "it is a contraction that its consumer broadcasts"
             row = max(capacity(reduced_shape(reduce)), max_volume(self.ranges) // points)
             if row > _LONG_ROW and points < 2 * self.target.cores:
@@ -101,19 +96,18 @@ class Group:
             )
         self.reductions.add(reduce)
 
-    def can_store(self, node: UOp, use: Use) -> bool:
-        """Whether this kernel passes every element of `node`, and so can save it on the way."""
-        if use.masked or use.operand or self.is_sequential:
+    def can_store(self, node: UOp, use: Use, ends_reduction: bool) -> bool:
+        """Whether this kernel passes each element of `node` once, and so can save it on the way."""
+        size = capacity(node.shape)
+        if use.masked or use.operand or self.is_sequential or distinct_points(use.index) != size:
             return False
-        if distinct_points(use.index) != capacity(node.shape):
-            return False
-        used = UOp.sink(*use.index).ranges
-        symbolic = any(
-            not isinstance(size, int) for size in (*node.shape, *map(extent, self.ranges))
-        )
-        return used <= set(self.ranges) and (
-            not symbolic or (node.shape == self.root.shape and use.index == self.index)
-        )
+        if not all(isinstance(each, int) for each in (*node.shape, *map(extent, self.ranges))):
+            return (node.shape, use.index) == (self.root.shape, self.index)
+        once = size == max_volume(self.ranges) or ends_reduction or self._is_row(use)
+        return once and UOp.sink(*use.index).ranges <= set(self.ranges)
+
+    def _is_row(self, use: Use) -> bool:
+        return bool(self.reductions) and _rows(use.index) == self.rows
 
 
 def _rows(index: Index) -> frozenset[UOp]:

@@ -69,7 +69,9 @@ class UOp(Operators):
         with _interning:
             if (entry := _interned.get(key)) is not None and (rival := entry()) is not None:
                 return rival
-            _interned[key] = weakref.ref(node, functools.partial(_forget, _interned, _interning, key))
+            _interned[key] = weakref.ref(
+                node, functools.partial(_forget, _interned, _interning, key)
+            )
         return node
 
     def __reduce__(self) -> tuple[Any, ...]:

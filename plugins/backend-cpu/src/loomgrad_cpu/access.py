@@ -64,6 +64,8 @@ class Access:
         else:
             address, mask = self._window(places)
             value = self._spread(value, places)
+            if value.type.element.startswith("i"):
+                mask = self._hidden(mask)
             f.call(
                 None, f"llvm.masked.store.{value.type.mangled}.p0", value, address, _UNALIGNED, mask
             )
@@ -86,6 +88,15 @@ class Access:
 
     def _mask(self) -> Value:
         return self.f.splat(self.gate or Value(Type("i1"), "true"), self.kind.lanes)
+
+    def _hidden(self, mask: Value) -> Value:
+        """The same mask, but never a constant.
+
+        LLVM 22 turns a truncating store under a constant one-lane mask into a scalar store of the
+        untruncated width, which overwrites the next element.
+        """
+        true = self.f.let(Type("i1"), f"icmp ne {self.memory}, null")
+        return self.f.let(mask.type, f"and {mask}, {self.f.splat(true, mask.type.lanes).name}")
 
     def _places_in_window(self) -> list[int] | None:
         """Where each lane lies in a short run of memory, if the stride is small."""

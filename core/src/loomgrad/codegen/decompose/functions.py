@@ -96,8 +96,8 @@ def _log(x: UOp, base_two: bool = False) -> UOp:
     return ((x > 0) & (x < math.inf)).where(result, special)
 
 
-def _sine_over_x(square: float) -> float:
-    return math.sin(math.pi * math.sqrt(square)) / math.sqrt(square)
+def _sine_tail(square: float) -> float:
+    return (math.sin(math.sqrt(square)) / math.sqrt(square) - 1) / square
 
 
 def _sin(x: UOp, phase: float = 0.0) -> UOp:
@@ -110,8 +110,9 @@ def _sin(x: UOp, phase: float = 0.0) -> UOp:
     fractions = [wide * piece - (wide * piece).alu(Ops.ROUND) for piece in pieces]
     half_turns = sum(fractions[1:], fractions[0]) * 2 + phase
     whole = half_turns.alu(Ops.ROUND)
-    rest = (half_turns - whole).cast(_F32)
-    value = rest * _polynomial(rest * rest, _fit(_sine_over_x, 0, 0.25, 5))
+    rest = ((half_turns - whole) * math.pi).cast(_F32)
+    tail = _polynomial(rest * rest, _fit(_sine_tail, 0, math.pi**2 / 4, 4))
+    value = (rest * rest * tail).alu(Ops.MULACC, rest, rest)
     value = (value.bitcast(_I32) ^ (whole.cast(_I32) << 31)).bitcast(_F32)
     return (x.alu(Ops.ABS) < 2.0**-12).where(x.const_like(1) if phase else x, value)
 

@@ -1,0 +1,142 @@
+"""What is fused and what is stored. Values are the conformance suite's business."""
+
+import numpy as np
+import pytest
+
+from loomgrad import Context, Tensor, TinyJit, nn
+from loomgrad.backend import Contraction, Map, Reduction
+from loomgrad.codegen.classify import classify
+from loomgrad.engine import plans
+from loomgrad.extend import Built, Copy, FusionRefused, Launch, Scheduled, collect_events
+
+
+def given(*shape, dtype="float32"):
+    return Tensor.empty(*shape, dtype=dtype, device="NULL").realize()
+
+
+def schedule_of(*tensors):
+    plans._families.entries.clear()
+    with collect_events() as events:
+        Tensor.realize(*tensors)
+    (schedule,) = [event.schedule for event in events if isinstance(event, Scheduled)]
+    return schedule
+
+
+def kernels_of(*tensors):
+    steps = schedule_of(*tensors).steps
+    return [classify(step.kernel) for step in steps if isinstance(step, Launch)]
+
+
+def classes_of(*tensors):
+    return [type(kernel) for kernel in kernels_of(*tensors)]
+
+
+def test_pointwise_work_and_views_are_one_flat_kernel():
+    (kernel,) = kernels_of((given(8, 4, 32) + given(8, 4, 32).exp()).reshape(32, 32).tanh())
+    assert isinstance(kernel, Map)
+    assert len(kernel.ranges) == 1
+
+
+@pytest.mark.parametrize("function", [Tensor.softmax, Tensor.log_softmax, Tensor.layernorm])
+def test_a_norm_is_one_kernel_and_so_is_its_gradient(function):
+    x, g = given(64, 512), given(64, 512)
+    (kernel,) = kernels_of(function(x * 2) * given(512))
+    assert len(kernel.reductions) == 2
+    assert kernel.columns == kernel.reduced
+    assert classes_of(*function(x).gradient(x, gradient=g)) == [Reduction]
+
+
+def test_a_contraction_takes_its_epilogue():
+    x, w = given(2, 64, 96), given(128, 96)
+    (kernel,) = kernels_of((x @ w.T + given(128)).gelu() + given(2, 64, 128))
+    assert isinstance(kernel, Contraction)
+    assert (len(kernel.batch), len(kernel.m), len(kernel.n), len(kernel.k)) == (0, 1, 1, 1)
+
+
+def test_narrow_operands_and_results_are_stored_narrow():
+    a = given(64, 64, dtype="bfloat16")
+    first, second = kernels_of((a @ a) @ a)
+    assert {memory.dtype.name for memory in first.buffers + second.buffers} == {"bfloat16"}
+    assert (second.a.dtype.name, second.product.dtype.name) == ("bfloat16", "float32")
+
+
+def test_a_convolution_and_both_its_gradients_are_contractions():
+    x, w, g = given(4, 8, 12, 12), given(16, 8, 3, 3), given(4, 16, 12, 12)
+    assert classes_of(x.conv2d(w, padding=1).relu().flatten(1) + 1) == [Contraction]
+    assert classes_of(*x.conv2d(w, padding=1).gradient(x, w, gradient=g)) == [Contraction] * 2
+
+
+def test_a_matrix_times_a_vector_is_a_reduction():
+    assert classes_of(given(1, 256) @ given(128, 256).T) == [Reduction]
+
+
+def test_a_reduction_that_is_read_often_is_stored_and_the_reason_is_told():
+    a = given(64, 64)
+    with collect_events() as events:
+        assert classes_of((a @ a).softmax()) == [Contraction, Reduction]
+    assert any(
+        "another reduction" in each.reason for each in events if isinstance(each, FusionRefused)
+    )
+
+
+def test_a_kernel_saves_what_a_later_one_needs():
+    hidden = given(64, 64) @ given(64, 64)
+    (kernel,) = kernels_of(hidden, hidden.gelu())
+    assert len(kernel.stores) == 2
+
+
+def test_an_adam_update_is_one_kernel_in_place():
+    weight = given(256, 256)
+    optimizer, gradient = nn.optim.Adam([weight]), given(256, 256)
+
+    @TinyJit
+    @Tensor.train()
+    def step():
+        weight.grad = gradient
+        optimizer.step()
+
+    step()
+    with collect_events() as events:
+        step()
+    steps = [each for each in events if isinstance(each, Scheduled)][-1].schedule.steps
+    large = [each for each in steps if isinstance(each, Launch) and each.kernel.ranges]
+    assert [len(each.kernel.stores) for each in large] == [3]
+    assert not any(isinstance(each, Copy) for each in steps)
+
+
+def test_a_write_copies_only_if_it_reads_its_target_out_of_step():
+    t = given(64, 64)
+    t[2:] += 1
+    assert [type(step) for step in schedule_of(t).steps] == [Launch]
+    t[2:] = t[:-2] * 2
+    assert [type(step) for step in schedule_of(t).steps] == [Copy, Launch]
+
+
+def test_temporaries_share_memory():
+    x, w = given(64, 64), given(64, 64)
+    for _ in range(20):
+        x = x @ w
+    schedule = schedule_of(x)
+    assert (len(schedule.steps), len(schedule.buffers) - schedule.inputs) == (20, 3)
+
+
+def test_kernels_obey_the_limits_on_arguments_and_size():
+    total = sum((given(4) for _ in range(700)), given(4))
+    kernels = kernels_of(total)
+    assert len(kernels) < 10
+    assert max(len(kernel.buffers) for kernel in kernels) <= 256
+
+
+def test_a_stencil_is_not_recomputed_exponentially():
+    x = given(4096)
+    for _ in range(40):
+        x = x[1:] + x[:-1]
+    assert sum(len(kernel.nodes) for kernel in kernels_of(x)) < 2000
+
+
+def test_noopt_builds_plain_loops_that_agree():
+    a = np.random.default_rng(0).standard_normal((37, 41)).astype(np.float32)
+    with Context(NOOPT=1), collect_events() as events:
+        plain = (Tensor(a) @ Tensor(a).T).softmax().numpy()
+    assert {each.template for each in events if isinstance(each, Built)} == {"plain loops"}
+    np.testing.assert_allclose((Tensor(a) @ Tensor(a).T).softmax().numpy(), plain, atol=1e-5)
