@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import time
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 from tqdm import tqdm
 
 from loomgrad.extend import LoomError
 from loomgrad_conformance.report import Outcome
 from loomgrad_conformance.runner import run_suite, select
+from loomgrad_conformance.scaffold import write_backend
 from loomgrad_conformance.worker import Worker
 
 _WITH_SOURCE = 3  # later failures show only their values
@@ -51,3 +55,35 @@ def conformance(arguments: Namespace) -> int:
         except OSError as error:
             raise LoomError(f"cannot write the report: {error}") from None
     return 0 if report.passed else 1
+
+
+def fuzz(arguments: Namespace) -> int:
+    counts: Counter[str] = Counter()
+    with Worker(arguments.device, arguments.simulate) as worker:
+        subject = worker.subject()
+        if not subject.computes:
+            raise LoomError(f"{subject.device} gives no values to check")
+        start, seed = time.monotonic(), arguments.seed
+        with tqdm(unit="program", total=arguments.count, disable=None, leave=False) as progress:
+            while True:
+                outcome = worker.run(f"programs/{seed}")
+                counts[outcome.status] += 1
+                if outcome.status == "failed":
+                    progress.write(outcome.explain(most_lines=0) + "\n")
+                progress.update()
+                minutes = (time.monotonic() - start) / 60
+                if counts.total() == arguments.count or not minutes < arguments.minutes:
+                    break
+                seed += 1
+    print(
+        f"{subject}; seeds {arguments.seed} to {seed} in {minutes:.1f} minutes: {counts['passed']}"
+        f" passed, {counts['failed']} failed, {counts['unsupported']} discarded"
+    )
+    return 1 if counts["failed"] else 0
+
+
+def new_backend(arguments: Namespace) -> int:
+    folder = write_backend(arguments.name, Path())
+    print(f"wrote {folder}. Next:\n  pip install -e ./{folder}")
+    print(f"  loomgrad conformance --device {arguments.name.upper()} --quick")
+    return 0

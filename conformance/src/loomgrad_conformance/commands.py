@@ -12,9 +12,15 @@ from loomgrad.extend import Command, hookimpl
 API_VERSION = 1
 
 
+def _natural(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
 def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise ArgumentTypeError(f"{text!r} is not a positive whole number")
+    if _natural(text) == 0:
+        raise ArgumentTypeError("it must be at least 1")
     return int(text)
 
 
@@ -43,20 +49,30 @@ def _conformance_arguments(parser: ArgumentParser) -> None:
     add("--verbose", action="store_true", help="show all the kernel source of every failure")
 
 
-def _later(name: str) -> Callable[[Namespace], int]:
-    def run(arguments: Namespace) -> int:
-        return int(getattr(importlib.import_module("loomgrad_conformance.cli"), name)(arguments))
+def _fuzz_arguments(parser: ArgumentParser) -> None:
+    _device_arguments(parser)
+    add = parser.add_argument
+    add("--minutes", type=float, default=1, help="how long to run (default: 1)")
+    add("--seed", type=_natural, default=0, help="the first program's seed (default: 0)")
+    add("--count", type=_positive, metavar="N", help="stop after this many programs")
 
-    return run
+
+def _new_backend_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="the device will be NAME in capitals")
+
+
+def _command(name: str, summary: str, add_arguments: Callable[[ArgumentParser], None]) -> Command:
+    def run(arguments: Namespace) -> int:
+        commands = importlib.import_module("loomgrad_conformance.cli")
+        return int(getattr(commands, name.replace("-", "_"))(arguments))
+
+    return Command(name, summary, add_arguments, run)
 
 
 @hookimpl
 def loomgrad_commands() -> list[Command]:
     return [
-        Command(
-            "conformance",
-            "test a device against NumPy",
-            _conformance_arguments,
-            _later("conformance"),
-        ),
+        _command("conformance", "test a device against NumPy", _conformance_arguments),
+        _command("fuzz", "test a device with random programs", _fuzz_arguments),
+        _command("new-backend", "write a working backend to start from", _new_backend_arguments),
     ]

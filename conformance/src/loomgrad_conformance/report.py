@@ -46,7 +46,7 @@ class Outcome:
         lines = "\n".join(self.sources).splitlines()
         if most_lines is not None and len(lines) > most_lines:
             rest = f"... {len(lines) - most_lines} more lines: see --verbose or --report"
-            lines = [*lines[:most_lines], rest]
+            lines = [*lines[:most_lines], rest] if most_lines else []
         return "\n".join([f"{self.status.upper()} {self.id}", self.detail, *lines])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import faulthandler
 import multiprocessing
 import time
@@ -13,11 +14,12 @@ from typing import Self
 import numpy as np
 
 from loomgrad import Device, Tensor
-from loomgrad.extend import Built, DeviceError, collect_events, simulate
+from loomgrad.extend import Built, DeviceError, clear_caches, collect_events, simulate
 from loomgrad_conformance.cases import Case
 from loomgrad_conformance.compare import WrongResultError
+from loomgrad_conformance.programs.trial import DiscardedError
 from loomgrad_conformance.report import Outcome, Subject
-from loomgrad_conformance.tiers import all_cases
+from loomgrad_conformance.tiers import all_cases, program_case
 
 _cases: dict[str, Case] = {}
 
@@ -96,13 +98,17 @@ def _case_ids(quick: bool) -> list[str]:
 
 def _run(case_id: str, timeout: float) -> tuple[Outcome, bool]:
     """The outcome, and whether the device is still fit for use."""
-    case, target = _cases[case_id], Device.default.target
+    case = _cases.get(case_id) or program_case(int(case_id.removeprefix("programs/")))
+    target = Device.default.target
     if case.reads_values and not target.computes:
         return Outcome(case.id, "unsupported", "the device gives no values"), True
     if lacking := sorted({dtype.name for dtype in case.needs if not target.supports(dtype)}):
         return Outcome(case.id, "unsupported", f"{', '.join(lacking)} is not declared"), True
     faulthandler.dump_traceback_later(timeout, exit=True)
     outcome, error = _attempt(case)
+    if error is not None and not isinstance(error, DeviceError):
+        clear_caches()  # kernels that earlier cases built are reported only if built again
+        outcome = dataclasses.replace(outcome, sources=_attempt(case)[0].sources or outcome.sources)
     faulthandler.cancel_dump_traceback_later()
     return outcome, not isinstance(error, DeviceError)
 
@@ -113,6 +119,8 @@ def _attempt(case: Case) -> tuple[Outcome, Exception | None]:
         try:
             Tensor.manual_seed(case.seed)
             case.run(np.random.default_rng(case.seed))
+        except DiscardedError as reason:
+            return Outcome(case.id, "unsupported", f"discarded: {reason}"), None
         except Exception as caught:
             error = caught
             is_plain = isinstance(error, WrongResultError)

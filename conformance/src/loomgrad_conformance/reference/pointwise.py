@@ -22,8 +22,9 @@ def _sigmoid(x: Any) -> Any:
     return 1 / (1 + np.exp(-x))
 
 
-def _gelu(x: Any) -> Any:
-    return x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+def _gated(gate: Function) -> tuple[Function, Function]:
+    """`x * gate(x)`, where the gate closes fast enough for the limit at -inf to be zero."""
+    return _smooth(lambda x: np.where(x == -math.inf, 0, x * gate(x)))
 
 
 def _smooth(function: Function) -> tuple[Function, Function]:
@@ -61,13 +62,13 @@ FLOAT_FUNCTIONS: dict[str, tuple[Function, Function]] = {
     "sigmoid": (_sigmoid, lambda x: _sigmoid(x) * _sigmoid(-x)),
     "logsigmoid": (lambda x: -np.logaddexp(0, -x), lambda x: _sigmoid(-x)),
     "softplus": (lambda x: np.logaddexp(0, x), _sigmoid),
-    "silu": _smooth(lambda x: x * _sigmoid(x)),
-    "gelu": _smooth(_gelu),
-    "quick_gelu": _smooth(lambda x: x * _sigmoid(1.702 * x)),
-    "mish": _smooth(lambda x: x * np.tanh(np.log(1 + np.exp(x)))),
+    "silu": _gated(_sigmoid),
+    "gelu": _gated(lambda x: _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))),
+    "quick_gelu": _gated(lambda x: _sigmoid(1.702 * x)),
+    "mish": _gated(lambda x: np.tanh(np.log(1 + np.exp(x)))),
     "elu": (lambda x: np.where(x > 0, x, np.expm1(x)), lambda x: np.exp(np.minimum(x, 0))),
     "leaky_relu": (lambda x: np.where(x > 0, x, x / 100), lambda x: np.where(x > 0, 1, 0.01)),
-    "softsign": (lambda x: x / (1 + abs(x)), lambda x: (1 + abs(x)) ** -2),
+    "softsign": (lambda x: np.sign(x) / (1 + 1 / abs(x)), lambda x: (1 + abs(x)) ** -2),
 }
 # These keep the dtype.
 FUNCTIONS: dict[str, tuple[Function, Function]] = {

@@ -4,13 +4,39 @@ from __future__ import annotations
 
 from loomgrad.backend import Target
 from loomgrad_conformance.cases import Case
-from loomgrad_conformance.tiers import contractions, maps, reductions
+from loomgrad_conformance.programs.trial import check_seed
+from loomgrad_conformance.tiers import (
+    contractions,
+    counters,
+    dtypes,
+    maps,
+    matrix,
+    models,
+    ops,
+    reductions,
+    runtime,
+    writes,
+)
+
+_PROGRAMS, _QUICK_PROGRAMS = 60, 10
+
+
+def program_case(seed: int) -> Case:
+    return Case(f"programs/{seed}", lambda _: check_seed(seed), quick=seed < _QUICK_PROGRAMS)
 
 
 def all_cases(target: Target) -> list[Case]:
-    """The simplest first. Only the cases of the matrix units depend on the target."""
+    """The simplest first. Workgroups and matrix units have cases only if they are declared."""
     return [
+        *runtime.cases(target),
+        *counters.cases(),
+        *dtypes.cases(),
+        *ops.cases(),
+        *matrix.cases(target),
         *maps.cases(),
         *reductions.cases(),
         *contractions.cases(),
+        *writes.cases(),
+        *models.cases(),
+        *map(program_case, range(_PROGRAMS)),
     ]

@@ -1,0 +1,1 @@
+"""Random programs: generated from a seed, judged by the reference, and shrunk when they fail."""
