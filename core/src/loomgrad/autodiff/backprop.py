@@ -10,7 +10,7 @@ from loomgrad.uop import tensors
 from loomgrad.uop.node import UOp, toposort
 from loomgrad.uop.op import Ops
 
-_FLAT = frozenset({Ops.DETACH, Ops.BITCAST, Ops.TRUNC, Ops.FLOOR, Ops.ROUND})
+_FLAT = frozenset({Ops.DETACH, Ops.BITCAST})
 
 
 def history(*roots: UOp) -> list[UOp]:

@@ -18,12 +18,15 @@ from loomgrad.uop.shapes import product, tidy
 
 Gradients: TypeAlias = Sequence[UOp | None]
 GradientRule: TypeAlias = Callable[[UOp, UOp], Gradients]
+# Combines operands as an op does, and gives for each operand the total that its elements went into.
+_Totals: TypeAlias = Callable[[Ops, Sequence[UOp]], list[UOp]]
 
 # Each gets g, the result y, and the sources.
 ELEMENTWISE_RULES: dict[Ops, Callable[..., Gradients]] = {
     Ops.CAST: lambda g, y, x: (g.cast(x.dtype),),
     Ops.NEG: lambda g, y, x: (-g,),
     Ops.ABS: lambda g, y, x: ((x < 0).where(-g, x.eq(0).where(0, g)),),
+    **dict.fromkeys((Ops.TRUNC, Ops.FLOOR, Ops.ROUND), lambda g, y, x: (tensors.full_like(g, 0),)),
     Ops.RECIP: lambda g, y, x: (-g * y * y,),
     Ops.SQRT: lambda g, y, x: (g / (y * 2),),
     Ops.EXP: lambda g, y, x: (g * y,),
@@ -79,32 +82,64 @@ def _of_reduce(g: UOp, node: UOp) -> Gradients:
     (x,), (op, axes) = node.src, node.arg
     if op is Ops.ADD:
         return (tensors.expand(g, x.shape),)
-    if op is Ops.MUL:  # the product of the others, which dividing gives only if none is zero
-        zero = x.eq(0)
-        zeros = tensors.reduce(zero.cast(dtypes.int32), Ops.ADD, axes)
-        rest = tensors.reduce(zero.where(1, x), Ops.MUL, axes)
-        alone = zeros.eq(1) & zero
-        return (g * alone.where(rest, zeros.eq(0).where(rest / zero.where(1, x), 0)),)
-    wide = accumulator_of(x.dtype)
-    winner = x.eq(node) | x.ne(x)
-    ties = tensors.reduce(winner.cast(wide), Ops.ADD, axes)
-    return (winner.where((g.cast(wide) / ties).cast(x.dtype), 0),)
+
+    def totals(op: Ops, parts: Sequence[UOp]) -> list[UOp]:
+        return [tensors.reduce(parts[0], op, axes)]
+
+    return _of_factors([g], [x], totals) if op is Ops.MUL else _of_rivals([g], [x], [node], totals)
+
+
+def _of_factors(gs: Sequence[UOp], xs: Sequence[UOp], totals: _Totals) -> Gradients:
+    """Each factor gets the product of the others, which dividing gives only for nonzero ones.
+
+    One zero among the others enters as itself, not as 0, so that second gradients hold there too.
+    """
+    counts = [x.eq(0).cast(dtypes.int32) for x in xs]
+    zeros, nonzeros = [x.eq(0).where(x, 0) for x in xs], [x.eq(0).where(1, x) for x in xs]
+    wholes = totals(Ops.ADD, counts), totals(Ops.ADD, zeros), totals(Ops.MUL, nonzeros)
+    found = []
+    for g, count, zero, nonzero, *whole in zip(gs, counts, zeros, nonzeros, *wholes, strict=True):
+        others, rest = whole[0] - count, whole[2] / nonzero
+        found.append(g * others.eq(0).where(rest, others.eq(1).where(rest * (whole[1] - zero), 0)))
+    return found
+
+
+def _of_rivals(
+    gs: Sequence[UOp], xs: Sequence[UOp], results: Sequence[UOp], totals: _Totals
+) -> Gradients:
+    """The elements that are the maximum, or the minimum, share its gradient."""
+    dtype, wide = xs[0].dtype, accumulator_of(xs[0].dtype)
+    winners = [x.eq(result) | x.ne(x) for x, result in zip(xs, results, strict=True)]
+    ties = totals(Ops.ADD, [winner.cast(wide) for winner in winners])
+    return [
+        winner.where((g.cast(wide) / count.maximum(1)).cast(dtype), 0)
+        for g, winner, count in zip(gs, winners, ties, strict=True)
+    ]
 
 
 def _sum_onwards(x: UOp, axis: int) -> UOp:
     return tensors.flip(tensors.scan(tensors.flip(x, [axis]), Ops.ADD, axis), [axis])
 
 
+def _of_running_product(g: UOp, node: UOp, axis: int) -> UOp:
+    """As in `_of_factors`, a zero gets the products in which at most one other factor is zero."""
+    x = node.src[0]
+    is_zero = x.eq(0)
+    count = tensors.scan(is_zero.cast(dtypes.int32), Ops.ADD, axis)
+    zeros = tensors.scan(is_zero.where(x, 0), Ops.ADD, axis)
+    terms = g * tensors.scan(is_zero.where(1, x), Ops.MUL, axis)
+    paired = count.eq(2).where(terms, 0)
+    at_zero = _sum_onwards(count.eq(1).where(terms, paired * zeros), axis)
+    at_zero -= x * _sum_onwards(paired, axis)
+    return is_zero.where(at_zero, _sum_onwards(g * node, axis) / is_zero.where(1, x))
+
+
 def _of_scan(g: UOp, node: UOp) -> Gradients:
     (x,), (op, (axis,)) = node.src, node.arg
     if op is Ops.ADD:
         return (_sum_onwards(g, axis),)
-    if op is Ops.MUL:  # nothing after the first zero matters, and that zero cannot be divided by
-        zeros = tensors.scan(x.eq(0).cast(dtypes.int32), Ops.ADD, axis)
-        first = x.eq(0) & zeros.eq(1)
-        at_zero = _sum_onwards(g * tensors.scan(first.where(1, x), Ops.MUL, axis), axis)
-        before = _sum_onwards(g * node, axis) / zeros.eq(0).where(x, 1)
-        return (zeros.eq(0).where(before, first.where(at_zero, 0)),)
+    if op is Ops.MUL:
+        return (_of_running_product(g, node, axis),)
     indices = [tensors.positions(x.shape, each) for each in range(len(x.shape))]
     leads = (x.eq(node) | x.ne(x)).where(indices[axis].cast(dtypes.int32), 0)
     indices[axis] = tensors.scan(leads, Ops.MAX, axis)
@@ -118,12 +153,21 @@ def _scatter_sum(like: UOp, g: UOp, indices: Sequence[UOp]) -> UOp:
 
 
 def _of_scatter(g: UOp, node: UOp) -> Gradients:
-    base, _, *indices = node.src
+    base, values, *indices = node.src
     picked = tensors.gather(g, indices)
     if node.arg is Ops.ADD:
         return g, picked
+
+    def totals(op: Ops, parts: Sequence[UOp]) -> list[UOp]:
+        total = tensors.scatter(parts[0], parts[1], indices, op)
+        return [total, tensors.gather(total, indices)]
+
+    if node.arg is Ops.MUL:
+        return _of_factors((g, picked), (base, values), totals)
     if node.arg is not None:
-        raise NotImplementedError(f"a scatter by {node.arg.name} has no gradient of its own")
+        return _of_rivals(
+            (g, picked), (base, values), (node, tensors.gather(node, indices)), totals
+        )
     # Of values sent to one place, only the last has any effect.
     unset = tensors.full(base.shape[: len(indices)], -1, dtypes.int32, g.device)
     picks = tensors.gather(unset, indices).shape

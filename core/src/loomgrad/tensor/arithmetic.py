@@ -46,7 +46,11 @@ def _result_dtype(operands: list[Any]) -> DType:
 
 class Arithmetic(Movement):
     def cast(self, dtype: DTypeLike) -> Self:
-        """An independent copy in `dtype`. Floats truncate to integers, and integers wrap."""
+        """An independent copy in `dtype`. Floats truncate to integers, and integers wrap.
+
+        >>> Tensor([1.9, -1.9]).cast("int8").tolist()
+        [1, -1]
+        """
         target = to_dtype(dtype)
         checked_device(self.device, target)
         return self._derive(self._node.cast(target))
@@ -107,19 +111,35 @@ class Arithmetic(Movement):
         return self._derive(a.alu(op, b), x)
 
     def add(self, x: Operand, reverse: bool = False) -> Self:
-        """The sum."""
+        """The sum.
+
+        >>> Tensor([1, 2]).add(10).tolist()
+        [11, 12]
+        """
         return self._binary(Ops.ADD, x, reverse)
 
     def sub(self, x: Operand, reverse: bool = False) -> Self:
-        """The difference."""
+        """The difference.
+
+        >>> Tensor([1, 2]).sub(10, reverse=True).tolist()
+        [9, 8]
+        """
         return self._binary(Ops.SUB, x, reverse)
 
     def mul(self, x: Operand, reverse: bool = False) -> Self:
-        """The product."""
+        """The product.
+
+        >>> Tensor([1, 2]).mul(0.5).tolist()
+        [0.5, 1.0]
+        """
         return self._binary(Ops.MUL, x, reverse)
 
     def div(self, x: Operand, reverse: bool = False, rounding_mode: str | None = None) -> Self:
-        """The quotient: a float, or rounded by "trunc" or "floor". Integer division by 0 gives 0."""
+        """The quotient: a float, or rounded by "trunc" or "floor". Integers over 0 then give 0.
+
+        >>> Tensor([-7, 7]).div(2).tolist()
+        [-3.5, 3.5]
+        """
         if rounding_mode not in (None, "trunc", "floor"):
             raise RuntimeError(f"rounding_mode is 'trunc', 'floor' or None, not {rounding_mode!r}")
         a, b = self._pair(x, reverse, to_float=rounding_mode is None)
@@ -128,19 +148,35 @@ class Arithmetic(Movement):
         return self._derive(_divide(a, b, floor=rounding_mode == "floor")[0], x)
 
     def idiv(self, x: Operand, reverse: bool = False) -> Self:
-        """The quotient, rounded toward zero."""
+        """The quotient, rounded toward zero.
+
+        >>> Tensor([-7, 7]).idiv(2).tolist()
+        [-3, 3]
+        """
         return self.div(x, reverse, "trunc")
 
     def mod(self, x: Operand, reverse: bool = False) -> Self:
-        """The remainder, with the divisor's sign."""
+        """The remainder, with the divisor's sign.
+
+        >>> Tensor([-7, 7]).mod(3).tolist()
+        [2, 1]
+        """
         return self._derive(_divide(*self._pair(x, reverse), floor=True)[1], x)
 
     def fmod(self, x: Operand) -> Self:
-        """The remainder, with the dividend's sign."""
+        """The remainder, with the dividend's sign.
+
+        >>> Tensor([-7, 7]).fmod(3).tolist()
+        [-1, 1]
+        """
         return self._derive(_divide(*self._pair(x), floor=False)[1], x)
 
     def pow(self, x: Operand, reverse: bool = False) -> Self:
-        """The power. An integer tensor to a float power is rounded to its own dtype."""
+        """The power. An integer tensor to a float power is rounded to its own dtype.
+
+        >>> Tensor([2, -3]).pow(3).tolist()
+        [8, -27]
+        """
         base, exponent = self._pair(x, reverse)
         given = self._as_operand(x) if isinstance(x, np.generic) else x
         known = given if isinstance(given, int | float) and not reverse else None
@@ -152,32 +188,60 @@ class Arithmetic(Movement):
         return self._derive(power, x)
 
     def abs(self) -> Self:
-        """The absolute value."""
+        """The absolute value.
+
+        >>> Tensor([-1, 2]).abs().tolist()
+        [1, 2]
+        """
         signed = self.dtype.kind in ("signed", "float")
         return self._derive(self._node.alu(Ops.ABS) if signed else self._node)
 
     def neg(self) -> Self:
-        """The negation; for bools, the logical one."""
+        """The negation; for bools, the logical one.
+
+        >>> Tensor([-1, 2]).neg().tolist()
+        [1, -2]
+        """
         return self.logical_not() if self.dtype is dtypes.bool else self._derive(-self._node)
 
     def logical_not(self) -> Self:
-        """Whether each element is zero."""
+        """Whether each element is zero.
+
+        >>> Tensor([0, 2]).logical_not().tolist()
+        [True, False]
+        """
         return self._derive(self._node.eq(0))
 
     def bitwise_and(self, x: Operand, reverse: bool = False) -> Self:
-        """The bitwise and."""
+        """The bitwise and.
+
+        >>> Tensor([6, 5]).bitwise_and(3).tolist()
+        [2, 1]
+        """
         return self._bitwise(Ops.AND, x, reverse)
 
     def bitwise_or(self, x: Operand, reverse: bool = False) -> Self:
-        """The bitwise or."""
+        """The bitwise or.
+
+        >>> Tensor([6, 4]).bitwise_or(1).tolist()
+        [7, 5]
+        """
         return self._bitwise(Ops.OR, x, reverse)
 
     def bitwise_xor(self, x: Operand, reverse: bool = False) -> Self:
-        """The bitwise exclusive or."""
+        """The bitwise exclusive or.
+
+        >>> Tensor([6, 5]).bitwise_xor(3).tolist()
+        [5, 6]
+        """
         return self._bitwise(Ops.XOR, x, reverse)
 
     def bitwise_not(self) -> Self:
-        """Every bit flipped."""
+        """Every bit flipped.
+
+        >>> Tensor([0, 5]).bitwise_not().tolist()
+        [-1, -6]
+        """
         return self.bitwise_xor(-1 if self.dtype.kind == "signed" else self.dtype.max)
 
     def _shift(self, op: Ops, x: Operand, reverse: bool) -> Self:
@@ -192,31 +256,59 @@ class Arithmetic(Movement):
         return self._derive(within.where(value.alu(op, count & last), beyond), x)
 
     def lshift(self, x: Operand, reverse: bool = False) -> Self:
-        """The bits moved up by `x`. Those that pass the dtype's width are lost."""
+        """The bits moved up by `x`. Those that pass the dtype's width are lost.
+
+        >>> Tensor([1, 200], dtype="uint8").lshift(1).tolist()
+        [2, 144]
+        """
         return self._shift(Ops.SHL, x, reverse)
 
     def rshift(self, x: Operand, reverse: bool = False) -> Self:
-        """The bits moved down by `x`. Signed integers keep their sign."""
+        """The bits moved down by `x`. Signed integers keep their sign.
+
+        >>> Tensor([8, -8]).rshift(2).tolist()
+        [2, -2]
+        """
         return self._shift(Ops.SHR, x, reverse)
 
     def maximum(self, x: Operand) -> Self:
-        """The larger of each pair; NaN if either is."""
+        """The larger of each pair; NaN if either is.
+
+        >>> Tensor([1, 5]).maximum(3).tolist()
+        [3, 5]
+        """
         return self._binary(Ops.MAX, x)
 
     def minimum(self, x: Operand) -> Self:
-        """The smaller of each pair; NaN if either is."""
+        """The smaller of each pair; NaN if either is.
+
+        >>> Tensor([1, 5]).minimum(3).tolist()
+        [1, 3]
+        """
         return self._binary(Ops.MIN, x)
 
     def eq(self, x: Operand) -> Self:
-        """Whether each pair is equal."""
+        """Whether each pair is equal.
+
+        >>> Tensor([1, 5]).eq(5).tolist()
+        [False, True]
+        """
         return self._binary(Ops.CMPEQ, x)
 
     def ne(self, x: Operand) -> Self:
-        """Whether each pair differs."""
+        """Whether each pair differs.
+
+        >>> Tensor([1, 5]).ne(5).tolist()
+        [True, False]
+        """
         return self._binary(Ops.CMPNE, x)
 
     def where(self, x: Operand, y: Operand) -> Self:
-        """`x` where this tensor is true, and `y` elsewhere."""
+        """`x` where this tensor is true, and `y` elsewhere.
+
+        >>> Tensor([True, False]).where(Tensor([1, 2]), 9).tolist()
+        [1, 9]
+        """
         return self._derive(self._node.cast(dtypes.bool).where(*self._promote(x, y)), x, y)
 
 

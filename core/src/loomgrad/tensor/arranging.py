@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from loomgrad.dtype import Scalar
+from loomgrad.dtype import Scalar, dtypes
 from loomgrad.errors import MismatchError
 from loomgrad.tensor.arithmetic import Operand
 from loomgrad.tensor.base import as_size, as_tuple
@@ -46,7 +46,8 @@ class Arranging(Indexing):
             )
         pairs = _padding_pairs(padding, self.shape)
         if mode == "constant":
-            return self._pad_constant(pairs, value)
+            held = self.dtype.is_float or value % 1 == 0
+            return (self if held else self.cast(dtypes.default_float))._pad_constant(pairs, value)
         result = self.clone()
         for axis, ((before, after), size) in enumerate(zip(pairs, self.shape, strict=True)):
             if before == 0 and after == 0:

@@ -34,7 +34,11 @@ class Creation(Gradients):
     def empty(
         cls, *shape: Any, device: str | None = None, dtype: DTypeLike | None = None, **kw: Any
     ) -> Self:
-        """A tensor whose elements are unspecified."""
+        """A tensor whose elements are unspecified.
+
+        >>> Tensor.empty(2, 3).shape
+        (2, 3)
+        """
         node = tensors.empty(as_shape(shape), to_dtype(dtype or dtypes.default_float))
         return cls._create(node, device, **kw)
 
@@ -48,7 +52,11 @@ class Creation(Gradients):
         requires_grad: bool | None = None,
         buffer: bool = True,
     ) -> Self:
-        """A tensor with `fill_value` everywhere."""
+        """A tensor with `fill_value` everywhere.
+
+        >>> Tensor.full((2,), 7).tolist()
+        [7, 7]
+        """
         kind = to_dtype(dtype or dtypes.from_py(fill_value))
         check_fits(fill_value, kind)
         node = tensors.full(as_shape((shape,)), fill_value, kind, checked_device(device, kind))
@@ -56,12 +64,20 @@ class Creation(Gradients):
 
     @classmethod
     def zeros(cls, *shape: Any, **kw: Any) -> Self:
-        """A tensor of zeros."""
+        """A tensor of zeros.
+
+        >>> Tensor.zeros(2).tolist()
+        [0.0, 0.0]
+        """
         return cls.full(as_shape(shape), 0.0, **kw)
 
     @classmethod
     def ones(cls, *shape: Any, **kw: Any) -> Self:
-        """A tensor of ones."""
+        """A tensor of ones.
+
+        >>> Tensor.ones(2, dtype="int8").tolist()
+        [1, 1]
+        """
         return cls.full(as_shape(shape), 1.0, **kw)
 
     @classmethod
@@ -73,7 +89,11 @@ class Creation(Gradients):
         dtype: DTypeLike | None = None,
         **kw: Any,
     ) -> Self:
-        """The values from `start`, `step` apart, that come before `stop`."""
+        """The values from `start`, `step` apart, that come before `stop`.
+
+        >>> Tensor.arange(1, 8, 3).tolist()
+        [1, 4, 7]
+        """
         if stop is None:
             start, stop = 0, start
         if step == 0:
@@ -98,19 +118,75 @@ class Creation(Gradients):
         first = start.cast(wide) if isinstance(start, UOp) else start
         return cls._create((tensors.iota(count).cast(wide) * step + first).cast(kind), **kw)
 
+    @classmethod
+    def linspace(
+        cls, start: float, stop: float, steps: int, dtype: DTypeLike | None = None, **kw: Any
+    ) -> Self:
+        """`steps` evenly spaced values, from exactly `start` to exactly `stop`.
+
+        >>> Tensor.linspace(0, 1, 3).tolist()
+        [0.0, 0.5, 1.0]
+        """
+        kind = to_dtype(dtype or dtypes.default_float)
+        if steps < 0 or kind is dtypes.bool:
+            raise ValueError(f"linspace cannot give {steps} values of {kind.name}")
+        at, wide = tensors.iota(steps), max(kind, dtypes.float32)
+        step = (stop - start) / max(steps - 1, 1)
+        upwards, downwards = at.cast(wide) * step + start, stop - (steps - 1 - at).cast(wide) * step
+        return cls._create((at * 2 < steps).where(upwards, downwards).cast(kind), **kw)
+
+    @classmethod
+    def eye(cls, n: int, m: int | None = None, dtype: DTypeLike | None = None, **kw: Any) -> Self:
+        """A matrix of `n` rows and `m` or `n` columns, with ones on its diagonal.
+
+        >>> Tensor.eye(2).tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
+        """
+        shape = as_shape((n, n if m is None else m))
+        diagonal = tensors.positions(shape, 0).eq(tensors.positions(shape, 1))
+        return cls._create(diagonal.cast(to_dtype(dtype or dtypes.default_float)), **kw)
+
     def _like(self, kw: dict[str, Any]) -> dict[str, Any]:
         """The creation options of this tensor, overridden by those of `kw` that are not None."""
         given = {key: value for key, value in kw.items() if value is not None}
         return {"device": self.device, "dtype": self.dtype} | given
 
     def full_like(self, fill_value: Scalar, **kw: Any) -> Self:
-        """`full`, with this tensor's shape, dtype and device."""
+        """`full`, with this tensor's shape, dtype and device.
+
+        >>> Tensor([1, 2]).full_like(7).tolist()
+        [7, 7]
+        """
         return self.full(self.shape, fill_value, **self._like(kw))
 
     def zeros_like(self, **kw: Any) -> Self:
-        """`zeros`, with this tensor's shape, dtype and device."""
+        """`zeros`, with this tensor's shape, dtype and device.
+
+        >>> Tensor([1, 2]).zeros_like().tolist()
+        [0, 0]
+        """
         return self.full_like(0, **kw)
 
     def ones_like(self, **kw: Any) -> Self:
-        """`ones`, with this tensor's shape, dtype and device."""
+        """`ones`, with this tensor's shape, dtype and device.
+
+        >>> Tensor([1, 2]).ones_like().tolist()
+        [1, 1]
+        """
         return self.full_like(1, **kw)
+
+    def empty_like(self, **kw: Any) -> Self:
+        """`empty`, with this tensor's shape, dtype and device.
+
+        >>> Tensor([1, 2]).empty_like().dtype
+        dtypes.int
+        """
+        return self.empty(self.shape, **self._like(kw))
+
+    def const_like(self, b: Scalar) -> Self:
+        """`full_like`, as a constant that never gets a gradient.
+
+        >>> Tensor([1.0, 2.0]).const_like(7).tolist()
+        [7.0, 7.0]
+        """
+        return self.full_like(b, requires_grad=False)

@@ -1,112 +1,165 @@
-"""Elementwise functions."""
+"""Elementwise tests, rounding, bounds and blends."""
 
 from __future__ import annotations
 
 import math
 from typing import Self
 
-from loomgrad.dtype import least_upper_float
+from loomgrad.dtype import signed_of
 from loomgrad.tensor.arithmetic import Operand
 from loomgrad.tensor.casts import Casts
 from loomgrad.uop.op import Ops
-
-_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
-_GELU_CUBIC = _GELU_LINEAR * 0.044715
-_GELU_SATURATED = 24  # past this, its gate is 0 or 1 even in float64
+from loomgrad.uop.spec import verify
 
 
 class Elementwise(Casts):
-    def _float_function(self, op: Ops) -> Self:
-        return self._derive(self._node.cast(least_upper_float(self.dtype)).alu(op))
-
     def sign(self) -> Self:
-        """-1, 0 or 1; NaN stays NaN."""
+        """-1, 0 or 1. NaN stays NaN.
+
+        >>> Tensor([-3, 0, 2]).sign().tolist()
+        [-1, 0, 1]
+        """
         x = self._node
         unit = (x > 0).where(x.const_like(1), (x < 0).where(x.const_like(-1), x.const_like(0)))
         return self._derive(x.ne(x).where(x, unit))
 
-    def isnan(self) -> Self:
-        """Whether each element is NaN."""
-        return self.ne(self)
-
     def square(self) -> Self:
-        """Each element times itself."""
+        """Each element times itself.
+
+        >>> Tensor([-3, 2]).square().tolist()
+        [9, 4]
+        """
         return self * self
 
-    def sqrt(self) -> Self:
-        """The square root."""
-        return self._float_function(Ops.SQRT)
+    def _to_whole(self, op: Ops) -> Self:
+        return self._derive(self._node.alu(op) if self.dtype.is_float else self._node)
 
-    def rsqrt(self) -> Self:
-        """One over the square root."""
-        return self._as_float().sqrt().reciprocal()._rounded_like(self)
+    def trunc(self) -> Self:
+        """Rounded toward zero.
 
-    def reciprocal(self) -> Self:
-        """One over each element."""
-        return self._float_function(Ops.RECIP)
+        >>> Tensor([-1.5, 1.5]).trunc().tolist()
+        [-1.0, 1.0]
+        """
+        return self._to_whole(Ops.TRUNC)
 
-    def exp(self) -> Self:
-        """e to the power of each element."""
-        return self._float_function(Ops.EXP)
+    def floor(self) -> Self:
+        """Rounded down.
 
-    def log(self) -> Self:
-        """The natural logarithm."""
-        return self._float_function(Ops.LOG)
+        >>> Tensor([-1.5, 1.5]).floor().tolist()
+        [-2.0, 1.0]
+        """
+        return self._to_whole(Ops.FLOOR)
 
-    def sin(self) -> Self:
-        """The sine."""
-        return self._float_function(Ops.SIN)
+    def ceil(self) -> Self:
+        """Rounded up.
 
-    def cos(self) -> Self:
-        """The cosine."""
-        return self._float_function(Ops.COS)
+        >>> Tensor([-1.5, 1.5]).ceil().tolist()
+        [-1.0, 2.0]
+        """
+        return -(-self).floor()
 
-    def tanh(self) -> Self:
-        """The hyperbolic tangent."""
-        return self._float_function(Ops.TANH)
+    def round(self) -> Self:
+        """Rounded to the nearest whole number, and a tie to the even one.
 
-    def erf(self) -> Self:
-        """The error function."""
-        return self._float_function(Ops.ERF)
+        >>> Tensor([1.5, 2.5, 2.6]).round().tolist()
+        [2.0, 2.0, 3.0]
+        """
+        return self._to_whole(Ops.ROUND)
+
+    def isnan(self) -> Self:
+        """Whether each element is NaN.
+
+        >>> Tensor([1.0, float("nan")]).isnan().tolist()
+        [False, True]
+        """
+        return self.ne(self)
+
+    def isinf(self, detect_positive: bool = True, detect_negative: bool = True) -> Self:
+        """Whether each element is an infinity of a sign that is asked for.
+
+        >>> Tensor([1.0, float("inf"), float("-inf")]).isinf(detect_negative=False).tolist()
+        [False, True, False]
+        """
+        x = self._as_float()
+        return ((x == math.inf) & bool(detect_positive)) | (
+            (x == -math.inf) & bool(detect_negative)
+        )
+
+    def isfinite(self) -> Self:
+        """Whether each element is neither infinite nor NaN.
+
+        >>> Tensor([1.0, float("inf"), float("nan")]).isfinite().tolist()
+        [True, False, False]
+        """
+        return self._as_float().abs() < math.inf
+
+    def isclose(
+        self, other: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    ) -> Self:
+        """Whether each element equals `other`, or is within `atol + rtol * abs(other)` of it.
+
+        >>> Tensor([1.0, 2.0]).isclose(Tensor([1.000001, 2.1])).tolist()
+        [True, False]
+        """
+        (a, b), _ = self._as_floats(other)
+        gap = (a - b).abs()
+        close = (a == b) | (gap.isfinite() & (gap <= b.abs() * rtol + atol))
+        return close | (a.isnan() & b.isnan()) if equal_nan else close
 
     def clamp(self, min_: Operand | None = None, max_: Operand | None = None) -> Self:
-        """Each element moved into the bounds. On a bound, the gradient passes."""
+        """Each element moved into the bounds. On a bound, the gradient passes.
+
+        >>> Tensor([-5, 1, 5]).clamp(0, 2).tolist()
+        [0, 1, 2]
+        """
         if min_ is None and max_ is None:
             raise RuntimeError("clamp needs min_, max_ or both")
-        result = self if min_ is None else (self < min_).where(min_, self)
-        return result if max_ is None else (result > max_).where(max_, result)
+        result = self if min_ is None else self._or_nan(self < min_, min_).where(min_, self)
+        return result if max_ is None else self._or_nan(result > max_, max_).where(max_, result)
 
-    def sigmoid(self) -> Self:
-        """1 / (1 + exp(-x))."""
-        return self._float_function(Ops.SIGMOID)
+    clip = clamp
 
-    def relu(self) -> Self:
-        """The element if it is positive, else 0."""
-        x = self._node
-        return self._derive((x <= 0).where(0, x))
+    def _or_nan(self, passed: Self, bound: Operand) -> Self:
+        if isinstance(bound, int | float) and not math.isnan(bound):
+            return passed
+        return passed | self._as_floats(bound)[0][1].isnan()
 
-    def silu(self) -> Self:
-        """x * sigmoid(x)."""
-        x = self._as_float()
-        return (x * x.sigmoid())._rounded_like(self)
+    def copysign(self, other: Operand) -> Self:
+        """This magnitude with the sign of `other`, even that of -0.0.
 
-    def gelu(self, approximate: str = "tanh") -> Self:
-        """The Gaussian error linear unit: its tanh form, or with "none" the exact one."""
-        if approximate not in ("tanh", "none"):
-            raise RuntimeError(f"gelu's approximate is 'tanh' or 'none', not {approximate!r}")
-        x = self._as_float()
-        floored = x.clamp(-_GELU_SATURATED)
-        if approximate == "none":
-            return (floored * 0.5 * (1 + (floored * math.sqrt(0.5)).erf()))._rounded_like(self)
-        value = floored * _gelu_gate(floored)
-        return value._with_gradient(_gelu_gradient, x)._rounded_like(self)
+        >>> Tensor([1.0, -2.0]).copysign(Tensor([-0.0, 5.0])).tolist()
+        [-1.0, 2.0]
+        """
+        (x, source), dtype = self._as_floats(other)
+        return (source.bitcast(signed_of(source.dtype)) < 0).where(-x.abs(), x.abs()).cast(dtype)
 
+    def lerp(self, end: Operand, weight: Operand) -> Self:
+        """The point that is `weight` of the way to `end`, exact at 0 and at 1.
 
-def _gelu_gate(x: Elementwise) -> Elementwise:
-    return (x * (x * x * _GELU_CUBIC + _GELU_LINEAR)).sigmoid()
+        >>> Tensor([0.0, 10.0]).lerp(20, 0.25).tolist()
+        [5.0, 12.5]
+        """
+        (a, b, w), dtype = self._as_floats(end, weight)
+        return (w < 0.5).where(a + (b - a) * w, b - (b - a) * (1 - w)).cast(dtype)
 
+    def alu(self, op: Ops, *src: Operand) -> Self:
+        """One elementwise op of the compiler, on this tensor and `src` in their common dtype.
 
-def _gelu_gradient(g: Elementwise, _: Elementwise, x: Elementwise) -> tuple[Elementwise]:
-    x = x.clamp(-_GELU_SATURATED, _GELU_SATURATED)
-    gate = _gelu_gate(x)
-    return (g * (gate + gate * (1 - gate) * x * (x * x * (3 * _GELU_CUBIC) + _GELU_LINEAR)),)
+        >>> from loomgrad.uop.ops import Ops
+        >>> Tensor([1, 5]).alu(Ops.MAX, 3).tolist()
+        [3, 5]
+        """
+        if op is Ops.WHERE:
+            return self.where(*src)
+        first, *others = self._promote(self, *src)
+        node = first.alu(op, *others)
+        verify([node], "tensor")
+        return self._derive(node, *src)
+
+    def ufix(self, x: Operand) -> Self:
+        """`x` as a tensor on this device. A scalar gets the dtype it would have as an operand.
+
+        >>> Tensor([1.0], dtype="half").ufix(2).dtype
+        dtypes.half
+        """
+        return x if isinstance(x, type(self)) else self._derive(self._pair(x)[1])

@@ -9,10 +9,9 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import numpy as np
 
 from loomgrad.dtype import dtypes
-from loomgrad.errors import MismatchError
 from loomgrad.tensor.base import TensorBase, as_size
 from loomgrad.tensor.movement import bound_value, check_inside
-from loomgrad.tensor.reductions import Reductions
+from loomgrad.tensor.selection import Selection, check_holds_indices
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Size, Slice
 from loomgrad.uop.node import UOp
@@ -21,7 +20,7 @@ from loomgrad.uop.shapes import broadcast, ceil_div, tidy
 T = TypeVar("T")
 
 
-class _Selection(NamedTuple, Generic[T]):
+class _Picked(NamedTuple, Generic[T]):
     """A view, then `picks` on its leading axes, then a permutation of the result's axes."""
 
     view: T
@@ -29,51 +28,84 @@ class _Selection(NamedTuple, Generic[T]):
     order: list[int]
 
 
-class Indexing(Reductions):
+class Indexing(Selection):
     def __getitem__(self, indices: Any) -> Self:
-        view, picks, order = self._select(indices)
+        """NumPy's indexing. Integers, slices and None give a view; tensors and masks give a copy.
+
+        >>> t = Tensor([[1, 2], [3, 4]])
+        >>> t[::-1, 0].tolist(), t[t > 1].tolist()
+        ([3, 1], [2, 3, 4])
+        """
+        view, picks, order = self._select(self._entries(indices))
         if not picks:
             return view
         return self._derive(tensors.permute(tensors.gather(view._node, picks), order))
 
     def __setitem__(self, indices: Any, value: object) -> None:
-        view, picks, order = self._select(indices)
-        if isinstance(value, TensorBase) and not picks and _same_elements(value, view):
-            return  # the second half of `t[i] += x`, whose first half has written already
-        if not picks:
-            view._write(view._value_to_write(value, view.shape, convert=True), value)
+        """Writes `value`, broadcast and cast, to the elements that `t[indices]` would read.
+
+        >>> t = Tensor([1, 2, 3])
+        >>> t[t > 1] = 0
+        >>> t.tolist()
+        [1, 0, 0]
+        """
+        entries = self._entries(indices)
+        if isinstance(value, TensorBase) and value.dtype is not self.dtype:
+            value = self._of(value._node.cast(self.dtype), value.requires_grad)
+        if self._fill_under_mask(entries, value):
             return
-        shape = tensors.permute(tensors.gather(view._node, picks), order).shape
-        values = tensors.expand(self._value_to_write(value, shape, convert=True), shape)
-        values = tensors.permute(values, sorted(range(len(order)), key=order.__getitem__))
-        view._write(tensors.scatter(view._node, values, picks), value)
+        view, picks, order = self._select(entries)
+        if picks:
+            shape = tensors.permute(tensors.gather(view._node, picks), order).shape
+            values = tensors.expand(self._value_to_write(value, shape), shape)
+            values = tensors.permute(values, sorted(range(len(order)), key=order.__getitem__))
+            view.assign(self._derive(tensors.scatter(view._node, values, picks), value))
+        elif not (isinstance(value, TensorBase) and _same_elements(value, view)):
+            view.assign(value)  # else this ends `t[i] += x`, which has written already
+
+    def _fill_under_mask(self, entries: list[Any], value: object) -> bool:
+        """Writes one value through a mask without counting its elements, so TinyJit can record it."""
+        others = [at for at, entry in enumerate(entries) if not isinstance(entry, slice)]
+        others = [at for at in others if entries[at] is not Ellipsis]
+        single = value.shape == () if isinstance(value, TensorBase) else np.isscalar(value)
+        if not single or len(others) != 1 or not _is_mask(mask := entries[others[0]]):
+            return False
+        filled = _fill_ellipsis(entries, self.shape)
+        axis = next(at for at, entry in enumerate(filled) if entry is mask)
+        _check_mask(mask, self.shape, axis)
+        view = self[(*filled[:axis], *[slice(None)] * mask.ndim, *filled[axis + 1 :])]
+        chosen = mask.reshape(mask.shape + (1,) * (len(filled) - axis - 1))._node
+        view.assign(self._derive(chosen.where(self._value_to_write(value, ()), view._node), value))
+        return True
 
     def __iter__(self) -> Iterator[Self]:
         return (self[row] for row in range(len(self)))
 
-    def _select(self, indices: Any) -> _Selection[Self]:
-        given = [
-            self._as_index(each) for each in (indices if isinstance(indices, tuple) else (indices,))
-        ]
-        entries = _fill_ellipsis(given, self.shape)
+    def _entries(self, indices: Any) -> list[Any]:
+        given = indices if isinstance(indices, tuple) else (indices,)
+        return [self._as_index(each) for each in given]
+
+    def _select(self, given: list[Any]) -> _Picked[Self]:
         slices: list[Slice] = []
         shape: list[Size] = []
         pickers: dict[int, UOp] = {}  # by axis of the view
-        for entry in entries:
+        for entry in _fill_ellipsis(given, self.shape):
+            axis = len(slices)
             if entry is None:
                 shape.append(1)
-                continue
-            size = self.shape[len(slices)]
-            if isinstance(entry, TensorBase):
-                pickers[len(shape)] = _from_the_end(entry._node, size)
-                entry = slice(None)
-            slices.append(
-                _slice_of(entry, size) if isinstance(entry, slice) else _element_of(entry, size)
-            )
-            shape += [slices[-1].size] * isinstance(entry, slice)
+            elif isinstance(entry, TensorBase):
+                sizes = self.shape[axis : axis + _axes_taken(entry)]
+                pickers |= enumerate(self._picks_of(entry, axis), len(shape))
+                slices += [Slice(0, size) for size in sizes]
+                shape += sizes or [1]
+            elif isinstance(entry, slice):
+                slices.append(_slice_of(entry, self.shape[axis]))
+                shape.append(slices[-1].size)
+            else:
+                slices.append(_element_of(entry, self.shape[axis]))
         view = self._view(lambda x: tensors.reshape(tensors.shrink(x, slices), tuple(shape)))
         if not pickers:
-            return _Selection(view, [], [])
+            return _Picked(view, [], [])
         try:
             rank = len(broadcast(*(pick.shape for pick in pickers.values())))
         except ValueError as error:
@@ -87,7 +119,14 @@ class Indexing(Reductions):
             *range(rank),
             *range(rank + before, rank + len(others)),
         ]
-        return _Selection(view.permute([*pickers, *others]), list(pickers.values()), order)
+        return _Picked(view.permute([*pickers, *others]), list(pickers.values()), order)
+
+    def _picks_of(self, index: Any, axis: int) -> list[UOp]:
+        """The positions that an index tensor names, on each axis that it takes from `axis` on."""
+        if not _is_mask(index):
+            return [_from_the_end(index._node, self.shape[axis])]
+        _check_mask(index, self.shape, axis)
+        return [column._node for column in index.reshape(index.shape or 1).nonzero().T]
 
     def _as_index(self, entry: Any) -> Any:
         if entry is None or entry is Ellipsis or isinstance(entry, slice | UOp):
@@ -95,8 +134,8 @@ class Indexing(Reductions):
         if isinstance(entry, list | tuple | range | np.ndarray):
             entry = type(self)(entry, self.device, None if np.size(entry) else dtypes.int32)
         if isinstance(entry, TensorBase):
-            if not entry.dtype.is_int:
-                raise IndexError(f"an index tensor must hold integers, not {entry.dtype.name}")
+            if not _is_mask(entry):
+                check_holds_indices(entry.dtype)
             if entry.device != self.device:
                 raise RuntimeError(
                     f"an index on {entry.device} cannot index a tensor on {self.device}"
@@ -106,46 +145,27 @@ class Indexing(Reductions):
             raise IndexError(f"{entry!r} is not an index")
         return operator.index(entry)
 
-    def _picks_along(self, dim: int, index: TensorBase) -> list[UOp]:
-        """Indices for every axis: `index` on `dim`, and each element's own position elsewhere."""
-        axis = self._axis(dim)
-        sizes = zip(index.shape, self.shape, strict=False)
-        if index.ndim != self.ndim or any(
-            bound_value(a) > bound_value(b) for each, (a, b) in enumerate(sizes) if each != axis
-        ):
-            raise MismatchError(
-                f"an index of shape {index.shape} does not fit {self.shape} along axis {dim}"
-            )
-        if not index.dtype.is_int:
-            raise IndexError(f"an index tensor must hold integers, not {index.dtype.name}")
-        return [
-            index._node if each == axis else tensors.positions(index.shape, each)
-            for each in range(self.ndim)
-        ]
-
-    def gather(self, dim: int, index: TensorBase) -> Self:
-        """The elements that `index` names along `dim`; 0 where it is out of range."""
-        if not self.ndim:
-            return self.reshape(1).gather(dim, self._of(index._node).reshape(1)).reshape(())
-        return self._derive(tensors.gather(self._node, self._picks_along(dim, index)), index)
-
-    def _take(self, axis: int, positions: UOp) -> Self:
-        """The slices along `axis` that 1-D `positions` name; zeros where one is out of range."""
-        picked = tensors.gather(self.transpose(0, axis)._node, [positions])
-        return self._derive(self._derive(picked).transpose(0, axis)._node)
-
-    def _rows(self, index: TensorBase) -> Self:
-        """`self[index]`, except that a negative index is out of range and reads as 0."""
-        return self._derive(tensors.gather(self._node, [index._node]), index)
-
 
 def _same_elements(a: TensorBase, b: TensorBase) -> bool:
     return a._use().cell is b._place.cell and a._place.region is b._place.region
 
 
+def _is_mask(entry: Any) -> bool:
+    return isinstance(entry, TensorBase) and entry.dtype is dtypes.bool
+
+
+def _check_mask(mask: TensorBase, shape: tuple[Size, ...], axis: int) -> None:
+    if mask.shape != shape[axis : axis + mask.ndim]:
+        raise IndexError(f"a mask of shape {mask.shape} does not fit {shape} at axis {axis}")
+
+
+def _axes_taken(entry: Any) -> int:
+    return int(entry.ndim) if _is_mask(entry) else int(entry is not None and entry is not Ellipsis)
+
+
 def _fill_ellipsis(entries: list[Any], shape: tuple[Size, ...]) -> list[Any]:
     dots = [at for at, entry in enumerate(entries) if entry is Ellipsis]
-    missing = len(shape) - sum(entry is not None and entry is not Ellipsis for entry in entries)
+    missing = len(shape) - sum(map(_axes_taken, entries))
     if len(dots) > 1:
         raise IndexError("an index can have only one ellipsis")
     if missing < 0:

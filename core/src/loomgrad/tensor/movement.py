@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from loomgrad.dtype import Scalar, dtypes, least_upper_dtype
 from loomgrad.errors import MismatchError
 from loomgrad.tensor.base import as_size, as_tuple
 from loomgrad.tensor.creation import Creation
+from loomgrad.tensor.host_data import check_fits
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Padding, Size, Slice, Window
 from loomgrad.uop.linear import Linear
@@ -17,12 +19,16 @@ from loomgrad.uop.node import UOp, as_index
 from loomgrad.uop.shapes import broadcast, left_pad, lower, product, tidy, upper, with_size
 from loomgrad.uop.simplify import evaluate
 
-_FUSED_PIECES = 4  # a cat of more writes each piece into a buffer instead of selecting among them
+_FUSED_PIECES = 4  # a cat of more writes each piece into a buffer, rather than selecting
 
 
 class Movement(Creation):
     def reshape(self, shape: Any, *args: Any) -> Self:
-        """A view with another shape. One size may be -1, and None keeps a size."""
+        """A view with another shape. One size may be -1, and None keeps a size.
+
+        >>> Tensor.arange(4).reshape(-1, 2).tolist()
+        [[0, 1], [2, 3]]
+        """
         given = as_tuple(shape, args)
         sizes = [
             self.shape[axis] if size is None else as_size(size) for axis, size in enumerate(given)
@@ -38,7 +44,11 @@ class Movement(Creation):
     view = reshape
 
     def expand(self, shape: Any, *args: Any) -> Self:
-        """A view that repeats axes of size 1, and adds leading ones. -1 or None keeps a size."""
+        """A view that repeats axes of size 1, and adds leading ones. -1 or None keeps a size.
+
+        >>> Tensor([1, 2]).expand(2, -1).tolist()
+        [[1, 2], [1, 2]]
+        """
         given = as_tuple(shape, args)
         pairs = zip(given, left_pad(self.shape, len(given)), strict=False)
         sizes = tuple(own if size is None or size == -1 else as_size(size) for size, own in pairs)
@@ -47,28 +57,48 @@ class Movement(Creation):
         return self._view(tensors.expand, sizes)
 
     def permute(self, order: Any, *args: int) -> Self:
-        """A view whose axis i is this tensor's axis `order[i]`."""
+        """A view whose axis i is this tensor's axis `order[i]`.
+
+        >>> Tensor.empty(2, 3, 5).permute(2, 0, 1).shape
+        (5, 2, 3)
+        """
         axes = [self._axis(axis) for axis in as_tuple(order, args)]
         if sorted(axes) != list(range(self.ndim)):
             raise RuntimeError(f"{axes} is not an order of the axes of shape {self.shape}")
         return self._view(tensors.permute, axes)
 
     def transpose(self, dim0: int = 1, dim1: int = 0) -> Self:
-        """A view with two axes swapped."""
+        """A view with two axes swapped.
+
+        >>> Tensor.empty(2, 3, 5).transpose(0, -1).shape
+        (5, 3, 2)
+        """
         swap = {self._axis(dim0): self._axis(dim1), self._axis(dim1): self._axis(dim0)}
         return self.permute([swap.get(axis, axis) for axis in range(self.ndim)])
 
     @property
     def T(self) -> Self:  # noqa: N802
-        """A view with the first two axes swapped."""
+        """A view with the first two axes swapped.
+
+        >>> Tensor([[1, 2]]).T.tolist()
+        [[1], [2]]
+        """
         return self.transpose()
 
     def flip(self, axis: Any, *args: int) -> Self:
-        """A view with axes reversed."""
+        """A view with axes reversed.
+
+        >>> Tensor([1, 2, 3]).flip(0).tolist()
+        [3, 2, 1]
+        """
         return self._view(tensors.flip, self._axes(as_tuple(axis, args)))
 
     def shrink(self, arg: Sequence[tuple[Any, Any] | None]) -> Self:
-        """A view of `(start, end)` on each axis; None keeps all of one."""
+        """A view of `(start, end)` on each axis; None keeps all of one.
+
+        >>> Tensor([[1, 2, 3]]).shrink((None, (1, 3))).tolist()
+        [[2, 3]]
+        """
         if len(arg) != self.ndim:
             raise ValueError(f"shrink needs a pair for each axis of {self.shape}, not {len(arg)}")
         slices = []
@@ -78,13 +108,66 @@ class Movement(Creation):
             slices.append(Slice(start, tidy(end - start)))
         return self._view(tensors.shrink, slices)
 
+    def shrink_to(self, shape: Any, *args: Any) -> Self:
+        """A view of the start of each axis, of this shape; None keeps a size.
+
+        >>> Tensor([[1, 2, 3]]).shrink_to(None, 2).tolist()
+        [[1, 2]]
+        """
+        return self.shrink([None if size is None else (0, size) for size in as_tuple(shape, args)])
+
+    def diagonal(self, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Self:
+        """A view whose last axis is a diagonal of two axes. A positive `offset` is above.
+
+        >>> Tensor([[1, 2], [3, 4]]).diagonal().tolist()
+        [1, 4]
+        """
+        pair = self._axes((dim1, dim2))
+        rows, columns = (self._static_shape("take the diagonal of")[axis] for axis in pair)
+        count = max(0, min(rows + min(offset, 0), columns - max(offset, 0)))
+        start = max(offset, -offset * columns) if count else 0
+        flat = self.permute(
+            *(axis for axis in range(self.ndim) if axis not in pair), *pair
+        ).flatten(-2)
+        whole = [Slice(0, size) for size in flat.shape[:-1]]
+        return flat._view(tensors.shrink, [*whole, Slice(start, count, columns + 1)])
+
+    def meshgrid(self, *args: Self, indexing: str = "ij") -> tuple[Self, ...]:
+        """Views of vectors, each along its own axis of one grid. "xy" swaps the first two axes.
+
+        >>> [grid.tolist() for grid in Tensor([1, 2]).meshgrid(Tensor([5]))]
+        [[[1], [2]], [[5], [5]]]
+        """
+        vectors = (self, *args)
+        if indexing not in ("ij", "xy") or any(each.ndim > 1 for each in vectors):
+            shapes = [each.shape for each in vectors]
+            raise RuntimeError(
+                f"meshgrid takes vectors, and 'ij' or 'xy', not {shapes}, {indexing!r}"
+            )
+        shape = [each.numel() for each in vectors]
+        grids = [
+            each.reshape(with_size((1,) * len(shape), axis, shape[axis])).expand(shape)
+            for axis, each in enumerate(vectors)
+        ]
+        return tuple(grid.T if indexing == "xy" and args else grid for grid in grids)
+
+    def _take(self, axis: int, positions: UOp) -> Self:
+        """The slices along `axis` that 1-D `positions` name; zeros where one is out of range."""
+        shape = with_size(self.shape, axis, positions.shape[0])[: axis + 1]
+        before = [tensors.positions(shape, each) for each in range(axis)]
+        return self._derive(tensors.gather(self._node, [*before, positions]))
+
     def _narrow(self, axis: int, start: Size, size: Size) -> Self:
         return self.shrink(
             [(start, start + size) if each == axis else None for each in range(self.ndim)]
         )
 
     def unfold(self, dim: int, size: int, step: int) -> Self:
-        """A view of sliding windows on one axis. A new last axis runs within each window."""
+        """A view of sliding windows on one axis. A new last axis runs within each window.
+
+        >>> Tensor.arange(5).unfold(0, 3, 2).tolist()
+        [[0, 1, 2], [2, 3, 4]]
+        """
         axis = self._axis(dim)
         if step <= 0 or not 0 <= size <= upper(self.shape[axis]):
             raise RuntimeError(
@@ -93,29 +176,51 @@ class Movement(Creation):
         return self._view(tensors.unfold, Window(axis, size, step))
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
-        """A view with a run of axes merged into one."""
+        """A view with a run of axes merged into one.
+
+        >>> Tensor.empty(2, 3, 5).flatten(1).shape
+        (2, 15)
+        """
         start, end = self._axis(start_dim), self._axis(end_dim) + 1
         return self.reshape(*self.shape[:start], product(self.shape[start:end]), *self.shape[end:])
 
     def unflatten(self, dim: int, sizes: Sequence[Any]) -> Self:
-        """A view with one axis split into several."""
+        """A view with one axis split into several.
+
+        >>> Tensor.empty(2, 15).unflatten(1, (3, -1)).shape
+        (2, 3, 5)
+        """
         axis = self._axis(dim)
+        if list(sizes).count(-1) == 1 and 0 in self.shape:  # the whole shape would not tell
+            sizes = self.empty(self.shape[axis], device=self.device).reshape(sizes).shape
         return self.reshape((*self.shape[:axis], *sizes, *self.shape[axis + 1 :]))
 
     def squeeze(self, dim: int | None = None) -> Self:
-        """A view without axis `dim` if its size is 1, or without all such axes."""
+        """A view without axis `dim` if its size is 1, or without all such axes.
+
+        >>> Tensor.empty(1, 3, 1).squeeze().shape
+        (3,)
+        """
         axes = self._axes(dim)
         return self.reshape(
             [size for axis, size in enumerate(self.shape) if size != 1 or axis not in axes]
         )
 
     def unsqueeze(self, dim: int) -> Self:
-        """A view with a new axis of size 1."""
+        """A view with a new axis of size 1.
+
+        >>> Tensor.empty(3).unsqueeze(-1).shape
+        (3, 1)
+        """
         axis = self._axis(dim, extra=1)
         return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
 
     def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
-        """Views of consecutive pieces: of the given sizes, or all of one size but the last."""
+        """Views of consecutive pieces: of the given sizes, or all of one size but the last.
+
+        >>> [piece.tolist() for piece in Tensor([1, 2, 3]).split(2)]
+        [[1, 2], [3]]
+        """
         axis = self._axis(dim)
         whole = self.shape[axis]
         if isinstance(sizes, int):
@@ -131,7 +236,11 @@ class Movement(Creation):
         return tuple(pieces)
 
     def chunk(self, chunks: int, dim: int = 0) -> list[Self]:
-        """Views of at most `chunks` pieces of equal size, the last aside."""
+        """Views of at most `chunks` pieces of equal size, the last aside.
+
+        >>> [piece.tolist() for piece in Tensor([1, 2, 3]).chunk(2)]
+        [[1, 2], [3]]
+        """
         if chunks <= 0:
             raise MismatchError(f"cannot cut a tensor into {chunks} chunks")
         whole = self.shape[self._axis(dim)]
@@ -139,22 +248,27 @@ class Movement(Creation):
 
     def _pad_constant(self, pairs: Sequence[tuple[Size, Size]], value: Scalar = 0) -> Self:
         """Adds `(before, after)` elements on each axis. Negative amounts crop."""
-        crops = [
-            tuple(max(-each, 0) if isinstance(each, int) else 0 for each in pair) for pair in pairs
-        ]
-        kept = self.shrink([(a, size - b) for (a, b), size in zip(crops, self.shape, strict=True)])
         paddings = [
-            Padding(*(tidy(x + cut) for x, cut in zip(*both, strict=True)))
-            for both in zip(pairs, crops, strict=True)
+            Padding(*(max(each, 0) if isinstance(each, int) else each for each in pair))
+            for pair in pairs
         ]
-        padded = tensors.pad(kept._node, paddings)
-        if value != 0:
-            inside = tensors.pad(tensors.full(kept.shape, True, dtypes.bool, None), paddings)
+        padded = tensors.pad(self._node, paddings)
+        if value != 0 or math.copysign(1, value) < 0:
+            check_fits(value, self.dtype)
+            inside = tensors.pad(tensors.full(self.shape, True, dtypes.bool, None), paddings)
             padded = inside.where(padded, value)
-        return self._derive(padded)
+        slices = [
+            Slice(tidy(added.before - before), tidy(before + size + after))
+            for added, (before, after), size in zip(paddings, pairs, self.shape, strict=True)
+        ]
+        return self._derive(tensors.shrink(padded, slices))
 
     def cat(self, *args: Self, dim: int = 0) -> Self:
-        """This tensor and the others, joined along an axis."""
+        """This tensor and the others, joined along an axis.
+
+        >>> Tensor([1, 2]).cat(Tensor([3])).tolist()
+        [1, 2, 3]
+        """
         axis, pieces = self._axis(dim), (self, *args)
         for piece in pieces:
             if (
@@ -172,7 +286,11 @@ class Movement(Creation):
         return self._derive(join(nodes, axis, shape), *args)
 
     def stack(self, *args: Self, dim: int = 0) -> Self:
-        """This tensor and the others, joined along a new axis. `Tensor.stack` also takes a list."""
+        """This tensor and the others, joined along a new axis. `Tensor.stack` also takes a list.
+
+        >>> Tensor([1, 2]).stack(Tensor([3, 4])).tolist()
+        [[1, 2], [3, 4]]
+        """
         pieces = as_tuple(self, args)
         if not pieces:
             raise MismatchError("there are no tensors to stack")

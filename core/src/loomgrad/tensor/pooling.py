@@ -8,12 +8,12 @@ from typing import Any, Literal, Self, overload
 
 from loomgrad.dtype import dtypes
 from loomgrad.errors import MismatchError
-from loomgrad.tensor.products import Products, Sliding, per_axis
+from loomgrad.tensor.convolution import Sliding, per_axis
+from loomgrad.tensor.hashing import Hashing
 from loomgrad.uop import tensors
-from loomgrad.uop.op import Ops
 
 
-class Pooling(Products):
+class Pooling(Hashing):
     def _pool_sliding(self, kernel_size: Any, stride: Any, dilation: Any, padding: Any) -> Sliding:
         size = per_axis(kernel_size, len(kernel_size) if isinstance(kernel_size, Sequence) else 2)
         if len(size) > self.ndim:
@@ -160,7 +160,7 @@ class Pooling(Products):
             else:
                 x = x._take(axis, ((at * 2 + int(mode != "nearest")) * old).floordiv(2 * new))
         if mode == "linear" and not self.dtype.is_float:
-            x = x._derive(x._node.alu(Ops.ROUND))
+            x = x.round()
         return x.cast(self.dtype)
 
     def _resized_linearly(self, axis: int, new: int, align_corners: bool) -> Self:

@@ -79,7 +79,12 @@ def _word_at(position: UOp, words: int, state: list[UOp]) -> UOp:
 class Random(Sorting):
     @staticmethod
     def manual_seed(seed: int = 0) -> None:
-        """Restarts the random stream of every device."""
+        """Restarts the random stream of every device.
+
+        >>> Tensor.manual_seed(42)
+        >>> round(Tensor.rand(4)[0].item(), 4)
+        0.3645
+        """
         call_on_host(functools.partial(_seed_stream, int(seed)))
 
     @classmethod
@@ -91,7 +96,12 @@ class Random(Sorting):
         contiguous: bool = True,
         **kw: Any,
     ) -> Self:
-        """Uniform on [0, 1)."""
+        """Uniform on [0, 1).
+
+        >>> Tensor.manual_seed(42)
+        >>> [round(each, 2) for each in Tensor.rand(4).tolist()]
+        [0.36, 0.85, 0.91, 0.88]
+        """
         sizes, kind = as_shape(shape), to_dtype(dtype or dtypes.default_float)
         if not kind.is_float:
             raise ValueError(f"rand gives floats, not {kind.name}: use randint")
@@ -121,5 +131,24 @@ class Random(Sorting):
         return cls._create(tensors.contiguous(node) if contiguous else node, device, **kw)
 
     def rand_like(self, **kw: Any) -> Self:
-        """`rand`, with this tensor's shape, dtype and device."""
+        """`rand`, with this tensor's shape, dtype and device.
+
+        >>> Tensor.zeros(2, 3).rand_like().shape
+        (2, 3)
+        """
         return self.rand(self.shape, **self._like(kw))
+
+    def threefry(self, seed: Self) -> Self:
+        """Enciphers uint64 counters under the uint64 key `seed`. Low halves are the first words.
+
+        >>> zero = Tensor([0], dtype="uint64")
+        >>> hex(zero.threefry(zero).item())
+        '0x99ba4efe6b200159'
+        """
+        if self.dtype is not dtypes.uint64 or seed.dtype is not dtypes.uint64:
+            raise RuntimeError(
+                f"threefry needs uint64, not {self.dtype.name} and {seed.dtype.name}"
+            )
+        words = ((each._node >> shift).cast(_WORD) for each in (self, seed) for shift in (0, 32))
+        low, high = (word.cast(dtypes.uint64) for word in threefry(*words))
+        return self._derive(low | (high << 32), seed)

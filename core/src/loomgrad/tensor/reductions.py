@@ -1,21 +1,30 @@
-"""Reductions, and the normalisations that are built on them."""
+"""Sums, extremes and statistics over axes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Self, TypeAlias
 
-from loomgrad.dtype import DType, DTypeLike, accumulator_of, dtypes, least_upper_float, to_dtype
-from loomgrad.tensor.elementwise import Elementwise
+import numpy as np
+
+from loomgrad.dtype import DType, DTypeLike, accumulator_of, dtypes, to_dtype
+from loomgrad.tensor.activations import Activations
+from loomgrad.tensor.arithmetic import Operand
 from loomgrad.uop import tensors
+from loomgrad.uop.args import Size
 from loomgrad.uop.node import UOp
 from loomgrad.uop.op import Ops
-from loomgrad.uop.shapes import capacity, product
+from loomgrad.uop.shapes import product, upper
 
 Axes: TypeAlias = int | Sequence[int] | None
 
 
-class Reductions(Elementwise):
+def position_dtype(size: Size) -> DType:
+    """The dtype of positions on an axis of this size."""
+    return dtypes.int32 if upper(size) <= 1 << 31 else dtypes.int64
+
+
+class Reductions(Activations):
     def _reduce(self, op: Ops, axis: Axes, keepdim: bool, within: DType, result: DType) -> Self:
         axes = self._axes(axis)
         node = tensors.reduce(self._node.cast(within), op, axes).cast(result)
@@ -31,36 +40,109 @@ class Reductions(Elementwise):
         return wide, self.dtype if self.dtype.is_float else wide
 
     def sum(self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None) -> Self:
-        """The sum, kept in at least 32 bits."""
+        """The sum, kept in at least 32 bits.
+
+        >>> Tensor([[1, 2], [3, 4]]).sum(0).tolist()
+        [4, 6]
+        """
         return self._reduce(Ops.ADD, axis, keepdim, *self._sum_dtypes(dtype))
+
+    def prod(
+        self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None
+    ) -> Self:
+        """The product, in this tensor's dtype unless another is given.
+
+        >>> Tensor([[1, 2], [3, 4]]).prod(0).tolist()
+        [3, 8]
+        """
+        result = to_dtype(dtype or self.dtype)
+        return self._reduce(Ops.MUL, axis, keepdim, accumulator_of(result), result)
 
     def _extreme(self, op: Ops, axis: Axes, keepdim: bool) -> Self:
         within = accumulator_of(self.dtype) if self.dtype.is_float else self.dtype
         return self._reduce(op, axis, keepdim, within, self.dtype)
 
     def max(self, axis: Axes = None, keepdim: bool = False) -> Self:
-        """The largest element, or NaN if there is one. Ties share the gradient."""
+        """The largest element, or NaN if there is one. Ties share the gradient.
+
+        >>> Tensor([[1, 2], [3, 4]]).max(1).tolist()
+        [2, 4]
+        """
         return self._extreme(Ops.MAX, axis, keepdim)
 
     def min(self, axis: Axes = None, keepdim: bool = False) -> Self:
-        """The smallest element, or NaN if there is one. Ties share the gradient."""
+        """The smallest element, or NaN if there is one. Ties share the gradient.
+
+        >>> Tensor([[1, 2], [3, 4]]).min().item()
+        1
+        """
         return self._extreme(Ops.MIN, axis, keepdim)
+
+    def any(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        """Whether some element is not zero.
+
+        >>> Tensor([0, 2]).any().item()
+        True
+        """
+        return self.bool().max(axis, keepdim)
+
+    def all(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        """Whether no element is zero.
+
+        >>> Tensor([0, 2]).all().item()
+        False
+        """
+        return self.bool().min(axis, keepdim)
+
+    def allclose(
+        self, other: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    ) -> np.bool_:
+        """Whether `isclose` holds everywhere, computed now.
+
+        >>> print(Tensor([1.0, 2.0]).allclose(Tensor([1.0, 2.000001])))
+        True
+        """
+        return np.bool_(self.isclose(other, rtol, atol, equal_nan).all().item())
+
+    def logsumexp(self, axis: Axes = None, keepdim: bool = False) -> Self:
+        """The logarithm of the sum of exp(x), without overflow.
+
+        >>> round(Tensor([1000.0, 1000.0]).logsumexp().item(), 2)
+        1000.69
+        """
+        x = self._as_float()
+        top = x.detach().max(axis, keepdim=True)
+        top = top.isfinite().where(top, 0)
+        total = (x - top).exp().sum(axis, keepdim).log()
+        return (total + top.reshape(total.shape))._rounded_like(self)
 
     def _count(self, axis: Axes) -> int | UOp:
         return product(self.shape[each] for each in self._axes(axis))
 
     def mean(self, axis: Axes = None, keepdim: bool = False) -> Self:
-        """The arithmetic mean."""
+        """The arithmetic mean.
+
+        >>> Tensor([1, 2]).mean().item()
+        1.5
+        """
         return (self._as_float().sum(axis, keepdim) / self._count(axis))._rounded_like(self)
 
     def var_mean(
         self, axis: Axes = None, keepdim: bool = False, correction: float = 1
     ) -> tuple[Self, Self]:
-        """`var` and `mean`."""
+        """`var` and `mean`.
+
+        >>> [each.item() for each in Tensor([1, 3]).var_mean()]
+        [2.0, 2.0]
+        """
         return self.var(axis, keepdim, correction), self.mean(axis, keepdim)
 
     def var(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
-        """The variance, with `correction` taken off the number of elements."""
+        """The variance, with `correction` taken off the number of elements.
+
+        >>> Tensor([1, 3]).var(correction=0).item()
+        1.0
+        """
         x = self._as_float()
         squares = (x - x.mean(axis, keepdim=True)).square().sum(axis, keepdim)
         count = self._count(axis)
@@ -69,7 +151,11 @@ class Reductions(Elementwise):
         return (squares / (count.cast(x.dtype) - correction).maximum(0))._rounded_like(self)
 
     def std(self, axis: Axes = None, keepdim: bool = False, correction: float = 1) -> Self:
-        """The square root of `var`. Where it is 0, so is its gradient."""
+        """The square root of `var`. Where it is 0, so is its gradient.
+
+        >>> Tensor([1, 3, 5]).std().item()
+        2.0
+        """
         return self._as_float().var(axis, keepdim, correction)._root_of_sum()._rounded_like(self)
 
     def _root_of_sum(self) -> Self:
@@ -80,7 +166,11 @@ class Reductions(Elementwise):
     def std_mean(
         self, axis: Axes = None, keepdim: bool = False, correction: float = 1
     ) -> tuple[Self, Self]:
-        """`std` and `mean`."""
+        """`std` and `mean`.
+
+        >>> [each.item() for each in Tensor([1, 3, 5]).std_mean()]
+        [2.0, 3.0]
+        """
         return self.std(axis, keepdim, correction), self.mean(axis, keepdim)
 
     def _position_of(self, op: Ops, axis: int | None, keepdim: bool) -> Self:
@@ -91,76 +181,24 @@ class Reductions(Elementwise):
         if self.shape[axis] == 0:
             raise IndexError(f"axis {axis} of shape {self.shape} has no elements to choose from")
         x, best = self._node, self._extreme(op, axis, keepdim=True)._node
-        dtype = dtypes.int32 if capacity([self.shape[axis]]) <= 1 << 31 else dtypes.int64
+        dtype = position_dtype(self.shape[axis])
         chosen = (x.eq(best) | x.ne(x)).where(
             tensors.positions(self.shape, axis).cast(dtype), dtype.max
         )
         return self._derive(chosen).min(axis, keepdim)
 
     def argmax(self, axis: int | None = None, keepdim: bool = False) -> Self:
-        """The position of the first largest element, or of the first NaN."""
+        """The position of the first largest element, or of the first NaN.
+
+        >>> Tensor([1, 5, 5]).argmax().item()
+        1
+        """
         return self._position_of(Ops.MAX, axis, keepdim)
 
     def argmin(self, axis: int | None = None, keepdim: bool = False) -> Self:
-        """The position of the first smallest element, or of the first NaN."""
+        """The position of the first smallest element, or of the first NaN.
+
+        >>> Tensor([1, 5, 1]).argmin().item()
+        0
+        """
         return self._position_of(Ops.MIN, axis, keepdim)
-
-    def _scan(self, op: Ops, axis: int, within: DType, result: DType) -> Self:
-        axis, x = self._axis(axis), self._node.cast(within)
-        return self._derive((tensors.scan(x, op, axis) if self.ndim else x).cast(result))
-
-    def cumsum(self, axis: int = 0) -> Self:
-        """The running sum."""
-        return self._scan(Ops.ADD, axis, *self._sum_dtypes(None))
-
-    def cummax(self, axis: int = 0) -> Self:
-        """The running maximum."""
-        return self._scan(Ops.MAX, axis, accumulator_of(self.dtype), self.dtype)
-
-    def _below_max(self, axis: Axes, dtype: DTypeLike | None) -> tuple[Self, Self, DType]:
-        """The float input, its distance below its maximum, and the dtype of the result."""
-        given = self if dtype is None else self.cast(dtype)
-        x = given._as_float()
-        return x, x - x.detach().max(axis, keepdim=True), least_upper_float(given.dtype)
-
-    def softmax(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
-        """exp(x), scaled to sum to 1."""
-        x, shifted, result = self._below_max(axis, dtype)
-        powers = shifted.exp()
-        value = powers * powers.sum(axis, keepdim=True).reciprocal()
-        return value._with_gradient(_softmax_gradient, x, axis=axis).cast(result)
-
-    def log_softmax(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
-        """The logarithm of `softmax`, without its underflow."""
-        x, shifted, result = self._below_max(axis, dtype)
-        value = shifted - shifted.exp().sum(axis, keepdim=True).log()
-        return value._with_gradient(_log_softmax_gradient, x, axis=axis).cast(result)
-
-    def _standardized(self, axis: Axes, eps: float) -> tuple[Self, Self]:
-        """This float tensor with zero mean and unit variance, and the factor that scaled it."""
-        centered = self - self.mean(axis, keepdim=True)
-        scale = (centered.square().mean(axis, keepdim=True) + eps).rsqrt()
-        return centered * scale, scale
-
-    def layernorm(self, axis: Axes = -1, eps: float = 1e-5) -> Self:
-        """Zero mean and unit variance over `axis`, with no affine part."""
-        x = self._as_float()
-        value = x._standardized(axis, eps)[0]
-        return value._with_gradient(_layernorm_gradient, x, axis=axis, eps=eps)._rounded_like(self)
-
-
-def _softmax_gradient(g: Reductions, y: Reductions, _: Reductions, axis: Axes) -> tuple[Reductions]:
-    return (y * (g - (g * y).sum(axis, keepdim=True)),)
-
-
-def _log_softmax_gradient(
-    g: Reductions, y: Reductions, _: Reductions, axis: Axes
-) -> tuple[Reductions]:
-    return (g - y.exp() * g.sum(axis, keepdim=True),)
-
-
-def _layernorm_gradient(
-    g: Reductions, _: Reductions, x: Reductions, axis: Axes, eps: float
-) -> tuple[Reductions]:
-    y, scale = x._standardized(axis, eps)
-    return ((g - g.mean(axis, keepdim=True) - y * (g * y).mean(axis, keepdim=True)) * scale,)

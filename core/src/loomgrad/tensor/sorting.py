@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Self
+from typing import Any, Self
 
 from loomgrad.device import Device
 from loomgrad.dtype import accumulator_of, dtypes, signed_of
 from loomgrad.tensor.arranging import Arranging
 from loomgrad.tensor.movement import bound_value
+from loomgrad.tensor.reductions import position_dtype
 from loomgrad.tensor.stages import stage_number
 from loomgrad.uop import tensors
 from loomgrad.uop.node import UOp
@@ -23,7 +24,7 @@ class Sorting(Arranging):
             return self._derive(UOp.const(dtypes.int32, 0))
         key = _ordered_key(self.detach().transpose(axis, -1)._node, descending)
         length = key.shape[-1]
-        kind = dtypes.int32 if upper(length) <= 1 << 31 else dtypes.int64
+        kind = position_dtype(length)
         position = tensors.iota(length).cast(max(kind, key.dtype))
         if position.dtype is dtypes.int32 and Device[self.device].target.supports(dtypes.int64):
             packed = (key.cast(dtypes.int64) << 32) | position.cast(dtypes.int64)
@@ -66,6 +67,29 @@ class Sorting(Arranging):
             raise ValueError(f"cannot take the top {k} on axis {dim} of {self.shape}")
         positions = self._leading_positions(dim, largest, k)
         return self.gather(dim, positions), positions
+
+    def unique(
+        self, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
+    ) -> Any:
+        """The distinct values, always in order and with at most one NaN.
+
+        If asked, a tuple that also has each element's place among them, and how often each occurs.
+
+        >>> [each.tolist() for each in Tensor([3, 1, 3]).unique(return_counts=True)]
+        [[1, 3], [1, 2]]
+        """
+        values, order = self.flatten().sort()
+        count, earlier = len(values), values.roll(1)
+        differs = (values != earlier) & ~(values.isnan() & earlier.isnan())
+        is_first = differs | self._derive(tensors.iota(count).eq(0))
+        starts = is_first._true_positions()
+        found = [values._rows(starts)]
+        if return_inverse:
+            places = is_first.cast(order.dtype).cumsum() - 1
+            found.append(order.scatter(0, order, places).reshape(self.shape))
+        if return_counts:
+            found.append(starts.pad((0, 1), value=count)[1:] - starts)
+        return tuple(found) if len(found) > 1 else found[0]
 
     def _count_up_to(self, values: Self) -> Self:
         """How many elements of each sorted row are at most each of that row's `values`."""

@@ -1,0 +1,156 @@
+"""Operations that are written as formulas over named axes."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Self
+
+from loomgrad.dtype import DTypeLike, accumulator_of, least_upper_dtype, to_dtype
+from loomgrad.errors import MismatchError
+from loomgrad.tensor.base import as_tuple
+from loomgrad.tensor.convolution import Convolution
+from loomgrad.uop.args import Size
+from loomgrad.uop.shapes import capacity, product
+
+_DOTS = "..."
+_EINSUM_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+_AXIS_NAME = r"\w+|\.\.\."
+_REARRANGE_SIDE = re.compile(r"(?:[\w\s]|\.\.\.|\((?:[\w\s]|\.\.\.)*\))*")
+
+
+class Formulas(Convolution):
+    @classmethod
+    def einsum(cls, formula: str, *operands: Any, dtype: DTypeLike | None = None) -> Self:
+        """The sum of products that `formula` gives in Einstein's notation, taken pair by pair.
+
+        >>> Tensor.einsum("ij,j->i", Tensor([[1, 2], [3, 4]]), Tensor([1, 10])).tolist()
+        [21, 43]
+        """
+        given: tuple[Self, ...] = as_tuple(operands[0], operands[1:]) if operands else ()
+        inputs, output = _parse_einsum(formula, [each.ndim for each in given])
+        sizes: dict[str, Size] = {}
+        for operand, labels in zip(given, inputs, strict=True):
+            for label, size in zip(labels, operand.shape, strict=True):
+                if size != 1 and sizes.setdefault(label, size) != size:
+                    shapes = [each.shape for each in given]
+                    raise MismatchError(f"shapes {shapes} disagree on an axis of {formula!r}")
+        common = least_upper_dtype(*(each.dtype for each in given))
+        result = common if dtype is None else to_dtype(dtype)
+        wide = accumulator_of(least_upper_dtype(common, result))
+        terms = [each._without_repeats(labels) for each, labels in zip(given, inputs, strict=True)]
+
+        def needed(*leaving: int) -> list[str]:
+            """The labels of these terms that the output or another term has."""
+            own = [label for at in leaving for label in terms[at][1]]
+            others = {
+                x for at, (_, labels) in enumerate(terms) if at not in leaving for x in labels
+            }
+            return [
+                x for x in dict.fromkeys(output + own) if x in own and (x in output or x in others)
+            ]
+
+        for at, (term, labels) in enumerate(terms):
+            if lone := [axis for axis, label in enumerate(labels) if label not in needed(at)]:
+                kept = [label for axis, label in enumerate(labels) if axis not in lone]
+                terms[at] = term.sum(lone, dtype=wide), kept
+        while len(terms) > 1:
+            pair = min(
+                itertools.combinations(range(len(terms)), 2),
+                key=lambda pair: capacity(sizes.get(label, 1) for label in needed(*pair)),
+            )
+            kept = needed(*pair)
+            order = list(dict.fromkeys(kept + terms[pair[0]][1] + terms[pair[1]][1]))
+            a, b = (terms[at][0]._with_axes(terms[at][1], order) for at in pair)
+            terms[pair[0]] = a._sum_of_products(b, range(len(kept), len(order)), wide), kept
+            del terms[pair[1]]
+        return terms[0][0]._with_axes(terms[0][1], output).cast(result)
+
+    def _without_repeats(self, labels: list[str]) -> tuple[Self, list[str]]:
+        """Takes the diagonal of axes that have one label."""
+        x = self
+        for label, count in Counter(labels).items():
+            for _ in range(count - 1):
+                first, second, *_others = (at for at, each in enumerate(labels) if each == label)
+                if x.shape[first] != x.shape[second]:
+                    raise MismatchError(f"the axes named {label} differ in shape {self.shape}")
+                x = x.diagonal(0, first, second)
+                labels = [each for at, each in enumerate(labels) if at not in (first, second)]
+                labels.append(label)
+        return x, labels
+
+    def _with_axes(self, labels: list[str], order: list[str]) -> Self:
+        """A view with the axes of `order`: of size 1 where they are not among its own `labels`."""
+        sizes = dict(zip(labels, self.shape, strict=True))
+        moved = self.permute([labels.index(label) for label in order if label in sizes])
+        return moved.reshape([sizes.get(label, 1) for label in order])
+
+    def rearrange(self, formula: str, **sizes: int) -> Self:
+        """A view with axes split, reordered and merged, in the notation of einops.
+
+        >>> Tensor.arange(6).rearrange("(row column) -> column row", row=2).tolist()
+        [[0, 3], [1, 4], [2, 5]]
+        """
+        left, right = _parse_rearrange(formula, self.ndim)
+        before, after = ([name for group in side for name in group] for side in (left, right))
+        if len(set(before)) < len(before) or sorted(before) != sorted(after):
+            raise MismatchError(f"each side of {formula!r} must name the same axes, once each")
+        if len(left) != self.ndim or not set(sizes) <= set(before):
+            raise MismatchError(f"{formula!r} with sizes {sizes} does not fit shape {self.shape}")
+        opened = self
+        for axis, group in reversed(list(enumerate(left))):
+            try:
+                opened = opened.unflatten(axis, [sizes.get(name, -1) for name in group])
+            except (ValueError, RuntimeError):
+                raise MismatchError(
+                    f"sizes {sizes} do not split axis {axis} of {self.shape} as in {formula!r}"
+                ) from None
+        found = dict(zip(before, opened.shape, strict=True))
+        merged = [product(found[name] for name in group) for group in right]
+        return opened._with_axes(before, after).reshape(merged)
+
+
+def _unnamed(count: int) -> list[str]:
+    """Names for the axes that dots stand for. They count from the last, as broadcasting does."""
+    return [f".{at}" for at in reversed(range(count))]
+
+
+def _with_dots_as(names: Sequence[str], axes: list[str]) -> list[str]:
+    return [each for name in names for each in (axes if name == _DOTS else [name])]
+
+
+def _parse_einsum(formula: str, ranks: list[int]) -> tuple[list[list[str]], list[str]]:
+    """The labels of each operand, and those of the output."""
+    left, arrow, right = formula.replace(" ", "").partition("->")
+    terms = [*left.split(","), right]
+    if not all(map(_EINSUM_TERM.fullmatch, terms)):
+        raise MismatchError(f"{formula!r} is not a formula like 'ij,jk->ik'")
+    *written, output = (re.findall(r"\.\.\.|\w", term) for term in terms)
+    spare = [_unnamed(rank - len(names) + 1) for names, rank in zip(written, ranks, strict=False)]
+    inputs = list(map(_with_dots_as, written, spare))
+    if len(written) != len(ranks) or list(map(len, inputs)) != ranks:
+        raise MismatchError(f"{formula!r} does not fit operands with {ranks} axes")
+    counts = Counter(label for labels in inputs for label in labels)
+    if not arrow:
+        output = [_DOTS, *sorted(x for x, count in counts.items() if count == 1 and x.isalpha())]
+    output = _with_dots_as(output, _unnamed(sum(not label.isalpha() for label in counts)))
+    if len(set(output)) < len(output) or not set(output) <= set(counts):
+        raise MismatchError(f"the output of {formula!r} must name axes of its inputs, once each")
+    return inputs, output
+
+
+def _parse_rearrange(formula: str, rank: int) -> list[list[list[str]]]:
+    """For each side, the names that make up each axis."""
+    sides = formula.replace("…", _DOTS).split("->")
+    if len(sides) != 2 or not all(map(_REARRANGE_SIDE.fullmatch, sides)):
+        raise MismatchError(f"{formula!r} is not a formula like 'a (b c) -> (a b) c'")
+    written = [re.findall(rf"\(.*?\)|{_AXIS_NAME}", side) for side in sides]
+    spare = _unnamed(rank - len(written[0]) + 1) if _DOTS in written[0] else [_DOTS]
+
+    def names_in(axis: str) -> list[str]:
+        names = re.findall(_AXIS_NAME, axis) if axis.startswith("(") else [axis]
+        return [name for name in _with_dots_as(names, spare) if name != "1"]
+
+    return [[names_in(axis) for axis in _with_dots_as(side, spare)] for side in written]
