@@ -1,5 +1,7 @@
 """Real NVRTC, which needs no GPU, on kernels built for each architecture."""
 
+import re
+
 import pytest
 
 from loomgrad import Tensor, dtypes
@@ -99,7 +101,7 @@ def test_hopper_takes_every_layout(sources_of, product):
         last = sum((n - 1) * step for n, step in zip(view.sizes, (2, *view.strides), strict=True))
         assert view.start + last < 2 * source.signature.buffers[view.argument].arg.size
         assert all(nbytes % 16 == 0 for nbytes in (view.start, *view.strides))
-    assert NVRTCCompiler("sm_90a").compile(source.text)
+    assert all(NVRTCCompiler("sm_90a").compile(each.text) for each in sources)
 
 
 @pytest.mark.parametrize(
@@ -124,3 +126,19 @@ def test_a_failed_compile_gives_the_compilers_words():
         NVRTCCompiler("sm_80").compile("__global__ void f() { missing(); }")
     with pytest.raises(CompileError, match="gpu-architecture"):
         NVRTCCompiler("sm_35").compile("")
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "n", "choice"),
+    [
+        (4096, 4096, 4096, "TILE_N = 256, .* CLUSTER = 1"),
+        (1024, 1024, 1024, "TILE_N = 64, .* CLUSTER = 1"),
+        (1400, 128, 1408, "TILE_N = 128, .* CLUSTER = 1"),
+        (1400, 128, 2112, "TILE_N = 192, .* CLUSTER = 1"),
+        (2810, 328, 3064, "CLUSTER = 2"),
+    ],
+)
+def test_hopper_tiles_follow_the_size_and_the_alignment(sources_of, m, k, n, choice):
+    product = empty(m, k, dtype=dtypes.half) @ empty(k, n, dtype=dtypes.half)
+    (source,) = sources_of("sm_90a", product.realize)
+    assert re.search(choice, source.text)

@@ -59,7 +59,7 @@ def mapped(function, x, result_type):
 
 @pytest.mark.timeout(600)
 def test_the_quick_conformance_suite_passes():
-    command = "-m loomgrad conformance --device CUDA --simulate --quick".split()
+    command = ["-m", "loomgrad", "conformance", "--device", "CUDA", "--simulate", "--quick"]
     done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

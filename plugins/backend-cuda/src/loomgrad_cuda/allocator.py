@@ -84,4 +84,6 @@ class CUDAAllocator(Allocator):
         return _DLPACK_CUDA, self.context.index, handle
 
     def adopt(self, address: int, nbytes: int) -> int | None:
+        with self.context:
+            check(cu.cuCtxSynchronize())  # its owner may be writing to it on any stream
         return None if address % _ALIGNMENT else address

@@ -1,13 +1,15 @@
 // A contraction on sm_90a. gemm.py fills in the names that start with a dollar sign.
 //
 // Each block stays on its multiprocessor and works through tiles. One thread has the copy engine
-// fill a ring of stages, and two warpgroups each multiply 64 rows of the tile out of them.
+// fill a ring of stages, and two warpgroups each multiply 64 rows of the tile out of them. In a
+// cluster of two, one block's tile lies under the other's, and each fetches half of B for both.
 
 #include "hopper.cuh"
 
 constexpr int BATCHES = $batches, M = $m, N = $n, K = $k;
-constexpr int TILE_M = 128, TILE_N = $tile_n, TILE_K = 64, STAGES = $stages;
-constexpr int DOWN = (M + TILE_M - 1) / TILE_M, ACROSS = (N + TILE_N - 1) / TILE_N;
+constexpr int TILE_M = 128, TILE_N = $tile_n, TILE_K = 64, STAGES = $stages, CLUSTER = $cluster;
+constexpr int DOWN = (M + CLUSTER * TILE_M - 1) / (CLUSTER * TILE_M) * CLUSTER;
+constexpr int ACROSS = (N + TILE_N - 1) / TILE_N;
 constexpr int TILES = BATCHES * DOWN * ACROSS, STEPS = (K + TILE_K - 1) / TILE_K;
 constexpr bool A_TRANSPOSED = $a_transposed, B_TRANSPOSED = $b_transposed;
 
@@ -87,13 +89,18 @@ DEVICE void epilogue(const Staging<Staged>& staging, $epilogue_parameters) {
 $epilogue
 }
 
-template <bool transposed, int rows>
+// Fetches this block's share of the lines of an operand's stage.
+template <bool transposed, int rows, int sharers>
 DEVICE void fetch(unsigned to, const TensorMap& map, unsigned barrier, int row, int k, int3 batch) {
+  constexpr auto copy = sharers == 2 ? copy_box_to_pair : copy_box;
+  int line = blockIdx.x % sharers * ((transposed ? TILE_K : rows) / sharers);
+  to += line * LINE;
   if constexpr (transposed) {
 #pragma unroll
-    for (int i = 0; i < rows / 64; i++) copy_box(to + i * BLOCK, map, barrier, row + 64 * i, k, batch);
+    for (int i = 0; i < rows / 64; i++)
+      copy(to + i * BLOCK, map, barrier, row + 64 * i, k + line, batch);
   } else {
-    copy_box(to, map, barrier, k, row, batch);
+    copy(to, map, barrier, k, row + line, batch);
   }
 }
 
@@ -105,8 +112,8 @@ DEVICE void produce(Ring ring, const TensorMap& a, const TensorMap& b) {
     for (int k = 0; k < K; k += TILE_K, ring.advance()) {
       barrier_wait(ring.empty(), ring.parity ^ 1);
       barrier_expect(ring.full(), STAGE);
-      fetch<A_TRANSPOSED, TILE_M>(ring.a(), a, ring.full(), tile.row, k, a_batch);
-      fetch<B_TRANSPOSED, TILE_N>(ring.b(), b, ring.full(), tile.column, k, b_batch);
+      fetch<A_TRANSPOSED, TILE_M, 1>(ring.a(), a, ring.full(), tile.row, k, a_batch);
+      fetch<B_TRANSPOSED, TILE_N, CLUSTER>(ring.b(), b, ring.full(), tile.column, k, b_batch);
     }
   }
 }
@@ -122,8 +129,13 @@ DEVICE void wgmma(float (&sums)[TILE_N / 2], unsigned a, unsigned b, int nth, in
                : "l"(left), "l"(right), "r"(adds));
 }
 
+// Tells every block that fills a stage that this warpgroup is done with it.
+DEVICE void release(unsigned empty) {
+  int thread = threadIdx.x % 128;
+  if (thread < CLUSTER) CLUSTER == 1 ? barrier_arrive(empty) : barrier_arrive(empty, thread);
+}
+
 DEVICE void multiply(float (&sums)[TILE_N / 2], Ring& ring, int half) {
-  bool leads = threadIdx.x % 128 == 0;
   unsigned previous = 0;
 #pragma unroll 1
   for (int step = 0; step < STEPS; step++, ring.advance()) {
@@ -133,24 +145,27 @@ DEVICE void multiply(float (&sums)[TILE_N / 2], Ring& ring, int half) {
     for (int nth = 0; nth < 4; nth++) wgmma(sums, ring.a() + half * BLOCK, ring.b(), nth, step | nth);
     wgmma_commit();
     wgmma_wait<1>();  // the step before this one is done with its stage
-    if (step && leads) barrier_arrive(previous);
+    if (step) release(previous);
     previous = ring.empty();
   }
   wgmma_wait<0>();
   pin(sums);
-  if (leads) barrier_arrive(previous);
+  release(previous);
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1)
+#if $cluster > 1
+__cluster_dims__(CLUSTER, 1, 1)
+#endif
 $name($parameters, const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b) {
   Ring ring = {shared_address(shared_memory), 0, 0};
   if (threadIdx.x < STAGES) {
     Ring own = {ring.start, threadIdx.x};
     barrier_init(own.full(), 1);
-    barrier_init(own.empty(), 2);
+    barrier_init(own.empty(), 2 * CLUSTER);
     publish_barriers();
   }
-  __syncthreads();
+  CLUSTER == 1 ? __syncthreads() : cluster_sync();
 
   // The shuffle tells the compiler that a warp's threads agree.
   int warp = __shfl_sync(~0u, threadIdx.x / 32, 0) - 4, lane = threadIdx.x % 32;
@@ -175,4 +190,5 @@ $name($parameters, const __grid_constant__ TensorMap a, const __grid_constant__ 
       }
     }
   }
+  if (CLUSTER > 1) cluster_sync();  // a block must outlast its partner's arrivals
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from loomgrad.backend import Contraction, Ranges, Strided, UOp, dtypes, extent, max_volume
+from loomgrad.backend import Ranges, Strided, UOp, max_volume
 
 DEPTH = 64  # elements along K in a stage: one swizzled line of 128 bytes
 RANK = 5  # the most that a tensor map has: a matrix, and three ranges of a batch
@@ -38,26 +38,15 @@ class Operand(NamedTuple):
     transposed: bool
     """Whether that axis is K."""
 
-    def tensor_map(self, argument: int, tile_rows: int) -> TensorMap:
+    def tensor_map(self, argument: int, tile_rows: int, sharers: int) -> TensorMap:
+        """Its box is one block's share of the lines in a stage."""
         rows, unused = max_volume(self.rows), [1] * (RANK - 2 - len(self.batch))
         matrix = (rows, self.depth) if self.transposed else (self.depth, rows)
         sizes = *matrix, *(max_volume([axis]) for axis in self.batch), *unused
         outer = [self.access.strides[axis] for axis in self.batch] + [self.pitch] * len(unused)
         strides = tuple(stride * _ITEMSIZE for stride in (self.pitch, *outer))
-        box = DEPTH, DEPTH if self.transposed else tile_rows, *[1] * (RANK - 2)
+        box = DEPTH, (DEPTH if self.transposed else tile_rows) // sharers, *[1] * (RANK - 2)
         return TensorMap(argument, self.access.offset * _ITEMSIZE, sizes, strides, box)
-
-
-def operands_of(kernel: Contraction) -> tuple[Operand, Operand] | None:
-    if (
-        kernel.a.dtype not in (dtypes.float16, dtypes.bfloat16)
-        or kernel.b.dtype is not kernel.a.dtype
-        or kernel.product.dtype is not dtypes.float32
-        or not all(isinstance(extent(axis), int) for axis in kernel.ranges + kernel.k)
-    ):
-        return None
-    a, b = _operand(kernel.a, kernel.m, kernel.k), _operand(kernel.b, kernel.n, kernel.k)
-    return (a, b) if a and b else None
 
 
 def _even_end(ranges: Ranges, access: Strided) -> Ranges:
@@ -68,7 +57,8 @@ def _even_end(ranges: Ranges, access: Strided) -> Ranges:
     return ranges[start:]
 
 
-def _operand(node: UOp, own: Ranges, k: Ranges) -> Operand | None:
+def operand_of(node: UOp, own: Ranges, k: Ranges) -> Operand | None:
+    """`own` is M or N. None if no tensor map can describe the operand."""
     if (access := Strided.of(node)) is None or _even_end(k, access) != k:
         return None
     rows = _even_end(own, access)

@@ -10,11 +10,24 @@ DEVICE void barrier_init(unsigned barrier, unsigned arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// Lets the copy engine see barriers that have just been initialised.
-DEVICE void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Lets the copy engine and the cluster see barriers that have just been initialised.
+DEVICE void publish_barriers() {
+  asm volatile("fence.proxy.async.shared::cta; fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+DEVICE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
 
 DEVICE void barrier_arrive(unsigned barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrives at the barrier that one of the cluster's blocks has at the same address.
+DEVICE void barrier_arrive(unsigned barrier, unsigned block) {
+  asm volatile("{.reg .b32 theirs; mapa.shared::cluster.u32 theirs, %0, %1;"
+               " mbarrier.arrive.shared::cluster.b64 _, [theirs];}"
+               ::"r"(barrier), "r"(block) : "memory");
 }
 
 // Arrives, and makes the phase wait for copies of so many bytes too.
@@ -37,6 +50,15 @@ DEVICE void copy_box(unsigned to, const TensorMap& map, unsigned barrier, int x,
                " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
                ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y),
                  "r"(batch.x), "r"(batch.y), "r"(batch.z) : "memory");
+}
+
+// The same, to the same address and barrier in both blocks of a cluster.
+DEVICE void copy_box_to_pair(unsigned to, const TensorMap& map, unsigned barrier, int x, int y,
+                             int3 batch) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;"
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y),
+                 "r"(batch.x), "r"(batch.y), "r"(batch.z), "h"((unsigned short)0b11) : "memory");
 }
 
 template <int count> DEVICE void shrink_registers() {
