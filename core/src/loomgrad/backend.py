@@ -11,7 +11,7 @@ from loomgrad.codegen.builder import (
     scratch,
     shuffle,
 )
-from loomgrad.codegen.cfamily import CFamilyRenderer
+from loomgrad.codegen.cfamily import CFamilyRenderer, entry_name, scalar_packer
 from loomgrad.codegen.decompose.narrow import bits_of
 from loomgrad.codegen.lowering import aligned_bytes, lower
 from loomgrad.codegen.point import Point
@@ -112,6 +112,7 @@ __all__ = [
     "can_split",
     "ceil_div",
     "dtypes",
+    "entry_name",
     "extent",
     "hookimpl",
     "kernel_name",
@@ -122,6 +123,7 @@ __all__ = [
     "passes_of",
     "reduce_lanes",
     "reinterpret",
+    "scalar_packer",
     "scratch",
     "shuffle",
     "signed_of",

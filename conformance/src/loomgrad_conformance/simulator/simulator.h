@@ -43,6 +43,17 @@ MATH1(log2) MATH1(sin) MATH1(cos) MATH1(atan) MATH1(tanh) MATH1(erf)
 MATH2(pow) MATH2(fmod) MATH2(copysign)
 double fma(double, double, double);
 float fmaf(float, float, float);
+
+// A shim whose kernels use _Float16 asks for the conversions that clang calls.
+#ifdef SIMULATOR_FLOAT16
+__attribute__((visibility("hidden"))) float __extendhfsf2(_Float16 x) {
+  return simulator_from_float16(__builtin_bit_cast(unsigned short, x));
+}
+
+__attribute__((visibility("hidden"))) _Float16 __truncsfhf2(float x) {
+  return __builtin_bit_cast(_Float16, (unsigned short)simulator_to_float16(x));
+}
+#endif
 }
 
 template <class T> static inline T* simulator_aligned(T* pointer) {

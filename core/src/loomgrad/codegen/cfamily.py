@@ -6,12 +6,15 @@ A vector is an array, and an operation on it is a loop over `l` for the compiler
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+import struct
+from collections.abc import Callable, Mapping, Sequence
 
+from loomgrad.codegen.decompose.narrow import bits_of
 from loomgrad.codegen.lowering import aligned_bytes
 from loomgrad.dtype import DType, Scalar, dtypes, unsigned_of
 from loomgrad.plugin.protocols import Renderer
-from loomgrad.records.programs import Program
+from loomgrad.records.programs import Program, Signature
 from loomgrad.uop.node import TRUE, UOp
 from loomgrad.uop.op import ELEMENTWISE, MEMORY, Ops
 from loomgrad.uop.shapes import upper
@@ -23,6 +26,23 @@ _INFIX = {
 }  # fmt: skip
 _MAY_OVERFLOW = (Ops.ADD, Ops.SUB, Ops.MUL, Ops.SHL)
 _FUNCTION_NAMES = {Ops.ABS: "fabs", Ops.ROUND: "rint", Ops.MULACC: "fma"}
+_WORD_FORMATS = {dtypes.float32: "f4x", dtypes.float64: "d", dtypes.uint64: "Q"}  # or else "q"
+
+
+def entry_name(name: str) -> str:
+    """A function's symbol. Its name may be a user's text, or that of something built in."""
+    return "loom_" + re.sub(r"\W", "_", name, flags=re.ASCII)
+
+
+def scalar_packer(signature: Signature) -> Callable[[Sequence[Scalar]], bytes]:
+    """What lays out a launch's scalars, each at the start of a little-endian 64-bit word."""
+    types = [variable.dtype for variable in signature.variables]
+    pack = struct.Struct("<" + "".join(_WORD_FORMATS.get(dtype, "q") for dtype in types)).pack
+    if not any(dtype.is_narrow_float for dtype in types):
+        return lambda scalars: pack(*scalars)
+    return lambda scalars: pack(
+        *(bits_of(x, t) if t.is_narrow_float else x for x, t in zip(scalars, types, strict=True))
+    )
 
 
 class CFamilyRenderer(Renderer):
