@@ -1,16 +1,37 @@
 """Runs a GPU backend's unchanged kernel text on the host.
 
 The backend gives headers that define its language's built-ins by way of `simulator.h`, and returns
-a `Simulator` from its `loomgrad_simulator` hook.
+a `Simulator` from its `loomgrad_simulator` hook. To test its own runtime too, it builds a
+stand-in for the vendor's library from the parts that `Simulator` is made of.
 """
 
 from __future__ import annotations
 
 from loomgrad.backend import Allocator, Compiler, DeviceInfo, Runtime, Target, hookimpl
-from loomgrad_conformance.simulator.compiler import ClangCompiler, Dialect, find_clang
-from loomgrad_conformance.simulator.runtime import GuardedAllocator, SimulatedRuntime
+from loomgrad_conformance.simulator.compiler import (
+    ClangCompiler,
+    Dialect,
+    find_clang,
+    shared_library,
+)
+from loomgrad_conformance.simulator.runtime import (
+    Block,
+    GuardedAllocator,
+    SimulatedRuntime,
+    scalars_from,
+)
 
-__all__ = ["Dialect", "Simulator", "find_clang"]
+__all__ = [
+    "Block",
+    "ClangCompiler",
+    "Dialect",
+    "GuardedAllocator",
+    "SimulatedRuntime",
+    "Simulator",
+    "find_clang",
+    "scalars_from",
+    "shared_library",
+]
 
 
 class Simulator:

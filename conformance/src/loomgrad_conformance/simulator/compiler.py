@@ -38,7 +38,7 @@ def find_clang() -> str:
     return path
 
 
-def _shared_library(text: str, *flags: str) -> bytes:
+def shared_library(text: str, *flags: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "library.so")
         command = [find_clang(), *flags, f"-I{_HEADER.parent}", "-shared", "-fPIC", "-"]
@@ -49,7 +49,7 @@ def _shared_library(text: str, *flags: str) -> bytes:
 
 
 def compile_machine() -> bytes:
-    return _shared_library(_MACHINE.read_text(), "-xc", "-O2", "-Wl,--no-as-needed", "-lm")
+    return shared_library(_MACHINE.read_text(), "-xc", "-O2", "-Wl,--no-as-needed", "-lm")
 
 
 class ClangCompiler(Compiler):
@@ -74,4 +74,4 @@ class ClangCompiler(Compiler):
         with tempfile.TemporaryDirectory() as folder:  # together, so that they find only each other
             for name, header in self._headers.items():
                 Path(folder, name).write_text(header)
-            return _shared_library(f"{text}\n{entry}\n", *self.flags, f"-I{folder}")
+            return shared_library(f"{text}\n{entry}\n", *self.flags, f"-I{folder}")

@@ -74,6 +74,14 @@ class Function:
         weakref.finalize(self, _ctypes.dlclose, library._handle)
 
 
+def scalars_from(words: bytes, signature: Signature) -> list[Scalar]:
+    """The scalars that a backend's own runtime laid out, each at the start of a 64-bit word."""
+    return [
+        np.frombuffer(words, variable.dtype.numpy, 1, 8 * number)[0]
+        for number, variable in enumerate(signature.variables)
+    ]
+
+
 class SimulatedRuntime(Runtime):
     def __init__(self, target: Target) -> None:
         self.target = target
