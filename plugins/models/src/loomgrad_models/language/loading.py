@@ -10,6 +10,7 @@ from loomgrad.dtype import DTypeLike
 from loomgrad_models.errors import ModelError
 from loomgrad_models.folder import Folder
 from loomgrad_models.language.decoder import Decoder
+from loomgrad_models.language.gguf_model import load_gguf
 from loomgrad_models.language.gpt2 import GPT2
 from loomgrad_models.language.llama import Llama
 from loomgrad_models.language.vocabulary import Vocabulary
@@ -26,6 +27,10 @@ def load(
 ) -> tuple[Decoder, Vocabulary]:
     """A model from the Hugging Face hub, a folder or a GGUF file, which computes in `dtype`."""
     folder = Folder(source)
+    if os.path.isfile(folder.source):
+        return load_gguf(folder.source, dtype)
+    if folder.source.lower().endswith(".gguf") and not os.path.isdir(folder.source):
+        raise ModelError(f"there is no file {folder}")
     kind = folder.json("config.json", _Kind).model_type
     if kind not in _ARCHITECTURES:
         raise ModelError(

@@ -1,0 +1,57 @@
+"""CLIP's tokenizer, from the files that diffusion models are published with."""
+
+from __future__ import annotations
+
+import msgspec
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+from loomgrad_models.errors import ModelError, summary
+from loomgrad_models.folder import Folder
+
+_START, _END = "<|startoftext|>", "<|endoftext|>"
+_WORDS = r"'(?:[stmd]|re|ve|ll)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+
+
+class _Token(msgspec.Struct):
+    content: str
+
+
+class _Settings(msgspec.Struct):
+    pad_token: str | _Token = _END
+
+
+class PromptTokenizer:
+    """Gives every prompt `length` tokens: a start, the text, an end, and padding."""
+
+    def __init__(self, folder: Folder, length: int) -> None:
+        self.length = length
+        self._tokenizer = folder.tokenizer() if folder.find("tokenizer.json") else _build(folder)
+        settings = "special_tokens_map.json"
+        settings = settings if folder.find(settings) else "tokenizer_config.json"
+        pad = folder.json(settings, _Settings).pad_token
+        marks = [_START, _END, pad if isinstance(pad, str) else pad.content]
+        self._tokenizer.add_special_tokens([AddedToken(mark, normalized=False) for mark in marks])
+        self._start, self._end, self._pad = map(self._tokenizer.token_to_id, marks)
+
+    def __call__(self, prompt: str) -> list[int]:
+        words = self._tokenizer.encode(prompt, add_special_tokens=False).ids
+        if (spare := self.length - 2 - len(words)) < 0:
+            raise ModelError(f"the prompt has {len(words)} tokens; {self.length - 2} is the most")
+        return [self._start, *words, self._end] + [self._pad] * spare
+
+
+def _build(folder: Folder) -> Tokenizer:
+    files = [str(folder.file(name)) for name in ("vocab.json", "merges.txt")]
+    try:
+        pairs = models.BPE.from_file(*files, end_of_word_suffix="</w>", unk_token=_END)
+    except Exception as error:  # the only type that the library raises
+        raise ModelError(f"cannot use the tokenizer in {folder}: {summary(error)}") from error
+    tokenizer = Tokenizer(pairs)
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase()])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_WORDS), "removed", invert=True),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    return tokenizer

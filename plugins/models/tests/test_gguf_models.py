@@ -1,0 +1,134 @@
+"""Language models from GGUF files that the gguf library wrote."""
+
+import json
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers
+from gguf import GGMLQuantizationType as Kind
+
+from loomgrad import Context, GlobalCounters, Tensor
+from loomgrad_models.errors import ModelError
+from loomgrad_models.language import Generator, load
+from loomgrad_models.language.gguf_vocabulary import vocabulary_of
+
+PROMPT = [5, 80, 17, 200, 33, 9, 141]
+
+
+def write(path, model, tokenizer, kind, leave_out=None, extra=None):
+    """Converts as llama.cpp does, and rounds `model` to the weights that the file holds."""
+    config, family = model.config, model.config.model_type
+    writer = gguf.GGUFWriter(path, family)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(theta := config.rope_parameters["rope_theta"])
+    writer.add_tokenizer_model("gpt2")
+    writer.add_token_list([tokenizer.id_to_token(at) for at in range(config.vocab_size)])
+    writer.add_token_types([1] * 256 + [3])
+    writer.add_eos_token_id(256)
+    if extra:
+        extra(writer)
+    if config.rope_parameters["rope_type"] == "llama3":
+        speeds = model.model.rotary_emb.inv_freq.numpy()
+        plain = theta ** -np.linspace(0, 1, len(speeds), endpoint=False)
+        writer.add_tensor("rope_freqs.weight", np.float32(plain / speeds))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
+    for name, weight in model.named_parameters():
+        stored_as = kind if weight.ndim == 2 else Kind.F32
+        data = gguf.quantize(weight.numpy(), stored_as)
+        weight.copy_(torch.tensor(gguf.dequantize(data, stored_as)))
+        if family == "llama" and ("q_proj" in name or "k_proj" in name):
+            halves = data.reshape(-1, 2, config.head_dim // 2, data.shape[-1])
+            data = halves.swapaxes(1, 2).reshape(data.shape)
+        if (name := names.get_name(name, (".weight", ".bias"))) != leave_out:
+            writer.add_tensor(name, data, raw_dtype=stored_as)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+LLAMA3 = {
+    "tie_word_embeddings": True,
+    "rope_parameters": {
+        "rope_type": "llama3",
+        "rope_theta": 100.0,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 32,
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "kind"),
+    [("llama", LLAMA3, Kind.Q4_0), ("qwen2", {}, Kind.Q8_0), ("llama", {}, Kind.BF16)],
+)
+def test_generation(small, byte_tokenizer, tmp_path, close, greedy, command, family, options, kind):
+    reference = small(family, **options)[1]
+    path = write(tmp_path / "a.gguf", reference, byte_tokenizer, kind)
+    close(load(path)[0](Tensor([PROMPT])), reference(torch.tensor([PROMPT])).logits)
+    status, out, _ = command(
+        "generate", "--model", path, "--prompt", "Hello", "--max-tokens", 8, "--temperature", 0
+    )
+    expected = greedy(reference, byte_tokenizer.encode("Hello").ids, 8)
+    assert (status, out) == (0, byte_tokenizer.decode(expected))
+
+
+def test_weights_stay_packed(small, byte_tokenizer, tmp_path):
+    reference = small("llama", hidden_size=512, intermediate_size=2048)[1]
+    path = write(tmp_path / "a.gguf", reference, byte_tokenizer, Kind.Q4_0)
+    before = GlobalCounters.mem_used
+    with Context(DEVICE="NULL"):
+        generator = Generator(load(path)[0])
+        assert len(list(generator.generate(PROMPT, 4))) == 4
+    assert GlobalCounters.mem_used - before < 1.15 * path.stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        ({"leave_out": "blk.1.ffn_up.weight"}, "lacks the tensor blk.1.ffn_up.weight"),
+        ({"extra": lambda writer: writer.add_key_length(16)}, "blk.0.attn_q.weight .* has shape"),
+        ({"extra": lambda writer: writer.add_tokenizer_pre("falcon")}, "'falcon'"),
+        ({"extra": lambda writer: writer.add_string("llama.rope.scaling.type", "yarn")}, "'yarn'"),
+    ],
+)
+def test_errors_name_the_cause(small, byte_tokenizer, tmp_path, damage, cause):
+    path = write(tmp_path / "a.gguf", small("llama")[1], byte_tokenizer, Kind.F16, **damage)
+    with pytest.raises(ModelError, match=cause):
+        load(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "pre"),
+    [("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm"), ("openai-community/gpt2", "gpt-2")],
+)
+def test_published_byte_pair_tokenizers(name, pre):
+    reference = transformers.AutoTokenizer.from_pretrained(name)
+    tokens = reference.convert_ids_to_tokens(range(len(reference)))
+    merges = json.loads(reference.backend_tokenizer.to_str())["model"]["merges"]
+    stored = {"model": "gpt2", "pre": pre, "tokens": tokens, "merges": [*map(" ".join, merges)]}
+    stored["token_type"] = [3 if token in reference.all_special_tokens else 1 for token in tokens]
+    vocabulary = vocabulary_of("", {f"tokenizer.ggml.{key}": stored[key] for key in stored})
+    text = "It's 12345  o'clock,\n\n  naïve 日本 🙂<|endoftext|> x"
+    assert vocabulary.encode(text) == reference.encode(text)
+
+
+def test_sentence_piece_joins_by_score_and_falls_back_to_bytes():
+    tokens = ["<s>", "<0xC3>", "<0xA9>", "▁", "a", "b", "▁a", "ab", "▁ab", "ba"]
+    stored = {"model": "llama", "tokens": tokens, "bos_token_id": 0}
+    stored |= {"token_type": [3, 6, 6] + [1] * 7, "scores": [0.0] * 6 + [-2.0, -3.0, -4.0, -1.0]}
+    vocabulary = vocabulary_of("", {f"tokenizer.ggml.{key}": stored[key] for key in stored})
+    ids = vocabulary.encode("aba abé")
+    assert [tokens[at] for at in ids] == ["<s>", "▁a", "ba", "▁ab", "<0xC3>", "<0xA9>"]
+    assert list(vocabulary.stream(ids[3:], after=ids[:3])) == [" ab", "é"]
