@@ -31,7 +31,8 @@ def pack_operands(kernel: Contraction) -> tuple[Contraction, list[Draft]]:
     """The contraction as it is after the copies, and the functions that make them."""
     if max_volume(kernel.ranges + kernel.k) < _FEWEST_PRODUCTS:
         return kernel, []
-    packed, drafts = {}, []
+    packed = {}
+    drafts: list[Draft] = []
     for node, own, other in ((kernel.a, kernel.m, kernel.n), (kernel.b, kernel.n, kernel.m)):
         access = Strided.of(node)
         if (
