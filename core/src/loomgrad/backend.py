@@ -7,6 +7,7 @@ from loomgrad.codegen.builder import (
     Register,
     kernel_name,
     lanes,
+    multiply_add,
     reduce_lanes,
     scratch,
     shuffle,
@@ -16,6 +17,7 @@ from loomgrad.codegen.decompose.narrow import bits_of
 from loomgrad.codegen.lowering import aligned_bytes, lower
 from loomgrad.codegen.point import Point
 from loomgrad.codegen.strides import accesses_in, stride_of, transposed_loads
+from loomgrad.codegen.templates.attention import keys_for_tile
 from loomgrad.codegen.templates.loops import store_at
 from loomgrad.codegen.templates.split import can_split, split_contraction, split_reduction
 from loomgrad.dtype import DType, Scalar, dtypes, signed_of, unsigned_of
@@ -32,6 +34,7 @@ from loomgrad.plugin.protocols import (
 )
 from loomgrad.plugin.target import REQUIRED_DTYPES, MatrixUnit, Target
 from loomgrad.records.kernels import (
+    Attention,
     Contraction,
     Custom,
     Kernel,
@@ -57,6 +60,7 @@ __all__ = [
     "ALLOW_TF32",
     "Accumulator",
     "Allocator",
+    "Attention",
     "Builder",
     "CFamilyRenderer",
     "COMPARISON",
@@ -116,10 +120,12 @@ __all__ = [
     "extent",
     "hookimpl",
     "kernel_name",
+    "keys_for_tile",
     "lanes",
     "load",
     "lower",
     "max_volume",
+    "multiply_add",
     "passes_of",
     "reduce_lanes",
     "reinterpret",

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from loomgrad.dtype import DType, Scalar, dtypes
-from loomgrad.records.kernels import Kernel
+from loomgrad.records.kernels import Attention, Kernel
 from loomgrad.records.programs import Draft
 from loomgrad.uop.args import Axis, Memory, Shuffle, Size
 from loomgrad.uop.node import TRUE, ZERO, UOp, as_index
@@ -31,12 +31,16 @@ def shuffle(a: UOp, b: UOp, picks: Iterable[int], width: int) -> UOp:
     return UOp(Ops.SHUFFLE, a.dtype, (a, b), Shuffle(width, tuple(picks)))
 
 
-def reduce_lanes(vector: UOp, op: Ops, down_to: int = 1) -> UOp:
-    """Combines lanes pairwise until `down_to` are left. Their number must be a power of two."""
-    while vector.shape and (half := upper(vector.shape[0]) // 2) >= down_to:
-        low, high = (shuffle(vector, vector, range(at, at + half), 2 * half) for at in (0, half))
-        vector = low.alu(op, high)
+def reduce_lanes(vector: UOp, op: Ops, width: int) -> UOp:
+    """Combines `width` lanes pairwise. Their number must be a power of two."""
+    while half := width // 2:
+        low, high = (shuffle(vector, vector, range(at, at + half), width) for at in (0, half))
+        vector, width = low.alu(op, high), half
     return vector
+
+
+def multiply_add(a: UOp, b: UOp, c: UOp) -> UOp:
+    return a.alu(Ops.MULACC, b, c) if a.dtype.is_float else a * b + c
 
 
 def scratch(dtype: DType, size: int, number: int = 0) -> UOp:
@@ -47,7 +51,8 @@ def scratch(dtype: DType, size: int, number: int = 0) -> UOp:
 def kernel_name(kernel: Kernel, suffix: str = "") -> str:
     """The kernel's class and sizes, as an identifier."""
     reduced = next((node.src[1:] for node in kernel.nodes if node.op is Ops.REDUCE), ())
-    axes = dict.fromkeys(kernel.ranges + reduced)
+    keys = (kernel.keys,) if isinstance(kernel, Attention) else ()
+    axes = dict.fromkeys(kernel.ranges + keys + reduced)
     sizes = [str(upper(extent(axis))) for axis in axes] or ["1"]
     return "_".join([type(kernel).__name__.lower(), *sizes, *filter(None, [suffix])])
 
@@ -157,7 +162,7 @@ class Accumulator(Register):
         return other
 
     def take(self, value: UOp, gate: UOp = TRUE) -> None:
-        if gate is TRUE and (self.op, value.op) == (Ops.ADD, Ops.MUL) and value.dtype.is_float:
-            self.set(value.src[0].alu(Ops.MULACC, value.src[1], self.get()))
+        if gate is TRUE and (self.op, value.op) == (Ops.ADD, Ops.MUL):
+            self.set(multiply_add(value.src[0], value.src[1], self.get()))
         else:
             self.set(self.get().alu(self.op, gate.where(value, self.identity)))

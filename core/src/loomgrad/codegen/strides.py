@@ -15,7 +15,7 @@ _FLAT = 999  # the number of a range that stands for several
 
 def accesses_in(roots: Iterable[UOp]) -> list[UOp]:
     """The loads and stores of `roots`, without those inside a reduction that they use."""
-    nodes = toposort(roots, lambda node: node.op is not Ops.REDUCE)
+    nodes = toposort(roots, lambda node: node.op not in (Ops.REDUCE, Ops.AVERAGE))
     return [node for node in nodes if node.op in (Ops.LOAD, Ops.STORE)]
 
 

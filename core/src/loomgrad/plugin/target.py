@@ -74,6 +74,9 @@ class Target:
     max_buffer_bytes: int | None = None
     prologue_ops: int = 0
     """How much arithmetic may be fused into a contraction's operand."""
+    attention_width: int = 0
+    """The widest head for which attention is one kernel. Above 0 the target must be able to build
+    an `Attention`: by the backend's proposal, or by the shared template if it has workgroups."""
     matrix_units: tuple[MatrixUnit, ...] = ()
     computes: bool = True
     """False for a device that only counts: its buffers hold nothing and read as zeros."""

@@ -77,6 +77,30 @@ class Contraction(Kernel):
 
 
 @dataclass(frozen=True)
+class Attention(Kernel):
+    """The stores use `average`: `value` weighted by the softmax of `score` along `keys`.
+
+    The score is an expression of `product`, the sum over `depth` of `query * key`. Only the query
+    has `queries`, which is at most one range, and only the value has `width`. The three operands
+    are as narrow as they are stored. Keys from `key_limit` on have a score of minus infinity; it
+    is linear in the query.
+    """
+
+    batch: Ranges
+    queries: Ranges
+    width: Ranges
+    keys: UOp
+    depth: UOp
+    query: UOp
+    key: UOp
+    value: UOp
+    product: UOp
+    score: UOp
+    average: UOp
+    key_limit: UOp
+
+
+@dataclass(frozen=True)
 class Scan(Kernel):
     """The stores use `prefix`, a PREFIX node along one of the ranges."""
 

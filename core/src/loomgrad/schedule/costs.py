@@ -38,11 +38,15 @@ class Cost(NamedTuple):
 
 
 def reduced_shape(reduce: UOp) -> tuple[int | UOp, ...]:
+    if reduce.op is Ops.ATTEND:
+        return reduce.src[0].shape[-1:]
     return tuple(reduce.src[0].shape[axis] for axis in reduce.arg.axes)
 
 
 def is_contraction(reduce: UOp) -> bool:
     """Whether this is a sum of products in which each factor is reused for several results."""
+    if reduce.op is Ops.ATTEND:
+        return True
     terms = reduce.src[0]
     if reduce.arg.op is not Ops.ADD or terms.op is not Ops.MUL:
         return False
@@ -61,7 +65,7 @@ def _ranges_used(node: UOp, index: tuple[UOp, ...]) -> frozenset[UOp]:
 def is_loop(node: UOp) -> bool:
     """Whether `node` is a reduction too long to write out."""
     if node.op is not Ops.REDUCE_AXIS:
-        return False
+        return node.op is Ops.ATTEND
     shape = reduced_shape(node)
     if not all(isinstance(size, int) for size in shape) or capacity(shape) > _UNROLLED:
         return True

@@ -16,6 +16,7 @@ from loomgrad.plugin.target import Target
 from loomgrad.plugin.trace import emit
 from loomgrad.records.events import FusionRefused
 from loomgrad.schedule import costs
+from loomgrad.schedule.attention import score_nodes
 from loomgrad.schedule.groups import UNROLLED_NUMBERS, Group, Use
 from loomgrad.schedule.indexing import (
     Index,
@@ -65,6 +66,7 @@ class _Fusion:
         self.uses: dict[UOp, dict[tuple[Group, Index], Use]] = defaultdict(dict)
         self.needed_by: dict[UOp, int] = {}  # the first position that needs the whole buffer
         self.products: set[UOp] = set()  # the terms of contractions
+        self.unstorable: set[UOp] = set()  # those, and the scores of attention
 
     def place(self, node: UOp, position: int) -> None:
         uses = list(self.uses.pop(node, {}).values())
@@ -84,10 +86,12 @@ class _Fusion:
     def _reason_to_store(self, node: UOp, uses: list[Use]) -> str | None:
         cost, size = self.costs[node], capacity(node.shape)
         grows = any(capacity(source.shape) < size for source in node.src[:1] if node.op in MOVEMENT)
-        if node.device is None or node in self.products or (grows and node.op is not Ops.PAD):
+        if node.device is None or node in self.unstorable or (grows and node.op is not Ops.PAD):
             return None
         if not all(use.group.has_room(node) for use in uses):
             return "its consumer is full"
+        if cost.leads_to is not None and uses[0].operand and _merges_permuted_axes(node):
+            return "a contraction reads it in this layout"
         if is_free(node):
             return None
         if cost.leads_to is not None or costs.is_loop(node):
@@ -174,6 +178,11 @@ class _Fusion:
             yield src[0], replace(use, index=moved, masked=use.masked or inside is not TRUE)
         elif node.op is Ops.REDUCE_AXIS:
             yield src[0], self._use_of_terms(node, use)
+        elif node.op is Ops.ATTEND:
+            self.unstorable |= score_nodes(node)
+            for source, at in zip(src, use.group.attention_indices(node, index), strict=True):
+                operand = source is not src[0]
+                yield source, Use(use.group, at, capacity(source.shape), None, 1, True, operand)
         elif node.op is Ops.UPDATE:
             yield src[2], use
         elif node.op in (Ops.GATHER, Ops.SCATTER):
@@ -201,11 +210,18 @@ class _Fusion:
             use = replace(use, count=count, innermost=entries[-1])
             if costs.is_contraction(reduce):
                 self.products.add(reduce.src[0])
+                self.unstorable.add(reduce.src[0])
         else:
             entries = fresh_index(shape, UNROLLED_NUMBERS + 8 * use.copies.bit_length())
             length = capacity(shape)
             use = replace(use, count=use.count * length, copies=use.copies * length, masked=True)
         return replace(use, index=reduced_index(use.index, reduce.arg.axes, entries))
+
+
+def _merges_permuted_axes(node: UOp) -> bool:
+    if node.op is not Ops.RESHAPE or node.src[0].op is not Ops.PERMUTE:
+        return False
+    return sum(size != 1 for size in node.shape) < sum(size != 1 for size in node.src[0].shape)
 
 
 def _is_hoisted(use: Use, cost: costs.Cost) -> bool:

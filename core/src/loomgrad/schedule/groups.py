@@ -6,14 +6,20 @@ from dataclasses import dataclass, field
 
 from loomgrad.plugin.target import Target
 from loomgrad.schedule.costs import is_contraction, reduced_shape
-from loomgrad.schedule.indexing import Index, distinct_points, fresh_index, ranges_in
+from loomgrad.schedule.indexing import (
+    Index,
+    broadcast_index,
+    distinct_points,
+    fresh_index,
+    ranges_in,
+)
 from loomgrad.uop.node import UOp
 from loomgrad.uop.op import Ops
 from loomgrad.uop.ranges import extent, max_volume
-from loomgrad.uop.shapes import capacity
+from loomgrad.uop.shapes import broadcast, capacity
 
 MOST_NODES = 400
-REDUCED_NUMBERS, UNROLLED_NUMBERS = 100, 200  # where the numbers of those ranges start
+REDUCED_NUMBERS, DEPTH_NUMBER, UNROLLED_NUMBERS = 100, 199, 200  # the numbers of new ranges
 _LONG_ROW = 1 << 15  # past this, rows that are too few to fill the device are reduced in parts
 
 
@@ -95,6 +101,15 @@ class Group:
                 columns if mirrored else fresh_index(reduced_shape(reduce), REDUCED_NUMBERS)
             )
         self.reductions.add(reduce)
+
+    def attention_indices(self, attend: UOp, index: Index) -> list[Index]:
+        """Where an ATTEND that is needed at `index` reads each of its sources."""
+        (key,), (*rows, column, _) = self.reduced, index
+        depth = UOp.range(broadcast(*[each.shape for each in attend.src[1:3]])[-1], DEPTH_NUMBER)
+        places = (*rows, key), (*rows, key, depth), (*rows, key, depth), (*rows, column, key)
+        return [
+            broadcast_index(at, each.shape) for at, each in zip(places, attend.src, strict=True)
+        ]
 
     def can_store(self, node: UOp, use: Use, ends_reduction: bool) -> bool:
         """Whether this kernel passes each element of `node` once, and so can save it on the way."""

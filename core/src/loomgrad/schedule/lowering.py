@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from loomgrad.dtype import dtypes
 from loomgrad.records.kernels import Custom, Kernel, Scatter
+from loomgrad.schedule.attention import product_in
 from loomgrad.schedule.costs import is_loop, reduced_shape
 from loomgrad.schedule.fusion import whole_buffer_sources
 from loomgrad.schedule.groups import Group
@@ -129,6 +130,8 @@ class _Lowerer:
             return (yield from self._gather(node, index, gate))
         if op is Ops.REDUCE_AXIS:
             return (yield from self._reduce(node, index, gate))
+        if op is Ops.ATTEND:
+            return (yield from self._attend(node, index))
         if op is Ops.SCAN:
             terms, along = (yield src[0], index, gate), index[node.arg.axes[0]]
             return (
@@ -146,6 +149,16 @@ class _Lowerer:
             picks.append((yield picker, broadcast_index(index[:split], picker.shape), gate))
         picked, inside = _checked(picks, base.shape)
         return inside.where((yield base, picked + index[split:], (gate & inside).simplify()), 0)
+
+    def _attend(self, node: UOp, index: Index) -> Lowering:
+        scores, query, key, value = zip(
+            node.src, self.group.attention_indices(node, index), strict=True
+        )
+        terms = (yield *query, TRUE) * (yield *key, TRUE)
+        product = UOp(Ops.REDUCE, node.dtype, (terms, query[1][-1]), Ops.ADD)
+        self.done[product_in(node), scores[1], TRUE] = product
+        sources = (yield *scores, TRUE), (yield *value, TRUE), *self.group.reduced
+        return UOp(Ops.AVERAGE, node.dtype, sources)
 
     def _reduce(self, node: UOp, index: Index, gate: UOp) -> Lowering:
         op, axes = node.arg

@@ -189,5 +189,5 @@ def _reads_out_of_step(task: _Task, old: UOp, new: UOp) -> bool:
     if any(each.src[1] is not offset for each in loads) or not offset.ranges >= set(kernel.ranges):
         return True
     # A template may be done with one part of a reduction before it starts on another.
-    loops = [node for node in kernel.nodes if node.op in (Ops.REDUCE, Ops.PREFIX)]
+    loops = [node for node in kernel.nodes if node.op in (Ops.REDUCE, Ops.AVERAGE, Ops.PREFIX)]
     return not set(loads).isdisjoint(UOp.sink(*loops).toposort())

@@ -8,11 +8,12 @@ from loomgrad.plugin.target import Target
 from loomgrad.plugin.trace import emit
 from loomgrad.records.events import Scheduled
 from loomgrad.records.steps import Allocation, Schedule
+from loomgrad.schedule.attention import recognise_attention
 from loomgrad.schedule.fusion import fuse
 from loomgrad.schedule.memory import plan_memory
 from loomgrad.schedule.ordering import Ordering
 from loomgrad.schedule.prepare import holder, prepare_rules
-from loomgrad.settings import SPEC
+from loomgrad.settings import NOOPT, SPEC
 from loomgrad.uop.node import UOp
 from loomgrad.uop.op import Ops
 from loomgrad.uop.rewrite import graph_rewrite
@@ -32,9 +33,11 @@ def create_schedule(
     if SPEC.value:
         verify(graph.toposort(), "tensor")
     wanted: set[UOp] = set()
-    values = graph_rewrite(graph, prepare_rules, wanted, name="prepare").src
+    prepared = graph_rewrite(graph, prepare_rules, wanted, name="prepare")
+    if not NOOPT.value:
+        prepared, wanted = recognise_attention(prepared, wanted, target_of)
     outputs: dict[UOp, int | None] = {}
-    for number, (value, asked) in enumerate(zip(values, graph.src, strict=True)):
+    for number, (value, asked) in enumerate(zip(prepared.src, graph.src, strict=True)):
         value = holder(value)
         if value.op is Ops.PARAM or value.device is None or value in outputs:
             # Every output needs a buffer of its own; the tag keeps this idle op apart.

@@ -262,6 +262,8 @@ _VARYING = frozenset({Ops.RANGE, Ops.IOTA, Ops.GROUP_ID, Ops.THREAD_ID})
 def _other_ranges(node: UOp) -> frozenset[UOp]:
     """Leaves the node itself out, since a node that held itself would never be freed."""
     live = frozenset[UOp]().union(*[source.ranges for source in node.src])
+    if node.op is Ops.AVERAGE:
+        return live.difference(node.src[2:])
     return live.difference(node.src[1:]) if node.op is Ops.REDUCE else live
 
 

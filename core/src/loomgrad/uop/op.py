@@ -70,6 +70,7 @@ class Ops(IntEnum):
     PAD = auto()  # (x), a Padding for each axis; fills with zeros
     UNFOLD = auto()  # (x), Window: appends an axis that runs within each window
     REDUCE_AXIS = auto()  # (x), Along: keeps the axes, with size 1
+    ATTEND = auto()  # (scores, query, key, value): softmax(scores) @ value, with a last axis of 1
     SCAN = auto()  # (x), Along: inclusive
     GATHER = auto()  # (x, *indices): picks on the leading axes; zero where out of range
     SCATTER = auto()  # (x, values, *indices), the combining op or None: x with picks changed
@@ -86,6 +87,7 @@ class Ops(IntEnum):
     LOAD = auto()  # (memory, offset, gate), Span or None: zero where the gate is false
     STORE = auto()  # (memory, offset, gate, value), Span or None
     REDUCE = auto()  # (value, *ranges), the combining op; kernels only
+    AVERAGE = auto()  # (score, value, range): weighted by the scores' softmax; kernels only
     PREFIX = auto()  # (value, range), the combining op: REDUCE so far; kernels only
 
     # Programs.

@@ -124,6 +124,10 @@ def _reduced(src: Sources, along: Along) -> Shape:
     return tuple(1 if axis in along.axes else size for axis, size in enumerate(src[0].shape))
 
 
+def _attended(src: Sources, _: object) -> Shape:
+    return (*src[0].shape[:-1], src[3].shape[-2], 1)
+
+
 def _gathered(src: Sources, _: object) -> Shape:
     return _of_all_sources(src[1:], None) + src[0].shape[len(src) - 1 :]
 
@@ -149,6 +153,7 @@ SHAPE_RULES: dict[Ops, Callable[[Sources, Any], Shape]] = {
     Ops.PAD: _padded,
     Ops.UNFOLD: _unfolded,
     Ops.REDUCE_AXIS: _reduced,
+    Ops.ATTEND: _attended,
     Ops.GATHER: _gathered,
     Ops.CUSTOM: lambda src, kernel: src[kernel.result].shape,
     Ops.LOAD: _loaded,

@@ -128,6 +128,11 @@ def reduces_over_ranges(x: UOp) -> bool:
     return x.arg in _COMBINERS and all(source.op is Ops.RANGE for source in x.src[1:])
 
 
+@_kernels.rule(_node(Ops.AVERAGE, _any, _any, UPat(Ops.RANGE)))
+def averages_in_float32(x: UOp) -> bool:
+    return x.dtype is x.src[0].dtype is x.src[1].dtype is dtypes.float32
+
+
 @_programs.rule(_node(Ops.IF, _flag))
 def condition_is_a_scalar(x: UOp) -> bool:
     return not x.src[0].shape

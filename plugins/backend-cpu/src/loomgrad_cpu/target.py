@@ -77,4 +77,5 @@ def target_for(processor: Processor, threads: int) -> Target:
         cache_bytes=1 << 20 if simd in ("AVX-512", "NEON") else 1 << 19,
         max_buffers=128,
         prologue_ops=3,
+        attention_width=256,
     )

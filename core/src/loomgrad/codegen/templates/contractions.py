@@ -7,6 +7,7 @@ transposed view, or a convolution's padded windows.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from loomgrad.codegen.builder import Builder, kernel_name, lanes
@@ -54,11 +55,10 @@ def tiled_contraction(kernel: Contraction, target: Target) -> Proposal:
     return Proposal(f"split {name}", (_build(partial, plan, target), draft_for(joining, target)))
 
 
-def _unit_for(kernel: Contraction, target: Target) -> MatrixUnit | None:
+def unit_for(operands: Sequence[UOp], accumulator: DType, target: Target) -> MatrixUnit | None:
     for unit in target.matrix_units if TC.value else ():
         fits = (
-            kernel.a.dtype is kernel.b.dtype is unit.operand
-            and unit.accumulator is kernel.product.dtype
+            all(each.dtype is unit.operand for each in operands) and unit.accumulator is accumulator
         )
         if fits and (ALLOW_TF32.value or not unit.reduced_precision):
             return unit
@@ -66,7 +66,7 @@ def _unit_for(kernel: Contraction, target: Target) -> MatrixUnit | None:
 
 
 def _choose(kernel: Contraction, target: Target) -> _Plan:
-    unit = _unit_for(kernel, target)
+    unit = unit_for((kernel.a, kernel.b), kernel.product.dtype, target)
     itemsize = (unit.operand if unit else kernel.product.dtype).itemsize
     plans = []
     for m, n in ((m, n) for m in _SIDES for n in _SIDES if max(m, n) <= 4 * min(m, n)):
@@ -199,7 +199,7 @@ def _build(kernel: Contraction, plan: _Plan, target: Target) -> Draft:
         for stage, number in stages.items():
             stage.fetch(point, number, step + 1)
         multiplier.multiply(*[stage.reader(step) for stage in stages])
-    for row, column, width, value in multiplier.results():
+    for row, column, width, value, _ in multiplier.results():
         here = point.at(kernel.m, down * tile.m + row).at(
             kernel.n, right * tile.n + column + lanes(width)
         )

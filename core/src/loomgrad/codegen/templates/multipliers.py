@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
-from loomgrad.codegen.builder import Builder, lanes
+from loomgrad.codegen.builder import Builder, lanes, multiply_add
 from loomgrad.dtype import DType
 from loomgrad.errors import PluginError
 from loomgrad.plugin.target import Layout, MatrixUnit
@@ -24,12 +24,13 @@ class Tile(NamedTuple):
 
 
 class Result(NamedTuple):
-    """`width` sums, from `column` on, in one row of the tile."""
+    """`width` sums, from `column` on, in one row of the tile; and their place in `sums`."""
 
     row: UOp
     column: UOp
     width: int
     value: UOp
+    place: UOp
 
 
 class PlainMultiplier:
@@ -56,12 +57,7 @@ class PlainMultiplier:
             with b.loop(self.rows, unroll=True) as row:
                 place = row * self.columns + lanes(self.columns)
                 factor, total = b.read(column, row), b.read(self.sums, place)
-                fused = self.dtype.is_float
-                b.write(
-                    self.sums,
-                    place,
-                    factor.alu(Ops.MULACC, line, total) if fused else factor * line + total,
-                )
+                b.write(self.sums, place, multiply_add(factor, line, total))
 
     def _fetch(self, read: TileReader, k: UOp, owner: UOp, count: int) -> UOp:
         values, width = self.b.private(self.dtype, count), min(count, 4)
@@ -76,11 +72,13 @@ class PlainMultiplier:
             b.loop(self.rows, unroll=True) as row,
             b.loop(self.columns // width, unroll=True) as patch,
         ):
+            place = row * self.columns + patch * width + lanes(width)
             yield Result(
                 self._start(row // height, b.thread // self.side, self.rows) + row % height,
                 self._start(patch, b.thread % self.side, self.columns),
                 width,
-                b.read(self.sums, row * self.columns + patch * width + lanes(width)),
+                b.read(self.sums, place),
+                place,
             )
 
 
@@ -157,12 +155,6 @@ class UnitMultiplier:
         b, unit = self.b, self.unit
         with b.loop(self.rows, unroll=True) as row, b.loop(self.columns, unroll=True) as column:
             for element, down, right, width in self._runs(unit.c_layout):
-                value = b.read(
-                    self.sums, (row * self.columns + column) * self.share + element + lanes(width)
-                )
-                yield Result(
-                    self.top + row * unit.m + down,
-                    self.left + column * unit.n + right,
-                    width,
-                    value,
-                )
+                place = (row * self.columns + column) * self.share + element + lanes(width)
+                top, left = self.top + row * unit.m + down, self.left + column * unit.n + right
+                yield Result(top, left, width, b.read(self.sums, place), place)

@@ -112,7 +112,7 @@ def draft_for(kernel: Reduction, target: Target) -> Draft:
         for reduction, total in zip(
             reductions, _reduce(b, point, reductions, teams, member), strict=True
         ):
-            value = total if teams.across else reduce_lanes(total, reduction.arg)
+            value = total if teams.across else reduce_lanes(total, reduction.arg, teams.width)
             stride = teams.per_group if teams.across else 1
             point = point.knowing(
                 reduction, combine_threads(b, value, reduction.arg, teams.size, stride, target)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from loomgrad.codegen.templates.attention import streamed_attention
 from loomgrad.codegen.templates.contractions import tiled_contraction
 from loomgrad.codegen.templates.maps import owned_scatter, parallel_map
 from loomgrad.codegen.templates.reductions import team_reduction
 from loomgrad.codegen.templates.scans import chunked_scan
 from loomgrad.plugin.target import Target
-from loomgrad.records.kernels import Contraction, Kernel, Map, Reduction, Scan, Scatter
+from loomgrad.records.kernels import Attention, Contraction, Kernel, Map, Reduction, Scan, Scatter
 from loomgrad.records.programs import Proposal
 
 _LEAST_LOCAL_BYTES = 16 << 10
@@ -20,6 +21,8 @@ def shared_proposal(kernel: Kernel, target: Target) -> Proposal | None:
     match kernel:
         case Contraction():
             return tiled_contraction(kernel, target)
+        case Attention():
+            return streamed_attention(kernel, target)
         case Reduction():
             return team_reduction(kernel, target)
         case Scan() if kernel.prefix.src[1] is kernel.ranges[-1]:

@@ -1,6 +1,17 @@
 """SIMD templates for each class of kernel."""
 
-from loomgrad.backend import Contraction, Kernel, Map, Proposal, Reduction, Scan, Scatter, Target
+from loomgrad.backend import (
+    Attention,
+    Contraction,
+    Kernel,
+    Map,
+    Proposal,
+    Reduction,
+    Scan,
+    Scatter,
+    Target,
+)
+from loomgrad_cpu.templates.attention import streamed_attention
 from loomgrad_cpu.templates.gemm import packed_contraction
 from loomgrad_cpu.templates.maps import vector_map
 from loomgrad_cpu.templates.reductions import vector_reduction
@@ -11,6 +22,8 @@ def propose(kernel: Kernel, target: Target) -> list[Proposal]:
     match kernel:
         case Contraction():
             return [packed_contraction(kernel, target)]
+        case Attention():
+            return [streamed_attention(kernel, target)]
         case Reduction():
             return [vector_reduction(kernel, target)]
         case Scan():

@@ -32,7 +32,7 @@ from loomgrad.backend import (
 )
 from loomgrad_cpu.templates import blocking
 from loomgrad_cpu.templates.reductions import draft_for
-from loomgrad_cpu.templates.simd import access_cycles, shared_loops, transpose
+from loomgrad_cpu.templates.simd import access_cycles, multiply_tile, shared_loops, transpose
 
 _FLOPS_FOR_A_GROUP = 1 << 19
 _TILES_PACKED_TOGETHER = 8  # when A is read along m, so that its cache lines are used up
@@ -228,27 +228,21 @@ class _Gemm:
 
     def _multiply(self, steps: UOp, tile: UOp, panel: UOp, kept_row: UOp, continues: UOp) -> None:
         b, width = self.b, self.width
-        columns = [vector * width + lanes(width) for vector in range(self.tile.vectors)]
-        totals = [
-            [b.accumulator(self.kernel.product, width) for _ in columns]
-            for _ in range(self.tile.rows)
-        ]
-        with b.loop(steps) as step:
-            places = (self._place_in_b(panel, vector, step) for vector in range(len(columns)))
-            line = [b.read(self.packed_b, place) for place in places]
-            for row, row_totals in enumerate(totals):
-                factor = b.read(self.packed_a, self._place_in_a(tile, row, step))
-                for total, vector in zip(row_totals, line, strict=True):
-                    total.take(factor * vector)
-        for row, row_totals in enumerate(totals):
-            for total, column in zip(row_totals, columns, strict=True):
-                offset = ((kept_row + row) * self.tasks.panels + panel) * self.panel_width + column
-                value = total.get()
-                b.write(
-                    self.sums,
-                    offset,
-                    value if self.in_one_block else value + b.read(self.sums, offset, continues),
-                )
+        totals = multiply_tile(
+            b,
+            self.dtype,
+            width,
+            self.tile,
+            steps,
+            lambda row, step: b.read(self.packed_a, self._place_in_a(tile, row, step)),
+            lambda step, vector: b.read(self.packed_b, self._place_in_b(panel, vector, step)),
+        )
+        for (row, vector), total in totals.items():
+            start = ((kept_row + row) * self.tasks.panels + panel) * self.panel_width
+            offset = start + vector * width + lanes(width)
+            if not self.in_one_block:
+                total += b.read(self.sums, offset, continues)
+            b.write(self.sums, offset, total)
 
     def _finish(self, point: Point, first_row: UOp, kept_row: UOp, first_vector: UOp) -> None:
         b, kernel, per_row = self.b, self.kernel, self.tasks.panels * self.tile.vectors

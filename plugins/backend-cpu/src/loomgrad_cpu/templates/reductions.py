@@ -206,7 +206,7 @@ class _AlongRows:
         accumulate(b, totals, volume(outer), take_line, weight=upper(vector_count([last], width)))
         self.kept |= keep
         for reduction, total in zip(reductions, totals, strict=True):
-            point = point.knowing(reduction, reduce_lanes(total.get(), reduction.arg))
+            point = point.knowing(reduction, reduce_lanes(total.get(), reduction.arg, width))
         return point
 
     def _prefetch_next_row(self, row: Point, start: UOp, width: int) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from loomgrad.backend import (
     TRUE,
     Builder,
+    DType,
     Kernel,
     Ops,
     Point,
@@ -22,6 +23,7 @@ from loomgrad.backend import (
     extent,
     lanes,
     max_volume,
+    multiply_add,
     shuffle,
     stride_of,
     upper,
@@ -120,6 +122,27 @@ def vectors_along(
 
 def vector_count(ranges: Sequence[UOp], width: int) -> Size:
     return ceil_div(volume(ranges), width)
+
+
+def multiply_tile(
+    b: Builder,
+    dtype: DType,
+    width: int,
+    shape: tuple[int, int],
+    steps: Size,
+    factor_at: Callable[[int, UOp], UOp],
+    vector_at: Callable[[UOp, int], UOp],
+) -> dict[tuple[int, int], UOp]:
+    """Sums `factor_at(row, step) * vector_at(step, column)` in a tile of registers."""
+    rows, columns = map(range, shape)
+    totals = {(row, at): b.register(dtype, 0, width) for row in rows for at in columns}
+    with b.loop(steps) as step:
+        vectors = [vector_at(step, column) for column in columns]
+        for row in rows:
+            factor = factor_at(row, step)
+            for column, vector in enumerate(vectors):
+                totals[row, column].set(multiply_add(factor, vector, totals[row, column].get()))
+    return {place: total.get() for place, total in totals.items()}
 
 
 def transpose(rows: list[UOp], width: int) -> list[UOp]:
