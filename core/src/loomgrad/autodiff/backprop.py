@@ -51,5 +51,7 @@ def _apply_rule(g: UOp, node: UOp) -> Gradients:
     rule = ELEMENTWISE_RULES[node.op]
     if not node.dtype.is_narrow_float or node.op in (Ops.CAST, Ops.WHERE, Ops.ADD, Ops.MUL):
         return rule(g, node, *node.src)
-    wide = [value.cast(dtypes.float32) for value in (g, node, *node.src)]
-    return [None if part is None else part.cast(node.dtype) for part in rule(*wide)]
+    # The rule gets the result before its rounding: 1 - tanh² would lose all its digits.
+    sources = tuple(source.cast(dtypes.float32) for source in node.src)
+    parts = rule(g.cast(dtypes.float32), node.replace(dtype=dtypes.float32, src=sources), *sources)
+    return [None if part is None else part.cast(node.dtype) for part in parts]

@@ -97,8 +97,9 @@ class Arithmetic(Movement):
             return x.item()  # type: ignore[no-any-return]
         return x if isinstance(x, TensorBase | int | float | UOp) else type(self)(x, self.device)
 
-    def _pair(self, x: Operand, reverse: bool = False, to_float: bool = False) -> list[UOp]:
-        return self._promote(*((x, self) if reverse else (self, x)), to_float=to_float)
+    def _pair(self, x: Operand, reverse: bool = False, to_float: bool = False) -> tuple[UOp, UOp]:
+        a, b = self._promote(*((x, self) if reverse else (self, x)), to_float=to_float)
+        return a, b
 
     def _binary(self, op: Ops, x: Operand, reverse: bool = False) -> Self:
         a, b = self._pair(x, reverse)
@@ -320,7 +321,7 @@ def _divide(a: UOp, b: UOp, floor: bool) -> tuple[UOp, UOp]:
     whole = (a / b).alu(Ops.TRUNC) if dtype.is_float else a // b
     if floor and dtype.kind != "unsigned":
         if dtype.is_float:  # a / b may have been rounded up to a whole number
-            whole = rest.eq(rest).where(((a - rest) / b).alu(Ops.ROUND), whole)
+            whole = (b.eq(0) | a.eq(0)).where(whole, ((a - rest) / b).alu(Ops.ROUND))
         overshot = rest.ne(0) & (rest < 0).ne(b < 0)
         whole, rest = overshot.where(whole - 1, whole), overshot.where(rest + b, rest)
     return whole.cast(dtype), rest.cast(dtype)

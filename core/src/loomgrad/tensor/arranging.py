@@ -52,6 +52,10 @@ class Arranging(Indexing):
         for axis, ((before, after), size) in enumerate(zip(pairs, self.shape, strict=True)):
             if before == 0 and after == 0:
                 continue
+            if mode == "circular":  # what is cropped does not come round again
+                start, end = (max(-bound_value(each), 0) for each in (before, after))
+                before, after, size = before + start, after + end, tidy(size - start - end)
+                result = result._narrow(axis, start, size)
             added, have = max(bound_value(before), bound_value(after)), bound_value(size)
             limit = {"reflect": have - 1, "circular": have}.get(mode, added if have else 0)
             if added > limit:

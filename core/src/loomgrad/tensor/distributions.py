@@ -82,8 +82,8 @@ class Distributions(Random):
         >>> [round(each, 3) for each in Tensor.randn(3).tolist()]
         [1.677, -1.835, 0.343]
         """
-        u, v = cls.rand((2, *as_shape(shape)), dtype=dtypes.float32, **kw)
-        value = (u * (2 * math.pi)).cos() * ((1 - v).log() * -2).sqrt()
+        draws = cls.rand((2, *as_shape(shape)), dtype=dtypes.float32, **kw)
+        value = (draws[0] * (2 * math.pi)).cos() * ((1 - draws[1]).log() * -2).sqrt()
         return value.cast(dtype or dtypes.default_float).requires_grad_(requires_grad)
 
     def randn_like(

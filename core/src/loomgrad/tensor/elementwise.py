@@ -81,9 +81,7 @@ class Elementwise(Casts):
         [False, True, False]
         """
         x = self._as_float()
-        return ((x == math.inf) & bool(detect_positive)) | (
-            (x == -math.inf) & bool(detect_negative)
-        )
+        return (x.eq(math.inf) & bool(detect_positive)) | (x.eq(-math.inf) & bool(detect_negative))
 
     def isfinite(self) -> Self:
         """Whether each element is neither infinite nor NaN.

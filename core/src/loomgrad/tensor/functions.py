@@ -102,7 +102,7 @@ class Functions(Elementwise):
         def value(x: Self) -> Self:
             rounded = x + 1
             kept = rounded - 1  # what survived of x, by which the logarithm is corrected
-            return (kept == 0).where(x, rounded.log() * (kept == x).where(1, x / kept))
+            return kept.eq(0).where(x, rounded.log() * (kept == x).where(1, x / kept))
 
         return self._composed(value, lambda x: 1 / (x + 1))
 

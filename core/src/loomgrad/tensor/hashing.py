@@ -44,7 +44,7 @@ def _lane_moves() -> tuple[list[int], list[int]]:
 
 class Hashing(LinearAlgebra):
     def keccak(self, cfg: str | tuple[int, int] = "sha3_256") -> Self:
-        """The digest of the bytes along the last axis, as uint8.
+        """The digest of the bytes along the last axis, as uint8. It is computed at this call.
 
         `cfg` is "sha3_224", "sha3_256", "sha3_384", "sha3_512", "shake_128" (16 bytes), or the
         rate in bytes and the suffix byte.
@@ -53,7 +53,7 @@ class Hashing(LinearAlgebra):
         '3a985da74fe225b2'
         """
         rate, suffix = _SPONGES.get(cfg, (0, 0)) if isinstance(cfg, str) else cfg
-        if rate % 8 or not 0 < rate < _STATE_BYTES or 3 * rate < _STATE_BYTES:
+        if rate not in range(72, _STATE_BYTES, 8):
             raise ValueError(
                 f"keccak's cfg is one of {', '.join(_SPONGES)}, or has a rate of 72, 80, ... 192,"
                 f" not {cfg!r}"
@@ -65,19 +65,16 @@ class Hashing(LinearAlgebra):
         ending = bytearray(rate - length % rate)
         ending[0], ending[-1] = suffix, 0x80 | (suffix if len(ending) == 1 else 0)
         tail = type(self)(bytes(ending), self.device).expand(*rows, len(ending))
-        words = message.cat(tail, dim=-1).bitcast(dtypes.uint64).contiguous()
+        words = message.cat(tail, dim=-1).bitcast(dtypes.uint64).realize()
         sources, rotations = (type(self)(each, self.device) for each in _lane_moves())
         constants = type(self)(_round_constants(), self.device, dtypes.uint64)
         state = self.zeros(*rows, 25, device=self.device, dtype=dtypes.uint64)
-        for start in range(0, words.shape[-1], rate // 8):
-            block = words._narrow(
-                len(rows), stage_number(start, words.shape[-1] - rate // 8), rate // 8
-            )
-            state = (state ^ block.pad((0, 25 - rate // 8))).contiguous()
+        for block in words.split(rate // 8, -1):
+            state = (state ^ block.pad_to(state.shape)).contiguous()
             for at in range(_ROUNDS):
-                state = state._keccak_round(
-                    sources, rotations, constants[stage_number(at, _ROUNDS - 1)]
-                )
+                constant = constants[stage_number(at, _ROUNDS - 1)]
+                # Rounds that run one by one share a schedule, however long the message is.
+                state = state._keccak_round(sources, rotations, constant).realize()
         return state.bitcast(dtypes.uint8)[..., : (_STATE_BYTES - rate) // 2].clone()
 
     def _keccak_round(self, sources: Self, rotations: Self, constant: Self) -> Self:

@@ -64,7 +64,7 @@ class Indexing(Selection):
             view.assign(value)  # else this ends `t[i] += x`, which has written already
 
     def _fill_under_mask(self, entries: list[Any], value: object) -> bool:
-        """Writes one value through a mask without counting its elements, so TinyJit can record it."""
+        """Writes a scalar under a mask without counting its elements, which TinyJit forbids."""
         others = [at for at, entry in enumerate(entries) if not isinstance(entry, slice)]
         others = [at for at in others if entries[at] is not Ellipsis]
         single = value.shape == () if isinstance(value, TensorBase) else np.isscalar(value)

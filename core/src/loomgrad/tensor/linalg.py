@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Self, TypeVar
 
@@ -59,7 +60,7 @@ class LinearAlgebra(Formulas):
             length = column.square().sum(-2, keepdim=True)._root_of_sum()
             moved = column + (lead < 0).where(-length, length)  # away from 0, so nothing cancels
             normal = r._derive(row.eq(at).where(moved._node, column._node))
-            half_square = (length == 0).where(1, length * (length + lead.abs()))
+            half_square = length.eq(0).where(1, length * (length + lead.abs()))
             mirrors.append((normal * half_square.rsqrt()).contiguous())
             r = _reflected(r, mirrors[-1])
         q = self._identity(rows, kept)
@@ -88,7 +89,7 @@ class LinearAlgebra(Formulas):
         return thin.cat(extra._rounded_like(self), dim=-1), values.squeeze(-2).clone(), vt.clone()
 
     def _jacobi_svd(self, kept: int) -> tuple[Self, Self, Self]:
-        """Turns pairs of columns until all are orthogonal. The same turns make Vᵀ of an identity."""
+        """Turns pairs of columns until all are orthogonal. The same turns make Vᵀ from I."""
         rows, columns = self.shape[-2:]
         scale = self._magnitude([-2, -1])
         work = (self / scale)._swapped().cat(self._identity(columns, columns), dim=-1)
@@ -143,11 +144,11 @@ def _reflected(x: T, mirror: T) -> T:
 
 def _is_skewed(vectors: T) -> T:
     """Whether two rows are further from orthogonal than rounding explains, and not negligible."""
-    epsilon = 2.0**-vectors.dtype.mantissa_bits
+    epsilon = math.ldexp(1, -vectors.dtype.mantissa_bits)
     gram = (vectors @ vectors._swapped()).contiguous()
     lengths = gram.diagonal(0, -2, -1).sqrt()
     a, b = lengths.unsqueeze(-1), lengths.unsqueeze(-2)
-    tolerance = epsilon * (2 + vectors.shape[-1] ** 0.5)
+    tolerance = epsilon * (2 + math.sqrt(vectors.shape[-1]))
     return ((gram.abs() > a * b * tolerance) & (a.minimum(b) > epsilon)).triu(1).any()
 
 
@@ -161,8 +162,8 @@ def _turned(work: T, width: int) -> T:
     overlap = (vectors * vectors.flip(-2)).sum(-1, keepdim=True).contiguous()
     ratio = (square.flip(-2) - square) / (overlap * 2)
     is_first = work._derive(tensors.positions((count, 1), 0) < count // 2)
-    sign = ((ratio > 0) | ((ratio == 0) & is_first)).where(1, -1)
-    tangent = (overlap == 0).where(0, sign / (ratio.abs() + (ratio.square() + 1).sqrt()))
+    sign = ((ratio > 0) | (ratio.eq(0) & is_first)).where(1, -1)
+    tangent = overlap.eq(0).where(0, sign / (ratio.abs() + (ratio.square() + 1).sqrt()))
     tangent = tangent.contiguous()
     turned = (work - work.flip(-2) * tangent) * (tangent.square() + 1).rsqrt()
     at = tensors.iota(count)
@@ -181,4 +182,4 @@ def _svd_gradient(g: T, packed: T, x: T) -> tuple[T]:
 
 
 def _quotient(a: T, b: T) -> T:
-    return (b == 0).where(0, a / (b == 0).where(1, b))
+    return b.eq(0).where(0, a / b.eq(0).where(1, b))

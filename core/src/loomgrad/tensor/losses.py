@@ -24,7 +24,7 @@ class Losses(Pooling):
         """The element that each label names along `axis`; 0 for one that is out of range."""
         if not self.ndim or labels.shape != self.shape[:axis] + self.shape[axis + 1 :]:
             raise MismatchError(
-                f"labels of shape {labels.shape} do not fit {self.shape} with classes on axis {axis}"
+                f"labels {labels.shape} do not fit {self.shape} with classes on axis {axis}"
             )
         whole = labels if labels.dtype.is_int else labels.int()
         return self.gather(axis, whole.unsqueeze(axis)).squeeze(axis)
@@ -48,8 +48,8 @@ class Losses(Pooling):
         """
         (p, y), dtype = self._as_floats(Y)
         logs = (
-            (p == 0).where(_LEAST_LOG, (p == 0).where(1, p).log()).clamp(_LEAST_LOG),
-            (p == 1).where(_LEAST_LOG, (p == 1).where(0, -p)._log1p()),
+            p.eq(0).where(_LEAST_LOG, p.eq(0).where(1, p).log()).clamp(_LEAST_LOG),
+            p.eq(1).where(_LEAST_LOG, p.eq(1).where(0, -p)._log1p()),
         )
         return (-y * logs[0] - (1 - y) * logs[1])._reduced_loss(reduction).cast(dtype)
 
@@ -85,7 +85,7 @@ class Losses(Pooling):
     def _differs_from(self, label: int | None) -> Self:
         if label is None or not self.dtype.min <= label <= self.dtype.max:
             return self.ones_like(dtype="bool", requires_grad=False)
-        return self != label
+        return self.ne(label)
 
     def cross_entropy(self, Y: Self, reduction: str = "mean", label_smoothing: float = 0.0) -> Self:
         """The cross entropy of logits, classes on axis 1, and class numbers or probabilities.

@@ -30,6 +30,8 @@ class Movement(Creation):
         [[0, 1], [2, 3]]
         """
         given = as_tuple(shape, args)
+        if any(size is None for size in given[self.ndim :]):
+            raise ValueError(f"cannot reshape {self.shape} to {given}: None has no size to keep")
         sizes = [
             self.shape[axis] if size is None else as_size(size) for axis, size in enumerate(given)
         ]
@@ -249,8 +251,7 @@ class Movement(Creation):
     def _pad_constant(self, pairs: Sequence[tuple[Size, Size]], value: Scalar = 0) -> Self:
         """Adds `(before, after)` elements on each axis. Negative amounts crop."""
         paddings = [
-            Padding(*(max(each, 0) if isinstance(each, int) else each for each in pair))
-            for pair in pairs
+            Padding(_at_least_zero(before), _at_least_zero(after)) for before, after in pairs
         ]
         padded = tensors.pad(self._node, paddings)
         if value != 0 or math.copysign(1, value) < 0:
@@ -308,6 +309,10 @@ def check_inside(start: Size, end: Size, size: Size) -> None:
 
 def bound_value(size: Size) -> int:
     return size if isinstance(size, int) else evaluate(size)
+
+
+def _at_least_zero(amount: Size) -> Size:
+    return max(amount, 0) if isinstance(amount, int) else amount
 
 
 def _exact_quotient(total: Size, part: Size) -> Size:

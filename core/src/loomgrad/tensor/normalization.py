@@ -9,7 +9,7 @@ from loomgrad.dtype import DType, DTypeLike, least_upper_float
 from loomgrad.tensor.reductions import Axes
 from loomgrad.tensor.scans import Scans
 
-T = TypeVar("T", bound=Scans)
+T = TypeVar("T", bound="Normalization")
 
 
 class Normalization(Scans):
@@ -58,7 +58,7 @@ class Normalization(Scans):
         if p == 2:
             norm = x.square().sum(dim, keepdim=True)._root_of_sum()
         elif p == 0:
-            norm = (x != 0).sum(dim, keepdim=True, dtype=x.dtype)
+            norm = x.ne(0).sum(dim, keepdim=True, dtype=x.dtype)
         elif math.isinf(p):
             norm = x.abs().max(dim, keepdim=True) if p > 0 else x.abs().min(dim, keepdim=True)
         else:

@@ -160,7 +160,7 @@ class Reductions(Activations):
 
     def _root_of_sum(self) -> Self:
         """`sqrt` of a sum of squares, whose gradient at 0 is taken to be 0."""
-        zero = self == 0
+        zero = self.eq(0)
         return zero.where(0, zero.where(1, self).sqrt())
 
     def std_mean(

@@ -102,7 +102,7 @@ class Selection(Normalization):
     def _true_positions(self, size: int | None = None) -> Self:
         """The flat positions of the nonzero elements. With `size`, cut or filled up with -1."""
         kind = position_dtype(self.numel() + 1)
-        chosen = (self.flatten() != 0).cast(kind)
+        chosen = self.flatten().ne(0).cast(kind)
         if size is None:
             refuse_while_recording("make a tensor whose shape depends on data")
             size = chosen.realize().sum().item()
