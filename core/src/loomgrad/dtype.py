@@ -59,7 +59,8 @@ class DType:
             import ml_dtypes  # slow to import, and most programs never need it
 
             name = {"fp8e4m3": "float8_e4m3fn"}.get(self.name, self.name.replace("fp8", "float8_"))
-            return np.dtype(getattr(ml_dtypes, name))
+            kind: type[np.generic] = getattr(ml_dtypes, name)
+            return np.dtype(kind)
         return np.dtype("int64" if self.name == "index" else self.name)
 
     def convert(self, value: Scalar) -> Scalar:

@@ -206,8 +206,9 @@ class View:
         stale: list[View] = []
         place: Place = self
         while isinstance(place, View):
-            version = place._version and place._version()
-            if version is not None and version.generation == self.cell.generation:
+            known = None if place._version is None else place._version()
+            if known is not None and known.generation == self.cell.generation:
+                version = known
                 break
             stale.append(place)
             place = place.parent

@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from loomgrad.engine.disk_cache import cache_folder
 from loomgrad.errors import DownloadError, FileFormatError
@@ -75,7 +76,7 @@ def _download(url: str, path: Path, headers: Mapping[str, str]) -> None:
     try:
         with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
             size = int(response.headers.get("Content-Length", 0)) or None
-            bar = tqdm(desc=url, disable=None, unit="B", unit_scale=True, total=size, delay=1)
+            bar: Any = tqdm(None, url, None, "B", unit_scale=True, total=size, delay=1)
             with bar, path.open("wb") as file:
                 while chunk := response.read(1 << 20):
                     bar.update(file.write(chunk))

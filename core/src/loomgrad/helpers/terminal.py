@@ -92,7 +92,8 @@ def tqdm(
     from tqdm import tqdm as progress_bar
 
     options |= {"disable": disable, "unit": unit, "unit_scale": unit_scale, "total": total}
-    return progress_bar(iterable, desc, mininterval=1 / rate, **options)  # type: ignore[arg-type]
+    bar: Any = progress_bar(iterable, desc, mininterval=1 / rate, **options)
+    return bar  # type: ignore[no-any-return]
 
 
 def trange(n: int, **kw: Any) -> progress_bar[int]:

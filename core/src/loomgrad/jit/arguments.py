@@ -113,7 +113,7 @@ class Arguments:
         """Each bound variable, and the one that stands for it in the key."""
         self.key = self._key_of(args), self._key_of(kwargs) if kwargs else None
 
-    def _key_of(self, value: Any) -> Hashable:
+    def _key_of(self, value: Any) -> object:
         if isinstance(value, TensorBase):
             return self._key_of_tensor(value)
         if isinstance(value, list | tuple):
@@ -134,7 +134,7 @@ class Arguments:
             return type(value), self._key_of(_fields(value))
         return (type(value), value) if isinstance(value, Hashable) else _Identity(value)
 
-    def _key_of_tensor(self, tensor: TensorBase) -> Hashable:
+    def _key_of_tensor(self, tensor: TensorBase) -> object:
         for position, earlier in enumerate(self.tensors):
             if earlier is tensor:
                 return TensorBase, position
@@ -161,7 +161,8 @@ class Arguments:
             place = parent = tensor._place
             detached = False
             while isinstance(parent, View) and parent.region is not place.cell.region:
-                parent, detached = parent.parent, detached or parent.detached
+                detached |= parent.detached
+                parent = parent.parent
             view = View(parent, map_region(place.region, lambda size: size, position), detached)
             view.flags = place.flags
             aliases[tensor] = tensor._at(view)

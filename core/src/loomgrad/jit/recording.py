@@ -88,7 +88,9 @@ class Recording:
         self._cells: list[Cell] = list(trace.versions)  # only until the first run
         positions = {cell: position for position, cell in enumerate(self._cells)}
         self._guards = [
-            _Guard(locator, cell and positions[cell], region, flag, cell and cell.version.device)
+            _Guard(locator, None, None, None, None)
+            if cell is None
+            else _Guard(locator, positions[cell], region, flag, cell.version.device)
             for locator, cell, region, flag in trace.inputs
         ]
         self._pinned = trace.pinned

@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self, cast, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast, overload
 
 import numpy as np
 import numpy.typing as npt
@@ -212,9 +212,10 @@ class TensorBase(metaclass=_TrainingMode):
         """The graph of the current value."""
         return self._node
 
-    @property
-    def training(self) -> bool:
-        return bool(settings.TRAINING)
+    if TYPE_CHECKING:
+        training: ClassVar[bool]
+    else:
+        training = property(lambda _: bool(settings.TRAINING))
 
     @staticmethod
     def train(mode: bool = True) -> settings.Context:

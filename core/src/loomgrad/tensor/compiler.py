@@ -25,8 +25,8 @@ class CompilerFacing(Copying):
         >>> (doubled + doubled.flip(0)).tolist()
         [6, 6]
         """
-        for tensor in (self, *lst):
-            tensor._use().cell.read().wants_buffer = True
+        for place in self._use(), *[tensor._use() for tensor in lst]:
+            place.cell.read().wants_buffer = True
         return self
 
     def fuse(self) -> Self:
@@ -52,8 +52,9 @@ class CompilerFacing(Copying):
         >>> Tensor([1, 2, 3])[:n].sum().schedule_with_vars()[1]
         {'n': 2}
         """
+        places = self._use(), *[tensor._use() for tensor in lst]
         with engine_lock:
-            versions = dict.fromkeys(version_to_realize(each._use()) for each in (self, *lst))
+            versions = dict.fromkeys(map(version_to_realize, places))
             if not (outputs := [version for version in versions if version.buffer is None]):
                 return [], {}
             outline, into = outline_with_writes(outputs)

@@ -44,6 +44,11 @@ class MappedFile:
     def is_all(self, data: npt.NDArray[np.uint8]) -> bool:
         return (data.ctypes.data, data.size) == (self.bytes.ctypes.data, self.bytes.size)
 
+    def release_pages(self) -> None:
+        """Stops counting what has been read as this process's memory."""
+        if self._map is not None and hasattr(mmap, "MADV_DONTNEED"):
+            self._map.madvise(mmap.MADV_DONTNEED)
+
     def check_whole(self) -> None:
         """Touching mapped bytes that the file no longer has would kill the process."""
         if self._map is not None and (size := self._map.size()) < self.bytes.size:

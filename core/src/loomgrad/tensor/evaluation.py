@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -13,22 +14,25 @@ from loomgrad.dtype import dtypes, least_upper_dtype, unsigned_of
 from loomgrad.engine.realize import realize, version_to_realize
 from loomgrad.engine.storage import Flags, Version, View
 from loomgrad.errors import MismatchError
-from loomgrad.schedule.indexing import distinct_points, fresh_index, source_index
 from loomgrad.schedule.prepare import holder
 from loomgrad.tensor.base import TensorBase, checked_device, stored_cell
 from loomgrad.tensor.disk import DiskCell, disk_path
 from loomgrad.tensor.host_data import check_fits
+from loomgrad.tensor.strides import overlaps
 from loomgrad.tensor.tracing import active_trace, refuse_while_recording
 from loomgrad.uop import tensors
-from loomgrad.uop.node import UOp, toposort
-from loomgrad.uop.op import MOVEMENT, Ops
-from loomgrad.uop.shapes import broadcast, capacity
+from loomgrad.uop.node import UOp
+from loomgrad.uop.shapes import broadcast
+
+T = TypeVar("T")
+
+_WORTH_RELEASING = 1 << 18  # bytes read from a file
 
 
 class Evaluation(TensorBase):
     def realize(self, *lst: TensorBase, do_update_stats: bool = True) -> Self:
         """Computes this tensor and the others together, and returns this one."""
-        places = [tensor._use() for tensor in (self, *lst)]
+        places = [self._use(), *[tensor._use() for tensor in lst]]
         versions = [version_to_realize(each) for each in places if type(each.cell) is not DiskCell]
         if active_trace.get() is None:
             realize(versions)
@@ -57,7 +61,15 @@ class Evaluation(TensorBase):
 
     def _read(self) -> npt.NDArray[Any]:
         """A copy of the elements, in their own dtype."""
-        return self._elements().copy() if self._on_disk else self._elements()
+        return self._copied(np.ndarray.copy) if self._on_disk else self._elements()
+
+    def _copied(self, copy: Callable[[npt.NDArray[Any]], T]) -> T:
+        """`copy` of the elements, which it must not keep."""
+        cell = self._place.cell
+        result = copy(elements := self._elements())
+        if isinstance(cell, DiskCell) and elements.nbytes >= _WORTH_RELEASING:
+            cell.file.release_pages()
+        return result
 
     @property
     def _on_disk(self) -> bool:
@@ -90,11 +102,6 @@ class Evaluation(TensorBase):
     def assign(self, x: object) -> Self:
         """Writes `x`, broadcast or widened, into this tensor's storage. Views see the write."""
         value = self._value_to_write(x, self.shape)
-        place = self._use()
-        if _overlaps(place.region):
-            raise RuntimeError(
-                f"cannot write to this view of shape {self.shape}: its elements overlap"
-            )
         self._write(value, x)
         return self
 
@@ -122,6 +129,10 @@ class Evaluation(TensorBase):
         """Replaces all of this tensor's elements by `value`, which was computed from `source`."""
         place = self._use()
         cell = place.cell
+        if place is not cell and overlaps(place.region):
+            raise RuntimeError(
+                f"cannot write to this view of shape {self.shape}: its elements overlap"
+            )
         if isinstance(cell, DiskCell):
             cell.store(place.region, type(self)(tensors.detach(value))._read())
             return
@@ -170,7 +181,7 @@ class Evaluation(TensorBase):
             snapshot.flags.writeable = False
             return self._at(DiskCell(cell.file, snapshot))
         if self._on_disk or disk_path(device):
-            return self._at(stored_cell(self._elements(), device))
+            return self._at(self._copied(lambda elements: stored_cell(elements, device)))
         return self._derive(tensors.to_device(self._node, checked_device(device, self.dtype)))
 
     def to(self, device: str | None) -> Self:
@@ -202,14 +213,3 @@ class Evaluation(TensorBase):
         """An alias through which no gradient flows."""
         place = self._use()
         return self._at(View(place, place.region, detached=True))
-
-
-def _overlaps(region: UOp) -> bool:
-    """Whether two of a view's elements are one element of its cell."""
-    moves = toposort([region], lambda node: node.op in MOVEMENT)
-    if all(move.op not in (Ops.EXPAND, Ops.UNFOLD) for move in moves) or 0 in region.shape:
-        return False
-    index = fresh_index(region.shape, 0)
-    for move in reversed(moves):
-        index = source_index(move, index)[0]
-    return distinct_points(index) != capacity(region.shape)

@@ -22,6 +22,8 @@ from loomgrad.tensor.strides import row_major, span_of, strided, strides_of
 from loomgrad.tensor.tracing import refuse_while_recording
 from loomgrad.uop.node import UOp
 
+_ALIGNMENT = 16
+
 
 class Exchange(NetworkOps):
     @classmethod
@@ -132,15 +134,22 @@ class Exchange(NetworkOps):
             raise ValueError(f"{dtype.name} elements cannot start at address {address:#x}")
         strides = row_major(shape) if strides is None else strides
         before, count = span_of(shape, strides)
-        nbytes = count * dtype.itemsize
-        handle = Device[device].allocator.adopt(address - before * dtype.itemsize, nbytes)
-        if handle is None:
+        first, allocator = address - before * dtype.itemsize, Device[device].allocator
+        for skip in (0, first % _ALIGNMENT // dtype.itemsize):  # a device may need alignment
+            nbytes = (skip + count) * dtype.itemsize
+            if (handle := allocator.adopt(first - skip * dtype.itemsize, nbytes)) is not None:
+                break
+        else:
             raise DeviceError(f"device {device} cannot use the memory at {address:#x} in place")
-        buffer, dense = Buffer(device, nbytes, (handle, owner)), strides == row_major(shape)
-        stored = buffer.clone() if read_only else buffer
-        cell = Cell(Version.holding(stored, dtype, shape if dense else (count,)))
+        buffer = Buffer(device, nbytes, (handle, owner))
+        stored, dense = buffer.clone() if read_only else buffer, strides == row_major(shape)
+        cell = Cell(
+            Version.holding(stored, dtype, shape if dense and not skip else (skip + count,))
+        )
         cell.exported = not read_only
-        return cls._at(cell) if dense else cls._at(cell)._view(strided, shape, strides)
+        if dense and not skip:
+            return cls._at(cell)
+        return cls._at(cell)[skip:]._view(strided, shape, strides)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """DLPack's type and id for this tensor's device."""

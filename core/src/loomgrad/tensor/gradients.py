@@ -145,7 +145,7 @@ def _owner_of_gradient(version: Version) -> TensorBase | None:
     place = version.receiver
     if place is None or not place.flags.requires_grad:
         return None
-    owner: TensorBase | None = place.owner and place.owner()
+    owner: TensorBase | None = None if place.owner is None else place.owner()
     if owner is None or (trace := active_trace.get()) is None:
         return owner
     if (original := trace.originals.get(owner)) is None:

@@ -1,29 +1,60 @@
-"""Converts between views and the offset and strides by which other libraries describe them."""
+"""Where a view's elements lie in its cell, and the views that offsets and strides describe."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
-from loomgrad.schedule.indexing import fresh_index, offset_in_buffer, source_index
+import numpy as np
+
+from loomgrad.schedule.indexing import (
+    Index,
+    distinct_points,
+    fresh_index,
+    offset_in_buffer,
+    source_index,
+)
+from loomgrad.tensor.host_data import view_on_host
 from loomgrad.uop import tensors
-from loomgrad.uop.args import Slice, Window
+from loomgrad.uop.args import Shape, Slice, Window
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.node import UOp, toposort
-from loomgrad.uop.op import MOVEMENT
+from loomgrad.uop.op import MOVEMENT, Ops
+from loomgrad.uop.shapes import capacity, upper
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def strides_of(region: UOp) -> tuple[int, tuple[int, ...]] | None:
-    """Where a view of fixed shape starts in its cell, and its strides, if it has any."""
+def _index_in_cell(region: UOp) -> tuple[Index, Index, Shape]:
+    """A range for each axis of a view, the index in its cell that they make, and that shape."""
     index = axes = fresh_index(region.shape, 0)
     whole = region
     for move in reversed(toposort([region], lambda node: node.op in MOVEMENT)):
         index, whole = source_index(move, index)[0], move.src[0]
-    form = Linear.of(offset_in_buffer(index, whole.shape).simplify())
+    return axes, index, whole.shape
+
+
+def overlaps(region: UOp) -> bool:
+    """Whether two of a view's elements are one element of its cell."""
+    repeating = (move.op in (Ops.EXPAND, Ops.UNFOLD) for move in toposort([region]))
+    if 0 in region.shape or not any(repeating):
+        return False
+    _, index, shape = _index_in_cell(region)
+    if (count := distinct_points(index)) is not None:
+        return count != capacity(region.shape)
+    if not all(isinstance(size, int) for size in shape):
+        return True
+    # The algebra cannot tell, so count.
+    reached = view_on_host(np.arange(capacity(shape)).reshape(tuple(map(upper, shape))), region)
+    return reached.size > capacity(shape) or np.unique(reached).size < reached.size
+
+
+def strides_of(region: UOp) -> tuple[int, tuple[int, ...]] | None:
+    """Where a view of fixed shape starts in its cell, and its strides, if it has any."""
+    axes, index, shape = _index_in_cell(region)
+    form = Linear.of(offset_in_buffer(index, shape).simplify())
     if not set(axes).issuperset(form.terms):
         return None
     return form.constant, tuple(form.terms.get(axis, 0) for axis in axes)

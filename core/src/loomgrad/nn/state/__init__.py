@@ -1,5 +1,6 @@
 """A model's tensors by name, and the files that hold them."""
 
+from loomgrad.nn.gguf import ggml_data_to_tensor, gguf_load
 from loomgrad.nn.state.archives import tar_extract, zip_extract
 from loomgrad.nn.state.checkpoints import torch_load
 from loomgrad.nn.state.dicts import get_parameters, get_state_dict, load_state_dict
@@ -10,6 +11,8 @@ __all__ = [
     "TensorIO",
     "get_parameters",
     "get_state_dict",
+    "ggml_data_to_tensor",
+    "gguf_load",
     "load_state_dict",
     "safe_load",
     "safe_load_metadata",

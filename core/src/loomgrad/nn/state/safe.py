@@ -69,7 +69,7 @@ def _header(source: Source) -> tuple[int, dict[str, Any]]:
     if source.file is not None and source.file.is_all(source.bytes):
         safetensors.safe_open(source.file.resolved, "numpy")
     else:
-        safetensors.deserialize(source.bytes.tobytes())
+        safetensors.deserialize(source.bytes.tobytes())  # type: ignore[no-untyped-call]
     length = int.from_bytes(source.part(0, 8).tobytes(), "little")
     return 8 + length, json.loads(source.part(8, length).tobytes())
 
