@@ -38,13 +38,21 @@ def find_clang() -> str:
     return path
 
 
+def _run(*command: str | Path, text: str = "") -> None:
+    done = subprocess.run(command, input=text, text=True, capture_output=True)
+    if done.returncode:
+        raise CompileError(f"clang could not compile for the simulator: {done.stderr}")
+
+
 def shared_library(text: str, *flags: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "library.so")
-        command = [find_clang(), *flags, f"-I{_HEADER.parent}", "-shared", "-fPIC", "-"]
-        done = subprocess.run([*command, "-o", library], input=text, text=True, capture_output=True)
-        if done.returncode:
-            raise CompileError(f"clang could not compile for the simulator: {done.stderr}")
+        library, code = Path(folder, "library.so"), Path(folder, "code.o")
+        clang = find_clang(), *flags, f"-I{_HEADER.parent}", "-fPIC", "-"
+        if "-nostdlib" in flags:  # to link, clang would start twice, which is most of its time
+            _run(*clang, "-c", "-o", code, text=text)
+            _run("ld", "-shared", code, "-o", library)
+        else:
+            _run(*clang, "-shared", "-o", library, text=text)
         return library.read_bytes()
 
 

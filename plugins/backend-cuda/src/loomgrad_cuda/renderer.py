@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
-from loomgrad.backend import CFamilyRenderer, DType, Ops, Program, Scalar, UOp, bits_of, dtypes
+from loomgrad.backend import (
+    CFamilyRenderer,
+    DType,
+    Ops,
+    Program,
+    Scalar,
+    UOp,
+    bits_of,
+    dtypes,
+    entry_name,
+)
 
 _OWN_FUNCTIONS = {
     Ops.SIGMOID: "sigmoid",
@@ -13,11 +22,6 @@ _OWN_FUNCTIONS = {
     Ops.MAX: "max_or_nan",
     Ops.MIN: "min_or_nan",
 }
-
-
-def entry_name(name: str) -> str:
-    """A function's symbol. Its name may be a user's text, or that of something built in."""
-    return "loom_" + re.sub(r"\W", "_", name, flags=re.ASCII)
 
 
 class CUDARenderer(CFamilyRenderer):

@@ -11,12 +11,9 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from loomgrad.backend import Call, DType, Graph, Runtime, Scalar, Signature, bits_of, dtypes
+from loomgrad.backend import Call, Graph, Runtime, Scalar, Signature, entry_name, scalar_packer
 from loomgrad_cuda.driver import Context, check
 from loomgrad_cuda.hopper.operands import TensorMap
-from loomgrad_cuda.renderer import entry_name
-
-_FORMATS = {dtypes.float32: "f4x", dtypes.float64: "d", dtypes.uint64: "Q"}  # or else "q"
 
 
 class Function:
@@ -44,24 +41,18 @@ class Arguments:
     """What the driver reads at a launch: pointers to the buffers, scalars and tensor maps."""
 
     def __init__(self, signature: Signature) -> None:
-        self._dtypes: list[DType] = [variable.dtype for variable in signature.variables]
-        self._has_narrow = any(dtype.is_narrow_float for dtype in self._dtypes)
-        formats = ["Q"] * len(signature.buffers) + [_FORMATS.get(d, "q") for d in self._dtypes]
-        self._pack = struct.Struct("<" + "".join(formats)).pack_into
+        self._pack_scalars = scalar_packer(signature)
+        layout = struct.Struct(f"<{len(signature.buffers)}Q{8 * len(signature.variables)}s")
+        self._pack, count = layout.pack_into, layout.size // 8
         self._maps: tuple[TensorMap, ...] = signature.extra or ()
         self._encoded: list[Any] = []
-        self.words = (ctypes.c_uint64 * len(formats))()
-        each_word = [ctypes.addressof(self.words) + 8 * i for i in range(len(formats))]
-        self._pointers = (ctypes.c_void_p * (len(formats) + len(self._maps)))(*each_word)
+        self.words = (ctypes.c_uint64 * count)()
+        each_word = [ctypes.addressof(self.words) + 8 * i for i in range(count)]
+        self._pointers = (ctypes.c_void_p * (count + len(self._maps)))(*each_word)
         self.address = ctypes.addressof(self._pointers)
 
     def set(self, buffers: Sequence[int], scalars: Sequence[Scalar]) -> None:
-        if self._has_narrow:
-            scalars = [
-                bits_of(value, dtype) if dtype.is_narrow_float else value
-                for value, dtype in zip(scalars, self._dtypes, strict=True)
-            ]
-        self._pack(self.words, 0, *buffers, *scalars)
+        self._pack(self.words, 0, *buffers, self._pack_scalars(scalars) if scalars else b"")
         if self._maps:
             self._encoded = [_encode(each, buffers[each.argument]) for each in self._maps]
             self._pointers[len(self.words) :] = [each.getPtr() for each in self._encoded]

@@ -51,5 +51,6 @@ def target_for(capability: tuple[int, int], multiprocessors: int, shared_bytes: 
         cores=multiprocessors,
         cache_bytes=shared_bytes,
         max_buffers=128,
+        attention_width=256,
         matrix_units=units if capability >= (8, 0) else (),
     )

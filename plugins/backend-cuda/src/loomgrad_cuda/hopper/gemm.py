@@ -20,6 +20,7 @@ from loomgrad.backend import (
     UOp,
     as_index,
     dtypes,
+    entry_name,
     extent,
     kernel_name,
     lanes,
@@ -29,7 +30,7 @@ from loomgrad.backend import (
 from loomgrad_cuda.hopper.operands import DEPTH, RANK, Operand, operand_of
 from loomgrad_cuda.hopper.packing import pack_operands
 from loomgrad_cuda.hopper.tiling import TILE_ROWS, Tiling, choose_tiling
-from loomgrad_cuda.renderer import CUDARenderer, entry_name
+from loomgrad_cuda.renderer import CUDARenderer
 
 _TEMPLATE = Template(Path(__file__).with_name("gemm.cu").read_text())
 _THREADS = 384
