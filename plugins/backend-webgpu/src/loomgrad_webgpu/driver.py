@@ -1,0 +1,135 @@
+"""wgpu: its adapters, its errors, and each adapter's device and queue."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from types import TracebackType
+from typing import Any, NamedTuple
+
+import wgpu
+from wgpu.backends.wgpu_native.extras import set_instance_extras
+
+from loomgrad.backend import CompileError, DeviceError, DeviceInfo
+from loomgrad_webgpu import PRIORITIES
+
+STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+UNIFORM = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
+_FEATURES = {"shader-int64", "subgroup"}
+_forked = False
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+def _refuse_after_fork() -> None:
+    if _forked:
+        raise DeviceError(
+            "WebGPU cannot be used in a process that was forked after the driver started:"
+            " use multiprocessing's 'spawn' start method"
+        )
+
+
+def _priority(adapter: Any) -> int:
+    return PRIORITIES.get(adapter.info["adapter_type"], PRIORITIES["Unknown"])
+
+
+@functools.cache
+def _adapters() -> list[Any]:
+    """The best first."""
+    if "XDG_RUNTIME_DIR" not in os.environ:  # Mesa's GPU chooser would complain of it on stderr
+        os.environ.setdefault("NODEVICE_SELECT", "1")
+    with contextlib.suppress(RuntimeError):  # the program has started wgpu itself
+        set_instance_extras(backends=["Primary"])
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_note_fork)
+    found = wgpu.gpu.enumerate_adapters_sync()
+    usable = [adapter for adapter in found if "OpenGL" not in adapter.info["backend_type"]]
+    return sorted(usable, key=_priority, reverse=True)
+
+
+def devices() -> list[DeviceInfo]:
+    _refuse_after_fork()
+    if not _adapters():
+        raise DeviceError(
+            "there is no Vulkan, Metal or Direct3D 12 adapter: install the GPU's driver"
+            " (on Debian: apt install libvulkan1 mesa-vulkan-drivers)"
+        )
+    return [DeviceInfo(_describe(adapter.info), _priority(adapter)) for adapter in _adapters()]
+
+
+def _describe(info: dict[str, Any]) -> str:
+    software = "in software" * (info["adapter_type"] == "CPU")
+    parts = info["device"], info["backend_type"], info["description"], software
+    return ", ".join(filter(None, parts))
+
+
+class Dispatch(NamedTuple):
+    pipeline: Any
+    bind_group: Any
+    grid: tuple[int, int] = (1, 1)
+
+
+class Context:
+    """An adapter's device. Calls to wgpu go in a `with` block, which translates their errors."""
+
+    def __init__(self, adapter: Any) -> None:
+        self.info = adapter.info
+        try:
+            self.device = adapter.request_device_sync(
+                required_features=sorted(_FEATURES & adapter.features),
+                required_limits=adapter.limits,
+            )
+        except RuntimeError as error:
+            raise DeviceError(f"cannot open {_describe(self.info)}: {error}") from error
+        self.queue = self.device.queue
+        self.zeros = self.device.create_buffer(size=16, usage=UNIFORM | STORAGE)
+
+    def __enter__(self) -> None:
+        _refuse_after_fork()
+
+    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
+        if isinstance(error, wgpu.GPUError) and not isinstance(error, MemoryError):
+            raise DeviceError(f"wgpu reports: {error.message.strip()}") from error
+
+    def pipeline(self, text: str, bindings: Sequence[str]) -> tuple[Any, Any]:
+        """The shader's `main`, and the layout of its buffers, whose types are `bindings`."""
+        layout = self.device.create_bind_group_layout(
+            entries=[
+                {"binding": number, "visibility": "COMPUTE", "buffer": {"type": kind}}
+                for number, kind in enumerate(bindings)
+            ]
+        )
+        try:
+            module = self.device.create_shader_module(code=text)
+            pipeline = self.device.create_compute_pipeline(
+                layout=self.device.create_pipeline_layout(bind_group_layouts=[layout]),
+                compute={"module": module, "entry_point": "main"},
+            )
+        except wgpu.GPUError as error:
+            raise CompileError(f"wgpu could not compile a kernel: {error.message}") from error
+        return pipeline, layout
+
+    def bind(self, layout: Any, resources: Iterable[Any]) -> Any:
+        entries = [{"binding": number, "resource": each} for number, each in enumerate(resources)]
+        return self.device.create_bind_group(layout=layout, entries=entries)
+
+    def submit(self, dispatches: Iterable[Dispatch]) -> None:
+        """Runs them in order, as one command buffer."""
+        encoder = self.device.create_command_encoder()
+        compute = encoder.begin_compute_pass()
+        for pipeline, bind_group, grid in dispatches:
+            compute.set_pipeline(pipeline)
+            compute.set_bind_group(0, bind_group)
+            compute.dispatch_workgroups(*grid)
+        compute.end()
+        self.queue.submit([encoder.finish()])
+
+
+@functools.cache
+def context_of(index: int) -> Context:
+    return Context(_adapters()[index])

@@ -1,0 +1,245 @@
+"""A program's instructions as WGSL statements.
+
+wgpu adds a counter of its own to every loop, which keeps drivers from unrolling it. So a vector is
+written out as one scalar for each lane, and a loop that indexes registers as one block for each
+turn.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from loomgrad.backend import (
+    ELEMENTWISE,
+    TRUE,
+    DType,
+    Ops,
+    Program,
+    UOp,
+    apply_op,
+    dtypes,
+    unsigned_of,
+    upper,
+)
+from loomgrad_webgpu.arithmetic import (
+    bitcast,
+    cast,
+    float_operation,
+    integer_operation,
+    literal,
+    type_name,
+)
+from loomgrad_webgpu.memory import Array, array_for, covers
+from loomgrad_webgpu.target import WebGPUTarget
+
+Value: TypeAlias = str | int  # an index that is known is a number
+
+_MEMORY = (Ops.GLOBAL, Ops.LOCAL, Ops.PRIVATE)
+_REMAINDER_ROUNDS = 36  # the most that float_remainder loops
+
+
+class Statements:
+    """`lines` are the function's body. `iterations` bounds a thread's turns through all loops."""
+
+    def __init__(self, program: Program, target: WebGPUTarget) -> None:
+        self._program, self._target = program, target
+        accesses: dict[UOp, list[UOp]] = defaultdict(list)
+        for node in program.instructions:
+            if node.op in (Ops.LOAD, Ops.STORE):
+                accesses[node.src[0]].append(node)
+        self.arrays: dict[UOp, Array] = {
+            node: array_for(node, self._dtype(node), accesses[node])
+            for node in program.instructions
+            if node.op in _MEMORY
+        }
+        registers = (found for memory, found in accesses.items() if memory.op is Ops.PRIVATE)
+        self._index_registers = {
+            axis for access in itertools.chain(*registers) for axis in access.src[1].ranges
+        }
+        self.lines: list[str] = []
+        self.iterations = 0
+        self._values: dict[UOp, list[Value]] = {}
+        self._numbers = itertools.count()
+        self._depth = self._repeats = 1
+        self._block(0)
+
+    def _dtype(self, node: UOp) -> DType:
+        return self._program.index_dtype if node.dtype is dtypes.index else node.dtype
+
+    def _line(self, text: str) -> None:
+        self.lines.append("  " * self._depth + text)
+
+    def _let(self, expression: str) -> str:
+        name = f"t{next(self._numbers)}"
+        self._line(f"let {name} = {expression};")
+        return name
+
+    def _value(self, node: UOp, lane: int = 0) -> Value:
+        lanes = self._values[node]
+        return lanes[lane if len(lanes) > 1 else 0]
+
+    def _text(self, node: UOp, lane: int = 0) -> str:
+        value = self._value(node, lane)
+        return value if isinstance(value, str) else literal(value, self._dtype(node))
+
+    def _block(self, position: int) -> int:
+        """Writes instructions until their block ends, and returns the position after that."""
+        instructions = self._program.instructions
+        while position < len(instructions):
+            node, position = instructions[position], position + 1
+            if node.op is Ops.END:
+                break
+            if node.op is Ops.RANGE:
+                position = self._loop(node, position)
+            elif node.op is Ops.IF:
+                position = self._nested(f"if {self._text(node.src[0])}", position)
+            elif node.op is Ops.BARRIER:
+                self._line("workgroupBarrier();")
+            elif node.op is Ops.STORE:
+                self._store(node)
+            elif node.op is Ops.PRIVATE:
+                array = self.arrays[node]
+                self._line(f"var {array.name}: array<{array.cell}, {node.arg.size}>;")
+            elif node.op not in (*_MEMORY, Ops.PREFETCH):
+                self._values[node] = list(self._lanes(node))
+        return position
+
+    def _nested(self, head: str, position: int) -> int:
+        self._line(head + " {")
+        self._depth += 1
+        position = self._block(position)
+        self._depth -= 1
+        self._line("}")
+        return position
+
+    def _loop(self, axis: UOp, start: int) -> int:
+        count = self._value(axis.src[0])
+        if axis.arg.unroll and axis in self._index_registers and isinstance(count, int) and count:
+            for turn in range(count):
+                self._values[axis] = [turn]
+                end = self._block(start)
+            return end
+        name, outer, most = (
+            f"turn{next(self._numbers)}",
+            self._repeats,
+            max(int(axis.src[0].vmax), 0),
+        )
+        self._values[axis] = [name]
+        self.iterations += outer * (most + 1)
+        self._repeats = outer * most
+        zero, limit = literal(0, self._dtype(axis)), self._text(axis.src[0])
+        end = self._nested(f"for (var {name} = {zero}; {name} < {limit}; {name}++)", start)
+        self._repeats = outer
+        return end
+
+    def _lanes(self, node: UOp) -> Sequence[Value]:
+        op, dtype = node.op, self._dtype(node)
+        lanes = range(upper(node.shape[0]) if node.shape else 1)
+        if op in ELEMENTWISE:
+            return [self._elementwise(node, lane) for lane in lanes]
+        if op is Ops.CONST:
+            return [
+                dtype.convert(node.arg) if node.dtype is dtypes.index else literal(node.arg, dtype)
+            ]
+        if op is Ops.IOTA:
+            return lanes
+        if op in (Ops.GROUP_ID, Ops.THREAD_ID):
+            return [cast("group" if op is Ops.GROUP_ID else "thread", dtypes.uint32, dtype)]
+        if op is Ops.DEFINE_VAR:
+            return [self._let(_scalar(self._program.signature.variables.index(node), dtype))]
+        if op is Ops.LOAD:
+            return self._load(node, lanes)
+        if op is Ops.SHUFFLE:
+            picks = (divmod(pick, node.arg.width) for pick in node.arg.picks)
+            return [self._value(node.src[side], lane) for side, lane in picks]
+        if op is Ops.SUBGROUP_XOR:
+            return [
+                self._let(_exchange(self._text(node.src[0], lane), dtype, node.arg))
+                for lane in lanes
+            ]
+        raise NotImplementedError(f"WGSL has no {op.name}")
+
+    def _elementwise(self, node: UOp, lane: int) -> Value:
+        values = [self._value(source, lane) for source in node.src]
+        known = [value for value in values if isinstance(value, int)]
+        if node.dtype is dtypes.index and len(known) == len(values):
+            return int(apply_op(node.op, self._dtype(node), *known))
+        return self._let(self._expression(node, [self._text(source, lane) for source in node.src]))
+
+    def _expression(self, node: UOp, operands: list[str]) -> str:
+        op, source = node.op, self._dtype(node.src[0])
+        if op in (Ops.CAST, Ops.BITCAST):
+            return (cast if op is Ops.CAST else bitcast)(operands[0], source, self._dtype(node))
+        if op is Ops.WHERE:
+            return f"select({', '.join(reversed(operands))})"
+        if op is Ops.FMOD:
+            self.iterations += self._repeats * _REMAINDER_ROUNDS
+        if op is Ops.MULACC and source.is_float:  # a compiler knows nothing of loads as it is
+            pairs = zip(node.src, operands, strict=True)
+            operands = [x if each.op is Ops.LOAD else f"left({x})" for each, x in pairs]
+        if source.is_float:
+            return float_operation(op, operands, self._target.exact_division)
+        if op in (Ops.QUOTIENT, Ops.REMAINDER) and all(each.vmin >= 0 for each in node.src):
+            cheaper = unsigned_of(source)
+            operands = [cast(operand, source, cheaper) for operand in operands]
+            return cast(integer_operation(op, cheaper, operands), cheaper, source)
+        return integer_operation(op, source, operands)
+
+    def _offset(self, access: UOp, lane: int) -> str:
+        """As an i32, which is enough for any buffer."""
+        (memory, offset, *_), span = access.src, access.arg
+        start, step = self._value(offset, lane), lane * span.stride if span else 0
+        if isinstance(start, int):  # WGSL refuses a constant that is outside, even behind a gate
+            return f"{min(max(start + step, 0), memory.arg.size - 1)}i"
+        start = cast(start, self._dtype(offset), dtypes.int32)
+        return f"{start} + {step}" if step else start
+
+    def _load(self, load: UOp, lanes: range) -> list[str]:
+        """A load outside its array is harmless in WebGPU, so a gate only picks the result."""
+        array, gate = self.arrays[load.src[0]], load.src[2]
+        if array.count > 1 and covers(load, array.count):
+            places = (array.place(self._offset(load, lane)) for lane in lanes[:: array.count])
+            cells = [self._let(array.read_cell(place)) for place in places]
+            reads = [array.pick(cell, str(at)) for cell in cells for at in range(array.count)]
+        else:
+            reads = [array.read(self._offset(load, lane)) for lane in lanes]
+        if gate is not TRUE:
+            zero = literal(0, array.dtype)
+            reads = [f"select({zero}, {x}, {self._text(gate, at)})" for at, x in enumerate(reads)]
+        return [self._let(read) for read in reads]
+
+    def _store(self, store: UOp) -> None:
+        memory, _, gate, value = store.src
+        array = self.arrays[memory]
+        count = store.arg.lanes if store.arg else len(self._values[store.src[1]])
+        step = array.count if covers(store, array.count) else 1
+        for lane in range(0, count, step):
+            offset = self._offset(store, lane)
+            values = [self._text(value, lane + at) for at in range(step)]
+            if step > 1:
+                write = array.write_cell(array.place(offset), values)
+            else:
+                write = array.write(offset, values[0])
+            self._line(write if gate is TRUE else f"if {self._text(gate, lane)} {{ {write} }}")
+
+
+def _scalar(number: int, dtype: DType) -> str:
+    """A launch argument, from its two words."""
+    low, high = (f"arguments.scalar{number}.{half}" for half in "xy")
+    if dtype is dtypes.bool:
+        return f"{low} != 0u"
+    bits = f"(u64({high}) << 32u) | u64({low})" if dtype.itemsize == 8 else low
+    return f"bitcast<{type_name(dtype)}>({bits})"
+
+
+def _exchange(x: str, dtype: DType, mask: int) -> str:
+    """Only 32-bit numbers can be passed between threads."""
+    if dtype is dtypes.bool:
+        return f"subgroupShuffleXor(u32({x}), {mask}u) != 0u"
+    if dtype.itemsize == 8:
+        high, low = (_exchange(f"u32(u64({x}) >> {by}u)", dtypes.uint32, mask) for by in (32, 0))
+        return f"{type_name(dtype)}((u64({high}) << 32u) | u64({low}))"
+    return f"subgroupShuffleXor({x}, {mask}u)"

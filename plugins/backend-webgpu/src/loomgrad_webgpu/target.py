@@ -1,0 +1,53 @@
+"""The Target of an adapter."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from loomgrad.backend import REQUIRED_DTYPES, Ops, Target, dtypes
+
+_CORES = {"DiscreteGPU": 64, "IntegratedGPU": 16}  # WebGPU does not tell, so these are typical
+
+
+@dataclass(frozen=True)
+class WebGPUTarget(Target):
+    groups_per_axis: int = 65535
+    max_iterations: int | None = None
+    """How often a thread may go round all its loops together, if the driver would stop it."""
+    exact_division: bool = False
+    """Whether the driver rounds quotients and square roots correctly, which WGSL does not ask."""
+
+
+def target_for(
+    kind: str,
+    limits: Mapping[str, int],
+    *,
+    int64: bool = False,
+    subgroup_size: int = 1,
+    max_iterations: int | None = None,
+) -> WebGPUTarget:
+    """`kind` is the adapter's type, and `limits` has WebGPU's names."""
+    threads = min(
+        limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"], 256
+    )
+    nbytes = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**31 - 1)
+    return WebGPUTarget(
+        "wgsl",
+        native_dtypes=REQUIRED_DTYPES | ({dtypes.int64, dtypes.uint64} if int64 else set()),
+        # Even where there is an f16, the driver chooses how a cast to it rounds and overflows.
+        emulated_dtypes=frozenset(dtype for dtype in dtypes.floats if dtype.is_narrow_float),
+        native_functions=frozenset({Ops.SIN, Ops.COS, Ops.POW, Ops.FMOD}),  # in library.wgsl
+        vector_bytes=16,
+        vector_registers=64,
+        max_threads=1 << threads.bit_length() - 1,
+        subgroup_size=subgroup_size,
+        local_bytes=limits["max-compute-workgroup-storage-size"],
+        cores=_CORES.get(kind, 4),
+        cache_bytes=limits["max-compute-workgroup-storage-size"],
+        max_buffers=min(limits["max-storage-buffers-per-shader-stage"], 128),
+        max_buffer_bytes=nbytes // 256 * 256,
+        groups_per_axis=min(limits["max-compute-workgroups-per-dimension"], 65535),
+        max_iterations=max_iterations,
+        exact_division=kind == "CPU",
+    )

@@ -1,0 +1,89 @@
+"""The renderer at the limits of an adapter, with no adapter."""
+
+import pytest
+
+from loomgrad.backend import Builder, DeviceError, dtypes, lanes, lower, scratch
+from loomgrad_webgpu.renderer import WGSLRenderer, grid_of
+from loomgrad_webgpu.target import target_for
+
+LEAST_LIMITS = {  # what WebGPU promises of every adapter
+    "max-compute-invocations-per-workgroup": 256,
+    "max-compute-workgroup-size-x": 256,
+    "max-compute-workgroup-storage-size": 16384,
+    "max-compute-workgroups-per-dimension": 65535,
+    "max-storage-buffer-binding-size": 128 << 20,
+    "max-storage-buffers-per-shader-stage": 8,
+    "max-buffer-size": 256 << 20,
+}
+OUTPUT = scratch(dtypes.int32, 1024)
+
+
+def render(builder, **options):
+    target = target_for("IntegratedGPU", LEAST_LIMITS, **options)
+    return WGSLRenderer(target).render(lower(builder.finish(), target))
+
+
+def test_the_target_keeps_to_the_limits():
+    target = target_for("IntegratedGPU", LEAST_LIMITS)
+    assert (target.max_buffers, target.max_buffer_bytes) == (8, 128 << 20)
+    assert (target.max_threads, target.local_bytes, target.subgroup_size) == (256, 16384, 1)
+    assert not target.supports(dtypes.int64) and not target.supports(dtypes.float64)
+    roomy = LEAST_LIMITS | {"max-storage-buffer-binding-size": 2**32, "max-buffer-size": 2**40}
+    assert target_for("DiscreteGPU", roomy).max_buffer_bytes <= dtypes.int32.max
+
+
+@pytest.mark.parametrize("groups", [1, 65535, 65536, 70001, 2**31, 65535**2])
+def test_a_grid_holds_every_group(groups):
+    columns, rows = grid_of(groups, 65535)
+    assert max(columns, rows) <= 65535 and groups <= columns * rows < groups + rows
+
+
+def test_too_many_buffers_are_refused():
+    b = Builder("wide")
+    b.write(OUTPUT, 0, sum(b.read(scratch(dtypes.int32, 1, n), 0) for n in range(1, 9)))
+    with pytest.raises(DeviceError, match=r"needs 9 buffers.*limit of 8"):
+        render(b)
+
+
+def test_too_much_workgroup_memory_is_refused():
+    b = Builder("roomy")
+    b.write(OUTPUT, 0, b.read(b.local(dtypes.int32, 8192), 0))
+    with pytest.raises(DeviceError, match=r"32,768 bytes of workgroup memory.*16,384"):
+        render(b)
+
+
+def test_indices_past_int32_need_64_bit_integers():
+    b = Builder("far", 1024)
+    b.write(OUTPUT, b.group, (b.group * 2**30 // 3001).cast(dtypes.int32))
+    assert "i64" in render(b, int64=True)
+    with pytest.raises(DeviceError, match="indices past 2,147,483,647"):
+        render(b)
+
+
+def test_all_of_a_threads_loops_count_towards_the_drivers_limit():
+    def looping(times):
+        b = Builder("looping")
+        for _ in range(times):
+            with b.loop(200) as i, b.loop(200) as j:
+                b.write(OUTPUT, i, j.cast(dtypes.int32))
+        return b
+
+    assert "for" in render(looping(1), max_iterations=65535)
+    assert "for" in render(looping(2))
+    with pytest.raises(DeviceError, match=r"may loop 80,802 times.*newer Mesa"):
+        render(looping(2), max_iterations=65535)
+
+
+@pytest.mark.parametrize(("width", "shares_words"), [(1, True), (2, True), (4, False), (8, False)])
+def test_only_threads_that_share_a_word_use_atomics(width, shares_words):
+    b = Builder("bytes", 1, 64)
+    b.write(
+        scratch(dtypes.uint8, 512), b.thread * width + lanes(width), b.thread.cast(dtypes.uint8)
+    )
+    assert ("atomic" in render(b)) == shares_words
+
+
+def test_a_kernels_name_stays_a_comment():
+    b = Builder("two\nlines\u2028*/")
+    b.write(OUTPUT, 0, OUTPUT.const_like(1))
+    assert render(b).splitlines()[0] == "// two_lines___"
