@@ -18,7 +18,7 @@ from loomgrad.extend import Built, DeviceError, clear_caches, collect_events, si
 from loomgrad_conformance.cases import Case
 from loomgrad_conformance.compare import WrongResultError
 from loomgrad_conformance.programs.trial import DiscardedError
-from loomgrad_conformance.report import Outcome, Subject
+from loomgrad_conformance.report import Outcome, Status, Subject
 from loomgrad_conformance.tiers import all_cases, program_case
 
 _cases: dict[str, Case] = {}
@@ -133,5 +133,5 @@ def _attempt(case: Case) -> tuple[Outcome, Exception | None]:
     ]
     templates = [event.template for event in built]
     seconds = round(time.perf_counter() - start, 4)
-    status = "passed" if error is None else "failed"
+    status: Status = "passed" if error is None else "failed"
     return Outcome(case.id, status, detail, seconds, templates, sources), error

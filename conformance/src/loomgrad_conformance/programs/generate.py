@@ -16,6 +16,7 @@ from loomgrad_conformance.programs.statements import Proposer
 from loomgrad_conformance.reference.tape import Values
 
 _SIZES = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 16, 17, 33)
+_TILED_SIZES = (2, 3, 16, 19, 24, 32, 40, 64, 67)
 _OTHER_DTYPES = (
     *dtypes.sints,
     dtypes.uint8,
@@ -31,11 +32,11 @@ def generate(seed: int, supports: Callable[[DType], bool]) -> Program:
     random = np.random.default_rng(seed)
     extra = [_OTHER_DTYPES[at] for at in random.integers(len(_OTHER_DTYPES), size=2)]
     allowed = [dtypes.float32, dtypes.float32, dtypes.int32, *filter(supports, extra)]
-    sizes = random.choice(_SIZES, 3).tolist()
+    sizes = random.choice(_SIZES if random.random() < 0.75 else _TILED_SIZES, 3).tolist()
 
     def values(calls: int, dtype: DType | None = None) -> list[Values]:
         shape = random.choice(sizes, random.choice([1, 2, 2, 2, 3])).tolist()
-        shape = shape[1:] if np.prod(shape) > 1200 else shape
+        shape = shape[1:] if np.prod(shape) > 6000 else shape
         dtype = dtype or allowed[random.integers(len(allowed))]
         low, high = (0, 2) if dtype is dtypes.bool else (-3, 4)
         return [whole(*shape, low=low, high=high)(random, dtype) for _ in range(calls)]
@@ -57,7 +58,9 @@ def generate(seed: int, supports: Callable[[DType], bool]) -> Program:
     proposer = Proposer(random, oracle, allowed)
     statements: list[Statement] = []
     length = random.integers(4, 25)
-    while len(statements) < length:
+    for _ in range(10 * length):
+        if len(statements) == length:
+            break
         with suppress(UnfitError, ValueError, IndexError):
             oracle.step(statement := proposer.propose())
             statements.append(statement)

@@ -17,7 +17,7 @@ from loomgrad_conformance.reference.views import Cell
 
 _LARGEST_FLOAT = 1000
 _GRID = 64  # exact floats are multiples of 1 / _GRID, so that their sums are exact in any order
-_MOST_ELEMENTS = 3000
+_MOST_ELEMENTS = 12000
 
 
 class UnfitError(Exception):
@@ -79,10 +79,10 @@ class Oracle:
         ]
         try:
             operands = [self.facts(name) for name in statement.reads]
-            exec(statement.text, {}, scope)
+            exec(statement.text, {"Tensor": Array}, scope)
             if statement.kind != "effect":
                 self._judge(statement, scope[statement.names[0]], operands)
-        except (UnfitError, KeyError, ValueError, TypeError, IndexError):
+        except (UnfitError, KeyError, ValueError, TypeError, IndexError, OverflowError):
             for cell, node in before:
                 cell.node = node
             raise UnfitError(statement) from None
@@ -111,7 +111,7 @@ class Oracle:
             if overlaps or (old.is_input and tracked):
                 raise UnfitError(statement)
         exact = given_exact and kind not in ("rounding", "gradient")
-        coarsest = [each.coarsest for each in operands]
+        coarsest = [dtypes.float64, *(each.coarsest for each in operands)]
         if dtype.is_float:
             exact &= bool(
                 ((values * _GRID % 1 == 0) & (values.astype(dtype.numpy) == values)).all()

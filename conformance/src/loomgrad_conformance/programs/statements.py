@@ -28,6 +28,8 @@ _ON_NUMBERS: dict[str, Kind] = {
     "{a}.maximum(1)": "kinked",
     "{a} / 3": "rounding",
     "{a} > 0": "jumping",
+    "{a} <= 2": "jumping",
+    "{a}.minimum(3)": "kinked",
 }
 _ON_FLOATS: dict[str, Kind] = {
     "{a}.tanh()": "rounding",
@@ -36,7 +38,19 @@ _ON_FLOATS: dict[str, Kind] = {
     "{a}.floor()": "jumping",
 }
 _ON_INTEGERS: dict[str, Kind] = dict.fromkeys(
-    ["{a} // 3", "{a} % 5", "{a} * 119", "{a} & 6", "~{a}", "{a} + 127", "{a}.idiv(2)"], "exact"
+    [
+        "{a} // 3",
+        "{a} % 5",
+        "{a} * 119",
+        "{a} & 6",
+        "~{a}",
+        "{a} + 127",
+        "{a}.idiv(2)",
+        "{a} >> 1",
+        "{a} // -2",
+        "{a}.fmod(4)",
+    ],
+    "exact",
 )
 _ON_PAIRS: dict[str, Kind] = {
     "{a} + {b}": "exact",
@@ -65,6 +79,7 @@ _REDUCTIONS: dict[str, Kind] = {
 _FLOAT_REDUCTIONS: dict[str, Kind] = {
     "{a}.mean({axes}, {keep})": "rounding",
     "{a}.softmax({axis})": "rounding",
+    "{a}.log_softmax({axis})": "rounding",
 }
 
 
@@ -72,22 +87,27 @@ class Proposer:
     def __init__(self, random: Random, oracle: Oracle, allowed: Sequence[DType]) -> None:
         self.random, self.oracle, self.allowed = random, oracle, allowed
         self._count = 0
-        self._makers: list[Callable[[str, Any], Statement]] = [
-            *[self._view] * 6,
-            *[self._copy] * 3,
-            *[self._unary] * 3,
-            *[self._binary] * 5,
-            *[self._reduce] * 3,
-            *[self._write] * 6,
-            *[self._product] * 2,
-            *[self._gradient] * 2,
-            *[self._effect] * 2,
-            self._cast,
-            self._indexed,
-        ]
+        # Each program leaves out some kinds of statement, and so has many of the others.
+        optional: dict[Callable[[str, Any], Statement], int] = {
+            self._copy: 3,
+            self._reduce: 4,
+            self._write: 7,
+            self._product: 3,
+            self._gradient: 3,
+            self._effect: 2,
+            self._cast: 2,
+            self._indexed: 2,
+            self._constant: 2,
+            self._windowed: 2,
+            self._symbolic: 1,
+        }
+        weights = {maker: weight for maker, weight in optional.items() if random.random() < 0.65}
+        weights |= {self._view: 5, self._unary: 3, self._binary: 4}
+        self._makers = [maker for maker, weight in weights.items() for _ in range(weight)]
+        self._narrowness = self.pick([0.3, 0.6, 0.9])
 
     def pick(self, choices: Sequence[T]) -> T:
-        return choices[self.random.integers(len(choices))]
+        return choices[self._number(0, len(choices) - 1)]
 
     def _number(self, low: int, high: int) -> int:
         return int(self.random.integers(low, high + 1))
@@ -95,7 +115,7 @@ class Proposer:
     def _name(self, fits: Callable[[Any], object] = lambda _: True) -> str:
         """Favours recent values, so that chains grow long. Raises ValueError if none fits."""
         names = [name for name, x in self.oracle.scope.items() if name != "n" and fits(x)]
-        return self.pick(names[-3:] if self._number(0, 1) else names)
+        return self.pick(names[-2:] if self.random.random() < self._narrowness else names)
 
     def propose(self) -> Statement:
         """Raises ValueError or IndexError if the operation that it drew has no fit operand."""
@@ -158,7 +178,6 @@ class Proposer:
             forms += [f".roll({self._number(-3, 3)}, {axis})", f".cat({b}, {a}, dim={axis})"]
             forms += [f".repeat({tuple(self._number(1, 2) for _ in x.shape)})"]
             forms += [f".tril({self._number(-1, 1)})"] * (x.ndim > 1)
-            forms += ["[:n].sum(0)", "[:n].flip(0)[0].clone()"] * (x.shape[0] >= LARGEST_N)
         return self._define(a + self.pick(forms))
 
     def _unary(self, a: str, x: Any) -> Statement:
@@ -189,11 +208,66 @@ class Proposer:
         inner = x.shape[-1]
         b = self._name(lambda y: inner in y.shape[-2:] and y.dtype is x.dtype is not dtypes.bool)
         turned = ".transpose(-1, -2)" * (self.oracle.scope[b].shape[-2:][0] != inner)
+        if x.dtype.is_float and self.oracle.scope[b].ndim > 1 and not self._number(0, 3):
+            scores = f"({a} @ {b}{turned} * 0.125).softmax()"
+            return self._define(f"{scores} @ {b}{turned}.transpose(-1, -2)", "rounding")
         return self._define(f"{a} @ {b}{turned}")
 
     def _indexed(self, a: str, x: Any) -> Statement:
         i = self._name(lambda y: y.dtype.is_int and y.dtype.itemsize <= 4)
-        return self._define(f'{a}[{i}.cast("int32") % {x.shape[0]}]')
+        index, axis = self.oracle.scope[i], self._number(0, x.ndim - 1)
+        picks = f'{i}.cast("int32") % {x.shape[axis]}'
+        if not self._number(0, 3):
+            return Statement(f"{a}[{':, ' * axis}{picks}] = {self._number(0, 1)}")
+        if index.shape != x.shape or x.dtype is dtypes.bool:
+            return self._define(f"{a}[{':, ' * axis}{picks}]")
+        b = self._name(lambda y: (y.shape, y.dtype) == (x.shape, x.dtype))
+        forms = [f".gather({axis}, {picks})", f".scatter({axis}, {picks}, {b})"]
+        return self._define(
+            a + self.pick([*forms, f'.scatter_reduce({axis}, {picks}, {b}, "sum")'])
+        )
+
+    def _constant(self, _: str, x: Any) -> Statement:
+        """The compiler knows the bounds of these, and so has many ways to simplify their users."""
+        start, axis = self._number(-3, 1), self._number(0, x.ndim - 1)
+        line = tuple(size if at == axis else 1 for at, size in enumerate(x.shape))
+        return self._define(
+            self.pick(
+                [
+                    f"Tensor.full({x.shape}, {self.pick([0, 1, 0.0, 1.0, -1.5, True])})",
+                    f"Tensor.arange({start}, {start + x.shape[axis]}).reshape({line})",
+                    f"Tensor.arange({start}, {start + math.prod(x.shape)}).reshape({x.shape})",
+                ]
+            )
+        )
+
+    def _windowed(self, a: str, x: Any) -> Statement:
+        """Both operands are given leading axes of size 1 until they are images."""
+        rank = max(x.ndim, self._number(3, 4))
+        image = f"{a}.reshape({(1,) * (rank - x.ndim) + x.shape})"
+        channels, *extents = ((1,) * rank + x.shape)[1 - rank :]
+        kernel = tuple(self._number(1, min(size, 3)) for size in extents)
+        options = f"stride={self._number(1, 3)}, padding={self._number(0, min(kernel) // 2)}"
+        if not x.dtype.is_float or self._number(0, 2):
+            b = self._name(lambda y: y.dtype is x.dtype is not dtypes.bool)
+            groups = self.pick([1, channels])
+            shape = (groups * self._number(1, 3), channels // groups, *kernel)
+            weight = f"{b}.flatten()[:{math.prod(shape)}].reshape({shape})"
+            return self._define(f"{image}.conv2d({weight}, groups={groups}, {options})")
+        pools: dict[str, Kind] = {
+            "{}.max_pool2d({}, {})": "kinked",
+            "{}.avg_pool2d({}, {})": "rounding",
+        }
+        form = self.pick(list(pools))
+        return self._define(form.format(image, kernel, options), pools[form])
+
+    def _symbolic(self, a: str, x: Any) -> Statement:
+        axis = self.pick([at for at, size in enumerate(x.shape) if size >= LARGEST_N])
+        key = f"[{':, ' * axis}{self.pick([':n', 'n:', 'n - 1:n + n'][: x.shape[axis] // 2])}]"
+        if not self._number(0, 2):
+            return Statement(f"{a}{key}.assign({a}{key}.flip({self._number(0, x.ndim - 1)}))")
+        forms = [f".sum({axis})", f".flip({axis}).cumsum({axis}).sum({axis})", ".sum()"]
+        return self._define(a + key + self.pick(forms))
 
     def _write(self, a: str, x: Any) -> Statement:
         key = self._subscript(x.shape) if x.ndim and self._number(0, 2) else ""

@@ -32,7 +32,7 @@ class _Failure(NamedTuple):
 
 
 def check_seed(seed: int) -> None:
-    """Runs a seed's program with templates and with plain loops. A failure has a shrunken script."""
+    """Runs a seed's program with templates and with plain loops. A failure shows a short script."""
     program = generate(seed, Device.default.target.supports)
     for noopt in (0, 1):
         with Context(NOOPT=noopt):
@@ -63,7 +63,7 @@ def _run(program: Program, function: str, expectations: Iterator[Expectation]) -
     state = {name: Tensor(values) for name, values in program.state.items()}
     if PARAMETER in state:
         state[PARAMETER].requires_grad_()
-    scope: dict[str, Any] = {**state, "TinyJit": TinyJit}
+    scope: dict[str, Any] = {**state, "Tensor": Tensor, "TinyJit": TinyJit}
     exec(function, scope)
     unread: list[Tensor] = []
 

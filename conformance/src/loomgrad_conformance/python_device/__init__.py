@@ -92,7 +92,8 @@ class InterpretingRuntime(Runtime):
         return signature, parse(binary.decode())
 
     def launch(self, function: Any, buffers: Sequence[Any], scalars: Sequence[Scalar]) -> None:
-        Machine(TARGET, *function, buffers, scalars).run()
+        signature, instructions = function
+        Machine(TARGET, signature, instructions, buffers, scalars).run()
 
 
 @hookimpl

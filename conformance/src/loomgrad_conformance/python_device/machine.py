@@ -162,7 +162,7 @@ class Machine:
         for operand, layout in zip(
             operands, (unit.a_layout, unit.b_layout, unit.c_layout), strict=True
         ):
-            rows, columns = np.moveaxis(layout, -1, 0)
+            rows, columns = np.moveaxis(np.array(layout), -1, 0)
             matrix = np.zeros(
                 (subgroups, rows.max() + 1, columns.max() + 1), unit.accumulator.numpy
             )

@@ -60,10 +60,10 @@ class Reductions(Pointwise):
     def all(self, axis: Any = None, keepdim: bool = False) -> Self:
         return self.cast(dtypes.bool).min(axis, keepdim)
 
-    def argmax(self, axis: int | None = None, keepdim: bool = False) -> Self:
+    def argmax(self, axis: Any = None, keepdim: bool = False) -> Self:
         return self.of(np.asarray(self.numpy().argmax(axis, keepdims=keepdim), np.int32))
 
-    def argmin(self, axis: int | None = None, keepdim: bool = False) -> Self:
+    def argmin(self, axis: Any = None, keepdim: bool = False) -> Self:
         return self.of(np.asarray(self.numpy().argmin(axis, keepdims=keepdim), np.int32))
 
     def _count(self, axis: Any) -> int:
@@ -105,8 +105,10 @@ class Reductions(Pointwise):
         combine = {"sum": np.add, "prod": np.multiply, "amax": np.maximum, "amin": np.minimum}
         value = x.value.flatten()
         combine[reduce].at(value, positions, new.value)
-        edges = [(x, np.asarray), (new, lambda g: g.ravel()[positions])] * (reduce == "sum")
-        return self._new(Node(value.reshape(self.shape), *edges))
+        value = value.reshape(self.shape)
+        if reduce != "sum":
+            return self._new(Node(value))
+        return self._new(Node(value, (x, np.asarray), (new, lambda g: g.ravel()[positions])))
 
     @staticmethod
     def einsum(formula: str, left: Any, right: Any) -> Any:

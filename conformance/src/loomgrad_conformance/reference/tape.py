@@ -73,4 +73,5 @@ def backpropagate(root: Node, seed: Values) -> dict[Node, Values]:
 def _unbroadcast(gradient: Values, shape: tuple[int, ...]) -> Values:
     gradient = np.broadcast_to(gradient, np.broadcast_shapes(gradient.shape, shape))
     gradient = gradient.sum(tuple(range(gradient.ndim - len(shape))))
-    return gradient.sum(tuple(at for at, size in enumerate(shape) if size == 1), keepdims=True)
+    stretched = tuple(at for at, size in enumerate(shape) if size == 1)
+    return np.asarray(gradient.sum(stretched, keepdims=True))

@@ -39,6 +39,14 @@ class Views:
         dtype = _BY_NUMPY[values.dtype]
         return cls(Cell(Node(held(values, dtype))), dtype)
 
+    @classmethod
+    def arange(cls, start: int, stop: int) -> Self:
+        return cls.of(np.arange(start, stop, dtype=np.int32))
+
+    @classmethod
+    def full(cls, shape: tuple[int, ...], fill_value: float) -> Self:
+        return cls.of(np.full(shape, fill_value, dtypes.from_py(fill_value).numpy))
+
     @property
     def index(self) -> Values:
         return self.cell.node.positions if self._index is None else self._index

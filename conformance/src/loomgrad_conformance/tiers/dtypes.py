@@ -30,6 +30,9 @@ def cases() -> Iterator[Case]:
     for dtype in dtypes.all:  # one by one, so that a quick run has them all
         yield from expression("dtypes/comparisons", _comparisons, *pairs, over=[dtype])
         yield from expression("dtypes/arithmetic", _arithmetic, *pairs, over=[dtype], exact=True)
+    for dtype in dtypes.floats:
+        inputs = (131,), (131,)
+        yield from expression("dtypes/last-bit", _last_bit, *inputs, over=[dtype], exact=True)
     for dtype in dtypes.ints:
         yield from expression("dtypes/division", _division, *pairs, over=[dtype])
         shifts = functools.partial(_bits, dtype.itemsize * 8)
@@ -58,6 +61,11 @@ def _comparisons(a: Any, b: Any) -> Any:
 def _arithmetic(a: Any, b: Any) -> Any:
     shared = a + b, a * b, a.maximum(b), a.minimum(b)
     return shared if a.dtype is dtypes.bool else (*shared, a - b, -a, a.abs())
+
+
+def _last_bit(a: Any, b: Any) -> Any:
+    """These are correctly rounded everywhere, so a dtype that is secretly narrower shows."""
+    return a + b, a * b
 
 
 def _division(a: Any, b: Any) -> Any:
@@ -136,7 +144,7 @@ def bitcasts(dtype: DType, random: Random) -> None:
 
 
 def rounding(dtype: DType, random: Random) -> None:
-    """Every value of a narrow float widens exactly, and those near each tie round to nearest even."""
+    """Every value of a narrow float widens exactly, and those near ties round to nearest even."""
     every = np.arange(1 << 8 * dtype.itemsize).astype(unsigned_of(dtype).numpy).view(dtype.numpy)
     wide = every.astype(np.float32)
     normal_range = ~(abs(wide) < np.finfo(np.float32).tiny)  # a device may flush the rest to zero

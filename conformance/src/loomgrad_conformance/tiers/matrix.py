@@ -52,7 +52,7 @@ def instruction(unit: MatrixUnit, random: Random) -> None:
             (c, unit.c_layout, unit.accumulator),
         ]
     ):
-        rows, columns = np.moveaxis(layout, -1, 0)
+        rows, columns = np.moveaxis(np.array(layout), -1, 0)
         dealt, share = matrix[:, rows, columns], len(layout[0])
         inputs[memory := scratch(dtype, dealt.size, number)] = dealt.copy()
         fragments.append(builder.read(memory, mine := builder.thread * share + lanes(share)))

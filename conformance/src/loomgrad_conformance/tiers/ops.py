@@ -209,7 +209,7 @@ def creation(random: Random) -> None:
         Tensor.linspace(0, 2, 17),
     )
     floats = np.eye(5, 7), np.full((3, 2), 2.5), np.linspace(0, 2, 17)
-    expected = np.arange(-3, 200, 7, np.int32), *(each.astype(np.float32) for each in floats)
+    expected = np.arange(-3, 200, 7, dtype=np.int32), *(each.astype(np.float32) for each in floats)
     agree(got, [Array.of(each) for each in expected])
 
 

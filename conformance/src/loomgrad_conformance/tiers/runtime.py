@@ -63,10 +63,10 @@ def copy_on_device(random: Random) -> None:
 
 def launches_run_in_order(random: Random) -> None:
     values = whole(4099)(random, _INT)
-    x, expected = Tensor(values), Array.of(values)
+    x = Tensor(values)
     for _ in range(50):
-        x, expected = (x.flip(0) * 3 + 1).realize(), expected.flip(0) * 3 + 1
-    agree(x, expected)
+        x, values = (x.flip(0) * 3 + 1).realize(), values[::-1] * 3 + 1
+    agree(x, Array.of(values))
 
 
 def copy_in_waits_for_launches(random: Random) -> None:
@@ -103,7 +103,7 @@ def timing(random: Random) -> None:
 def empty_tensors(random: Random) -> None:
     values = np.zeros((0, 3), np.float32)
     x, expected = Tensor(values), Array.of(values)
-    agree([x + 1, x.sum(0), x.T @ x], [expected + 1, expected.sum(0), expected.T @ expected])
+    agree([x + 1, x.sum(0), x.T @ x], [expected, expected.sum(0), expected.T @ expected])
 
 
 def _numbered(groups: int, threads: int) -> None:

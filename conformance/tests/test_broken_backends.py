@@ -1,0 +1,134 @@
+"""The suite catches faults, shows them well, and cannot be talked into passing."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from loomgrad.extend import FileFormatError, PluginError
+from loomgrad_conformance.runner import assert_conforms, run_suite
+
+# Each fault, and the cases of a quick run that are meant to catch it.
+FAULTS = {
+    "dropped_barrier": "runtime/barrier",
+    "flooring_division": "dtypes/division/int32",
+    "truncating_float_division": "ops/div/",
+    "ignored_load_mask": "runtime/gated_accesses",
+    "ignored_store_mask": "runtime/gated_accesses",
+    "max_drops_nan": "dtypes/arithmetic/float32",
+    "logical_shift": "dtypes/bits/int32",
+    "rounds_ties_up": "ops/round/edges",
+    "coarse_exp": "ops/exp/range",
+    "truncating_bfloat16": "dtypes/rounding/bfloat16",
+    "false_float64": "dtypes/last-bit/float64",
+    "subgroup_keeps_own_value": "runtime/subgroup_exchange",
+    "wrong_matrix_layout": "matrix/*/instruction",
+    "false_local_memory": "runtime/all_local_memory",
+    "short_scalars": "runtime/scalar_arguments",
+    "few_groups": "runtime/many_groups",
+    "late_copy": "runtime/copy_in_takes_a_snapshot",
+    "stale_graph": "writes/jit/new_inputs/graph",
+}
+ROUND, FLOOR = "ops/round/edges/float32", "ops/floor/edges/float32"
+
+
+@pytest.fixture
+def broken(install):
+    def broken(fault):
+        source = Path(__file__).with_name("broken_backends.py").read_text()
+        install("faulty", source, f"[loomgrad.backends]\nBROKEN = faulty:{fault}\n")
+        return "BROKEN"
+
+    return broken
+
+
+@pytest.fixture
+def known(tmp_path):
+    def known(*case_ids):
+        entries = "".join(f'"{each}" = "a reason"\n' for each in case_ids)
+        (path := tmp_path / "known.toml").write_text(f"version = 1\n[failures]\n{entries}")
+        return path
+
+    return known
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_fault_is_caught(fault, broken):
+    report = run_suite(broken(fault), quick=True, patterns=[FAULTS[fault]])
+    assert not report.passed
+    detail = report.having("failed")[0].detail
+    assert " is wrong at " in detail or "UndefinedBehaviourError" in detail
+
+
+def test_failure_shows_case_values_and_source(broken, loomgrad, tmp_path):
+    device = broken("rounds_ties_up")
+    done = loomgrad(
+        "conformance", "--device", device, "-k", ROUND, "-k", FLOOR, "--report", "r.json"
+    )
+    assert done.returncode == 1
+    for part in (f"FAILED {ROUND}", "got 3.0, expected 2.0", " ROUND ", "not simulated"):
+        assert part in done.stdout
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert (report["version"], report["passed"], report["subject"]["simulated"]) == (
+        1,
+        False,
+        False,
+    )
+    assert {each["id"]: each["status"] for each in report["outcomes"]} == {
+        ROUND: "failed",
+        FLOOR: "passed",
+    }
+    assert sum(report["templates"].values()) == 2
+
+
+def test_random_program_is_shrunk_to_a_script_that_runs(broken, python):
+    device = broken("subgroup_keeps_own_value")
+    failures = run_suite(device, quick=True, patterns=["programs/"]).having("failed")
+    script = min((each.detail.partition("shrunk to:\n")[2] for each in failures), key=len)
+    assert 2 <= script.count("\n    ") <= 3
+    assert python("-c", script).returncode == 0
+
+
+@pytest.mark.parametrize("fault", ["crashing", "hanging"])
+def test_dead_process_fails_only_its_case(fault, broken):
+    report = run_suite(
+        broken(fault),
+        patterns=["runtime/copy_on_device", "runtime/timing", "matrix/*.float16/layouts"],
+        timeout=3,
+    )
+    assert [each.status for each in report.outcomes] == ["passed", "failed", "passed"]
+    assert "crashed, or ran for over 3 s" in report.outcomes[1].detail
+
+
+def test_declaring_nothing_does_not_pass(broken):
+    with pytest.raises(PluginError, match="lacks required dtypes"):
+        run_suite(broken("declares_nothing"))
+
+
+def test_undeclared_is_unsupported_and_not_passed(broken):
+    report = run_suite(broken("no_float64"), patterns=["dtypes/*/float64"], jobs=2)
+    assert {each.status for each in report.outcomes} == {"unsupported"}
+    assert not report.passed
+
+
+def test_known_failures_are_strict(broken, known):
+    device = broken("rounds_ties_up")
+    report = assert_conforms(device, patterns=[ROUND, FLOOR], known_failures=known(ROUND))
+    assert [each.id for each in report.having("known failure")] == [ROUND]
+    with pytest.raises(AssertionError, match="but it is passed: remove the entry"):
+        assert_conforms(device, patterns=[ROUND, FLOOR], known_failures=known(ROUND, FLOOR))
+    with pytest.raises(FileFormatError, match="runtime/barrier, which every backend must pass"):
+        run_suite(device, known_failures=known("runtime/barrier"))
+
+
+def test_pytest_plugin(broken, known, python):
+    device = broken("rounds_ties_up")
+    chosen = "ops/round/edges or ops/floor/edges"
+    command = "-m", "pytest", "--conformance", device, "-k", chosen
+    done = python(*command)
+    assert "1 failed, 1 passed" in done.stdout
+    assert "got 3.0, expected 2.0" in done.stdout
+    assert "not simulated" in done.stdout
+    done = python(*command, f"--conformance-known-failures={known(ROUND)}")
+    assert done.returncode == 0
+    assert "1 xfailed" in done.stdout
