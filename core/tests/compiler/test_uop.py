@@ -28,7 +28,7 @@ def test_values_that_compare_equal_stay_apart():
 def test_nodes_are_freed_without_the_collector():
     gc.disable()
     try:
-        node = (UOp.range(7, 12345) * 3 + 1).simplify()
+        node = UOp.range(7, 12345) * 3 + 1
         assert len(node.ranges) == 1
         reference = weakref.ref(node)
         del node

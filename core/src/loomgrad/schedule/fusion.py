@@ -34,6 +34,7 @@ from loomgrad.uop.shapes import capacity, upper
 
 _LAUNCH_BYTES = 1 << 15  # what one more kernel costs, in bytes moved
 _MOST_USES = 8
+_TRIVIAL_OPS = 2  # on one stored value, which the same consumers mostly read anyway
 _MOST_REPEATED_OPS = 96  # bounds the code that recomputing may add, and so the time to compile
 _HOISTED_LOOP = 8  # a loop at least this long hides the work that is hoisted out of it
 
@@ -102,6 +103,8 @@ class _Fusion:
             return "it is too much work for a contraction's operand"
         if len(uses) > _MOST_USES or (len(uses) - 1) * cost.work > _MOST_REPEATED_OPS:
             return "it is read in too many places"
+        if cost.work <= _TRIVIAL_OPS and len(cost.reads) <= 1:
+            return None
         count = sum(min(use.count, size) if _is_hoisted(use, cost) else use.count for use in uses)
         storing = (size + min(count, size * len(uses))) * node.dtype.itemsize + _LAUNCH_BYTES
         return "recomputing it costs more" if (count - size) * cost.as_bytes > storing else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 from loomgrad.errors import RewriteCycleError
@@ -36,60 +36,53 @@ def graph_rewrite(
 
 
 class Rewriter:
-    """A rewrite that remembers its results from call to call.
-
-    `is_final` tells it of nodes that are known to need no rewriting.
-    """
+    """A rewrite that remembers its results from call to call."""
 
     def __init__(
-        self,
-        rules: PatternMatcher,
-        ctx: Any = None,
-        bottom_up: bool = False,
-        name: str = "rewrite",
-        is_final: Callable[[UOp], bool] | None = None,
+        self, rules: PatternMatcher, ctx: Any = None, bottom_up: bool = False, name: str = "rewrite"
     ) -> None:
         self.rules, self.ctx, self.bottom_up, self.name = rules, ctx, bottom_up, name
-        self.is_final = is_final
         self.done: dict[UOp, UOp] = {}
 
     def __call__(self, root: UOp) -> UOp:
         done = self.done
-        entered: set[UOp] = set()
-        # A node whose result will be that of another, with the rule that said so.
-        forwarded: dict[UOp, tuple[UOp, str]] = {}
-        stack = [(root, 0)]
-        while stack:
-            node, chain = stack[-1]
-            if node in done:
-                stack.pop()
-            elif node in forwarded:
-                if forwarded[node][0] not in done:
-                    raise self._cycle([forwarded[n][1] for n, _ in stack if n in forwarded])
-                done[node] = done[forwarded.pop(node)[0]]
-            elif chain > _LONGEST_CHAIN:
-                raise self._cycle([rule for _, rule in forwarded.values()])
-            elif node in entered:
-                if any(source not in done for source in node.src):
-                    raise self._cycle([forwarded[n][1] for n, _ in stack if n in forwarded])
-                rebuilt = node.with_src(*[done[source] for source in node.src])
-                step = self._try(node, early=False) if rebuilt is node else (rebuilt, "")
-                if step is None:
-                    done[node] = node
+        if root in done:
+            return done[root]
+        # A frame is a place in the graph: the nodes that it has been, the last of which it is now,
+        # the rules that made them, and the sources of that node that are yet to be looked at.
+        frames: list[tuple[list[UOp], list[str], Iterator[UOp]]] = [([root], [], iter(root.src))]
+        in_progress = {root}
+        early = self.bottom_up
+        while frames:
+            history, applied, sources = frames[-1]
+            node = history[-1]
+            step = self._try(node, early=True) if early else None
+            early = False
+            if step is None:
+                for source in sources:
+                    if source not in done:
+                        break
                 else:
-                    forwarded[node] = step
-                    stack.append((step[0], chain + 1))
-            elif self.is_final is not None and self.is_final(node):
-                done[node] = node
-            elif self.bottom_up and (step := self._try(node, early=True)):
-                if step[0] is node:
-                    done[node] = node
-                else:
-                    forwarded[node] = step
-                    stack.append((step[0], chain + 1))
+                    rebuilt = node.with_src(*[done[each] for each in node.src])
+                    step = self._try(node, early=False) if rebuilt is node else (rebuilt, "")
+                    step = step or (node, "")
+            if step is None:
+                history, applied, following = [], [], source
+                frames.append((history, applied, iter(source.src)))
+            elif step[0] is node or step[0] in done:
+                done.update(dict.fromkeys(history, done.get(step[0], node)))
+                in_progress.difference_update(history)
+                frames.pop()
+                continue
             else:
-                entered.add(node)
-                stack += [(source, chain) for source in reversed(node.src) if source not in done]
+                following = step[0]
+                applied.append(step[1])
+                frames[-1] = history, applied, iter(following.src)
+            if following in in_progress or len(applied) > _LONGEST_CHAIN:
+                raise self._cycle([rule for _, rules, _ in frames for rule in rules])
+            history.append(following)
+            in_progress.add(following)
+            early = self.bottom_up
         return done[root]
 
     def _try(self, node: UOp, early: bool) -> tuple[UOp, str] | None:

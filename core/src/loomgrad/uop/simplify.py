@@ -9,7 +9,7 @@ from loomgrad.uop.algebra import index_rules
 from loomgrad.uop.node import FALSE, TRUE, UOp
 from loomgrad.uop.op import ALU, COMPARISON, ELEMENTWISE, Ops
 from loomgrad.uop.pattern import PatternMatcher, UPat
-from loomgrad.uop.rewrite import Rewriter
+from loomgrad.uop.rewrite import Rewriter, graph_rewrite
 from loomgrad.uop.scalar import apply_op, reinterpret
 
 value_rules = PatternMatcher()
@@ -126,19 +126,21 @@ def conjuncts(gate: UOp) -> set[UOp]:
 simplifying_rules = value_rules + index_rules
 
 
-def _is_simple(node: UOp) -> bool:
-    return _is_simple in node.facts
+_MOST_REMEMBERED = 30_000
+_remembering = Rewriter(simplifying_rules, name="simplify")
 
 
 def simplify(root: UOp) -> UOp:
-    """`root` after constant folding and index algebra. Nodes remember that they are simple."""
-    if _is_simple(root):
-        return root
-    rewriter = Rewriter(simplifying_rules, name="simplify", is_final=_is_simple)
-    result = rewriter(root)
-    for node in rewriter.done.values():
-        node.facts[_is_simple] = True
-    return result
+    """`root` after constant folding and index algebra.
+
+    Kernels repeat their indices, so results are remembered, but not those that hold a tensor.
+    """
+    global _remembering
+    if root.device is not None:
+        return graph_rewrite(root, simplifying_rules, name="simplify")
+    if len(_remembering.done) > _MOST_REMEMBERED:
+        _remembering = Rewriter(simplifying_rules, name="simplify")
+    return _remembering(root)
 
 
 def evaluate(node: UOp, values: dict[UOp, int] | None = None) -> int:

@@ -41,9 +41,10 @@ def _vector_map(kernel: Map, target: Target) -> Draft:
     threads = min(usual_threads(target), power_of_two(count))
     b = Builder(kernel_name(kernel), -(-count // threads), threads)
     number, size = b.group * threads + b.thread, as_index(volume(ranges))
-    with b.when(number < size.floordiv(width)):
-        placed = at_vector(Point(), ranges, number, width)
-        b.store_all(Point(placed.known).all(kernel.stores))
+    if size.vmax >= width:
+        with b.when(number < size.floordiv(width)):
+            placed = at_vector(Point(), ranges, number, width)
+            b.store_all(Point(placed.known).all(kernel.stores))
     if size.floormod(width).simplify().vmax > 0:
         with b.when(number.eq(size.floordiv(width))):
             b.store_all(Point().at(ranges, number * width + lanes(width)).all(kernel.stores))
