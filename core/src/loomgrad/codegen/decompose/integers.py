@@ -31,7 +31,7 @@ def truncate_instead(node: UOp, a: UOp, b: UOp) -> UOp:
         return a >> divisor.bit_length() - 1 if node.op is Ops.FLOORDIV else a & divisor - 1
     b = b if b.vmin > 0 else b.maximum(1)  # a symbolic size may be 0, where nothing is used
     lift = max(0, -(int(a.vmin) // int(b.vmin)))
-    if lift >= 1 << 31:
+    if lift and max(a.vmax, 0) + lift * b.vmax >= 1 << 31:  # lifting would need wider indices
         remainder = a.alu(Ops.REMAINDER, b)
         below = (remainder < 0).cast(a.dtype)
         return remainder + below * b if node.op is Ops.FLOORMOD else a.alu(Ops.QUOTIENT, b) - below
