@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from loomgrad import Context, GlobalCounters, Tensor, nn
+from loomgrad import Context, GlobalCounters, Tensor, TinyJit, nn
 from loomgrad.extend import Built, Scheduled, collect_events
 
 
@@ -109,3 +109,26 @@ def test_a_changing_scalar_or_offset_stops_compiling(compute, want):
         for n in range(6, 30):
             assert compute(x, n).tolist() == want(n)
     assert count(events, Scheduled) == count(events, Built) == 0
+
+
+@pytest.mark.parametrize("jit", [0, 1])
+def test_a_recurrence_over_many_weights_stays_flat_and_knows_its_past(jit):
+    weights, state, cache = [Tensor([0.0]) for _ in range(12)], Tensor([1.0]), Tensor([0.0])
+    first, sizes = Tensor([1.0]), []
+
+    @TinyJit
+    def advance(x):
+        cache.assign(cache * 0 + sum(weights) + x)
+        return state.replace(state + cache) * 1
+
+    with Context(JIT=jit):
+        for step in range(600):
+            advance(Tensor([1.0]) if step else first).realize(state, cache)
+            if step in (100, 599):
+                gc.collect()
+                sizes.append(sys.getallocatedblocks())
+    assert state.item() == 601
+    assert sizes[1] - sizes[0] < 400
+    for target in (first, weights[3]):
+        with pytest.raises(RuntimeError, match="history"):
+            state.sum().gradient(target)

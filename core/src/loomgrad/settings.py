@@ -162,6 +162,16 @@ MAX_BUFFER_SIZE = Setting(
 )
 
 
+COMPILATION = (NOOPT, TC, ALLOW_TF32)
+"""The settings that change how a graph is compiled."""
+
+
+def values_of(chosen: tuple[Setting[Any], ...]) -> list[Any]:
+    """Reads several settings at less cost than one by one."""
+    given = _overrides.get()
+    return [each.value if each.name in given else each.process_value for each in chosen]
+
+
 def compilation_key() -> tuple[int, ...]:
-    """The settings that change how a graph is compiled, for the keys of caches."""
-    return NOOPT.value, TC.value, ALLOW_TF32.value
+    """The values of `COMPILATION`, for the keys of caches."""
+    return tuple(values_of(COMPILATION))

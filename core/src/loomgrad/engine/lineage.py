@@ -10,15 +10,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from loomgrad.autodiff.backprop import differentiable_sources, history
-from loomgrad.engine.storage import Place, Version, stands_for
+from loomgrad.engine.storage import Cell, Place, Version, stands_for
 from loomgrad.uop.node import UOp
+
+_MOST_GROUPS = 8
 
 
 class Origin(NamedTuple):
-    """A version, without the memory that it holds."""
+    """A version, without the memory that it holds. With no generation, any version of the place.
+
+    One with neither place nor generation is a group of origins that have no parents. Lineages
+    share it unopened, so that a model's many weights cost little.
+    """
 
     place: weakref.ref[Place] | None
-    generation: int
+    generation: int | None
     parents: list[Origin] | None
 
     @property
@@ -47,12 +53,36 @@ def ancestors(roots: Sequence[UOp], counts: Iterable[UOp] | None = None) -> list
 
 def origins_of(versions: Iterable[Version]) -> list[Origin]:
     """The lineage of a value computed from `versions`. It skips what no tensor holds any more."""
-    origins = []
+    origins, pruned = [], set()
     for version in versions:
-        if version.lineage:
-            version.lineage[:] = _nearest_live(version.lineage)
-        origins.append(Origin(version.place, version.generation, version.lineage))
+        if (lineage := version.lineage) and id(lineage) not in pruned:
+            pruned.add(id(lineage))
+            lineage[:] = _nearest_live(lineage)
+        origins.append(Origin(version.place, version.generation, lineage))
     return origins
+
+
+class Dependence:
+    """Gives the lineage of what each replay computes from certain of its input cells.
+
+    The `steady` ones, such as weights, are mostly the same cells as last time, and cost little.
+    """
+
+    def __init__(self, steady: list[int], changing: list[int]) -> None:
+        self._steady, self._changing = steady, changing
+        self._roots: list[weakref.ref[Place] | None] = []
+        self._group: list[Origin] = []
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Dependence, (self._steady, self._changing)
+
+    def lineage(self, cells: Sequence[Cell]) -> list[Origin]:
+        steady = [cells[position].version for position in self._steady]
+        if (roots := [each.place for each in steady if not each.lineage]) != self._roots:
+            members = [Origin(place, None, None) for place in roots]
+            self._roots, self._group = roots, [Origin(None, None, members)]
+        others = [each for each in steady if each.lineage] if len(roots) < len(steady) else []
+        return self._group + origins_of(others + [cells[at].version for at in self._changing])
 
 
 def forget_history(versions: Sequence[Version]) -> None:
@@ -65,15 +95,23 @@ def forget_history(versions: Sequence[Version]) -> None:
 
 def _nearest_live(origins: list[Origin]) -> list[Origin]:
     live: dict[Place, Origin] = {}
+    groups: list[Origin] = []
     pending, opened = list(origins), set()
     while pending:
         origin = pending.pop()
-        if (place := origin.holder) is not None:
-            live[place] = origin
-        elif origin.parents and id(origin.parents) not in opened:
+        place = origin.holder
+        if place is not None and live.setdefault(place, origin) is origin:
+            continue
+        if origin.parents and id(origin.parents) not in opened:
             opened.add(id(origin.parents))
-            pending += origin.parents
-    return list(live.values())
+            if origin.place is None and origin.generation is None and len(groups) < _MOST_GROUPS:
+                groups.append(origin)
+            else:
+                pending += origin.parents
+    roots = [origin for origin in live.values() if not origin.parents]
+    if len(roots) > _MOST_GROUPS:
+        roots = [Origin(None, None, roots)]
+    return [*[origin for origin in live.values() if origin.parents], *roots, *groups]
 
 
 def lost_ancestors(nodes: Iterable[UOp]) -> Iterator[Place]:

@@ -226,9 +226,9 @@ class View:
 Place: TypeAlias = Cell | View
 
 
-def stands_for(place: weakref.ref[Place] | None, generation: int) -> Place | None:
+def stands_for(place: weakref.ref[Place] | None, generation: int | None) -> Place | None:
     """The live place that gets this value's gradient. A parameter's older values count as it."""
     live = place and place()
-    if live and (live.cell.generation == generation or live.flags.is_parameter):
+    if live and (generation in (live.cell.generation, None) or live.flags.is_parameter):
         return live
     return None

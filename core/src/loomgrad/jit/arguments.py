@@ -12,7 +12,7 @@ import numpy as np
 
 from loomgrad.dtype import DType
 from loomgrad.engine.outline import start_bounds
-from loomgrad.engine.storage import Cell, View
+from loomgrad.engine.storage import View
 from loomgrad.tensor.base import TensorBase
 from loomgrad.uop.args import Size, Slice
 from loomgrad.uop.node import UOp, toposort
@@ -22,7 +22,7 @@ from loomgrad.uop.shapes import map_sizes, tidy
 
 def _is_record(value: object) -> bool:
     return isinstance(value, SimpleNamespace) or (
-        dataclasses.is_dataclass(value) and not isinstance(value, type | DType)
+        hasattr(type(value), "__dataclass_fields__") and not isinstance(value, DType)
     )
 
 
@@ -116,7 +116,7 @@ class Arguments:
     def _key_of(self, value: Any) -> object:
         if isinstance(value, TensorBase):
             return self._key_of_tensor(value)
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return type(value), *map(self._key_of, value)
         if isinstance(value, dict):
             return dict, *[(key, self._key_of(each)) for key, each in value.items()]
@@ -140,7 +140,7 @@ class Arguments:
                 return TensorBase, position
         place = tensor._place
         region = place.region
-        if not isinstance(place, Cell) or not all(type(size) is int for size in place.shape):
+        if UOp in map(type, place.shape) or region is not place.cell.region:
             region = map_region(region, self._unbound, len(self.tensors))
         self.tensors.append(tensor)
         flags = place.flags.requires_grad, place.flags.is_parameter, place.is_detached

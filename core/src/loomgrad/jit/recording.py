@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from loomgrad.device import Device, engine_lock
 from loomgrad.dtype import DType, Scalar
 from loomgrad.engine.executable import Replayer
-from loomgrad.engine.lineage import ancestors, origins_of
 from loomgrad.engine.outline import Outline
 from loomgrad.engine.plans import plan
 from loomgrad.engine.realize import overwrite, realize
-from loomgrad.engine.storage import Cell, Flags, Version, View
+from loomgrad.engine.storage import Cell, Version
 from loomgrad.errors import JitError
-from loomgrad.jit.arguments import Arguments, leaves_of, map_leaves, map_region, tensors_in
+from loomgrad.jit.arguments import Arguments, leaves_of, map_leaves, tensors_in
+from loomgrad.jit.results import Lineages, describe, rebuild
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.tracing import Locator, Trace, active_trace
 from loomgrad.uop.args import Shape, Size
 from loomgrad.uop.node import UOp
-from loomgrad.uop.shapes import capacity, map_sizes, tidy
+from loomgrad.uop.shapes import map_sizes, tidy
 
 
 class _Guard(NamedTuple):
@@ -40,14 +39,6 @@ class _Fresh(NamedTuple):
     slot: int
     dtype: DType
     shape: Shape
-
-
-class _Result:
-    """A tensor that the function left behind, as a view of an input cell or a fresh one."""
-
-    def __init__(self, tensor: TensorBase, cell: int, region: UOp | None) -> None:
-        self.kind, self.requires_grad = type(tensor), tensor.requires_grad
-        self.cell, self.region = cell, region
 
 
 def record(function: Callable[..., Any], arguments: Arguments) -> tuple[Recording, Any]:
@@ -97,7 +88,7 @@ class Recording:
         changed = [cell for cell in self._cells if cell.version is not trace.versions[cell]]
         self._written = [positions[cell] for cell in changed]
         left = [result, [tensor._grad for tensor in trace.grads_set], list(trace.repointed)]
-        self._template, fresh = _describe(left, positions)
+        self._template, fresh = describe(left, positions)
         self._effects = list(trace.grads_set.values()), list(trace.repointed.values())
         self._compile(trace, [cell.version for cell in changed], fresh, arguments)
         for cell in changed:  # nothing has run, so the first replay starts where the trace did
@@ -119,11 +110,10 @@ class Recording:
         self._binds = [*arguments.binds, *[bind for _, binds in trace.host_calls for bind in binds]]
         self._bind_slots = [slots.get(bind) for bind in self._binds]
         self._host_calls = [function for function, _ in trace.host_calls]
-        position_of = {version: position for position, version in enumerate(starts)}
-        self._depends_on = [
-            [position_of[source] for source in sources]
-            for sources in ancestors([*writes, *fresh], starts)
-        ]
+        given = {guard.cell for guard in self._guards if isinstance(guard.locator.source, int)}
+        self._lineages = Lineages(
+            starts, dict(zip(self._written, writes, strict=True)), fresh, given
+        )
         self._fresh = [
             _Fresh(slot, version.dtype, version.shape)
             for slot, version in zip(executable.schedule.outputs[len(writes) :], fresh, strict=True)
@@ -134,8 +124,9 @@ class Recording:
         if any(tensors[position] is not tensor for position, tensor in self._pinned.items()):
             return None
         cells: list[Cell] = []
-        for locator, position, region, requires_grad, device in self._guards:
-            tensor = locator.find(tensors)
+        for (source, of_grad), position, region, requires_grad, device in self._guards:
+            tensor: Any = tensors[source] if type(source) is int else source  # Locator.find, inline
+            tensor = tensor._grad if of_grad else tensor
             if tensor is None or position is None:
                 if tensor is not None or position is not None:
                     return None
@@ -182,21 +173,20 @@ class Recording:
                 )
             )
 
-        given: list[Any] = [cell.version.buffer for cell in cells] + [
-            each.buffer for each in self._constants
-        ]
-        buffers = self._replayer.allocate(given)
+        given: list[Any] = [cell.version.buffer for cell in cells]
+        buffers = self._replayer.allocate(given + [each.buffer for each in self._constants])
         made = [
             Cell(Version.holding(buffers[slot], dtype, map_sizes(shape, rebind)))
             for slot, dtype, shape in self._fresh
         ]
-        lineages = [origins_of([cells[at].version for at in each]) for each in self._depends_on]
+        lineages = self._lineages.of(cells)
         written = [cells[position] for position in self._written]
         replaced = [weakref.ref(cell.version) for cell in written]
         for position, cell in zip(self._written, written, strict=True):
             cell.advance(Version.holding(buffers[position], cell.dtype, cell.shape))
-        for cell, lineage in zip(written + made, lineages, strict=True):
-            cell.version.lineage = lineage
+        changed = written + made
+        for position, lineage in lineages:
+            changed[position].version.lineage = lineage
         results = [cell.version for cell in written]
         overwrite(replaced, results, lambda: self._replayer.run(buffers, scalars))
         for device in {cell.version.device for cell in written if cell.exported}:
@@ -206,54 +196,9 @@ class Recording:
     def _leave_behind(
         self, cells: list[Cell], tensors: list[TensorBase], rebind: Callable[[Size], Size]
     ) -> Any:
-        built: dict[_Result, TensorBase] = {}
-
-        def build(leaf: Any) -> Any:
-            if not isinstance(leaf, _Result):
-                return leaf
-            if leaf not in built:
-                cell = cells[leaf.cell]
-                if leaf.region is None and cell.owner is None:
-                    built[leaf] = leaf.kind._at(cell)
-                    cell.flags.requires_grad = leaf.requires_grad
-                else:
-                    region = cell.region if leaf.region is None else map_region(leaf.region, rebind)
-                    built[leaf] = leaf.kind._at(view := View(cell, region))
-                    if cell.flags.requires_grad is not leaf.requires_grad:
-                        view.flags = Flags(leaf.requires_grad)
-            return built[leaf]
-
-        result, grads, replacements = map_leaves(self._template, build)
+        result, grads, replacements = rebuild(self._template, cells, rebind)
         for locator, grad in zip(self._effects[0], grads, strict=True):
             locator.find(tensors).grad = grad  # type: ignore[union-attr]
         for locator, replacement in zip(self._effects[1], replacements, strict=True):
             locator.find(tensors).replace(replacement, allow_shape_mismatch=True)  # type: ignore[union-attr]
         return result
-
-
-def _describe(left: Any, inputs: dict[Cell, int]) -> tuple[Any, list[Version]]:
-    """`left` with a _Result for each tensor, and the values of the fresh cells that those name."""
-    found: dict[TensorBase, None] = dict.fromkeys(tensors_in(left))
-    sharing = Counter(tensor._place.cell for tensor in found)
-    fresh: dict[Version, int] = {}
-    results = {}
-    for tensor in found:
-        place = tensor._place
-        cell, region = place.cell, None if place.region is place.cell.region else place.region
-        if cell in inputs:
-            results[tensor] = _Result(tensor, inputs[cell], region)
-            continue
-        version = cell.version
-        if (
-            region is not None
-            and sharing[cell] == 1
-            and capacity(place.shape) <= capacity(cell.shape)
-        ):
-            version, region = place.read(), None  # no one else can see the rest of the cell
-        results[tensor] = _Result(
-            tensor, len(inputs) + fresh.setdefault(version, len(fresh)), region
-        )
-    template = map_leaves(
-        left, lambda leaf: results[leaf] if isinstance(leaf, TensorBase) else leaf
-    )
-    return template, list(fresh)

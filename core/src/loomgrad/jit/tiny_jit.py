@@ -22,6 +22,7 @@ from loomgrad.tensor.tracing import active_trace
 R = TypeVar("R")
 
 FORMAT_VERSION = 1  # of pickles, which also hold nodes and so depend on API_VERSION
+_KEYED = (settings.TRAINING, settings.DEFAULT_FLOAT, *settings.COMPILATION)
 _MOST_KEYS = 32
 _MOST_VARIANTS = 4  # recordings of one key, which differ in their captured tensors
 
@@ -144,5 +145,4 @@ def _unpickled(*versions: int) -> TinyJit[Any]:
 
 def _surroundings() -> tuple[object, ...]:
     """The settings that change what a function computes."""
-    defaults = Device.DEFAULT, settings.DEFAULT_FLOAT.value, dtypes.default_int
-    return settings.TRAINING.value, *defaults, *settings.compilation_key()
+    return Device.DEFAULT, dtypes.default_int, *settings.values_of(_KEYED)

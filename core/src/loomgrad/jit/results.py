@@ -1,0 +1,102 @@
+"""What a recorded function leaves behind, in a form that each replay can build again."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Any
+
+from loomgrad.engine.lineage import Dependence, Origin, ancestors
+from loomgrad.engine.storage import Cell, Flags, Version, View
+from loomgrad.jit.arguments import map_leaves, map_region, tensors_in
+from loomgrad.tensor.base import TensorBase
+from loomgrad.uop.args import Size
+from loomgrad.uop.node import UOp
+from loomgrad.uop.shapes import capacity
+
+
+class _Result:
+    """A tensor that the function left behind, as a view of an input cell or a fresh one."""
+
+    def __init__(self, tensor: TensorBase, cell: int, region: UOp | None) -> None:
+        self.kind, self.requires_grad = type(tensor), tensor.requires_grad
+        self.cell, self.region = cell, region
+
+
+def describe(left: Any, inputs: dict[Cell, int]) -> tuple[Any, list[Version]]:
+    """`left` with a _Result for each tensor, and the values of the fresh cells that those name."""
+    found: dict[TensorBase, None] = dict.fromkeys(tensors_in(left))
+    sharing = Counter(tensor._place.cell for tensor in found)
+    fresh: dict[Version, int] = {}
+    results = {}
+    for tensor in found:
+        place = tensor._place
+        cell, region = place.cell, None if place.region is place.cell.region else place.region
+        if cell in inputs:
+            results[tensor] = _Result(tensor, inputs[cell], region)
+            continue
+        version = cell.version
+        if (
+            region is not None
+            and sharing[cell] == 1
+            and capacity(place.shape) <= capacity(cell.shape)
+        ):
+            version, region = place.read(), None  # no one else can see the rest of the cell
+        results[tensor] = _Result(
+            tensor, len(inputs) + fresh.setdefault(version, len(fresh)), region
+        )
+    template = map_leaves(
+        left, lambda leaf: results[leaf] if isinstance(leaf, TensorBase) else leaf
+    )
+    return template, list(fresh)
+
+
+def rebuild(template: Any, cells: list[Cell], rebind: Callable[[Size], Size]) -> Any:
+    """What `describe` was given, over the cells of one replay."""
+    built: dict[_Result, TensorBase] = {}
+
+    def build(leaf: Any) -> Any:
+        if not isinstance(leaf, _Result):
+            return leaf
+        if leaf not in built:
+            cell = cells[leaf.cell]
+            if leaf.region is None and cell.owner is None:
+                built[leaf] = leaf.kind._at(cell)
+                cell.flags.requires_grad = leaf.requires_grad
+            else:
+                region = cell.region if leaf.region is None else map_region(leaf.region, rebind)
+                built[leaf] = leaf.kind._at(view := View(cell, region))
+                if cell.flags.requires_grad is not leaf.requires_grad:
+                    view.flags = Flags(leaf.requires_grad)
+        return built[leaf]
+
+    return map_leaves(template, build)
+
+
+class Lineages:
+    """What the values that a replay leaves would have had gradients for.
+
+    The writes share one lineage, which covers them all.
+    """
+
+    def __init__(
+        self,
+        starts: list[Version],
+        writes: dict[int, Version],
+        fresh: list[Version],
+        given: Collection[int | None],
+    ) -> None:
+        position_of = {version: position for position, version in enumerate(starts)}
+        found = ancestors([*writes.values(), *fresh], starts)
+        sets = [frozenset(map(position_of.__getitem__, sources)) for sources in found]
+        of_writes = frozenset[int]().union(*sets[: len(writes)])
+        sets[: len(writes)] = [each and of_writes for each in sets[: len(writes)]]
+        changing = {*given, *[at for at, each in zip(writes, sets, strict=False) if each]}
+        kinds = [each for each in dict.fromkeys(sets) if each]
+        self._kinds = [Dependence([*each - changing], [*each & changing]) for each in kinds]
+        self._kind_of = [(at, kinds.index(each)) for at, each in enumerate(sets) if each]
+
+    def of(self, cells: list[Cell]) -> list[tuple[int, list[Origin]]]:
+        """Positions among the writes and then the fresh values, each with its lineage."""
+        lineages = [kind.lineage(cells) for kind in self._kinds]
+        return [(position, lineages[kind]) for position, kind in self._kind_of]
