@@ -1,0 +1,47 @@
+"""Reading a model and its constants."""
+
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, numpy_helper
+
+from loomgrad import Tensor
+from loomgrad.extend import FileFormatError
+from loomgrad_onnx.values import HOST_LIMIT, Array, dtype_of
+
+_BITS = onnx.TensorProto
+_WIDER = {_BITS.INT4: "int8", _BITS.INT2: "int8", _BITS.UINT4: "uint8", _BITS.UINT2: "uint8"}
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    """The model, without its external data."""
+    try:
+        return onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError as error:
+        raise FileFormatError(f"{path} is cut off, or is not an ONNX model: {error}") from None
+
+
+def read_constant(
+    proto: onnx.TensorProto, folder: Path | None, widen: bool = False
+) -> Tensor | Array:
+    """A stored tensor. `widen` lets integers of under a byte take a byte each."""
+    dtype = _WIDER.get(proto.data_type) if widen else None
+    kept = dtype or dtype_of(proto.data_type).numpy
+    array = _read_array(proto, folder).astype(kept, copy=False)
+    return array if array.size <= HOST_LIMIT else Tensor(array).realize()
+
+
+def _read_array(proto: onnx.TensorProto, folder: Path | None) -> Array:
+    what = f"tensor {proto.name!r} of shape {tuple(proto.dims)}"
+    try:
+        if external_data_helper.uses_external_data(proto):
+            what += f" from {external_data_helper.ExternalDataInfo(proto).location!r}"
+            if folder is None:
+                raise ValueError("external data needs a model that is loaded from its path")
+            # Loading fills the message, and the model should not hold a second copy of its weights.
+            proto = onnx.TensorProto.FromString(proto.SerializeToString())
+            external_data_helper.load_external_data_for_tensor(proto, str(folder))
+        return numpy_helper.to_array(proto)
+    except (ValueError, OSError, onnx.checker.ValidationError) as error:
+        raise FileFormatError(f"cannot read {what}: {error}") from None

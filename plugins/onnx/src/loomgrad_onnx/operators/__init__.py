@@ -1,0 +1,21 @@
+"""The operators, by topic. Importing a module registers its functions."""
+
+from loomgrad_onnx.operators import (  # noqa: F401
+    casts,
+    control,
+    convolution,
+    creation,
+    detection,
+    elementwise,
+    indexing,
+    network,
+    products,
+    quantization,
+    recurrent,
+    reductions,
+    resizing,
+    sampling,
+    sequences,
+    shapes,
+    signals,
+)

@@ -1,0 +1,49 @@
+"""Linear algebra."""
+
+from loomgrad import Tensor
+from loomgrad_onnx.registry import implements
+from loomgrad_onnx.values import widened
+
+implements("MatMul")(Tensor.matmul)
+
+
+@implements("Gemm")
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    a = a.transpose(-1, -2) if transA and a.ndim > 1 else a
+    product = a.dot(b.T if transB else b, widened(a).dtype)
+    product = product if alpha == 1 else product * alpha
+    if c is not None and beta:
+        product = product + (c if beta == 1 else widened(c) * beta)
+    return product.cast(a.dtype)
+
+
+@implements("Einsum")
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    return Tensor.einsum(equation, *operands).cast(operands[0].dtype)
+
+
+@implements("Det")
+def determinant(x: Tensor) -> Tensor:
+    """Gaussian elimination with partial pivoting, one column at a time."""
+    rest = widened(x)
+    result = Tensor.ones(x.shape[:-2], dtype=rest.dtype)
+    for size in range(x.shape[-1], 0, -1):
+        best = rest[..., :1].abs().argmax(-2, keepdim=True)
+        top = rest.gather(-2, best.expand(*x.shape[:-2], 1, size))
+        others = (Tensor.arange(1, size).unsqueeze(1) == best).where(
+            rest[..., :1, :], rest[..., 1:, :]
+        )
+        pivot = top[..., :1]
+        result = result * (best == 0).where(pivot, -pivot)[..., 0, 0]
+        rest = others[..., 1:] - (pivot == 0).where(0, others[..., :1] / pivot) * top[..., 1:]
+        result.realize(rest)
+    return result.cast(x.dtype)

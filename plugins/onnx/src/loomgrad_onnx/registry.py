@@ -1,0 +1,89 @@
+"""The table of operators.
+
+An operator is a function. A node's inputs are its positional arguments and the node's attributes
+its keywords, so one parameter serves both where a later opset turned an attribute into an input.
+Annotations say the rest: `Tensor` is on the device; `int`, `float`, `bool`, `list[int]`,
+`list[float]` and `Array` are on the host; `Value` comes as it is; a `Literal` lists an attribute's
+supported values. A keyword called `outputs` gets the number of the node's outputs.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from loomgrad import Tensor
+from loomgrad_onnx.values import Array, Value, to_array, to_tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _to_number(value: Value) -> Any:
+    return to_array(value).item()
+
+
+def _to_numbers(value: Value) -> Any:
+    return to_array(value).ravel().tolist()
+
+
+def _unchanged(value: Value) -> Value:
+    return value
+
+
+_CONVERSIONS: dict[Any, Callable[[Value], Any]] = {
+    int: _to_number,
+    float: _to_number,
+    bool: _to_number,
+    list[int]: _to_numbers,
+    list[float]: _to_numbers,
+    Array: to_array,
+    Value: _unchanged,
+    list[Tensor]: _unchanged,
+}
+_CONVERSIONS |= {kind | None: convert for kind, convert in _CONVERSIONS.items()}
+
+
+class Operator:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.parameters = inspect.signature(function).parameters
+        self._inputs = [
+            (_CONVERSIONS.get(each.annotation, to_tensor), each.default)
+            for each in self.parameters.values()
+            if each.kind is not each.KEYWORD_ONLY
+        ]
+
+    def check(self, attributes: Mapping[str, Any]) -> None:
+        for name, value in attributes.items():
+            if name not in self.parameters:
+                raise NotImplementedError(f"the attribute {name} is not supported")
+            kind = self.parameters[name].annotation
+            if get_origin(kind) is Literal and value not in get_args(kind):
+                raise NotImplementedError(f"{name}={value!r} is not supported")
+
+    def __call__(self, inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Any:
+        arguments = []
+        for at, value in enumerate(inputs):
+            convert, default = self._inputs[min(at, len(self._inputs) - 1)]
+            omitted = value is None and default is not inspect.Parameter.empty
+            arguments.append(default if omitted else convert(value))
+        return self.function(*arguments, **attributes)
+
+
+_OPERATORS: defaultdict[str, dict[int, Operator]] = defaultdict(dict)
+
+
+def implements(*names: str, since: int = 1) -> Callable[[Function], Function]:
+    """Registers a function for operators of the standard domain, from an opset on."""
+
+    def register(function: Function) -> Function:
+        for name in names:
+            _OPERATORS[name][since] = Operator(function)
+        return function
+
+    return register
+
+
+def find_operator(name: str, opset: int) -> Operator | None:
+    versions = _OPERATORS.get(name, {})
+    return versions.get(max((since for since in versions if since <= opset), default=0))

@@ -1,0 +1,106 @@
+"""A loaded model."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import onnx
+from onnx import inliner
+
+from loomgrad import Context, Device, Tensor
+from loomgrad.dtype import DTypeLike
+from loomgrad.extend import FileFormatError
+from loomgrad_onnx.files import read_model
+from loomgrad_onnx.graph import Graph, start_loading
+from loomgrad_onnx.signature import ValueSpec
+from loomgrad_onnx.values import Value, dtype_of, to_tensor
+
+
+class OnnxRunner:
+    """An ONNX model as a function from named inputs to named outputs.
+
+    >>> model = onnx.parser.parse_model('''
+    ...     <ir_version: 10, opset_import: ["": 21]>
+    ...     double (float[n] x) => (float[n] y) { y = Add(x, x) }''')
+    >>> OnnxRunner(model)({"x": Tensor([1.0, 2.0])})["y"].tolist()
+    [2.0, 4.0]
+    """
+
+    def __init__(self, model_path: str | os.PathLike[str] | onnx.ModelProto) -> None:
+        if isinstance(model_path, onnx.ModelProto):
+            model, name, folder = model_path, "the model", None
+        else:
+            path = Path(model_path)
+            model, name, folder = read_model(path), str(path), path.absolute().parent
+        try:
+            self._load(model, folder)
+        except (FileFormatError, NotImplementedError) as error:
+            raise type(error)(f"cannot load {name}: {error}") from None
+
+    def _load(self, model: onnx.ModelProto, folder: Path | None) -> None:
+        if not model.HasField("graph") or not model.opset_import:
+            raise FileFormatError("it is cut off, or is not an ONNX model: no graph or no opset")
+        if model.functions:
+            model = inliner.inline_local_functions(model)
+        loading = start_loading(model, folder)
+        self._graph = Graph(model.graph, loading)
+        self._specs = {each.name: ValueSpec.of(each.type) for each in model.graph.input}
+        for name, spec in self._specs.items():
+            with loading.noting(f"input {name!r}"):
+                dtype_of(spec.element_type)
+        loading.finish()
+        self._weights = loading.tensors
+        self.device: str = Device.DEFAULT
+        self.graph_inputs = {
+            name: spec for name, spec in self._specs.items() if name not in self._graph.constants
+        }
+        self.graph_outputs = tuple(self._graph.outputs)
+
+    def to(self, device: str | None) -> Self:
+        """Moves the weights, and all later runs, to `device`."""
+        target = Device.canonicalize(device)
+        for weight in self._weights:
+            weight.to_(target).realize()
+        self.device = target
+        return self
+
+    def get_empty_input_data(
+        self, device: str | None = None, dtype: DTypeLike | None = None
+    ) -> dict[str, Any]:
+        """Inputs that the model accepts, of unspecified elements. Dynamic axes have size 1."""
+
+        def empty(spec: ValueSpec) -> Value:
+            shape = [size if isinstance(size, int) else 1 for size in spec.shape or ()]
+            tensor = Tensor.empty(shape, device=device or self.device, dtype=dtype or spec.dtype)
+            return [tensor] if spec.is_sequence else tensor
+
+        return {name: empty(spec) for name, spec in self.graph_inputs.items()}
+
+    def __call__(self, inputs: Mapping[str, Any], debug: int = 0) -> dict[str, Any]:
+        """Runs the model on tensors or arrays. `debug` prints each node.
+
+        An output is a tensor, a list of tensors for a sequence, or None for an empty optional.
+        """
+        if unknown := [name for name in inputs if name not in self._specs]:
+            raise ValueError(f"unknown inputs {unknown}: the model takes {list(self.graph_inputs)}")
+        given = {
+            name: spec.accept(name, inputs.get(name), self.device)
+            for name, spec in self._specs.items()
+            if name in inputs or name in self.graph_inputs
+        }
+        tensors: list[Tensor] = []
+
+        def result(value: Value) -> Any:
+            if value is None:
+                return None
+            if isinstance(value, list):
+                return [result(each) for each in value]
+            tensors.append(to_tensor(value).clone())  # never a view of an input or a weight
+            return tensors[-1]
+
+        with Context(DEVICE=self.device):
+            results = [result(each) for each in self._graph.run(given, debug=debug)]
+        if tensors:
+            Tensor.realize(*tensors)
+        return dict(zip(self.graph_outputs, results, strict=True))
