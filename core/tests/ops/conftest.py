@@ -6,7 +6,7 @@ import torch
 
 from loomgrad import Tensor
 
-# Relative to the largest finite magnitude in the expected array, and to each element.
+# Relative to each expected element, plus to the largest of them, counted as 0.01 to 100.
 TOLERANCES = {"float32": 2e-5, "float64": 1e-10}
 
 

@@ -15,56 +15,19 @@ EDGES = np.array([*MAGNITUDES, INF, *(-float(each) for each in MAGNITUDES), -INF
 FUNCTIONS = {
     name: getattr(torch, name)
     for name in [
-        "neg",
-        "abs",
-        "square",
-        "sqrt",
-        "rsqrt",
-        "reciprocal",
-        "exp",
-        "exp2",
-        "log",
-        "log2",
-        "log10",
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-        "erf",
-        "trunc",
-        "ceil",
-        "floor",
-        "round",
-        "sigmoid",
+        *("neg", "abs", "square", "sqrt", "rsqrt", "reciprocal", "trunc", "ceil", "floor", "round"),
+        *("exp", "exp2", "log", "log2", "log10", "erf", "sigmoid"),
+        *("sin", "cos", "tan", "asin", "acos", "atan"),
+        *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
     ]
 }
 ACTIVATIONS = {
-    **{
-        name: getattr(functional, name)
-        for name in [
-            "relu",
-            "relu6",
-            "logsigmoid",
-            "silu",
-            "hardswish",
-            "mish",
-            "softsign",
-            "elu",
-            "celu",
-            "leaky_relu",
-            "hardsigmoid",
-            "hardtanh",
-            "softplus",
-        ]
-    },
+    name: getattr(functional, name)
+    for name in [
+        *("relu", "relu6", "leaky_relu", "hardsigmoid", "hardtanh", "hardswish"),
+        *("logsigmoid", "silu", "mish", "softsign", "softplus", "elu", "celu"),
+    ]
+} | {
     "gelu": lambda x: functional.gelu(x, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "selu": lambda x: 1.0507 * functional.elu(x, 1.67326),
@@ -260,6 +223,7 @@ def test_bitcast(source, target):
         (lambda: Tensor([1], dtype="uint8") + Tensor(1, dtype="int8"), dtypes.int16),
         (lambda: Tensor([True]) + 1, dtypes.int32),
         (lambda: Tensor([1]).sinh(), dtypes.float32),
+        (lambda: Tensor([1], dtype="uint8").hardtanh(), dtypes.uint8),
         (lambda: Tensor([1]).ceil(), dtypes.int32),
         (lambda: Tensor([1], dtype="bfloat16").lerp(2, 0.5), dtypes.bfloat16),
         (lambda: Tensor([1], dtype="half").logaddexp(Tensor([1.0])), dtypes.float32),

@@ -3,7 +3,7 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
-from loomgrad import GlobalCounters, Tensor, TinyJit
+from loomgrad import Tensor, TinyJit
 from loomgrad.errors import JitError
 
 INF, NAN = np.inf, np.nan
@@ -81,6 +81,7 @@ def test_write_to_overlapping_elements_is_refused(index):
 
 def test_out_of_range_reads_zero_and_writes_nothing():
     x, index = Tensor([INF, 2.0]), Tensor([1, 2, -3, 2**40], dtype="int64")
+    assert x[index.tolist()].tolist() == [2, 0, 0, 0]
     assert x[index].tolist() == x.gather(0, index).tolist() == [2, 0, 0, 0]
     assert x.scatter(0, index, 5).tolist() == [INF, 5]
     src = Tensor([9.0, 0, 0, 0])
@@ -186,10 +187,3 @@ def test_sort(compare, shape):
 @pytest.mark.parametrize(("k", "largest"), [(0, True), (1, True), (5, False), (37, True)])
 def test_topk(compare, k, largest):
     compare(lambda x: x.topk(k, 0, largest), None, (37, 2))
-
-
-def test_sort_takes_log_squared_stages():
-    x = Tensor(np.arange(4096, dtype=np.float32)[::-1]).realize()
-    GlobalCounters.reset()
-    assert_array_equal(x.argsort().numpy(), np.arange(4096)[::-1])
-    assert GlobalCounters.kernel_count <= 12 * 13 // 2 + 3

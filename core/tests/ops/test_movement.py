@@ -4,7 +4,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from torch.nn import functional
 
-from loomgrad import Tensor
+from loomgrad import Tensor, Variable
 
 CASES = {
     "reshape": (lambda x: x.permute(2, 0, 1).reshape(-1, 3), None),
@@ -139,3 +139,23 @@ def test_views_alias_and_copies_do_not(name):
 def test_one_hot():
     assert_array_equal(Tensor([1, 5, -1]).one_hot(3).numpy(), [[0, 1, 0], [0, 0, 0], [0, 0, 0]])
     assert Tensor([1], dtype="uint8").one_hot(300).sum().item() == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.pad((1, 2), "reflect"),
+        lambda x: x.pad_to(3, 8, value=1),
+        lambda x: x.repeat_interleave(2, 1).triu(1),
+        lambda x: x.cat(x.roll(1, 0), dim=1),
+        lambda x: x.expand(3, 3, -1).diagonal(),
+        lambda x: x[:, -100:100:2],
+        lambda x: x.topk(2)[0],
+        lambda x: Tensor.full((2, 2), x.shape[1]),
+    ],
+)
+def test_symbolic_sizes(function):
+    x = Tensor(np.arange(24, dtype=np.float32).reshape(3, 8))
+    want = function(x[:, :5])
+    got = function(x[:, : Variable("length", 1, 8).bind(5)]).shrink_to(want.shape)
+    assert_array_equal(got.numpy(), want.numpy(), strict=True)

@@ -41,6 +41,8 @@ class Activations(Functions):
         >>> Tensor([-3.0, 0.5, 3.0]).hardtanh().tolist()
         [-1.0, 0.5, 1.0]
         """
+        if self.dtype.is_int:
+            min_val, max_val = max(min_val, self.dtype.min), min(max_val, self.dtype.max)
         return (self >= max_val).where(max_val, (self <= min_val).where(min_val, self))
 
     def relu6(self) -> Self:

@@ -120,7 +120,7 @@ class Arranging(Indexing):
         result = self.clone()
         for shift, dim in zip(as_tuple(shifts), as_tuple(dims), strict=True):
             axis = self._axis(dim)
-            if self.ndim and (size := self._static_shape("roll")[axis]):
+            if self.ndim and (size := self._static_size(axis, "roll")):
                 head, tail = result.split([size - shift % size, shift % size], axis)
                 result = tail.cat(head, dim=axis)
         return result

@@ -46,21 +46,24 @@ class Creation(Gradients):
     def full(
         cls,
         shape: Any,
-        fill_value: Scalar,
+        fill_value: Scalar | UOp,
         device: str | None = None,
         dtype: DTypeLike | None = None,
         requires_grad: bool | None = None,
         buffer: bool = True,
     ) -> Self:
-        """A tensor with `fill_value` everywhere.
+        """A tensor with `fill_value`, a scalar or a bound variable, everywhere.
 
         >>> Tensor.full((2,), 7).tolist()
         [7, 7]
         """
-        kind = to_dtype(dtype or dtypes.from_py(fill_value))
-        check_fits(fill_value, kind)
-        node = tensors.full(as_shape((shape,)), fill_value, kind, checked_device(device, kind))
-        return cls._create(node, device, requires_grad)
+        if isinstance(fill_value, UOp):
+            value = cls(fill_value, device, dtype)._node
+        else:
+            kind = to_dtype(dtype or dtypes.from_py(fill_value))
+            check_fits(fill_value, kind)
+            value = tensors.full((), fill_value, kind, checked_device(device, kind))
+        return cls._create(tensors.expand(value, as_shape((shape,))), device, requires_grad)
 
     @classmethod
     def zeros(cls, *shape: Any, **kw: Any) -> Self:

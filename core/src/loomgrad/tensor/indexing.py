@@ -15,7 +15,7 @@ from loomgrad.tensor.selection import Selection, check_holds_indices
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Size, Slice
 from loomgrad.uop.node import UOp
-from loomgrad.uop.shapes import broadcast, ceil_div, tidy
+from loomgrad.uop.shapes import broadcast, ceil_div, tidy, upper
 
 T = TypeVar("T")
 
@@ -50,18 +50,17 @@ class Indexing(Selection):
         [1, 0, 0]
         """
         entries = self._entries(indices)
-        if isinstance(value, TensorBase) and value.dtype is not self.dtype:
-            value = self._of(value._node.cast(self.dtype), value.requires_grad)
         if self._fill_under_mask(entries, value):
             return
         view, picks, order = self._select(entries)
         if picks:
             shape = tensors.permute(tensors.gather(view._node, picks), order).shape
-            values = tensors.expand(self._value_to_write(value, shape), shape)
+            values = tensors.expand(self._value_to_write(value, shape, convert=True), shape)
             values = tensors.permute(values, sorted(range(len(order)), key=order.__getitem__))
-            view.assign(self._derive(tensors.scatter(view._node, values, picks), value))
+            view._write(tensors.scatter(view._node, values, picks), value)
         elif not (isinstance(value, TensorBase) and _same_elements(value, view)):
-            view.assign(value)  # else this ends `t[i] += x`, which has written already
+            # The same elements come back at the end of `t[i] += x`, which has written already.
+            view._write(view._value_to_write(value, view.shape, convert=True), value)
 
     def _fill_under_mask(self, entries: list[Any], value: object) -> bool:
         """Writes a scalar under a mask without counting its elements, which TinyJit forbids."""
@@ -75,7 +74,7 @@ class Indexing(Selection):
         _check_mask(mask, self.shape, axis)
         view = self[(*filled[:axis], *[slice(None)] * mask.ndim, *filled[axis + 1 :])]
         chosen = mask.reshape(mask.shape + (1,) * (len(filled) - axis - 1))._node
-        view.assign(self._derive(chosen.where(self._value_to_write(value, ()), view._node), value))
+        view._write(chosen.where(self._value_to_write(value, (), convert=True), view._node), value)
         return True
 
     def __iter__(self) -> Iterator[Self]:
@@ -132,7 +131,11 @@ class Indexing(Selection):
         if entry is None or entry is Ellipsis or isinstance(entry, slice | UOp):
             return entry
         if isinstance(entry, list | tuple | range | np.ndarray):
-            entry = type(self)(entry, self.device, None if np.size(entry) else dtypes.int32)
+            array = np.asarray(entry)
+            # Every device has int32, and NumPy's default is wider.
+            fits = array.dtype.kind == "i" and np.array_equal(array, array.astype(np.int32))
+            fits |= not array.size and array.dtype.kind != "b"
+            entry = type(self)(array, self.device, dtypes.int32 if fits else None)
         if isinstance(entry, TensorBase):
             if not _is_mask(entry):
                 check_holds_indices(entry.dtype)
@@ -212,9 +215,13 @@ def _slice_of(entry: slice, size: Size) -> Slice:
             chosen.start if chosen else 0, len(chosen), chosen.step if len(chosen) > 1 else 1
         )
     step = entry.step or 1
+    if step > 0 and isinstance(entry.stop, int) and entry.stop >= upper(size):
+        entry = slice(entry.start, None)
+    if step > 0 and isinstance(entry.start, int) and entry.start <= -upper(size):
+        entry = slice(None, entry.stop)
     start, stop = (0, size) if step > 0 else (tidy(size - 1), -1)
     start = start if entry.start is None else _counted_from_start(as_size(entry.start), size)
     stop = stop if entry.stop is None else _counted_from_start(as_size(entry.stop), size)
-    # A symbolic slice is not clipped, since its size would then be a mere maximum.
+    # Otherwise a symbolic slice is not clipped, since its size would then be a mere maximum.
     check_inside(*((start, stop) if step > 0 else (stop + 1, start + 1)), size)
     return Slice(start, ceil_div(tidy((stop - start) * (1 if step > 0 else -1)), abs(step)), step)

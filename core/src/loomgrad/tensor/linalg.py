@@ -21,8 +21,7 @@ class LinearAlgebra(Formulas):
     def _matrix_shape(self, action: str) -> tuple[int, int]:
         if self.ndim < 2:
             raise MismatchError(f"{action} needs at least two axes, not shape {self.shape}")
-        rows, columns = self._static_shape("decompose")[-2:]
-        return rows, columns
+        return self._static_size(-2, "decompose"), self._static_size(-1, "decompose")
 
     def _swapped(self) -> Self:
         return self.transpose(-1, -2)
@@ -35,7 +34,7 @@ class LinearAlgebra(Formulas):
     def _magnitude(self, axes: Sequence[int]) -> Self:
         """What to divide by, so that squares neither overflow nor underflow."""
         largest = self.detach().abs().max(axes, keepdim=True)
-        return (largest > 0).where(largest, 1)
+        return largest.eq(0).where(1, largest)
 
     def qr(self) -> tuple[Self, Self]:
         """A square orthogonal Q, and an upper triangular R of this shape, with Q @ R equal to this.

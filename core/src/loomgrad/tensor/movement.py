@@ -13,7 +13,7 @@ from loomgrad.tensor.base import as_size, as_tuple
 from loomgrad.tensor.creation import Creation
 from loomgrad.tensor.host_data import check_fits
 from loomgrad.uop import tensors
-from loomgrad.uop.args import Padding, Size, Slice, Window
+from loomgrad.uop.args import Padding, Shape, Size, Slice, Window
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.node import UOp, as_index
 from loomgrad.uop.shapes import broadcast, left_pad, lower, product, tidy, upper, with_size
@@ -23,25 +23,18 @@ _FUSED_PIECES = 4  # a cat of more writes each piece into a buffer, rather than 
 
 
 class Movement(Creation):
+    def _static_size(self, axis: int, action: str) -> int:
+        if not isinstance(size := self.shape[axis], int):
+            raise MismatchError(f"cannot {action} the symbolic axis {axis} of {self.shape}")
+        return size
+
     def reshape(self, shape: Any, *args: Any) -> Self:
         """A view with another shape. One size may be -1, and None keeps a size.
 
         >>> Tensor.arange(4).reshape(-1, 2).tolist()
         [[0, 1], [2, 3]]
         """
-        given = as_tuple(shape, args)
-        if any(size is None for size in given[self.ndim :]):
-            raise ValueError(f"cannot reshape {self.shape} to {given}: None has no size to keep")
-        sizes = [
-            self.shape[axis] if size is None else as_size(size) for axis, size in enumerate(given)
-        ]
-        if sizes.count(-1) > 1:
-            raise RuntimeError(f"only one size can be -1 in {given}")
-        if -1 in sizes and (known := product(size for size in sizes if size != -1)) != 0:
-            sizes[sizes.index(-1)] = _exact_quotient(self.numel(), known)
-        if any(lower(size) < 0 for size in sizes) or product(sizes) != self.numel():
-            raise ValueError(f"cannot reshape {self.shape} to {given}")
-        return self._view(tensors.reshape, tuple(sizes))
+        return self._view(tensors.reshape, _reshaped(self.shape, as_tuple(shape, args)))
 
     view = reshape
 
@@ -125,7 +118,7 @@ class Movement(Creation):
         [1, 4]
         """
         pair = self._axes((dim1, dim2))
-        rows, columns = (self._static_shape("take the diagonal of")[axis] for axis in pair)
+        rows, columns = (self._static_size(axis, "take a diagonal of") for axis in pair)
         count = max(0, min(rows + min(offset, 0), columns - max(offset, 0)))
         start = max(offset, -offset * columns) if count else 0
         flat = self.permute(
@@ -171,7 +164,7 @@ class Movement(Creation):
         [[0, 1, 2], [2, 3, 4]]
         """
         axis = self._axis(dim)
-        if step <= 0 or not 0 <= size <= upper(self.shape[axis]):
+        if not self.ndim or step <= 0 or not 0 <= size <= upper(self.shape[axis]):
             raise RuntimeError(
                 f"no windows of size {size} and step {step} fit axis {dim} of {self.shape}"
             )
@@ -184,6 +177,8 @@ class Movement(Creation):
         (2, 15)
         """
         start, end = self._axis(start_dim), self._axis(end_dim) + 1
+        if start >= end:
+            raise RuntimeError(f"cannot flatten from axis {start_dim} back to {end_dim}")
         return self.reshape(*self.shape[:start], product(self.shape[start:end]), *self.shape[end:])
 
     def unflatten(self, dim: int, sizes: Sequence[Any]) -> Self:
@@ -193,9 +188,8 @@ class Movement(Creation):
         (2, 3, 5)
         """
         axis = self._axis(dim)
-        if list(sizes).count(-1) == 1 and 0 in self.shape:  # the whole shape would not tell
-            sizes = self.empty(self.shape[axis], device=self.device).reshape(sizes).shape
-        return self.reshape((*self.shape[:axis], *sizes, *self.shape[axis + 1 :]))
+        parts = _reshaped(self.shape[axis : axis + 1], tuple(sizes))
+        return self.reshape((*self.shape[:axis], *parts, *self.shape[axis + 1 :]))
 
     def squeeze(self, dim: int | None = None) -> Self:
         """A view without axis `dim` if its size is 1, or without all such axes.
@@ -225,7 +219,7 @@ class Movement(Creation):
         """
         axis = self._axis(dim)
         whole = self.shape[axis]
-        if isinstance(sizes, int):
+        if not isinstance(sizes, Sequence):
             sizes = [min(sizes, whole - start) for start in range(0, max(whole, 1), max(sizes, 1))]
         if sum(sizes) != whole:
             raise MismatchError(
@@ -270,6 +264,8 @@ class Movement(Creation):
         >>> Tensor([1, 2]).cat(Tensor([3])).tolist()
         [1, 2, 3]
         """
+        if isinstance(self, list | tuple):
+            raise TypeError("cat takes separate tensors, not a list: use Tensor.cat(*tensors)")
         axis, pieces = self._axis(dim), (self, *args)
         for piece in pieces:
             if (
@@ -309,6 +305,21 @@ def check_inside(start: Size, end: Size, size: Size) -> None:
 
 def bound_value(size: Size) -> int:
     return size if isinstance(size, int) else evaluate(size)
+
+
+def _reshaped(shape: Shape, given: tuple[Any, ...]) -> Shape:
+    """`given`, with -1 and None worked out, once it is known to hold the elements of `shape`."""
+    if any(size is None for size in given[len(shape) :]):
+        raise ValueError(f"cannot reshape {shape} to {given}: None has no size to keep")
+    sizes = [shape[axis] if size is None else as_size(size) for axis, size in enumerate(given)]
+    count = product(shape)
+    if sizes.count(-1) > 1:
+        raise RuntimeError(f"only one size can be -1 in {given}")
+    if -1 in sizes and (known := product(size for size in sizes if size != -1)) != 0:
+        sizes[sizes.index(-1)] = _exact_quotient(count, known)
+    if any(lower(size) < 0 for size in sizes) or product(sizes) != count:
+        raise ValueError(f"cannot reshape {shape} to {given}")
+    return tuple(sizes)
 
 
 def _at_least_zero(amount: Size) -> Size:

@@ -154,7 +154,7 @@ class Pooling(Hashing):
             raise MismatchError(f"cannot resize shape {self.shape} to {sizes}")
         x = self._as_float() if mode == "linear" else self
         for axis, new in reversed(list(enumerate(sizes, self.ndim - len(sizes)))):
-            at, old = tensors.iota(new), self._static_shape("resize")[axis]
+            at, old = tensors.iota(new), self._static_size(axis, "resize")
             if mode == "linear":
                 x = x._resized_linearly(axis, new, align_corners)
             else:
