@@ -1,0 +1,83 @@
+"""The AMD backend: HIP C++ through hipRTC, run by the HIP runtime.
+
+Looking for devices imports this module everywhere, so each hook imports only what it needs.
+"""
+
+from __future__ import annotations
+
+import os
+
+from loomgrad.backend import (
+    Allocator,
+    Compiler,
+    DeviceError,
+    DeviceInfo,
+    Renderer,
+    Runtime,
+    Target,
+    hookimpl,
+)
+
+API_VERSION = 1
+
+_DRIVER = "/dev/kfd"
+
+
+@hookimpl
+def loomgrad_devices() -> list[DeviceInfo]:
+    if not os.path.exists(_DRIVER):  # far quicker than loading ROCm
+        raise DeviceError(f"there is no AMD GPU driver ({_DRIVER} does not exist)")
+    if not os.access(_DRIVER, os.R_OK | os.W_OK):
+        raise DeviceError(f"this user may not open {_DRIVER}: join the group that owns it")
+    from loomgrad_amd.driver import devices
+
+    return devices()
+
+
+@hookimpl
+def loomgrad_target(index: int) -> Target:
+    from loomgrad_amd.driver import target_of
+
+    return target_of(index)
+
+
+@hookimpl
+def loomgrad_renderer() -> Renderer:
+    from loomgrad_amd.renderer import HIPRenderer
+
+    return HIPRenderer()
+
+
+@hookimpl
+def loomgrad_compiler(target: Target) -> Compiler:
+    from loomgrad_amd.compiler import HIPRTCCompiler
+
+    return HIPRTCCompiler(target.arch)
+
+
+@hookimpl
+def loomgrad_allocator(index: int) -> Allocator:
+    from loomgrad_amd.allocator import HIPAllocator
+    from loomgrad_amd.driver import context_of
+
+    return HIPAllocator(context_of(index))
+
+
+@hookimpl
+def loomgrad_runtime(index: int) -> Runtime:
+    from loomgrad_amd.driver import context_of
+    from loomgrad_amd.runtime import HIPRuntime
+
+    return HIPRuntime(context_of(index))
+
+
+@hookimpl
+def loomgrad_simulator() -> object:
+    try:
+        from loomgrad_amd.simulator import Simulator
+    except ModuleNotFoundError as error:
+        raise DeviceError(
+            f"the simulator needs loomgrad-conformance and hip-python ({error})"
+        ) from error
+
+    return Simulator()

@@ -1,0 +1,52 @@
+"""Device memory, whose handles are addresses."""
+
+# mypy: allow-untyped-calls
+
+from __future__ import annotations
+
+from rocm.bindings import hip
+
+from loomgrad.backend import Allocator
+from loomgrad_amd.driver import Context, check
+
+_DLPACK_ROCM = 10
+_ALIGNMENT = 16  # of vectors
+_Kind = hip.hipMemcpyKind
+
+
+class HIPAllocator(Allocator):
+    """Copies to and from the host wait for the stream, and the runtime stages them itself."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def allocate(self, nbytes: int) -> int:
+        if nbytes >> 63:
+            raise MemoryError("more than an address space")
+        with self.context.current():
+            return int(check(hip.hipMalloc(max(nbytes, 1))))
+
+    def free(self, handle: int) -> None:
+        with self.context.current():
+            check(hip.hipFree(handle))  # which waits for the device
+
+    def copy_in(self, handle: int, data: memoryview) -> None:
+        kind, stream = _Kind.hipMemcpyHostToDevice, self.context.stream
+        with self.context.current():
+            check(hip.hipMemcpyWithStream(handle, data, len(data), kind, stream))
+
+    def copy_out(self, data: memoryview, handle: int) -> None:
+        kind, stream = _Kind.hipMemcpyDeviceToHost, self.context.stream
+        with self.context.current():
+            check(hip.hipMemcpyWithStream(data, handle, len(data), kind, stream))
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        kind, stream = _Kind.hipMemcpyDeviceToDevice, self.context.stream
+        with self.context.current():
+            check(hip.hipMemcpyAsync(target, source, nbytes, kind, stream))
+
+    def export(self, handle: int) -> tuple[int, int, int]:
+        return _DLPACK_ROCM, self.context.index, handle
+
+    def adopt(self, address: int, nbytes: int) -> int | None:
+        return None if address % _ALIGNMENT else address

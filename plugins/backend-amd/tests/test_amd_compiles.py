@@ -1,0 +1,94 @@
+"""Real hipRTC, which needs no GPU, on kernels built for each chip."""
+
+import functools
+
+import pytest
+
+from loomgrad import Tensor, dtypes
+from loomgrad.backend import CompileError
+from loomgrad.codegen.pipeline import build
+from loomgrad.extend import Built, clear_caches, collect_events
+from loomgrad.plugin import host
+from loomgrad_amd.renderer import HIPRenderer
+from loomgrad_amd.target import target_for
+
+pytestmark = pytest.mark.usefixtures("hiprtc")
+
+# Each chip's target, and its number in a code object's flags.
+CHIPS = {
+    "gfx1100": (target_for("gfx1100", 32, 48, 64 << 10), 0x41),
+    "gfx1201": (target_for("gfx1201", 32, 32, 64 << 10), 0x4E),
+    "gfx942": (target_for("gfx942:sramecc+:xnack-", 64, 304, 64 << 10), 0x4C),
+}
+_AMDGPU = 224
+
+
+def empty(*shape, dtype=dtypes.float32):
+    return Tensor.empty(*shape, dtype=dtype, device="NULL").realize()
+
+
+def _functions(x):
+    x = (x.exp() + x.log() * x.sin() - x.tanh() / x.sigmoid()).maximum(x.sqrt() ** x.erf())
+    return x.exp2().cos().log2().atan().round() + x.trunc().abs() * x.floor()
+
+
+def _product(dtype):
+    return (empty(200, 96, dtype=dtype) @ empty(96, 130, dtype=dtype)).relu()
+
+
+SAMPLES = {
+    "functions": lambda: _functions(empty(99)) + _functions(empty(99, dtype=dtypes.float64)),
+    "narrow types": lambda: (
+        (empty(1 << 20, dtype=dtypes.half).cast(dtypes.bfloat16) * 3).cast(dtypes.fp8e4m3).long()
+        // empty(1 << 20, dtype=dtypes.int8)
+        > 2
+    ),
+    "softmax": lambda: empty(512, 1024, dtype=dtypes.bfloat16).softmax(),
+    "attention": lambda: Tensor.scaled_dot_product_attention(
+        *(empty(2, 2, 96, 64) for _ in range(3)), is_causal=True
+    ),
+    "scan": lambda: empty(9, 500, dtype=dtypes.int64).cumsum(1),
+    **{
+        f"{dtype.name} product": functools.partial(_product, dtype)
+        for dtype in (dtypes.float16, dtypes.bfloat16, dtypes.float32)
+    },
+}
+
+
+@functools.cache
+def kernels_of(sample):
+    result = SAMPLES[sample]()
+    clear_caches()
+    with collect_events() as events:
+        result.realize()
+    return [event.kernel for event in events if isinstance(event, Built)]
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_kernels_become_code_objects_for_the_chip(sample, chip):
+    (target, number), hooks = CHIPS[chip], host.backend("AMD").hook
+    kernels = kernels_of(sample)
+    sources = [s for each in kernels for s in build(each, "AMD", target, hooks, HIPRenderer())]
+    assert sources
+    for source in sources:
+        assert source.signature.local_bytes <= target.local_bytes
+        binary = hooks.loomgrad_compiler(target=target).compile(source.text)
+        assert (binary[:4], binary[18], binary[48]) == (b"\x7fELF", _AMDGPU, number)
+    for unit in target.matrix_units:
+        if sample == f"{unit.operand.name} product":
+            assert any(f"{unit.name}(" in source.text for source in sources)
+
+
+def test_a_failed_compile_gives_the_compilers_words():
+    from loomgrad_amd.compiler import HIPRTCCompiler
+
+    with pytest.raises(CompileError, match=r"(?s)gfx942.*undeclared identifier 'missing'"):
+        HIPRTCCompiler("gfx942").compile("__global__ void f() { missing(); }")
+
+
+def test_the_cache_key_names_the_release_and_the_chip():
+    from loomgrad_amd.compiler import HIPRTCCompiler
+
+    assert "libhiprtc.so." in HIPRTCCompiler("gfx942").toolchain
+    assert HIPRTCCompiler("gfx942").toolchain != HIPRTCCompiler("gfx1100").toolchain

@@ -1,0 +1,110 @@
+"""Kernel text and runtime code, run on the host. Nothing here is a result from a GPU."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+import loomgrad_amd
+from loomgrad.backend import DeviceError
+from loomgrad_amd.target import target_for
+from loomgrad_conformance.runner import assert_conforms
+
+_PROLOGUE = """
+import gc, os, numpy as np, pytest
+from loomgrad import Device, Tensor, TinyJit, Variable
+from loomgrad.extend import DeviceError, clear_caches, simulate
+from loomgrad.plugin import host
+"""
+_SIMULATE = """
+simulate("AMD")
+stand_in = host.backend("AMD").get_plugin("simulator").stand_in
+def live(kind): return sum(each == kind for each, _ in stand_in.objects.values())
+"""
+
+
+def run(script, simulated=True):
+    """In a process of its own, since hip-python loads one library for good."""
+    script = _PROLOGUE + _SIMULATE * simulated + textwrap.dedent(script)
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+
+
+@pytest.mark.timeout(600)
+def test_the_quick_suite_passes_with_waves_of_64(clang):
+    assert_conforms("AMD:2", simulate=True, quick=True)
+
+
+@pytest.mark.parametrize("device", ["AMD", "AMD:1"])
+def test_the_matrix_units_of_waves_of_32(clang, device):
+    report = assert_conforms(device, simulate=True, patterns=["/instruction", "subgroup_exchange"])
+    assert len(report.having("passed")) == 3
+
+
+def test_graphs_take_new_buffers_and_scalars_and_are_released(clang):
+    run("""
+        step = TinyJit(lambda x, n: ((x + n).realize().flip(0) * 2).realize())
+        for n in range(5):
+            x = np.arange(9, dtype=np.int32) * n
+            got = step(Tensor(x, device="AMD:1"), Variable("n", 0, 9).bind(n))
+            assert got.tolist() == ((x + n)[::-1] * 2).tolist()
+        assert live("executable graph") and live("module")
+        del step, got
+        clear_caches()
+        gc.collect()
+        assert live("executable graph") == live("graph") == 0
+        from rocm.bindings import hip
+        assert hip.hipGetDevice()[1] == 0
+    """)
+
+
+def test_what_users_are_told(clang):
+    run("""
+        chips = [Device[f"AMD:{index}"].target for index in range(3)]
+        assert [(each.arch[:7], each.subgroup_size, len(each.matrix_units)) for each in chips] == [
+            ("gfx1100", 32, 2), ("gfx1201", 32, 2), ("gfx942:", 64, 3)
+        ]
+        with pytest.raises(DeviceError, match="no device AMD:3"):
+            Device["AMD:3"]
+        allocator = Device["AMD"].allocator
+        for nbytes in (1 << 40, 1 << 70):
+            with pytest.raises(MemoryError):
+                allocator.allocate(nbytes)
+        allocator.free(handle := allocator.allocate(8))
+        with pytest.raises(DeviceError, match=r"not allocated \\(hipErrorInvalidValue\\)"):
+            allocator.free(handle)
+        if os.fork() == 0:
+            with pytest.raises(DeviceError, match="forked.*'spawn'"):
+                allocator.allocate(8)
+            os._exit(7)
+        assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
+    """)
+
+
+def test_missing_rocm_is_explained(clang):
+    script = """
+        import rocm.bindings.util.paths as paths
+        paths.get_library_path = lambda name: b"libabsent.so"
+        from loomgrad_amd import compiler, driver
+        with pytest.raises(DeviceError, match="cannot load HIP: install ROCm.*libabsent"):
+            driver.devices()
+        with pytest.raises(DeviceError, match="cannot load hipRTC: install ROCm.*libabsent"):
+            compiler.HIPRTCCompiler("gfx942")
+        with pytest.raises(DeviceError, match="has not yet tried HIP"):
+            simulate("AMD")
+    """
+    run(script, simulated=False)
+
+
+def test_no_driver_is_explained(monkeypatch, tmp_path):
+    monkeypatch.setattr(loomgrad_amd, "_DRIVER", str(tmp_path / "kfd"))
+    with pytest.raises(DeviceError, match="there is no AMD GPU driver"):
+        loomgrad_amd.loomgrad_devices()
+
+
+@pytest.mark.parametrize(
+    ("arch", "wave"), [("gfx1030", 32), ("gfx90a", 64), ("gfx1250", 32), ("gfx1100", 64)]
+)
+def test_other_chips_and_wave_widths_get_no_matrix_units(arch, wave):
+    assert target_for(arch, wave, 8, 64 << 10).matrix_units == ()
