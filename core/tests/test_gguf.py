@@ -7,7 +7,7 @@ from gguf import GGMLQuantizationType as Kind
 
 from loomgrad import Tensor
 from loomgrad.errors import FileFormatError
-from loomgrad.nn.gguf import ggml_data_to_tensor, gguf_load
+from loomgrad.nn.state import ggml_data_to_tensor, gguf_load
 
 QUANTISED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
 VALUES = np.random.default_rng(0).standard_normal((3, 64), np.float32)

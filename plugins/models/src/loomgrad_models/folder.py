@@ -58,7 +58,7 @@ class Folder:
             return None
         except errors.HFValidationError:
             raise ModelError(f"{self} is neither a model's folder nor a name on the hub") from None
-        except (OSError, errors.HTTPError) as error:
+        except Exception as error:  # the types are those of whichever HTTP client it uses
             raise ModelError(f"cannot fetch {name} of {self}: {summary(error)}") from error
 
     def json(self, name: str, schema: type[T]) -> T:

@@ -31,7 +31,7 @@ class PromptTokenizer:
         pad = folder.json(settings, _Settings).pad_token
         marks = [_START, _END, pad if isinstance(pad, str) else pad.content]
         self._tokenizer.add_special_tokens([AddedToken(mark, normalized=False) for mark in marks])
-        self._start, self._end, self._pad = map(self._tokenizer.token_to_id, marks)
+        self._start, self._end, self._pad = map(self._tokenizer.get_vocab().__getitem__, marks)
 
     def __call__(self, prompt: str) -> list[int]:
         words = self._tokenizer.encode(prompt, add_special_tokens=False).ids

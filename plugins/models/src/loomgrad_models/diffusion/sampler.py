@@ -12,7 +12,7 @@ from loomgrad_models.pretrained import Config, Count
 
 
 class NoiseSchedule(Config, frozen=True):
-    """The noise that a model was trained with. At a level sigma, latents are clean + sigma·noise."""
+    """The noise that a model was trained with. At each level, latents are clean + sigma·noise."""
 
     num_train_timesteps: Count = 1000
     beta_start: float = 0.00085

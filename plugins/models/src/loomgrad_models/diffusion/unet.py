@@ -166,9 +166,9 @@ class UNet(Pretrained):
         self.mid_block = Level(config, len(widths) - 1, [widths[-1]] * 2, attentions=1)
 
         below, self.up_blocks = widths[-1], []
-        for kind, level in zip(config.up_block_types, reversed(range(len(widths))), strict=True):
+        for level, up_kind in reversed(list(enumerate(config.up_block_types[::-1]))):
             inputs = [width + skips.pop() for width in [below] + [widths[level]] * depth]
-            block = Level(config, level, inputs, depth + 1 if "Attn" in kind else 0)
+            block = Level(config, level, inputs, depth + 1 if "Attn" in up_kind else 0)
             block.upsamplers = [Upsample(widths[level])] if level else []
             below = widths[level]
             self.up_blocks.append(block)

@@ -70,10 +70,13 @@ def _tokenizer(stored: _Stored) -> Tokenizer:
 
 
 def _byte_pairs(stored: _Stored, ids: dict[str, int]) -> Tokenizer:
-    merges, llama3 = [tuple(pair.split(" ")) for pair in stored.merges], "llama" in stored.pre
+    merges = [(left, right) for left, right in (pair.split(" ") for pair in stored.merges)]
+    llama3 = "llama" in stored.pre
     tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=llama3))
     own_words = llama3 or stored.pre == "qwen2"
-    steps = [splitters.ByteLevel(add_prefix_space=False, use_regex=not own_words)]
+    steps: list[splitters.PreTokenizer] = [
+        splitters.ByteLevel(add_prefix_space=False, use_regex=not own_words)
+    ]
     if own_words:
         words = Regex(_WORDS.replace("DIGITS", "3" if llama3 else "1"))
         steps.insert(0, splitters.Split(words, "isolated"))
