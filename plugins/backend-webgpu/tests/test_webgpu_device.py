@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -25,7 +26,8 @@ def run_python(program, **variables):
     return done
 
 
-def test_conforms():
+def test_conforms(monkeypatch):
+    monkeypatch.setenv("GALLIVM_PERF", "nopt")  # on lavapipe, the time goes into compiling
     assert_conforms("WEBGPU", quick=True)
 
 
@@ -50,6 +52,15 @@ def test_workgroups_that_share_words_keep_each_others_elements(dtype):
         place = (turn * threads + b.thread) * groups + b.group
         b.write(output, place, b.read(source, place))
     check_function(b, {source: values, output: values[::-1]}, output, values)
+
+
+def test_memory_of_a_tensor_that_died_in_a_cycle_is_usable():
+    values = np.arange(12345, dtype=np.int32)
+    cycle = [Tensor(values).realize()]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    np.testing.assert_array_equal((Tensor(values) + 1).numpy(), values + 1)
 
 
 def count_to(rounds):

@@ -24,6 +24,8 @@ struct Tail { word: u32, place: u32, mask: u32 }
 class WebGPUAllocator(Allocator):
     def __init__(self, context: Context) -> None:
         self.context = context
+        # wgpu releases a buffer that is collected in a cycle, even if the core then reuses it.
+        self._live: set[Any] = set()
         self._tail = self.allocate(12)
 
     def allocate(self, nbytes: int) -> Any:
@@ -31,10 +33,13 @@ class WebGPUAllocator(Allocator):
         if size > (limit := self.context.device.limits["max-buffer-size"]):
             raise MemoryError(f"the adapter's largest buffer has {limit:,} bytes")
         with self.context:
-            return self.context.device.create_buffer(size=size, usage=STORAGE)
+            handle = self.context.device.create_buffer(size=size, usage=STORAGE)
+        self._live.add(handle)
+        return handle
 
     def free(self, handle: Any) -> None:
         with self.context:
+            self._live.remove(handle)
             handle.destroy()  # wgpu keeps the memory until submitted work is done with it
 
     def copy_in(self, handle: Any, data: memoryview) -> None:

@@ -69,26 +69,27 @@ fn high_product(a: u32, b: u32) -> u32 {
   return (a >> 16u) * (b >> 16u) + (lower >> 16u) + (upper >> 16u);
 }
 
-// 32 bits of 1 / 2π, from bit `start` on. The point comes after the first word.
-fn turn_bits(start: u32) -> u32 {
-  const WORDS = array(
-    0x00000000u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u,
-    0x7d4d3770u, 0x36d8a566u, 0x4f10e410u, 0x7f9458eau,
-  );
-  let shift = start & 31u;
-  return (WORDS[start >> 5u] << shift) | ((WORDS[(start >> 5u) + 1u] >> 1u) >> (31u - shift));
+// 96 bits of 1 / 2π, from bit `start` on, which is under 160. The point comes after the first word.
+fn turn_bits(start: u32) -> vec3<u32> {
+  const FIRST = vec4(0x00000000u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u);
+  const LAST = vec4(0x7d4d3770u, 0x36d8a566u, 0x4f10e410u, 0x7f9458eau);
+  var words = select(FIRST, vec4(FIRST.yzw, LAST.x), start >= 32u);
+  words = select(words, vec4(FIRST.zw, LAST.xy), start >= 64u);
+  words = select(words, vec4(FIRST.w, LAST.xyz), start >= 96u);
+  words = select(words, LAST, start >= 128u);
+  let shift = vec3(start & 31u);
+  return (words.xyz << shift) | ((words.yzw >> vec3(1u)) >> (31u - shift));
 }
 
 // sin(|x| + quarters * π/2). WGSL's own promises 11 bits, and only from -π to π. Here the turns are
 // counted in integers, with just those bits of 1 / 2π that give a fraction.
 fn shifted_sine(x: f32, quarters: u32) -> f32 {
   let parts = parts_of(max(magnitude(x), 0x3f000000u));
-  let start = u32(parts.exponent + 32);
-  let second = turn_bits(start + 32u);
-  let third = high_product(parts.mantissa, turn_bits(start + 64u));
-  let low = parts.mantissa * second + third;
-  let carry = high_product(parts.mantissa, second) + u32(low < third);
-  let high = parts.mantissa * turn_bits(start) + carry;
+  let window = turn_bits(u32(parts.exponent + 32));
+  let lowest = high_product(parts.mantissa, window.z);
+  let low = parts.mantissa * window.y + lowest;
+  let carry = high_product(parts.mantissa, window.y) + u32(low < lowest);
+  let high = parts.mantissa * window.x + carry;
 
   let nearest = (high + (1u << 29u)) >> 30u;
   let past = high - (nearest << 30u);

@@ -18,6 +18,7 @@ from loomgrad.backend import (
     DType,
     Ops,
     Program,
+    Scalar,
     UOp,
     apply_op,
     dtypes,
@@ -83,7 +84,12 @@ class Statements:
 
     def _text(self, node: UOp, lane: int = 0) -> str:
         value = self._value(node, lane)
-        return value if isinstance(value, str) else literal(value, self._dtype(node))
+        return value if isinstance(value, str) else self._constant(value, self._dtype(node))
+
+    def _constant(self, value: Scalar, dtype: DType) -> str:
+        """wgpu cannot fold a cast of a 64-bit literal, and does not try with a name."""
+        text = literal(value, dtype)
+        return self._let(text) if dtype.itemsize == 8 else text
 
     def _block(self, position: int) -> int:
         """Writes instructions until their block ends, and returns the position after that."""
@@ -140,10 +146,10 @@ class Statements:
         lanes = range(upper(node.shape[0]) if node.shape else 1)
         if op in ELEMENTWISE:
             return [self._elementwise(node, lane) for lane in lanes]
+        if op is Ops.CONST and node.dtype is dtypes.index:
+            return [int(dtype.convert(node.arg))]
         if op is Ops.CONST:
-            return [
-                dtype.convert(node.arg) if node.dtype is dtypes.index else literal(node.arg, dtype)
-            ]
+            return [self._constant(node.arg, dtype)]
         if op is Ops.IOTA:
             return lanes
         if op in (Ops.GROUP_ID, Ops.THREAD_ID):

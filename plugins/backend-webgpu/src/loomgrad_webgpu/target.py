@@ -32,6 +32,7 @@ def target_for(
         limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"], 256
     )
     nbytes = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**31 - 1)
+    local_bytes = limits["max-compute-workgroup-storage-size"]
     return WebGPUTarget(
         "wgsl",
         native_dtypes=REQUIRED_DTYPES | ({dtypes.int64, dtypes.uint64} if int64 else set()),
@@ -42,11 +43,12 @@ def target_for(
         vector_registers=64,
         max_threads=1 << threads.bit_length() - 1,
         subgroup_size=subgroup_size,
-        local_bytes=limits["max-compute-workgroup-storage-size"],
+        local_bytes=local_bytes,
         cores=_CORES.get(kind, 4),
-        cache_bytes=limits["max-compute-workgroup-storage-size"],
+        cache_bytes=local_bytes,
         max_buffers=min(limits["max-storage-buffers-per-shader-stage"], 128),
         max_buffer_bytes=nbytes // 256 * 256,
+        attention_width=128 if local_bytes >= 32 << 10 else 64,
         groups_per_axis=min(limits["max-compute-workgroups-per-dimension"], 65535),
         max_iterations=max_iterations,
         exact_division=kind == "CPU",
