@@ -15,6 +15,9 @@ from loomgrad_conformance.programs.program import LARGEST_N, PARAMETER, Kind, St
 
 T = TypeVar("T")
 
+# The oracle sees no rounding inside a statement, so only these may have several steps that round.
+_WIDE = (dtypes.float32, dtypes.float64)
+
 _ON_NUMBERS: dict[str, Kind] = {
     "-{a}": "exact",
     "{a} + 1": "exact",
@@ -208,7 +211,7 @@ class Proposer:
         inner = x.shape[-1]
         b = self._name(lambda y: inner in y.shape[-2:] and y.dtype is x.dtype is not dtypes.bool)
         turned = ".transpose(-1, -2)" * (self.oracle.scope[b].shape[-2:][0] != inner)
-        if x.dtype.is_float and self.oracle.scope[b].ndim > 1 and not self._number(0, 3):
+        if x.dtype in _WIDE and self.oracle.scope[b].ndim > 1 and not self._number(0, 3):
             scores = f"({a} @ {b}{turned} * 0.125).softmax()"
             return self._define(f"{scores} @ {b}{turned}.transpose(-1, -2)", "rounding")
         return self._define(f"{a} @ {b}{turned}")
@@ -266,7 +269,8 @@ class Proposer:
         key = f"[{':, ' * axis}{self.pick([':n', 'n:', 'n - 1:n + n'][: x.shape[axis] // 2])}]"
         if not self._number(0, 2):
             return Statement(f"{a}{key}.assign({a}{key}.flip({self._number(0, x.ndim - 1)}))")
-        forms = [f".sum({axis})", f".flip({axis}).cumsum({axis}).sum({axis})", ".sum()"]
+        forms = [f".sum({axis})", ".sum()"]
+        forms += [f".flip({axis}).cumsum({axis}).sum({axis})"] * (not x.dtype.is_narrow_float)
         return self._define(a + key + self.pick(forms))
 
     def _write(self, a: str, x: Any) -> Statement:

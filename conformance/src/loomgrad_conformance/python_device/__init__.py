@@ -47,6 +47,7 @@ TARGET = Target(
     subgroup_size=_SUBGROUP,
     local_bytes=48 << 10,
     cores=16,
+    attention_width=128,
     matrix_units=tuple(
         MatrixUnit(
             f"m16n8k16.{dtype.name}",

@@ -32,8 +32,16 @@ class Array(Reductions):
         return -self.log_softmax().gather(-1, labels.unsqueeze(-1)).mean()
 
     def scaled_dot_product_attention(
-        self, key: Any, value: Any, attn_mask: Any = None, is_causal: bool = False
+        self,
+        key: Any,
+        value: Any,
+        attn_mask: Any = None,
+        is_causal: bool = False,
+        enable_gqa: bool = False,
     ) -> Any:
+        if enable_gqa:
+            heads = [head * key.shape[1] // self.shape[1] for head in range(self.shape[1])]
+            key, value = key[:, heads], value[:, heads]
         scores = (self @ key.transpose(-1, -2))._divided(math.sqrt(self.shape[-1]))
         if is_causal:
             attn_mask = self.of(np.tri(*scores.shape[-2:], dtype=bool))

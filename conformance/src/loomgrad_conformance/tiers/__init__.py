@@ -6,6 +6,7 @@ from loomgrad.backend import Target
 from loomgrad_conformance.cases import Case
 from loomgrad_conformance.programs.trial import check_seed
 from loomgrad_conformance.tiers import (
+    attention,
     contractions,
     counters,
     dtypes,
@@ -36,6 +37,7 @@ def all_cases(target: Target) -> list[Case]:
         *maps.cases(),
         *reductions.cases(),
         *contractions.cases(),
+        *attention.cases(),
         *writes.cases(),
         *models.cases(),
         *map(program_case, range(_PROGRAMS)),

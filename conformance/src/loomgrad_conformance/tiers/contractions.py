@@ -1,4 +1,4 @@
-"""Fused kernels that sum products: matmul, matrix-vector, convolution and attention."""
+"""Fused kernels that sum products: matmul, matrix-vector and convolution."""
 
 from __future__ import annotations
 
@@ -18,7 +18,6 @@ def cases() -> Iterator[Case]:
     yield from _fusions()
     yield from _vectors()
     yield from _convolutions()
-    yield from _attention()
 
 
 def _case(name: str, function: Expression, *inputs: Input, **options: Any) -> Iterator[Case]:
@@ -157,18 +156,3 @@ def _convolutions() -> Iterator[Case]:
     block = (2, 8, 9, 16), weights(8, 8, 3, 3, terms=72), (8,)
     yield from _case("conv/block", lambda x, w, b: (x.conv2d(w, b, padding=1) + x).relu(), *block)
     yield from _case("conv/prologue", lambda x, w, b: (x + 1).conv2d(w, b, padding=1), *block)
-
-
-def _attention() -> Iterator[Case]:
-    def case(name: str, rows: int, keys: int, width: int, **options: Any) -> Iterator[Case]:
-        def attend(q: Any, k: Any, v: Any) -> Any:
-            return q.scaled_dot_product_attention(k, v, is_causal="causal" in name)
-
-        inputs = (1, 2, rows, width), (1, 2, keys, width), (1, 2, keys, width)
-        return _case(f"attention/{name}", attend, *inputs, **{"over": _THREE, **options})
-
-    yield from case("ragged", 19, 37, 24)
-    yield from case("one-query", 1, 131, 64)
-    yield from case("causal", 37, 37, 16)
-    yield from case("causal-aligned", 128, 128, 64, quick=False)
-    yield from case("gradients", 19, 23, 16, over=FLOATS[::3], gradients=True)

@@ -21,7 +21,13 @@ _NARROW = [dtype for dtype in dtypes.floats if dtype.is_narrow_float]
 
 def cases() -> Iterator[Case]:
     for dtype in dtypes.all:
-        for check in (storage, constants, casts, *[bitcasts] * (dtype is not dtypes.bool)):
+        for check in (
+            storage,
+            constants,
+            arguments,
+            casts,
+            *[bitcasts] * (dtype is not dtypes.bool),
+        ):
             run = functools.partial(check, dtype)
             yield Case(f"dtypes/{check.__name__}/{dtype.name}", run, (dtype,))
     for dtype in _NARROW:
@@ -116,6 +122,14 @@ def constants(dtype: DType, random: Random) -> None:
     for at, value in enumerate(Array.of(values).numpy().tolist()):
         got = (positions == at).where(value, got)
     agree(got, Array.of(values), exact=True)
+
+
+def arguments(dtype: DType, random: Random) -> None:
+    """A literal that keeps changing becomes an argument of the launch."""
+    mask, values = normal(9)(random, dtypes.bool), normal(9)(random, dtype)
+    for value in Array.of(edges()(random, dtype)).numpy().tolist():
+        got = Tensor(mask).where(value, Tensor(values))
+        agree(got, Array.of(mask).where(value, Array.of(values)), exact=True)
 
 
 def casts(dtype: DType, random: Random) -> None:
