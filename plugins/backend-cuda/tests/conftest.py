@@ -48,13 +48,60 @@ _PRODUCTS = {
     ),
     "float32 result": ([(2810, 72), (72, 3064)], lambda a, b: a.matmul(b, dtype=dtypes.float32)),
     "two outputs": ([(150, 64), (64, 200)], _two_outputs),
+    "convolution": (
+        [(3, 128, 56, 56), (128, 128, 3, 3), (128,)],
+        lambda x, w, bias: x.conv2d(w, bias, padding=1).relu(),
+    ),
+    "ragged convolution": ([(83, 72, 15, 13), (200, 72, 3, 2)], lambda x, w: x.conv2d(w)),
+    "strided convolution": (
+        [(24, 64, 57, 57), (136, 64, 3, 3)],
+        lambda x, w: x.conv2d(w, stride=2, padding=1),
+    ),
+    "dilated groups": (
+        [(8, 96, 40, 48), (192, 48, 3, 3)],
+        lambda x, w: x.conv2d(w, groups=2, dilation=2, padding=(2, 1, 0, 3)),
+    ),
+    "flipped taps": (
+        [(6, 64, 4000), (160, 64, 5)],
+        lambda x, w: x.flip(2).conv2d(w, padding=2).flip(2).contiguous(),
+    ),
 }
 
 
-@pytest.fixture(params=_PRODUCTS)
-def product(request):
+def _attend(**options):
+    return lambda q, k, v: q.scaled_dot_product_attention(k, v, **options)
+
+
+def _masked(q, k, v, noise):
+    """Half of the queries see nothing in the first blocks of keys."""
+    late = (
+        Tensor.arange(300, device=q.device)
+        >= Tensor.arange(150, device=q.device)[:, None] % 2 * 260
+    )
+    return q.scaled_dot_product_attention(k, v, (noise > -1) & late)
+
+
+# The same for the wgmma attention kernel.
+_ATTENTIONS = {
+    "one block": ([(2, 128, 64)] * 3, _attend()),
+    "causal": ([(2, 3, 700, 128)] * 3, _attend(is_causal=True)),
+    "several tiles for a block": ([(61, 640, 64)] * 3, _attend(is_causal=True)),
+    "ragged": ([(3, 45, 40), (3, 333, 40), (3, 333, 104)], _attend()),
+    "shared heads": ([(2, 6, 200, 64), *[(2, 2, 260, 64)] * 2], _attend(enable_gqa=True)),
+    "heads in one matrix": (
+        [(2, 72, 192)] * 3,
+        lambda *qkv: _attend(is_causal=True)(*map(_heads, qkv)).transpose(1, 2).contiguous(),
+    ),
+    "transposed": (
+        [(128, 200)] * 3,
+        lambda q, k, v: q.T.scaled_dot_product_attention(k.T, v.T),
+    ),
+    "mask": ([(2, 150, 64), (2, 300, 64), (2, 300, 64), (150, 300)], _masked),
+}
+
+
+def _realizing(shapes, function):
     """The operands' shapes, and a function that realizes and returns a list of results."""
-    shapes, function = _PRODUCTS[request.param]
 
     def compute(*operands):
         results = function(*operands)
@@ -63,6 +110,16 @@ def product(request):
         return results
 
     return shapes, compute
+
+
+@pytest.fixture(params=_PRODUCTS)
+def product(request):
+    return _realizing(*_PRODUCTS[request.param])
+
+
+@pytest.fixture(params=_ATTENTIONS)
+def attention(request):
+    return _realizing(*_ATTENTIONS[request.param])
 
 
 @pytest.fixture

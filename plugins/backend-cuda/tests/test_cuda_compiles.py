@@ -1,10 +1,11 @@
 """Real NVRTC, which needs no GPU, on kernels built for each architecture."""
 
+import dataclasses
 import re
 
 import pytest
 
-from loomgrad import Tensor, dtypes
+from loomgrad import Device, Tensor, dtypes
 from loomgrad.backend import CompileError
 from loomgrad.codegen.pipeline import build
 from loomgrad.engine import programs
@@ -44,6 +45,8 @@ def sources_of(monkeypatch):
         monkeypatch.setattr("loomgrad.engine.executable.load_kernels", load_kernels)
         # A setting that is new each time keeps the schedule out of the caches.
         monkeypatch.setattr("loomgrad.engine.plans.compilation_key", object)
+        fusing = dataclasses.replace(Device["NULL"].target, attention_width=256)
+        monkeypatch.setattr(Device["NULL"], "target", fusing)
         work()
         hooks, target = host.backend("CUDA").hook, TARGETS[arch]
         assert kernels
@@ -91,15 +94,22 @@ def test_tf32_compiles_when_allowed(sources_of):
     assert NVRTCCompiler("sm_80").compile(source.text)
 
 
-def test_hopper_takes_every_layout(sources_of, product):
-    shapes, compute = product
+def test_hopper_takes_every_product(sources_of, product):
+    check_hopper(sources_of, *product)
+
+
+def test_hopper_takes_every_attention(sources_of, attention):
+    check_hopper(sources_of, *attention)
+
+
+def check_hopper(sources_of, shapes, compute):
     operands = [empty(*shape, dtype=dtypes.bfloat16) for shape in shapes]
     sources = sources_of("sm_90a", lambda: compute(*operands))
     (source,) = (each for each in sources if each.signature.name.endswith("wgmma"))
     assert source.signature.local_bytes <= TARGETS["sm_90a"].local_bytes
     for view in source.signature.extra:
         last = sum((n - 1) * step for n, step in zip(view.sizes, (2, *view.strides), strict=True))
-        assert view.start + last < 2 * source.signature.buffers[view.argument].arg.size
+        assert view.start + last < 2 * view.buffer.arg.size
         assert all(nbytes % 16 == 0 for nbytes in (view.start, *view.strides))
     assert all(NVRTCCompiler("sm_90a").compile(each.text) for each in sources)
 

@@ -38,6 +38,20 @@ def test_products_are_exact(gpu, product, dtype):
     assert any("wgmma" in name for name in templates) == (gpu.target.arch == "sm_90a")
 
 
+@pytest.mark.parametrize("dtype", [dtypes.float16, dtypes.bfloat16], ids=str)
+def test_attention_is_within_its_rounding(gpu, attention, dtype):
+    shapes, compute = attention
+    random = np.random.default_rng(0)
+    arrays = [random.standard_normal(shape).astype(dtype.numpy) for shape in shapes]
+    with collect_events() as events:
+        (result,) = compute(*(on("CUDA", array, dtype) for array in arrays))
+    (expected,) = compute(*(on("CPU", array) for array in arrays))
+    step = 2.0**-dtype.mantissa_bits  # weights and results are each rounded by half of this
+    np.testing.assert_allclose(result.float().numpy(), expected.numpy(), rtol=step, atol=step)
+    templates = [event.template for event in events if isinstance(event, Built)]
+    assert ("wgmma attention" in templates) == (gpu.target.arch == "sm_90a")
+
+
 def test_a_graph_follows_new_buffers():
     @TinyJit
     def step(a, b):

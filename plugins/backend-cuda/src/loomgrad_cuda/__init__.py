@@ -11,6 +11,7 @@ import sys
 from loomgrad.backend import (
     TC,
     Allocator,
+    Attention,
     Compiler,
     Contraction,
     DeviceError,
@@ -78,11 +79,16 @@ def loomgrad_runtime(index: int) -> Runtime:
 
 @hookimpl
 def loomgrad_propose(kernel: Kernel, target: Target) -> list[Proposal]:
-    if not (isinstance(kernel, Contraction) and target.arch == "sm_90a" and TC.value):
+    if target.arch != "sm_90a" or not TC.value:
         return []
-    from loomgrad_cuda.hopper.gemm import propose_gemm
+    from loomgrad_cuda.hopper import attention, gemm, windows
 
-    return [proposal] if (proposal := propose_gemm(kernel, target)) else []
+    proposal = None
+    if isinstance(kernel, Contraction):
+        proposal = gemm.propose_gemm(kernel, target) or windows.propose_windows(kernel, target)
+    elif isinstance(kernel, Attention):
+        proposal = attention.propose_attention(kernel, target)
+    return [proposal] if proposal else []
 
 
 @hookimpl

@@ -84,5 +84,6 @@ class CUDARenderer(CFamilyRenderer):
         if node.op is Ops.SUBGROUP_XOR:
             return f"shuffle_xor({name}, {operands[0]}, {node.arg});"
         if node.op in (Ops.MMA, Ops.INTRINSIC):
-            return f"{node.arg.name}({', '.join([name, *operands])});"
+            result = [] if node.dtype is dtypes.void else [name]
+            return f"{node.arg.name}({', '.join([*result, *operands])});"
         return super().special(node, name, operands)

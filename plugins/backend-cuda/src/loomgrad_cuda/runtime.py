@@ -44,7 +44,9 @@ class Arguments:
         self._pack_scalars = scalar_packer(signature)
         layout = struct.Struct(f"<{len(signature.buffers)}Q{8 * len(signature.variables)}s")
         self._pack, count = layout.pack_into, layout.size // 8
-        self._maps: tuple[TensorMap, ...] = signature.extra or ()
+        self._maps = [
+            (view, signature.buffers.index(view.buffer)) for view in signature.extra or ()
+        ]
         self._encoded: list[Any] = []
         self.words = (ctypes.c_uint64 * count)()
         each_word = [ctypes.addressof(self.words) + 8 * i for i in range(count)]
@@ -54,7 +56,7 @@ class Arguments:
     def set(self, buffers: Sequence[int], scalars: Sequence[Scalar]) -> None:
         self._pack(self.words, 0, *buffers, self._pack_scalars(scalars) if scalars else b"")
         if self._maps:
-            self._encoded = [_encode(each, buffers[each.argument]) for each in self._maps]
+            self._encoded = [_encode(view, buffers[number]) for view, number in self._maps]
             self._pointers[len(self.words) :] = [each.getPtr() for each in self._encoded]
 
 

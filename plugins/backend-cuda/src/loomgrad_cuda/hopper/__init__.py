@@ -1,1 +1,1 @@
-"""Contractions on sm_90's warpgroup matrix unit, fed by its copy engine."""
+"""Contractions and attention on sm_90's warpgroup matrix unit, fed by its copy engine."""

@@ -3,6 +3,7 @@
 #include "kernel.cuh"
 
 struct __align__(64) TensorMap { unsigned long long opaque[16]; };
+using Descriptor = unsigned long long;
 
 DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
@@ -71,7 +72,7 @@ template <int count> DEVICE void grow_registers() {
 
 // A wgmma operand in swizzled lines of 128 bytes. `leading` is the distance between blocks of 64
 // rows, which only a transposed operand needs.
-DEVICE unsigned long long matrix_descriptor(unsigned address, unsigned leading) {
+DEVICE Descriptor matrix_descriptor(unsigned address, unsigned leading) {
   constexpr unsigned long long eight_lines = 1024, swizzle_128 = 1;
   return (address & 0x3ffff) >> 4 | leading >> 4 << 16 | eight_lines >> 4 << 32 | swizzle_128 << 62;
 }
@@ -88,6 +89,15 @@ template <int N> DEVICE void pin(float (&registers)[N]) {
 #pragma unroll
   for (int i = 0; i < N; i++) asm volatile("" : "+f"(registers[i])::"memory");
 }
+
+template <int N> DEVICE void pin(unsigned (&registers)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; i++) asm volatile("" : "+r"(registers[i])::"memory");
+}
+
+// The two multiplying warpgroups, 0 and 1, can take turns.
+DEVICE void wait_for_turn(int half) { asm volatile("bar.sync %0, 256;" ::"r"(1 + half) : "memory"); }
+DEVICE void pass_turn(int half) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - half) : "memory"); }
 
 // Stores a warp's four 8×8 fragments of 16-bit elements. Each thread gives the address of one row.
 DEVICE void store_fragments(unsigned row, const unsigned (&words)[4]) {

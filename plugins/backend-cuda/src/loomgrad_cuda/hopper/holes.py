@@ -1,0 +1,153 @@
+"""Fills a hand-written kernel's holes with a kernel's own expressions, as the core lowers them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from string import Template
+
+from loomgrad.backend import (
+    Builder,
+    DType,
+    Intrinsic,
+    Kernel,
+    Ops,
+    Point,
+    Program,
+    Ranges,
+    Signature,
+    Source,
+    Target,
+    UOp,
+    as_index,
+    dtypes,
+    entry_name,
+    lanes,
+    lower,
+    max_volume,
+)
+from loomgrad_cuda.hopper.operands import SIXTEEN_BIT, Operand, TensorMap
+from loomgrad_cuda.renderer import CUDARenderer
+
+THREADS = 384  # a warpgroup that fetches, and two that multiply
+OWN_BYTES = 8 * 16 * 64 * 4 + 128  # each multiplying warp's staging, and the barriers
+VECTOR = 8
+_ROW_STEPS = range(0, 16, 4)  # a thread's share of its warp's staged rows
+_RENDERER = CUDARenderer()
+
+
+def _fill(file: str, **holes: object) -> str:
+    return Template(Path(__file__).with_name(file).read_text()).substitute(holes)
+
+
+def wgmma(name: str, width: int, a: Operand | None, b: Operand) -> str:
+    """A C++ function for the instruction. With no `a`, that operand is in registers."""
+    count = width // 2
+    a_operands = ['"l"(a)'] if a else [f'"r"(a[{i}])' for i in range(4)]
+    a_names = ", ".join(f"%{count + 2 + i}" for i in range(len(a_operands)))
+    return _fill(
+        "wgmma.cu",
+        name=name,
+        width=width,
+        count=count,
+        element="f16" if b.buffer.dtype is dtypes.float16 else "bf16",
+        registers=", ".join(f"%{i}" for i in range(count)),
+        sums=", ".join(f'"+f"(sums[{i}])' for i in range(count)),
+        adds=f"%{count}",
+        b=f"%{count + 1}",
+        a=a_names if a else f"{{{a_names}}}",
+        a_type="Descriptor" if a else "const unsigned*",
+        a_operands=", ".join(a_operands),
+        transposed=", ".join(str(int(each.transposed)) for each in (a, b) if each),
+    )
+
+
+def type_name(dtype: DType) -> str:
+    return _RENDERER.type_names[dtype]
+
+
+def at_vector(point: Point, ranges: Ranges, vector: UOp) -> Point:
+    """`point` at the nth vector along `ranges`, with one gate for all lanes if that will do."""
+    whole, ragged = divmod(max_volume(ranges), VECTOR)
+    return point.at(ranges, vector * VECTOR + lanes(VECTOR), None if ragged else vector < whole)
+
+
+class Holes:
+    """A program called `f` fills `$f`, `$f_parameters` and `$f_arguments`."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.programs: dict[str, Program] = {}
+        self._positions: dict[UOp, str] = {}
+        self._staged_type = ""
+
+    def position(self, text: str, count: int) -> UOp:
+        """An index under `count`, which C++ has as `text` wherever a program is called."""
+        variable = UOp.variable(f"the kernel's own {text}", 0, count - 1)
+        self._positions[variable] = text
+        return variable
+
+    def add(self, builder: Builder) -> None:
+        self.programs[builder.name] = lower(builder.finish(), self.target)
+
+    def add_epilogue(self, kernel: Kernel, result: UOp, place: Callable[[int], Point]) -> None:
+        """The stores of a thread's staged vectors. `place` takes how far down one of them is."""
+        users = [node for node in kernel.nodes if result in node.src]
+        if len(users) == 1 and users[0].op is Ops.CAST and users[0].dtype in SIXTEEN_BIT:
+            result = users[0]  # half as much to stage
+        builder, stores = Builder("epilogue"), []
+        read = Intrinsic("staging.read", (VECTOR,))
+        for step in _ROW_STEPS:
+            value = builder.effect(Ops.INTRINSIC, result.dtype, as_index(step), arg=read)
+            stores += place(step).knowing(result, value).all(kernel.stores)
+        builder.store_all(stores)
+        self.add(builder)
+        self._staged_type = type_name(result.dtype)
+
+    def first_row(self, rows: int) -> UOp:
+        """The row of a thread's first staged vector, if the tiles cover `rows`."""
+        return self.position("row", rows - _ROW_STEPS[-1])
+
+    def source(
+        self,
+        file: str,
+        name: str,
+        groups: int,
+        stage_bytes: int,
+        maps: Sequence[TensorMap],
+        **holes: object,
+    ) -> Source:
+        parts = [program.signature for program in self.programs.values()]
+        buffers = {view.buffer for view in maps}.union(*(part.buffers for part in parts))
+        variables = dict.fromkeys(variable for part in parts for variable in part.variables)
+        signature = Signature(
+            name,
+            tuple(sorted(buffers, key=lambda memory: memory.arg.slot)),
+            tuple(variable for variable in variables if variable not in self._positions),
+            frozenset().union(*(part.written for part in parts)),
+            groups,
+            THREADS,
+            stage_bytes + OWN_BYTES,
+            tuple(maps),
+        )
+        whole = dataclasses.replace(self.programs["epilogue"], signature=signature)
+        parameters = _RENDERER.parameters(whole)
+        names = [parameter.split()[-1] for parameter in parameters]
+        given = zip(signature.buffers + signature.variables, names, strict=True)
+        texts = self._positions | {node: f"arguments.{name}" for node, name in given}
+        for key, program in self.programs.items():
+            needed = program.signature.buffers + program.signature.variables
+            holes[key] = "\n".join(_RENDERER.body(program))
+            holes[f"{key}_parameters"] = "".join(f", {p}" for p in _RENDERER.parameters(program))
+            holes[f"{key}_arguments"] = "".join(f", {texts[node]}" for node in needed)
+        text = _fill(
+            file,
+            name=entry_name(name),
+            parameters=", ".join(parameters),
+            members="; ".join(parameters),
+            arguments=", ".join(names),
+            staged_type=self._staged_type,
+            **holes,
+        )
+        return Source(signature, text)

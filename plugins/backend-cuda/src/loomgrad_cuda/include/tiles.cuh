@@ -1,0 +1,107 @@
+// What the sm_90a kernels share: getting operands into shared memory, and results out of it.
+//
+// An operand lies in slabs of 64 elements along K. A slab is a line of 128 bytes for each row or,
+// if it is transposed, a block of 64 lines for each 64 rows.
+
+#include "hopper.cuh"
+
+constexpr int LINE = 128, BLOCK = 64 * LINE, SLAB = 64, STAGING = 4096, MULTIPLYING_WARPS = 8;
+
+// One side's place in a ring of stages, which one thread fills and two warpgroups empty.
+template <int stages, int bytes, int cluster = 1> struct Ring {
+  static constexpr int BYTES = stages * bytes, BARRIER_BYTES = stages * 16;
+  unsigned start, barriers, stage = 0, parity = 0;
+
+  DEVICE unsigned address() const { return start + stage * bytes; }
+  DEVICE unsigned full() const { return barriers + 16 * stage; }
+  DEVICE unsigned empty() const { return full() + 8; }
+
+  DEVICE void initialize() const {
+    if (threadIdx.x < stages) {
+      barrier_init(full() + 16 * threadIdx.x, 1);
+      barrier_init(empty() + 16 * threadIdx.x, 2 * cluster);
+      publish_barriers();
+    }
+  }
+
+  DEVICE void advance() {
+    if (++stage == stages) stage = 0, parity ^= 1;
+  }
+
+  DEVICE void begin_filling() const {
+    barrier_wait(empty(), parity ^ 1);
+    barrier_expect(full(), bytes);
+  }
+
+  DEVICE void wait_until_full() const { barrier_wait(full(), parity); }
+
+  // Tells every block that fills the stage that this warpgroup is done with it.
+  DEVICE void release() const {
+    int thread = threadIdx.x % 128;
+    if (thread < cluster) cluster == 1 ? barrier_arrive(empty()) : barrier_arrive(empty(), thread);
+  }
+};
+
+// Fetches this block's share of the lines of an operand's slab.
+template <bool transposed, int rows, int sharers = 1>
+DEVICE void fetch(unsigned to, const TensorMap& map, unsigned barrier, int row, int k, int3 batch) {
+  constexpr auto copy = sharers == 2 ? copy_box_to_pair : copy_box;
+  int line = blockIdx.x % sharers * ((transposed ? SLAB : rows) / sharers);
+  to += line * LINE;
+  if constexpr (transposed) {
+#pragma unroll
+    for (int i = 0; i < rows / 64; i++)
+      copy(to + i * BLOCK, map, barrier, row + 64 * i, k + line, batch);
+  } else {
+    copy(to, map, barrier, k, row + line, batch);
+  }
+}
+
+// The nth 16 elements along K of an operand with so many rows in each slab.
+template <bool transposed, int rows> DEVICE Descriptor describe(unsigned address, int nth) {
+  int skip = nth / 4 * rows * LINE + nth % 4 * (transposed ? 16 * LINE : 32);
+  return matrix_descriptor(address, BLOCK) + skip / 16;
+}
+
+// From 0 for those that multiply. The shuffle tells the compiler that a warp's threads agree.
+DEVICE int warp_number() { return __shfl_sync(~0u, threadIdx.x / 32, 0) - 4; }
+
+// Turns a warp's fragments of 16 rows by 64 columns into vectors of 8 along the rows.
+template <class T> struct Staging {
+  char* memory;
+  int lane;
+
+  // Where a row has its nth 16 bytes. Rows are scrambled differently, to use all the banks.
+  DEVICE char* at(int row, int nth) const {
+    int scramble = sizeof(T) == 2 ? row % 8 : row % 4 * 2 ^ nth / 8;
+    return memory + row * 64 * sizeof(T) + (nth ^ scramble) * 16;
+  }
+
+  DEVICE void write(const float* sums) const {
+    __syncwarp();
+    if constexpr (sizeof(T) == 2) {
+#pragma unroll
+      for (int part = 0; part < 4; part++, sums += 8) {
+        unsigned words[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) words[i] = narrow_pair(T{}, sums[2 * i], sums[2 * i + 1]);
+        store_fragments(shared_address(at(lane % 16, 2 * part + lane / 16)), words);
+      }
+    } else {
+#pragma unroll
+      for (int pair = 0; pair < 16; pair++, sums += 2) {
+        char* place = at(lane / 4 + pair % 2 * 8, pair / 2 * 2 + lane % 4 / 2) + lane % 2 * 8;
+        *(float2*)place = {sums[0], sums[1]};
+      }
+    }
+    __syncwarp();
+  }
+
+  DEVICE void read(T (&vector)[8], int rows_down) const {
+    constexpr int PARTS = sizeof vector / 16;
+    uint4 parts[PARTS];
+#pragma unroll
+    for (int i = 0; i < PARTS; i++) parts[i] = *(uint4*)at(lane / 8 + rows_down, lane % 8 * PARTS + i);
+    memcpy(vector, parts, sizeof vector);
+  }
+};
