@@ -10,7 +10,7 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
-from loomgrad import GlobalCounters, Tensor, TinyJit, dtypes, nn
+from loomgrad import Device, GlobalCounters, Tensor, TinyJit, dtypes, nn
 from loomgrad.tensor import copying
 
 LAYOUTS = [
@@ -183,3 +183,12 @@ def test_repr_computes_nothing():
 def test_data():
     assert Tensor([[1, 2]]).T.data().tolist() == [[1], [2]]
     assert Tensor([1.0], dtype="bfloat16").data().tolist() == [0x3F80]
+
+
+def test_a_device_that_needs_alignment_still_shares_slices(monkeypatch):
+    allocator = Device["CPU"].allocator
+    adopt = allocator.adopt
+    monkeypatch.setattr(allocator, "adopt", lambda at, size: None if at % 16 else adopt(at, size))
+    theirs = torch.arange(8.0)
+    Tensor.from_dlpack(theirs[3:7].reshape(2, 2)).assign(-1.0)
+    assert theirs.tolist() == [0, 1, 2, -1, -1, -1, -1, 7]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import re
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 from loomgrad import settings
@@ -18,6 +20,7 @@ from loomgrad.plugin.protocols import Allocator, Compiler, DeviceInfo, Renderer,
 from loomgrad.plugin.target import REQUIRED_DTYPES, Target
 
 _ALIASES = {"NV": "CUDA"}
+_WELL_KNOWN = ("CUDA", "AMD", "METAL", "WEBGPU", "CL", "NULL")  # asked for, even if not installed
 
 # Held while the engine opens a device, compiles or runs. A forked child starts with it free.
 engine_lock = threading.RLock()
@@ -83,7 +86,11 @@ class OpenDevice:
 
 
 class _Devices:
-    """`Device[name]` opens a device, once."""
+    """`Device[name]` opens a device, once.
+
+    >>> Device.canonicalize("cpu:0")
+    'CPU'
+    """
 
     def __init__(self) -> None:
         self._open: dict[str, OpenDevice] = {}
@@ -123,18 +130,30 @@ class _Devices:
 
     @cached_property
     def _best(self) -> str:
-        for name in dict.fromkeys(
-            [*host.backend_entries(), *_ALIASES, "CUDA", "AMD", "METAL", "WEBGPU", "CL", "NULL"]
-        ):
+        for name in (*host.backend_entries(), *_ALIASES, *_WELL_KNOWN):
             if os.environ.get(name) == "1":
                 return name
-        for name in self.get_available_devices():
-            if hardware_of(name)[0].priority is not None:
-                return name
-        raise DeviceError(
-            "there is no device to compute on: pip install loomgrad-backend-cpu"
-            " (`loomgrad devices` says why an installed backend is unusable)"
-        )
+        best, rank = None, -math.inf
+        for ceiling, name in sorted(_ceilings(), reverse=True):
+            if ceiling > rank:  # listing hardware can be slow, so ask only those that could win
+                with suppress(DeviceError):
+                    priority = hardware_of(name)[0].priority
+                    if priority is not None and priority > rank:
+                        best, rank = name, priority
+        if best is None:
+            raise DeviceError(
+                "there is no device to compute on: pip install loomgrad-backend-cpu"
+                " (`loomgrad devices` says why an installed backend is unusable)"
+            )
+        return best
+
+
+def _ceilings() -> Iterator[tuple[float, str]]:
+    """Each backend that loads, with the highest priority that its hardware could have."""
+    for name in host.backend_entries():
+        with suppress(DeviceError):
+            ceiling = host.backend(name).hook.loomgrad_highest_priority()
+            yield math.inf if ceiling is None else ceiling, name
 
 
 @functools.lru_cache(maxsize=256)

@@ -197,14 +197,17 @@ class TensorBase(metaclass=_TrainingMode):
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements."""
         return self._place.cell.version.dtype
 
     @property
     def device(self) -> str:
+        """The canonical name of the device that holds the elements."""
         return self._place.cell.version.device or ""
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._place.shape)
 
     @property
@@ -219,7 +222,12 @@ class TensorBase(metaclass=_TrainingMode):
 
     @staticmethod
     def train(mode: bool = True) -> settings.Context:
-        """Sets training mode for a block or a decorated function."""
+        """Sets training mode for a block or a decorated function.
+
+        >>> with Tensor.train():
+        ...     Tensor.training
+        True
+        """
         return settings.Context(TRAINING=bool(mode))
 
     @property
@@ -270,19 +278,35 @@ class TensorBase(metaclass=_TrainingMode):
             self.requires_grad = None if value else False
 
     def numel(self) -> Any:
-        """The number of elements."""
+        """The number of elements.
+
+        >>> Tensor.ones(2, 3).numel()
+        6
+        """
         return product(self.shape)
 
     def element_size(self) -> int:
-        """The bytes in one element."""
+        """The bytes in one element.
+
+        >>> Tensor([1], dtype="int16").element_size()
+        2
+        """
         return self.dtype.itemsize
 
     def nbytes(self) -> Any:
-        """The bytes in all the elements."""
+        """The bytes in all the elements.
+
+        >>> Tensor([1, 2, 3], dtype="int16").nbytes()
+        6
+        """
         return self.numel() * self.dtype.itemsize
 
     def is_floating_point(self) -> bool:
-        """Whether the dtype is a float."""
+        """Whether the dtype is a float.
+
+        >>> Tensor([1]).is_floating_point()
+        False
+        """
         return self.dtype.is_float
 
     @overload
@@ -290,7 +314,11 @@ class TensorBase(metaclass=_TrainingMode):
     @overload
     def size(self, dim: int) -> Any: ...
     def size(self, dim: int | None = None) -> Any:
-        """The shape, or the size of one axis."""
+        """The shape, or the size of one axis.
+
+        >>> Tensor.ones(2, 3).size(), Tensor.ones(2, 3).size(-1)
+        ((2, 3), 3)
+        """
         return self.shape if dim is None else self.shape[self._axis(dim)]
 
     def __len__(self) -> int:

@@ -31,7 +31,11 @@ _WORTH_RELEASING = 1 << 18  # bytes read from a file
 
 class Evaluation(TensorBase):
     def realize(self, *lst: TensorBase, do_update_stats: bool = True) -> Self:
-        """Computes this tensor and the others together, and returns this one."""
+        """Computes this tensor and the others together, and returns this one.
+
+        >>> (Tensor([1, 2]) * 2).realize().schedule()
+        []
+        """
         places = [self._use(), *[tensor._use() for tensor in lst]]
         versions = [version_to_realize(each) for each in places if type(each.cell) is not DiskCell]
         if active_trace.get() is None:
@@ -85,22 +89,40 @@ class Evaluation(TensorBase):
         return self._read().view((unsigned_of(self.dtype) if lacked else self.dtype).numpy).data
 
     def numpy(self) -> npt.NDArray[Any]:
-        """A copy of the elements. Floats that NumPy lacks are widened to float32."""
+        """A copy of the elements. Floats that NumPy lacks are widened to float32.
+
+        >>> Tensor([1.5], dtype="bfloat16").numpy()
+        array([1.5], dtype=float32)
+        """
         lacked = self.dtype.is_narrow_float and self.dtype is not dtypes.float16
         return self._read().astype(np.float32) if lacked else self._read()
 
     def tolist(self) -> Any:
-        """The elements as nested lists."""
+        """The elements as nested lists.
+
+        >>> Tensor([[1], [2]]).tolist()
+        [[1], [2]]
+        """
         return self.numpy().tolist()
 
     def item(self) -> Any:
-        """The only element, as a Python scalar."""
+        """The only element, as a Python scalar.
+
+        >>> Tensor([1, 2]).sum().item()
+        3
+        """
         if self.numel() != 1:
             raise MismatchError(f"item() needs exactly one element, but the shape is {self.shape}")
         return self.numpy().item()
 
     def assign(self, x: object) -> Self:
-        """Writes `x`, broadcast or widened, into this tensor's storage. Views see the write."""
+        """Writes `x`, broadcast or widened, into this tensor's storage. Views see the write.
+
+        >>> tensor = Tensor([1, 2])
+        >>> view, earlier = tensor[1:], tensor + 0
+        >>> tensor.assign(7).tolist(), view.tolist(), earlier.tolist()
+        ([7, 7], [7], [1, 2])
+        """
         value = self._value_to_write(x, self.shape)
         self._write(value, x)
         return self
@@ -148,7 +170,11 @@ class Evaluation(TensorBase):
             Device[self.device].synchronize()
 
     def replace(self, x: TensorBase, allow_shape_mismatch: bool = False) -> Self:
-        """Makes this object stand for `x`. Its old storage, and views of that, are untouched."""
+        """Makes this object stand for `x`. Its old storage, and views of that, are untouched.
+
+        >>> Tensor([1, 2]).replace(Tensor([0.5, 1.5])).tolist()
+        [0.5, 1.5]
+        """
         if not allow_shape_mismatch and x.shape != self.shape:
             raise MismatchError(
                 f"cannot replace a tensor of shape {self.shape} by one of {x.shape}"
@@ -206,10 +232,19 @@ class Evaluation(TensorBase):
         return self.replace((self.detach() if self._place.flags.is_leaf else self).to(device))
 
     def contiguous(self, *args: object, **kw: object) -> Self:
-        """An independent copy that is stored in a buffer of its own, rather than fused."""
+        """An independent copy that is stored in a buffer of its own, rather than fused.
+
+        >>> Tensor([[1, 2]]).T.contiguous().tolist()
+        [[1], [2]]
+        """
         return self.clone() if self._on_disk else self._derive(tensors.contiguous(self._node))
 
     def detach(self) -> Self:
-        """An alias through which no gradient flows."""
+        """An alias through which no gradient flows.
+
+        >>> x = Tensor([3.0])
+        >>> (x * x.detach()).sum().gradient(x)[0].tolist()
+        [3.0]
+        """
         place = self._use()
         return self._at(View(place, place.region, detached=True))

@@ -73,7 +73,13 @@ class Exchange(NetworkOps):
 
     @classmethod
     def from_url(cls, url: str, gunzip: bool = False, **kw: Any) -> Self:
-        """The bytes at `url`, downloaded once: on disk, unless a device is given."""
+        """The bytes at `url`, downloaded once: on disk, unless a device is given.
+
+        >>> (path := getfixture("tmp_path") / "data").write_bytes(b"ab")
+        2
+        >>> Tensor.from_url(str(path)).tolist()
+        [97, 98]
+        """
         return cls(fetch(url, gunzip=gunzip), **kw)
 
     @classmethod

@@ -1,0 +1,26 @@
+"""The examples in the manual run, and its table of settings is whole."""
+
+import doctest
+import re
+from pathlib import Path
+
+import pytest
+
+from loomgrad import settings
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.mark.parametrize("page", ["quickstart.md", "nn.md", "jit.md", "settings.md"])
+def test_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = (DOCS / page).read_text().replace("```", "")
+    examples = doctest.DocTestParser().get_doctest(text, {}, page, page, 0)
+    failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples)
+    assert attempted
+    assert not failed
+
+
+def test_every_setting_is_listed():
+    listed = re.findall(r"^\| `(\w+)` \| `?(\w*)", (DOCS / "settings.md").read_text(), re.MULTILINE)
+    assert dict(listed) == {name: each.bare for name, each in settings.ALL.items()}
