@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from loomgrad.uop.op import ELEMENTWISE, MOVEMENT, TRANSCENDENTAL, Ops
 from loomgrad.uop.shapes import capacity
 
 BYTES_PER_OP = 0.125  # CPUs and GPUs alike do about eight operations in the time a byte moves
-_TRANSCENDENTAL_OPS = 12
+_OPS = {**dict.fromkeys(TRANSCENDENTAL, 12), Ops.GATHER: 12, Ops.PAD: 1}  # others are 1 or free
 _MOST_WORK = 1000
 _MOST_READS = 16
 _UNROLLED_PRODUCT, _UNROLLED = 4, 9  # the longest reductions that are written out term by term
@@ -43,6 +44,7 @@ def reduced_shape(reduce: UOp) -> tuple[int | UOp, ...]:
     return tuple(reduce.src[0].shape[axis] for axis in reduce.arg.axes)
 
 
+@functools.lru_cache(maxsize=256)
 def is_contraction(reduce: UOp) -> bool:
     """Whether this is a sum of products in which each factor is reused for several results."""
     if reduce.op is Ops.ATTEND:
@@ -92,8 +94,7 @@ def estimate(nodes: list[UOp], stored: Collection[UOp]) -> dict[UOp, Cost]:
 
 def _cost(node: UOp, as_source: dict[UOp, Cost], epilogues: set[UOp]) -> Cost:
     size = capacity(node.shape)
-    work = 0 if is_free(node) else _TRANSCENDENTAL_OPS if node.op in TRANSCENDENTAL else 1
-    work += node.op is Ops.PAD  # its mask
+    work = _OPS.get(node.op, 0 if is_free(node) else 1)
     reads: frozenset[UOp] = frozenset()
     leads_to = None
     for source in dict.fromkeys(node.src):

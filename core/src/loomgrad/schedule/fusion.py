@@ -35,7 +35,7 @@ from loomgrad.uop.shapes import capacity, upper
 _LAUNCH_BYTES = 1 << 15  # what one more kernel costs, in bytes moved
 _MOST_USES = 8
 _TRIVIAL_OPS = 2  # on one stored value, which the same consumers mostly read anyway
-_MOST_REPEATED_OPS = 96  # bounds the code that recomputing may add, and so the time to compile
+_MOST_REPEATED_OPS = 80  # bounds the code that recomputing may add, and so the time to compile
 _HOISTED_LOOP = 8  # a loop at least this long hides the work that is hoisted out of it
 
 
@@ -101,13 +101,22 @@ class _Fusion:
             return self._try_reduction(node, uses[0])
         if any(use.operand and cost.work > use.group.target.prologue_ops for use in uses):
             return "it is too much work for a contraction's operand"
-        if len(uses) > _MOST_USES or (len(uses) - 1) * cost.work > _MOST_REPEATED_OPS:
+        if cost.work > _MOST_REPEATED_OPS and any(use.group.has_contraction for use in uses):
+            return "it is too much work for a contraction's epilogue"
+        if len(uses) > _MOST_USES or self._repeats_too_much(node, uses):
             return "it is read in too many places"
         if cost.work <= _TRIVIAL_OPS and len(cost.reads) <= 1:
             return None
         count = sum(min(use.count, size) if _is_hoisted(use, cost) else use.count for use in uses)
-        storing = (size + min(count, size * len(uses))) * node.dtype.itemsize + _LAUNCH_BYTES
+        itemsize = 4 if node.dtype is dtypes.bool else node.dtype.itemsize  # masks are slow to move
+        storing = (size + min(count, size * len(uses))) * itemsize + _LAUNCH_BYTES
         return "recomputing it costs more" if (count - size) * cost.as_bytes > storing else None
+
+    def _repeats_too_much(self, node: UOp, uses: list[Use]) -> bool:
+        places = sum(
+            len(use.passes) if use.innermost in UOp.sink(*use.index).ranges else 1 for use in uses
+        )
+        return (places - 1) * self.costs[node].work > _MOST_REPEATED_OPS
 
     def _reduction_under(self, node: UOp, use: Use) -> tuple[UOp, Use]:
         """The reduction that `node` could be the epilogue of, and where `use` would need it."""
@@ -133,6 +142,7 @@ class _Fusion:
             ends_reduction = self.costs[node].leads_to is not None or costs.is_loop(node)
             if (
                 use.group.has_room(node)
+                and not self._repeats_too_much(node, hosts)
                 and use.group.can_store(node, use, ends_reduction)
                 and not (ends_reduction and self._try_reduction(node, use))
             ):
@@ -171,6 +181,7 @@ class _Fusion:
                     needed,
                     count=max(needed.count, other.count),
                     masked=needed.masked or other.masked,
+                    passes=needed.passes | other.passes,
                 )
             self.uses[source][key] = needed
 
@@ -210,7 +221,7 @@ class _Fusion:
         if costs.is_loop(reduce):
             entries = use.group.reduced
             count = min(use.count, capacity(reduce.shape)) * capacity(shape)
-            use = replace(use, count=count, innermost=entries[-1])
+            use = replace(use, count=count, innermost=entries[-1], passes=frozenset([reduce]))
             if costs.is_contraction(reduce):
                 self.products.add(reduce.src[0])
                 self.unstorable.add(reduce.src[0])

@@ -39,6 +39,8 @@ class Use:
     """Whether it is under padding, a gather or an unrolled reduction."""
     operand: bool = False
     """Whether it is part of a contraction's operand."""
+    passes: frozenset[UOp | None] = frozenset([None])
+    """The reductions that would each compute it as they go over a row; None for the stores."""
 
 
 @dataclass(eq=False)
@@ -65,6 +67,10 @@ class Group:
     @property
     def is_sequential(self) -> bool:
         return self.root.op in (Ops.SCAN, Ops.SCATTER)
+
+    @property
+    def has_contraction(self) -> bool:
+        return any(map(is_contraction, self.reductions))
 
     def has_room(self, node: UOp) -> bool:
         spare = 3  # for a contraction's second operand, and a template's scratch

@@ -6,12 +6,12 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
-from loomgrad.dtype import DTypeLike
+from loomgrad.dtype import DTypeLike, accumulator_of, least_upper_dtype
 from loomgrad.errors import MismatchError
 from loomgrad.tensor.movement import bound_value
 from loomgrad.tensor.products import Products
 from loomgrad.uop import tensors
-from loomgrad.uop.args import Padding, Window
+from loomgrad.uop.args import Window
 
 T = TypeVar("T", bound="Convolution")
 
@@ -113,19 +113,44 @@ class Convolution(Products):
     def _convolve_backwards(
         self, weight: Self, bias: Self | None, sliding: Sliding, groups: int, sizes: Sequence[int]
     ) -> Self:
-        """The adjoint of `_convolve` for an input of these spatial sizes, itself a convolution."""
+        """The adjoint of `_convolve` for an input of these spatial sizes."""
         rank = len(sizes)
-        gaps = [Padding(0, 0, step - 1) for step in (1, 1, *sliding.stride)]
-        spread = self._derive(tensors.pad(self._node, gaps))
-        ends = zip(sliding.padding, sliding.spans, sizes, spread.shape[2:], strict=True)
-        padding = tuple(
-            (span - 1 - before, size + before - have) for (before, _), span, size, have in ends
-        )
         swapped = weight.unflatten(0, (groups, weight.shape[0] // groups)).transpose(1, 2)
-        mirrored = swapped.flatten(0, 1).flip(list(range(2, 2 + rank)))
-        dense = sliding._replace(stride=(1,) * rank, padding=padding)
-        value = spread._convolve(mirrored, bias, dense, groups)
+        if max(sliding.stride) > 1:
+            value = self._spread_over_windows(swapped, bias, sliding, sizes)
+        else:  # itself a convolution
+            ends = zip(sliding.padding, sliding.spans, sizes, self.shape[2:], strict=True)
+            padding = tuple(
+                (span - 1 - before, size + before - have) for (before, _), span, size, have in ends
+            )
+            mirrored = swapped.flatten(0, 1).flip(list(range(2, 2 + rank)))
+            value = self._convolve(mirrored, bias, sliding._replace(padding=padding), groups)
         return value._with_rule(_transposed_gradient, self, weight, bias, sliding, groups)
+
+    def _spread_over_windows(
+        self, filters: Self, bias: Self | None, sliding: Sliding, sizes: Sequence[int]
+    ) -> Self:
+        """Multiplies out each window and adds up the overlaps, so that no zeros are multiplied.
+
+        `filters` is (groups, outputs of a group, inputs of a group, *taps).
+        """
+        rank, (groups, outputs, inputs) = len(sizes), filters.shape[:3]
+        given = [each.dtype for each in (self, filters, bias) if each is not None]
+        dtype, ones = least_upper_dtype(*given), (1,) * rank
+        x = self.reshape(self.shape[0], groups, 1, inputs, *ones, *self.shape[2:])
+        taps = x._sum_of_products(
+            filters.reshape(*filters.shape, *ones), [3], accumulator_of(dtype)
+        )
+        order = 0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank)
+        node = taps.flatten(1, 2).permute(order)._node
+        for axis in reversed(range(rank)):
+            window = Window(2 + axis, *(each[axis] for each in sliding[:3]))
+            node = tensors.fold(node, window, sizes[axis] + sum(sliding.padding[axis]))
+        crops = [(-before, -after) for before, after in ((0, 0), (0, 0), *sliding.padding)]
+        value = taps._derive(node)._pad_constant(crops)
+        return (value if bias is None else value + bias.reshape(groups * outputs, *ones)).cast(
+            dtype
+        )
 
     def _check_filters(
         self, weight: Self, bias: Self | None, groups: int, transposed: bool
