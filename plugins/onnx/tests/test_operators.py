@@ -24,8 +24,8 @@ def ints(*values):
     return np.int64(values)
 
 
-def octets(*shape, dtype=np.uint8):
-    return RANDOM.integers(0, 256, shape).astype(dtype)
+def octets(*shape):
+    return RANDOM.integers(0, 256, shape).astype(np.uint8)
 
 
 def recurrent(gates, ways):
@@ -89,7 +89,8 @@ CASES = [
     (13, "y, z = MaxPool <kernel_shape = [2, 2], storage_order = 1>", [IMAGE]),
     (
         19,
-        "y = AveragePool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1, count_include_pad = 1>",
+        "y = AveragePool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1],"
+        " ceil_mode = 1, count_include_pad = 1>",
         [IMAGE],
     ),
     (18, "y = LpPool <kernel_shape = [2, 3], strides = [2, 2], ceil_mode = 1, p = 3>", [IMAGE]),
@@ -105,6 +106,7 @@ CASES = [
         "y = RoiAlign <output_height = 2, output_width = 3>",
         [IMAGE, scales([0, 1, 5, 4.5], [-2, 0, 8, 2]), ints(1, 0)],
     ),
+    (10, "y = RoiAlign <sampling_ratio = 2>", [IMAGE, scales([1, 1, 1.5, 4]), ints(1)]),
     (13, "y = MatMulInteger", [octets(2, 3, 5), octets(5, 4), np.uint8(7), octets(4)]),
     (
         13,

@@ -196,10 +196,24 @@ def test_local_functions():
     assert OnnxRunner(model)({"x": [-8.0, 3.0]})["y"].tolist() == [-1, 3]
 
 
+def test_functions_that_call_functions():
+    text = """(float[2] x) => (float[2] y) { y = mine.Outer(x) }
+        <domain: "mine", opset_import: ["mine": 1]>
+        Outer <slope> (a) => (b) { b = mine.CALLED<slope: float = @slope>(a) }
+        <domain: "mine", opset_import: ["": 16]>
+        Inner <slope: float = 0.25> (a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }"""
+    runner = OnnxRunner(parse(text.replace("CALLED", "Inner")))
+    assert runner({"x": [-8.0, 3.0]})["y"].tolist() == [-2, 3]
+    with pytest.raises(FileFormatError, match="Outer calls itself"):
+        OnnxRunner(parse(text.replace("CALLED", "Outer")))
+    with pytest.raises(NotImplementedError, match=r"mine\.Absent"):
+        OnnxRunner(parse(text.replace("CALLED", "Absent")))
+
+
 def test_a_loop_ends_on_its_condition():
     runner = OnnxRunner(parse("""(float x, bool go) => (float y, float[n] all) {
         limit = Constant<value_float = 20.0>()
-        y, all = Loop("", go, x) <body = b (int64 i, bool c, float v) => (bool d, float w, float s) {
+        y, all = Loop("", go, x) <body = b (i, c, v) => (bool d, float w, float s) {
             w = Add(v, v)
             s = Identity(v)
             d = Less(w, limit)
@@ -217,7 +231,7 @@ def test_shapes_branches_and_counted_loops_are_recorded():
         flat = Reshape(x, count)
         trips = Gather(shape, one)
         many = Greater(trips, one)
-        y = Loop(trips, many, flat) <body = b (int64 i, bool c, float[n] v) => (bool c, float[n] w) {
+        y = Loop(trips, many, flat) <body = b (i, c, v) => (bool c, float[n] w) {
             w = If(many) <
                 then_branch = t () => (float[n] r) { r = Add(v, flat) },
                 else_branch = f () => (float[n] r) { r = Neg(v) }>

@@ -9,7 +9,7 @@ from onnx import helper
 from onnx.backend import base
 
 from loomgrad import Context, Device
-from loomgrad_onnx.graph import NEWEST_OPSET
+from loomgrad_onnx.loading import NEWEST_OPSET
 from loomgrad_onnx.runner import OnnxRunner
 from loomgrad_onnx.values import Value, code_of, to_array
 

@@ -1,5 +1,6 @@
 """Reading a model and its constants."""
 
+import copy
 from pathlib import Path
 
 import onnx
@@ -10,8 +11,13 @@ from loomgrad import Tensor
 from loomgrad.extend import FileFormatError
 from loomgrad_onnx.values import HOST_LIMIT, Array, dtype_of
 
-_BITS = onnx.TensorProto
-_WIDER = {_BITS.INT4: "int8", _BITS.INT2: "int8", _BITS.UINT4: "uint8", _BITS.UINT2: "uint8"}
+_TYPES = onnx.TensorProto
+_WIDER: dict[int, str] = {
+    _TYPES.INT4: "int8",
+    _TYPES.INT2: "int8",
+    _TYPES.UINT4: "uint8",
+    _TYPES.UINT2: "uint8",
+}
 
 
 def read_model(path: Path) -> onnx.ModelProto:
@@ -40,7 +46,7 @@ def _read_array(proto: onnx.TensorProto, folder: Path | None) -> Array:
             if folder is None:
                 raise ValueError("external data needs a model that is loaded from its path")
             # Loading fills the message, and the model should not hold a second copy of its weights.
-            proto = onnx.TensorProto.FromString(proto.SerializeToString())
+            proto = copy.deepcopy(proto)
             external_data_helper.load_external_data_for_tensor(proto, str(folder))
         return numpy_helper.to_array(proto)
     except (ValueError, OSError, onnx.checker.ValidationError) as error:

@@ -13,16 +13,12 @@ import numpy as np
 
 from loomgrad_onnx.operators.creation import range_length
 from loomgrad_onnx.operators.shapes import reshaped, slices
-from loomgrad_onnx.values import HOST_LIMIT, Array, Value, code_of, dtype_of
+from loomgrad_onnx.values import HOST_LIMIT, Array, Value, dtype_of
 
 
 def _cast(x: Array, to: int, **_float8_options: Any) -> Array | None:
     dtype = dtype_of(to)
     return None if dtype.is_float and dtype.itemsize == 1 else x.astype(dtype.numpy)
-
-
-def _cast_like(x: Array, like: Array, **options: Any) -> Array | None:
-    return _cast(x, code_of(like), **options)
 
 
 def _concat(*parts: Array, axis: int) -> Array:
@@ -99,7 +95,6 @@ FOLDS: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "And": np.logical_and,
     "Cast": _cast,
-    "CastLike": _cast_like,
     "Ceil": np.ceil,
     "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,

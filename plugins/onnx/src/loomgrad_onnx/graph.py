@@ -1,61 +1,26 @@
 """Checking a graph once, and evaluating it many times."""
 
+import copy
 import functools
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
 
-from loomgrad import Tensor
 from loomgrad.extend import FileFormatError
 from loomgrad_onnx import functions
-from loomgrad_onnx.files import read_constant
 from loomgrad_onnx.folding import fold
+from loomgrad_onnx.loading import Loading, check_against, schema_of
 from loomgrad_onnx.operators.control import Body
-from loomgrad_onnx.registry import find_operator
+from loomgrad_onnx.registry import Operator, find_operator
 from loomgrad_onnx.signature import ValueSpec
-from loomgrad_onnx.values import Value, dtype_of
+from loomgrad_onnx.values import Value
 
-NEWEST_OPSET = 29
-
-_DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _EXPANSIONS_KEPT = 16  # for each node
 
-
-@dataclass
-class Loading:
-    """What a model's graphs share while they are checked."""
-
-    opsets: dict[str, int]
-    folder: Path | None
-    unsupported: set[str] = field(default_factory=set)
-    tensors: list[Tensor] = field(default_factory=list)
-
-    @contextmanager
-    def noting(self, subject: str) -> Iterator[None]:
-        """Keeps a refusal for later, so that one error can name them all."""
-        try:
-            yield
-        except NotImplementedError as error:
-            self.unsupported.add(f"{subject} ({error})" if error.args else subject)
-
-    def constant(self, proto: onnx.TensorProto, widen: bool = False) -> Value:
-        value = read_constant(proto, self.folder, widen)
-        if isinstance(value, Tensor):
-            self.tensors.append(value)
-        return value
-
-    def finish(self) -> None:
-        if self.unsupported:
-            raise NotImplementedError(f"unsupported: {', '.join(sorted(self.unsupported))}")
-
-
-def start_loading(model: onnx.ModelProto, folder: Path | None = None) -> Loading:
-    return Loading({_domain(each.domain): each.version for each in model.opset_import}, folder)
+Expansion: TypeAlias = Callable[..., "Graph"]  # from the types of a node's inputs
 
 
 class Graph:
@@ -112,30 +77,35 @@ class Node:
         self.kind, self.name = proto.op_type, proto.name
         self.inputs, self.outputs = list(proto.input), list(proto.output)
         self.attributes = {each.name: _attribute(each, loading, known) for each in proto.attribute}
-        schema, opset = _schema_of(proto, loading.opsets)
-        self.operator = None if schema.domain else find_operator(self.kind, opset)
-        if self.operator is not None:
-            self.operator.check(self.attributes)
-            if "outputs" in self.operator.parameters:
+        self.implementation: Operator | Graph | Expansion
+        function = loading.functions.get((proto.domain, proto.op_type, proto.overload))
+        if function is not None:
+            self.implementation = _inlined(proto, function, loading)
+            return
+        schema, opset = schema_of(proto, loading.opsets)
+        if not schema.domain and (operator := find_operator(self.kind, opset)):
+            operator.check(self.attributes)
+            if "outputs" in operator.parameters:
                 self.attributes["outputs"] = len(self.outputs)
+            self.implementation = operator
         elif functions.has_body(schema):
-            self.expansion = _expansions(proto, schema, loading.opsets, loading.folder)
+            self.implementation = _expansion(proto, schema, loading.opsets, loading.folder)
         else:
             raise NotImplementedError
-        _check_against(schema, proto)
+        check_against(schema, proto)
 
     def run(self, scope: ChainMap[str, Value]) -> None:
-        inputs = [scope[name] for name in self.inputs]
+        inputs, how = [scope[name] for name in self.inputs], self.implementation
         result: Any
-        if self.operator is None:
-            graph = self.expansion(tuple(map(functions.encoded_type, inputs)))
-            result = tuple(graph.run(dict(zip(graph.inputs, inputs, strict=True)), scope))
+        if not isinstance(how, Operator):
+            graph = how if isinstance(how, Graph) else how(*map(functions.encoded_type, inputs))
+            result = tuple(graph.within(scope).run(*inputs))
         elif (result := fold(self.kind, inputs, self.attributes)) is None:
             attributes = {
                 name: each.within(scope) if isinstance(each, Graph) else each
                 for name, each in self.attributes.items()
             }
-            result = self.operator(inputs, attributes)
+            result = how(inputs, attributes)
         results = result if isinstance(result, tuple) else (result,)
         if any(self.outputs[len(results) :]):
             raise NotImplementedError(f"{len(self.outputs)} outputs are not supported")
@@ -144,55 +114,26 @@ class Node:
         )
 
 
-def _expansions(
-    proto: onnx.NodeProto,
-    schema: onnx.defs.OpSchema,
-    opsets: Mapping[str, int],
-    folder: Path | None,
-) -> Callable[[tuple[bytes, ...]], Graph]:
-    # A copy, since any part of a parsed message keeps the whole model in memory.
-    node = onnx.NodeProto.FromString(proto.SerializeToString())
-    captured = frozenset(_names_read(node))
+def _inlined(node: onnx.NodeProto, function: onnx.FunctionProto, loading: Loading) -> Graph:
+    model = functions.inline(node, function, loading.opsets)
+    return Graph(model.graph, loading.inside(function, model), frozenset(_names_read(node)))
+
+
+def _expansion(
+    proto: onnx.NodeProto, schema: onnx.defs.OpSchema, opsets: dict[str, int], folder: Path | None
+) -> Expansion:
+    node = copy.deepcopy(proto)  # any part of a parsed message keeps the whole model in memory
 
     @functools.lru_cache(_EXPANSIONS_KEPT)
-    def expansion(types: tuple[bytes, ...]) -> Graph:
-        model = functions.expand(node, schema, opsets, types)
-        loading = start_loading(model, folder)
-        graph = Graph(model.graph, loading, captured)
+    def expansion(*types: bytes) -> Graph:
+        loading = Loading(opsets, folder)
+        graph = _inlined(
+            node, functions.standard_body(node, schema, opsets[schema.domain], types), loading
+        )
         loading.finish()
         return graph
 
     return expansion
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
-def _schema_of(node: onnx.NodeProto, opsets: Mapping[str, int]) -> tuple[onnx.defs.OpSchema, int]:
-    domain = _domain(node.domain)
-    opset = opsets.get(domain, 0)
-    if not domain and opset > NEWEST_OPSET:
-        raise NotImplementedError(f"opset {opset} is newer than {NEWEST_OPSET}")
-    if not onnx.defs.has(node.op_type, opset, domain):
-        raise NotImplementedError
-    return onnx.defs.get_schema(node.op_type, opset, domain), opset
-
-
-def _check_against(schema: onnx.defs.OpSchema, node: onnx.NodeProto) -> None:
-    subject = f"{node.op_type} node {node.name!r}"
-    if not schema.min_input <= len(node.input) <= schema.max_input:
-        raise FileFormatError(f"{subject} cannot take {len(node.input)} inputs")
-    declared, given = schema.attributes, {each.name: each for each in node.attribute}
-    for name, attribute in given.items():
-        if name not in declared:
-            raise NotImplementedError(f"the attribute {name} is not supported")
-        if attribute.type != declared[name].type.value:
-            raise FileFormatError(f"{name} of {subject} must be {declared[name].type.name}")
-        if name in _DTYPE_ATTRIBUTES and attribute.i:
-            dtype_of(attribute.i)
-    if missing := [name for name, each in declared.items() if each.required and name not in given]:
-        raise FileFormatError(f"{subject} lacks the attribute {missing[0]}")
 
 
 def _check_defined(names: Sequence[str], known: set[str], reader: str) -> None:

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any, Self
 
 import onnx
-from onnx import inliner
 
 from loomgrad import Context, Device, Tensor
 from loomgrad.dtype import DTypeLike
 from loomgrad.extend import FileFormatError
 from loomgrad_onnx.files import read_model
-from loomgrad_onnx.graph import Graph, start_loading
+from loomgrad_onnx.graph import Graph
+from loomgrad_onnx.loading import Loading
 from loomgrad_onnx.signature import ValueSpec
 from loomgrad_onnx.values import Value, dtype_of, to_tensor
 
@@ -41,9 +41,7 @@ class OnnxRunner:
     def _load(self, model: onnx.ModelProto, folder: Path | None) -> None:
         if not model.HasField("graph") or not model.opset_import:
             raise FileFormatError("it is cut off, or is not an ONNX model: no graph or no opset")
-        if model.functions:
-            model = inliner.inline_local_functions(model)
-        loading = start_loading(model, folder)
+        loading = Loading.of(model, folder)
         self._graph = Graph(model.graph, loading)
         self._specs = {each.name: ValueSpec.of(each.type) for each in model.graph.input}
         for name, spec in self._specs.items():

@@ -19,7 +19,9 @@ Value: TypeAlias = Tensor | Array | list[Tensor] | None
 
 HOST_LIMIT = 64  # elements
 
-_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in dtypes.all}
+_DTYPES: dict[int, DType] = {
+    onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in dtypes.all
+}
 
 
 def dtype_of(code: int) -> DType:

@@ -16,7 +16,7 @@ RoundMode: TypeAlias = Literal["up", "down", "nearest"]  # concerns FLOAT8E8M0 a
 def converted(x: Tensor, dtype: DType, saturate: int) -> Tensor:
     """A cast that, to a float8 type and with `saturate`, stops at the largest finite value."""
     if saturate and dtype in dtypes.fp8s:
-        largest = float(ml_dtypes.finfo(dtype.numpy).max)
+        largest = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
         x = (x if x.dtype is dtypes.float64 else x.float()).clamp(-largest, largest)
     return x.cast(dtype)
 

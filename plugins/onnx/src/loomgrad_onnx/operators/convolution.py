@@ -131,6 +131,11 @@ def average_pool(
     strides: list[int] | None = None,
 ) -> Tensor:
     windows = windows_of(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
+    if ceil_mode and count_include_pad and max(windows.dilations) > 1:
+        # onnx's tests count what overhangs the padding, and ONNX Runtime does not.
+        raise NotImplementedError(
+            "dilations with both ceil_mode and count_include_pad are ambiguous"
+        )
     return x.avg_pool2d(*windows[:3], windows.padding, bool(ceil_mode), bool(count_include_pad))
 
 

@@ -43,7 +43,13 @@ def quantize(
         zero_point = Tensor.zeros(
             (), dtype=dtype_of(output_dtype) if output_dtype else dtypes.uint8
         )
-    within = dtype_of(precision) if precision else scale.dtype
+    within = (
+        dtype_of(precision)
+        if precision
+        else scale.dtype
+        if scale.dtype.is_float
+        else dtypes.float32
+    )
     steps = x.cast(within) / _spread(scale, x, axis, block_size).cast(within)
     return _quantized(steps, _spread(zero_point, x, axis, block_size), saturate)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -129,8 +130,16 @@ def _targets(
         return [int(old * scale + 0.5) for old in olds], [scale] * len(olds)
     if not scales:
         raise ValueError("resizing needs scales or sizes")
-    # The product is a float32, as the scales are: 10 * 0.7 gives 7.
-    return [int(np.float32(old * scale)) for old, scale in zip(olds, scales, strict=True)], scales
+    exact = [_intended(scale) for scale in scales]
+    return [int(old * scale) for old, scale in zip(olds, exact, strict=True)], list(
+        map(float, exact)
+    )
+
+
+def _intended(scale: float) -> Fraction:
+    """The simple fraction that a float32 stands for, so that 10 elements times 0.7 are 7."""
+    simple = Fraction(scale).limit_denominator(1000)
+    return simple if np.float32(float(simple)) == np.float32(scale) else Fraction(scale)
 
 
 @implements("Resize", "Upsample", since=7)

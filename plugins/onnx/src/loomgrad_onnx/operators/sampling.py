@@ -1,5 +1,6 @@
 """Reading an image at positions that are computed."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
@@ -130,7 +131,7 @@ def roi_align(
         return Tensor.zeros(0, x.shape[1], output_height, output_width, dtype=x.dtype)
     centered = coordinate_transformation_mode == "half_pixel"
     corners = (widened(rois) * spatial_scale - 0.5 * centered).reshape(-1, 4, 1, 1, 1)
-    matrices = []
+    matrices: list[Tensor] = []
     for column, bins, size in ((1, output_height, x.shape[2]), (0, output_width, x.shape[3])):
         start = corners[:, column]
         extent = corners[:, column + 2] - start
@@ -143,3 +144,8 @@ def roi_align(
             ((sample < count) & (at >= -1) & (at <= size)).where(shares, 0).sum(2).unsqueeze(1)
         )
     return (matrices[0] @ x[batch_indices] @ matrices[1].transpose(2, 3)).cast(x.dtype)
+
+
+implements("RoiAlign", since=10)(
+    functools.partial(roi_align, coordinate_transformation_mode="output_half_pixel")
+)

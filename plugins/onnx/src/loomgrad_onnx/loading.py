@@ -1,0 +1,91 @@
+"""What a model's graphs share while they are checked, and the checks on a single node."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from loomgrad import Tensor
+from loomgrad.extend import FileFormatError
+from loomgrad_onnx.files import read_constant
+from loomgrad_onnx.values import Value, dtype_of
+
+NEWEST_OPSET = 29
+
+_DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+
+
+@dataclass
+class Loading:
+    opsets: dict[str, int]
+    folder: Path | None
+    functions: dict[tuple[str, str, str], onnx.FunctionProto] = field(default_factory=dict)
+    callers: tuple[onnx.FunctionProto, ...] = ()
+    unsupported: set[str] = field(default_factory=set)
+    tensors: list[Tensor] = field(default_factory=list)
+
+    @staticmethod
+    def of(model: onnx.ModelProto, folder: Path | None) -> "Loading":
+        functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+        return Loading(_opsets(model), folder, functions)
+
+    def inside(self, function: onnx.FunctionProto, inlined: onnx.ModelProto) -> "Loading":
+        if any(function is caller for caller in self.callers):
+            raise FileFormatError(f"the function {function.name} calls itself")
+        return replace(self, opsets=_opsets(inlined), callers=(*self.callers, function))
+
+    @contextmanager
+    def noting(self, subject: str) -> Iterator[None]:
+        """Keeps a refusal for later, so that one error can name them all."""
+        try:
+            yield
+        except NotImplementedError as error:
+            self.unsupported.add(f"{subject} ({error})" if error.args else subject)
+
+    def constant(self, proto: onnx.TensorProto, widen: bool = False) -> Value:
+        value = read_constant(proto, self.folder, widen)
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+        return value
+
+    def finish(self) -> None:
+        if self.unsupported:
+            raise NotImplementedError(f"unsupported: {', '.join(sorted(self.unsupported))}")
+
+
+def _opsets(model: onnx.ModelProto) -> dict[str, int]:
+    return {_domain(each.domain): each.version for each in model.opset_import}
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def schema_of(node: onnx.NodeProto, opsets: Mapping[str, int]) -> tuple[onnx.defs.OpSchema, int]:
+    domain = _domain(node.domain)
+    opset = opsets.get(domain, 0)
+    if not domain and opset > NEWEST_OPSET:
+        raise NotImplementedError(f"opset {opset} is newer than {NEWEST_OPSET}")
+    if not onnx.defs.has(node.op_type, opset, domain):
+        raise NotImplementedError
+    return onnx.defs.get_schema(node.op_type, opset, domain), opset
+
+
+def check_against(schema: onnx.defs.OpSchema, node: onnx.NodeProto) -> None:
+    subject = f"{node.op_type} node {node.name!r}"
+    if not schema.min_input <= len(node.input) <= schema.max_input:
+        raise FileFormatError(f"{subject} cannot take {len(node.input)} inputs")
+    declared, given = schema.attributes, {each.name: each for each in node.attribute}
+    for name, attribute in given.items():
+        if name not in declared:
+            raise NotImplementedError(f"the attribute {name} is not supported")
+        kind: Any = declared[name].type
+        if attribute.type != kind.value:
+            raise FileFormatError(f"{name} of {subject} must be {kind.name}")
+        if name in _DTYPE_ATTRIBUTES and attribute.i:
+            dtype_of(attribute.i)
+    if missing := [name for name, each in declared.items() if each.required and name not in given]:
+        raise FileFormatError(f"{subject} lacks the attribute {missing[0]}")
