@@ -44,11 +44,11 @@ def test_the_matrix_units_of_waves_of_32(clang, device):
 
 def test_graphs_take_new_buffers_and_scalars_and_are_released(clang):
     run("""
-        step = TinyJit(lambda x, n: ((x + n).realize().flip(0) * 2).realize())
+        step = TinyJit(lambda x, n: ((y := (x + n).cumsum(0)) * y.flip(0)).realize())
         for n in range(5):
             x = np.arange(9, dtype=np.int32) * n
             got = step(Tensor(x, device="AMD:1"), Variable("n", 0, 9).bind(n))
-            assert got.tolist() == ((x + n)[::-1] * 2).tolist()
+            assert got.tolist() == ((y := (x + n).cumsum()) * y[::-1]).tolist()
         assert live("executable graph") and live("module")
         del step, got
         clear_caches()
