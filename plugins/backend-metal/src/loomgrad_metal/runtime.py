@@ -1,0 +1,101 @@
+"""Compiles functions on the device, and encodes their launches into its queue's batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from loomgrad.backend import (
+    Call,
+    CompileError,
+    DeviceError,
+    Graph,
+    Runtime,
+    Scalar,
+    Signature,
+    entry_name,
+    scalar_packer,
+)
+from loomgrad_metal.allocator import Buffer
+from loomgrad_metal.driver import Queue
+
+
+class Function:
+    """macOS keeps its own cache of compiled source."""
+
+    def __init__(self, queue: Queue, text: str, signature: Signature) -> None:
+        gpu, driver, name = queue.gpu, queue.driver, signature.name
+        driver.refuse_after_fork()
+        with driver.autorelease_pool():
+            options = driver.metal.MTLCompileOptions.new()
+            options.setFastMathEnabled_(False)  # unlike setMathMode:, every macOS has it
+            library, error = gpu.newLibraryWithSource_options_error_(text, options, None)
+            if library is None:
+                raise CompileError(
+                    f"Metal could not compile {name}: {error.localizedDescription()}"
+                )
+            if (entry := library.newFunctionWithName_(entry_name(name))) is None:
+                raise CompileError(f"the text of {name} has no kernel named {entry_name(name)}")
+            pipeline, error = gpu.newComputePipelineStateWithFunction_error_(entry, None)
+            if pipeline is None:
+                raise CompileError(f"Metal could not load {name}: {error.localizedDescription()}")
+        # Metal would skip a larger launch in silence.
+        if (most := pipeline.maxTotalThreadsPerThreadgroup()) < signature.threads:
+            raise DeviceError(f"{name} needs {signature.threads} threads, but Metal allows {most}")
+        self.pipeline, self.local_bytes = pipeline, signature.local_bytes
+        self.sizes = (signature.groups, 1, 1), (signature.threads, 1, 1)
+        self.pack_scalars = scalar_packer(signature)
+
+
+class MetalGraph(Graph):
+    """Encodes the calls anew, and starts the last batch without waiting for it to fill."""
+
+    def __init__(self, runtime: MetalRuntime, calls: Sequence[Call]) -> None:
+        self._runtime, self._calls = runtime, calls
+        self._buffers: dict[int, Buffer] = {}
+        self._scalars: dict[int, Scalar] = {}
+
+    def replay(self, buffers: Mapping[int, Buffer], scalars: Mapping[int, Scalar]) -> None:
+        self._buffers.update(buffers)
+        self._scalars.update(scalars)
+        for call in self._calls:
+            self._runtime.launch(
+                call.function,
+                [self._buffers[slot] for slot in call.buffers],
+                [self._scalars[slot] for slot in call.scalars],
+            )
+        self._runtime.queue.commit()
+
+
+class MetalRuntime(Runtime):
+    def __init__(self, queue: Queue) -> None:
+        self.queue = queue
+
+    def load(self, binary: bytes, signature: Signature) -> Function:
+        return Function(self.queue, binary.decode(), signature)
+
+    def launch(
+        self, function: Function, buffers: Sequence[Buffer], scalars: Sequence[Scalar]
+    ) -> None:
+        encoder = self.queue.encoder("compute")  # serial, so each launch sees the last one's stores
+        encoder.setComputePipelineState_(function.pipeline)
+        for slot, buffer in enumerate(buffers):
+            encoder.setBuffer_offset_atIndex_(buffer.memory, 0, slot)
+            buffer.batch = self.queue.batch
+        if words := function.pack_scalars(scalars):
+            encoder.setBytes_length_atIndex_(words, len(words), len(buffers))
+        if function.local_bytes:
+            encoder.setThreadgroupMemoryLength_atIndex_(function.local_bytes, 0)
+        encoder.dispatchThreadgroups_threadsPerThreadgroup_(*function.sizes)
+
+    def synchronize(self) -> None:
+        self.queue.wait_for(self.queue.batch)
+
+    def time(self, work: Callable[[], object]) -> float:
+        self.synchronize()
+        before = self.queue.seconds
+        work()
+        self.synchronize()
+        return self.queue.seconds - before
+
+    def graph(self, calls: Sequence[Call]) -> Graph:
+        return MetalGraph(self, calls)
