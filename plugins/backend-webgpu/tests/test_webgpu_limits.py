@@ -10,7 +10,6 @@ LEAST_LIMITS = {  # what WebGPU promises of every adapter
     "max-compute-invocations-per-workgroup": 256,
     "max-compute-workgroup-size-x": 256,
     "max-compute-workgroup-storage-size": 16384,
-    "max-compute-workgroups-per-dimension": 65535,
     "max-storage-buffer-binding-size": 128 << 20,
     "max-storage-buffers-per-shader-stage": 8,
     "max-buffer-size": 256 << 20,
@@ -34,7 +33,7 @@ def test_the_target_keeps_to_the_limits():
 
 @pytest.mark.parametrize("groups", [1, 65535, 65536, 70001, 2**31, 65535**2])
 def test_a_grid_holds_every_group(groups):
-    columns, rows = grid_of(groups, 65535)
+    columns, rows = grid_of(groups)
     assert max(columns, rows) <= 65535 and groups <= columns * rows < groups + rows
 
 

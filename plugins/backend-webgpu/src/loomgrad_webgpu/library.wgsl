@@ -69,7 +69,7 @@ fn high_product(a: u32, b: u32) -> u32 {
   return (a >> 16u) * (b >> 16u) + (lower >> 16u) + (upper >> 16u);
 }
 
-// 96 bits of 1 / 2π, from bit `start` on, which is under 160. The point comes after the first word.
+// 96 bits of 1 / 2π, from a bit under 160 on. The first word is the whole part.
 fn turn_bits(start: u32) -> vec3<u32> {
   const FIRST = vec4(0x00000000u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u);
   const LAST = vec4(0x7d4d3770u, 0x36d8a566u, 0x4f10e410u, 0x7f9458eau);
@@ -81,7 +81,7 @@ fn turn_bits(start: u32) -> vec3<u32> {
   return (words.xyz << shift) | ((words.yzw >> vec3(1u)) >> (31u - shift));
 }
 
-// sin(|x| + quarters * π/2). WGSL's own promises 11 bits, and only from -π to π. Here the turns are
+// sin(|x| + quarters * π/2). WGSL's own promises 11 bits, and only from -π to π. Here turns are
 // counted in integers, with just those bits of 1 / 2π that give a fraction.
 fn shifted_sine(x: f32, quarters: u32) -> f32 {
   let parts = parts_of(max(magnitude(x), 0x3f000000u));
@@ -94,14 +94,14 @@ fn shifted_sine(x: f32, quarters: u32) -> f32 {
   let nearest = (high + (1u << 29u)) >> 30u;
   let past = high - (nearest << 30u);
   let before = u32(i32(past) >> 31u);  // all ones if the nearest quarter is ahead
-  let size = (f32(past ^ before) + f32(low ^ before) * 0x1p-32f) * 1.4629180792671596e-9;  // 2π/2^32
+  let size = (f32(past ^ before) + f32(low ^ before) * 0x1p-32f) * (6.283185307179586 * 0x1p-32);
   let is_small = magnitude(x) < 0x3f490fdbu;  // π/4
   let r = left(select(select(size, -size, before != 0u), abs(x), is_small));
   let quarter = nearest * u32(!is_small) + quarters;
 
   let s = r * r;
   let odd = r + r * s * (-1.0 / 6 + s * (1.0 / 120 + s * (-1.0 / 5040 + s * (1.0 / 362880))));
-  let even = 1.0 + s * (-0.5 + s * (1.0 / 24 + s * (-1.0 / 720 + s * (1.0 / 40320 - s / 3628800))));
+  let even = 1 + s * (-0.5 + s * (1.0 / 24 + s * (-1.0 / 720 + s * (1.0 / 40320 - s / 3628800))));
   let bits = bitcast<u32>(select(odd, even, (quarter & 1u) != 0u)) ^ ((quarter & 2u) << 30u);
   return from_bits(select(NAN, bits, is_finite(x)));
 }
@@ -127,7 +127,8 @@ fn positive_power(bits: u32, y: f32) -> f32 {
   let z = s * s;
   let series = z * (2.0 / 3 + z * (2.0 / 5 + z * (2.0 / 7 + z * (2.0 / 9 + z * (2.0 / 11)))));
   let exact = left(top(f) * LOG2_E_TOP);
-  let rest = left((left(f - top(f)) + s * left(series - f)) * LOG2_E + top(f) * (LOG2_E - LOG2_E_TOP));
+  let beyond_top = left(f - top(f)) + s * left(series - f);  // ln(1 + f) - top(f)
+  let rest = left(beyond_top * LOG2_E + top(f) * (LOG2_E - LOG2_E_TOP));
   let head = top(n + exact + rest);
   let tail = left(left(left(n - head) + exact) + rest);
 
@@ -151,7 +152,8 @@ fn whole_power(x: f32, n: u32) -> f32 {
 // With the special cases of C's pow.
 fn power(x: f32, y: f32) -> f32 {
   let base = magnitude(x);
-  let exponent = select(from_bits(0x53800000u | sign_bit(y)), y, magnitude(y) < 0x53800000u);  // 2^40
+  const HUGE = 0x53800000u;  // 2^40, past which no result changes
+  let exponent = select(from_bits(HUGE | sign_bit(y)), y, magnitude(y) < HUGE);
   let is_whole = trunc(exponent) == exponent;
   let is_odd = is_whole & (trunc(exponent * 0.5) != exponent * 0.5);
   let is_extreme = (base == 0u) | (base == INFINITY);

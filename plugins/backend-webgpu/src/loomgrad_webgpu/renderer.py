@@ -9,14 +9,15 @@ from loomgrad.backend import DeviceError, Ops, Program, Renderer, dtypes
 from loomgrad_webgpu.statements import Statements
 from loomgrad_webgpu.target import WebGPUTarget
 
+_GROUPS_PER_AXIS = 65535  # what every adapter allows
 _MAIN = """fn main(
   @builtin(workgroup_id) place: vec3<u32>, @builtin(local_invocation_index) thread: u32,
 ) {"""
 
 
-def grid_of(groups: int, per_axis: int) -> tuple[int, int]:
+def grid_of(groups: int) -> tuple[int, int]:
     """Columns and rows of workgroups. The last row may have some to spare."""
-    rows = -(-groups // per_axis)
+    rows = -(-groups // _GROUPS_PER_AXIS)
     return -(-groups // rows), rows
 
 
@@ -35,7 +36,7 @@ class WGSLRenderer(Renderer):
                 f" driver allows {limit:,} and then silently stops: use a newer Mesa (26 has no"
                 " such limit) or another device"
             )
-        columns, rows = grid_of(signature.groups, self.target.groups_per_axis)
+        columns, rows = grid_of(signature.groups)
         lines = [
             f"// {name}",
             *_declarations(program, body),
@@ -58,7 +59,7 @@ class WGSLRenderer(Renderer):
         for what, needed, limit in (
             ("buffers", len(signature.buffers), target.max_buffers),
             ("bytes of workgroup memory", signature.local_bytes, target.local_bytes),
-            ("workgroups", signature.groups, target.groups_per_axis**2),
+            ("workgroups", signature.groups, _GROUPS_PER_AXIS**2),
         ):
             if needed > limit:
                 raise DeviceError(

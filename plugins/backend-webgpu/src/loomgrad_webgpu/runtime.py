@@ -27,8 +27,7 @@ class Function:
         formats = [_FORMATS.get(variable.dtype, "q") for variable in signature.variables]
         self.arguments = struct.Struct("<8x" + "".join(formats))
         self.uniform_bytes = _round_up(self.arguments.size, 16)
-        per_axis = context.device.limits["max-compute-workgroups-per-dimension"]
-        self._grid = grid_of(signature.groups, min(per_axis, 65535))
+        self._grid = grid_of(signature.groups)
         kinds = [
             "storage" if buffer in signature.written else "read-only-storage"
             for buffer in signature.buffers

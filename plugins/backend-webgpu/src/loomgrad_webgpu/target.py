@@ -12,7 +12,6 @@ _CORES = {"DiscreteGPU": 64, "IntegratedGPU": 16}  # WebGPU does not tell, so th
 
 @dataclass(frozen=True)
 class WebGPUTarget(Target):
-    groups_per_axis: int = 65535
     max_iterations: int | None = None
     """How often a thread may go round all its loops together, if the driver would stop it."""
     exact_division: bool = False
@@ -49,7 +48,6 @@ def target_for(
         max_buffers=min(limits["max-storage-buffers-per-shader-stage"], 128),
         max_buffer_bytes=nbytes // 256 * 256,
         attention_width=128 if local_bytes >= 32 << 10 else 64,
-        groups_per_axis=min(limits["max-compute-workgroups-per-dimension"], 65535),
         max_iterations=max_iterations,
         exact_division=kind == "CPU",
     )
