@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from loomgrad import Context, GlobalCounters, Tensor, TinyJit, Variable, dtypes, nn
-from loomgrad.extend import JitError, Scheduled, collect_events
+from loomgrad import Context, Device, GlobalCounters, Tensor, TinyJit, Variable, dtypes, nn
+from loomgrad.extend import DeviceError, JitError, Scheduled, collect_events
 from loomgrad.jit import tiny_jit
 
 
@@ -369,3 +369,56 @@ def test_a_pickle_of_another_format_is_refused(monkeypatch):
     monkeypatch.setattr(tiny_jit, "FORMAT_VERSION", 0)
     with pytest.raises(pickle.UnpicklingError, match="format"):
         pickle.loads(pickled)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda t, at: t[at] * 1,
+        lambda t, at: t[at],
+        lambda t, at: t[at - 1 : at + 1].sum(),
+        lambda t, at: t[at].assign(0),
+        lambda t, at: t[at:].sum(),
+    ],
+)
+def test_a_replay_checks_its_variables_as_python_would(use):
+    data, variable = Tensor([1, 2, 3, 4]), Variable("at", 1, 100)
+    jitted, runs = counted(lambda at: use(data, at))
+    for at in (1, 2, 3):
+        assert jitted(variable.bind(at)).item() == use(data, at).item()
+    assert len(runs) == 2
+    with pytest.raises((IndexError, ValueError, AssertionError)) as plain:
+        use(data, variable.bind(50))
+    with pytest.raises(plain.type):
+        jitted(variable.bind(50))
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, DeviceError])
+def test_an_interrupt_keeps_the_weights_and_a_failure_never_gives_wrong_ones(monkeypatch, error):
+    weight = Tensor([0])
+    step = TinyJit(lambda: weight.assign(weight + 1))
+    step(), step()
+
+    def fail(*args):
+        raise error
+
+    with monkeypatch.context() as patch, pytest.raises(error):
+        patch.setattr(Device["CPU"].runtime, "launch", fail)
+        step()
+    if error is KeyboardInterrupt:
+        assert step().item() == 3
+    else:
+        with pytest.raises(DeviceError, match="lost"):
+            weight.item()
+
+
+def test_no_room_to_keep_an_old_value_spares_the_new_one():
+    weight = Tensor([0] * 100)
+    step = TinyJit(lambda: weight.assign(weight + 1))
+    step(), step()
+    reader = weight.sum()
+    with Context(MAX_BUFFER_SIZE=100), pytest.raises(MemoryError):
+        step()
+    assert weight[0].item() == 3
+    with pytest.raises(DeviceError, match="lost"):
+        reader.item()

@@ -1,5 +1,6 @@
 """Settings, devices, threads and processes."""
 
+import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
@@ -7,7 +8,7 @@ from threading import Barrier
 import numpy as np
 import pytest
 
-from loomgrad import Context, Device, Tensor, dtypes
+from loomgrad import Context, Device, GlobalCounters, Tensor, dtypes
 from loomgrad.helpers import DEBUG, TRAINING
 
 COMPUTE = "from loomgrad import Tensor; t = Tensor([2]) * 4; print(t.device, t.item())"
@@ -139,3 +140,11 @@ def test_a_forked_child_computes_and_keeps_its_writes(run_fresh):
         LOOM_THREADS="2",
     )
     assert done.stdout.split() == ["5", "5", "5", "4.0"]
+
+
+def test_peak_memory():
+    gc.collect()
+    GlobalCounters.reset()
+    before = GlobalCounters.mem_used
+    Tensor(bytes(1000))
+    assert (GlobalCounters.mem_used, GlobalCounters.mem_peak) == (before, before + 1000)

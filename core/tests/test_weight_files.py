@@ -250,3 +250,13 @@ def test_tensor_io():
     assert (file.seek(-3, os.SEEK_END), file.read(99)) == (5, b"wo\n")
     with pytest.raises(ValueError, match="uint8"):
         state.TensorIO(Tensor([1.0]))
+
+
+def test_a_new_file_has_the_usual_mode_and_a_pipe_is_not_replaced(tmp_path):
+    (plain := tmp_path / "plain").touch()
+    state.safe_save({}, tmp_path / "new")
+    assert (tmp_path / "new").stat().st_mode == plain.stat().st_mode
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(OSError, match="not a regular file"):
+        state.safe_save({}, pipe)
+    assert pipe.is_fifo()

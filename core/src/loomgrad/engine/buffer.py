@@ -100,7 +100,9 @@ class Buffer:
         room = min(room, target.max_buffer_bytes or room)
         self.handle = self.pool.take(room)
         self._room = room
-        GlobalCounters.mem_used += nbytes
+        GlobalCounters.mem_used = used = GlobalCounters.mem_used + nbytes
+        if used > GlobalCounters.mem_peak:
+            GlobalCounters.mem_peak = used
 
     def __del__(self, counters: type[GlobalCounters] = GlobalCounters) -> None:
         if self._room:

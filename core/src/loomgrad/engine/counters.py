@@ -18,10 +18,12 @@ class GlobalCounters:
     global_mem: ClassVar[int] = 0
     time_sum_s: ClassVar[float] = 0.0
     mem_used: ClassVar[int] = 0
+    mem_peak: ClassVar[int] = 0
 
     @classmethod
     def reset(cls) -> None:
-        """Zeroes all but `mem_used`."""
+        """Zeroes the totals, and restarts `mem_peak` from `mem_used`."""
+        cls.mem_peak = cls.mem_used
         cls.kernel_count, cls.global_ops, cls.global_mem, cls.time_sum_s = 0, 0, 0, 0.0
 
 

@@ -167,15 +167,30 @@ def export(cell: Cell) -> Buffer:
 
 
 def overwrite(
-    replaced: Sequence[weakref.ref[Version]], results: Sequence[Version], run: Callable[[], None]
+    replaced: Sequence[weakref.ref[Version]],
+    results: Sequence[Version],
+    run: Callable[[], None],
+    fatal: type[BaseException] = BaseException,
 ) -> None:
-    """Runs writes in place. Each replaced version that can still be read gets a copy first."""
+    """Runs writes in place. Each replaced version that can still be read gets a copy first.
+
+    With no room for the copies, the old versions are lost; after a `fatal` error, the results.
+    """
+    old = [version for reference in replaced if (version := reference()) is not None]
     try:
-        for reference in replaced:
-            if (old := reference()) is not None and old.buffer is not None:
-                old.buffer = old.buffer.clone()
-        run()
-    except BaseException:
-        for version in results:  # reading these is an error, rather than a wrong answer
-            version.buffer, version.src = None, ()
-        raise
+        while old:
+            old[-1].buffer = old[-1].buffer and old[-1].buffer.clone()
+            old.pop()
+    finally:
+        _lose(old)
+        try:
+            run()
+        except fatal:
+            _lose(results)
+            raise
+
+
+def _lose(versions: Iterable[Version]) -> None:
+    """Makes reading these an error, rather than a wrong answer."""
+    for version in versions:
+        version.buffer, version.src = None, ()

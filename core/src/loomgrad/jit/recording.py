@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from loomgrad.device import Device, engine_lock
@@ -15,11 +15,12 @@ from loomgrad.engine.realize import overwrite, realize
 from loomgrad.engine.storage import Cell, Version
 from loomgrad.errors import JitError
 from loomgrad.jit.arguments import Arguments, leaves_of, map_leaves, tensors_in
+from loomgrad.jit.margins import Margins
 from loomgrad.jit.results import Lineages, describe, rebuild
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.tracing import Locator, Trace, active_trace
 from loomgrad.uop.args import Shape, Size
-from loomgrad.uop.node import UOp
+from loomgrad.uop.node import UOp, toposort
 from loomgrad.uop.shapes import map_sizes, tidy
 
 
@@ -90,14 +91,16 @@ class Recording:
         left = [result, [tensor._grad for tensor in trace.grads_set], list(trace.repointed)]
         self._template, fresh = describe(left, positions)
         self._effects = list(trace.grads_set.values()), list(trace.repointed.values())
-        self._compile(trace, [cell.version for cell in changed], fresh, arguments)
+        outline = self._compile(trace, [cell.version for cell in changed], fresh, arguments)
+        regions = toposort([tensor._place.region for tensor in tensors_in(left)])
+        self._margins = Margins([*outline.numbers, *regions], list(arguments.binds))
         for cell in changed:  # nothing has run, so the first replay starts where the trace did
             cell.advance(trace.versions[cell])
             cell.home, cell.partly_written = None, False
 
     def _compile(
         self, trace: Trace, writes: list[Version], fresh: list[Version], arguments: Arguments
-    ) -> None:
+    ) -> Outline:
         outline, starts = Outline(), list(trace.versions.values())
         outline.add([*starts, *writes, *fresh])
         with engine_lock:
@@ -118,10 +121,14 @@ class Recording:
             _Fresh(slot, version.dtype, version.shape)
             for slot, version in zip(executable.schedule.outputs[len(writes) :], fresh, strict=True)
         ]
+        return outline
 
-    def match(self, tensors: Sequence[TensorBase]) -> list[Cell] | None:
+    def match(self, arguments: Arguments) -> list[Cell] | None:
         """The input cells for a replay, unless the inputs differ from those that were recorded."""
-        if any(tensors[position] is not tensor for position, tensor in self._pinned.items()):
+        tensors = arguments.tensors
+        if self._pinned and any(tensors[at] is not each for at, each in self._pinned.items()):
+            return None
+        if not self._margins.hold(arguments.binds):
             return None
         cells: list[Cell] = []
         for (source, of_grad), position, region, requires_grad, device in self._guards:
@@ -188,7 +195,8 @@ class Recording:
         for position, lineage in lineages:
             changed[position].version.lineage = lineage
         results = [cell.version for cell in written]
-        overwrite(replaced, results, lambda: self._replayer.run(buffers, scalars))
+        # An interrupt leaves the step half done, as it would a plain one: weights can be saved.
+        overwrite(replaced, results, lambda: self._replayer.run(buffers, scalars), Exception)
         for device in {cell.version.device for cell in written if cell.exported}:
             Device[device].synchronize()
         return self._leave_behind(cells + made, arguments.tensors, rebind)

@@ -118,7 +118,7 @@ class TinyJit(Generic[R]):
                 self._recordings.put(key, [])
             return result
         for recording in tuple(recordings):
-            if (cells := recording.match(arguments.tensors)) is not None:
+            if (cells := recording.match(arguments)) is not None:
                 self._latest, result = recording, recording.replay(cells, arguments)
                 return result
         recording, result = record(self._body(), arguments)

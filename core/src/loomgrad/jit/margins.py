@@ -1,0 +1,52 @@
+"""Python checked each symbolic slice and shape at one value. A replay checks them at its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from loomgrad.dtype import Scalar
+from loomgrad.uop.args import Size
+from loomgrad.uop.node import UOp, toposort
+from loomgrad.uop.op import MOVEMENT, SIZED, Ops
+from loomgrad.uop.scalar import apply_op
+from loomgrad.uop.shapes import lower, tidy
+
+
+def _margins(node: UOp) -> Iterator[Size]:
+    """What must not be negative for `node` to stay inside its source."""
+    yield from node.shape
+    if node.op is Ops.PAD:
+        yield from (side for padding in node.arg for side in (padding.before, padding.after))
+    elif node.op is Ops.SHRINK:
+        for (start, size, step), whole in zip(node.arg, node.src[0].shape, strict=True):
+            last = start + (size - 1) * step
+            yield from (start, whole - 1 - last) if step > 0 else (last, whole - 1 - start)
+
+
+class Margins:
+    """The conditions on `binds` that their variables' own bounds do not already ensure."""
+
+    def __init__(self, nodes: Iterable[UOp], binds: Sequence[UOp]) -> None:
+        moves = (node for node in nodes if binds and (node.op in MOVEMENT or node.op in SIZED))
+        symbolic = {each for move in moves for each in _margins(move) if isinstance(each, UOp)}
+        doubtful = [each for each in map(tidy, symbolic) if lower(each) < 0]
+        self._doubtful = [each for each in doubtful if isinstance(each, UOp)]
+        self._binds = list(binds)
+        self._nodes = toposort(self._doubtful, lambda node: node.op is not Ops.DEFINE_VAR)
+
+    def hold(self, binds: Iterable[UOp]) -> bool:
+        if not self._doubtful:
+            return True
+        known: dict[UOp, Scalar] = {
+            old: new.val for old, new in zip(self._binds, binds, strict=True)
+        }
+        for node in self._nodes:
+            if node.op is Ops.CONST:
+                known[node] = node.arg
+            elif node.op is Ops.BIND:
+                known.setdefault(node, node.val)
+            elif node.op is Ops.CAST:
+                known[node] = node.dtype.convert(known[node.src[0]])
+            else:
+                known[node] = apply_op(node.op, node.dtype, *[known[each] for each in node.src])
+        return all(known[margin] >= 0 for margin in self._doubtful)
