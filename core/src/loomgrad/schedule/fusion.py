@@ -24,13 +24,14 @@ from loomgrad.schedule.indexing import (
     fresh_index,
     reduced_index,
     source_index,
+    steady_run,
 )
 from loomgrad.schedule.prepare import holder, is_free, is_transfer
 from loomgrad.uop.args import Intrinsic
 from loomgrad.uop.node import TRUE, UOp, toposort
 from loomgrad.uop.op import MOVEMENT, Ops
-from loomgrad.uop.ranges import extent, max_volume
-from loomgrad.uop.shapes import capacity, upper
+from loomgrad.uop.ranges import max_volume
+from loomgrad.uop.shapes import capacity
 
 _LAUNCH_BYTES = 1 << 15  # what one more kernel costs, in bytes moved
 _MOST_USES = 8
@@ -240,10 +241,9 @@ def _merges_permuted_axes(node: UOp) -> bool:
 
 def _is_hoisted(use: Use, cost: costs.Cost) -> bool:
     """Whether the value stays the same throughout a long innermost loop."""
-    loop = use.innermost
-    if loop is None or upper(extent(loop)) < _HOISTED_LOOP or cost.work > _MOST_REPEATED_OPS:
+    if use.innermost is None or cost.work > _MOST_REPEATED_OPS:
         return False
-    return not any(loop in entry.ranges for entry in use.index)
+    return steady_run(use.index, use.innermost) >= _HOISTED_LOOP
 
 
 def _unknown(index: Index, axis: int) -> UOp:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -111,3 +112,11 @@ def distinct_points(index: Index) -> int | None:
             seen.append(axis)
             reach = abs(step) * upper(extent(axis))
     return capacity(map(extent, seen))
+
+
+@functools.lru_cache(maxsize=8192)
+def steady_run(index: Index, axis: UOp) -> int:
+    """For how many steps of `axis` on end the index does not move, as a block's scale does not."""
+    root, parts = split_digits(UOp.sink(*index), [axis])
+    idle = itertools.takewhile(lambda digit: digit not in root.ranges, reversed(parts[axis]))
+    return capacity(map(extent, idle))
