@@ -1,5 +1,9 @@
 """Small models with random weights, saved as transformers saves real ones."""
 
+import runpy
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +11,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from loomgrad.cli import main
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 @pytest.fixture(scope="session")
@@ -99,5 +105,17 @@ def command(capsys):
     def run(*arguments):
         capsys.readouterr()
         return main([str(each) for each in arguments]), *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    """Runs a program of examples/, and gives its stdout."""
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
 
     return run

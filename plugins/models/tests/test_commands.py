@@ -117,6 +117,17 @@ def test_a_bad_request_gets_one_line(command, small_gpt2, arguments, cause):
     assert_one_line(command(*arguments, "--model", small_gpt2[0]), cause)
 
 
+def test_a_name_that_cannot_be_fetched_gets_one_line(command, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    result = command("generate", "--model", "nobody/nothing", "--prompt", "a")
+    assert_one_line(result, "nobody/nothing is not a folder, and its config.json could not be")
+
+
+def test_a_file_that_is_not_gguf_gets_one_line(command, folder):
+    for name, cause in [("model.safetensors", "as GGUF"), ("absent.gguf", "there is no file")]:
+        assert_one_line(command("generate", "--model", folder / name, "--prompt", "a"), cause)
+
+
 def test_the_plugin_imports_nothing_heavy():
     code = "import sys, loomgrad_models.plugin; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()

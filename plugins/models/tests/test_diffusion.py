@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from PIL import Image
 from tokenizers import pre_tokenizers
 
 from loomgrad import Tensor
@@ -91,7 +92,7 @@ def save_pipeline(folder, randomized, xl):
 
 
 @pytest.mark.parametrize("xl", [False, True], ids=["SD", "SDXL"])
-def test_text_to_image(tmp_path, randomized, close, xl):
+def test_text_to_image(tmp_path, randomized, close, example, xl):
     reference = save_pipeline(tmp_path, randomized, xl)
     model = StableDiffusion(tmp_path)
     noise = torch.randn(1, 4, 6, 5, generator=torch.Generator().manual_seed(0))
@@ -114,6 +115,12 @@ def test_text_to_image(tmp_path, randomized, close, xl):
     if xl:
         latents = reference.vae.encode(expected).latent_dist.mean * 5
         close(model.autoencoder.encode(Tensor(expected.numpy())), latents)
+    else:
+        options = "--steps", 1, "--guidance", 3, "--height", 12, "--width", 10, "--seed", 5
+        example("text_to_image", PROMPT, tmp_path / "a.png", "--model", tmp_path, *options)
+        Tensor.manual_seed(5)
+        image = model(PROMPT, steps=1, guidance=3.0, noise=model.noise(12, 10)).numpy()
+        np.testing.assert_allclose(Image.open(tmp_path / "a.png"), image * 255, atol=0.51)
 
 
 @pytest.mark.parametrize("spacing", ["linspace", "leading", "trailing"])

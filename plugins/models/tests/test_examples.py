@@ -1,24 +1,13 @@
 """The programs in examples/, run as a user runs them."""
 
-import runpy
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+import transformers
+from PIL import Image
 from safetensors.numpy import load_file
-
-EXAMPLES = Path(__file__).parents[3] / "examples"
-
-
-@pytest.fixture
-def example(monkeypatch, capsys):
-    def run(name, *arguments):
-        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
-        return capsys.readouterr().out
-
-    return run
 
 
 def accuracy(output):
@@ -65,3 +54,16 @@ def test_train_gpt_learns_and_resumes_exactly(example, tmp_path):
     np.testing.assert_equal(load_file(tmp_path / "resumed"), load_file(tmp_path / "straight"))
     with pytest.raises(SystemExit, match="--width 32"):
         train("resumed", 200, width=64)
+
+
+def test_classify(example, randomized, tmp_path):
+    config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8], depths=[1], id2label=dict(enumerate("abc"))
+    )
+    reference = randomized(transformers.ResNetForImageClassification(config))
+    reference.save_pretrained(tmp_path)
+    Image.new("RGBA", (300, 200), (255, 0, 51, 255)).save(tmp_path / "a.png")
+    colour = torch.tensor([(1 - 0.485) / 0.229, -0.456 / 0.224, (0.2 - 0.406) / 0.225])
+    shares = reference(colour[None, :, None, None].expand(1, 3, 224, 224)).logits[0].softmax(0)
+    expected = [f"{shares[at]:6.1%}  {'abc'[at]}" for at in shares.argsort(descending=True)]
+    assert example("classify", tmp_path / "a.png", "--model", tmp_path).splitlines() == expected

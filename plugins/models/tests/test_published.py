@@ -2,10 +2,10 @@
 
 import io
 import sys
-import wave
 from pathlib import Path
 
 import numpy as np
+import soundfile
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from loomgrad import Tensor
 from loomgrad_models.bert import MaskedBert
 from loomgrad_models.pretrained import renamed
-from loomgrad_models.speech import Transcriber, log_mel_spectrogram
+from loomgrad_models.speech import log_mel_spectrogram
 from loomgrad_models.vision import TimmResNet
 
 
@@ -41,16 +41,15 @@ def test_smollm2_chat(command, greedy, monkeypatch):
     assert (status, out) == (0, expected + "\n")
 
 
-def test_bert(close):
+def test_bert(close, example):
     name = "google-bert/bert-base-uncased"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     texts = ["The capital of France is [MASK].", "Hello."]
     batch = tokenizer(texts, padding=True, return_tensors="pt")
     expected = transformers.BertForMaskedLM.from_pretrained(name)(**batch).logits
     tokens, mask = (Tensor(batch[key].int().numpy()) for key in ("input_ids", "attention_mask"))
-    logits = MaskedBert.from_pretrained(name)(tokens, mask).realize()
-    close(logits, expected)
-    assert tokenizer.decode(logits[0, 6].argmax().item()) == "paris"
+    close(MaskedBert.from_pretrained(name)(tokens, mask), expected)
+    assert example("fill_mask", texts[0]).startswith(f"paris {expected[0, 6].softmax(0).max():.1%}")
 
 
 def test_resnet18(close):
@@ -75,14 +74,15 @@ def test_resnet18(close):
     close(TimmResNet.from_pretrained(name)(Tensor(images.numpy())), reference(images).logits)
 
 
-def test_whisper_tiny(close):
+def test_whisper_tiny(close, example):
     name = "openai/whisper-tiny"
-    with wave.open(str(Path(__file__).with_name("speech.wav"))) as file:  # synthesised by eSpeak NG
-        samples = np.frombuffer(file.readframes(file.getnframes()), "<i2") / np.float32(32768)
+    path = Path(__file__).with_name("speech.wav")  # synthesised by eSpeak NG
+    samples, _ = soundfile.read(path, dtype="float32")
     processor = transformers.WhisperProcessor.from_pretrained(name)
     features = processor(samples, sampling_rate=16000, return_tensors="pt").input_features
     padded = Tensor(np.pad(samples, (0, 480000 - len(samples)))[None])
     close(log_mel_spectrogram(padded), features)
     reference = transformers.WhisperForConditionalGeneration.from_pretrained(name)
     expected = processor.decode(reference.generate(features)[0], skip_special_tokens=True)
-    assert Transcriber(name)(samples) == expected.strip() == "Hello, how are you today?"
+    text = example("transcribe", path, "--model", name)
+    assert text.strip() == expected.strip() == "Hello, how are you today?"
