@@ -47,6 +47,7 @@ _PRODUCTS = {
         lambda x, w, bias, skip: (x @ w.T + bias).relu() + skip,
     ),
     "float32 result": ([(2810, 72), (72, 3064)], lambda a, b: a.matmul(b, dtype=dtypes.float32)),
+    "odd float32 result": ([(150, 72), (99, 72)], lambda a, b: a.matmul(b.T, dtype=dtypes.float32)),
     "two outputs": ([(150, 64), (64, 200)], _two_outputs),
     "convolution": (
         [(3, 128, 56, 56), (128, 128, 3, 3), (128,)],

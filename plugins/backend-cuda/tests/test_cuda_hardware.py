@@ -118,6 +118,17 @@ def test_memory_is_shared_with_pytorch():
     assert ours.device == "CUDA"
     assert doubled.is_cuda and torch.equal(doubled, theirs * 2)
 
+    odd = Tensor.from_dlpack(theirs[1::2])  # it starts between two aligned addresses
+    odd += 10
+    assert theirs[:4].tolist() == [1, 12, 3, 14]
+
+    ours = Tensor([1.0, 2.0], "CUDA")
+    theirs = torch.from_dlpack(ours)
+    ours *= 2
+    assert theirs.tolist() == [2, 4]
+    theirs += 1
+    assert ours.tolist() == [3, 5]
+
 
 def test_a_forked_child_is_told_to_spawn():
     script = """if True:

@@ -1,8 +1,5 @@
 """Kernel text, run on the host. Nothing here is a result from a GPU."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
@@ -18,6 +15,7 @@ from loomgrad.backend import (
     lower,
     scratch,
 )
+from loomgrad_conformance.runner import assert_conforms
 from loomgrad_cuda.renderer import CUDARenderer
 from loomgrad_cuda.simulator import simulator
 
@@ -59,9 +57,7 @@ def mapped(function, x, result_type):
 
 @pytest.mark.timeout(600)
 def test_the_quick_conformance_suite_passes():
-    command = ["-m", "loomgrad", "conformance", "--device", "CUDA", "--simulate", "--quick"]
-    done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert_conforms("CUDA", simulate=True, quick=True)
 
 
 @pytest.mark.parametrize(

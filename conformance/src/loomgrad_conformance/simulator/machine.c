@@ -49,7 +49,8 @@ static jmp_buf launcher;
 static char fault[200];
 
 void simulator_fault(const char* cause) {
-  snprintf(fault, sizeof fault, "%s (group %u, thread %u)", cause, simulator_group, simulator_thread);
+  snprintf(fault, sizeof fault, "%s (group %u, thread %u)", cause, simulator_group,
+           simulator_thread);
   _longjmp(launcher, 1);
 }
 

@@ -68,7 +68,8 @@ template <class Indices, Indices... indices> struct SimulatorCall {
   }
 };
 
-template <class... Arguments> static void simulator_call(void (*kernel)(Arguments...), long long* words) {
+template <class... Arguments>
+static void simulator_call(void (*kernel)(Arguments...), long long* words) {
   __make_integer_seq<SimulatorCall, int, sizeof...(Arguments)>::run(kernel, words);
 }
 

@@ -1,15 +1,16 @@
 // Softmax attention on sm_90a. attention.py fills in the names that start with a dollar sign.
 //
 // Each block works through tiles of 128 queries, and takes a tile through the keys 128 at a time.
-// Scores and weights never leave the registers. While the matrix unit weighs one block's values, a
-// warpgroup takes the softmax of the next block's scores.
+// Scores and weights never leave the registers. A warpgroup starts one block's scores together with
+// the last block's sums, and the other warpgroup keeps the matrix unit busy during its softmax.
 
 #include "tiles.cuh"
 
 constexpr int MATRICES = $matrices, DOWN = $down, TURNS = $turns;
 constexpr int TILE = 128, DEPTH = $depth, WIDTH = $width, STAGES = $stages;
 constexpr int JOBS_IN_MATRIX = (DOWN + TURNS - 1) / TURNS, JOBS = MATRICES * JOBS_IN_MATRIX;
-constexpr bool Q_TRANSPOSED = $q_transposed, K_TRANSPOSED = $k_transposed, V_TRANSPOSED = $v_transposed;
+constexpr bool Q_TRANSPOSED = $q_transposed, K_TRANSPOSED = $k_transposed;
+constexpr bool V_TRANSPOSED = $v_transposed;
 
 using Element = $element_type;
 using Staged = $staged_type;
@@ -67,7 +68,7 @@ DEVICE void inner_score(Scores scores$inner_score_parameters) {
 $inner_score
 }
 
-// The kernel's own stores, for four vectors that lie four rows apart.
+// The kernel's own stores, for a thread's share of what its warp has staged.
 DEVICE void epilogue(const Staging<Staged>& staging$epilogue_parameters) {
 $epilogue
 }
@@ -78,7 +79,8 @@ DEVICE void fill(R& ring, const TensorMap& map, int row, int k, int3 matrix) {
   ring.begin_filling();
 #pragma unroll
   for (int i = 0; i < depth / SLAB; i++)
-    fetch<transposed, rows>(ring.address() + i * rows * LINE, map, ring.full(), row, k + i * SLAB, matrix);
+    fetch<transposed, rows>(ring.address() + i * rows * LINE, map, ring.full(), row,
+                            k + i * SLAB, matrix);
   ring.advance();
 }
 
@@ -90,7 +92,8 @@ DEVICE void produce(const Arguments& arguments, Rings rings, const TensorMap& q,
 #pragma unroll 1
     for (int block = 0; block < limits.blocks; block++) {
       fill<K_TRANSPOSED, TILE, DEPTH>(rings.keys, k, block * TILE, 0, $k_matrix);
-      if (!block) fill<Q_TRANSPOSED, TILE, DEPTH>(rings.queries, q, tile.number * TILE, 0, $q_matrix);
+      if (!block)
+        fill<Q_TRANSPOSED, TILE, DEPTH>(rings.queries, q, tile.number * TILE, 0, $q_matrix);
       fill<V_TRANSPOSED, WIDTH, TILE>(rings.values, v, 0, block * TILE, $v_matrix);
     }
   }
@@ -158,7 +161,8 @@ struct Consumer {
     for (int row = 0; row < 2; row++) {
       float most = largest[row];
 #pragma unroll
-      for (int i = 2 * row; i < TILE / 2; i += 4) most = fmaxf(most, fmaxf(scores[i], scores[i + 1]));
+      for (int i = 2 * row; i < TILE / 2; i += 4)
+        most = fmaxf(most, fmaxf(scores[i], scores[i + 1]));
       most = fmaxf(most, __shfl_xor_sync(~0u, most, 1));
       most = fmaxf(most, __shfl_xor_sync(~0u, most, 2));
       float base = most == minus_infinity() ? 0 : most;
@@ -177,7 +181,8 @@ struct Consumer {
 
   DEVICE void round_weights() {
 #pragma unroll
-    for (int i = 0; i < TILE / 4; i++) weights[i] = narrow_pair(Element{}, scores[2 * i], scores[2 * i + 1]);
+    for (int i = 0; i < TILE / 4; i++)
+      weights[i] = narrow_pair(Element{}, scores[2 * i], scores[2 * i + 1]);
     pin(weights);
   }
 
@@ -204,10 +209,8 @@ struct Consumer {
 #pragma unroll 1
     for (int block = 1; block < limits.blocks; block++) {
       rings.keys.wait_until_full();
-      wait_for_turn(warp / 4);
       start_scores();
       start_sums();
-      pass_turn(warp / 4);
       finish_scores<1>(block + 1 == limits.blocks);
       soften(tile, limits, block);
       finish_sums();
@@ -251,17 +254,14 @@ $name($parameters, const __grid_constant__ TensorMap q, const __grid_constant__ 
     grow_registers<232>();
     Staging<Staged> staging = {stagings + warp * STAGING, lane};
     Consumer consumer = {arguments, rings, warp, lane};
-    if (warp >= 4) pass_turn(1);
     for (Tile tile; tile.exists(); tile.advance()) {
       consumer.attend(tile);
-      int row = tile.number * TILE + 16 * warp + lane / 8;
+      int down = tile.number * MULTIPLYING_WARPS + warp;
 #pragma unroll
-      for (int part = 0; part < WIDTH / 64; part++) {
-        int vector = 8 * part + lane % 8;
-        staging.write(consumer.sums + 32 * part);
+      for (int across = 0; across < WIDTH / 64; across++) {
+        staging.write(consumer.sums + 32 * across);
         epilogue(staging$epilogue_arguments);
       }
     }
-    if (warp < 4) wait_for_turn(0);  // takes up the last turn that was passed
   }
 }

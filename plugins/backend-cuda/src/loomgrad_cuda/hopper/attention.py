@@ -20,7 +20,7 @@ from loomgrad.backend import (
     lanes,
     max_volume,
 )
-from loomgrad_cuda.hopper.holes import VECTOR, Holes, at_vector, type_name, wgmma
+from loomgrad_cuda.hopper.holes import Holes, at_vector, type_name, wgmma
 from loomgrad_cuda.hopper.operands import DEPTH, operand_of, suits_wgmma
 
 _TILE = 128  # queries in a tile, and keys in a block
@@ -51,9 +51,13 @@ def propose_attention(kernel: Attention, target: Target) -> Proposal | None:
     keys = holes.position("pair", -(-v.depth // _TILE) * _TILE // 2) * 2 + lanes(2)
     _add_score(holes, "edge_score", kernel, kernel.score, query.at([kernel.keys], keys))
     _add_score(holes, "inner_score", kernel, _unmasked(kernel), query.at([kernel.keys], keys, TRUE))
-    row = holes.first_row(down * _TILE)
-    column = at_vector(point, kernel.width, holes.position("vector", width // VECTOR))
-    holes.add_epilogue(kernel, kernel.average, lambda step: column.at(kernel.queries, row + step))
+    holes.add_epilogue(
+        kernel,
+        kernel.average,
+        (down * _TILE, width),
+        max_volume(kernel.width[-1:]),
+        lambda row, nth, count: at_vector(point.at(kernel.queries, row), kernel.width, nth, count),
+    )
     source = holes.source(
         "attention.cu",
         kernel_name(kernel, "wgmma"),

@@ -31,7 +31,7 @@ struct Tile {
 };
 
 $wgmma
-// The kernel's own stores, for four vectors that lie four rows apart.
+// The kernel's own stores, for a thread's share of what its warp has staged.
 DEVICE void epilogue(const Staging<Staged>& staging$epilogue_parameters) {
 $epilogue
 }
@@ -77,7 +77,8 @@ __cluster_dims__(CLUSTER, 1, 1)
 $name($parameters, const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b) {
   Arguments arguments = {$arguments};
   char* stagings = shared_memory + Stages::BYTES;
-  Stages ring = {shared_address(shared_memory), shared_address(stagings + MULTIPLYING_WARPS * STAGING)};
+  unsigned barriers = shared_address(stagings + MULTIPLYING_WARPS * STAGING);
+  Stages ring = {shared_address(shared_memory), barriers};
   ring.initialize();
   CLUSTER == 1 ? __syncthreads() : cluster_sync();
 
@@ -91,11 +92,10 @@ $name($parameters, const __grid_constant__ TensorMap a, const __grid_constant__ 
     float sums[TILE_N / 2];
     for (int number = blockIdx.x; number < TILES; number += gridDim.x) {
       Tile tile(number);
-      int row = tile.row + 16 * warp + lane / 8;
       multiply(sums, ring, warp / 4);
 #pragma unroll
       for (int part = 0; part < TILE_N / 64; part++) {
-        int vector = tile.column / 8 + 8 * part + lane % 8;
+        int down = tile.row / 16 + warp, across = tile.column / 64 + part;
         staging.write(sums + 32 * part);
         epilogue(staging$epilogue_arguments);
       }

@@ -16,7 +16,7 @@ from loomgrad.backend import (
     kernel_name,
     max_volume,
 )
-from loomgrad_cuda.hopper.holes import OWN_BYTES, VECTOR, Holes, at_vector, wgmma
+from loomgrad_cuda.hopper.holes import OWN_BYTES, Holes, at_vector, wgmma
 from loomgrad_cuda.hopper.operands import DEPTH, LINE_BYTES, RANK, Operand, TensorMap, suits_wgmma
 from loomgrad_cuda.hopper.packing import Packer
 from loomgrad_cuda.hopper.tiling import TILE_ROWS, Tiling, choose_tiling
@@ -30,8 +30,10 @@ class Columns(NamedTuple):
     view: TensorMap
     corner: str
     """C++ for the row, the K and the last coordinates in `view` of a tile's slab at `k`."""
-    place: Callable[[Point, UOp], Point]
-    """Puts a point at the nth vector of columns."""
+    run: int
+    """How many columns lie along their innermost range."""
+    place: Callable[[Point, UOp, int], Point]
+    """Puts a point at the nth vector of columns of some width."""
 
 
 def propose_gemm(kernel: Contraction, target: Target) -> Proposal | None:
@@ -50,7 +52,8 @@ def propose_gemm(kernel: Contraction, target: Target) -> Proposal | None:
     columns = Columns(
         b.tensor_map(tiling.width, tiling.cluster),
         f"tile.column, k, {b.matrix(batch)}",
-        lambda point, vector: at_vector(point, b.rows, vector),
+        max_volume(b.rows[-1:]),
+        lambda point, nth, width: at_vector(point, b.rows, nth, width),
     )
     source = gemm_source(kernel, target, batch, a, b, columns, tiling)
     return Proposal("wgmma contraction", (*packer.drafts, source))
@@ -72,9 +75,13 @@ def gemm_source(
 ) -> Source:
     holes = Holes(target)
     point = Point().at(batch, holes.position("tile.matrix", tiling.matrices))
-    point = columns.place(point, holes.position("vector", tiling.across * tiling.width // VECTOR))
-    row = holes.first_row(tiling.down * TILE_ROWS)
-    holes.add_epilogue(kernel, kernel.product, lambda step: point.at(a.rows, row + step))
+    holes.add_epilogue(
+        kernel,
+        kernel.product,
+        (tiling.down * TILE_ROWS, tiling.across * tiling.width),
+        columns.run,
+        lambda row, nth, width: columns.place(point.at(a.rows, row), nth, width),
+    )
     stage_bytes = (TILE_ROWS + tiling.width) * LINE_BYTES
     stages = min(_MOST_STAGES, (target.local_bytes - OWN_BYTES) // stage_bytes)
     return holes.source(

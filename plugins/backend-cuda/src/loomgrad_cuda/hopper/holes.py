@@ -31,9 +31,9 @@ from loomgrad_cuda.hopper.operands import SIXTEEN_BIT, Operand, TensorMap
 from loomgrad_cuda.renderer import CUDARenderer
 
 THREADS = 384  # a warpgroup that fetches, and two that multiply
-OWN_BYTES = 8 * 16 * 64 * 4 + 128  # each multiplying warp's staging, and the barriers
 VECTOR = 8
-_ROW_STEPS = range(0, 16, 4)  # a thread's share of its warp's staged rows
+_STAGED_ROWS, _STAGED_COLUMNS = 16, 64  # what a warp stages at a time
+OWN_BYTES = 8 * _STAGED_ROWS * _STAGED_COLUMNS * 4 + 128  # 8 warps' floats, and the barriers
 _RENDERER = CUDARenderer()
 
 
@@ -67,10 +67,10 @@ def type_name(dtype: DType) -> str:
     return _RENDERER.type_names[dtype]
 
 
-def at_vector(point: Point, ranges: Ranges, vector: UOp) -> Point:
+def at_vector(point: Point, ranges: Ranges, nth: UOp, width: int = VECTOR) -> Point:
     """`point` at the nth vector along `ranges`, with one gate for all lanes if that will do."""
-    whole, ragged = divmod(max_volume(ranges), VECTOR)
-    return point.at(ranges, vector * VECTOR + lanes(VECTOR), None if ragged else vector < whole)
+    whole, ragged = divmod(max_volume(ranges), width)
+    return point.at(ranges, nth * width + lanes(width), None if ragged else nth < whole)
 
 
 class Holes:
@@ -91,23 +91,42 @@ class Holes:
     def add(self, builder: Builder) -> None:
         self.programs[builder.name] = lower(builder.finish(), self.target)
 
-    def add_epilogue(self, kernel: Kernel, result: UOp, place: Callable[[int], Point]) -> None:
-        """The stores of a thread's staged vectors. `place` takes how far down one of them is."""
+    def add_epilogue(
+        self,
+        kernel: Kernel,
+        result: UOp,
+        covered: tuple[int, int],
+        run: int,
+        place: Callable[[UOp, UOp, int], Point],
+    ) -> None:
+        """The stores of one thread's share of what its warp has staged.
+
+        The tiles have `covered` rows and columns, and `run` columns are neighbours in memory.
+        `place` gives the point at a row and at the nth vector of columns of some width.
+        """
         users = [node for node in kernel.nodes if result in node.src]
         if len(users) == 1 and users[0].op is Ops.CAST and users[0].dtype in SIXTEEN_BIT:
             result = users[0]  # half as much to stage
+        top = self.position("down", covered[0] // _STAGED_ROWS) * _STAGED_ROWS
+        across, lane = (
+            self.position("across", covered[1] // _STAGED_COLUMNS),
+            self.position("lane", 32),
+        )
+        if run % VECTOR == 0:
+            reader, width, down = "staging.read_row", VECTOR, as_index(0)
+            starts = [(lane.floordiv(8) + row, lane.floormod(8)) for row in (0, 4, 8, 12)]
+        else:  # vectors would be misaligned, so it is threads that lie side by side in memory
+            reader, width, down = "staging.read_column", 1, lanes(VECTOR)
+            starts = [(as_index(row), lane + column) for row in (0, 8) for column in (0, 32)]
         builder, stores = Builder("epilogue"), []
-        read = Intrinsic("staging.read", (VECTOR,))
-        for step in _ROW_STEPS:
-            value = builder.effect(Ops.INTRINSIC, result.dtype, as_index(step), arg=read)
-            stores += place(step).knowing(result, value).all(kernel.stores)
+        for row, nth in starts:
+            read = Intrinsic(reader, (VECTOR,))
+            value = builder.effect(Ops.INTRINSIC, result.dtype, row, nth, arg=read)
+            point = place(top + row + down, across * (_STAGED_COLUMNS // width) + nth, width)
+            stores += point.knowing(result, value).all(kernel.stores)
         builder.store_all(stores)
         self.add(builder)
         self._staged_type = type_name(result.dtype)
-
-    def first_row(self, rows: int) -> UOp:
-        """The row of a thread's first staged vector, if the tiles cover `rows`."""
-        return self.position("row", rows - _ROW_STEPS[-1])
 
     def source(
         self,

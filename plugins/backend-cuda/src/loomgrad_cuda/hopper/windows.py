@@ -146,17 +146,17 @@ def _box_columns(kernel: Contraction, box: tuple[int, ...], view: TensorMap, shi
         digits.append((axis, side, count, tile_unit * width, column_unit))
         tile_unit, column_unit = tile_unit * count, column_unit * side
 
-    def place(point: Point, vector: UOp) -> Point:
+    def place(point: Point, nth: UOp, lanes: int) -> Point:
         for axis, side, count, tile_unit, column_unit in digits:
-            tile = vector.floordiv(tile_unit // VECTOR).floormod(count)
+            tile = nth.floordiv(tile_unit // lanes).floormod(count)
             if axis is kernel.n[-1]:
-                vectors = side // VECTOR
-                point = at_vector(point, (axis,), tile * vectors + vector.floormod(vectors))
+                vectors = side // lanes
+                point = at_vector(point, (axis,), tile * vectors + nth.floormod(vectors), lanes)
             else:
-                within = vector.floordiv(column_unit // VECTOR).floormod(side)
+                within = nth.floordiv(column_unit // lanes).floormod(side)
                 point = point.at([axis], tile * side + within)
         return point
 
     first, *others = (f"tile.column / {unit} % {n} * {side}" for _, side, n, unit, _ in digits)
     others += [digit("tile.matrix", kernel.batch, axis) for axis in reversed(kernel.batch)]
-    return Columns(view, f"{first}, {shift}, {{{', '.join(others)}}}", place)
+    return Columns(view, f"{first}, {shift}, {{{', '.join(others)}}}", _size(kernel.n[-1]), place)

@@ -46,7 +46,8 @@ DEVICE void barrier_wait(unsigned barrier, unsigned parity) {
 }
 
 // Starts to copy the map's box at these coordinates. What lies outside the tensor comes as zeros.
-DEVICE void copy_box(unsigned to, const TensorMap& map, unsigned barrier, int x, int y, int3 batch) {
+DEVICE void copy_box(unsigned to, const TensorMap& map, unsigned barrier, int x, int y,
+                     int3 batch) {
   asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
                " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
                ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y),
@@ -94,10 +95,6 @@ template <int N> DEVICE void pin(unsigned (&registers)[N]) {
 #pragma unroll
   for (int i = 0; i < N; i++) asm volatile("" : "+r"(registers[i])::"memory");
 }
-
-// The two multiplying warpgroups, 0 and 1, can take turns.
-DEVICE void wait_for_turn(int half) { asm volatile("bar.sync %0, 256;" ::"r"(1 + half) : "memory"); }
-DEVICE void pass_turn(int half) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - half) : "memory"); }
 
 // Stores a warp's four 8×8 fragments of 16-bit elements. Each thread gives the address of one row.
 DEVICE void store_fragments(unsigned row, const unsigned (&words)[4]) {

@@ -66,7 +66,7 @@ template <bool transposed, int rows> DEVICE Descriptor describe(unsigned address
 // From 0 for those that multiply. The shuffle tells the compiler that a warp's threads agree.
 DEVICE int warp_number() { return __shfl_sync(~0u, threadIdx.x / 32, 0) - 4; }
 
-// Turns a warp's fragments of 16 rows by 64 columns into vectors of 8 along the rows.
+// Turns a warp's fragments of 16 rows by 64 columns into vectors of 8.
 template <class T> struct Staging {
   char* memory;
   int lane;
@@ -97,11 +97,17 @@ template <class T> struct Staging {
     __syncwarp();
   }
 
-  DEVICE void read(T (&vector)[8], int rows_down) const {
+  DEVICE void read_row(T (&vector)[8], int row, int nth) const {
     constexpr int PARTS = sizeof vector / 16;
     uint4 parts[PARTS];
 #pragma unroll
-    for (int i = 0; i < PARTS; i++) parts[i] = *(uint4*)at(lane / 8 + rows_down, lane % 8 * PARTS + i);
+    for (int i = 0; i < PARTS; i++) parts[i] = *(uint4*)at(row, nth * PARTS + i);
     memcpy(vector, parts, sizeof vector);
+  }
+
+  DEVICE void read_column(T (&vector)[8], int row, unsigned column) const {
+    constexpr int COUNT = 16 / sizeof(T);
+#pragma unroll
+    for (int i = 0; i < 8; i++) vector[i] = ((T*)at(row + i, column / COUNT))[column % COUNT];
   }
 };
