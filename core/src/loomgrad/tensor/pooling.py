@@ -127,8 +127,6 @@ class Pooling(Hashing):
         """
         if indices.shape != self.shape:
             raise MismatchError(f"indices {indices.shape} do not match values {self.shape}")
-        if not isinstance(kernel_size, Sequence):
-            kernel_size = (kernel_size,) * (self.ndim - 2 if self.ndim > 3 else 2)
         sliding = self._pool_sliding(kernel_size, stride, dilation, padding)
         rank = len(sliding.size)
         sizes = sliding.input_sizes(self.shape[-rank:]) if output_size is None else output_size
