@@ -111,6 +111,10 @@ def test_undeclared_is_unsupported_and_not_passed(broken):
     assert not report.passed
 
 
+def test_declared_buffer_limit_is_tested(broken):
+    assert_conforms(broken("small_buffers"), patterns=["counters/buffer_limit"])
+
+
 def test_known_failures_are_strict(broken, known):
     device = broken("rounds_ties_up")
     report = assert_conforms(device, patterns=[ROUND, FLOOR], known_failures=known(ROUND))

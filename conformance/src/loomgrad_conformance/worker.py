@@ -5,6 +5,9 @@ from __future__ import annotations
 import dataclasses
 import faulthandler
 import multiprocessing
+import os
+import signal
+import threading
 import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor
@@ -61,7 +64,8 @@ class Worker:
         try:
             outcome, healthy = self._started().submit(_run, case_id, self._timeout).result()
         except BrokenProcessPool:
-            detail = f"the process crashed, or ran for over {self._timeout:g} s: see its stderr"
+            detail = f"the process crashed, or ran for over {self._timeout:g} s"
+            detail += ": see its stderr, where LOOM_DEBUG=4 adds each kernel's source"
             outcome, healthy = Outcome(case_id, "failed", detail), False
         if not healthy:
             self.close()
@@ -70,11 +74,19 @@ class Worker:
 
 def _open(device: str, simulated: bool) -> None:
     faulthandler.enable()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the parent reports an interruption
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     np.seterr(all="ignore")  # the reference is meant to overflow and to divide by zero
     Device.DEFAULT = Device.canonicalize(device)
     if simulated:
         simulate(Device.DEFAULT.partition(":")[0])
     _cases.update((case.id, case) for case in all_cases(Device.default.target))
+
+
+def _exit_with_parent() -> None:
+    if (parent := multiprocessing.parent_process()) is not None:
+        parent.join()
+        os._exit(1)
 
 
 def _subject() -> Subject:

@@ -30,7 +30,7 @@ def all_cases(target: Target) -> list[Case]:
     """The simplest first. Workgroups and matrix units have cases only if they are declared."""
     return [
         *runtime.cases(target),
-        *counters.cases(),
+        *counters.cases(target),
         *dtypes.cases(),
         *ops.cases(),
         *matrix.cases(target),

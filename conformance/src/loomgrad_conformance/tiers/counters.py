@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from loomgrad import Device, GlobalCounters, Tensor, TinyJit
-from loomgrad.backend import DType, dtypes
+from loomgrad.backend import DType, Target, dtypes
 from loomgrad.extend import DeviceError
 from loomgrad_conformance.cases import Case, plain
 from loomgrad_conformance.compare import WrongResultError, require
 from loomgrad_conformance.inputs import Random, normal
 
 
-def cases() -> Iterator[Case]:
+def cases(target: Target) -> Iterator[Case]:
     checks = matmul_flops, map_bytes, fusion, views_are_free, replay_counts, memory_in_use
     yield from plain("counters", *checks, training_step, undeclared_dtypes, reads_values=False)
+    if target.max_buffer_bytes is not None:
+        yield from plain("counters", buffer_limit, reads_values=False)
     for dtype in dtypes.all:
         yield Case(f"counters/builds/{dtype.name}", _builds(dtype), (dtype,), reads_values=False)
 
@@ -98,6 +100,17 @@ def undeclared_dtypes(random: Random) -> None:
         else:
             if not Device.default.target.supports(dtype):
                 raise WrongResultError(f"{dtype.name} is not declared, and was not refused")
+
+
+def buffer_limit(random: Random) -> None:
+    """A buffer past the declared size is refused by an error that names the limit."""
+    limit = Device.default.target.max_buffer_bytes or 0
+    try:
+        Tensor.ones(limit // 4 + 1).contiguous().realize()
+    except DeviceError as error:
+        require(f"{limit:,}" in str(error), f"the refusal does not name the limit: {error}")
+    else:
+        raise WrongResultError(f"a buffer of over {limit:,} bytes was not refused")
 
 
 def _builds(dtype: DType) -> Callable[[Random], None]:
