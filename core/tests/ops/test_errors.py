@@ -2,7 +2,7 @@
 
 import pytest
 
-from loomgrad import Tensor
+from loomgrad import Tensor, Variable
 
 ERRORS = {
     ValueError: [
@@ -11,6 +11,9 @@ ERRORS = {
         (lambda x: x.reshape(2, 3, None), "reshape"),
         (lambda x: x[:0].unflatten(1, (2, 2)), "reshape"),
         (lambda x: x.expand(3, 3), "broadcast"),
+        (lambda x: x.expand(-2, 2, 3), "expand"),
+        (lambda x: x.expand(4 - Variable("n", 1, 9).bind(6), 2, 3), "expand"),
+        (lambda x: x.pad((Variable("n", -1, 1).bind(-1), 0)), "by a variable"),
         (lambda x: x.pad((1, 1, 1)), "two numbers"),
         (lambda x: x.pad(((1, 1),)), "does not fit"),
         (lambda x: x.pad((-2, -2)), "crops"),

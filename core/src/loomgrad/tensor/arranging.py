@@ -35,7 +35,7 @@ class Arranging(Indexing):
         """Adds elements around axes: "constant", "reflect", "replicate" or "circular" ones.
 
         `padding` is a flat list that starts at the last axis, or `(before, after)` or None for
-        every axis. Negative amounts crop.
+        every axis. Negative ints crop.
 
         >>> Tensor([1, 2, 3]).pad((2, 1), mode="reflect").tolist()
         [3, 2, 1, 2, 3, 2]
@@ -53,7 +53,9 @@ class Arranging(Indexing):
             if before == 0 and after == 0:
                 continue
             if mode == "circular":  # what is cropped does not come round again
-                start, end = (max(-bound_value(each), 0) for each in (before, after))
+                start, end = (
+                    max(-each, 0) if isinstance(each, int) else 0 for each in (before, after)
+                )
                 before, after, size = before + start, after + end, tidy(size - start - end)
                 result = result._narrow(axis, start, size)
             added, have = max(bound_value(before), bound_value(after)), bound_value(size)
@@ -178,6 +180,8 @@ def _padding_pairs(padding: Sequence[Any], shape: tuple[Size, ...]) -> list[tupl
     if len(given) != len(shape):
         raise ValueError(f"padding {padding} does not fit the axes of {shape}")
     pairs = [(as_size(a), as_size(b)) for a, b in (pair or (0, 0) for pair in given)]
+    if any(isinstance(each, UOp) and bound_value(each) < 0 for pair in pairs for each in pair):
+        raise ValueError(f"padding {padding} cannot crop by a variable: use a slice")
     if any(bound_value(a + b + size) < 0 for (a, b), size in zip(pairs, shape, strict=True)):
         raise ValueError(f"padding {padding} crops more than there is of {shape}")
     return pairs

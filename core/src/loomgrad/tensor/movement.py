@@ -47,7 +47,8 @@ class Movement(Creation):
         given = as_tuple(shape, args)
         pairs = zip(given, left_pad(self.shape, len(given)), strict=False)
         sizes = tuple(own if size is None or size == -1 else as_size(size) for size, own in pairs)
-        if len(given) < self.ndim or broadcast(self.shape, sizes) != sizes:
+        negative = any(bound_value(size) < 0 for size in sizes if lower(size) < 0)
+        if negative or len(given) < self.ndim or broadcast(self.shape, sizes) != sizes:
             raise ValueError(f"cannot expand {self.shape} to {given}")
         return self._view(tensors.expand, sizes)
 
