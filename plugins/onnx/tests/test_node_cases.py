@@ -10,7 +10,7 @@ from onnx.backend.test.runner import Runner
 from loomgrad_onnx import backend
 from loomgrad_onnx.folding import FOLDS
 
-LEAST_PASSING = 2040
+LEAST_PASSING = 2048
 
 # Their expected values are one run's random draws.
 RANDOM = {f"test_bernoulli{kind}{form}" for kind in ("", "_double") for form in ("", "_expanded")}
