@@ -20,9 +20,9 @@ def random_index(rng, depth):
     k = rng.choice([2, 3, 4, 6, 8, 12])
     return rng.choice(
         [
-            x + y, x - y, x * k + y, x * -k + y, x * y, -x, x.floordiv(k), x.floormod(k), x // k, x % k,
-            x.floordiv(k) * k + x.floormod(k), x.floordiv(a + 1), x.maximum(y), x.minimum(y), x // y,
-            (x < y).where(x, y + 1), (x <= y * k).where(y, x),
+            x + y, x - y, x * k + y, x * -k + y, x * y, -x, x.floordiv(k), x.floormod(k), x // k,
+            x % k, x.floordiv(k) * k + x.floormod(k), x.floordiv(a + 1), x.maximum(y), x.minimum(y),
+            x // y, (x < y).where(x, y + 1), (x <= y * k).where(y, x),
         ]
     )  # fmt: skip
 

@@ -96,7 +96,8 @@ def _custom(kernel: Custom) -> Draft:
         elif unopened := in_order(statement.ranges - point.known.keys()):
             inside(statement, unopened, point)
         else:
-            for node in toposort([statement], lambda node: node not in point.known):
+            known = point.known
+            for node in toposort([statement], lambda node: node not in known):
                 if node.op is Ops.LOAD and node.src[0] in written:
                     point = point.knowing(node, b.read(*point.all(node.src)))
             b.effect(Ops.STORE, dtypes.void, *point.all(statement.src))
