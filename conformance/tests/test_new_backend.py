@@ -63,4 +63,4 @@ def test_proposal_in_the_guide_works(install):
     source = f"from loomgrad_conformance.python_device import *\n{example}"
     install("guided", source, "[loomgrad.backends]\nGUIDED = guided\n")
     report = assert_conforms("GUIDED", quick=True, patterns=["fused/map/"])
-    assert set(report.templates) == {"eight at a time"}
+    assert report.templates.most_common(1)[0][0] == "eight at a time"

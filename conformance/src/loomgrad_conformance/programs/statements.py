@@ -96,7 +96,6 @@ class Proposer:
             self._reduce: 4,
             self._write: 7,
             self._product: 3,
-            self._gradient: 3,
             self._effect: 2,
             self._cast: 2,
             self._indexed: 2,
@@ -105,7 +104,7 @@ class Proposer:
             self._symbolic: 1,
         }
         weights = {maker: weight for maker, weight in optional.items() if random.random() < 0.65}
-        weights |= {self._view: 5, self._unary: 3, self._binary: 4}
+        weights |= {self._view: 5, self._unary: 3, self._binary: 4, self._gradient: 3}
         self._makers = [maker for maker, weight in weights.items() for _ in range(weight)]
         self._narrowness = self.pick([0.3, 0.6, 0.9])
 
@@ -122,7 +121,7 @@ class Proposer:
 
     def propose(self) -> Statement:
         """Raises ValueError or IndexError if the operation that it drew has no fit operand."""
-        name = self._name()
+        name = PARAMETER if PARAMETER in self.oracle.scope and not self._count else self._name()
         return self.pick(self._makers)(name, self.oracle.scope[name])
 
     def _define(self, text: str, kind: Kind = "exact") -> Statement:
