@@ -72,6 +72,7 @@ def pool_of(device: str) -> Pool:
     return Pool(device)
 
 
+@functools.lru_cache(maxsize=1024)
 def _size_class(nbytes: int) -> int:
     """Rounds up by at most a sixteenth, so that similar sizes share memory."""
     unit = 1 << max(nbytes.bit_length() - 5, 8)

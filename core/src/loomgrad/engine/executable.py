@@ -116,6 +116,8 @@ class Replayer:
             calls = [step.call for step in steps if isinstance(step, _Bound)]
             graph = device.runtime.graph(calls) if device and len(calls) > 1 else None
             self._parts += steps if graph is None else [graph]
+        self._has_graphs = any(not isinstance(part, tuple) for part in self._parts)
+        self._needs = executable.allocations[schedule.inputs : self._given]
         self._handles: list[Any] | None = None  # as the graphs last saw them
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -125,11 +127,10 @@ class Replayer:
         return _restore_replayer, (nodes, schedule)
 
     def allocate(self, inputs: list[Buffer]) -> list[Buffer]:
-        needs = self.executable.allocations[len(inputs) : self._given]
-        return inputs + [Buffer(*need) for need in needs] + self._temporaries
+        return [*inputs, *itertools.starmap(Buffer, self._needs), *self._temporaries]
 
     def run(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
-        if DEBUG.value >= 2 or JIT.value == 2:
+        if not self._has_graphs or DEBUG.value >= 2 or JIT.value == 2:
             self.executable.run(buffers, scalars)
             return
         seen, self._handles = self._handles, None

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from loomgrad.autodiff.backprop import differentiable_sources, history
 from loomgrad.engine.storage import Cell, Place, Version, stands_for
@@ -16,7 +16,8 @@ from loomgrad.uop.node import UOp
 _MOST_GROUPS = 8
 
 
-class Origin(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Origin:
     """A version, without the memory that it holds. With no generation, any version of the place.
 
     One with neither place nor generation is a group of origins that have no parents. Lineages
@@ -77,12 +78,15 @@ class Dependence:
         return Dependence, (self._steady, self._changing)
 
     def lineage(self, cells: Sequence[Cell]) -> list[Origin]:
+        changing = [cells[position].version for position in self._changing]
+        if not self._steady:
+            return origins_of(changing)
         steady = [cells[position].version for position in self._steady]
         if (roots := [each.place for each in steady if not each.lineage]) != self._roots:
             members = [Origin(place, None, None) for place in roots]
             self._roots, self._group = roots, [Origin(None, None, members)]
         others = [each for each in steady if each.lineage] if len(roots) < len(steady) else []
-        return self._group + origins_of(others + [cells[at].version for at in self._changing])
+        return self._group + origins_of(others + changing)
 
 
 def forget_history(versions: Sequence[Version]) -> None:

@@ -68,7 +68,7 @@ class Version(UOp):
 
     @staticmethod
     def holding(buffer: Buffer, dtype: DType, shape: Shape) -> Version:
-        version = Version(dtype, shape, buffer.device)
+        version = Version(dtype, shape, buffer.pool.device.name)
         version.buffer = buffer
         return version
 
@@ -115,6 +115,7 @@ class Cell:
         "__weakref__", "_region", "born", "exported", "flags", "generation", "home", "owner",
         "partly_written", "version",
     )  # fmt: skip
+    is_detached = False
 
     def __init__(self, version: Version, requires_grad: bool | None = None) -> None:
         self.version, self.generation, self.born = version, 0, next(clock)
@@ -140,10 +141,6 @@ class Cell:
     @property
     def dtype(self) -> DType:
         return self.version.dtype
-
-    @property
-    def is_detached(self) -> bool:
-        return False
 
     @property
     def shape(self) -> Shape:

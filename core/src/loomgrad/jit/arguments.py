@@ -111,7 +111,8 @@ class Arguments:
         self.tensors: list[TensorBase] = []
         self.binds: dict[UOp, UOp] = {}
         """Each bound variable, and the one that stands for it in the key."""
-        self.key = self._key_of(args), self._key_of(kwargs) if kwargs else None
+        self._positions: dict[int, int] = {}
+        self.key = *map(self._key_of, args), self._key_of(kwargs) if kwargs else None
 
     def _key_of(self, value: Any) -> object:
         if isinstance(value, TensorBase):
@@ -135,16 +136,17 @@ class Arguments:
         return (type(value), value) if isinstance(value, Hashable) else _Identity(value)
 
     def _key_of_tensor(self, tensor: TensorBase) -> object:
-        for position, earlier in enumerate(self.tensors):
-            if earlier is tensor:
-                return TensorBase, position
-        place = tensor._place
-        region = place.region
-        if UOp in map(type, place.shape) or region is not place.cell.region:
-            region = map_region(region, self._unbound, len(self.tensors))
+        count, place = len(self.tensors), tensor._place
+        if (position := self._positions.setdefault(id(tensor), count)) < count:
+            return TensorBase, position
         self.tensors.append(tensor)
-        flags = place.flags.requires_grad, place.flags.is_parameter, place.is_detached
-        return region, place.cell.version.device, *flags
+        cell, flags = place.cell, place.flags
+        version, whole = cell.version, place is cell or place.region is cell.region
+        layout: object = version.shape
+        if not whole or UOp in map(type, version.shape):
+            layout = map_region(place.region, self._unbound, count)
+        gradients = flags.requires_grad, flags.is_parameter, place.is_detached
+        return layout, version.dtype, version.device, gradients
 
     def _unbound(self, size: Size) -> Size:
         assert isinstance(size, UOp)

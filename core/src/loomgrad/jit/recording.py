@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from loomgrad.device import Device, engine_lock
 from loomgrad.dtype import DType, Scalar
+from loomgrad.engine.buffer import Buffer
 from loomgrad.engine.executable import Replayer
 from loomgrad.engine.outline import Outline
 from loomgrad.engine.plans import plan
@@ -16,7 +18,7 @@ from loomgrad.engine.storage import Cell, Version
 from loomgrad.errors import JitError
 from loomgrad.jit.arguments import Arguments, leaves_of, map_leaves, tensors_in
 from loomgrad.jit.margins import Margins
-from loomgrad.jit.results import Lineages, describe, rebuild
+from loomgrad.jit.results import Lineages, Rebind, describe, rebuild
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.tracing import Locator, Trace, active_trace
 from loomgrad.uop.args import Shape, Size
@@ -128,7 +130,7 @@ class Recording:
         tensors = arguments.tensors
         if self._pinned and any(tensors[at] is not each for at, each in self._pinned.items()):
             return None
-        if not self._margins.hold(arguments.binds):
+        if arguments.binds and not self._margins.hold(arguments.binds):
             return None
         cells: list[Cell] = []
         for (source, of_grad), position, region, requires_grad, device in self._guards:
@@ -156,54 +158,60 @@ class Recording:
         return self._run(cells, arguments, [bind.src[1].arg for bind in self._binds])
 
     def replay(self, cells: list[Cell], arguments: Arguments) -> Any:
-        values = [bind.src[1].arg for bind in arguments.binds]
+        values = [bind.src[1].arg for bind in arguments.binds] if arguments.binds else []
         for call in self._host_calls:
             values += call()
         with engine_lock:
-            if pending := [cell.version for cell in cells if cell.version.buffer is None]:
-                realize(pending)
-                del pending  # it must not count as a reader of what is written
             return self._run(cells, arguments, values)
 
     def _run(self, cells: list[Cell], arguments: Arguments, values: list[Scalar]) -> Any:
-        scalars = list(self._scalars)
-        for slot, value in zip(self._bind_slots, values, strict=True):
-            if slot is not None:
-                scalars[slot] = value
-
-        def rebind(size: Size) -> Size:
-            assert isinstance(size, UOp)
-            pairs = zip(self._binds, values, strict=True)
-            return tidy(
-                size.substitute(
-                    {old: old.with_src(old.src[0], old.const_like(new)) for old, new in pairs}
-                )
-            )
-
         given: list[Any] = [cell.version.buffer for cell in cells]
-        buffers = self._replayer.allocate(given + [each.buffer for each in self._constants])
-        made = [
-            Cell(Version.holding(buffers[slot], dtype, map_sizes(shape, rebind)))
-            for slot, dtype, shape in self._fresh
-        ]
-        lineages = self._lineages.of(cells)
-        written = [cells[position] for position in self._written]
-        replaced = [weakref.ref(cell.version) for cell in written]
-        for position, cell in zip(self._written, written, strict=True):
-            cell.advance(Version.holding(buffers[position], cell.dtype, cell.shape))
-        changed = written + made
+        if None in given:
+            realize([cell.version for cell in cells])
+            given = [cell.version.buffer for cell in cells]
+        scalars, rebind = self._scalars, None
+        if values:
+            scalars, rebind = list(scalars), functools.partial(self._rebound, values)
+            for slot, value in zip(self._bind_slots, values, strict=True):
+                if slot is not None:
+                    scalars[slot] = value
+        for constant in self._constants:
+            given.append(constant.buffer)
+        buffers = self._replayer.allocate(given)
+        changed = [cells[position] for position in self._written] if self._written else []
+        for slot, dtype, shape in self._fresh:
+            shape = map_sizes(shape, rebind) if rebind else shape
+            changed.append(Cell(Version.holding(buffers[slot], dtype, shape)))
+        lineages, written = self._lineages.of(cells), len(self._written)
+        if written:
+            self._run_in_place(changed[:written], buffers, scalars)
+        else:
+            self._replayer.run(buffers, scalars)
         for position, lineage in lineages:
             changed[position].version.lineage = lineage
-        results = [cell.version for cell in written]
+        return self._leave_behind(cells + changed[written:], arguments.tensors, rebind)
+
+    def _run_in_place(
+        self, cells: list[Cell], buffers: list[Buffer], scalars: list[Scalar]
+    ) -> None:
+        replaced = [weakref.ref(cell.version) for cell in cells]
+        for position, cell in zip(self._written, cells, strict=True):
+            cell.advance(Version.holding(buffers[position], cell.dtype, cell.shape))
+        results = [cell.version for cell in cells]
         # An interrupt leaves the step half done, as it would a plain one: weights can be saved.
         overwrite(replaced, results, lambda: self._replayer.run(buffers, scalars), Exception)
-        for device in {cell.version.device for cell in written if cell.exported}:
+        for device in {cell.version.device for cell in cells if cell.exported}:
             Device[device].synchronize()
-        return self._leave_behind(cells + made, arguments.tensors, rebind)
 
-    def _leave_behind(
-        self, cells: list[Cell], tensors: list[TensorBase], rebind: Callable[[Size], Size]
-    ) -> Any:
+    def _rebound(self, values: list[Scalar], size: Size) -> Size:
+        assert isinstance(size, UOp)
+        pairs = zip(self._binds, values, strict=True)
+        binds = {old: old.with_src(old.src[0], old.const_like(new)) for old, new in pairs}
+        return tidy(size.substitute(binds))
+
+    def _leave_behind(self, cells: list[Cell], tensors: list[TensorBase], rebind: Rebind) -> Any:
+        if not any(self._effects):
+            return rebuild(self._template[0], cells, rebind)
         result, grads, replacements = rebuild(self._template, cells, rebind)
         for locator, grad in zip(self._effects[0], grads, strict=True):
             locator.find(tensors).grad = grad  # type: ignore[union-attr]

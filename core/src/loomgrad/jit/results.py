@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, TypeAlias
 
 from loomgrad.engine.lineage import Dependence, Origin, ancestors
 from loomgrad.engine.storage import Cell, Flags, Version, View
@@ -14,13 +14,29 @@ from loomgrad.uop.args import Size
 from loomgrad.uop.node import UOp
 from loomgrad.uop.shapes import capacity
 
+Rebind: TypeAlias = "Callable[[Size], Size] | None"
+"""Gives a symbolic size its value in one replay. None if there are no variables."""
+
 
 class _Result:
     """A tensor that the function left behind, as a view of an input cell or a fresh one."""
 
-    def __init__(self, tensor: TensorBase, cell: int, region: UOp | None) -> None:
+    def __init__(self, tensor: TensorBase, cell: int, region: UOp | None, is_fresh: bool) -> None:
+        self.is_fresh = is_fresh
         self.kind, self.requires_grad = type(tensor), tensor.requires_grad
         self.cell, self.region = cell, region
+
+    def over(self, cells: list[Cell], rebind: Rebind) -> TensorBase:
+        cell, region = cells[self.cell], self.region
+        if region is None and cell.owner is None and self.is_fresh:
+            cell.flags.requires_grad = self.requires_grad
+            return self.kind._at(cell)
+        if region is not None and rebind is not None:
+            region = map_region(region, rebind)
+        view = View(cell, cell.region if region is None else region)
+        if cell.flags.requires_grad is not self.requires_grad:
+            view.flags = Flags(self.requires_grad)
+        return self.kind._at(view)
 
 
 def describe(left: Any, inputs: dict[Cell, int]) -> tuple[Any, list[Version]]:
@@ -33,7 +49,7 @@ def describe(left: Any, inputs: dict[Cell, int]) -> tuple[Any, list[Version]]:
         place = tensor._place
         cell, region = place.cell, None if place.region is place.cell.region else place.region
         if cell in inputs:
-            results[tensor] = _Result(tensor, inputs[cell], region)
+            results[tensor] = _Result(tensor, inputs[cell], region, False)
             continue
         version = cell.version
         if (
@@ -43,7 +59,7 @@ def describe(left: Any, inputs: dict[Cell, int]) -> tuple[Any, list[Version]]:
         ):
             version, region = place.read(), None  # no one else can see the rest of the cell
         results[tensor] = _Result(
-            tensor, len(inputs) + fresh.setdefault(version, len(fresh)), region
+            tensor, len(inputs) + fresh.setdefault(version, len(fresh)), region, True
         )
     template = map_leaves(
         left, lambda leaf: results[leaf] if isinstance(leaf, TensorBase) else leaf
@@ -51,23 +67,17 @@ def describe(left: Any, inputs: dict[Cell, int]) -> tuple[Any, list[Version]]:
     return template, list(fresh)
 
 
-def rebuild(template: Any, cells: list[Cell], rebind: Callable[[Size], Size]) -> Any:
+def rebuild(template: Any, cells: list[Cell], rebind: Rebind) -> Any:
     """What `describe` was given, over the cells of one replay."""
+    if type(template) is _Result:
+        return template.over(cells, rebind)
     built: dict[_Result, TensorBase] = {}
 
     def build(leaf: Any) -> Any:
         if not isinstance(leaf, _Result):
             return leaf
         if leaf not in built:
-            cell = cells[leaf.cell]
-            if leaf.region is None and cell.owner is None:
-                built[leaf] = leaf.kind._at(cell)
-                cell.flags.requires_grad = leaf.requires_grad
-            else:
-                region = cell.region if leaf.region is None else map_region(leaf.region, rebind)
-                built[leaf] = leaf.kind._at(view := View(cell, region))
-                if cell.flags.requires_grad is not leaf.requires_grad:
-                    view.flags = Flags(leaf.requires_grad)
+            built[leaf] = leaf.over(cells, rebind)
         return built[leaf]
 
     return map_leaves(template, build)
@@ -98,5 +108,7 @@ class Lineages:
 
     def of(self, cells: list[Cell]) -> list[tuple[int, list[Origin]]]:
         """Positions among the writes and then the fresh values, each with its lineage."""
+        if len(self._kind_of) == 1:
+            return [(self._kind_of[0][0], self._kinds[0].lineage(cells))]
         lineages = [kind.lineage(cells) for kind in self._kinds]
         return [(position, lineages[kind]) for position, kind in self._kind_of]

@@ -145,4 +145,4 @@ def _unpickled(*versions: int) -> TinyJit[Any]:
 
 def _surroundings() -> tuple[object, ...]:
     """The settings that change what a function computes."""
-    return Device.DEFAULT, dtypes.default_int, *settings.values_of(_KEYED)
+    return Device.canonicalize(None), dtypes.default_int, *settings.values_of(_KEYED)
