@@ -93,10 +93,14 @@ $name($parameters, const __grid_constant__ TensorMap a, const __grid_constant__ 
     for (int number = blockIdx.x; number < TILES; number += gridDim.x) {
       Tile tile(number);
       multiply(sums, ring, warp / 4);
-#pragma unroll
+      // One copy of the epilogue: four of a long one, among this many live registers, can take the
+      // compiler a minute.
+#pragma unroll 1
       for (int part = 0; part < TILE_N / 64; part++) {
         int down = tile.row / 16 + warp, across = tile.column / 64 + part;
-        staging.write(sums + 32 * part);
+#pragma unroll
+        for (int held = 0; held < TILE_N / 64; held++)
+          if (held == part) staging.write(sums + 32 * held);
         epilogue(staging$epilogue_arguments);
       }
     }
