@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from loomgrad import Context, Tensor, TinyJit, nn
-from loomgrad.backend import Contraction, Map, Reduction
+from loomgrad.backend import Attention, Contraction, Map, Reduction
 from loomgrad.codegen.classify import classify
 from loomgrad.engine import plans
 from loomgrad.extend import Built, Copy, FusionRefused, Launch, Scheduled, collect_events
@@ -64,6 +64,21 @@ def test_a_convolution_and_both_its_gradients_are_contractions():
     x, w, g = given(4, 8, 12, 12), given(16, 8, 3, 3), given(4, 16, 12, 12)
     assert classes_of(x.conv2d(w, padding=1).relu().flatten(1) + 1) == [Contraction]
     assert classes_of(*x.conv2d(w, padding=1).gradient(x, w, gradient=g)) == [Contraction] * 2
+
+
+def test_cross_entropy_s_gradient_needs_no_scatter():
+    logits, labels = given(64, 1000), given(64, dtype="int32")
+    (gradient,) = logits.sparse_categorical_crossentropy(labels).gradient(logits)
+    assert set(classes_of(gradient)) <= {Map, Reduction}
+
+
+def test_attention_is_one_kernel_unless_its_weights_are_needed():
+    q = Tensor.empty(2, 40, 16, device="CPU").realize()
+    weights = (q @ q.transpose(1, 2) * 0.25).softmax()
+    assert classes_of((weights @ q).relu()) == [Attention]
+    (causal,) = kernels_of(q.scaled_dot_product_attention(q, q, is_causal=True))
+    assert causal.key_limit is causal.queries[0] + 1
+    assert Attention not in classes_of(weights @ q, weights)
 
 
 def test_a_matrix_times_a_vector_is_a_reduction():

@@ -7,6 +7,7 @@ from loomgrad.uop.node import UOp
 from loomgrad.uop.op import ELEMENTWISE, MOVEMENT, Ops
 from loomgrad.uop.pattern import PatternMatcher, UPat
 from loomgrad.uop.scalar import identity_of
+from loomgrad.uop.shapes import upper, with_size
 
 prepare_rules = PatternMatcher()
 
@@ -40,6 +41,23 @@ def compute_from_nothing(node: UOp) -> UOp | None:
 def write_nothing(node: UOp) -> UOp | None:
     """A write of no elements changes nothing."""
     return tensors.to_device(node.src[0], node.device) if 0 in node.src[1].shape else None
+
+
+@prepare_rules.rule(UPat(Ops.SCATTER, src=(UPat(Ops.EXPAND),), allow_any_len=True, name="node"))
+def select_instead_of_scattering(node: UOp) -> UOp | None:
+    """One value for each row of a broadcast base is a comparison with the row's positions."""
+    base, values, *picks = node.src
+    if not len(picks) == len(base.shape) == len(values.shape):
+        return None
+    own = [tensors.positions(base.shape, axis) for axis in range(len(picks))]
+    picked = [axis for axis, pick in enumerate(picks) if pick is not own[axis]]
+    if len(picked) != 1 or values.shape != with_size(base.shape, picked[0], 1):
+        return None
+    pick, position = picks[picked[0]], own[picked[0]]
+    if upper(base.shape[picked[0]]) > pick.dtype.max:
+        return None
+    written = values if node.arg is None else base.alu(node.arg, values)
+    return pick.eq(position.cast(pick.dtype)).where(written, base)
 
 
 @prepare_rules.rule(UPat(ELEMENTWISE, name="node"))
