@@ -88,7 +88,7 @@ def assert_one_line(result, cause):
         (cut("model.safetensors"), "model.safetensors"),
         (cut("tokenizer.json"), "tokenizer.json"),
         (drop_a_tensor, "lacks the tensor h.1.mlp.c_fc.bias"),
-        (configure(model_type="mamba"), "architecture 'mamba'"),
+        (configure(model_type="mamba", time_step_limit=[0, float("inf")]), "architecture 'mamba'"),
         (configure(n_positions=64), "wpe.weight"),
         (configure(n_head=5), "among 5 heads"),
         (configure(n_layer=0), "n_layer"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from pathlib import Path
 from typing import TypeVar
@@ -65,7 +66,8 @@ class Folder:
         """A JSON file, checked against `schema`."""
         path = self.file(name)
         try:
-            return msgspec.json.decode(path.read_text("utf-8-sig"), type=schema)
+            # Python's own parser, since these files are written by it and may hold Infinity.
+            return msgspec.convert(json.loads(path.read_bytes()), schema, strict=False)
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot use {path}: {summary(error)}") from error
 
