@@ -1,5 +1,7 @@
 """GGUF files and GGML's formats, against the gguf library."""
 
+import importlib
+
 import gguf
 import numpy as np
 import pytest
@@ -67,3 +69,7 @@ def test_an_unknown_quantisation_is_named(tmp_path):
 def test_too_few_bytes_are_refused():
     with pytest.raises(ValueError, match="does not hold 64 elements of Q8_0"):
         ggml_data_to_tensor(Tensor(bytes(34)), 64, Kind.Q8_0.value)
+
+
+def test_the_newer_import_path():
+    assert importlib.import_module("loomgrad.llm.gguf").gguf_load is gguf_load

@@ -1,12 +1,13 @@
 """The examples in the manual run, and its table of settings is whole."""
 
 import doctest
+import inspect
 import re
 from pathlib import Path
 
 import pytest
 
-from loomgrad import settings
+from loomgrad import Tensor, settings
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -19,6 +20,12 @@ def test_examples(page, tmp_path, monkeypatch):
     failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples)
     assert attempted
     assert not failed
+
+
+def test_every_public_member_of_tensor_has_an_example():
+    public = [name for name in dir(Tensor) if not name.startswith("_")]
+    docs = {name: inspect.getattr_static(Tensor, name).__doc__ or "" for name in public}
+    assert [name for name, text in docs.items() if ">>>" not in text] == []
 
 
 def test_every_setting_is_listed():

@@ -12,7 +12,7 @@ import numpy as np
 
 from loomgrad.dtype import DType
 from loomgrad.engine.outline import start_bounds
-from loomgrad.engine.storage import View
+from loomgrad.engine.storage import View, clock
 from loomgrad.tensor.base import TensorBase
 from loomgrad.uop.args import Size, Slice
 from loomgrad.uop.node import UOp, toposort
@@ -155,6 +155,21 @@ class Arguments:
             return self.binds.setdefault(size, variable.replace(tag=len(self.binds)))
         named = {node: self._unbound(node) for node in size.toposort() if node.op is Ops.BIND}
         return tidy(size.substitute(named))  # type: ignore[arg-type]
+
+    def with_own_binds(self) -> Arguments:
+        """Tags bound variables, by which a recording tells them from equal ones that it captures.
+
+        Those in the shape of a tensor argument stay as they are, so that they still match it.
+        """
+        in_shapes = Arguments(tuple(self.tensors), {}).binds
+        own = {bind: bind.replace(tag=next(clock)) for bind in self.binds if bind not in in_shapes}
+        if not own:
+            return self
+        args, kwargs = map_leaves(
+            (self.args, self.kwargs),
+            lambda leaf: leaf.substitute(own) if isinstance(leaf, UOp) else leaf,
+        )
+        return Arguments(args, kwargs)
 
     def stand_ins(self) -> dict[TensorBase, TensorBase]:
         """An alias of each tensor, by which a recording tells it from the same tensor captured."""

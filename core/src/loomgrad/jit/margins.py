@@ -26,10 +26,10 @@ def _margins(node: UOp) -> Iterator[Size]:
 class Margins:
     """The conditions on `binds` that their variables' own bounds do not already ensure."""
 
-    def __init__(self, nodes: Iterable[UOp], binds: Sequence[UOp]) -> None:
+    def __init__(self, nodes: Iterable[UOp], checked: set[UOp], binds: Sequence[UOp]) -> None:
         moves = (node for node in nodes if binds and (node.op in MOVEMENT or node.op in SIZED))
         symbolic = {each for move in moves for each in _margins(move) if isinstance(each, UOp)}
-        doubtful = [each for each in map(tidy, symbolic) if lower(each) < 0]
+        doubtful = [each for each in map(tidy, symbolic | checked) if lower(each) < 0]
         self._doubtful = [each for each in doubtful if isinstance(each, UOp)]
         self._binds = list(binds)
         self._nodes = toposort(self._doubtful, lambda node: node.op is not Ops.DEFINE_VAR)

@@ -46,6 +46,7 @@ class _Fresh(NamedTuple):
 
 def record(function: Callable[..., Any], arguments: Arguments) -> tuple[Recording, Any]:
     """Traces `function`, then runs the recording for this call's result."""
+    arguments = arguments.with_own_binds()
     recording = Recording(*_trace(function, arguments), arguments)
     with engine_lock:
         return recording, recording.first_run(arguments)
@@ -95,7 +96,7 @@ class Recording:
         self._effects = list(trace.grads_set.values()), list(trace.repointed.values())
         outline = self._compile(trace, [cell.version for cell in changed], fresh, arguments)
         regions = toposort([tensor._place.region for tensor in tensors_in(left)])
-        self._margins = Margins([*outline.numbers, *regions], list(arguments.binds))
+        self._margins = Margins([*outline.numbers, *regions], trace.margins, list(arguments.binds))
         for cell in changed:  # nothing has run, so the first replay starts where the trace did
             cell.advance(trace.versions[cell])
             cell.home, cell.partly_written = None, False
@@ -206,7 +207,7 @@ class Recording:
     def _rebound(self, values: list[Scalar], size: Size) -> Size:
         assert isinstance(size, UOp)
         pairs = zip(self._binds, values, strict=True)
-        binds = {old: old.with_src(old.src[0], old.const_like(new)) for old, new in pairs}
+        binds = {old: old.src[0].bind(new) for old, new in pairs}
         return tidy(size.substitute(binds))
 
     def _leave_behind(self, cells: list[Cell], tensors: list[TensorBase], rebind: Rebind) -> Any:

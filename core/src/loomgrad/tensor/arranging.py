@@ -10,7 +10,7 @@ from loomgrad.errors import MismatchError
 from loomgrad.tensor.arithmetic import Operand
 from loomgrad.tensor.base import as_size, as_tuple
 from loomgrad.tensor.indexing import Indexing
-from loomgrad.tensor.movement import bound_value
+from loomgrad.tensor.tracing import exceeds
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Size
 from loomgrad.uop.node import UOp, as_index
@@ -58,10 +58,11 @@ class Arranging(Indexing):
                 )
                 before, after, size = before + start, after + end, tidy(size - start - end)
                 result = result._narrow(axis, start, size)
-            added, have = max(bound_value(before), bound_value(after)), bound_value(size)
-            limit = {"reflect": have - 1, "circular": have}.get(mode, added if have else 0)
-            if added > limit:
-                raise ValueError(f"cannot {mode}-pad axis {axis} of {self.shape} by {added}")
+            for added in (before, after):
+                # Replicating needs just one element, however many it adds.
+                limit = {"reflect": size - 1, "circular": size}.get(mode, size * added)
+                if (isinstance(added, UOp) or added > 0) and exceeds(added, limit):
+                    raise ValueError(f"cannot {mode}-pad axis {axis} of {self.shape} by {added}")
             at = tensors.iota(tidy(before + size + after)) - before
             result = result._take(axis, _PAD_SOURCES[mode](at, as_index(size)))
         return result
@@ -77,7 +78,7 @@ class Arranging(Indexing):
             0 if size is None else tidy(as_size(size) - own)
             for size, own in zip(given, self.shape, strict=False)
         ]
-        if len(given) != self.ndim or any(bound_value(each) < 0 for each in added):
+        if len(given) != self.ndim or any(exceeds(0, each) for each in added):
             raise ValueError(f"cannot pad {self.shape} to {given}")
         return self._pad_constant([(0, each) for each in added], value)
 
@@ -103,7 +104,7 @@ class Arranging(Indexing):
         return x._repeated(x._axis(dim or 0), repeats, each_element=True).clone()
 
     def _repeated(self, axis: int, count: Any, each_element: bool) -> Self:
-        if bound_value(count := as_size(count)) < 0:
+        if exceeds(0, count := as_size(count)):
             raise ValueError(f"cannot repeat a tensor {count} times")
         opened = self.unsqueeze(axis + each_element)
         copies = opened.expand(with_size(opened.shape, axis + each_element, count))
@@ -122,7 +123,11 @@ class Arranging(Indexing):
         result = self.clone()
         for shift, dim in zip(as_tuple(shifts), as_tuple(dims), strict=True):
             axis = self._axis(dim)
-            if self.ndim and (size := self._static_size(axis, "roll")):
+            if not self.ndim or not (size := self._static_size(axis, "roll")):
+                continue
+            if isinstance(shift, UOp):
+                result = result._take(axis, (tensors.iota(size) - as_size(shift)).floormod(size))
+            else:
                 head, tail = result.split([size - shift % size, shift % size], axis)
                 result = tail.cat(head, dim=axis)
         return result
@@ -180,8 +185,8 @@ def _padding_pairs(padding: Sequence[Any], shape: tuple[Size, ...]) -> list[tupl
     if len(given) != len(shape):
         raise ValueError(f"padding {padding} does not fit the axes of {shape}")
     pairs = [(as_size(a), as_size(b)) for a, b in (pair or (0, 0) for pair in given)]
-    if any(isinstance(each, UOp) and bound_value(each) < 0 for pair in pairs for each in pair):
+    if any(isinstance(each, UOp) and exceeds(0, each) for pair in pairs for each in pair):
         raise ValueError(f"padding {padding} cannot crop by a variable: use a slice")
-    if any(bound_value(a + b + size) < 0 for (a, b), size in zip(pairs, shape, strict=True)):
+    if any(exceeds(0, a + b + size) for (a, b), size in zip(pairs, shape, strict=True)):
         raise ValueError(f"padding {padding} crops more than there is of {shape}")
     return pairs

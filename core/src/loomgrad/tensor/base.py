@@ -192,33 +192,61 @@ class TensorBase(metaclass=_TrainingMode):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """The size of each axis: an int, or a UOp where it depends on a Variable."""
+        """The size of each axis: an int, or a UOp where it depends on a Variable.
+
+        >>> Tensor([[1, 2, 3]]).shape
+        (1, 3)
+        """
         return self._place.shape
 
     @property
     def dtype(self) -> DType:
-        """The type of the elements."""
+        """The type of the elements.
+
+        >>> Tensor([1.5]).dtype
+        dtypes.float
+        """
         return self._place.cell.version.dtype
 
     @property
     def device(self) -> str:
-        """The canonical name of the device that holds the elements."""
+        """The canonical name of the device that holds the elements.
+
+        >>> Tensor([1], device="cpu:0").device
+        'CPU'
+        """
         return self._place.cell.version.device or ""
 
     @property
     def ndim(self) -> int:
-        """The number of axes."""
+        """The number of axes.
+
+        >>> Tensor([[1, 2, 3]]).ndim
+        2
+        """
         return len(self._place.shape)
 
     @property
     def uop(self) -> UOp:
-        """The graph of the current value."""
+        """The graph of the current value.
+
+        >>> Tensor((Tensor([1, 2]) + 1).uop).tolist()
+        [2, 3]
+        """
         return self._node
 
     if TYPE_CHECKING:
         training: ClassVar[bool]
     else:
-        training = property(lambda _: bool(settings.TRAINING))
+
+        @property
+        def training(self) -> bool:
+            """Whether dropout and BatchNorm are training, in this thread.
+
+            >>> Tensor.training
+            False
+            """
+            return bool(settings.TRAINING)
 
     @staticmethod
     def train(mode: bool = True) -> settings.Context:
@@ -232,7 +260,11 @@ class TensorBase(metaclass=_TrainingMode):
 
     @property
     def requires_grad(self) -> bool | None:
-        """True gets gradients, False is frozen, and None becomes True in an optimizer."""
+        """True gets gradients, False is frozen, and None becomes True in an optimizer.
+
+        >>> (Tensor([1.0], requires_grad=True) * 2).requires_grad
+        True
+        """
         return self._place.flags.requires_grad
 
     @requires_grad.setter
@@ -254,7 +286,13 @@ class TensorBase(metaclass=_TrainingMode):
 
     @property
     def grad(self) -> Self | None:
-        """The sum of the gradients that `backward` has found for this tensor."""
+        """The sum of the gradients that `backward` has found for this tensor.
+
+        >>> x = Tensor(3.0, requires_grad=True)
+        >>> _ = (x * x).backward()
+        >>> x.grad.item()
+        6.0
+        """
         if (trace := active_trace.get()) is None:
             return self._grad
         trace.note_grad_read(original := trace.original_of(self))
@@ -269,7 +307,11 @@ class TensorBase(metaclass=_TrainingMode):
 
     @property
     def is_param(self) -> bool:
-        """Whether an optimizer would train this tensor: that is, whether it is not frozen."""
+        """Whether an optimizer would train this tensor: that is, whether it is not frozen.
+
+        >>> Tensor([1.0]).is_param, Tensor([1.0], requires_grad=False).is_param
+        (True, False)
+        """
         return self.requires_grad is not False
 
     @is_param.setter

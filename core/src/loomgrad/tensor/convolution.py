@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from loomgrad.dtype import DTypeLike, accumulator_of, least_upper_dtype
 from loomgrad.errors import MismatchError
-from loomgrad.tensor.movement import bound_value
 from loomgrad.tensor.products import Products
+from loomgrad.tensor.tracing import exceeds
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Window
 
@@ -61,8 +61,7 @@ class Convolution(Products):
         first = self.ndim - len(sliding.size)
         x = self._pad_constant(((0, 0),) * first + sliding.padding, fill)
         if any(
-            bound_value(size) < span
-            for size, span in zip(x.shape[first:], sliding.spans, strict=True)
+            exceeds(span, size) for size, span in zip(x.shape[first:], sliding.spans, strict=True)
         ):
             raise MismatchError(
                 f"windows that span {sliding.spans} do not fit the padded shape {x.shape}"
@@ -211,7 +210,7 @@ class Convolution(Products):
         sliding = Sliding.of(weight.shape[2:], stride, dilation, padding)
         extra = per_axis(output_padding, self.ndim - 2, least=0)
         sizes = list(map(operator.add, sliding.input_sizes(self.shape[2:]), extra))
-        if any(bound_value(size) < 1 for size in sizes):
+        if any(exceeds(1, size) for size in sizes):
             raise MismatchError(f"padding {padding} leaves nothing of the result for {self.shape}")
         # The output padding takes the place of padding that would have been cut off.
         ends = tuple((a, b - more) for (a, b), more in zip(sliding.padding, extra, strict=True))

@@ -9,15 +9,15 @@ from loomgrad.dtype import DTypeLike, Scalar, accumulator_of, dtypes, to_dtype
 from loomgrad.tensor.base import as_size, as_tuple, checked_device
 from loomgrad.tensor.gradients import Gradients
 from loomgrad.tensor.host_data import check_fits
+from loomgrad.tensor.tracing import exceeds
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Shape, Size
 from loomgrad.uop.node import UOp
-from loomgrad.uop.shapes import lower
 
 
 def as_shape(sizes: tuple[Any, ...]) -> Shape:
     shape = tuple(map(as_size, as_tuple(sizes[0], sizes[1:]) if sizes else ()))
-    if any(lower(size) < 0 for size in shape):
+    if any(exceeds(0, size) for size in shape):
         raise ValueError(f"shape {shape} has a negative size")
     return shape
 

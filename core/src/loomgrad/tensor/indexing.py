@@ -12,6 +12,7 @@ from loomgrad.dtype import dtypes
 from loomgrad.tensor.base import TensorBase, as_size
 from loomgrad.tensor.movement import bound_value, check_inside
 from loomgrad.tensor.selection import Selection, check_holds_indices
+from loomgrad.tensor.tracing import exceeds
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Size, Slice
 from loomgrad.uop.node import UOp
@@ -189,7 +190,7 @@ def _from_the_end(index: UOp, size: Size) -> UOp:
 
 def _element_of(entry: Size, size: Size) -> Slice:
     at = as_size(entry)
-    if not -bound_value(size) <= bound_value(at) < bound_value(size):
+    if exceeds(-size, at) or exceeds(at, size - 1):
         raise IndexError(
             f"index {bound_value(at)} is out of range for an axis of size {bound_value(size)}"
         )

@@ -12,11 +12,12 @@ from loomgrad.errors import MismatchError
 from loomgrad.tensor.base import as_size, as_tuple
 from loomgrad.tensor.creation import Creation
 from loomgrad.tensor.host_data import check_fits
+from loomgrad.tensor.tracing import exceeds
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Padding, Shape, Size, Slice, Window
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.node import UOp, as_index
-from loomgrad.uop.shapes import broadcast, left_pad, lower, product, tidy, upper, with_size
+from loomgrad.uop.shapes import broadcast, left_pad, product, tidy, with_size
 from loomgrad.uop.simplify import evaluate
 
 _FUSED_PIECES = 4  # a cat of more writes each piece into a buffer, rather than selecting
@@ -47,7 +48,7 @@ class Movement(Creation):
         given = as_tuple(shape, args)
         pairs = zip(given, left_pad(self.shape, len(given)), strict=False)
         sizes = tuple(own if size is None or size == -1 else as_size(size) for size, own in pairs)
-        negative = any(bound_value(size) < 0 for size in sizes if lower(size) < 0)
+        negative = any(exceeds(0, size) for size in sizes)
         if negative or len(given) < self.ndim or broadcast(self.shape, sizes) != sizes:
             raise ValueError(f"cannot expand {self.shape} to {given}")
         return self._view(tensors.expand, sizes)
@@ -165,7 +166,7 @@ class Movement(Creation):
         [[0, 1, 2], [2, 3, 4]]
         """
         axis = self._axis(dim)
-        if not self.ndim or step <= 0 or not 0 <= size <= upper(self.shape[axis]):
+        if not self.ndim or step <= 0 or size < 0 or exceeds(size, self.shape[axis]):
             raise RuntimeError(
                 f"no windows of size {size} and step {step} fit axis {dim} of {self.shape}"
             )
@@ -299,8 +300,8 @@ class Movement(Creation):
 
 def check_inside(start: Size, end: Size, size: Size) -> None:
     """Symbolic bounds are checked with the values that they are bound to."""
-    first, last, whole = map(bound_value, (start, end, size))
-    if not 0 <= first <= last <= whole:
+    if exceeds(0, start) or exceeds(start, end) or exceeds(end, size):
+        first, last, whole = map(bound_value, (start, end, size))
         raise IndexError(f"{first}:{last} is not within an axis of size {whole}")
 
 
@@ -318,7 +319,7 @@ def _reshaped(shape: Shape, given: tuple[Any, ...]) -> Shape:
         raise RuntimeError(f"only one size can be -1 in {given}")
     if -1 in sizes and (known := product(size for size in sizes if size != -1)) != 0:
         sizes[sizes.index(-1)] = _exact_quotient(count, known)
-    if any(lower(size) < 0 for size in sizes) or product(sizes) != count:
+    if any(exceeds(0, size) for size in sizes) or product(sizes) != count:
         raise ValueError(f"cannot reshape {shape} to {given}")
     return tuple(sizes)
 

@@ -8,10 +8,9 @@ from typing import Self
 from loomgrad.dtype import DType, Scalar, accumulator_of, dtypes
 from loomgrad.errors import MismatchError
 from loomgrad.tensor.base import TensorBase
-from loomgrad.tensor.movement import bound_value
 from loomgrad.tensor.normalization import Normalization
 from loomgrad.tensor.reductions import position_dtype
-from loomgrad.tensor.tracing import refuse_while_recording
+from loomgrad.tensor.tracing import exceeds, refuse_while_recording
 from loomgrad.uop import tensors
 from loomgrad.uop.node import UOp
 from loomgrad.uop.op import Ops
@@ -26,9 +25,7 @@ class Selection(Normalization):
         """Indices for every axis: `index` on `dim`, and each element's own position elsewhere."""
         axis = self._axis(dim)
         sizes = enumerate(zip(index.shape, self.shape, strict=False))
-        if index.ndim != self.ndim or any(
-            bound_value(a) > bound_value(b) for each, (a, b) in sizes if each != axis
-        ):
+        if index.ndim != self.ndim or any(exceeds(a, b) for each, (a, b) in sizes if each != axis):
             raise MismatchError(
                 f"an index of shape {index.shape} does not fit {self.shape} along axis {dim}"
             )
@@ -59,7 +56,7 @@ class Selection(Normalization):
         picks = self._picks_along(dim, index)
         if isinstance(src, TensorBase) and src.ndim:
             sizes = zip(index.shape, src.shape, strict=False)
-            if src.ndim != index.ndim or any(bound_value(a) > bound_value(b) for a, b in sizes):
+            if src.ndim != index.ndim or any(exceeds(a, b) for a, b in sizes):
                 raise MismatchError(f"an index of shape {index.shape} outgrows src {src.shape}")
             src = src.shrink_to(index.shape)
         values = self._value_to_write(src, index.shape)

@@ -7,9 +7,9 @@ from typing import Any, Self
 from loomgrad.device import Device
 from loomgrad.dtype import accumulator_of, dtypes, signed_of
 from loomgrad.tensor.arranging import Arranging
-from loomgrad.tensor.movement import bound_value
 from loomgrad.tensor.reductions import position_dtype
 from loomgrad.tensor.stages import stage_number
+from loomgrad.tensor.tracing import exceeds
 from loomgrad.uop import tensors
 from loomgrad.uop.node import UOp
 from loomgrad.uop.op import Ops
@@ -28,8 +28,8 @@ class Sorting(Arranging):
         position = tensors.iota(length).cast(max(kind, key.dtype))
         if position.dtype is dtypes.int32 and Device[self.device].target.supports(dtypes.int64):
             packed = (key.cast(dtypes.int64) << 32) | position.cast(dtypes.int64)
-            few = count is not None and count <= len(_partner_masks(upper(length))) // 2
-            order = _smallest(packed, count) if count and few else _sorted([packed])[0]
+            few = isinstance(count, int) and count <= len(_partner_masks(upper(length))) // 2
+            order = _smallest(packed, count) if few and count else _sorted([packed])[0]
         else:
             order = _sorted(
                 [key, tensors.expand(tensors.to_device(position, key.device), key.shape)]
@@ -63,7 +63,7 @@ class Sorting(Arranging):
         >>> [each.tolist() for each in Tensor([30, 10, 20]).topk(2)]
         [[30, 20], [0, 2]]
         """
-        if not 0 <= k <= (bound_value(self.size(dim)) if self.ndim else 1):
+        if exceeds(0, k) or exceeds(k, self.size(dim) if self.ndim else 1):
             raise ValueError(f"cannot take the top {k} on axis {dim} of {self.shape}")
         positions = self._leading_positions(dim, largest, k)
         return self.gather(dim, positions), positions

@@ -10,7 +10,9 @@ from loomgrad.engine.realize import realize
 from loomgrad.engine.storage import Cell, Version, clock
 from loomgrad.errors import JitError
 from loomgrad.tensor.disk import DiskCell
+from loomgrad.uop.args import Size
 from loomgrad.uop.node import UOp
+from loomgrad.uop.simplify import evaluate
 
 if TYPE_CHECKING:
     from loomgrad.tensor.base import TensorBase
@@ -54,6 +56,8 @@ class Trace:
         self.repointed: dict[TensorBase, Locator] = {}
         self.host_calls: list[tuple[Callable[[], Sequence[int]], Sequence[UOp]]] = []
         """Calls to make again at each replay, and the bound variables that they give values."""
+        self.margins: set[UOp] = set()
+        """Symbolic sizes that a check found not to be negative."""
         self._noted: set[TensorBase] = set()
         self._grads_noted: set[TensorBase] = set()
 
@@ -124,6 +128,19 @@ def call_on_host(function: Callable[[], Sequence[int]], variables: Sequence[UOp]
     if (trace := active_trace.get()) is not None:
         trace.host_calls.append((function, binds))
     return binds
+
+
+def exceeds(size: Size, limit: Size) -> bool:
+    """Compares sizes at their bound values. A recording replays only while this stays false."""
+    if not isinstance(margin := limit - size, UOp):
+        return margin < 0
+    if margin.vmin >= 0:
+        return False
+    if evaluate(margin) < 0:
+        return True
+    if (trace := active_trace.get()) is not None:
+        trace.margins.add(margin)
+    return False
 
 
 def refuse_while_recording(action: str, trace: Trace | None = None) -> None:

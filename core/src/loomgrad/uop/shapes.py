@@ -46,7 +46,8 @@ def capacity(shape: Iterable[Size]) -> int:
 
 
 def ceil_div(size: Size, divisor: int) -> Size:
-    return tidy((size + (divisor - 1)) // divisor)
+    padded = size + (divisor - 1)
+    return padded // divisor if isinstance(padded, int) else tidy(padded.floordiv(divisor))
 
 
 def broadcast(*shapes: Shape) -> Shape:
@@ -117,7 +118,7 @@ def _padded(src: Sources, paddings: tuple[Padding, ...]) -> Shape:
 
 def _unfolded(src: Sources, window: Window) -> Shape:
     slack = src[0].shape[window.axis] - ((window.size - 1) * window.dilation + 1)
-    return (*with_size(src[0].shape, window.axis, tidy(slack // window.step + 1)), window.size)
+    return (*with_size(src[0].shape, window.axis, ceil_div(slack + 1, window.step)), window.size)
 
 
 def _reduced(src: Sources, along: Along) -> Shape:

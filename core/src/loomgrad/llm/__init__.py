@@ -1,0 +1,1 @@
+"""Import paths of tinygrad 0.14."""
