@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from pathlib import Path
 from typing import NamedTuple
 
-from loomgrad.backend import CompileError
+from loomgrad.backend import CompileError, Compiler
 from loomgrad_conformance.simulator import ClangCompiler, Dialect
 
 BUFFER_SLOTS = 31
@@ -32,13 +33,18 @@ class Kernel(NamedTuple):
     binary: bytes
 
 
-def compile_kernel(text: str) -> Kernel:
-    """The simulator's words are the buffers' addresses and then the scalars."""
+@functools.cache
+def host_compiler() -> Compiler:
+    return ClangCompiler(_DIALECT)
+
+
+def compile_kernel(text: str, binary: bytes = b"") -> Kernel:
+    """`binary` is what this gave for the same text before, if that is known."""
     if not (kernel := _KERNEL.search(text)):
         raise CompileError("the text has no kernel")
     if re.search(r"\blong long\b|\b\d+u?ll\b", text):
         raise CompileError("'long long' is not supported in Metal")
-    arguments = []
+    arguments = []  # the simulator's words are the buffers' addresses and then the scalars
     for parameter in kernel[3].split(","):
         found = _PARAMETER.fullmatch(parameter)
         if not found or (found[2] != "buffer" and found[2] not in _GIVEN):
@@ -50,4 +56,5 @@ def compile_kernel(text: str) -> Kernel:
         arguments.append(f"({type_name})(ulong){value}")
     text = text.replace("[[threadgroup(0)]]", "")  # here that word is a macro
     adapter = f"static void adapter(ulong* words) {{ {kernel[2]}({', '.join(arguments)}); }}"
-    return Kernel(kernel[2], int(kernel[1]), ClangCompiler(_DIALECT).compile(f"{text}\n{adapter}"))
+    binary = binary or host_compiler().compile(f"{text}\n{adapter}")
+    return Kernel(kernel[2], int(kernel[1]), binary)

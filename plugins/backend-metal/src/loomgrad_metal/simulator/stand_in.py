@@ -188,6 +188,8 @@ class CommandQueue(Object):
 class Device(Object):
     signature: Signature
     """That of the next pipeline, which a real one learns from its function."""
+    precompiled = b""
+    """The next library's binary, if it is known: this serves as macOS's cache."""
 
     def __init__(self, apple_silicon: bool) -> None:
         self.apple_silicon = apple_silicon
@@ -226,7 +228,7 @@ class Device(Object):
     ) -> tuple[Library | None, Any]:
         require(not options.fast_math, "fast maths would lose NaNs and infinities")
         try:
-            return Library(compile_kernel(text)), None
+            return Library(compile_kernel(text, self.precompiled)), None
         except CompileError as error:
             return None, _error(error)
 
