@@ -32,8 +32,8 @@ def cases() -> Iterator[Case]:
         small = whole(*_SHAPE, low=-1, high=2)
         yield from expression(f"writes/{write.__name__}", write, small, small, over=over)
     for size in (17, 33, 65):  # one more than a vector holds
-        over = dtypes.float32, dtypes.float16, dtypes.bfloat16, dtypes.int8
-        yield from expression(f"writes/tail-{size}", middle_row, whole(3, size, low=1), over=over)
+        kinds = dtypes.float32, dtypes.float16, dtypes.bfloat16, dtypes.int8
+        yield from expression(f"writes/tail-{size}", middle_row, whole(3, size, low=1), over=kinds)
     for step in (new_inputs, accumulator, swapped_state, written_argument, long_chain):
         for mode, name in ((1, "graph"), (2, "launches")):
             yield Case(f"writes/jit/{step.__name__}/{name}", _replayed(step, mode))
