@@ -207,7 +207,9 @@ class Recording:
     def _rebound(self, values: list[Scalar], size: Size) -> Size:
         assert isinstance(size, UOp)
         pairs = zip(self._binds, values, strict=True)
-        binds = {old: old.src[0].bind(new) for old, new in pairs}
+        binds = {
+            old: UOp(old.op, old.dtype, (old.src[0], old.const_like(new))) for old, new in pairs
+        }
         return tidy(size.substitute(binds))
 
     def _leave_behind(self, cells: list[Cell], tensors: list[TensorBase], rebind: Rebind) -> Any:
