@@ -22,6 +22,12 @@ def test_examples(page, tmp_path, monkeypatch):
     assert not failed
 
 
+def test_the_readme_s_example_prints_what_it_says(capsys):
+    (code,) = re.findall(r"```python\n(.*?)```", (DOCS.parent / "README.md").read_text(), re.DOTALL)
+    exec(code, {})
+    assert capsys.readouterr().out.strip() == code.rpartition("# ")[2].strip()
+
+
 def test_every_public_member_of_tensor_has_an_example():
     public = [name for name in dir(Tensor) if not name.startswith("_")]
     docs = {name: inspect.getattr_static(Tensor, name).__doc__ or "" for name in public}

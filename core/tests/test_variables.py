@@ -75,3 +75,9 @@ def test_a_symbolic_result_has_the_callers_variable():
     beside = TinyJit(lambda x, v: digits[:v] + x)
     for v in map(bound, range(1, 5)):
         assert alone(v).shape == beside(digits[:v], v).shape == (v,)
+
+
+def test_a_variable_may_stand_on_the_left_of_a_tensor():
+    v, t = Variable("v", 0, 9).bind(3), Tensor([1, 6])
+    assert ((v + t).tolist(), (v - t).tolist(), (v * t).tolist()) == ([4, 9], [2, -3], [3, 18])
+    assert ((v < t).tolist(), (v >= t).tolist()) == ([False, True], [True, False])
