@@ -12,7 +12,7 @@ demo: $(VENV)/.demo
 	@$(BIN)/loomgrad generate --model openai-community/gpt2 --prompt "$(PROMPT)" --max-tokens 40 --temperature 0
 
 test: $(VENV)/.dev
-	LOOM_THREADS=2 $(BIN)/pytest -n auto
+	LOOM_THREADS=2 $(BIN)/pytest -n auto --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
