@@ -19,20 +19,30 @@ from loomgrad.backend import (
     Point,
     Proposal,
     Size,
+    Strided,
     Target,
     UOp,
     as_index,
     ceil_div,
     kernel_name,
     lanes,
+    load,
     max_volume,
     split_contraction,
+    stride_of,
     upper,
     volume,
 )
 from loomgrad_cpu.templates import blocking
 from loomgrad_cpu.templates.reductions import draft_for
-from loomgrad_cpu.templates.simd import access_cycles, multiply_tile, shared_loops, transpose
+from loomgrad_cpu.templates.simd import (
+    CACHE_LINE,
+    access_cycles,
+    multiply_tile,
+    prefetch,
+    shared_loops,
+    transpose,
+)
 
 _FLOPS_FOR_A_GROUP = 1 << 19
 _TILES_PACKED_TOGETHER = 8  # when A is read along m, so that its cache lines are used up
@@ -132,10 +142,12 @@ class _Gemm:
                         kept_row = (
                             as_index(0) if self.in_one_block else (top + within) * self.tile.rows
                         )
+                        row = (first_tile + top + within) * self.tile.rows
                         with b.loop(panels) as panel:
+                            self._prefetch_a(point, block, row + self.tile.rows, panel)
+                            self._prefetch_results(point, row, first_panel + panel)
                             self._multiply(block.size, within, panel, kept_row, number > 0)
                         with b.when(number.eq(blocks - 1)):
-                            row = (first_tile + top + within) * self.tile.rows
                             self._finish(point, row, kept_row, first_vector)
         return b.finish()
 
@@ -225,6 +237,31 @@ class _Gemm:
         with self._each_k(point, block, 1) as (here, place), b.loop(tiles) as tile:
             value = here.at(kernel.m, first_row + tile * self.tile.rows + rows)(kernel.a)
             b.write(self.packed_a, self._place_in_a(tile, rows, place), value.cast(self.dtype))
+
+    def _prefetch_a(self, point: Point, block: _Block, first_row: UOp, panel: UOp) -> None:
+        """Each panel brings in a share of the rows that are packed next, while it multiplies."""
+        b, kernel, share = self.b, self.kernel, math.ceil(self.tile.rows / self.tasks.panels)
+        if (
+            self.strip > 1
+            or len(kernel.k) > 1
+            or Strided.of(kernel.a) is None
+            or not self.a_by_rows
+        ):
+            return
+        line = CACHE_LINE // kernel.a.dtype.itemsize
+        rows = (self.tile.rows - panel * share).minimum(share)
+        with b.loop(rows) as row, b.loop(ceil_div(block.length, line)) as step:
+            here = point.at(kernel.m, first_row + panel * share + row)
+            prefetch(b, here.at(kernel.k, block.start + step * line)(kernel.a))
+
+    def _prefetch_results(self, point: Point, first_row: UOp, panel: UOp) -> None:
+        b, result = self.b, self.kernel.stores[0]
+        if not self.in_one_block or stride_of(result, self.columns.inner) != 1:
+            return
+        with b.loop(self.tile.rows) as row, b.loop(self.tile.vectors) as vector:
+            here = point.at(self.kernel.m, first_row + row)
+            here = self.columns.at(here, panel * self.tile.vectors + vector, 0, TRUE)
+            prefetch(b, load(result.src[0], here(result.src[1])))
 
     def _multiply(self, steps: UOp, tile: UOp, panel: UOp, kept_row: UOp, continues: UOp) -> None:
         b, width = self.b, self.width

@@ -24,6 +24,7 @@ from loomgrad.backend import (
     extent,
     kernel_name,
     lanes,
+    load,
     max_volume,
     passes_of,
     reduce_lanes,
@@ -34,8 +35,10 @@ from loomgrad.backend import (
     volume,
 )
 from loomgrad_cpu.templates.simd import (
+    CACHE_LINE,
     cycles_per_element,
     group_count,
+    prefetch,
     shared_loops,
     vector_count,
     vectors_along,
@@ -142,7 +145,7 @@ class _AlongRows:
         with shared_loops(b, kernel.rows) as (point, _):
             for number, reductions in enumerate(passes):
                 later = [each.src[0] for rest in passes[number + 1 :] for each in rest] + by_column
-                point = self._reduce(point, reductions, later, prefetch=number == 1)
+                point = self._reduce(point, reductions, later, looks_ahead=number == 1)
             if by_column:
                 self._store_columns(point, by_column)
             b.store_all(point.all(by_row))
@@ -168,7 +171,7 @@ class _AlongRows:
         return point
 
     def _reduce(
-        self, point: Point, reductions: list[UOp], later: list[UOp], prefetch: bool
+        self, point: Point, reductions: list[UOp], later: list[UOp], looks_ahead: bool
     ) -> Point:
         b, (*outer, last) = self.b, self.kernel.reduced
         terms, size = [each.src[0] for each in reductions], as_index(extent(last))
@@ -189,7 +192,7 @@ class _AlongRows:
                 b.write(memory, place, here(node))
             for total, term in zip(totals, here.all(terms), strict=True):
                 total.take(term, gate)
-            if prefetch and gate is TRUE:
+            if looks_ahead and gate is TRUE:
                 self._prefetch_next_row(row, start, width)
 
         def take_line(line: UOp, totals: Sequence[Accumulator]) -> None:
@@ -222,8 +225,8 @@ class _AlongRows:
             pitch = stride_of(access, kernel.rows[-1:])
             if pitch and stride_of(access, [last]) == 1 and access.ranges <= {*kernel.rows, last}:
                 offset = row.at([last], start, TRUE)(access.src[1]) + pitch
-                for skip in range(0, width, 64 // access.src[0].dtype.itemsize):
-                    self.b.effect(Ops.PREFETCH, dtypes.void, access.src[0], offset + skip)
+                for skip in range(0, width, CACHE_LINE // access.src[0].dtype.itemsize):
+                    prefetch(self.b, load(access.src[0], offset + skip))
 
     def _store_columns(self, point: Point, stores: list[UOp]) -> None:
         b, (*outer, last) = self.b, self.kernel.columns

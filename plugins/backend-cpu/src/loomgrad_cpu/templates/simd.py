@@ -33,6 +33,7 @@ from loomgrad.backend import (
 _WORK_FOR_A_GROUP = 1 << 16  # operations on elements, below which waking a thread does not pay
 _GROUPS_FOR_A_CORE = 4  # more than one, so that a slow core can take fewer
 GATHER_CYCLES = 48
+CACHE_LINE = 64
 
 
 def width_for(kernel: Kernel, target: Target) -> int:
@@ -122,6 +123,11 @@ def vectors_along(
 
 def vector_count(ranges: Sequence[UOp], width: int) -> Size:
     return ceil_div(volume(ranges), width)
+
+
+def prefetch(b: Builder, access: UOp) -> None:
+    """Asks for the cache line that a scalar load would read, whatever its gate."""
+    b.effect(Ops.PREFETCH, dtypes.void, *access.src[:2])
 
 
 def multiply_tile(
