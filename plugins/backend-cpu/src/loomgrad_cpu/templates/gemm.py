@@ -241,12 +241,8 @@ class _Gemm:
     def _prefetch_a(self, point: Point, block: _Block, first_row: UOp, panel: UOp) -> None:
         """Each panel brings in a share of the rows that are packed next, while it multiplies."""
         b, kernel, share = self.b, self.kernel, math.ceil(self.tile.rows / self.tasks.panels)
-        if (
-            self.strip > 1
-            or len(kernel.k) > 1
-            or Strided.of(kernel.a) is None
-            or not self.a_by_rows
-        ):
+        is_matrix = len(kernel.k) == 1 and Strided.of(kernel.a) is not None
+        if self.strip > 1 or not (is_matrix and self.a_by_rows):
             return
         line = CACHE_LINE // kernel.a.dtype.itemsize
         rows = (self.tile.rows - panel * share).minimum(share)
