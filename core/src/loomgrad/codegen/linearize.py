@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from loomgrad.uop.node import UOp, toposort
@@ -53,4 +53,19 @@ def linearize(statements: Iterable[UOp]) -> list[UOp]:
                 place(node, max(floor, *[depth[source] for source in node.src]))
             else:
                 place(node, 0)
-    return blocks[0].instructions
+    return list(_without_shadowing(blocks[0].instructions))
+
+
+def _without_shadowing(instructions: list[UOp]) -> Iterator[UOp]:
+    """Drops a node from an inner block if it has since been hoisted to before that block."""
+    scopes: list[set[UOp]] = [set()]
+    for node in instructions:
+        if node.op in (Ops.RANGE, Ops.IF):
+            scopes.append(set())
+        elif node.op is Ops.END:
+            scopes.pop()
+        elif any(node in scope for scope in scopes):
+            continue
+        else:
+            scopes[-1].add(node)
+        yield node
