@@ -25,7 +25,7 @@ class Operators:
 
     def _operator(self, op: Ops, other: Self | Scalar, swapped: bool = False) -> Self:
         if not isinstance(other, _OPERANDS):
-            return NotImplemented  # type: ignore[no-any-return]  # leaves it to a Tensor
+            return NotImplemented  # leaves it to a Tensor
         return self.ufix(other).alu(op, self) if swapped else self.alu(op, other)
 
     def __neg__(self) -> Self:
