@@ -1,5 +1,6 @@
 """All that the author of a tool plugin needs, beside the user interface and `loomgrad.backend`."""
 
+from loomgrad.engine.buffer import DeviceMemory
 from loomgrad.engine.disk_cache import cache_folder
 from loomgrad.engine.plans import clear_caches
 from loomgrad.errors import (
@@ -10,11 +11,13 @@ from loomgrad.errors import (
     OutOfMemoryError,
     PluginError,
 )
+from loomgrad.helpers.files import refuse_lfs_pointer
 from loomgrad.plugin.hooks import Command, hookimpl
 from loomgrad.plugin.host import simulate
 from loomgrad.plugin.trace import collect_events
 from loomgrad.records.events import Built, Compiled, Event, FusionRefused, Launched, Scheduled
-from loomgrad.records.steps import Copy, Launch, Schedule
+from loomgrad.records.steps import Copy, Invoke, Launch, Schedule
+from loomgrad.tensor.calls import call_plugin
 
 __all__ = [
     "Built",
@@ -22,9 +25,11 @@ __all__ = [
     "Compiled",
     "Copy",
     "DeviceError",
+    "DeviceMemory",
     "Event",
     "FileFormatError",
     "FusionRefused",
+    "Invoke",
     "JitError",
     "Launch",
     "Launched",
@@ -34,8 +39,10 @@ __all__ = [
     "Schedule",
     "Scheduled",
     "cache_folder",
+    "call_plugin",
     "clear_caches",
     "collect_events",
     "hookimpl",
+    "refuse_lfs_pointer",
     "simulate",
 ]

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import gc
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from loomgrad.device import Device, engine_lock
+from loomgrad.device import Device, OpenDevice, engine_lock
 from loomgrad.engine.counters import GlobalCounters
 from loomgrad.errors import OutOfMemoryError
 from loomgrad.settings import MAX_BUFFER_SIZE
@@ -146,6 +146,14 @@ class Buffer:
         twin = Buffer(self.device, self.nbytes)
         twin.copy_from(self, self.nbytes)
         return twin
+
+
+class DeviceMemory(NamedTuple):
+    """A buffer as a plugin's function sees it: `handle` is for `device.allocator`."""
+
+    device: OpenDevice
+    handle: Any
+    nbytes: int
 
 
 def _bytes_of(array: npt.NDArray[Any]) -> memoryview:

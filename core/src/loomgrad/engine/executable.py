@@ -5,17 +5,17 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from loomgrad.device import Device, OpenDevice, engine_lock
 from loomgrad.dtype import Scalar
-from loomgrad.engine.buffer import Buffer
+from loomgrad.engine.buffer import Buffer, DeviceMemory
 from loomgrad.engine.counters import GlobalCounters
 from loomgrad.engine.programs import load_kernels
 from loomgrad.plugin.protocols import Call, Graph
 from loomgrad.plugin.trace import emit
 from loomgrad.records.events import Launched
-from loomgrad.records.steps import Allocation, Copy, Launch, Schedule
+from loomgrad.records.steps import Allocation, Copy, Invoke, Launch, Schedule
 from loomgrad.settings import DEBUG, JIT
 
 
@@ -29,18 +29,21 @@ class _Bound(NamedTuple):
     nbytes: int
 
 
+_Ready: TypeAlias = _Bound | Copy | Invoke
+
+
 class Executable:
     """`allocations` are the schedule's buffers, and then its kernels' scratch."""
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self.allocations = list(schedule.buffers)
-        self.steps: list[_Bound | Copy] = []
+        self.steps: list[_Ready] = []
         self.launches = [step for step in schedule.steps if isinstance(step, Launch)]
         self._scratch: dict[tuple[str, int], int] = {}
         loaded = load_kernels((step.kernel, step.device) for step in self.launches)
         for step in schedule.steps:
-            if isinstance(step, Copy):
+            if not isinstance(step, Launch):
                 self.steps.append(step)
                 continue
             functions, flops, nbytes = loaded[step.kernel, step.device]
@@ -53,7 +56,7 @@ class Executable:
                 call = Call(function, buffers, scalars)
                 self.steps.append(_Bound(Device[step.device], call, signature.name, *counts))
         self._flops = sum(step.flops for step in self.steps if isinstance(step, _Bound))
-        self._nbytes = sum(step.nbytes for step in self.steps)
+        self._nbytes = sum(step.nbytes for step in self.steps if not isinstance(step, Invoke))
 
     def _slot(self, step: Launch, memory: Any) -> int:
         number, size = memory.arg
@@ -83,10 +86,14 @@ class Executable:
 
 
 def _run_step(
-    step: _Bound | Copy, buffers: Sequence[Buffer], scalars: Sequence[Scalar], timed: bool
+    step: _Ready, buffers: Sequence[Buffer], scalars: Sequence[Scalar], timed: bool
 ) -> None:
     if isinstance(step, Copy):
         buffers[step.buffers[0]].copy_from(buffers[step.buffers[1]], step.nbytes)
+        return
+    if isinstance(step, Invoke):
+        given = zip((buffers[slot] for slot in step.buffers), step.sizes, strict=True)
+        step.function(*[DeviceMemory(each.pool.device, each.handle, size) for each, size in given])
         return
     runtime, (function, buffer_slots, scalar_slots) = step.device.runtime, step.call
     handles = [buffers[slot].handle for slot in buffer_slots]
@@ -108,7 +115,7 @@ class Replayer:
         self._results = [slot for slot in schedule.outputs if slot >= schedule.inputs]
         self._given = schedule.inputs + len(self._results)  # results come straight after inputs
         self._temporaries = [Buffer(*need) for need in executable.allocations[self._given :]]
-        self._parts: list[Graph | _Bound | Copy] = []
+        self._parts: list[Graph | _Ready] = []
         for device, run in itertools.groupby(
             executable.steps, lambda step: getattr(step, "device", None)
         ):

@@ -92,7 +92,7 @@ class Recording:
         changed = [cell for cell in self._cells if cell.version is not trace.versions[cell]]
         self._written = [positions[cell] for cell in changed]
         left = [result, [tensor._grad for tensor in trace.grads_set], list(trace.repointed)]
-        self._template, fresh = describe(left, positions)
+        self._template, fresh = describe([*left, trace.last_call], positions)
         self._effects = list(trace.grads_set.values()), list(trace.repointed.values())
         outline = self._compile(trace, [cell.version for cell in changed], fresh, arguments)
         regions = toposort([tensor._place.region for tensor in tensors_in(left)])
@@ -215,7 +215,7 @@ class Recording:
     def _leave_behind(self, cells: list[Cell], tensors: list[TensorBase], rebind: Rebind) -> Any:
         if not any(self._effects):
             return rebuild(self._template[0], cells, rebind)
-        result, grads, replacements = rebuild(self._template, cells, rebind)
+        result, grads, replacements, _ = rebuild(self._template, cells, rebind)
         for locator, grad in zip(self._effects[0], grads, strict=True):
             locator.find(tensors).grad = grad  # type: ignore[union-attr]
         for locator, replacement in zip(self._effects[1], replacements, strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -25,11 +26,20 @@ class Launch(NamedTuple):
 class Copy(NamedTuple):
     """Copies bytes from the second buffer to the first, on one device or between two."""
 
-    buffers: tuple[int, int]
+    buffers: tuple[int, ...]
     nbytes: int
 
 
-Step: TypeAlias = Launch | Copy
+class Invoke(NamedTuple):
+    """Has a plugin's function fill the first buffer from the others, which use `sizes` bytes."""
+
+    name: str
+    function: Callable[..., None]
+    buffers: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+
+Step: TypeAlias = Launch | Copy | Invoke
 
 
 @dataclass(frozen=True)

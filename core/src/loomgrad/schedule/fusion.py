@@ -42,7 +42,7 @@ _HOISTED_LOOP = 8  # a loop at least this long hides the work that is hoisted ou
 
 def whole_buffer_sources(node: UOp) -> tuple[UOp, ...]:
     """The values that `node` needs as buffers, rather than element by element."""
-    if node.op is Ops.CUSTOM:
+    if node.op in (Ops.CUSTOM, Ops.CALL):
         return tuple(map(holder, node.src))
     if node.op in (Ops.UPDATE, Ops.SCATTER) or is_transfer(node):
         return (holder(node.src[0]),)
@@ -160,7 +160,7 @@ class _Fusion:
         self.groups.append(group)
         for source in whole_buffer_sources(node):
             self.needed_by[source] = position
-        if node.op is not Ops.CUSTOM and not is_transfer(node):
+        if node.op not in (Ops.CUSTOM, Ops.CALL) and not is_transfer(node):
             ranges = group.ranges
             use = Use(group, index, max_volume(ranges), ranges[-1] if ranges else None)
             if costs.is_loop(node):

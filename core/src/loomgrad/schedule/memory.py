@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 from collections import defaultdict
 
-from loomgrad.records.steps import Allocation, Copy, Schedule, Step
+from loomgrad.records.steps import Allocation, Schedule, Step
 
 
 def plan_memory(schedule: Schedule) -> Schedule:
@@ -20,11 +20,7 @@ def plan_memory(schedule: Schedule) -> Schedule:
             if slot not in placed:
                 need = schedule.buffers[slot]
                 placed[slot] = _take(idle[need.device], need, buffers)
-        places = tuple(placed[slot] for slot in step.buffers)
-        if isinstance(step, Copy):
-            steps.append(Copy((places[0], places[1]), step.nbytes))
-        else:
-            steps.append(step._replace(buffers=places))
+        steps.append(step._replace(buffers=tuple(placed[slot] for slot in step.buffers)))
         for slot in dict.fromkeys(step.buffers):
             if slot not in lasting and last_use[slot] == turn:
                 device, nbytes = buffers[placed[slot]]

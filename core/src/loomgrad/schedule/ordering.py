@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from loomgrad.records.kernels import Custom, Kernel, Scatter
-from loomgrad.records.steps import Allocation, Copy, Launch, Step
+from loomgrad.records.steps import Allocation, Copy, Invoke, Launch, Step
 from loomgrad.schedule.fusion import whole_buffer_sources
 from loomgrad.schedule.groups import Group
 from loomgrad.schedule.lowering import Lowered, lower
@@ -27,7 +27,7 @@ from loomgrad.uop.shapes import capacity
 @dataclass(eq=False)
 class _Task:
     group: Group
-    lowered: Lowered | None  # None for a transfer, or for a buffer that needs no contents
+    lowered: Lowered | None  # None for a transfer, a call, or a buffer that needs no contents
     reads: set[UOp]
     base: UOp | None  # what its result starts out as
     missing: int = 0  # values that it reads and that are not computed yet
@@ -139,6 +139,11 @@ class Ordering:
             self.steps.append(self._launch(task.lowered, device))
         elif is_transfer(root):
             self._copy(self.buffer_of[root], self.buffer_of[whole_buffer_sources(root)[0]], root)
+        elif root.op is Ops.CALL:
+            values = root, *whole_buffer_sources(root)[: root.arg.operands]
+            slots = tuple(self.buffer_of[value] for value in values)
+            sizes = tuple(map(nbytes_of, values))
+            self.steps.append(Invoke(root.arg.name, root.arg.function, slots, sizes))
 
     def _launch(self, lowered: Lowered, device: str) -> Launch:
         """Numbers the kernel's own arguments from zero, so that equal kernels are one object."""
@@ -166,7 +171,7 @@ class Ordering:
 def _task_for(group: Group, stored: set[UOp]) -> _Task:
     root, sources = group.root, whole_buffer_sources(group.root)
     unspecified = (root.src[0] if root.op is Ops.COPY else root).op is Ops.EMPTY
-    if is_transfer(root) or unspecified:
+    if is_transfer(root) or root.op is Ops.CALL or unspecified:
         return _Task(group, None, set(sources), None)
     lowered = lower(group, stored)
     reads = {lowered.values[memory] for memory in lowered.kernel.buffers} - group.stored.keys()

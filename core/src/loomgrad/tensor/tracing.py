@@ -56,6 +56,8 @@ class Trace:
         self.repointed: dict[TensorBase, Locator] = {}
         self.host_calls: list[tuple[Callable[[], Sequence[int]], Sequence[UOp]]] = []
         """Calls to make again at each replay, and the bound variables that they give values."""
+        self.last_call: TensorBase | None = None
+        """The result of the latest plugin's call, which comes after all those before it."""
         self.margins: set[UOp] = set()
         """Symbolic sizes that a check found not to be negative."""
         self._noted: set[TensorBase] = set()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from loomgrad.dtype import Scalar
@@ -65,6 +66,15 @@ class CustomKernel(NamedTuple):
 
     body: UOp
     result: int
+
+
+class PluginCall(NamedTuple):
+    """A plugin's function and its result's shape. Sources past `operands` only come before it."""
+
+    name: str
+    function: Callable[..., None]
+    shape: tuple[int, ...]
+    operands: int
 
 
 class Memory(NamedTuple):

@@ -76,6 +76,7 @@ class Ops(IntEnum):
     SCATTER = auto()  # (x, values, *indices), the combining op or None: x with picks changed
     UPDATE = auto()  # (x, movement ops over an EMPTY like x, value): x with that view replaced
     CUSTOM = auto()  # (*buffers), CustomKernel: one of the buffers after a user's kernel ran
+    CALL = auto()  # (*buffers), PluginCall: a new buffer that a plugin's function fills
     COPY = auto()  # (x), the device to move it to, or to compute it on if it has none
     CONTIGUOUS = auto()  # (x): gets a buffer of its own
     DETACH = auto()  # (x)

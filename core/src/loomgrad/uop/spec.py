@@ -28,7 +28,7 @@ def _node(op: Ops | Iterable[Ops], *src: UPat, more: bool = False) -> UPat:
 
 
 @_values.rule(_node(Ops.SINK, more=True), _node((Ops.DEFINE_VAR, Ops.IOTA)), _node(Ops.CAST, _any))
-@_tensors.rule(_node((Ops.PARAM, Ops.EMPTY)), _node(Ops.CUSTOM, more=True))
+@_tensors.rule(_node((Ops.PARAM, Ops.EMPTY)), _node((Ops.CUSTOM, Ops.CALL), more=True))
 @_memories.rule(_node(Ops.GLOBAL), _node(Ops.RANGE, _index))
 @_programs.rule(
     _node((Ops.LOCAL, Ops.PRIVATE, Ops.GROUP_ID, Ops.THREAD_ID, Ops.BARRIER)),
