@@ -12,7 +12,8 @@ from loomgrad.codegen.builder import (
     scratch,
     shuffle,
 )
-from loomgrad.codegen.cfamily import CFamilyRenderer, entry_name, scalar_packer
+from loomgrad.codegen.calling import entry_name, scalar_packer
+from loomgrad.codegen.cfamily import CFamilyRenderer, CUDAFamilyRenderer
 from loomgrad.codegen.decompose.narrow import bits_of
 from loomgrad.codegen.lowering import aligned_bytes, lower
 from loomgrad.codegen.point import Point
@@ -64,6 +65,7 @@ __all__ = [
     "Builder",
     "CFamilyRenderer",
     "COMPARISON",
+    "CUDAFamilyRenderer",
     "Call",
     "CompileError",
     "Compiler",

@@ -6,18 +6,15 @@ A vector is an array, and an operation on it is a loop over `l` for the compiler
 from __future__ import annotations
 
 import math
-import re
-import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from loomgrad.codegen.decompose.narrow import bits_of
-from loomgrad.codegen.lowering import aligned_bytes
+from loomgrad.codegen.calling import entry_name
+from loomgrad.codegen.cfamily_writer import Writer, variable_names
 from loomgrad.dtype import DType, Scalar, dtypes, unsigned_of
 from loomgrad.plugin.protocols import Renderer
-from loomgrad.records.programs import Program, Signature
-from loomgrad.uop.node import TRUE, UOp
-from loomgrad.uop.op import ELEMENTWISE, MEMORY, Ops
-from loomgrad.uop.shapes import upper
+from loomgrad.records.programs import Program
+from loomgrad.uop.node import UOp
+from loomgrad.uop.op import Ops
 
 _INFIX = {
     Ops.ADD: "+", Ops.SUB: "-", Ops.MUL: "*", Ops.FDIV: "/", Ops.QUOTIENT: "/", Ops.REMAINDER: "%",
@@ -26,23 +23,6 @@ _INFIX = {
 }  # fmt: skip
 _MAY_OVERFLOW = (Ops.ADD, Ops.SUB, Ops.MUL, Ops.SHL)
 _FUNCTION_NAMES = {Ops.ABS: "fabs", Ops.ROUND: "rint", Ops.MULACC: "fma"}
-_WORD_FORMATS = {dtypes.float32: "f4x", dtypes.float64: "d", dtypes.uint64: "Q"}  # or else "q"
-
-
-def entry_name(name: str) -> str:
-    """A function's symbol. Its name may be a user's text, or that of something built in."""
-    return "loom_" + re.sub(r"\W", "_", name, flags=re.ASCII)
-
-
-def scalar_packer(signature: Signature) -> Callable[[Sequence[Scalar]], bytes]:
-    """What lays out a launch's scalars, each at the start of a little-endian 64-bit word."""
-    types = [variable.dtype for variable in signature.variables]
-    pack = struct.Struct("<" + "".join(_WORD_FORMATS.get(dtype, "q") for dtype in types)).pack
-    if not any(dtype.is_narrow_float for dtype in types):
-        return lambda scalars: pack(*scalars)
-    return lambda scalars: pack(
-        *(bits_of(x, t) if t.is_narrow_float else x for x, t in zip(scalars, types, strict=True))
-    )
 
 
 class CFamilyRenderer(Renderer):
@@ -67,7 +47,7 @@ class CFamilyRenderer(Renderer):
 
     def body(self, program: Program) -> list[str]:
         """The function's statements, as indented lines."""
-        return _Writer(self, program).lines
+        return Writer(self, program).lines
 
     def prelude(self, program: Program) -> str:
         return ""
@@ -79,7 +59,7 @@ class CFamilyRenderer(Renderer):
     def parameters(self, program: Program) -> list[str]:
         signature = program.signature
         buffers = [self.buffer(each, each in signature.written) for each in signature.buffers]
-        return buffers + [self.variable(*pair) for pair in _variable_names(program).items()]
+        return buffers + [self.variable(*pair) for pair in variable_names(program).items()]
 
     def buffer(self, memory: UOp, written: bool) -> str:
         constness = "" if written else "const "
@@ -190,186 +170,40 @@ class CFamilyRenderer(Renderer):
         raise NotImplementedError(f"{type(self).__name__} cannot render {node.op.name}")
 
 
-def _variable_names(program: Program) -> dict[UOp, str]:
-    """By position, since a variable's own name is a user's text."""
-    return {each: f"scalar{number}" for number, each in enumerate(program.signature.variables)}
+class CUDAFamilyRenderer(CFamilyRenderer):
+    """For CUDA C++ and the languages that follow it, such as HIP.
 
+    Its prelude must define `shared_memory`, `load_vector`, `store_vector` and `shuffle_xor`, and a
+    function for each matrix unit and intrinsic, whose first argument takes any result.
+    """
 
-def _is_array(node: UOp) -> bool:
-    return bool(node.shape) and node.op is not Ops.IOTA
+    group_id = "blockIdx.x"
+    thread_id = "threadIdx.x"
+    barrier = "__syncthreads();"
 
+    def header(self, program: Program) -> str:
+        signature, parameters = program.signature, ", ".join(self.parameters(program))
+        return (
+            f'extern "C" __global__ void __launch_bounds__({signature.threads})\n'
+            f"{entry_name(signature.name)}({parameters})"
+        )
 
-class _Writer:
-    """The lines of one program."""
+    def local(self, memory: UOp, start: int) -> str:
+        pointer = f"{self.type_names[memory.dtype]}*"
+        return f"{pointer} {self.name_of(memory)} = ({pointer})(shared_memory + {start});"
 
-    def __init__(self, language: CFamilyRenderer, program: Program) -> None:
-        self.language, self.index_dtype = language, program.index_dtype
-        self.names: dict[UOp, str] = {}
-        self.lines: list[str] = []
-        self.depth, self.local_bytes = 1, 0
-        self.variables = _variable_names(program)
-        for number, node in enumerate(program.instructions):
-            if (name := self._leaf(node)) is not None:
-                self.names[node] = name
-            else:
-                self.names[node] = f"{'i' if node.op is Ops.RANGE else 't'}{number}"
-                self._instruction(node, self.names[node])
+    def function(self, op: Ops, dtype: DType, operands: Sequence[str]) -> str:
+        """By the library's name: the built-in sine and logarithm may be the chip's rough ones."""
+        return super().function(op, dtype, operands).removeprefix("__builtin_")
 
-    def _line(self, text: str) -> None:
-        self.lines.append("  " * self.depth + text)
+    def move_vector(self, access: UOp, offset: str, array: str, gate: str) -> str:
+        verb = "load" if access.op is Ops.LOAD else "store"
+        return f"{verb}_vector({array}, {self.name_of(access.src[0])} + {offset}, {gate});"
 
-    def _dtype(self, node: UOp) -> DType:
-        return self.index_dtype if node.dtype is dtypes.index else node.dtype
-
-    def _lane(self, node: UOp) -> str:
-        return self.names[node] + "[l]" * _is_array(node)
-
-    def _each_lane(self, count: object, statement: str) -> str:
-        loop = self.language.loop(self.index_dtype, "l", str(count))
-        return f"{self.language.unroll}{loop} {{ {statement} }}"
-
-    def _leaf(self, node: UOp) -> str | None:
-        language, op = self.language, node.op
-        if op is Ops.CONST:
-            return language.literal(node.arg, self._dtype(node))
-        if op is Ops.DEFINE_VAR and node.dtype is dtypes.index:
-            return language.cast(self.variables[node], dtypes.int64, self.index_dtype)
-        if op is Ops.DEFINE_VAR:
-            return self.variables[node]
-        if op in (Ops.GROUP_ID, Ops.THREAD_ID):
-            name = language.group_id if op is Ops.GROUP_ID else language.thread_id
-            return language.cast(name, dtypes.uint32, self.index_dtype)
-        if op is Ops.LOCAL:
-            self._line(language.local(node, self.local_bytes))
-            self.local_bytes += aligned_bytes(node)
-        if op is Ops.PRIVATE:
-            self._line(language.array(self._dtype(node), language.name_of(node), node.arg.size))
-        if op in MEMORY:
-            return language.name_of(node)
-        return "l" if op is Ops.IOTA else None
-
-    def _instruction(self, node: UOp, name: str) -> None:
-        language, op = self.language, node.op
-        if op in ELEMENTWISE:
-            self._elementwise(node, name)
-        elif op in (Ops.LOAD, Ops.STORE):
-            self._access(node, name)
-        elif op is Ops.RANGE:
-            loop = language.loop(self.index_dtype, name, self.names[node.src[0]])
-            self._line(f"{language.unroll * node.arg.unroll}{loop} {{")
-            self.depth += 1
-        elif op is Ops.IF:
-            self._line(f"if ({self.names[node.src[0]]}) {{")
-            self.depth += 1
-        elif op is Ops.END:
-            self.depth -= 1
-            self._line("}")
-        elif op is Ops.BARRIER:
-            self._line(language.barrier)
-        elif op is Ops.SHUFFLE:
-            self._shuffle(node, name)
-        else:
-            self._special(node, name)
-
-    def _declaration(self, vector: UOp, name: str) -> str:
-        return self.language.array(self._dtype(vector), name, upper(vector.shape[0]))
-
-    def _assign(self, node: UOp, name: str, value: str) -> None:
-        if node.shape:
-            fill = self._each_lane(node.shape[0], f"{name}[l] = {value};")
-            self._line(f"{self._declaration(node, name)} {fill}")
-        else:
-            self._line(self.language.define(self._dtype(node), name, value))
-
-    def _as_array(self, node: UOp, count: int, spare_name: str) -> str:
-        """An array of the lanes of `node`. A scalar or an IOTA has to be given one."""
-        if _is_array(node):
-            return self.names[node]
-        fill = self._each_lane(count, f"{spare_name}[l] = {self._lane(node)};")
-        self._line(f"{self.language.array(self._dtype(node), spare_name, count)} {fill}")
-        return spare_name
-
-    def _special(self, node: UOp, name: str) -> None:
-        counts = [upper(source.shape[0]) if source.shape else 0 for source in node.src]
-        if node.op is Ops.MMA:
-            unit = node.arg
-            counts = [len(layout[0]) for layout in (unit.a_layout, unit.b_layout, unit.c_layout)]
-        operands = [
-            self._as_array(source, count, f"{name}_{number}") if count else self.names[source]
-            for number, (source, count) in enumerate(zip(node.src, counts, strict=True))
-        ]
-        if node.shape:
-            self._line(self._declaration(node, name))
-        elif node.dtype is not dtypes.void:
-            self._assign(node, name, self.language.literal(0, self._dtype(node)))
-        if statement := self.language.special(node, name, operands):
-            self._line(statement)
-
-    def _elementwise(self, node: UOp, name: str) -> None:
-        operands = [self.names[source] for source in node.src]
-        if all(map(_is_array, node.src)) and (
-            statement := self.language.whole_vector(node, name, operands)
-        ):
-            self._line(f"{self._declaration(node, name)} {statement}")
-        else:
-            self._assign(node, name, self._expression(node))
-
-    def _expression(self, node: UOp) -> str:
-        language, operands = self.language, [self._lane(source) for source in node.src]
-        source = self._dtype(node.src[0])
-        if node.op is Ops.CAST:
-            return language.cast(operands[0], source, self._dtype(node))
-        if node.op is Ops.BITCAST:
-            return language.bitcast(operands[0], source, self._dtype(node))
-        if node.op is Ops.WHERE:
-            return language.select(*operands)
-        if node.op in (Ops.QUOTIENT, Ops.REMAINDER) and all(each.vmin >= 0 for each in node.src):
-            cheaper = unsigned_of(source)
-            operands = [language.cast(operand, source, cheaper) for operand in operands]
-            quotient = language.arithmetic(node.op, cheaper, operands, False)
-            return language.cast(quotient, cheaper, source)
-        wraps = node.dtype is not dtypes.index or node.vmax > source.max or node.vmin < source.min
-        return language.arithmetic(node.op, source, operands, wraps)
-
-    def _shuffle(self, node: UOp, name: str) -> None:
-        a, b = node.src
-        count = node.arg.width
-        picks = [(a, pick) if pick < count else (b, pick - count) for pick in node.arg.picks]
-        values = [
-            str(lane)
-            if vector.op is Ops.IOTA
-            else self.names[vector] + f"[{lane}]" * bool(vector.shape)
-            for vector, lane in picks
-        ]
-        if node.shape:
-            copies = " ".join(f"{name}[{lane}] = {value};" for lane, value in enumerate(values))
-            self._line(f"{self.language.array(self._dtype(node), name, len(values))} {copies}")
-        else:
-            self._assign(node, name, values[0])
-
-    def _access(self, node: UOp, name: str) -> None:
-        language, span = self.language, node.arg
-        memory, start, gate = node.src[:3]
-        if span and span.aligned and not gate.shape and memory.op is not Ops.PRIVATE:
-            value = node.src[-1]
-            array = self.names[value] if node.op is Ops.STORE and _is_array(value) else name
-            if move := language.move_vector(node, self.names[start], array, self.names[gate]):
-                if node.op is Ops.LOAD:
-                    move = f"{self._declaration(node, name)} {move}"
-                else:
-                    self._as_array(value, span.lanes, name)
-                self._line(move)
-                return
-        offset = self._lane(start)
-        if span and span.stride:
-            offset += " + l" if span.stride == 1 else f" + l * {span.stride}"
-        if node.op is Ops.LOAD:
-            read, zero = language.read(memory, offset), language.literal(0, self._dtype(node))
-            gated = read if gate is TRUE else language.select(self._lane(gate), read, zero)
-            self._assign(node, name, gated)
-            return
-        write = language.write(memory, offset, self._lane(node.src[3]))
-        if gate is not TRUE:
-            write = f"if ({self._lane(gate)}) {{ {write} }}"
-        count = span.lanes if span else start.shape[0] if start.shape else None
-        self._line(write if count is None else self._each_lane(count, write))
+    def special(self, node: UOp, name: str, operands: Sequence[str]) -> str:
+        if node.op is Ops.SUBGROUP_XOR:
+            return f"shuffle_xor({name}, {operands[0]}, {node.arg});"
+        if node.op in (Ops.MMA, Ops.INTRINSIC):
+            result = [] if node.dtype is dtypes.void else [name]
+            return f"{node.arg.name}({', '.join([*result, *operands])});"
+        return super().special(node, name, operands)

@@ -86,7 +86,14 @@ def simulate(name: str) -> None:
     """Puts a backend's simulator in front of its hardware. Call it before the device is used."""
     manager = backend(name)
     if not manager.has_plugin("simulator"):
-        if (simulator := manager.hook.loomgrad_simulator()) is None:
+        try:
+            simulator = manager.hook.loomgrad_simulator()
+        except ModuleNotFoundError as error:
+            raise DeviceError(
+                f"the {name} simulator needs loomgrad-conformance and the backend's own"
+                f" dependencies ({error})"
+            ) from error
+        if simulator is None:
             raise DeviceError(f"the {name} backend has no simulator")
         manager.register(simulator, "simulator")
 

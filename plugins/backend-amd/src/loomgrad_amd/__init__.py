@@ -73,11 +73,6 @@ def loomgrad_runtime(index: int) -> Runtime:
 
 @hookimpl
 def loomgrad_simulator() -> object:
-    try:
-        from loomgrad_amd.simulator import Simulator
-    except ModuleNotFoundError as error:
-        raise DeviceError(
-            f"the simulator needs loomgrad-conformance and hip-python ({error})"
-        ) from error
+    from loomgrad_amd.simulator import Simulator
 
     return Simulator()

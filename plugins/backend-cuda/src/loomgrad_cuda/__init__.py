@@ -93,9 +93,6 @@ def loomgrad_propose(kernel: Kernel, target: Target) -> list[Proposal]:
 
 @hookimpl
 def loomgrad_simulator() -> object:
-    try:
-        from loomgrad_cuda.simulator import simulator
-    except ModuleNotFoundError as error:
-        raise DeviceError(f"the simulator needs loomgrad-conformance ({error})") from error
+    from loomgrad_cuda.simulator import simulator
 
     return simulator()

@@ -76,9 +76,6 @@ def loomgrad_runtime(index: int) -> Runtime:
 
 @hookimpl
 def loomgrad_simulator() -> object:
-    try:
-        from loomgrad_metal.simulator import Simulator
-    except ModuleNotFoundError as error:
-        raise DeviceError(f"the simulator needs loomgrad-conformance ({error})") from error
+    from loomgrad_metal.simulator import Simulator
 
     return Simulator()

@@ -48,15 +48,15 @@ template <class T, int N> using Vector = T __attribute__((ext_vector_type(N)));
 
 // The targets' matrix units, by their names: d = a @ b + c, over a wave. A chip is asked only for
 // the instructions that a kernel calls.
-#define DEFINE_UNIT(name, Operand, sums, instruction, ...)                   \
-  DEVICE void name(void* d, const void* a, const void* b, const float* c) {  \
-    Operand left, right;                                                     \
-    Vector<float, sums> total;                                               \
-    __builtin_memcpy(&left, a, sizeof left);                                 \
-    __builtin_memcpy(&right, b, sizeof right);                               \
-    __builtin_memcpy(&total, c, sizeof total);                               \
+#define DEFINE_UNIT(name, Operand, sums, instruction, ...)                     \
+  DEVICE void name(float* d, const void* a, const void* b, const float* c) {   \
+    Operand left, right;                                                       \
+    Vector<float, sums> total;                                                 \
+    __builtin_memcpy(&left, a, sizeof left);                                   \
+    __builtin_memcpy(&right, b, sizeof right);                                 \
+    __builtin_memcpy(&total, c, sizeof total);                                 \
     total = __builtin_amdgcn_##instruction(left, right, total, ##__VA_ARGS__); \
-    __builtin_memcpy(d, &total, sizeof total);                               \
+    __builtin_memcpy(d, &total, sizeof total);                                 \
   }
 
 template <int N> using Halves = Vector<_Float16, N>;
