@@ -44,6 +44,10 @@ class MismatchError(LoomError, AssertionError):
 class SpecError(LoomError, RuntimeError):
     """A graph breaks the rules of its stage, which is a bug in the pass that made it."""
 
+    def __init__(self, message: str, node: object = None) -> None:
+        super().__init__(message)
+        self.node = node
+
 
 class RewriteCycleError(LoomError, RuntimeError):
     """Rewrite rules undo each other."""

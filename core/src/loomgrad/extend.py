@@ -10,39 +10,72 @@ from loomgrad.errors import (
     LoomError,
     OutOfMemoryError,
     PluginError,
+    SpecError,
 )
 from loomgrad.helpers.files import refuse_lfs_pointer
 from loomgrad.plugin.hooks import Command, hookimpl
 from loomgrad.plugin.host import simulate
 from loomgrad.plugin.trace import collect_events
-from loomgrad.records.events import Built, Compiled, Event, FusionRefused, Launched, Scheduled
+from loomgrad.records.events import (
+    Began,
+    Built,
+    Compiled,
+    Ended,
+    Event,
+    Fused,
+    FusionRefused,
+    Launched,
+    Lowered,
+    Passed,
+    Scheduled,
+    Searched,
+)
 from loomgrad.records.steps import Copy, Invoke, Launch, Schedule
+from loomgrad.settings import VIZ, VIZ_FILE
 from loomgrad.tensor.calls import call_plugin
+from loomgrad.uop.lines import Line, line_of
+from loomgrad.uop.printing import listing, render_node
+from loomgrad.uop.rewrite_log import Rewritten, rule_counts
 
 __all__ = [
+    "Began",
     "Built",
     "Command",
     "Compiled",
     "Copy",
     "DeviceError",
     "DeviceMemory",
+    "Ended",
     "Event",
     "FileFormatError",
+    "Fused",
     "FusionRefused",
     "Invoke",
     "JitError",
     "Launch",
     "Launched",
+    "Line",
     "LoomError",
+    "Lowered",
     "OutOfMemoryError",
+    "Passed",
     "PluginError",
+    "Rewritten",
     "Schedule",
     "Scheduled",
+    "Searched",
+    "SpecError",
+    "VIZ",
+    "VIZ_FILE",
     "cache_folder",
     "call_plugin",
     "clear_caches",
     "collect_events",
     "hookimpl",
+    "line_of",
+    "listing",
     "refuse_lfs_pointer",
+    "render_node",
+    "rule_counts",
     "simulate",
 ]

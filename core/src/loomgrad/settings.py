@@ -144,17 +144,19 @@ class Context(ContextDecorator):
 
 
 DEVICE = Setting("DEVICE", "", _DEVICE, "The default device; the best that works if unset.", "DEV")
-DEBUG = Setting("DEBUG", 0, _level(7), "1 devices, 2 timings, 3 decisions, 4 source.", "DEBUG")
+DEBUG = Setting("DEBUG", 0, _level(7), "How much of its work the compiler prints.", "DEBUG")
 JIT = Setting("JIT", 1, _level(2), "0 turns TinyJit off; 2 replays without device graphs.", "JIT")
 NOOPT = Setting("NOOPT", 0, _level(1), "Build every kernel as plain loops.", "NOOPT")
-BEAM = Setting("BEAM", 0, _COUNT, "Accepted for tinygrad's sake; no search is made.", "BEAM")
-JITBEAM = Setting("JITBEAM", 0, _COUNT, "As BEAM.", "JITBEAM")
+BEAM = Setting("BEAM", 0, _COUNT, "Time up to this many ways to run each kernel.", "BEAM")
+JITBEAM = Setting("JITBEAM", 0, _COUNT, "BEAM for the kernels that TinyJit records.", "JITBEAM")
 TC = Setting("TC", 1, _level(1), "0 leaves matrix units unused.", "TC")
 ALLOW_TF32 = Setting("ALLOW_TF32", 0, _level(1), "Let float32 products use TF32.", "ALLOW_TF32")
 DEFAULT_FLOAT = Setting("DEFAULT_FLOAT", "float", _FLOAT, "The default float.", "DEFAULT_FLOAT")
 TRAINING = Setting("TRAINING", 0, _level(1), "Training mode, for dropout and BatchNorm.")
 THREADS = Setting("THREADS", 0, _COUNT, "CPU threads, read at start; 0 means one for each core.")
-SPEC = Setting("SPEC", 0, _level(1), "Verify the graph after each stage of the compiler.")
+SPEC = Setting("SPEC", 0, _level(2), "1 verifies every node; 2 also proves accesses in bounds.")
+VIZ = Setting("VIZ", 0, _level(1), "Record a trace for `loomgrad viz`.", "VIZ")
+VIZ_FILE = Setting("VIZ_FILE", "", _PATH, "Where the trace goes; in the cache folder if unset.")
 CACHE_DIR = Setting("CACHE_DIR", "", _PATH, "Where kernels and downloads are kept.")
 CACHELEVEL = Setting("CACHELEVEL", 1, _level(2), "0 turns the disk cache off.", "CACHELEVEL")
 MAX_BUFFER_SIZE = Setting(
@@ -173,5 +175,5 @@ def values_of(chosen: tuple[Setting[Any], ...]) -> list[Any]:
 
 
 def compilation_key() -> tuple[int, ...]:
-    """The values of `COMPILATION`, for the keys of caches."""
-    return tuple(values_of(COMPILATION))
+    """The settings that decide which functions a graph gets, for the keys of caches."""
+    return tuple(values_of((*COMPILATION, BEAM)))

@@ -6,7 +6,9 @@ from collections.abc import Collection
 
 from loomgrad.autodiff.rules import ELEMENTWISE_RULES, RULES, Gradients
 from loomgrad.dtype import dtypes
+from loomgrad.settings import VIZ
 from loomgrad.uop import tensors
+from loomgrad.uop.lines import note_gradient
 from loomgrad.uop.node import UOp, toposort
 from loomgrad.uop.op import Ops
 
@@ -40,6 +42,8 @@ def backpropagate(nodes: list[UOp], seed: UOp, targets: Collection[UOp]) -> dict
             if part is not None and source in leading:
                 part = tensors.sum_to(part, source.shape)
                 gradients[source] = gradients[source] + part if source in gradients else part
+                if VIZ.value:
+                    note_gradient(gradients[source], node)
     return {target: gradients[target] for target in targets if target in gradients}
 
 

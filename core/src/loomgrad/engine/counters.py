@@ -11,7 +11,7 @@ from loomgrad.uop.ranges import max_volume
 
 
 class GlobalCounters:
-    """Symbolic sizes count at their upper bounds. Time is measured only at `DEBUG=2` and above."""
+    """Symbolic sizes count at their upper bounds. Time needs `VIZ=1`, or `DEBUG=2` and above."""
 
     kernel_count: ClassVar[int] = 0
     global_ops: ClassVar[int] = 0

@@ -12,11 +12,12 @@ from loomgrad.dtype import Scalar
 from loomgrad.engine.buffer import Buffer, DeviceMemory
 from loomgrad.engine.counters import GlobalCounters
 from loomgrad.engine.programs import load_kernels
-from loomgrad.plugin.protocols import Call, Graph
-from loomgrad.plugin.trace import emit
+from loomgrad.plugin.protocols import Call, Graph, Runtime
+from loomgrad.plugin.trace import emit, launches_are_timed
 from loomgrad.records.events import Launched
+from loomgrad.records.kernels import Kernel
 from loomgrad.records.steps import Allocation, Copy, Invoke, Launch, Schedule
-from loomgrad.settings import DEBUG, JIT
+from loomgrad.settings import JIT
 
 
 class _Bound(NamedTuple):
@@ -24,6 +25,7 @@ class _Bound(NamedTuple):
 
     device: OpenDevice
     call: Call
+    kernel: Kernel
     name: str
     flops: int
     nbytes: int
@@ -54,7 +56,8 @@ class Executable:
                 )
                 counts = (flops, nbytes) if number == len(functions) else (0, 0)
                 call = Call(function, buffers, scalars)
-                self.steps.append(_Bound(Device[step.device], call, signature.name, *counts))
+                device = Device[step.device]
+                self.steps.append(_Bound(device, call, step.kernel, signature.name, *counts))
         self._flops = sum(step.flops for step in self.steps if isinstance(step, _Bound))
         self._nbytes = sum(step.nbytes for step in self.steps if not isinstance(step, Invoke))
 
@@ -74,9 +77,11 @@ class Executable:
         return inputs + [Buffer(*need) for need in self.allocations[len(inputs) :]]
 
     def run(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
-        timed = DEBUG.value >= 2
-        for step in self.steps:
-            _run_step(step, buffers, scalars, timed)
+        if launches_are_timed():
+            _run_timed(self.steps, buffers, scalars)
+        else:
+            for step in self.steps:
+                _run_step(step, buffers, scalars)
         self.count()
 
     def count(self) -> None:
@@ -85,9 +90,7 @@ class Executable:
         GlobalCounters.global_mem += self._nbytes
 
 
-def _run_step(
-    step: _Ready, buffers: Sequence[Buffer], scalars: Sequence[Scalar], timed: bool
-) -> None:
+def _run_step(step: _Ready, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
     if isinstance(step, Copy):
         buffers[step.buffers[0]].copy_from(buffers[step.buffers[1]], step.nbytes)
         return
@@ -97,13 +100,24 @@ def _run_step(
         return
     runtime, (function, buffer_slots, scalar_slots) = step.device.runtime, step.call
     handles = [buffers[slot].handle for slot in buffer_slots]
-    values = [scalars[slot] for slot in scalar_slots]
-    if timed:
-        seconds = runtime.time(functools.partial(runtime.launch, function, handles, values))
+    runtime.launch(function, handles, [scalars[slot] for slot in scalar_slots])
+
+
+def _run_timed(steps: list[_Ready], buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
+    earlier = 0.0
+    for step in steps:
+        work = functools.partial(_run_step, step, buffers, scalars)
+        if isinstance(step, _Bound):
+            device, _, kernel, name, flops, nbytes = step
+            seconds = device.runtime.time(work)
+            emit(Launched(device.name, name, flops, nbytes, seconds, kernel, earlier))
+            earlier = 0.0 if nbytes else earlier + seconds
+        else:
+            device = buffers[step.buffers[0]].pool.device
+            seconds = Runtime.time(device.runtime, work)  # by the host's clock, since it takes part
+            name, nbytes = ("copy", step.nbytes) if isinstance(step, Copy) else (step.name, 0)
+            emit(Launched(device.name, name, 0, nbytes, seconds))
         GlobalCounters.time_sum_s += seconds
-        emit(Launched(step.device.name, step.name, step.flops, step.nbytes, seconds))
-    else:
-        runtime.launch(function, handles, values)
 
 
 class Replayer:
@@ -137,7 +151,7 @@ class Replayer:
         return [*inputs, *itertools.starmap(Buffer, self._needs), *self._temporaries]
 
     def run(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
-        if not self._has_graphs or DEBUG.value >= 2 or JIT.value == 2:
+        if not self._has_graphs or launches_are_timed() or JIT.value == 2:
             self.executable.run(buffers, scalars)
             return
         seen, self._handles = self._handles, None
@@ -149,7 +163,7 @@ class Replayer:
         values = dict(enumerate(scalars))
         for part in self._parts:
             if isinstance(part, tuple):
-                _run_step(part, buffers, scalars, timed=False)
+                _run_step(part, buffers, scalars)
             else:
                 part.replay(changed, values)
         self._handles = handles

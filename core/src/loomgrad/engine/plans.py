@@ -13,7 +13,8 @@ from loomgrad.engine.programs import forget_kernels
 from loomgrad.engine.recent import Recent
 from loomgrad.records.steps import Schedule
 from loomgrad.schedule.scheduler import create_schedule
-from loomgrad.settings import compilation_key
+from loomgrad.settings import VIZ, compilation_key
+from loomgrad.uop.lines import inherit_line
 from loomgrad.uop.node import UOp
 
 _EXACT_VARIANTS = 2  # sets of literals that get code of their own, before those that differ vary
@@ -46,6 +47,8 @@ def schedule_for(
     varying: Sequence[int] = (),
 ) -> Schedule:
     nodes, params = outline.graph(varying)
+    for node, number in outline.numbers.items() if VIZ.value else ():
+        inherit_line(nodes[number], node)
     graph = UOp.sink(*[nodes[outline.numbers[output]] for output in outputs])
     return create_schedule(graph, params, into, lambda name: Device[name].target)
 

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from loomgrad.dtype import DType
 from loomgrad.engine.buffer import Buffer
+from loomgrad.settings import VIZ
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Shape
+from loomgrad.uop.lines import note_users_line
 from loomgrad.uop.node import UOp
 from loomgrad.uop.op import Ops
 
@@ -64,6 +66,8 @@ class Version(UOp):
 
     @staticmethod
     def of(expression: UOp) -> Version:
+        if VIZ.value:
+            note_users_line(expression)
         return Version(expression.dtype, expression.shape, expression.device, (expression,))
 
     @staticmethod

@@ -45,6 +45,10 @@ class Compiler(ABC):
     def compile(self, text: str) -> bytes:
         """Raises CompileError with the compiler's message if it cannot."""
 
+    def assembly(self, text: str) -> str | None:
+        """What `text` compiles to, in a form for people, if the toolchain has one."""
+        return None
+
 
 class Allocator(ABC):
     """Memory on one device. Handles are the backend's own; the core caches freed ones.

@@ -2,21 +2,47 @@
 
 from __future__ import annotations
 
-import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from loomgrad.plugin.debug import print_event
 from loomgrad.plugin.hooks import hookimpl
 from loomgrad.plugin.host import tools
-from loomgrad.records.events import Built, Event, FusionRefused, Launched
-from loomgrad.settings import DEBUG
+from loomgrad.records.events import Began, Ended, Event
+from loomgrad.records.kernels import Kernel
+from loomgrad.settings import DEBUG, VIZ
+from loomgrad.uop import rewrite_log
 
 
 def emit(event: Event) -> None:
-    tools().hook.loomgrad_trace(event=event)
+    hook = tools().hook.loomgrad_trace
+    hook(event=event)
     if DEBUG.value >= 2:
-        for line in _debug_lines(event, DEBUG.value):
-            print(line, file=sys.stderr)
+        print_event(event, DEBUG.value)
+    if VIZ.value and not hook.get_hookimpls():
+        warnings.warn("VIZ=1 records nothing: pip install loomgrad-viz", stacklevel=1)
+
+
+rewrite_log.listeners.append(emit)
+
+
+def launches_are_timed() -> bool:
+    return DEBUG.value >= 2 or VIZ.value > 0
+
+
+@contextmanager
+def phase(name: str, kernel: Kernel | None = None) -> Iterator[None]:
+    """Brackets the events of a block, or of a decorated function."""
+    emit(Began(name, kernel))
+    failure = None
+    try:
+        yield
+    except Exception as error:
+        failure = error
+        raise
+    finally:
+        emit(Ended(name, failure))
 
 
 class _Collector:
@@ -37,20 +63,3 @@ def collect_events() -> Iterator[list[Event]]:
         yield collector.events
     finally:
         tools().unregister(collector)
-
-
-def _debug_lines(event: Event, level: int) -> Iterator[str]:
-    match event:
-        case Launched(device, name, flops, nbytes, seconds):
-            giga = max(seconds, 1e-9) * 1e9
-            rates = f"{flops / giga:10.1f} GFLOP/s {nbytes / giga:8.1f} GB/s"
-            yield f"{device:8} {name:48} {seconds * 1e6:10.1f} us {rates}"
-        case FusionRefused(node, reason) if level >= 3:
-            yield f"storing {node.op.name} {node.dtype.name}{list(node.shape)}: {reason}"
-        case Built(_, kernel, template, sources) if level >= 3:
-            names = ", ".join(source.signature.name for source in sources)
-            yield f"{type(kernel).__name__} built by {template}: {names}"
-            if level >= 5:
-                yield from (store.render() for store in kernel.stores)
-            if level >= 4:
-                yield from (source.text for source in sources)

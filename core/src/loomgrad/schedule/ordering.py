@@ -12,6 +12,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from loomgrad.plugin.trace import emit
+from loomgrad.records.events import Fused
 from loomgrad.records.kernels import Custom, Kernel, Scatter
 from loomgrad.records.steps import Allocation, Copy, Invoke, Launch, Step
 from loomgrad.schedule.fusion import whole_buffer_sources
@@ -136,7 +138,8 @@ class Ordering:
         if task.base is not None and self._replaces.get(root) is not task.base:
             self._copy(self.buffer_of[root], self.buffer_of[task.base], root)
         if task.lowered is not None:
-            self.steps.append(self._launch(task.lowered, device))
+            self.steps.append(launch := self._launch(task.lowered, device))
+            emit(Fused(launch.kernel, tuple(task.group.stored), frozenset(task.reads)))
         elif is_transfer(root):
             self._copy(self.buffer_of[root], self.buffer_of[whole_buffer_sources(root)[0]], root)
         elif root.op is Ops.CALL:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from loomgrad.plugin.target import Target
-from loomgrad.plugin.trace import emit
-from loomgrad.records.events import Scheduled
+from loomgrad.plugin.trace import emit, phase
+from loomgrad.records.events import Passed, Scheduled
 from loomgrad.records.steps import Allocation, Schedule
 from loomgrad.schedule.attention import recognise_attention
 from loomgrad.schedule.fusion import fuse
@@ -20,6 +20,7 @@ from loomgrad.uop.rewrite import graph_rewrite
 from loomgrad.uop.spec import verify
 
 
+@phase("schedule")
 def create_schedule(
     graph: UOp,
     params: Sequence[UOp],
@@ -30,12 +31,14 @@ def create_schedule(
 
     A DEFINE_VAR's tag is the slot of its value.
     """
+    emit(Passed("tensor graph", graph))
     if SPEC.value:
         verify(graph.toposort(), "tensor")
     wanted: set[UOp] = set()
     prepared = graph_rewrite(graph, prepare_rules, wanted, name="prepare")
     if not NOOPT.value:
         prepared, wanted = recognise_attention(prepared, wanted, target_of)
+        emit(Passed("attention", prepared))
     outputs: dict[UOp, int | None] = {}
     for number, (value, asked) in enumerate(zip(prepared.src, graph.src, strict=True)):
         value = holder(value)

@@ -12,8 +12,10 @@ from typing import Any, TypeVar
 
 from loomgrad.dtype import DType, Scalar, dtypes
 from loomgrad.errors import MismatchError
+from loomgrad.settings import VIZ
 from loomgrad.uop.args import Axis, Shape, Size, Var
 from loomgrad.uop.bounds import bounds_of
+from loomgrad.uop.lines import inherit_line
 from loomgrad.uop.op import COMPARISON, Ops
 from loomgrad.uop.operators import Operators
 from loomgrad.uop.printing import describe, render
@@ -141,7 +143,12 @@ class UOp(Operators):
         return UOp(**{**fields, "tag": self.tag, **kw})
 
     def with_src(self, *src: UOp) -> UOp:
-        return self if src == self.src else UOp(self.op, self.dtype, src, self.arg, self.tag)
+        if src == self.src:
+            return self
+        node = UOp(self.op, self.dtype, src, self.arg, self.tag)
+        if self.device is not None and VIZ.value:
+            inherit_line(node, self)
+        return node
 
     def bind(self, val: int) -> UOp:
         """This variable with a value, for use in shapes, slices and arithmetic."""

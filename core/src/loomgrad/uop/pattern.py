@@ -150,13 +150,16 @@ class PatternMatcher:
     def __add__(self, other: PatternMatcher) -> PatternMatcher:
         return PatternMatcher((rule.pattern, rule.function) for rule in self.rules + other.rules)
 
+    def rules_for(self, op: Ops) -> list[Rule]:
+        """The rules that could match a node with this op."""
+        if op not in self._by_op:
+            self._by_op[op] = [r for r in self.rules if r.pattern.op is None or op in r.pattern.op]
+        return self._by_op[op]
+
     def first_match(self, uop: UOp, ctx: Any = None) -> tuple[Rule, Any] | None:
         """The first rule that has something to say about `uop`, and what it said."""
         rules = self._by_op.get(uop.op)
-        if rules is None:
-            rules = [r for r in self.rules if r.pattern.op is None or uop.op in r.pattern.op]
-            self._by_op[uop.op] = rules
-        for rule in rules:
+        for rule in self.rules_for(uop.op) if rules is None else rules:
             if (result := rule.apply(uop, ctx)) is not None:
                 return rule, result
         return None

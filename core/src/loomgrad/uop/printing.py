@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from loomgrad.dtype import dtypes
@@ -21,12 +22,13 @@ _LONGEST = 2000  # shared nodes are repeated, so the full text can be exponentia
 def render(root: UOp) -> str:
     texts: dict[UOp, str] = {}
     for node in root.toposort():
-        text = _render_one(node, [texts[source] for source in node.src])
+        text = render_node(node, [texts[source] for source in node.src])
         texts[node] = text if len(text) <= _LONGEST else text[:_LONGEST] + "..."
     return texts[root]
 
 
-def _render_one(node: UOp, operands: list[str]) -> str:
+def render_node(node: UOp, operands: list[str]) -> str:
+    """One node in infix form, given the text of each source."""
     if node.op is Ops.CONST:
         return str(node.arg)
     if node.op is Ops.DEFINE_VAR:
@@ -41,6 +43,30 @@ def _render_one(node: UOp, operands: list[str]) -> str:
         return f"({_INFIX[node.op].join(operands)})"
     name = node.dtype.name if node.op is Ops.CAST else node.op.name.lower()
     return f"{name}({', '.join(operands + ([] if node.arg is None else [repr(node.arg)]))})"
+
+
+def listing(instructions: Iterable[UOp]) -> Iterator[str]:
+    """A line for each instruction of a program, indented by its block. Constants are inline."""
+    names: dict[UOp, str] = {}
+    depth = 1
+    for node in instructions:
+        operands = [names[source] for source in node.src]
+        text = render_node(node, operands)
+        if node.op in (Ops.CONST, Ops.DEFINE_VAR):
+            names[node] = text
+            continue
+        lanes = "".join(f"x{size}" for size in node.shape)
+        if node.op in MEMORY:
+            names[node], text = text, f"{text}: {node.dtype.name}[{node.arg.size}]"
+        elif node.op is Ops.RANGE:
+            names[node], text = text, f"for {text} below {operands[0]}"
+        elif node.dtype is dtypes.void:
+            names[node], text = node.op.name.lower(), "end" if node.op is Ops.END else text
+        else:
+            text = f"{names.setdefault(node, f'v{len(names)}')}: {node.dtype.name}{lanes} = {text}"
+        depth -= node.op is Ops.END
+        yield "  " * depth + text
+        depth += node.op in (Ops.RANGE, Ops.IF)
 
 
 def describe(node: UOp) -> str:

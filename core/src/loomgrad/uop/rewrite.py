@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from loomgrad.errors import RewriteCycleError
+from loomgrad.settings import DEBUG, VIZ
 from loomgrad.uop.node import UOp
 from loomgrad.uop.pattern import PatternMatcher
+from loomgrad.uop.rewrite_log import Rewritten, listeners
 
 _LONGEST_CHAIN = 10_000  # rewrites of one place, past which the rules are taken to diverge
 
@@ -45,9 +47,24 @@ class Rewriter:
         self.done: dict[UOp, UOp] = {}
 
     def __call__(self, root: UOp) -> UOp:
+        if root in self.done:
+            return self.done[root]
+        return self._run_logged(root) if VIZ.value or DEBUG.value >= 3 else self._run(root, None)
+
+    def _run_logged(self, root: UOp) -> UOp:
+        log = Rewritten(self.name, root)
+        try:
+            log.result = self._run(root, log)
+        except Exception as error:
+            log.error = error
+            raise
+        finally:
+            for listener in listeners if log.steps or log.error else ():
+                listener(log)
+        return log.result
+
+    def _run(self, root: UOp, log: Rewritten | None) -> UOp:
         done = self.done
-        if root in done:
-            return done[root]
         # A frame is a place in the graph: the nodes that it has been, the last of which it is now,
         # the rules that made them, and the sources of that node that are yet to be looked at.
         frames: list[tuple[list[UOp], list[str], Iterator[UOp]]] = [([root], [], iter(root.src))]
@@ -56,7 +73,7 @@ class Rewriter:
         while frames:
             history, applied, sources = frames[-1]
             node = history[-1]
-            step = self._try(node, early=True) if early else None
+            step = self._try(history, log, early=True) if early else None
             early = False
             if step is None:
                 for source in sources:
@@ -64,7 +81,7 @@ class Rewriter:
                         break
                 else:
                     rebuilt = node.with_src(*[done[each] for each in node.src])
-                    step = self._try(node, early=False) if rebuilt is node else (rebuilt, "")
+                    step = self._try(history, log) if rebuilt is node else (rebuilt, "")
                     step = step or (node, "")
             if step is None:
                 history, applied, following = [], [], source
@@ -85,9 +102,15 @@ class Rewriter:
             early = self.bottom_up
         return done[root]
 
-    def _try(self, node: UOp, early: bool) -> tuple[UOp, str] | None:
+    def _try(
+        self, history: list[UOp], log: Rewritten | None, early: bool = False
+    ) -> tuple[UOp, str] | None:
+        node = history[-1]
         try:
-            found = self.rules.first_match(node, self.ctx)
+            if log is None:
+                found = self.rules.first_match(node, self.ctx)
+            else:
+                found = log.first_match(self.rules, history[0], node, self.ctx)
         except StopDescent:
             return (node, "") if early else None
         except RetryLater:

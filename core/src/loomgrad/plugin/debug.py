@@ -1,0 +1,55 @@
+"""What each level of `DEBUG` prints."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import sys
+from collections.abc import Iterator
+
+from loomgrad.records.events import Built, Compiled, Event, FusionRefused, Launched, Lowered
+from loomgrad.uop.printing import listing
+from loomgrad.uop.rewrite_log import rule_counts
+
+
+def print_event(event: Event, level: int) -> None:
+    if level >= 3:
+        _print_rules_at_exit()
+    for line in _lines(event, level):
+        print(line, file=sys.stderr)
+
+
+def _lines(event: Event, level: int) -> Iterator[str]:
+    match event:
+        case Launched(device, name, flops, nbytes, seconds, _, earlier):
+            giga = max(seconds + earlier, 1e-9) * 1e9
+            rates = f"{flops / giga:10.1f} GFLOP/s {nbytes / giga:8.1f} GB/s"
+            yield f"{device:8} {seconds * 1e6:12.1f} us {rates if nbytes else '':32}  {name}"
+        case FusionRefused(node, reason) if level >= 3:
+            yield f"storing {node.op.name} {node.dtype.name}{list(node.shape)}: {reason}"
+        case Lowered(_, program) if level >= 6:
+            yield f"{program.signature.name}:"
+            yield from listing(program.instructions)
+        case Built(_, kernel, template, sources) if level >= 3:
+            names = ", ".join(source.signature.name for source in sources)
+            yield f"{type(kernel).__name__} built by {template}: {names}"
+            if level >= 5:
+                yield from (store.render() for store in kernel.stores)
+            if level >= 4:
+                yield from (source.text for source in sources)
+        case Compiled(assembly=str(assembly)) if level >= 7:
+            yield assembly
+
+
+@functools.cache
+def _print_rules_at_exit() -> None:
+    atexit.register(_print_rules)
+
+
+def _print_rules() -> None:
+    print(f"{'fired':>8} {'tried':>8} {'ms':>9}  rule", file=sys.stderr)
+    for rule, count in sorted(rule_counts.items(), key=lambda item: -item[1].seconds):
+        name = getattr(rule, "__name__", rule)
+        print(
+            f"{count.fired:8} {count.tried:8} {count.seconds * 1e3:9.2f}  {name}", file=sys.stderr
+        )
