@@ -6,7 +6,7 @@ import pytest
 
 from loomgrad import Tensor, dtypes
 from loomgrad.backend import CompileError
-from loomgrad.codegen.pipeline import build
+from loomgrad.codegen.pipeline import candidates
 from loomgrad.extend import Built, clear_caches, collect_events
 from loomgrad.plugin import host
 from loomgrad_amd.renderer import HIPRenderer
@@ -69,7 +69,8 @@ def kernels_of(sample):
 def test_kernels_become_code_objects_for_the_chip(sample, chip):
     (target, number), hooks = CHIPS[chip], host.backend("AMD").hook
     kernels = kernels_of(sample)
-    sources = [s for each in kernels for s in build(each, "AMD", target, hooks, HIPRenderer())]
+    built = [next(candidates(each, "AMD", target, hooks, HIPRenderer())) for each in kernels]
+    sources = [source for each in built for source in each.sources]
     assert sources
     for source in sources:
         assert source.signature.local_bytes <= target.local_bytes

@@ -7,7 +7,7 @@ import pytest
 
 from loomgrad import Device, Tensor, dtypes
 from loomgrad.backend import CompileError
-from loomgrad.codegen.pipeline import build
+from loomgrad.codegen.pipeline import candidates
 from loomgrad.engine import programs
 from loomgrad.helpers import Context
 from loomgrad.plugin import host
@@ -50,7 +50,8 @@ def sources_of(monkeypatch):
         work()
         hooks, target = host.backend("CUDA").hook, TARGETS[arch]
         assert kernels
-        return [s for k in kernels for s in build(k, "CUDA", target, hooks, CUDARenderer())]
+        built = [next(candidates(each, "CUDA", target, hooks, CUDARenderer())) for each in kernels]
+        return [source for each in built for source in each.sources]
 
     return sources
 

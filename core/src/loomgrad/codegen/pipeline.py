@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+from collections.abc import Iterator
 
 from pluggy import HookRelay
 
 from loomgrad.codegen.classify import classify
 from loomgrad.codegen.lowering import lower
 from loomgrad.codegen.templates.loops import plain_loops
-from loomgrad.codegen.templates.shared import shared_proposal
+from loomgrad.codegen.templates.shared import shared_proposals
 from loomgrad.dtype import dtypes
 from loomgrad.errors import DeviceError
 from loomgrad.plugin.protocols import Renderer
 from loomgrad.plugin.target import Target
-from loomgrad.plugin.trace import emit
 from loomgrad.records.events import Built
 from loomgrad.records.kernels import Custom, Kernel
 from loomgrad.records.programs import Draft, Proposal, Source
@@ -24,10 +25,10 @@ from loomgrad.uop.rewrite import graph_rewrite
 from loomgrad.uop.spec import verify
 
 
-def build(
+def candidates(
     kernel: Kernel, device: str, target: Target, hooks: HookRelay, renderer: Renderer
-) -> tuple[Source, ...]:
-    """The functions that, launched in order, run `kernel`."""
+) -> Iterator[Built]:
+    """The ways to run `kernel`, best first. There is at least one, and each is built on demand."""
     _check_dtypes(kernel, device, target)
     if rules := hooks.loomgrad_rewrites(stage="kernel", target=target):
         sink = graph_rewrite(UOp.sink(*kernel.stores), rules, target, name="kernel rewrite")
@@ -35,26 +36,25 @@ def build(
     kernel = classify(kernel)
     if SPEC.value and not isinstance(kernel, Custom):
         verify(kernel.nodes, "kernel")
-    proposal = _choose(kernel, target, hooks)
     rules = hooks.loomgrad_rewrites(stage="program", target=target)
-    sources = []
-    for function in proposal.functions:
-        if isinstance(function, Draft):
-            program = lower(function, target, rules)
-            function = Source(program.signature, renderer.render(program))
-        sources.append(function)
-    emit(Built(device, kernel, proposal.template, tuple(sources)))
-    return tuple(sources)
+    for proposal in _proposals(kernel, target, hooks):
+        sources = []
+        for function in proposal.functions:
+            if isinstance(function, Draft):
+                program = lower(function, target, rules)
+                function = Source(program.signature, renderer.render(program))
+            sources.append(function)
+        yield Built(device, kernel, proposal.template, tuple(sources))
 
 
-def _choose(kernel: Kernel, target: Target, hooks: HookRelay) -> Proposal:
+def _proposals(kernel: Kernel, target: Target, hooks: HookRelay) -> Iterator[Proposal]:
+    proposal = None
     if not NOOPT.value:
-        if proposals := hooks.loomgrad_propose(kernel=kernel, target=target):
-            best: Proposal = proposals[0]
-            return best
-        if shared := shared_proposal(kernel, target):
-            return shared
-    return Proposal("plain loops", (plain_loops(kernel, target),))
+        own = hooks.loomgrad_propose(kernel=kernel, target=target) or ()
+        for proposal in itertools.chain(own, shared_proposals(kernel, target)):
+            yield proposal
+    if proposal is None:
+        yield Proposal("plain loops", (plain_loops(kernel, target),))
 
 
 def _check_dtypes(kernel: Kernel, device: str, target: Target) -> None:

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from loomgrad.codegen.pipeline import build
+from loomgrad.codegen.pipeline import candidates
 from loomgrad.device import Device
 from loomgrad.engine import disk_cache
 from loomgrad.engine.counters import work_of
 from loomgrad.engine.recent import Recent
+from loomgrad.engine.search import Functions, fastest
 from loomgrad.plugin.trace import emit
-from loomgrad.records.events import Compiled
+from loomgrad.records.events import Built, Compiled
 from loomgrad.records.kernels import Kernel
-from loomgrad.records.programs import Signature, Source
-from loomgrad.settings import compilation_key
+from loomgrad.records.programs import Source
+from loomgrad.settings import BEAM, compilation_key
 
 
 class Loaded(NamedTuple):
     """A kernel's functions, ready to launch."""
 
-    functions: tuple[tuple[Signature, Any], ...]
+    functions: Functions
     flops: int
     nbytes: int
 
@@ -37,24 +39,37 @@ def load_kernels(wanted: Iterable[tuple[Kernel, str]]) -> dict[tuple[Kernel, str
     """Takes kernels with their devices. New ones are compiled together, to use every core."""
     options = compilation_key()
     found: dict[tuple[Kernel, str], Loaded] = {}
-    new: dict[tuple[Kernel, str], tuple[Source, ...]] = {}
+    new: dict[tuple[Kernel, str], Built] = {}
     for kernel, name in dict.fromkeys(wanted):
         if (loaded := _loaded.get((kernel, name, options))) is not None:
             found[kernel, name] = loaded
         else:
-            device = Device[name]
-            new[kernel, name] = build(kernel, name, device.target, device.hooks, device.renderer)
-    binaries = _compile({(name, each.text): each for (_, name), all in new.items() for each in all})
-    for (kernel, name), sources in new.items():
-        runtime = Device[name].runtime
-        functions = tuple(
-            (source.signature, runtime.load(binaries[name, source.text], source.signature))
-            for source in sources
-        )
+            new[kernel, name] = _build(kernel, name)
+    for (kernel, name), functions in zip(new, _load(list(new.values())), strict=True):
         found[kernel, name] = _loaded.put(
             (kernel, name, options), Loaded(functions, *work_of(kernel))
         )
     return found
+
+
+def _build(kernel: Kernel, name: str) -> Built:
+    device = Device[name]
+    ways = candidates(kernel, name, device.target, device.hooks, device.renderer)
+    width = max(BEAM.value, 1) if device.target.computes else 1
+    built = fastest(list(itertools.islice(ways, width)), _load)
+    emit(built)
+    return built
+
+
+def _load(kernels: Sequence[Built]) -> list[Functions]:
+    binaries = _compile({(k.device, each.text): each for k in kernels for each in k.sources})
+    return [
+        tuple(
+            (s.signature, Device[k.device].runtime.load(binaries[k.device, s.text], s.signature))
+            for s in k.sources
+        )
+        for k in kernels
+    ]
 
 
 def _compile(sources: dict[tuple[str, str], Source]) -> dict[tuple[str, str], bytes]:

@@ -19,6 +19,7 @@ from loomgrad.errors import JitError
 from loomgrad.jit.arguments import Arguments, leaves_of, map_leaves, tensors_in
 from loomgrad.jit.margins import Margins
 from loomgrad.jit.results import Lineages, Rebind, describe, rebuild
+from loomgrad.settings import BEAM, JITBEAM, Context
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.tracing import Locator, Trace, active_trace
 from loomgrad.uop.args import Shape, Size
@@ -106,7 +107,7 @@ class Recording:
     ) -> Outline:
         outline, starts = Outline(), list(trace.versions.values())
         outline.add([*starts, *writes, *fresh])
-        with engine_lock:
+        with engine_lock, Context(BEAM=JITBEAM.value or BEAM.value):
             into: list[int | None] = [*self._written, *[None] * len(fresh)]
             executable, self._scalars = plan(outline, [*writes, *fresh], into, exact=True)
             self._replayer = Replayer(executable)

@@ -8,7 +8,7 @@ arguments that it does not need.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
@@ -83,10 +83,11 @@ class BackendHooks:
         """
 
     @_hookspec(firstresult=True)
-    def loomgrad_propose(self, kernel: Kernel, target: Target) -> Sequence[Proposal] | None:
+    def loomgrad_propose(self, kernel: Kernel, target: Target) -> Iterable[Proposal] | None:
         """The backend's own ways to run a classified kernel, best first.
 
-        With none, the core builds it from its shared templates. `NOOPT=1` skips this hook.
+        Those of the core's shared templates follow them. Only the first is taken unless `BEAM`
+        asks for more, so a generator's alternatives cost nothing. `NOOPT=1` skips this hook.
         """
 
     @_hookspec(firstresult=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from loomgrad.codegen.templates.attention import streamed_attention
 from loomgrad.codegen.templates.contractions import tiled_contraction
 from loomgrad.codegen.templates.maps import owned_scatter, parallel_map
@@ -14,21 +16,20 @@ from loomgrad.records.programs import Proposal
 _LEAST_LOCAL_BYTES = 16 << 10
 
 
-def shared_proposal(kernel: Kernel, target: Target) -> Proposal | None:
-    """None where plain loops do as well, or the target has no workgroups to speak of."""
+def shared_proposals(kernel: Kernel, target: Target) -> Iterator[Proposal]:
+    """Best first. None where plain loops do as well, or the target has no workgroups."""
     if target.max_threads == 1 or target.local_bytes < _LEAST_LOCAL_BYTES:
-        return None
+        return
     match kernel:
         case Contraction():
-            return tiled_contraction(kernel, target)
-        case Attention():
-            return streamed_attention(kernel, target)
+            yield tiled_contraction(kernel, target)
+        case Attention() if not kernel.row_stores:
+            yield streamed_attention(kernel, target)
         case Reduction():
-            return team_reduction(kernel, target)
+            yield team_reduction(kernel, target)
         case Scan() if kernel.prefix.src[1] is kernel.ranges[-1]:
-            return chunked_scan(kernel, target)
+            yield chunked_scan(kernel, target)
         case Scatter():
-            return owned_scatter(kernel, target)
+            yield owned_scatter(kernel, target)
         case Map() if kernel.ranges:
-            return parallel_map(kernel, target)
-    return None
+            yield parallel_map(kernel, target)
