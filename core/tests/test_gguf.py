@@ -62,7 +62,7 @@ def test_an_unknown_quantisation_is_named(tmp_path):
     path = write(tmp_path / "a.gguf", Kind.IQ4_NL, np.zeros((2, 18), np.uint8))
     with pytest.raises(FileFormatError, match=r"packed of .*a\.gguf has type IQ4_NL"):
         gguf_load(path)
-    with pytest.raises(FileFormatError, match="type is 99"):
+    with pytest.raises(FileFormatError, match="has type 99"):
         ggml_data_to_tensor(Tensor(bytes(8)), 8, 99)
 
 

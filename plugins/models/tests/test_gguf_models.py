@@ -10,6 +10,7 @@ import transformers
 from gguf import GGMLQuantizationType as Kind
 
 from loomgrad import Context, GlobalCounters, Tensor
+from loomgrad.extend import FileFormatError
 from loomgrad_models.errors import ModelError
 from loomgrad_models.language import Generator, load
 from loomgrad_models.language.gguf_vocabulary import vocabulary_of
@@ -132,3 +133,17 @@ def test_sentence_piece_joins_by_score_and_falls_back_to_bytes():
     ids = vocabulary.encode("aba abé")
     assert [tokens[at] for at in ids] == ["<s>", "▁a", "ba", "▁ab", "<0xC3>", "<0xA9>"]
     assert list(vocabulary.stream(ids[3:], after=ids[:3])) == [" ab", "é"]
+
+
+def test_a_fuzzed_header_loads_or_is_named(small, byte_tokenizer, tmp_path, mutants):
+    model = small("llama", num_hidden_layers=1)[1]
+    whole = write(tmp_path / "whole.gguf", model, byte_tokenizer, Kind.Q8_0).read_bytes()
+    end, refused = whole.index(b"tokenizer.ggml.tokens"), 0
+    for at, settings in enumerate(mutants(whole[:end], 60)):
+        (path := tmp_path / f"{at}.gguf").write_bytes(settings + whole[end:])
+        try:
+            load(path)
+        except (FileFormatError, ModelError) as error:
+            assert path.name in str(error)
+            refused += 1
+    assert refused > 30

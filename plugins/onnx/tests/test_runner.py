@@ -264,3 +264,48 @@ def test_without_the_plugin_the_import_says_what_to_install(monkeypatch):
     monkeypatch.delitem(sys.modules, "loomgrad.nn.onnx")
     with pytest.raises(ModuleNotFoundError, match="pip install loomgrad-onnx"):
         importlib.import_module("loomgrad.nn.onnx")
+
+
+def test_a_damaged_file_loads_or_is_named(tmp_path, mutants):
+    text = """(float[n, 2] x, bool c) => (float[n, 2] y) {
+        k = Constant<value = float[2] {1.0, 2.0}>()
+        h = mine.Leak<slope = 0.5>(x)
+        y = If(c) <then_branch = t () => (float[n, 2] r) { r = Gemm<transB = 1>(h, w, k) },
+                   else_branch = f () => (float[n, 2] r) { r = Cast<to = 1>(h) }> }
+        <domain: "mine", opset_import: ["": 21]>
+        Leak <slope> (a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }"""
+    model, path, refused = parse(text, w=np.eye(2, dtype=np.float32)), tmp_path / "m.onnx", 0
+    for data in mutants(model.SerializeToString(), 600):
+        path.write_bytes(data)
+        try:
+            OnnxRunner(path)
+        except (FileFormatError, NotImplementedError) as error:
+            assert "m.onnx" in str(error)
+            refused += 1
+    assert refused > 300
+
+
+@pytest.mark.parametrize(("levels", "cause"), [(30, "1,000,000 nodes"), (500, "64 deep")])
+def test_functions_cannot_multiply_without_limit(levels, cause):
+    functions = [
+        f'<domain: "mine", opset_import: ["mine": 1]> F{at} (a) => (c)'
+        f" {{ b = mine.F{at + 1}(a) c = mine.F{at + 1}(b) }}"
+        for at in range(levels)
+    ]
+    with pytest.raises(FileFormatError, match=cause):
+        OnnxRunner(parse("(float x) => (float y) { y = mine.F0(x) }" + " ".join(functions)))
+
+
+@pytest.mark.parametrize("sizes", [(1 << 40, 1 << 40), (-1, 100)])
+def test_a_tensor_cannot_claim_another_size(sizes):
+    model = linear()
+    model.graph.initializer[0].dims[:] = sizes
+    with pytest.raises(FileFormatError, match="tensor 'w'"):
+        OnnxRunner(model)
+
+
+@pytest.mark.parametrize("name", ["linear.onnx", "weights.bin"])
+def test_a_git_lfs_pointer_is_named(external, lfs_pointer, name):
+    (external.parent / name).write_bytes(lfs_pointer)
+    with pytest.raises(FileFormatError, match=f"{name} is a Git LFS pointer"):
+        OnnxRunner(external)

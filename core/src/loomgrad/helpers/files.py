@@ -1,4 +1,4 @@
-"""Writes a file whole or not at all."""
+"""What the writers and the readers of files have in common."""
 
 from __future__ import annotations
 
@@ -8,6 +8,28 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from loomgrad.errors import FileFormatError
+
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_MAX_RATIO = 1100  # deflate reaches 1,032, unless members overlap
+_ANY_ARCHIVE_BYTES = 1 << 26
+
+
+def check_unpacked_size(unpacked: int, packed: int) -> None:
+    if unpacked > max(_MAX_RATIO * packed, _ANY_ARCHIVE_BYTES):
+        raise ValueError(
+            f"its {packed:,} bytes claim to hold {unpacked:,}, over {_MAX_RATIO:,} times as many"
+        )
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """Raises `FileFormatError` for the note that a clone without Git LFS has in a file's place."""
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise FileFormatError(
+                f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` there"
+            )
 
 
 @contextmanager

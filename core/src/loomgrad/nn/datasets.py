@@ -39,6 +39,10 @@ def mnist(device: str | None = None, fashion: bool = False) -> tuple[Tensor, ...
     for split in ("train", "t10k"):
         arrays.append(_read_idx(f"{base}{split}-images-idx3-ubyte.gz", 3)[:, None])
         arrays.append(_read_idx(f"{base}{split}-labels-idx1-ubyte.gz", 1))
+        if len(arrays[-2]) != len(arrays[-1]):
+            raise FileFormatError(
+                f"{base} has {len(arrays[-2])} {split} images, but {len(arrays[-1])} labels"
+            )
     return tuple(Tensor(array, device) for array in arrays)
 
 

@@ -118,12 +118,15 @@ _FORMATS = {
     30: _plain("BF16", dtypes.bfloat16),
     39: Format("MXFP4", 32, 17, _mxfp4),
 }
+_UNSUPPORTED = {10: "Q2_K", 11: "Q3_K", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0"} | dict(
+    enumerate(["IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S", "IQ2_S", "IQ4_XS"], 16)
+)
 
 
-def format_of(ggml_type: int, described: str | None = None) -> Format:
+def format_of(ggml_type: int, subject: str = "the data") -> Format:
     if ggml_type not in _FORMATS:
         raise FileFormatError(
-            f"{described or f'the GGML type is {ggml_type}'}, which is not one of"
+            f"{subject} has type {_UNSUPPORTED.get(ggml_type, ggml_type)}, which is not one of"
             f" {', '.join(each.name for each in _FORMATS.values())}"
         )
     return _FORMATS[ggml_type]

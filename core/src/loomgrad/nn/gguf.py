@@ -1,20 +1,26 @@
-"""The GGUF format, read by its own library."""
+"""The GGUF format: typed metadata, a table of tensors, and then their data."""
 
 from __future__ import annotations
 
-import tempfile
-from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+import math
+import struct
+from typing import Any
 
 from loomgrad.dtype import dtypes
-from loomgrad.errors import LoomError
 from loomgrad.nn.ggml import Packed, format_of, ggml_data_to_tensor
 from loomgrad.nn.state.sources import Loadable, Source
 from loomgrad.tensor import Tensor
 
 __all__ = ["Packed", "ggml_data_to_tensor", "gguf_load", "gguf_load_packed"]
+
+_NUMBERS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))  # in `struct`'s letters
+_TEXT, _ARRAY = 8, 9
+
+_MAX_ENTRIES = 1 << 16  # of the metadata, and of the table of tensors
+_MAX_ELEMENTS = 1 << 24  # of all arrays together
+_MAX_HEADER_BYTES = 1 << 28
+_MAX_NESTING = 8
+_MAX_AXES = 8
 
 
 def gguf_load(tensor: Loadable) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -30,54 +36,82 @@ def gguf_load_packed(tensor: Loadable) -> tuple[dict[str, Any], dict[str, Packed
     """As `gguf_load`, but with every tensor left as it is stored, and not yet read."""
     source, found = Source(tensor), {}
     with source.parsing("GGUF"):
-        if source.file is not None and source.file.is_all(source.bytes):
-            metadata, entries = _header(source.file.resolved)
-        else:  # the library reads only files
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                source.bytes.tofile(path := Path(folder, "copy.gguf"))
-                metadata, entries = _header(path)
-        for name, kind, shape, start, nbytes in entries:
-            stored = format_of(kind, f"the tensor {name} of {source.name} has type {kind.name}")
-            data = source.part(start, nbytes)
+        header = _Header(source)
+        for name, (shape, kind, offset) in header.tensors.items():
+            stored = format_of(kind, f"the tensor {name} of {source.name}")
+            *rows, width = shape or (1,)
+            if width % stored.block_elements:
+                raise ValueError(f"the rows of {name} are not whole blocks of {stored.name}")
+            row_bytes = width // stored.block_elements * stored.block_bytes
+            data = source.part(header.data_start + offset, math.prod(rows) * row_bytes)
             if stored.dtype is not None:
                 found[name] = Packed(source.tensor_over(data, stored.dtype, shape))
             else:
-                rows = *shape[:-1], shape[-1] // stored.block_elements * stored.block_bytes
-                found[name] = Packed(source.tensor_over(data, dtypes.uint8, rows), stored)
-    return metadata, found
+                packed = source.tensor_over(data, dtypes.uint8, (*rows, row_bytes))
+                found[name] = Packed(packed, stored)
+    return header.metadata, found
 
 
-class _Entry(NamedTuple):
-    name: str
-    kind: Any
-    shape: list[int]
-    start: int
-    nbytes: int
+class _Header:
+    """The gguf library's reader sets no limits, and makes an array of each element of a list."""
+
+    def __init__(self, source: Source) -> None:
+        self._bytes, self._position, self._elements = source.part(0, source.bytes.size).data, 0, 0
+        if self._take(4) != b"GGUF":
+            raise ValueError("it does not start as one does")
+        (version,) = self._numbers("I")
+        if version not in (2, 3):
+            raise ValueError(f"it has version {version}" if version % 256 else "it is big-endian")
+        tensor_count, key_count = self._numbers("Q", 2)
+        self.metadata: dict[str, Any] = {}
+        for _ in range(_within(key_count, _MAX_ENTRIES, "keys")):
+            key = self._new_name(self.metadata)
+            (self.metadata[key],) = self._values(self._numbers("I")[0], 1)
+        self.tensors: dict[str, tuple[tuple[int, ...], int, int]] = {}
+        alignment = self.metadata.get("general.alignment", 32)
+        if type(alignment) is not int or alignment < 1:
+            raise ValueError(f"its alignment is {alignment!r}")
+        for _ in range(_within(tensor_count, _MAX_ENTRIES, "tensors")):
+            name = self._new_name(self.tensors)
+            rank = _within(self._numbers("I")[0], _MAX_AXES, f"axes in {name}")
+            shape, (kind,), (offset,) = self._numbers("Q", rank), *map(self._numbers, "IQ")
+            if offset % alignment:
+                raise ValueError(f"the data of {name} is not aligned to {alignment} bytes")
+            self.tensors[name] = shape[::-1], kind, offset
+        self.data_start = self._position + -self._position % alignment
+
+    def _take(self, nbytes: int) -> memoryview:
+        start, self._position = self._position, self._position + nbytes
+        if self._position > len(self._bytes):
+            raise EOFError(f"it is cut off at byte {len(self._bytes):,}, before {self._position:,}")
+        return self._bytes[start : _within(self._position, _MAX_HEADER_BYTES, "bytes of header")]
+
+    def _numbers(self, letter: str, count: int = 1) -> tuple[Any, ...]:
+        return struct.unpack(f"<{count}{letter}", self._take(count * struct.calcsize(f"<{letter}")))
+
+    def _text(self) -> str:
+        return str(self._take(int.from_bytes(self._take(8), "little")), "utf-8")
+
+    def _new_name(self, known: dict[str, Any]) -> str:
+        if (name := self._text()) in known:
+            raise ValueError(f"it has {name!r} twice")
+        return name
+
+    def _values(self, kind: int, count: int, depth: int = 0) -> list[Any]:
+        self._elements = _within(self._elements + count, _MAX_ELEMENTS, "values")
+        if kind in _NUMBERS:
+            return list(self._numbers(_NUMBERS[kind], count))
+        if kind == _TEXT:
+            return [self._text() for _ in range(count)]
+        if kind != _ARRAY:
+            raise ValueError(f"it has a value of the unknown type {kind}")
+        depth = _within(depth + 1, _MAX_NESTING, "levels of arrays")
+        return [
+            self._values(self._numbers("I")[0], self._numbers("Q")[0], depth) for _ in range(count)
+        ]
 
 
-def _header(path: Path) -> tuple[dict[str, Any], list[_Entry]]:
-    try:
-        import gguf
-    except ImportError as error:
-        raise LoomError("reading GGUF files needs a package: pip install gguf") from error
-
-    class Reader(gguf.GGUFReader):
-        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-            # The library takes a short read for a whole one, and can then loop without end.
-            end = offset + np.dtype(dtype).itemsize * int(count)
-            if end > self.data.size:
-                raise EOFError(f"it is cut off at byte {self.data.size:,}, before {end:,}")
-            if self.byte_order != "I":
-                raise ValueError("its byte order is not this machine's")
-            return np.ndarray(int(count), dtype, self.data, offset)
-
-    reader = Reader(path)
-    metadata = {
-        name: field.contents() for name, field in reader.fields.items() if name[:5] != "GGUF."
-    }
-    return metadata, [
-        _Entry(
-            each.name, each.tensor_type, each.shape.tolist()[::-1], each.data_offset, each.n_bytes
-        )
-        for each in reader.tensors
-    ]
+def _within(count: int, limit: int, what: str) -> int:
+    if count > limit:
+        raise ValueError(f"it claims {count:,} {what}, and the limit is {limit:,}")
+    return count

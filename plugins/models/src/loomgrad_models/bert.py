@@ -7,14 +7,14 @@ from typing import ClassVar, Literal
 from loomgrad import Tensor, nn
 from loomgrad_models.errors import ModelError
 from loomgrad_models.layers import ACTIVATIONS, Activation, Attention, FeedForward, check_heads
-from loomgrad_models.pretrained import Config, Count, Pretrained, Renames, renamed
+from loomgrad_models.pretrained import Config, Count, Depth, Pretrained, Renames, renamed
 
 
 class BertConfig(Config, frozen=True):
     model_type: Literal["bert"] = "bert"
     vocab_size: Count = 30522
     hidden_size: Count = 768
-    num_hidden_layers: Count = 12
+    num_hidden_layers: Depth = 12
     num_attention_heads: Count = 12
     intermediate_size: Count = 3072
     hidden_act: Activation = "gelu"

@@ -8,13 +8,13 @@ from typing import ClassVar, Literal
 from loomgrad import Tensor, nn
 from loomgrad_models.errors import ModelError
 from loomgrad_models.layers import Activation, Attention, FeedForward, check_heads
-from loomgrad_models.pretrained import Config, Count, Pretrained, Renames
+from loomgrad_models.pretrained import Config, Count, Depth, Pretrained, Renames
 
 
 class _TowerConfig(Config, frozen=True):
     hidden_size: Count = 512
     intermediate_size: Count = 2048
-    num_hidden_layers: Count = 12
+    num_hidden_layers: Depth = 12
     num_attention_heads: Count = 8
     hidden_act: Activation = "quick_gelu"
     layer_norm_eps: float = 1e-5

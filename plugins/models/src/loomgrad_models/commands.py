@@ -16,11 +16,12 @@ from loomgrad_models.language.generation import power_of_two_from
 
 # The first token runs the prompt, and the next two build and record the step that the rest replay.
 _WARM_UP_TOKENS = 3
+_BOM = "\ufeff"  # it starts a prompt that was taken from a file saved on Windows
 
 
 def generate(arguments: Namespace) -> int:
     model, vocabulary, sampler = _set_up(arguments)
-    prompt = vocabulary.encode(arguments.prompt)
+    prompt = vocabulary.encode(arguments.prompt.removeprefix(_BOM))
     # Kernels depend on the cache's size, and a round one finds them on disk from an earlier run.
     capacity = power_of_two_from(max(len(prompt) + arguments.max_tokens, 256))
     generator = Generator(model, sampler, capacity)
@@ -68,7 +69,7 @@ def _lines_typed() -> Iterator[str]:
             print("> ", end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.readline()):
             return
-        if line.strip():
+        if (line := line.removeprefix(_BOM)).strip():
             yield line.rstrip("\r\n")
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import os
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import TypeVar
 
 import msgspec
 from tokenizers import Tokenizer
 
 from loomgrad import Tensor, nn
+from loomgrad.extend import refuse_lfs_pointer
 from loomgrad_models.errors import ModelError, summary
 
 T = TypeVar("T")
@@ -34,10 +35,15 @@ class Folder:
 
     def find(self, name: str) -> Path | None:
         """The file's path on this machine, or None if the model has no such file."""
+        written = PureWindowsPath(name)  # which knows both separators, and drives
+        if written.anchor or ".." in written.parts:
+            raise ModelError(f"{self} names the file {name!r}, which is outside its folder")
         if not os.path.isdir(self.source):
             return self._download(name)
-        path = Path(self.source, self.part, name)
-        return path if path.is_file() else None
+        if not os.path.isfile(path := Path(self.source, self.part, name)):
+            return None
+        refuse_lfs_pointer(path)
+        return path
 
     def file(self, name: str) -> Path:
         if path := self.find(name):
@@ -68,7 +74,7 @@ class Folder:
         try:
             # Python's own parser, since these files are written by it and may hold Infinity.
             return msgspec.convert(json.loads(path.read_bytes()), schema, strict=False)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise ModelError(f"cannot use {path}: {summary(error)}") from error
 
     def tokenizer(self) -> Tokenizer:
@@ -84,8 +90,9 @@ class Folder:
 
     def tensors(self, stem: str = "model") -> dict[str, Tensor]:
         """The weights of one safetensors file or of all its shards, not yet read."""
-        names, index = [f"{stem}.safetensors"], f"{stem}.safetensors.index.json"
-        if not self.find(names[0]) and self.find(index):
-            names = sorted(set(self.json(index, _ShardIndex).weight_map.values()))
-        shards = [nn.state.safe_load(self.file(name)) for name in names]
-        return {name: tensor for shard in shards for name, tensor in shard.items()}
+        whole, index = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
+        if self.find(whole) or not self.find(index):
+            return nn.state.safe_load(self.file(whole))
+        files = self.json(index, _ShardIndex).weight_map
+        shards = {file: nn.state.safe_load(self.file(file)) for file in sorted({*files.values()})}
+        return {name: shards[file][name] for name, file in files.items() if name in shards[file]}

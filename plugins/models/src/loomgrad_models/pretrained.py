@@ -5,16 +5,21 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, Self, TypeAlias
+from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar
 
 import msgspec
 
 from loomgrad import Tensor, nn
 from loomgrad.dtype import DTypeLike
-from loomgrad_models.errors import ModelError
+from loomgrad_models.errors import ModelError, summary
 from loomgrad_models.folder import Folder
 
-Count: TypeAlias = Annotated[int, msgspec.Meta(gt=0)]
+T = TypeVar("T")
+Count: TypeAlias = Annotated[int, msgspec.Meta(gt=0, le=1 << 24)]
+# A configuration's layers are all built before any weight is looked for, so they are bounded.
+Depth: TypeAlias = Annotated[int, msgspec.Meta(gt=0, le=256)]
+Repeats: TypeAlias = Annotated[int, msgspec.Meta(gt=0, le=16)]
+Stages: TypeAlias = Annotated[tuple[T, ...], msgspec.Meta(min_length=1, max_length=8)]
 Renames: TypeAlias = Mapping[str, str | Callable[[re.Match[str]], str]]
 
 
@@ -42,7 +47,11 @@ class Pretrained:
     ) -> Self:
         """Loads a folder or a model of the Hugging Face hub onto the default device."""
         folder = source if isinstance(source, Folder) else Folder(source)
-        model = cls(folder.json("config.json", cls.config_type))
+        config = folder.json("config.json", cls.config_type)
+        try:
+            model = cls(config)
+        except (ArithmeticError, LookupError, ValueError) as error:
+            raise ModelError(f"{folder} describes no possible model: {summary(error)}") from error
         stored = model._standardize(folder.tensors(cls.weights_stem))
         targets = {
             renamed(path, cls.renames): target

@@ -1,6 +1,7 @@
 """Reading a model and its constants."""
 
 import copy
+import os
 from pathlib import Path
 
 import onnx
@@ -8,7 +9,7 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper, numpy_helper
 
 from loomgrad import Tensor
-from loomgrad.extend import FileFormatError
+from loomgrad.extend import FileFormatError, refuse_lfs_pointer
 from loomgrad_onnx.values import HOST_LIMIT, Array, dtype_of
 
 _TYPES = onnx.TensorProto
@@ -25,6 +26,7 @@ def read_model(path: Path) -> onnx.ModelProto:
     try:
         return onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError as error:
+        refuse_lfs_pointer(path)
         raise FileFormatError(f"{path} is cut off, or is not an ONNX model: {error}") from None
 
 
@@ -40,9 +42,13 @@ def read_constant(
 
 def _read_array(proto: onnx.TensorProto, folder: Path | None) -> Array:
     what = f"tensor {proto.name!r} of shape {tuple(proto.dims)}"
+    location = ""
     try:
+        if min(proto.dims, default=0) < 0:
+            raise ValueError("a size is negative")
         if external_data_helper.uses_external_data(proto):
-            what += f" from {external_data_helper.ExternalDataInfo(proto).location!r}"
+            location = external_data_helper.ExternalDataInfo(proto).location
+            what += f" from {location!r}"
             if folder is None:
                 raise ValueError("external data needs a model that is loaded from its path")
             # Loading fills the message, and the model should not hold a second copy of its weights.
@@ -50,4 +56,6 @@ def _read_array(proto: onnx.TensorProto, folder: Path | None) -> Array:
             external_data_helper.load_external_data_for_tensor(proto, str(folder))
         return numpy_helper.to_array(proto)
     except (ValueError, OSError, onnx.checker.ValidationError) as error:
+        if folder is not None and location in os.listdir(folder) and (folder / location).is_file():
+            refuse_lfs_pointer(folder / location)
         raise FileFormatError(f"cannot read {what}: {error}") from None

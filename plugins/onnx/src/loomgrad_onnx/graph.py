@@ -116,7 +116,7 @@ class Node:
 
 def _inlined(node: onnx.NodeProto, function: onnx.FunctionProto, loading: Loading) -> Graph:
     model = functions.inline(node, function, loading.opsets)
-    return Graph(model.graph, loading.inside(function, model), frozenset(_names_read(node)))
+    return Graph(model.graph, loading.inside(model), frozenset(_names_read(node)))
 
 
 def _expansion(

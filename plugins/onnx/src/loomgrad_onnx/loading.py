@@ -1,10 +1,10 @@
 """What a model's graphs share while they are checked, and the checks on a single node."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
 
@@ -16,26 +16,28 @@ from loomgrad_onnx.values import Value, dtype_of
 NEWEST_OPSET = 29
 
 _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+_MAX_NODES = 1_000_000
+_MAX_NESTING = 64
+
+_Name: TypeAlias = tuple[str, str, str]  # of a function: its domain, name and overload
 
 
 @dataclass
 class Loading:
     opsets: dict[str, int]
     folder: Path | None
-    functions: dict[tuple[str, str, str], onnx.FunctionProto] = field(default_factory=dict)
-    callers: tuple[onnx.FunctionProto, ...] = ()
+    functions: dict[_Name, onnx.FunctionProto] = field(default_factory=dict)
     unsupported: set[str] = field(default_factory=set)
     tensors: list[Tensor] = field(default_factory=list)
 
     @staticmethod
     def of(model: onnx.ModelProto, folder: Path | None) -> "Loading":
         functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+        _check_calls(model.graph, functions)
         return Loading(_opsets(model), folder, functions)
 
-    def inside(self, function: onnx.FunctionProto, inlined: onnx.ModelProto) -> "Loading":
-        if any(function is caller for caller in self.callers):
-            raise FileFormatError(f"the function {function.name} calls itself")
-        return replace(self, opsets=_opsets(inlined), callers=(*self.callers, function))
+    def inside(self, inlined: onnx.ModelProto) -> "Loading":
+        return replace(self, opsets=_opsets(inlined))
 
     @contextmanager
     def noting(self, subject: str) -> Iterator[None]:
@@ -54,6 +56,28 @@ class Loading:
     def finish(self) -> None:
         if self.unsupported:
             raise NotImplementedError(f"unsupported: {', '.join(sorted(self.unsupported))}")
+
+
+def _check_calls(graph: onnx.GraphProto, functions: Mapping[_Name, onnx.FunctionProto]) -> None:
+    """Each call is inlined, so a small file of functions that call each other can be vast."""
+    sizes: dict[tuple[_Name, int], int] = {}
+
+    def size(nodes: Iterable[onnx.NodeProto], callers: tuple[_Name, ...], depth: int) -> int:
+        if depth > _MAX_NESTING:
+            raise FileFormatError(f"its functions and subgraphs are over {_MAX_NESTING} deep")
+        total = 0
+        for node in nodes:
+            graphs = [each.g for each in node.attribute if each.type == each.GRAPH]
+            total += 1 + sum(size(each.node, callers, depth + 1) for each in graphs)
+            if (name := (node.domain, node.op_type, node.overload)) in callers:
+                raise FileFormatError(f"the function {node.op_type} calls itself")
+            if name in functions and (name, depth) not in sizes:
+                sizes[name, depth] = size(functions[name].node, (*callers, name), depth + 1)
+            total += sizes.get((name, depth), 0)
+        return total
+
+    if size(graph.node, (), 0) > _MAX_NODES:
+        raise FileFormatError(f"with its functions inlined, it has over {_MAX_NODES:,} nodes")
 
 
 def _opsets(model: onnx.ModelProto) -> dict[str, int]:

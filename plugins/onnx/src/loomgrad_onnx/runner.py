@@ -9,7 +9,7 @@ import onnx
 
 from loomgrad import Context, Device, Tensor
 from loomgrad.dtype import DTypeLike
-from loomgrad.extend import FileFormatError
+from loomgrad.extend import DeviceError, FileFormatError
 from loomgrad_onnx.files import read_model
 from loomgrad_onnx.graph import Graph
 from loomgrad_onnx.loading import Loading
@@ -35,8 +35,13 @@ class OnnxRunner:
             model, name, folder = read_model(path), str(path), path.absolute().parent
         try:
             self._load(model, folder)
-        except (FileFormatError, NotImplementedError) as error:
-            raise type(error)(f"cannot load {name}: {error}") from None
+        except DeviceError:
+            raise
+        except NotImplementedError as error:
+            raise NotImplementedError(f"cannot load {name}: {error}") from None
+        except (TypeError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:
+            # onnx raises these for names that are not text, and for fields that do not go together.
+            raise FileFormatError(f"cannot load {name}: {error}") from error
 
     def _load(self, model: onnx.ModelProto, folder: Path | None) -> None:
         if not model.HasField("graph") or not model.opset_import:

@@ -12,7 +12,8 @@ import numpy as np
 import numpy.typing as npt
 
 from loomgrad.dtype import DType, dtypes, from_numpy
-from loomgrad.nn.state.archives import zip_member
+from loomgrad.nn.state.archives import open_zip, zip_member
+from loomgrad.nn.state.pickles import check_pickle
 from loomgrad.nn.state.sources import Loadable, Source
 from loomgrad.tensor import Tensor
 
@@ -59,7 +60,13 @@ class _Unpickler(pickle.Unpickler):
     def __init__(self, file: IO[bytes], build: Callable[..., Tensor | None]) -> None:
         super().__init__(file, encoding="utf-8")
         self.storages: dict[str, _Kind] = {}
-        self._build = build
+        self._file, self._build = file, build
+
+    def load(self) -> Any:
+        start = self._file.tell()
+        check_pickle(self._file)
+        self._file.seek(start)
+        return super().load()
 
     def persistent_load(self, pid: Any) -> _Storage:
         _, kind, key, _device, _count, *view = pid
@@ -71,6 +78,8 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         def tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> Any:
             kind = rest[2] if name == "_rebuild_tensor_v3" else storage.kind
+            if isinstance(rest[-1] if rest else None, dict) and rest[-1].get("neg"):
+                raise ValueError("it has a negated view: save resolve_neg() of that tensor")
             return self._build(storage.key, kind, shape, strides, offset)
 
         if module in ("torch", "torch.cuda", "torch.storage") and name.endswith("Storage"):
@@ -88,6 +97,7 @@ class _Unpickler(pickle.Unpickler):
             "torch.device": lambda *parts: ":".join(map(str, parts)),
             "collections.OrderedDict": OrderedDict,
             "collections.Counter": lambda *counts: Counter(*counts),
+            "builtins.bytes": lambda: b"",
             "builtins.set": set,
             "builtins.frozenset": frozenset,
             "builtins.complex": complex,
@@ -124,9 +134,7 @@ def torch_load(t: Loadable) -> Any:
 
 
 def _zipped(source: Source) -> tuple[bytes, dict[str, npt.NDArray[np.uint8]]]:
-    import zipfile
-
-    with zipfile.ZipFile(source.stream()) as archive:
+    with open_zip(source) as archive:
         members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
         if "data.pkl" not in members:
             raise ValueError("it is a zip archive with no data.pkl")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import io
+import math
 import os
-import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,10 +15,13 @@ import numpy.typing as npt
 
 from loomgrad.dtype import DType, dtypes
 from loomgrad.errors import FileFormatError, LoomError
+from loomgrad.helpers.files import refuse_lfs_pointer
 from loomgrad.tensor import Tensor
 from loomgrad.tensor.disk import DiskCell, MappedFile
 
 Loadable: TypeAlias = Tensor | str | os.PathLike[str]
+
+_MAX_REPEATED = 1 << 28  # the elements of a view that has more of them than its data has bytes
 
 
 class Source:
@@ -43,7 +46,7 @@ class Source:
         if self.file is not None:
             self.file.check_whole()
         if not 0 <= start <= start + nbytes <= self.bytes.size:
-            raise EOFError(f"it ends at byte {self.bytes.size:,}, before {start + nbytes:,}")
+            raise EOFError(f"it is cut off at byte {self.bytes.size:,}, before {start + nbytes:,}")
         return self.bytes[start : start + nbytes]
 
     def tensor_over(
@@ -62,6 +65,8 @@ class Source:
             array = np.empty(shape, dtype.numpy)
         elif not data.size or offset < 0:
             raise EOFError(f"a tensor of shape {shape} lies outside its data")
+        elif math.prod(shape) > max(data.size, _MAX_REPEATED):
+            raise ValueError(f"a tensor claims the shape {shape} for {data.size:,} bytes")
         else:  # NumPy checks that every element is within the buffer
             array = np.ndarray(shape, dtype.numpy, data, offset * dtype.itemsize, steps)
         if self.file is None:
@@ -76,10 +81,12 @@ class Source:
         except LoomError:
             raise
         except Exception as error:
-            cause = "it ends too soon" if isinstance(error, struct.error) else str(error)
-            raise FileFormatError(
-                f"cannot read {self.name} as {kind}: {cause or type(error).__name__}"
-            ) from error
+            if self.file is not None:
+                refuse_lfs_pointer(self.file.path)
+            cause = str(error) or type(error).__name__
+            if isinstance(error, LookupError):  # its text is a bare key or index
+                cause = f"it refers to a part that it lacks ({cause})"
+            raise FileFormatError(f"cannot read {self.name} as {kind}: {cause}") from error
 
 
 class TensorIO(io.RawIOBase):

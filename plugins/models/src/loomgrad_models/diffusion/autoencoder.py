@@ -13,7 +13,7 @@ from loomgrad_models.diffusion.blocks import (
     as_sequence,
 )
 from loomgrad_models.layers import Attention
-from loomgrad_models.pretrained import Config, Count, Pretrained, Renames, renamed
+from loomgrad_models.pretrained import Config, Count, Pretrained, Renames, Repeats, Stages, renamed
 
 _EPS = 1e-6
 
@@ -21,8 +21,8 @@ _EPS = 1e-6
 class AutoencoderConfig(Config, frozen=True):
     in_channels: Count = 3
     out_channels: Count = 3
-    block_out_channels: tuple[Count, ...] = (128, 256, 512, 512)
-    layers_per_block: Count = 2
+    block_out_channels: Stages[Count] = (128, 256, 512, 512)
+    layers_per_block: Repeats = 2
     latent_channels: Count = 4
     norm_num_groups: Count = 32
     scaling_factor: float = 0.18215

@@ -15,7 +15,7 @@ from loomgrad_models.diffusion.blocks import (
     as_sequence,
 )
 from loomgrad_models.layers import Attention
-from loomgrad_models.pretrained import Config, Count, Pretrained, Renames
+from loomgrad_models.pretrained import Config, Count, Pretrained, Renames, Repeats, Stages
 
 _Down = Literal["DownBlock2D", "CrossAttnDownBlock2D"]
 _Up = Literal["UpBlock2D", "CrossAttnUpBlock2D"]
@@ -25,12 +25,12 @@ class UNetConfig(Config, frozen=True):
     sample_size: Count = 64
     in_channels: Count = 4
     out_channels: Count = 4
-    block_out_channels: tuple[Count, ...] = (320, 640, 1280, 1280)
+    block_out_channels: Stages[Count] = (320, 640, 1280, 1280)
     down_block_types: tuple[_Down, ...] = ("CrossAttnDownBlock2D",) * 3 + ("DownBlock2D",)
     up_block_types: tuple[_Up, ...] = ("UpBlock2D",) + ("CrossAttnUpBlock2D",) * 3
-    layers_per_block: Count = 2
-    transformer_layers_per_block: Count | tuple[Count, ...] = 1
-    attention_head_dim: Count | tuple[Count, ...] = 8
+    layers_per_block: Repeats = 2
+    transformer_layers_per_block: Repeats | Stages[Repeats] = 1
+    attention_head_dim: Count | Stages[Count] = 8
     """Despite its name, the number of heads."""
     cross_attention_dim: Count = 1280
     norm_num_groups: Count = 32

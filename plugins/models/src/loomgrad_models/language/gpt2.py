@@ -17,7 +17,7 @@ from loomgrad_models.layers import (
     join_heads,
     split_heads,
 )
-from loomgrad_models.pretrained import Config, Count, Renames
+from loomgrad_models.pretrained import Config, Count, Depth, Renames
 
 
 class GPT2Config(Config, frozen=True):
@@ -25,7 +25,7 @@ class GPT2Config(Config, frozen=True):
     vocab_size: Count = 50257
     n_positions: Count = 1024
     n_embd: Count = 768
-    n_layer: Count = 12
+    n_layer: Depth = 12
     n_head: Count = 12
     n_inner: Count | None = None
     activation_function: Activation = "gelu_new"

@@ -17,7 +17,7 @@ from loomgrad_models.layers import (
     positions,
     split_heads,
 )
-from loomgrad_models.pretrained import Config, Count, Renames
+from loomgrad_models.pretrained import Config, Count, Depth, Renames
 
 
 class LlamaConfig(Config, frozen=True):
@@ -25,7 +25,7 @@ class LlamaConfig(Config, frozen=True):
     vocab_size: Count = 32000
     hidden_size: Count = 4096
     intermediate_size: Count = 11008
-    num_hidden_layers: Count = 32
+    num_hidden_layers: Depth = 32
     num_attention_heads: Count = 32
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
@@ -42,8 +42,8 @@ class LlamaConfig(Config, frozen=True):
 
     def __post_init__(self) -> None:
         check_heads(self.num_attention_heads, self.key_heads)
-        if self.head_width % 2:
-            raise ValueError(f"rotary embeddings need an even head width, not {self.head_width}")
+        if self.head_width not in range(2, 1 << 16, 2):
+            raise ValueError(f"a head's width must be even and under 65,536, not {self.head_width}")
 
     @property
     def key_heads(self) -> int:

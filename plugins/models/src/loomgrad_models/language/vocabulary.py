@@ -92,7 +92,7 @@ class Vocabulary:
                 raise_exception=_refuse,
                 strftime_now=datetime.datetime.now().strftime,
             )
-        except TemplateError as error:
+        except Exception as error:  # a template is a program, and may raise anything
             raise ModelError(f"the model's chat template failed: {summary(error)}") from error
         return self._tokens(text, False)
 

@@ -14,7 +14,7 @@ from loomgrad_models.layers import (
     check_heads,
     positions,
 )
-from loomgrad_models.pretrained import Config, Count, Pretrained, Renames
+from loomgrad_models.pretrained import Config, Count, Depth, Pretrained, Renames
 
 Heard: TypeAlias = list[tuple[Tensor, Tensor]]
 """The keys and values of the audio, for each block of the decoder."""
@@ -25,10 +25,10 @@ class WhisperConfig(Config, frozen=True):
     vocab_size: Count = 51865
     num_mel_bins: Count = 80
     d_model: Count = 384
-    encoder_layers: Count = 4
+    encoder_layers: Depth = 4
     encoder_attention_heads: Count = 6
     encoder_ffn_dim: Count = 1536
-    decoder_layers: Count = 4
+    decoder_layers: Depth = 4
     decoder_attention_heads: Count = 6
     decoder_ffn_dim: Count = 1536
     max_source_positions: Count = 1500

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
+
+import msgspec
 
 from loomgrad import Tensor, nn
-from loomgrad_models.pretrained import Count, Pretrained, Renames
+from loomgrad_models.pretrained import Count, Pretrained, Renames, Repeats, Stages
 from loomgrad_models.vision.common import ClassifierConfig, ConvNorm
+
+_Coefficient = Annotated[float, msgspec.Meta(gt=0, le=8)]
 
 
 class EfficientNetConfig(ClassifierConfig, frozen=True):
@@ -15,14 +19,14 @@ class EfficientNetConfig(ClassifierConfig, frozen=True):
 
     model_type: Literal["efficientnet"] = "efficientnet"
     num_channels: Count = 3
-    width_coefficient: float = 2.0
-    depth_coefficient: float = 3.1
+    width_coefficient: _Coefficient = 2.0
+    depth_coefficient: _Coefficient = 3.1
     depth_divisor: Count = 8
-    kernel_sizes: tuple[Count, ...] = (3, 3, 5, 3, 5, 5, 3)
-    out_channels: tuple[Count, ...] = (16, 24, 40, 80, 112, 192, 320)
-    strides: tuple[Count, ...] = (1, 2, 2, 2, 1, 2, 1)
-    num_block_repeats: tuple[Count, ...] = (1, 2, 2, 3, 3, 4, 1)
-    expand_ratios: tuple[Count, ...] = (1, 6, 6, 6, 6, 6, 6)
+    kernel_sizes: Stages[Count] = (3, 3, 5, 3, 5, 5, 3)
+    out_channels: Stages[Count] = (16, 24, 40, 80, 112, 192, 320)
+    strides: Stages[Count] = (1, 2, 2, 2, 1, 2, 1)
+    num_block_repeats: Stages[Repeats] = (1, 2, 2, 3, 3, 4, 1)
+    expand_ratios: Stages[Count] = (1, 6, 6, 6, 6, 6, 6)
     depthwise_padding: tuple[int, ...] = ()
     """The blocks whose input has an odd size, and so is padded evenly despite a stride."""
     squeeze_expansion_ratio: float = 0.25

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import ClassVar, Literal
 
 from loomgrad import Tensor, nn
-from loomgrad_models.pretrained import Config, Count, Pretrained, Renames
+from loomgrad_models.pretrained import Config, Count, Depth, Pretrained, Renames, Stages
 from loomgrad_models.vision.common import ClassifierConfig, ConvNorm
 
 
@@ -13,8 +13,8 @@ class ResNetConfig(ClassifierConfig, frozen=True):
     model_type: Literal["resnet"] = "resnet"
     num_channels: Count = 3
     embedding_size: Count = 64
-    hidden_sizes: tuple[Count, ...] = (256, 512, 1024, 2048)
-    depths: tuple[Count, ...] = (3, 4, 6, 3)
+    hidden_sizes: Stages[Count] = (256, 512, 1024, 2048)
+    depths: Stages[Depth] = (3, 4, 6, 3)
     layer_type: Literal["basic", "bottleneck"] = "bottleneck"
     hidden_act: Literal["relu"] = "relu"
     downsample_in_first_stage: Literal[False] = False
