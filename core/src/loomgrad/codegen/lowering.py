@@ -23,7 +23,8 @@ LOCAL_ALIGNMENT = 64
 
 def lower(draft: Draft, target: Target, rules: PatternMatcher | None = None) -> Program:
     """`rules` are the backend's own, and come last."""
-    sink = graph_rewrite(UOp.sink(*draft.statements).simplify(), _lowering_rules, target)
+    sink = UOp.sink(*draft.statements).simplify()
+    sink = graph_rewrite(sink, _lowering_rules, target, name="lower")
     if any(node.dtype in target.emulated_dtypes for node in sink.toposort()):
         sink = emulate(sink, target)
     if rules is not None:

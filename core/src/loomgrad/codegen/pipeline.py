@@ -10,13 +10,15 @@ from pluggy import HookRelay
 
 from loomgrad.codegen.classify import classify
 from loomgrad.codegen.lowering import lower
+from loomgrad.codegen.proofs import prove_in_bounds
 from loomgrad.codegen.templates.loops import plain_loops
 from loomgrad.codegen.templates.shared import shared_proposals
 from loomgrad.dtype import dtypes
 from loomgrad.errors import DeviceError
 from loomgrad.plugin.protocols import Renderer
 from loomgrad.plugin.target import Target
-from loomgrad.records.events import Built
+from loomgrad.plugin.trace import emit
+from loomgrad.records.events import Built, Lowered
 from loomgrad.records.kernels import Custom, Kernel
 from loomgrad.records.programs import Draft, Proposal, Source
 from loomgrad.settings import NOOPT, SPEC
@@ -42,6 +44,9 @@ def candidates(
         for function in proposal.functions:
             if isinstance(function, Draft):
                 program = lower(function, target, rules)
+                emit(Lowered(function, program))
+                if SPEC.value >= 2:
+                    prove_in_bounds(program)
                 function = Source(program.signature, renderer.render(program))
             sources.append(function)
         yield Built(device, kernel, proposal.template, tuple(sources))

@@ -13,11 +13,11 @@ from loomgrad.engine import disk_cache
 from loomgrad.engine.counters import work_of
 from loomgrad.engine.recent import Recent
 from loomgrad.engine.search import Functions, fastest
-from loomgrad.plugin.trace import emit
+from loomgrad.plugin.trace import emit, phase
 from loomgrad.records.events import Built, Compiled
 from loomgrad.records.kernels import Kernel
 from loomgrad.records.programs import Source
-from loomgrad.settings import BEAM, compilation_key
+from loomgrad.settings import BEAM, DEBUG, VIZ, compilation_key
 
 
 class Loaded(NamedTuple):
@@ -44,7 +44,8 @@ def load_kernels(wanted: Iterable[tuple[Kernel, str]]) -> dict[tuple[Kernel, str
         if (loaded := _loaded.get((kernel, name, options))) is not None:
             found[kernel, name] = loaded
         else:
-            new[kernel, name] = _build(kernel, name)
+            with phase("build", kernel):
+                new[kernel, name] = _build(kernel, name)
     for (kernel, name), functions in zip(new, _load(list(new.values())), strict=True):
         found[kernel, name] = _loaded.put(
             (kernel, name, options), Loaded(functions, *work_of(kernel))
@@ -72,6 +73,7 @@ def _load(kernels: Sequence[Built]) -> list[Functions]:
     ]
 
 
+@phase("compile")
 def _compile(sources: dict[tuple[str, str], Source]) -> dict[tuple[str, str], bytes]:
     compilers = {name: Device[name].compiler for name, _ in sources}
     binaries = {}
@@ -95,5 +97,6 @@ def _compile(sources: dict[tuple[str, str], Source]) -> dict[tuple[str, str], by
     for (name, text), source in sources.items():
         if (name, text) in fresh and Device[name].target.computes:
             disk_cache.put(compilers[name].toolchain, text, fresh[name, text])
-        emit(Compiled(name, source, cached=(name, text) in binaries))
+        assembly = compilers[name].assembly(text) if VIZ.value or DEBUG.value >= 7 else None
+        emit(Compiled(name, source, (name, text) in binaries, assembly))
     return binaries | fresh

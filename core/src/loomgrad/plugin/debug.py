@@ -49,7 +49,5 @@ def _print_rules_at_exit() -> None:
 def _print_rules() -> None:
     print(f"{'fired':>8} {'tried':>8} {'ms':>9}  rule", file=sys.stderr)
     for rule, count in sorted(rule_counts.items(), key=lambda item: -item[1].seconds):
-        name = getattr(rule, "__name__", rule)
-        print(
-            f"{count.fired:8} {count.tried:8} {count.seconds * 1e3:9.2f}  {name}", file=sys.stderr
-        )
+        numbers = f"{count.fired:8} {count.tried:8} {count.seconds * 1e3:9.2f}"
+        print(f"{numbers}  {getattr(rule, '__name__', rule)}", file=sys.stderr)

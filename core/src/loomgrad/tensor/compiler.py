@@ -10,6 +10,7 @@ from loomgrad.dtype import Scalar
 from loomgrad.engine.plans import schedule_for
 from loomgrad.engine.realize import outline_with_writes, version_to_realize
 from loomgrad.records.steps import Step
+from loomgrad.settings import Context
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.copying import Copying
 from loomgrad.tensor.custom import GradientFunction, kernels_of, placeholder, with_gradient
@@ -78,11 +79,12 @@ class CompilerFacing(Copying):
         [1.0, 4.0, 9.0]
         """
         operands = [self, *lst]
-        buffers = [
-            placeholder(slot, each._static_shape("run a custom kernel on"), each.dtype)
-            for slot, each in enumerate(operands)
-        ]
-        kernels = kernels_of(fxn(*buffers))
+        with Context(SPEC=0):  # these nodes have forms, and checks, of their own
+            buffers = [
+                placeholder(slot, each._static_shape("run a custom kernel on"), each.dtype)
+                for slot, each in enumerate(operands)
+            ]
+            kernels = kernels_of(fxn(*buffers))
         if grad_fxn is not None and len(kernels) != 1:
             raise ValueError(f"grad_fxn needs a kernel that writes one tensor, not {len(kernels)}")
         sources = tuple(each._node for each in operands)

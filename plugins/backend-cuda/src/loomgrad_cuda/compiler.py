@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from cuda.bindings import nvrtc
 
@@ -30,6 +32,12 @@ class NVRTCCompiler(Compiler):
         return self._toolchain
 
     def compile(self, text: str) -> bytes:
+        return self._output(text, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+
+    def assembly(self, text: str) -> str:
+        return self._output(text, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0").decode()
+
+    def _output(self, text: str, size_of: Callable[..., Any], read: Callable[..., Any]) -> bytes:
         names, headers = list(self.headers), list(self.headers.values())
         _, program = nvrtc.nvrtcCreateProgram(
             text.encode(), b"kernel.cu", len(names), headers, names
@@ -41,8 +49,8 @@ class NVRTCCompiler(Compiler):
                 nvrtc.nvrtcGetProgramLog(program, log)
                 cause = log.rstrip(b"\0\n").decode(errors="replace") or status.name
                 raise CompileError(f"NVRTC could not compile a kernel for {self.arch}: {cause}")
-            binary = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-            nvrtc.nvrtcGetCUBIN(program, binary)
-            return bytes(binary)
+            output = bytearray(size_of(program)[1])
+            read(program, output)
+            return bytes(output)
         finally:
             nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,63 @@
+"""`LOOM_SPEC=2`: proves that a program's loads and stores stay inside their memory."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from loomgrad.errors import SettingError, SpecError
+from loomgrad.records.programs import Program
+from loomgrad.uop.node import UOp
+from loomgrad.uop.op import Ops
+from loomgrad.uop.tensors import iota
+
+if TYPE_CHECKING:
+    from loomgrad.uop.solver import Solver
+
+
+def prove_in_bounds(program: Program) -> None:
+    """Most accesses need only the bounds of their offsets. z3 is asked about the rest."""
+    solver = _solver()
+    blocks: list[UOp] = []  # what holds inside each open loop and branch
+    proved = set()
+    for node in program.instructions:
+        if node.op is Ops.RANGE:
+            blocks.append(node < node.src[0])
+        elif node.op is Ops.IF:
+            blocks.append(node.src[0])
+        elif node.op is Ops.END:
+            blocks.pop()
+        elif node.op in (Ops.LOAD, Ops.STORE):
+            memory, offset, gate = node.src[:3]
+            if node.arg is not None:
+                offset += iota(node.arg.lanes) * node.arg.stride
+            if 0 <= offset.vmin and offset.vmax < memory.arg.size:
+                continue
+            conditions = *blocks, gate, (offset < 0) | (offset >= memory.arg.size)
+            if conditions not in proved and (example := solver.example(conditions, offset)):
+                raise SpecError(_explain(program, node, example.pop(offset), example), node)
+            proved.add(conditions)
+
+
+def _solver() -> Solver:
+    try:
+        from loomgrad.uop.solver import Solver
+    except ModuleNotFoundError as error:
+        raise SettingError("LOOM_SPEC=2 needs z3: pip install z3-solver") from error
+    return Solver()
+
+
+def _explain(program: Program, access: UOp, offset: int, example: dict[UOp, int]) -> str:
+    memory, verb = access.src[0], "read" if access.op is Ops.LOAD else "write"
+    values = ", ".join(f"{_name(node)} = {value}" for node, value in example.items())
+    return (
+        f"{program.signature.name} can {verb} element {offset} of {memory.render()},"
+        f" which has {memory.arg.size}{f', when {values}' if values else ''}"
+    )
+
+
+def _name(unknown: UOp) -> str:
+    if unknown.op is Ops.LOAD:
+        return f"a value from {unknown.src[0].render()}"
+    if unknown.op in (Ops.RANGE, Ops.DEFINE_VAR):
+        return unknown.render()
+    return "lane" if unknown.op is Ops.IOTA else unknown.op.name.lower()
