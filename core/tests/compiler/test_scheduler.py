@@ -1,10 +1,12 @@
 """What is fused and what is stored. Values are the conformance suite's business."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
 from loomgrad import Context, Tensor, TinyJit, nn
-from loomgrad.backend import Attention, Contraction, Map, Reduction
+from loomgrad.backend import Attention, Chain, Contraction, Map, Reduction
 from loomgrad.codegen.classify import classify
 from loomgrad.engine import plans
 from loomgrad.extend import Built, Copy, FusionRefused, Launch, Scheduled, collect_events
@@ -79,6 +81,56 @@ def test_attention_is_one_kernel_unless_its_weights_are_needed():
     (causal,) = kernels_of(q.scaled_dot_product_attention(q, q, is_causal=True))
     assert causal.key_limit is causal.queries[0] + 1
     assert Attention not in classes_of(weights @ q, weights)
+
+
+def _attention_gradients(attend, *shapes, forward=True):
+    inputs = [Tensor.empty(*shape, device="CPU").realize() for shape in shapes]
+    result = attend(*inputs)
+    seed = Tensor.empty(*result.shape, device="CPU").realize()
+    return kernels_of(*result.gradient(*inputs, gradient=seed), *[result] * forward)
+
+
+@pytest.mark.parametrize("forward", [True, False])
+@pytest.mark.parametrize("shape", [(2, 40, 16), (16, 16), (2, 3, 16, 16)])
+def test_attention_and_its_gradients_store_no_scores(shape, forward):
+    def by_hand(q, k, v):
+        return (q @ k.transpose(-1, -2) * 0.25).softmax() @ v
+
+    for attend in by_hand, Tensor.scaled_dot_product_attention:
+        kernels = _attention_gradients(attend, shape, shape, shape, forward=forward)
+        assert Counter(map(type, kernels)) == {Attention: 1, Chain: 3, Reduction: 1}
+        assert len(kernels[0].row_stores) == 2
+
+
+def test_the_gradients_of_attention_skip_what_a_window_masks():
+    window = Tensor.ones(40, 40, dtype="bool", device="CPU").tril(2).triu(-4)
+    kernels = _attention_gradients(
+        lambda q, k, v: q.scaled_dot_product_attention(k, v, window), *[(40, 16)] * 3
+    )
+    spans = Counter(
+        tuple(
+            (end - kernel.queries[0]).simplify().arg for end in (kernel.key_start, kernel.key_limit)
+        )
+        for kernel in kernels
+        if isinstance(kernel, Attention | Chain)
+    )
+    assert spans == {(-4, 3): 2, (-2, 5): 2}
+
+
+def test_attention_gradients_are_right_where_a_whole_row_has_a_large_finite_mask():
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal((24, 16), np.float32) for _ in range(4)]
+    mask = np.zeros((24, 24), np.float32)
+    mask[3], mask[5] = -1e9, np.finfo(np.float32).min
+
+    def gradients():
+        q, k, v, seed = (Tensor(array, "CPU") for array in arrays)
+        result = q.scaled_dot_product_attention(k, v, Tensor(mask, "CPU"))
+        return Tensor.stack(result.gradient(q, k, v, gradient=seed)).numpy()
+
+    with Context(NOOPT=1):
+        expected = gradients()
+    np.testing.assert_allclose(gradients(), expected, atol=1e-5)
 
 
 def test_a_matrix_times_a_vector_is_a_reduction():

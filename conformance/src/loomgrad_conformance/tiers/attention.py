@@ -34,6 +34,14 @@ def _by_hand(q: Any, k: Any, v: Any) -> Any:
     return (q @ k.transpose(-1, -2) * 0.125).softmax() @ v
 
 
+def _windowed(q: Any, k: Any, v: Any, everything: Any) -> Any:
+    return _attend(q, k, v, everything.tril(2).triu(-40))
+
+
+def _all_true(_: Random, __: DType) -> Values:
+    return np.ones((150, 150), bool)
+
+
 def _projected(packed: Any, w: Any) -> Any:
     """The operands are strided views of one buffer, and the result is stored transposed."""
     q, k, v = (packed[:, :, at].transpose(1, 2) for at in range(3))
@@ -74,4 +82,25 @@ def cases() -> Iterator[Case]:
     # Scores of over 100, whose exponentials overflow. Whole numbers keep the scores exact.
     large = whole(1, 2, 19, 16, low=5, high=7), whole(1, 2, 67, 16, low=5, high=7)
     yield from case("large-scores", _attend, *large, (1, 2, 67, 16), over=FLOATS[:1])
-    yield from case("gradients", _causal, *_operands(19, 23, 16), over=FLOATS[::3], gradients=True)
+
+    def gradients(
+        name: str, function: Expression, *inputs: Input, **options: Any
+    ) -> Iterator[Case]:
+        options.setdefault("over", FLOATS[::3])
+        return case(f"gradients/{name}", function, *inputs, gradients=True, **options)
+
+    yield from gradients("causal", _causal, *_operands(19, 23, 16))
+    yield from gradients(
+        "causal-aligned", _causal, *_operands(256, 256, 64), over=FLOATS[:3], quick=False
+    )
+    yield from gradients(
+        "causal-ragged", _causal, *_operands(139, 203, 40), over=FLOATS[:3], quick=False
+    )
+    yield from gradients("by-hand", _by_hand, *_operands(35, 67, 32, 48), quick=False)
+    yield from gradients("window", _windowed, *_operands(150, 150, 16), _all_true, quick=False)
+    yield from gradients("masked", _attend, *_operands(19, 150, 16), _late_keys, quick=False)
+    yield from gradients("grouped", _grouped, (2, 6, 19, 16), *[(2, 2, 23, 16)] * 2, quick=False)
+    yield from gradients("shared-keys", _attend, (2, 3, 19, 16), *[(2, 1, 23, 16)] * 2, quick=False)
+    yield from gradients(
+        "projected", _projected, (2, 21, 3, 3, 16), weights(48, 24, terms=48), quick=False
+    )

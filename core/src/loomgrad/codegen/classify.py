@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable
 
+from loomgrad.codegen.streams import streamed
 from loomgrad.dtype import dtypes
-from loomgrad.records.kernels import Attention, Contraction, Kernel, Map, Ranges, Reduction, Scan
+from loomgrad.records.kernels import Contraction, Kernel, Map, Ranges, Reduction, Scan, as_stored
 from loomgrad.uop.linear import Linear, stride_along
 from loomgrad.uop.node import ZERO, UOp
-from loomgrad.uop.op import Ops
+from loomgrad.uop.op import STREAMED, Ops
 from loomgrad.uop.ranges import extent, split_digits, volume
-from loomgrad.uop.shapes import upper
 
 _LOOPS = (Ops.REDUCE, Ops.PREFIX)
 
@@ -22,50 +21,16 @@ def classify(kernel: Kernel) -> Kernel:
     loops = [node for node in kernel.nodes if node.op in _LOOPS]
     if loops and loops[0].op is Ops.PREFIX:
         return Scan(kernel.ranges, kernel.stores, loops[0])
-    body = _Body(UOp.sink(*kernel.stores), kernel.ranges, loops[0].src[1:] if loops else ())
+    streams = any(node.op in STREAMED for node in kernel.nodes)
+    reduced = loops[0].src[1:] if loops and not streams else ()
+    body = _Body(UOp.sink(*kernel.stores), kernel.ranges, reduced)
     body.split_digits()
     body.sort_by_store()
-    if any(node.op is Ops.AVERAGE for node in kernel.nodes):
-        return _attention(body)
+    if streams:
+        return streamed(body.ranges, body.sink.src)
     rough = body.record()
     body.merge(lambda axis: _role(rough, axis))
     return body.record()
-
-
-def _attention(body: _Body) -> Attention:
-    nodes = body.sink.toposort()
-    product, average = (next(n for n in nodes if n.op is op) for op in (Ops.REDUCE, Ops.AVERAGE))
-    score, value, keys = average.src
-    query, key = map(_as_stored, product.src[0].src)
-    shared = key.ranges | value.ranges
-    own = [axis for axis in body.ranges if axis not in shared]
-    limit = _key_limit(score, keys)
-    queries = tuple(sorted(own, key=lambda axis: (axis in limit.ranges, upper(extent(axis))))[-1:])
-    if any(stride_along(limit, axis) is None for axis in queries):
-        limit = keys.src[0]
-    width = tuple(axis for axis in body.ranges if axis not in score.ranges and axis not in queries)
-    batch = tuple(axis for axis in body.ranges if axis not in queries + width)
-    ranges = batch, queries, width, keys, product.src[1]
-    operands = query, key, _as_stored(value)
-    return Attention(body.ranges, body.sink.src, *ranges, *operands, product, score, average, limit)
-
-
-def _key_limit(score: UOp, keys: UOp) -> UOp:
-    """Where a mask that compares positions cuts the keys off; their number if there is none."""
-    while score.op is Ops.CAST:
-        score = score.src[0]
-    if score.op is Ops.WHERE and score.src[0].op is Ops.CMPLT:
-        condition, kept, other = score.src
-        low, high = (side.cast(dtypes.index).simplify() for side in condition.src)
-        if kept.op is Ops.CONST:  # the condition says what is masked
-            low, high, other = high, low + 1, kept
-        margin = (high - low).simplify()  # positive for a key that counts
-        exact = condition.src[0].dtype.is_int and all(
-            n.op is not Ops.LOAD for n in margin.toposort()
-        )
-        if exact and other.arg == -math.inf and stride_along(margin, keys) == -1:
-            return (margin + keys).simplify()
-    return keys.src[0]
 
 
 def _role(kernel: Kernel, axis: UOp) -> Hashable:
@@ -89,7 +54,7 @@ class _Body:
         for node in sink.toposort():
             src = [rebuilt[source] for source in node.src]
             rebuilt[node] = node.with_src(
-                *([src[0], *self.reduced] if node.op is Ops.REDUCE else src)
+                *([src[0], *self.reduced] if node.op is Ops.REDUCE and self.reduced else src)
             )
         self.sink = rebuilt[sink].simplify()
 
@@ -141,7 +106,7 @@ class _Body:
             and rows == self.ranges
             and (total.arg, terms.op) == (Ops.ADD, Ops.MUL)
         ):
-            a, b = map(_as_stored, terms.src)
+            a, b = map(as_stored, terms.src)
             if rows and rows[-1] in a.ranges and rows[-1] not in b.ranges:
                 a, b = b, a
             m = tuple(axis for axis in rows if axis not in b.ranges)
@@ -150,11 +115,6 @@ class _Body:
                 batch = tuple(axis for axis in rows if axis not in m + n)
                 return Contraction(rows, stores, batch, m, n, self.reduced, a, b, total)
         return Reduction(self.ranges, stores, rows, self.reduced, reductions)
-
-
-def _as_stored(operand: UOp) -> UOp:
-    widened = operand.op is Ops.CAST and operand.src[0].dtype.itemsize < operand.dtype.itemsize
-    return operand.src[0] if widened else operand
 
 
 def _whole_indices(sink: UOp) -> set[UOp]:

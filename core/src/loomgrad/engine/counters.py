@@ -34,7 +34,7 @@ def work_of(kernel: Kernel) -> tuple[int, int]:
     for node in kernel.nodes:
         if node.op in (Ops.REDUCE, Ops.PREFIX):
             flops += max_volume(node.ranges.union(node.src[1:]))
-        elif node.op is Ops.AVERAGE:
+        elif node.op in (Ops.AVERAGE, Ops.WEIGHTED):
             flops += 2 * max_volume(node.ranges.union(node.src[2:]))
         elif node.op in ALU and dtypes.index not in (node.dtype, node.src[0].dtype):
             flops += max_volume(node.ranges)

@@ -75,8 +75,10 @@ class Target:
     prologue_ops: int = 0
     """How much arithmetic may be fused into a contraction's operand."""
     attention_width: int = 0
-    """The widest head for which attention is one kernel. Above 0 the target must be able to build
-    an `Attention`: by the backend's proposal, or by the shared template if it has workgroups."""
+    """The widest head for which attention, and each of its gradients, is one kernel. Set it only
+    with a template for `Attention` and `Chain`, the backend's or the shared one: loops are slow."""
+    attention_queries: int = 2
+    """The fewest queries for which it is."""
     matrix_units: tuple[MatrixUnit, ...] = ()
     computes: bool = True
     """False for a device that only counts: its buffers hold nothing and read as zeros."""

@@ -76,28 +76,69 @@ class Contraction(Kernel):
     product: UOp
 
 
-@dataclass(frozen=True)
-class Attention(Kernel):
-    """The stores use `average`: `value` weighted by the softmax of `score` along `keys`.
+class Product(NamedTuple):
+    """`node` is the sum over `depth` of `query * key`, which are as narrow as they are stored."""
 
-    The score is an expression of `product`, the sum over `depth` of `query * key`. Only the query
-    has `queries`, which is at most one range, and only the value has `width`. The three operands
-    are as narrow as they are stored. Keys from `key_limit` on have a score of minus infinity; it
-    is linear in the query.
+    node: UOp
+    depth: UOp
+    query: UOp
+    key: UOp
+
+
+@dataclass(frozen=True)
+class Streamed(Kernel):
+    """The stores use `result`, a sum along `keys` of `value` weighted by `score`.
+
+    The score is an expression of the `products`, and is too large to store. Only their queries
+    have `queries`, which is at most one range, and only the value has `width`. Keys outside
+    `key_start` to `key_limit`, both linear in the query, have no weight; between them the score
+    is `inner_score`. The value is as narrow as it is stored, and weights may be rounded to it.
     """
 
     batch: Ranges
     queries: Ranges
     width: Ranges
     keys: UOp
-    depth: UOp
-    query: UOp
-    key: UOp
+    products: tuple[Product, ...]
     value: UOp
-    product: UOp
     score: UOp
-    average: UOp
+    inner_score: UOp
+    result: UOp
+    key_start: UOp
     key_limit: UOp
+
+
+@dataclass(frozen=True)
+class Attention(Streamed):
+    """The weights are the softmax of the scores, which have one product.
+
+    `row_stores` happen once for each query, and save `largest` and `total` for the gradients.
+    Any pair will do for which `total` is the sum of exp(score - largest).
+    """
+
+    largest: UOp
+    total: UOp
+
+    @property
+    def product(self) -> Product:
+        return self.products[0]
+
+    @cached_property
+    def result_stores(self) -> tuple[UOp, ...]:
+        return tuple(each for each in self.stores if each not in self.row_stores)
+
+    @cached_property
+    def row_stores(self) -> tuple[UOp, ...]:
+        statistics = {self.largest, self.total}
+        return tuple(each for each in self.stores if statistics.intersection(each.toposort()))
+
+
+@dataclass(frozen=True)
+class Chain(Streamed):
+    """The weights are the scores, which have one product or two: a gradient of attention.
+
+    For the gradients of keys and values, attention's keys are the queries here.
+    """
 
 
 @dataclass(frozen=True)
@@ -123,6 +164,12 @@ class Custom(Kernel):
     """A user's kernel. Its statements run in order, and it may read what it has written."""
 
     name: str
+
+
+def as_stored(operand: UOp) -> UOp:
+    """An operand without the cast that widens it."""
+    widened = operand.op is Ops.CAST and operand.src[0].dtype.itemsize < operand.dtype.itemsize
+    return operand.src[0] if widened else operand
 
 
 class Strided(NamedTuple):

@@ -19,7 +19,7 @@ _MOST_WORK = 1000
 _MOST_READS = 16
 _UNROLLED_PRODUCT, _UNROLLED = 4, 9  # the longest reductions that are written out term by term
 
-OWN_KERNEL = frozenset({Ops.UPDATE, Ops.SCATTER, Ops.SCAN, Ops.CUSTOM, Ops.CALL})
+OWN_KERNEL = frozenset({Ops.UPDATE, Ops.SCATTER, Ops.SCAN, Ops.CUSTOM, Ops.CALL, Ops.ROW_STATISTIC})
 
 
 class Cost(NamedTuple):

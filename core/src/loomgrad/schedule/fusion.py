@@ -16,7 +16,6 @@ from loomgrad.plugin.target import Target
 from loomgrad.plugin.trace import emit
 from loomgrad.records.events import FusionRefused
 from loomgrad.schedule import costs
-from loomgrad.schedule.attention import score_nodes
 from loomgrad.schedule.groups import UNROLLED_NUMBERS, Group, Use
 from loomgrad.schedule.indexing import (
     Index,
@@ -27,8 +26,9 @@ from loomgrad.schedule.indexing import (
     steady_run,
 )
 from loomgrad.schedule.prepare import holder, is_free, is_transfer
+from loomgrad.schedule.scores import attend_under, score_nodes
 from loomgrad.uop.args import Intrinsic
-from loomgrad.uop.node import TRUE, UOp, toposort
+from loomgrad.uop.node import TRUE, ZERO, UOp, toposort
 from loomgrad.uop.op import MOVEMENT, Ops
 from loomgrad.uop.ranges import max_volume
 from loomgrad.uop.shapes import capacity
@@ -69,12 +69,16 @@ class _Fusion:
         self.needed_by: dict[UOp, int] = {}  # the first position that needs the whole buffer
         self.products: set[UOp] = set()  # the terms of contractions
         self.unstorable: set[UOp] = set()  # those, and the scores of attention
+        self.statistics: dict[UOp, list[UOp]] = defaultdict(list)  # by the ATTEND that saves them
 
     def place(self, node: UOp, position: int) -> None:
         uses = list(self.uses.pop(node, {}).values())
         if node.op is Ops.PARAM or not (uses or node in self.needed_by):
             return
-        if node.op in costs.OWN_KERNEL or is_transfer(node):
+        if node.op is Ops.ROW_STATISTIC:  # storing the result first keeps its kernel ahead
+            self.statistics[attend_under(node)].append(node)
+            self.needed_by[holder(node.src[0])] = position
+        elif node.op in costs.OWN_KERNEL or is_transfer(node):
             self._start_group(node, position)
         elif node in self.needed_by or (node in self.wanted and node.device is not None):
             self._store(node, position, uses)
@@ -195,6 +199,7 @@ class _Fusion:
             yield src[0], self._use_of_terms(node, use)
         elif node.op is Ops.ATTEND:
             self.unstorable |= score_nodes(node)
+            use.group.stored |= dict.fromkeys(self.statistics[node], (*index[:-2], ZERO))
             for source, at in zip(src, use.group.attention_indices(node, index), strict=True):
                 operand = source is not src[0]
                 yield source, Use(use.group, at, capacity(source.shape), None, 1, True, operand)

@@ -16,10 +16,10 @@ from loomgrad.schedule.indexing import (
 from loomgrad.uop.node import UOp
 from loomgrad.uop.op import Ops
 from loomgrad.uop.ranges import extent, max_volume
-from loomgrad.uop.shapes import broadcast, capacity
+from loomgrad.uop.shapes import capacity
 
 MOST_NODES = 400
-REDUCED_NUMBERS, DEPTH_NUMBER, UNROLLED_NUMBERS = 100, 199, 200  # the numbers of new ranges
+REDUCED_NUMBERS, DEPTH_NUMBERS, UNROLLED_NUMBERS = 100, 198, 200  # the numbers of new ranges
 _LONG_ROW = 1 << 15  # past this, rows that are too few to fill the device are reduced in parts
 
 
@@ -111,8 +111,9 @@ class Group:
     def attention_indices(self, attend: UOp, index: Index) -> list[Index]:
         """Where an ATTEND that is needed at `index` reads each of its sources."""
         (key,), (*rows, column, _) = self.reduced, index
-        depth = UOp.range(broadcast(*[each.shape for each in attend.src[1:3]])[-1], DEPTH_NUMBER)
-        places = (*rows, key), (*rows, key, depth), (*rows, key, depth), (*rows, column, key)
+        places = [(*rows, key), (*rows, column, key)]
+        for number, factor in enumerate(attend.src[2:]):
+            places.append((*rows, key, UOp.range(factor.shape[-1], DEPTH_NUMBERS + number // 2)))
         return [
             broadcast_index(at, each.shape) for at, each in zip(places, attend.src, strict=True)
         ]

@@ -10,7 +10,6 @@ from typing import TypeAlias
 
 from loomgrad.dtype import dtypes
 from loomgrad.records.kernels import Custom, Kernel, Scatter
-from loomgrad.schedule.attention import product_in
 from loomgrad.schedule.costs import is_loop, reduced_shape
 from loomgrad.schedule.fusion import whole_buffer_sources
 from loomgrad.schedule.groups import Group
@@ -21,6 +20,7 @@ from loomgrad.schedule.indexing import (
     reduced_index,
     source_index,
 )
+from loomgrad.schedule.scores import products_in
 from loomgrad.uop.args import Memory, Shape
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.node import FALSE, TRUE, UOp, as_index, toposort
@@ -132,6 +132,11 @@ class _Lowerer:
             return (yield from self._reduce(node, index, gate))
         if op is Ops.ATTEND:
             return (yield from self._attend(node, index))
+        if op is Ops.ROW_STATISTIC:  # stored after the result, whose score is known by then
+            statistic = UOp(
+                Ops.STATISTIC, node.dtype, (self.score, *self.group.reduced), node.arg.op
+            )
+            return statistic if node.arg.op is Ops.MAX else statistic.alu(Ops.RECIP)
         if op is Ops.SCAN:
             terms, along = (yield src[0], index, gate), index[node.arg.axes[0]]
             return (
@@ -151,14 +156,18 @@ class _Lowerer:
         return inside.where((yield base, picked + index[split:], (gate & inside).simplify()), 0)
 
     def _attend(self, node: UOp, index: Index) -> Lowering:
-        scores, query, key, value = zip(
+        scores, value, *factors = zip(
             node.src, self.group.attention_indices(node, index), strict=True
         )
-        terms = (yield *query, TRUE) * (yield *key, TRUE)
-        product = UOp(Ops.REDUCE, node.dtype, (terms, query[1][-1]), Ops.ADD)
-        self.done[product_in(node), scores[1], TRUE] = product
-        sources = (yield *scores, TRUE), (yield *value, TRUE), *self.group.reduced
-        return UOp(Ops.AVERAGE, node.dtype, sources)
+        for stand_in, query, key in zip(
+            products_in(node), factors[::2], factors[1::2], strict=True
+        ):
+            terms = (yield *query, TRUE) * (yield *key, TRUE)
+            product = UOp(Ops.REDUCE, node.dtype, (terms, query[1][-1]), Ops.ADD)
+            self.done[stand_in, scores[1], TRUE] = product
+        self.score = yield *scores, TRUE
+        sources = self.score, (yield *value, TRUE), *self.group.reduced
+        return UOp(Ops.AVERAGE if node.arg else Ops.WEIGHTED, node.dtype, sources)
 
     def _reduce(self, node: UOp, index: Index, gate: UOp) -> Lowering:
         op, axes = node.arg

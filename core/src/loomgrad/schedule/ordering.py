@@ -22,7 +22,7 @@ from loomgrad.schedule.lowering import Lowered, lower
 from loomgrad.schedule.prepare import is_transfer
 from loomgrad.uop.args import Memory
 from loomgrad.uop.node import UOp
-from loomgrad.uop.op import Ops
+from loomgrad.uop.op import STREAMED, Ops
 from loomgrad.uop.shapes import capacity
 
 
@@ -197,5 +197,5 @@ def _reads_out_of_step(task: _Task, old: UOp, new: UOp) -> bool:
     if any(each.src[1] is not offset for each in loads) or not offset.ranges >= set(kernel.ranges):
         return True
     # A template may be done with one part of a reduction before it starts on another.
-    loops = [node for node in kernel.nodes if node.op in (Ops.REDUCE, Ops.AVERAGE, Ops.PREFIX)]
+    loops = [node for node in kernel.nodes if node.op in (Ops.REDUCE, Ops.PREFIX, *STREAMED)]
     return not set(loads).isdisjoint(UOp.sink(*loops).toposort())

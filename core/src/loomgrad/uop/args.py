@@ -61,6 +61,13 @@ class Along(NamedTuple):
     axes: tuple[int, ...]
 
 
+class Statistic(NamedTuple):
+    """Of each row of a softmax: with MAX its largest score, with ADD 1 / its sum of powers."""
+
+    op: Ops
+    shape: Shape
+
+
 class CustomKernel(NamedTuple):
     """A user's kernel over GLOBAL slots, and the slot whose new contents the node stands for."""
 

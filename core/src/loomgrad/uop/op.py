@@ -70,7 +70,8 @@ class Ops(IntEnum):
     PAD = auto()  # (x), a Padding for each axis; fills with zeros
     UNFOLD = auto()  # (x), Window: appends an axis that runs within each window
     REDUCE_AXIS = auto()  # (x), Along: keeps the axes, with size 1
-    ATTEND = auto()  # (scores, query, key, value): softmax(scores) @ value, with a last axis of 1
+    ATTEND = auto()  # (scores, value, query, key, ...), whether by softmax: scores @ value
+    ROW_STATISTIC = auto()  # (an ATTEND, cast and moved), Statistic: saved by that one's kernel
     SCAN = auto()  # (x), Along: inclusive
     GATHER = auto()  # (x, *indices): picks on the leading axes; zero where out of range
     SCATTER = auto()  # (x, values, *indices), the combining op or None: x with picks changed
@@ -89,6 +90,8 @@ class Ops(IntEnum):
     STORE = auto()  # (memory, offset, gate, value), Span or None
     REDUCE = auto()  # (value, *ranges), the combining op; kernels only
     AVERAGE = auto()  # (score, value, range): weighted by the scores' softmax; kernels only
+    WEIGHTED = auto()  # (score, value, range): the sum of score * value; kernels only
+    STATISTIC = auto()  # (score, range), MAX or ADD: of the scores' softmax; kernels only
     PREFIX = auto()  # (value, range), the combining op: REDUCE so far; kernels only
 
     # Programs.
@@ -130,4 +133,5 @@ COMMUTATIVE = frozenset(
 )
 MOVEMENT = _between(Ops.RESHAPE, Ops.UNFOLD)
 SIZED = frozenset({Ops.IOTA, Ops.EMPTY, Ops.RESHAPE, Ops.EXPAND, Ops.SHRINK, Ops.PAD})
+STREAMED = _between(Ops.AVERAGE, Ops.STATISTIC)
 MEMORY = frozenset({Ops.GLOBAL, Ops.LOCAL, Ops.PRIVATE})

@@ -126,7 +126,7 @@ def _reduced(src: Sources, along: Along) -> Shape:
 
 
 def _attended(src: Sources, _: object) -> Shape:
-    return (*src[0].shape[:-1], src[3].shape[-2], 1)
+    return (*src[0].shape[:-1], src[1].shape[-2], 1)
 
 
 def _gathered(src: Sources, _: object) -> Shape:
@@ -144,7 +144,7 @@ def _shuffled(_: Sources, shuffle: Shuffle) -> Shape:
 SHAPE_RULES: dict[Ops, Callable[[Sources, Any], Shape]] = {
     **dict.fromkeys(ELEMENTWISE, _of_all_sources),
     **dict.fromkeys((Ops.IOTA, Ops.EMPTY, Ops.RESHAPE, Ops.EXPAND), _given),
-    **dict.fromkeys((Ops.PARAM, Ops.CALL, Ops.INTRINSIC), _in_record),
+    **dict.fromkeys((Ops.PARAM, Ops.ROW_STATISTIC, Ops.CALL, Ops.INTRINSIC), _in_record),
     **dict.fromkeys(
         (Ops.SCAN, Ops.SCATTER, Ops.UPDATE, Ops.COPY, Ops.CONTIGUOUS, Ops.DETACH), _of_first_source
     ),

@@ -10,7 +10,16 @@ from loomgrad.codegen.builder import Accumulator, Builder, kernel_name
 from loomgrad.codegen.point import Point
 from loomgrad.dtype import dtypes
 from loomgrad.plugin.target import Target
-from loomgrad.records.kernels import Custom, Kernel, Ranges, Reduction, Scan, Scatter
+from loomgrad.records.kernels import (
+    Attention,
+    Custom,
+    Kernel,
+    Ranges,
+    Reduction,
+    Scan,
+    Scatter,
+    Streamed,
+)
 from loomgrad.records.programs import Draft
 from loomgrad.uop.node import TRUE, UOp, toposort
 from loomgrad.uop.op import Ops
@@ -23,6 +32,9 @@ _WORK_FOR_A_GROUP = 1 << 14
 def plain_loops(kernel: Kernel, target: Target) -> Draft:
     if isinstance(kernel, Custom):
         return _custom(kernel)
+    name = kernel_name(kernel)
+    if isinstance(kernel, Streamed):
+        kernel = _as_nested_sums(kernel)
     reductions = [node for node in kernel.nodes if node.op is Ops.REDUCE]
     serial: Ranges = ()
     if isinstance(kernel, Reduction):
@@ -33,10 +45,9 @@ def plain_loops(kernel: Kernel, target: Target) -> Draft:
         serial = kernel.ordered
     parallel = tuple(axis for axis in kernel.ranges if axis not in serial)
     work = max_volume({*parallel, *serial, *(reductions[0].src[1:] if reductions else ())})
-    b = _builder(kernel_name(kernel), max_volume(parallel), work, target)
+    b = _builder(name, max_volume(parallel), work, target)
     with _each_point(b, parallel) as point:
-        for reduction in reductions:
-            point = point.knowing(reduction, _reduce(b, reduction, point))
+        point = _with_reductions(b, kernel.stores, point)
         running = b.accumulator(kernel.prefix) if isinstance(kernel, Scan) else None
         with b.loop(volume(serial)) as position:
             point = point.at(serial, position, TRUE)
@@ -72,11 +83,35 @@ def _each_point(b: Builder, ranges: Ranges) -> Iterator[Point]:
             yield Point().at(ranges, position, TRUE)
 
 
+def _as_nested_sums(kernel: Streamed) -> Kernel:
+    def along_keys(terms: UOp, op: Ops = Ops.ADD) -> UOp:
+        return UOp(Ops.REDUCE, terms.dtype, (terms, kernel.keys), op)
+
+    weight, written_out = kernel.score, {}
+    if isinstance(kernel, Attention):
+        largest = written_out[kernel.largest] = along_keys(kernel.score, Ops.MAX)
+        powers = (kernel.score - largest).alu(Ops.EXP)
+        written_out[kernel.total] = along_keys(powers)
+        weight = powers / written_out[kernel.total]
+    written_out[kernel.result] = along_keys(weight * kernel.result.src[1])
+    return Kernel(kernel.ranges, UOp.sink(*kernel.stores).substitute(written_out).src)
+
+
+def _with_reductions(b: Builder, roots: Sequence[UOp], point: Point) -> Point:
+    """`point`, knowing each reduction under `roots` that depends on no range but its own."""
+    known = point.known
+    for node in toposort(roots, lambda node: node not in known):
+        if node.op is Ops.REDUCE and node.ranges <= point.known.keys():
+            point = point.knowing(node, _reduce(b, node, point))
+    return point
+
+
 def _reduce(b: Builder, reduction: UOp, point: Point) -> UOp:
     ranges, total = reduction.src[1:], b.accumulator(reduction)
 
     def take(step: UOp, accumulators: Sequence[Accumulator]) -> None:
-        accumulators[0].take(point.at(ranges, step, TRUE)(reduction.src[0]))
+        here = _with_reductions(b, reduction.src[:1], point.at(ranges, step, TRUE))
+        accumulators[0].take(here(reduction.src[0]))
 
     accumulate(b, [total], volume(ranges), take)
     return total.get()

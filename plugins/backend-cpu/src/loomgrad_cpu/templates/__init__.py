@@ -22,7 +22,7 @@ def propose(kernel: Kernel, target: Target) -> list[Proposal]:
     match kernel:
         case Contraction():
             return [packed_contraction(kernel, target)]
-        case Attention():
+        case Attention() if not kernel.row_stores:
             return [streamed_attention(kernel, target)]
         case Reduction():
             return [vector_reduction(kernel, target)]

@@ -51,7 +51,7 @@ class _Attention:
         work = max_volume((*kernel.ranges, kernel.keys))
         groups = group_count(max_volume(kernel.batch) * upper(tiles), work, target)
         self.b = b = Builder(kernel_name(kernel), groups)
-        self.key_pitch = self._padded(max_volume([kernel.depth]))
+        self.key_pitch = self._padded(max_volume([kernel.product.depth]))
         self.value_pitch = self._padded(max_volume(kernel.width) + _ROWS)
         self.keys, self.values = (
             b.local(_F32, _KEYS * pitch) for pitch in (self.key_pitch, self.value_pitch)
@@ -83,7 +83,13 @@ class _Attention:
             start, count = block * _KEYS, (keys - block * _KEYS).minimum(_KEYS)
             with b.loop(ceil_div(count, _ROWS) * _ROWS) as row:
                 here = point.at([kernel.keys], start + row)
-                self._pack(self.keys, row * self.key_pitch, here, kernel.key, (kernel.depth,))
+                self._pack(
+                    self.keys,
+                    row * self.key_pitch,
+                    here,
+                    kernel.product.key,
+                    (kernel.product.depth,),
+                )
                 self._pack(self.values, row * self.value_pitch, here, kernel.value, kernel.width)
             self._multiply_keys(count)
             with b.loop(self.vectors) as vector:
@@ -95,10 +101,10 @@ class _Attention:
     def _turn_queries(self, point: Point, first: UOp) -> None:
         b, kernel, width = self.b, self.kernel, self.width
         with b.loop(self.vectors) as vector, b.loop(self.key_pitch // width) as step:
-            here = point.at([kernel.depth], step * width + lanes(width))
+            here = point.at([kernel.product.depth], step * width + lanes(width))
             rows = [here.at(kernel.queries, first + vector * width + lane) for lane in range(width)]
             for line, row in enumerate(
-                transpose([at(kernel.query).cast(_F32) for at in rows], width)
+                transpose([at(kernel.product.query).cast(_F32) for at in rows], width)
             ):
                 b.write(self.turned, self._place(step * width + line, vector), row)
 
@@ -117,7 +123,7 @@ class _Attention:
                 _F32,
                 self.width,
                 (_ROWS, self.vectors),
-                extent(self.kernel.depth),
+                extent(self.kernel.product.depth),
                 lambda row, step: b.read(self.keys, (tile * _ROWS + row) * self.key_pitch + step),
                 lambda step, vector: b.read(self.turned, self._place(step, vector)),
             )
@@ -132,9 +138,9 @@ class _Attention:
         largest.set(before)
         with b.loop(count) as key:
             product = b.read(self.scores, self._place(key, vector))
-            score = point.at([kernel.keys], start + key, TRUE).knowing(kernel.product, product)(
-                kernel.score
-            )
+            score = point.at([kernel.keys], start + key, TRUE).knowing(
+                kernel.product.node, product
+            )(kernel.score)
             b.write(self.scores, self._place(key, vector), score)
             so_far = largest.get()
             largest.set((score > so_far).where(score, so_far))  # a NaN shows in the total instead
@@ -187,4 +193,4 @@ class _Attention:
                 here = point.at(kernel.queries, first + vector * width + lane)
                 here = here.at(kernel.width, step * width + lanes(width))
                 average = b.read(tile, lane * width + lanes(width))
-                b.store_all(here.knowing(kernel.average, average).all(kernel.stores))
+                b.store_all(here.knowing(kernel.result, average).all(kernel.stores))
