@@ -9,6 +9,7 @@ from loomgrad.codegen.builder import (
     lanes,
     multiply_add,
     reduce_lanes,
+    scan_lanes,
     scratch,
     shuffle,
 )
@@ -33,17 +34,21 @@ from loomgrad.plugin.protocols import (
     Renderer,
     Runtime,
 )
+from loomgrad.plugin.runtimes import ForkGuard, TrackedGraph
 from loomgrad.plugin.target import REQUIRED_DTYPES, MatrixUnit, Target
 from loomgrad.records.kernels import (
     Attention,
+    Chain,
     Contraction,
     Custom,
     Kernel,
     Map,
+    Product,
     Ranges,
     Reduction,
     Scan,
     Scatter,
+    Streamed,
     Strided,
 )
 from loomgrad.records.programs import Draft, Program, Proposal, Signature, Source
@@ -62,6 +67,9 @@ __all__ = [
     "Accumulator",
     "Allocator",
     "Attention",
+    "Chain",
+    "Product",
+    "Streamed",
     "Builder",
     "CFamilyRenderer",
     "COMPARISON",
@@ -77,6 +85,7 @@ __all__ = [
     "Draft",
     "ELEMENTWISE",
     "FALSE",
+    "ForkGuard",
     "Graph",
     "Intrinsic",
     "Kernel",
@@ -107,6 +116,7 @@ __all__ = [
     "TRANSCENDENTAL",
     "TRUE",
     "Target",
+    "TrackedGraph",
     "UOp",
     "UPat",
     "accesses_in",
@@ -132,6 +142,7 @@ __all__ = [
     "reduce_lanes",
     "reinterpret",
     "scalar_packer",
+    "scan_lanes",
     "scratch",
     "shuffle",
     "signed_of",

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from loomgrad.dtype import DType, Scalar, dtypes
-from loomgrad.records.kernels import Attention, Kernel
+from loomgrad.records.kernels import Kernel, Streamed
 from loomgrad.records.programs import Draft
 from loomgrad.uop.args import Axis, Memory, Shuffle, Size
 from loomgrad.uop.node import TRUE, ZERO, UOp, as_index
@@ -39,6 +39,15 @@ def reduce_lanes(vector: UOp, op: Ops, width: int) -> UOp:
     return vector
 
 
+def scan_lanes(vector: UOp, op: Ops, width: int) -> UOp:
+    """Each of `width` lanes combined with all before it. Their number must be a power of two."""
+    identity = vector.const_like(identity_of(op, vector.dtype))
+    for distance in (1 << power for power in range(width.bit_length() - 1)):
+        earlier = [lane - distance if lane >= distance else width for lane in range(width)]
+        vector = vector.alu(op, shuffle(vector, identity, earlier, width))
+    return vector
+
+
 def multiply_add(a: UOp, b: UOp, c: UOp) -> UOp:
     return a.alu(Ops.MULACC, b, c) if a.dtype.is_float else a * b + c
 
@@ -51,7 +60,7 @@ def scratch(dtype: DType, size: int, number: int = 0) -> UOp:
 def kernel_name(kernel: Kernel, suffix: str = "") -> str:
     """The kernel's class and sizes, as an identifier."""
     reduced = next((node.src[1:] for node in kernel.nodes if node.op is Ops.REDUCE), ())
-    keys = (kernel.keys,) if isinstance(kernel, Attention) else ()
+    keys = (kernel.keys,) if isinstance(kernel, Streamed) else ()
     axes = dict.fromkeys(kernel.ranges + keys + reduced)
     sizes = [str(upper(extent(axis))) for axis in axes] or ["1"]
     return "_".join([type(kernel).__name__.lower(), *sizes, *filter(None, [suffix])])

@@ -152,3 +152,14 @@ def compare_whole_vectors(x: UOp, c: UOp) -> UOp | None:
     if x.shape and (found := _coarser_digit(Linear.of(x), c.arg)):
         return found[1].node() < int(c.arg) // found[0]
     return None
+
+
+@index_rules.rule(_c < _x)
+def compare_whole_vectors_from_below(c: UOp, x: UOp) -> UOp | None:
+    """c < x is -1 < a where x - c - 1 is a * g + s, for the g lanes s of a vector."""
+    if x.shape and isinstance(count := x.shape[0], int):
+        whole, rest = Linear.of(x - c - 1).split(count)
+        low, high = rest.bounds()
+        if 0 <= low and high < count and not whole.node().shape:
+            return c.const_like(-1) < whole.node()
+    return None

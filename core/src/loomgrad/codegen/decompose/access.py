@@ -34,5 +34,14 @@ def find_span(access: UOp) -> UOp | None:
     start = Linear({atom: f for atom, f in form.terms.items() if not atom.shape}, form.constant)
     stride = sum(factor for atom, factor in form.terms.items() if atom.shape)
     count = upper(shape[0])
-    span = Span(count, stride, stride == 1 and start.common_factor() % count == 0)
+    span = Span(count, stride, stride == 1 and _is_multiple(start, count))
     return access.replace(src=(memory, start.node(), *rest), arg=span)
+
+
+def _is_multiple(form: Linear, count: int) -> bool:
+    """Modulo `count`, f * (x % c) is f * x if `count` divides f * c."""
+    for atom, factor in form.terms.items():
+        is_digit = atom.op is Ops.FLOORMOD and atom.src[1].op is Ops.CONST
+        if is_digit and factor % count and factor * atom.src[1].arg % count == 0:
+            return _is_multiple(Linear.of(form.node() + (atom.src[0] - atom) * factor), count)
+    return form.common_factor() % count == 0

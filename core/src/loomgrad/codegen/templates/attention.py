@@ -50,9 +50,9 @@ class _Matrix(NamedTuple):
 
 
 def streamed_attention(kernel: Attention, target: Target) -> Proposal:
-    unit = unit_for((kernel.query, kernel.key, kernel.value), _F32, target)
+    unit = unit_for((kernel.product.query, kernel.product.key, kernel.value), _F32, target)
     depth, width = (
-        max(16, power_of_two(max_volume(each))) for each in ([kernel.depth], kernel.width)
+        max(16, power_of_two(max_volume(each))) for each in ([kernel.product.depth], kernel.width)
     )
     itemsize = (unit.operand if unit else _F32).itemsize
     for side in (64, 32, 16):
@@ -94,10 +94,24 @@ class _Attention:
         self.largest, self.total = b.register(_F32, -math.inf), b.register(_F32, 0)
         self.team = threads // side  # threads that share a query's scores
         sums = self._multiplier(Tile(side, width, side))
-        self._stage(queries, depth, kernel.query, point, kernel.queries, first, (kernel.depth,))
+        self._stage(
+            queries,
+            depth,
+            kernel.product.query,
+            point,
+            kernel.queries,
+            first,
+            (kernel.product.depth,),
+        )
         with b.loop(ceil_div(keys_for_tile(kernel, point, first, side), side)) as block:
             self._stage(
-                keys, depth, kernel.key, point, (kernel.keys,), block * side, (kernel.depth,)
+                keys,
+                depth,
+                kernel.product.key,
+                point,
+                (kernel.keys,),
+                block * side,
+                (kernel.product.depth,),
             )
             self._stage(
                 values, width, kernel.value, point, (kernel.keys,), block * side, kernel.width
@@ -124,7 +138,7 @@ class _Attention:
         for row, column, count, value, _ in sums.results():
             here = point.at(kernel.queries, first + row).at(kernel.width, column + lanes(count))
             average = value * b.read(self.factors, row)
-            b.store_all(here.knowing(kernel.average, average).all(kernel.stores))
+            b.store_all(here.knowing(kernel.result, average).all(kernel.stores))
 
     def _matrix(self, dtype: DType, columns: int) -> _Matrix:
         pitch = columns + _PADDING_BYTES // dtype.itemsize
@@ -176,7 +190,9 @@ class _Attention:
 
         with b.loop(share // width, unroll=True) as step:
             product = b.read(products.memory, row * products.pitch + columns(step))
-            here = point.at([kernel.keys], start + columns(step)).knowing(kernel.product, product)
+            here = point.at([kernel.keys], start + columns(step)).knowing(
+                kernel.product.node, product
+            )
             score = here.guard([kernel.keys]).where(here(kernel.score), -math.inf)
             b.write(scores, step * width + lanes(width), score)
             self.largest.set(self.largest.get().maximum(reduce_lanes(score, Ops.MAX, width)))

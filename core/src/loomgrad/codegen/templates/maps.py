@@ -1,11 +1,13 @@
-"""Pointwise kernels, transposes and scatters for GPUs."""
+"""Pointwise kernels and transposes for GPUs."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from loomgrad.codegen.builder import Builder, kernel_name, lanes
 from loomgrad.codegen.point import Point
-from loomgrad.codegen.strides import transposed_loads
-from loomgrad.codegen.templates.loops import store_at
+from loomgrad.codegen.strides import stride_of, transposed_loads
+from loomgrad.codegen.templates.split import PART, WITHIN
 from loomgrad.codegen.templates.workgroups import (
     aligned_width,
     at_vector,
@@ -13,33 +15,86 @@ from loomgrad.codegen.templates.workgroups import (
     usual_threads,
     vector_volume,
 )
+from loomgrad.dtype import dtypes
 from loomgrad.plugin.target import Target
-from loomgrad.records.kernels import Map, Scatter
+from loomgrad.records.kernels import Map
 from loomgrad.records.programs import Draft, Proposal
-from loomgrad.uop.node import TRUE, UOp, as_index
+from loomgrad.uop.node import ZERO, UOp, as_index
+from loomgrad.uop.op import Ops
 from loomgrad.uop.ranges import extent, max_volume, volume
-from loomgrad.uop.shapes import upper
+from loomgrad.uop.shapes import ceil_div, upper
 
 _TILE = 32
-_MOST_OWNERS = 64
+_TURNS = (4, 3, 5, 7, 2)  # how many points a thread may take, in order of preference
+_MOST_NODES = 600  # in all of a thread's points
 
 
-def parallel_map(kernel: Map, target: Target) -> Proposal:
+def parallel_maps(kernel: Map, target: Target) -> Iterator[Proposal]:
     if found := transposed_loads(kernel.stores, kernel.ranges):
         across, loads = found
         room = sum(_TILE * (_TILE + 1) * load.dtype.itemsize + 64 for load in loads)
         wide_enough = min(max_volume([across]), max_volume(kernel.ranges[-1:])) >= _TILE // 2
         if wide_enough and room <= target.local_bytes and target.max_threads >= _TILE:
-            return Proposal("tiled transpose", (_transposing(kernel, across, loads, target),))
-    return Proposal("vector map", (_vector_map(kernel, target),))
+            yield Proposal("tiled transpose", (_transposing(kernel, across, loads, target),))
+    flat = len(kernel.ranges) == 1
+    width = aligned_width(kernel.stores, kernel.ranges[-1], target, ragged=flat)
+    name, vectors = kernel_name(kernel), max_volume(kernel.ranges) // width
+    counts = [1]
+    if (width == 1 or not flat) and vectors >= 16 * usual_threads(target) * target.cores:
+        axis, turns, shared = _best_to_repeat(kernel, width)
+        repays = width < 4 or shared >= 1 / 4  # narrow accesses leave too few bytes in flight
+        counts = [turns, 1] if repays and turns * len(kernel.nodes) <= _MOST_NODES else [1, turns]
+        counts += [each for each in (2, 8) if each != turns and each <= max_volume([axis])]
+    for count in counts:
+        if count == 1:
+            yield Proposal("vector map", (_vector_map(kernel, name, width, target),))
+        else:
+            draft = _vector_map(_repeated(kernel, axis, count), name, width, target)
+            yield Proposal("unrolled map", (draft,))
 
 
-def _vector_map(kernel: Map, target: Target) -> Draft:
-    ranges, flat = kernel.ranges, len(kernel.ranges) == 1
-    width = aligned_width(kernel.stores, ranges[-1], target, ragged=flat)
+def _best_to_repeat(kernel: Map, width: int) -> tuple[UOp, int, float]:
+    """The range whose neighbouring points have most work in common, how many, and what share."""
+    last = kernel.ranges[-1]
+    costs = {
+        node: (4 if node.op in (Ops.LOAD, Ops.STORE) else 1) * (width if last in node.ranges else 1)
+        for node in kernel.nodes
+        if node.src and node.dtype is not dtypes.index
+    }
+    loads = {node.src[:2] for node in costs if node.op is Ops.LOAD}
+
+    def is_shared(node: UOp, axis: UOp) -> bool:
+        """A window's next position loads much of what this one does."""
+        if node.op is Ops.LOAD and (step := stride_of(node, [axis])):
+            return (node.src[0], (node.src[1] + step).simplify()) in loads
+        return axis not in node.ranges
+
+    def option(axis: UOp) -> tuple[UOp, int, float]:
+        size = max_volume([axis])
+        turns = next((each for each in _TURNS if size % each == 0), _TURNS[0])
+        shared = sum(cost for node, cost in costs.items() if is_shared(node, axis))
+        return axis, turns, shared / sum(costs.values())
+
+    options = map(option, reversed(kernel.ranges[:-1] or kernel.ranges))
+    return max(options, key=lambda each: (1 - 1 / each[1]) * (each[2] + 1 / 4))
+
+
+def _repeated(kernel: Map, axis: UOp, turns: int) -> Map:
+    """The same work, with `turns` points of `axis` in one. Along the last range they interleave."""
+    run = 1 if axis is not kernel.ranges[-1] else 8 * _TILE
+    part, within = UOp.range(ceil_div(extent(axis), turns * run), PART), UOp.range(run, WITHIN)
+    parts, start = ((part,), ZERO) if run == 1 else ((part, within), within)
+    points = (Point().at([axis], (part * turns + turn) * run + start) for turn in range(turns))
+    stores = UOp.sink(*(each for point in points for each in point.all(kernel.stores))).simplify()
+    at = kernel.ranges.index(axis)
+    return Map((*kernel.ranges[:at], *parts, *kernel.ranges[at + 1 :]), stores.src)
+
+
+def _vector_map(kernel: Map, name: str, width: int, target: Target) -> Draft:
+    ranges = kernel.ranges
     count = upper(vector_volume(ranges, width))
     threads = min(usual_threads(target), power_of_two(count))
-    b = Builder(kernel_name(kernel), -(-count // threads), threads)
+    b = Builder(name, -(-count // threads), threads)
     number, size = b.group * threads + b.thread, as_index(volume(ranges))
     if size.vmax >= width:
         with b.when(number < size.floordiv(width)):
@@ -74,26 +129,3 @@ def _transposing(kernel: Map, across: UOp, loads: list[UOp], target: Target) -> 
             here = here.knowing(load, b.read(tile, fast * pitch + slow))
         b.store_all(here.all(kernel.stores))
     return b.finish()
-
-
-def owned_scatter(kernel: Scatter, target: Target) -> Proposal:
-    """Several threads go through the same writes in order, and each makes those that it owns.
-
-    That spreads the work with no atomics, and gives the same result on every run.
-    """
-    parallel = [axis for axis in kernel.ranges if axis not in kernel.ordered]
-    points = max_volume(parallel)
-    owners = max(
-        1, min(_MOST_OWNERS, max_volume(kernel.ordered) // 8, 512 * target.cores // points)
-    )
-    threads = min(usual_threads(target), power_of_two(points * owners))
-    b = Builder(kernel_name(kernel), -(-points * owners // threads), threads)
-    number = b.group * threads + b.thread
-    with b.when((number < points * owners) & (number % points < as_index(volume(parallel)))):
-        point = Point().at(parallel, number % points, TRUE)
-        with b.loop(volume(kernel.ordered)) as turn:
-            here = point.at(kernel.ordered, turn, TRUE)
-            owner = here(kernel.stores[0].src[1]).floordiv(points).floormod(owners)
-            with b.when(owner.eq(number // points) if owners > 1 else TRUE):
-                store_at(b, kernel, here)
-    return Proposal("owned scatter", (b.finish(),))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from loomgrad.codegen.accumulate import accumulate, passes_of
-from loomgrad.codegen.builder import Accumulator, Builder, kernel_name, reduce_lanes
+from loomgrad.codegen.builder import Accumulator, Builder, kernel_name, lanes, reduce_lanes
 from loomgrad.codegen.point import Point
 from loomgrad.codegen.strides import accesses_in
-from loomgrad.codegen.templates.split import can_split, split_reduction
+from loomgrad.codegen.templates.maps import parallel_maps
+from loomgrad.codegen.templates.split import split_passes, stores_by_role
+from loomgrad.codegen.templates.walks import Walk
 from loomgrad.codegen.templates.workgroups import (
     aligned_width,
     at_vector,
@@ -20,146 +22,202 @@ from loomgrad.codegen.templates.workgroups import (
     vector_volume,
 )
 from loomgrad.plugin.target import Target
-from loomgrad.records.kernels import Ranges, Reduction
-from loomgrad.records.programs import Draft, Proposal
-from loomgrad.uop.node import UOp
+from loomgrad.records.kernels import Map, Ranges, Reduction
+from loomgrad.records.programs import Draft, Proposal, Source
+from loomgrad.uop.args import Size
+from loomgrad.uop.node import TRUE, UOp
 from loomgrad.uop.ranges import max_volume
 from loomgrad.uop.shapes import ceil_div, upper
 
 _IN_FLIGHT = 4  # vectors that a thread loads together; a row of no more stays in its registers
-_GROUPS_FOR_A_CORE = 8
+_GROUPS_FOR_A_CORE = 4
+_MOST_THREADS = 1024
 
 
-class _Teams(NamedTuple):
+class _Layout(NamedTuple):
     """Lanes lie along the reduced ranges, or with `across` along the last of `rows`."""
 
     rows: Ranges
     across: bool
-    width: int
+    row_width: int
+    terms: Walk
+
+    @staticmethod
+    def of(kernel: Reduction, target: Target) -> _Layout:
+        terms = [each.src[0] for each in kernel.reductions]
+        axis = min(reversed(kernel.rows), key=lambda each: scattered(terms, each), default=None)
+        if axis is not None and scattered(terms, axis) < scattered(terms, kernel.reduced[-1]):
+            rows = (*(each for each in kernel.rows if each is not axis), axis)
+            return _Layout(rows, True, aligned_width(terms, axis, target), Walk(kernel.reduced))
+        roots = [*terms, *kernel.stores] if kernel.columns == kernel.reduced else terms
+        return _Layout(kernel.rows, False, 1, Walk.of(roots, kernel.reduced, target))
+
+    @property
+    def teams(self) -> int:
+        return upper(vector_volume(self.rows, self.row_width))
+
+
+class _Plan(NamedTuple):
+    """A workgroup has `threads` in teams of `size`. Rows are cut in `parts`."""
+
     size: int
     threads: int
+    in_flight: int = _IN_FLIGHT
+    parts: int = 1
 
-    @property
-    def per_group(self) -> int:
-        return self.threads // self.size
-
-    @property
-    def row_width(self) -> int:
-        return self.width if self.across else 1
-
-    @property
-    def term_width(self) -> int:
-        return 1 if self.across else self.width
-
-    @property
-    def groups(self) -> int:
-        return -(-upper(vector_volume(self.rows, self.row_width)) // self.per_group)
+    def groups(self, layout: _Layout) -> int:
+        return -(-layout.teams * self.size // self.threads)
 
 
-def team_reduction(kernel: Reduction, target: Target) -> Proposal:
-    teams = _choose_teams(kernel, target)
-    rounds = max_volume(kernel.reduced) // (teams.size * teams.term_width * _IN_FLIGHT)
-    parts = min(rounds // 2, _GROUPS_FOR_A_CORE * target.cores // teams.groups)
-    if parts >= 4 and can_split(kernel):
-        return Proposal(
-            "split reduction",
-            tuple(draft_for(half, target) for half in split_reduction(kernel, parts)),
-        )
-    return Proposal(
-        "column reduction" if teams.across else "row reduction", (draft_for(kernel, target),)
-    )
+def team_reductions(kernel: Reduction, target: Target) -> Iterator[Proposal]:
+    layout = _Layout.of(kernel, target)
+    for plan in dict.fromkeys(_plans(kernel, layout, target)):
+        if plan.parts == 1:
+            name = "column reduction" if layout.across else "row reduction"
+            yield Proposal(name, (_build(kernel, layout, plan, target),))
+        elif kernels := split_passes(kernel, plan.parts):
+            functions: list[Draft | Source] = []
+            for number, each in enumerate(kernels):
+                if isinstance(each, Map):
+                    functions += next(parallel_maps(each, target)).functions
+                elif number % 2 or (own := _Layout.of(each, target)).across != layout.across:
+                    functions.append(draft_for(each, target))
+                else:
+                    functions.append(_build(each, own, plan, target))
+            yield Proposal("split reduction", tuple(functions))
 
 
-def _choose_teams(kernel: Reduction, target: Target) -> _Teams:
-    terms, threads = [each.src[0] for each in kernel.reductions], usual_threads(target)
-    axis = min(reversed(kernel.rows), key=lambda each: scattered(terms, each), default=None)
-    if axis is not None and scattered(terms, axis) < scattered(terms, kernel.reduced[-1]):
-        rows = (*(each for each in kernel.rows if each is not axis), axis)
-        width = aligned_width(terms, axis, target)
-        vectors = upper(vector_volume(rows, width))
-        wanted = min(max_volume(kernel.reduced) / _IN_FLIGHT, 2 * threads * target.cores / vectors)
-        side = min(power_of_two(vectors), 32, threads)  # neighbours, whose accesses coalesce
-        return _Teams(rows, True, width, min(power_of_two(wanted), threads // side), threads)
-    mirrored = kernel.columns == kernel.reduced
-    width = aligned_width(
-        [*terms, *kernel.stores] if mirrored else terms, kernel.reduced[-1], target
-    )
-    vectors = max(upper(vector_volume(kernel.reduced, width)), max_volume(kernel.columns) // width)
-    fills_device = max_volume(kernel.rows) * vectors >= _IN_FLIGHT * threads * target.cores
-    most = min(target.max_threads, 1024) if kernel.columns else threads
+def draft_for(kernel: Reduction, target: Target) -> Draft:
+    """The reduction as one function."""
+    layout = _Layout.of(kernel, target)
+    return _build(kernel, layout, _whole_rows(kernel, layout, target), target)
+
+
+def _plans(kernel: Reduction, layout: _Layout, target: Target) -> Iterator[_Plan]:
+    """The formula's choice, and then its neighbours."""
+    whole, vectors = _whole_rows(kernel, layout, target), upper(layout.terms.vectors)
+    launches = 2 * len(passes_of(kernel.reductions)) + bool(kernel.columns)
+
+    def split(plan: _Plan, per_core: int) -> _Plan:
+        rounds = vectors // (plan.size * plan.in_flight)
+        parts = min(rounds // 2, per_core * target.cores // plan.groups(layout))
+        return plan._replace(parts=parts) if parts > 1 and rounds >= 4 * launches else whole
+
+    usual = usual_threads(target)
+    team = whole._replace(size=min(whole.size, usual), threads=min(whole.threads, usual))
+    yield (best := split(team, _GROUPS_FOR_A_CORE))
+    if best.parts > 1:
+        yield from (split(team, 2 * _GROUPS_FOR_A_CORE), split(team, _GROUPS_FOR_A_CORE // 2))
+        yield split(team._replace(in_flight=2 * _IN_FLIGHT), _GROUPS_FOR_A_CORE)
+        if layout.across and team.size > 1:
+            yield split(team._replace(size=team.size // 2), _GROUPS_FOR_A_CORE)
+    yield whole
+    if whole.size > 1:
+        half = whole._replace(size=whole.size // 2, threads=max(whole.size // 2, team.threads))
+        yield from (half._replace(in_flight=2 * _IN_FLIGHT), half)
+    if whole.size < min(vectors, target.max_threads, usual if layout.across else _MOST_THREADS):
+        yield whole._replace(size=2 * whole.size, threads=max(2 * whole.size, whole.threads))
+    if vectors > whole.size * _IN_FLIGHT:
+        yield whole._replace(in_flight=2 * _IN_FLIGHT)
+
+
+def _whole_rows(kernel: Reduction, layout: _Layout, target: Target) -> _Plan:
+    threads, teams = usual_threads(target), layout.teams
+    vectors = upper(layout.terms.vectors)
+    fills_device = teams * vectors >= _IN_FLIGHT * threads * target.cores
+    if layout.across:
+        # Neighbouring teams' accesses coalesce. A small reduction gains more from larger teams.
+        side = min(power_of_two(teams), 32 if fills_device else max(2, 8 // layout.row_width))
+        wanted = min(vectors / _IN_FLIGHT, 2 * threads * target.cores / teams)
+        return _Plan(min(power_of_two(wanted), max(threads // side, 1)), threads)
+    vectors = max(vectors, max_volume(kernel.columns) // layout.terms.width)
+    most = min(target.max_threads, _MOST_THREADS)
+    if not kernel.columns and teams >= 2 * target.cores:
+        most = threads
     size = power_of_two(
         vectors / _IN_FLIGHT if fills_device else min(vectors, max(threads, vectors / _IN_FLIGHT))
     )
     size = min(max(size, min(power_of_two(vectors), 8)), most)
-    return _Teams(
-        kernel.rows,
-        False,
-        width,
-        size,
-        max(size, min(threads, size * power_of_two(max_volume(kernel.rows)))),
-    )
+    return _Plan(size, max(size, min(threads, size * power_of_two(teams))))
 
 
-def draft_for(kernel: Reduction, target: Target) -> Draft:
-    teams = _choose_teams(kernel, target)
-    b = Builder(kernel_name(kernel), teams.groups, teams.threads)
-    if teams.across:
-        team, member = b.thread % teams.per_group, b.thread // teams.per_group
+def _build(kernel: Reduction, layout: _Layout, plan: _Plan, target: Target) -> Draft:
+    b = Builder(kernel_name(kernel), plan.groups(layout), plan.threads)
+    teams = plan.threads // plan.size
+    if layout.across:
+        team, member, stride = b.thread % teams, b.thread // teams, teams
     else:
-        team, member = b.thread // teams.size, b.thread % teams.size
-    point = at_vector(Point(), teams.rows, b.group * teams.per_group + team, teams.row_width)
-    for reductions in passes_of(kernel.reductions):
-        for reduction, total in zip(
-            reductions, _reduce(b, point, reductions, teams, member), strict=True
-        ):
-            value = total if teams.across else reduce_lanes(total, reduction.arg, teams.width)
-            stride = teams.per_group if teams.across else 1
-            point = point.knowing(
-                reduction, combine_threads(b, value, reduction.arg, teams.size, stride, target)
-            )
-    by_row = [each for each in kernel.stores if each.ranges.isdisjoint(kernel.columns)]
-    if by_column := [each for each in kernel.stores if each not in by_row]:
-        width = teams.term_width
-        if kernel.columns != kernel.reduced and not teams.across:
-            width = aligned_width(by_column, kernel.columns[-1], target)
-        rounds, each_round = _rounds(kernel.columns, width, teams)
+        team, member, stride = b.thread // plan.size, b.thread % plan.size, 1
+    point = at_vector(Point(), layout.rows, b.group * teams + team, layout.row_width)
+    by_row, by_column = stores_by_role(kernel)
+    passes = passes_of(kernel.reductions)
+    for reductions in passes:
+        wanted = member.eq(0) if reductions is passes[-1] and not by_column else TRUE
+        shares = _reduce(b, point, reductions, layout, plan, member)
+        for reduction, share in zip(reductions, shares, strict=True):
+            value = reduce_lanes(share, reduction.arg, layout.terms.width)
+            total = combine_threads(b, value, reduction.arg, plan.size, stride, target, wanted)
+            point = point.knowing(reduction, total)
+    if by_column:
+        walk = layout.terms._replace(ranges=kernel.columns)
+        if kernel.columns != kernel.reduced and not layout.across:
+            walk = Walk.of(by_column, kernel.columns, target)
+        rounds, each_round = _rounds(walk, plan)
         with b.loop(rounds) as step:
-            for turn in range(each_round):
-                number = (step * each_round + turn) * teams.size + member
-                b.store_all(at_vector(point, kernel.columns, number, width).all(by_column))
+            places = _places(point, walk, plan, member, step, each_round)
+            _load_first(b, places, [each.src[3] for each in by_column])
+            for place in places:
+                b.store_all(place.all(by_column))
+        for place in walk.ends(point, member, plan.size):
+            b.store_all(place.all(by_column))
     if by_row:
         with b.when(member.eq(0)):
             b.store_all(point.all(by_row))
     return b.finish()
 
 
-def _rounds(ranges: Ranges, width: int, teams: _Teams) -> tuple[int | UOp, int]:
+def _rounds(walk: Walk, plan: _Plan) -> tuple[Size, int]:
     """How often a thread loops over a row, and how many vectors it takes each time."""
-    vectors = vector_volume(ranges, width)
-    each_round = min(_IN_FLIGHT, -(-upper(vectors) // teams.size))
-    single = upper(vectors) <= each_round * teams.size
-    return 1 if single else ceil_div(vectors, each_round * teams.size), each_round
+    share = -(-upper(walk.vectors) // plan.size)
+    if share <= plan.in_flight:
+        return 1, share
+    each_round = -(-share // -(-share // plan.in_flight))
+    return ceil_div(walk.vectors, each_round * plan.size), each_round
+
+
+def _places(
+    point: Point, walk: Walk, plan: _Plan, member: UOp, step: UOp, each_round: int
+) -> list[Point]:
+    turns = range(each_round)
+    return [walk.vector(point, (step * each_round + turn) * plan.size + member) for turn in turns]
+
+
+def _load_first(b: Builder, places: list[Point], roots: list[UOp]) -> None:
+    """Loads that come before all arithmetic are in flight together."""
+    for place in places:
+        for access in place.all(accesses_in(roots)):
+            b.emit(access)
 
 
 def _reduce(
-    b: Builder, point: Point, reductions: list[UOp], teams: _Teams, member: UOp
+    b: Builder, point: Point, reductions: list[UOp], layout: _Layout, plan: _Plan, member: UOp
 ) -> list[UOp]:
     """This thread's share of each reduction."""
-    ranges = reductions[0].src[1:]
-    rounds, each_round = _rounds(ranges, teams.term_width, teams)
+    walk, terms = layout.terms, [each.src[0] for each in reductions]
+    rounds, each_round = _rounds(walk, plan)
 
-    def take(step: UOp, totals: Sequence[Accumulator]) -> None:
-        numbers = [(step * each_round + turn) * teams.size + member for turn in range(each_round)]
-        places = [at_vector(point, ranges, number, teams.term_width) for number in numbers]
-        for place in places:  # loads come first, so that they are in flight together
-            for access in place.all(accesses_in(each.src[0] for each in reductions)):
-                b.emit(access)
+    def take(place: Point, totals: Sequence[Accumulator], gate: UOp = TRUE) -> None:
+        for total, term in zip(totals, place.all(terms), strict=True):
+            total.take(term, (place.guard(walk.ranges) & gate).simplify())
+
+    def take_round(step: UOp, totals: Sequence[Accumulator]) -> None:
+        places = _places(point, walk, plan, member, step, each_round)
+        _load_first(b, places, terms)
         for place in places:
-            for total, term in zip(
-                totals, place.all([each.src[0] for each in reductions]), strict=True
-            ):
-                total.take(term, place.guard(ranges))
+            take(place, totals)
 
-    totals = [b.accumulator(each, teams.width) for each in reductions]
-    accumulate(b, totals, rounds, take, weight=each_round)
+    totals = [b.accumulator(each, layout.row_width * walk.width) for each in reductions]
+    accumulate(b, totals, rounds, take_round, weight=each_round)
+    for place in walk.ends(point, member, plan.size):
+        take(place, totals, lanes(walk.width).eq(0))
     return [total.get() for total in totals]

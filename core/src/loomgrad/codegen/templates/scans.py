@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from loomgrad.codegen.builder import Accumulator, Builder, kernel_name, scratch, shuffle
+from loomgrad.codegen.builder import Builder, kernel_name, scan_lanes, scratch, shuffle
 from loomgrad.codegen.point import Point
 from loomgrad.codegen.templates.reductions import draft_for
+from loomgrad.codegen.templates.split import PART, WITHIN
 from loomgrad.codegen.templates.workgroups import (
     aligned_width,
     at_vector,
     combine_threads,
-    exchange,
     power_of_two,
+    scan_threads,
     usual_threads,
     vector_volume,
 )
@@ -22,8 +23,6 @@ from loomgrad.uop.op import Ops
 from loomgrad.uop.ranges import load, max_volume, ravel, store
 from loomgrad.uop.scalar import identity_of
 from loomgrad.uop.shapes import ceil_div, upper
-
-_PART, _WITHIN = 900, 901  # numbers for new ranges
 
 
 def chunked_scan(kernel: Scan, target: Target) -> Proposal:
@@ -51,46 +50,21 @@ def chunked_scan(kernel: Scan, target: Target) -> Proposal:
         carry.set(combine_threads(b, carry.get(), prefix.arg, threads, 1, target))
     with b.loop(per_part if parts > 1 else ceil_div(vectors, threads)) as step:
         here = at_vector(point, [along], (part * per_part + step) * threads + b.thread, width)
-        running = here.guard([along]).where(here(terms), carry.identity)
-        for distance in (1 << power for power in range(width.bit_length() - 1)):
-            picks = [lane - distance if lane >= distance else width for lane in range(width)]
-            running = running.alu(prefix.arg, shuffle(running, carry.identity, picks, width))
+        running = scan_lanes(
+            here.guard([along]).where(here(terms), carry.identity), prefix.arg, width
+        )
         own = shuffle(running, running, [width - 1], width) if width > 1 else running
-        before = _take_from_threads(b, carry, own, target)
+        before = scan_threads(b, carry, own, target)
         b.store_all(here.knowing(prefix, before.alu(prefix.arg, running)).all(kernel.stores))
     return Proposal("chunked scan", (*drafts, b.finish()))
 
 
 def _part_totals(kernel: Scan, totals: UOp, parts: int, length: int) -> Reduction:
     prefix, (terms, along) = kernel.prefix, kernel.prefix.src
-    part, within = UOp.range(parts, _PART), UOp.range(length, _WITHIN)
+    part, within = UOp.range(parts, PART), UOp.range(length, WITHIN)
     rows = (*(axis for axis in kernel.ranges if axis is not along), part)
     here = Point().at([along], part * length + within)
     term = here.inside.where(here(terms), identity_of(prefix.arg, prefix.dtype)).simplify()
     total = UOp(Ops.REDUCE, prefix.dtype, (term, within), prefix.arg)
     offset = ravel(rows, tuple(max_volume([axis]) for axis in rows))
     return Reduction(rows, (store(totals, offset, total),), rows, (within,), (total,))
-
-
-def _take_from_threads(b: Builder, carry: Accumulator, value: UOp, target: Target) -> UOp:
-    """Takes every thread's value into `carry`, and returns what it held before this thread's."""
-    op, before, stride = carry.op, carry.identity, 1
-    while stride < b.threads:
-        if stride < target.subgroup_size:
-            other = exchange(b, value, stride)
-            before = (b.thread // stride % 2).eq(1).where(other.alu(op, before), before)
-            value, stride = value.alu(op, other), stride * 2
-            continue
-        radix, memory = min(b.threads // stride, 16), b.local(value.dtype, b.threads)
-        b.write(memory, b.thread, value)
-        b.barrier()
-        place, earlier, whole = b.thread // stride % radix, carry.fresh(), carry.fresh()
-        with b.loop(radix, unroll=True) as member:
-            other = b.read(memory, b.thread + (member - place) * stride)
-            earlier.take(other, member < place)
-            whole.take(other)
-        b.barrier()  # the next chunk writes this memory again
-        before, value, stride = earlier.get().alu(op, before), whole.get(), stride * radix
-    before = carry.get().alu(op, before)
-    carry.take(value)
-    return before

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 from loomgrad.codegen.templates.attention import streamed_attention
 from loomgrad.codegen.templates.contractions import tiled_contraction
-from loomgrad.codegen.templates.maps import owned_scatter, parallel_map
-from loomgrad.codegen.templates.reductions import team_reduction
+from loomgrad.codegen.templates.maps import parallel_maps
+from loomgrad.codegen.templates.reductions import team_reductions
 from loomgrad.codegen.templates.scans import chunked_scan
+from loomgrad.codegen.templates.scatters import owned_scatters
 from loomgrad.plugin.target import Target
 from loomgrad.records.kernels import Attention, Contraction, Kernel, Map, Reduction, Scan, Scatter
 from loomgrad.records.programs import Proposal
@@ -26,10 +27,10 @@ def shared_proposals(kernel: Kernel, target: Target) -> Iterator[Proposal]:
         case Attention() if not kernel.row_stores:
             yield streamed_attention(kernel, target)
         case Reduction():
-            yield team_reduction(kernel, target)
+            yield from team_reductions(kernel, target)
         case Scan() if kernel.prefix.src[1] is kernel.ranges[-1]:
             yield chunked_scan(kernel, target)
         case Scatter():
-            yield owned_scatter(kernel, target)
+            yield from owned_scatters(kernel, target)
         case Map() if kernel.ranges:
-            yield parallel_map(kernel, target)
+            yield from parallel_maps(kernel, target)

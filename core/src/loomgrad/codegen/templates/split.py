@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 
+from loomgrad.codegen.accumulate import passes_of
 from loomgrad.codegen.builder import scratch
 from loomgrad.codegen.point import Point
-from loomgrad.records.kernels import Contraction, Reduction
+from loomgrad.records.kernels import Contraction, Map, Reduction
 from loomgrad.uop.node import UOp, toposort
 from loomgrad.uop.op import Ops
 from loomgrad.uop.ranges import extent, load, max_volume, ravel, store
 from loomgrad.uop.scalar import identity_of
 from loomgrad.uop.shapes import upper
 
-_PART, _WITHIN, _JOIN = 900, 901, 902  # numbers for the new ranges
+PART, WITHIN, _JOIN = 900, 901, 902  # numbers for the new ranges
 
 
 def can_split(kernel: Reduction) -> bool:
@@ -36,6 +37,43 @@ def split_reduction(kernel: Reduction, parts: int) -> tuple[Reduction, Reduction
     return Reduction(rows, stores, rows, reduced, tuple(partials)), joining
 
 
+def split_passes(kernel: Reduction, parts: int) -> list[Reduction | Map] | None:
+    """Splits reductions that need each other: two kernels for each pass, and one for the columns.
+
+    None if a row's result replaces something that its columns have yet to read.
+    """
+    by_row, by_column = stores_by_role(kernel)
+    if not {each.src[0] for each in by_row}.isdisjoint(toposort(by_column)):
+        return None
+    rows, passes = kernel.rows, passes_of(kernel.reductions)
+    offset = ravel(rows, tuple(upper(extent(axis)) for axis in rows))
+    kernels: list[Reduction | Map] = []
+    known: dict[UOp, UOp] = {}
+    for reductions in passes:
+        first = len(kernel.reductions) + len(known)
+        saved = {
+            each: scratch(each.dtype, max_volume(rows), number)
+            for number, each in enumerate(reductions, first)
+        }
+        stores = [store(memory, offset, each) for each, memory in saved.items()]
+        if reductions is passes[-1]:
+            stores = by_row + stores * bool(by_column)
+        placed = UOp.sink(*reductions, *stores).substitute(known).src
+        count = len(reductions)
+        one_pass = Reduction(rows, placed[count:], rows, kernel.reduced, placed[:count])
+        kernels += split_reduction(one_pass, parts)
+        known |= {each: load(memory, offset) for each, memory in saved.items()}
+    if by_column:
+        kernels.append(Map(kernel.ranges, UOp.sink(*by_column).substitute(known).src))
+    return kernels
+
+
+def stores_by_role(kernel: Reduction) -> tuple[list[UOp], list[UOp]]:
+    """The stores that happen once for a row, and those that happen at each of its columns."""
+    by_row = [each for each in kernel.stores if each.ranges.isdisjoint(kernel.columns)]
+    return by_row, [each for each in kernel.stores if each not in by_row]
+
+
 def split_contraction(kernel: Contraction, parts: int) -> tuple[Contraction, Reduction]:
     """The parts become the outermost batch range of the first kernel."""
     part, k, point = _cut(kernel.k, parts)
@@ -55,7 +93,7 @@ def _cut(reduced: tuple[UOp, ...], parts: int) -> tuple[UOp, tuple[UOp, ...], Po
     length = max(2, -(-size // parts))
     if length > 64:
         length = -(-length // 64) * 64  # keeps vectors and tiles aligned
-    part, within = UOp.range(-(-size // length), _PART), UOp.range(length, _WITHIN)
+    part, within = UOp.range(-(-size // length), PART), UOp.range(length, WITHIN)
     rest = tuple(within if each is axis else each for each in reduced)
     return part, rest, Point().at([axis], part * length + within)
 

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-from loomgrad.codegen.builder import Builder, lanes
+from loomgrad.codegen.builder import Accumulator, Builder, lanes
 from loomgrad.codegen.point import Point
 from loomgrad.codegen.strides import accesses_in, stride_of
-from loomgrad.dtype import dtypes
+from loomgrad.dtype import DType, dtypes
 from loomgrad.plugin.target import Target
 from loomgrad.uop.args import Size
 from loomgrad.uop.linear import Linear
-from loomgrad.uop.node import UOp, as_index
+from loomgrad.uop.node import TRUE, UOp, as_index
 from loomgrad.uop.op import Ops
-from loomgrad.uop.ranges import extent, volume
+from loomgrad.uop.ranges import extent, max_volume, volume
 from loomgrad.uop.shapes import ceil_div
 
 _MOST_LANES = 8
+_SMALLER = 8  # an access to this many times fewer elements than another is served by the cache
 _RADIX = 32  # the most values that a thread reads back from LOCAL memory in one round
 
 
@@ -38,16 +40,24 @@ def scattered(roots: Sequence[UOp], axis: UOp) -> int:
 
 def aligned_width(roots: Sequence[UOp], axis: UOp, target: Target, ragged: bool = False) -> int:
     """The widest vector along `axis` for which the large accesses are contiguous and aligned."""
+    width, starts = contiguous_starts(roots, axis, target)
+    return dividing(width, starts if ragged else [*starts, axis.src[0]])
+
+
+def contiguous_starts(roots: Sequence[UOp], axis: UOp, target: Target) -> tuple[int, list[UOp]]:
+    """The widest vector for the large accesses along `axis`, and their offsets where it starts."""
     moving = [each for each in accesses_in(roots) if axis in each.src[1].ranges]
-    if not moving or any(stride_of(each, [axis]) != 1 for each in moving):
-        return 1
-    width = min(
-        _MOST_LANES, target.vector_bytes // max(each.src[0].dtype.itemsize for each in moving)
-    )
-    starts = [each.src[1] - axis for each in moving] + [axis.src[0]] * (not ragged)
-    while width > 1 and any(Linear.of(start).common_factor() % width for start in starts):
-        width //= 2
-    return max(width, 1)
+    sizes = {each: max_volume(each.src[1].ranges) for each in moving}
+    large = [each for each in moving if sizes[each] * _SMALLER >= max(sizes.values())]
+    if not large or any(stride_of(each, [axis]) != 1 for each in large):
+        return 1, []
+    width = target.vector_bytes // max(each.src[0].dtype.itemsize for each in large)
+    return max(min(width, _MOST_LANES), 1), [each.src[1] - axis for each in large]
+
+
+def dividing(width: int, offsets: Sequence[UOp]) -> int:
+    """The largest power of two up to `width` that divides all of `offsets`."""
+    return math.gcd(width, *(Linear.of(offset).common_factor() for offset in offsets))
 
 
 def vector_volume(ranges: Sequence[UOp], width: int) -> Size:
@@ -74,9 +84,9 @@ def exchange(b: Builder, value: UOp, distance: int) -> UOp:
 
 
 def combine_threads(
-    b: Builder, value: UOp, op: Ops, count: int, stride: int, target: Target
+    b: Builder, value: UOp, op: Ops, count: int, stride: int, target: Target, wanted: UOp = TRUE
 ) -> UOp:
-    """Reduces `value` over teams of `count` threads, `stride` apart, for every member."""
+    """Reduces `value` over teams of `count` threads, `stride` apart, for the members `wanted`."""
     end, width = count * stride, int(value.shape[0]) if value.shape else 1  # type: ignore[arg-type]
     while stride < min(end, target.subgroup_size):
         value = value.alu(op, exchange(b, value, stride))
@@ -88,10 +98,42 @@ def combine_threads(
         b.write(memory, b.thread * width + lanes(width), value.cast(dtype))
         b.barrier()
         first = b.thread - b.thread.floordiv(stride).floormod(radix) * stride
-        total = b.accumulator(UOp(Ops.REDUCE, value.dtype, (value,), op), width)
-        with b.loop(radix, unroll=True) as member:
+        total = running(b, op, value.dtype, width)
+        with (
+            b.when(wanted if stride * radix == end else TRUE),
+            b.loop(radix, unroll=True) as member,
+        ):
             total.take(
                 b.read(memory, (first + member * stride) * width + lanes(width)).cast(value.dtype)
             )
         value, stride = total.get(), stride * radix
     return value
+
+
+def running(b: Builder, op: Ops, dtype: DType, width: int = 1) -> Accumulator:
+    """An accumulator for a reduction that is not one of the kernel's own."""
+    return b.accumulator(UOp(Ops.REDUCE, dtype, (UOp.const(dtype, 0),), op), width)
+
+
+def scan_threads(b: Builder, carry: Accumulator, value: UOp, target: Target) -> UOp:
+    """Takes every thread's value into `carry`, and returns what it held before this thread's."""
+    op, before, stride = carry.op, carry.identity, 1
+    while stride < b.threads:
+        if stride < target.subgroup_size:
+            other = exchange(b, value, stride)
+            before = (b.thread // stride % 2).eq(1).where(other.alu(op, before), before)
+            value, stride = value.alu(op, other), stride * 2
+            continue
+        radix, memory = min(b.threads // stride, 16), b.local(value.dtype, b.threads)
+        b.write(memory, b.thread, value)
+        b.barrier()
+        place, earlier, whole = b.thread // stride % radix, carry.fresh(), carry.fresh()
+        with b.loop(radix, unroll=True) as member:
+            other = b.read(memory, b.thread + (member - place) * stride)
+            earlier.take(other, member < place)
+            whole.take(other)
+        b.barrier()  # a loop around this writes the memory again
+        before, value, stride = earlier.get().alu(op, before), whole.get(), stride * radix
+    before = carry.get().alu(op, before)
+    carry.take(value)
+    return before
