@@ -18,7 +18,7 @@ from loomgrad.errors import DeviceError
 from loomgrad.plugin.protocols import Renderer
 from loomgrad.plugin.target import Target
 from loomgrad.plugin.trace import emit
-from loomgrad.records.events import Built, Lowered
+from loomgrad.records.events import Built, Lowered, Passed
 from loomgrad.records.kernels import Custom, Kernel
 from loomgrad.records.programs import Draft, Proposal, Source
 from loomgrad.settings import NOOPT, SPEC
@@ -36,6 +36,7 @@ def candidates(
         sink = graph_rewrite(UOp.sink(*kernel.stores), rules, target, name="kernel rewrite")
         kernel = dataclasses.replace(kernel, stores=sink.src)
     kernel = classify(kernel)
+    emit(Passed("classify", UOp.sink(*kernel.stores)))
     if SPEC.value and not isinstance(kernel, Custom):
         verify(kernel.nodes, "kernel")
     rules = hooks.loomgrad_rewrites(stage="program", target=target)
@@ -43,8 +44,9 @@ def candidates(
         sources = []
         for function in proposal.functions:
             if isinstance(function, Draft):
+                emit(Passed(proposal.template, UOp.sink(*function.statements)))
                 program = lower(function, target, rules)
-                emit(Lowered(function, program))
+                emit(Lowered(program))
                 if SPEC.value >= 2:
                     prove_in_bounds(program)
                 function = Source(program.signature, renderer.render(program))

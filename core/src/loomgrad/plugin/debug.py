@@ -7,7 +7,15 @@ import functools
 import sys
 from collections.abc import Iterator
 
-from loomgrad.records.events import Built, Compiled, Event, FusionRefused, Launched, Lowered
+from loomgrad.records.events import (
+    Built,
+    Compiled,
+    Event,
+    FusionRefused,
+    Launched,
+    Lowered,
+    Searched,
+)
 from loomgrad.uop.printing import listing
 from loomgrad.uop.rewrite_log import rule_counts
 
@@ -27,9 +35,13 @@ def _lines(event: Event, level: int) -> Iterator[str]:
             yield f"{device:8} {seconds * 1e6:12.1f} us {rates if nbytes else '':32}  {name}"
         case FusionRefused(node, reason) if level >= 3:
             yield f"storing {node.op.name} {node.dtype.name}{list(node.shape)}: {reason}"
-        case Lowered(_, program) if level >= 6:
+        case Lowered(program) if level >= 6:
             yield f"{program.signature.name}:"
             yield from listing(program.instructions)
+        case Searched(candidates, times, winner) if level >= 3:
+            for number, (each, seconds) in enumerate(zip(candidates, times, strict=True)):
+                verdict = "fastest" if number == winner else "slower"
+                yield f"{verdict:8} {seconds * 1e6:12.1f} us  {each.template}"
         case Built(_, kernel, template, sources) if level >= 3:
             names = ", ".join(source.signature.name for source in sources)
             yield f"{type(kernel).__name__} built by {template}: {names}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from loomgrad.records.kernels import Kernel
-from loomgrad.records.programs import Draft, Program, Source
+from loomgrad.records.programs import Program, Source
 from loomgrad.records.steps import Schedule
 from loomgrad.uop.node import UOp
 from loomgrad.uop.rewrite_log import Rewritten
@@ -66,7 +66,6 @@ class Scheduled:
 class Lowered:
     """One of a template's functions has been lowered to what its target has."""
 
-    draft: Draft
     program: Program
 
 
