@@ -12,26 +12,13 @@ from typing import Any, NamedTuple
 import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
-from loomgrad.backend import CompileError, DeviceError, DeviceInfo
+from loomgrad.backend import CompileError, DeviceError, DeviceInfo, ForkGuard
 from loomgrad_webgpu import PRIORITIES
 
 STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 UNIFORM = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
 _FEATURES = {"shader-int64", "subgroup"}
-_forked = False
-
-
-def _note_fork() -> None:
-    global _forked
-    _forked = True
-
-
-def _refuse_after_fork() -> None:
-    if _forked:
-        raise DeviceError(
-            "WebGPU cannot be used in a process that was forked after the driver started:"
-            " use multiprocessing's 'spawn' start method"
-        )
+_forks = ForkGuard("WebGPU")
 
 
 def _priority(adapter: Any) -> int:
@@ -45,15 +32,14 @@ def _adapters() -> list[Any]:
         os.environ.setdefault("NODEVICE_SELECT", "1")
     with contextlib.suppress(RuntimeError):  # the program has started wgpu itself
         set_instance_extras(backends=["Primary"])
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_note_fork)
+    _forks.arm()
     found = wgpu.gpu.enumerate_adapters_sync()
     usable = [adapter for adapter in found if "OpenGL" not in adapter.info["backend_type"]]
     return sorted(usable, key=_priority, reverse=True)
 
 
 def devices() -> list[DeviceInfo]:
-    _refuse_after_fork()
+    _forks.check()
     if not _adapters():
         raise DeviceError(
             "there is no Vulkan, Metal or Direct3D 12 adapter: install the GPU's driver"
@@ -90,7 +76,7 @@ class Context:
         self.zeros = self.device.create_buffer(size=16, usage=UNIFORM | STORAGE)
 
     def __enter__(self) -> None:
-        _refuse_after_fork()
+        _forks.check()
 
     def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
         if isinstance(error, wgpu.GPUError) and not isinstance(error, MemoryError):

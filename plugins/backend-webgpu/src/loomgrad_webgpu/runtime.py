@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import struct
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence, Set
 from functools import cached_property
 from typing import Any
 
-from loomgrad.backend import Call, Graph, Runtime, Scalar, Signature, dtypes
+from loomgrad.backend import Call, Graph, Runtime, Scalar, Signature, TrackedGraph, scalar_packer
 from loomgrad_webgpu.driver import UNIFORM, Context, Dispatch
 from loomgrad_webgpu.renderer import grid_of
 
-_FORMATS = {dtypes.float32: "f4x", dtypes.uint64: "Q"}  # or else "q"
+_ZEROS = 8  # bytes at the start of a shader's `Arguments`, before eight for each scalar
 
 
 def _round_up(nbytes: int, unit: int) -> int:
@@ -20,13 +18,12 @@ def _round_up(nbytes: int, unit: int) -> int:
 
 
 class Function:
-    """Its first binding is the shader's `Arguments`: eight zero bytes, then eight for a scalar."""
+    """Its first binding is the shader's `Arguments`."""
 
     def __init__(self, context: Context, binary: bytes, signature: Signature) -> None:
         self._context = context
-        formats = [_FORMATS.get(variable.dtype, "q") for variable in signature.variables]
-        self.arguments = struct.Struct("<8x" + "".join(formats))
-        self.uniform_bytes = _round_up(self.arguments.size, 16)
+        self.pack_scalars = scalar_packer(signature)
+        self.uniform_bytes = _round_up(_ZEROS + 8 * len(signature.variables), 16)
         self._grid = grid_of(signature.groups)
         kinds = [
             "storage" if buffer in signature.written else "read-only-storage"
@@ -45,20 +42,16 @@ class Function:
         return Dispatch(self._pipeline, bind_group, self._grid)
 
 
-class WebGPUGraph(Graph):
+class WebGPUGraph(TrackedGraph):
     """A command buffer runs only once, so what is kept is the bind groups and a uniform buffer."""
 
     def __init__(self, context: Context, calls: Sequence[Call]) -> None:
-        self._context, self._calls = context, calls
-        self._buffers: dict[int, Any] = {}
-        self._scalars: dict[int, Scalar] = {}
-        self._dispatches: dict[int, Dispatch] = {}
-        self._users: dict[int, list[int]] = defaultdict(list)
+        super().__init__(calls)
+        self._context = context
+        self._bound: dict[int, tuple[list[Any], Dispatch]] = {}
         self._starts: dict[int, int] = {}  # of each call's scalars in the uniform buffer
         size, alignment = 0, context.device.limits["min-uniform-buffer-offset-alignment"]
         for number, call in enumerate(calls):
-            for slot in call.buffers:
-                self._users[slot].append(number)
             if call.scalars:
                 self._starts[number] = size
                 size += _round_up(call.function.uniform_bytes, alignment)
@@ -66,29 +59,23 @@ class WebGPUGraph(Graph):
         with context:
             self._uniform = context.device.create_buffer(size=size, usage=UNIFORM)
 
-    def replay(self, buffers: Mapping[int, Any], scalars: Mapping[int, Scalar]) -> None:
-        self._buffers.update(buffers)
-        self._scalars.update(scalars)
-        numbers = range(len(self._calls))
-        stale = {number for slot in buffers for number in self._users[slot]}
+    def launch(self, stale: Set[int]) -> None:
         with self._context:
-            for number in stale if self._dispatches else numbers:
-                self._dispatches[number] = self._bind(number)
-            for number, start in self._starts.items():
-                function, _, slots = self._calls[number]
-                function.arguments.pack_into(self._packed, start, *map(self._scalars.get, slots))
+            for number in stale:
+                self._update(number)
             if self._packed:
                 self._context.queue.write_buffer(self._uniform, 0, self._packed)
-            self._context.submit(self._dispatches[number] for number in numbers)
+            self._context.submit(self._bound[number][1] for number in range(len(self.calls)))
 
-    def _bind(self, number: int) -> Dispatch:
-        function: Function = self._calls[number].function
-        uniform = self._context.zeros
-        if (start := self._starts.get(number)) is not None:
+    def _update(self, number: int) -> None:
+        function: Function = self.calls[number].function
+        (buffers, scalars), uniform = self.arguments(number), self._context.zeros
+        if scalars:
+            start, words = self._starts[number], function.pack_scalars(scalars)
+            self._packed[start + _ZEROS : start + _ZEROS + len(words)] = words
             uniform = {"buffer": self._uniform, "offset": start, "size": function.uniform_bytes}
-        return function.bound(
-            uniform, [self._buffers[slot] for slot in self._calls[number].buffers]
-        )
+        if number not in self._bound or self._bound[number][0] != buffers:
+            self._bound[number] = buffers, function.bound(uniform, buffers)
 
 
 class WebGPURuntime(Runtime):
@@ -102,7 +89,7 @@ class WebGPURuntime(Runtime):
         with self.context:
             uniform = function.uniform if scalars else self.context.zeros
             if scalars:
-                self.context.queue.write_buffer(uniform, 0, function.arguments.pack(*scalars))
+                self.context.queue.write_buffer(uniform, _ZEROS, function.pack_scalars(scalars))
             self.context.submit([function.bound(uniform, buffers)])
 
     def synchronize(self) -> None:

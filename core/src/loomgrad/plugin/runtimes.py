@@ -1,0 +1,60 @@
+"""What the runtimes of GPUs have in common."""
+
+from __future__ import annotations
+
+import os
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping, Sequence, Set
+from typing import Any
+
+from loomgrad.dtype import Scalar
+from loomgrad.errors import DeviceError
+from loomgrad.plugin.protocols import Call, Graph
+
+
+class TrackedGraph(Graph):
+    """Remembers what each slot holds, so that a subclass deals only in calls, by their numbers."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self.calls = calls
+        self._buffers: dict[int, Any] = {}
+        self._scalars: dict[int, Scalar] = {}
+        self._users: dict[int, list[int]] = defaultdict(list)
+        for number, call in enumerate(calls):
+            for slot in call.buffers:
+                self._users[slot].append(number)
+        self._with_scalars = {number for number, call in enumerate(calls) if call.scalars}
+
+    def replay(self, buffers: Mapping[int, Any], scalars: Mapping[int, Scalar]) -> None:
+        self._buffers.update(buffers)
+        self._scalars.update(scalars)
+        self.launch(self._with_scalars.union(*map(self._users.__getitem__, buffers)))
+
+    def arguments(self, number: int) -> tuple[list[Any], list[Scalar]]:
+        """A call's buffers and scalars, as they now are."""
+        _, buffers, scalars = self.calls[number]
+        return [self._buffers[slot] for slot in buffers], [self._scalars[slot] for slot in scalars]
+
+    @abstractmethod
+    def launch(self, stale: Set[int]) -> None:
+        """Launches all calls. Only the `stale` ones may have other arguments than last time."""
+
+
+class ForkGuard:
+    """Keeps a forked child away from a driver that its parent started."""
+
+    def __init__(self, driver: str) -> None:
+        self._driver, self.is_forked = driver, False
+
+    def arm(self) -> None:
+        """To be called once, when the driver starts."""
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: setattr(self, "is_forked", True))
+
+    def check(self) -> None:
+        if self.is_forked:
+            raise DeviceError(
+                f"{self._driver} cannot be used in a process that was forked after it started:"
+                " use multiprocessing's 'spawn' start method"
+            )
