@@ -44,13 +44,22 @@ def test_the_matrix_units_of_waves_of_32(clang, device):
 
 def test_graphs_take_new_buffers_and_scalars_and_are_released(clang):
     run("""
-        step = TinyJit(lambda x, n: ((y := (x + n).cumsum(0)) * y.flip(0)).realize())
-        for n in range(5):
-            x = np.arange(9, dtype=np.int32) * n
-            got = step(Tensor(x, device="AMD:1"), Variable("n", 0, 9).bind(n))
-            assert got.tolist() == ((y := (x + n).cumsum()) * y[::-1]).tolist()
-        assert live("executable graph") and live("module")
-        del step, got
+        @TinyJit
+        def step(x, n):
+            y = (x + n).contiguous()
+            for _ in range(3):
+                y = (y + y.flip(0) * 2).contiguous()
+            return (y * y.flip(0)).realize()
+        results, graphs = [], []
+        for n in range(7):
+            y = (x := np.arange(9, dtype=np.int32) * n) + n
+            for _ in range(3):
+                y = y + y[::-1] * 2
+            results.append(step(Tensor(x, device="AMD:1"), Variable("n", 0, 9).bind(n)))
+            assert results[-1].tolist() == (y * y[::-1]).tolist()
+            graphs.append([at for at, (kind, _) in stand_in.objects.items() if kind == "graph"])
+        assert graphs[-3] == graphs[-1] and live("executable graph") == 1
+        del step, results
         clear_caches()
         gc.collect()
         assert live("executable graph") == live("graph") == 0
@@ -74,6 +83,9 @@ def test_what_users_are_told(clang):
         allocator.free(handle := allocator.allocate(8))
         with pytest.raises(DeviceError, match=r"not allocated \\(hipErrorInvalidValue\\)"):
             allocator.free(handle)
+        from loomgrad.backend import Signature
+        with pytest.raises(DeviceError, match="4,294,967,296 threads, but HIP allows"):
+            Device["AMD"].runtime.load(b"", Signature("vast", (), (), frozenset(), 1 << 24, 256))
         if os.fork() == 0:
             with pytest.raises(DeviceError, match="forked.*'spawn'"):
                 allocator.allocate(8)
@@ -104,7 +116,8 @@ def test_no_driver_is_explained(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arch", "wave"), [("gfx1030", 32), ("gfx90a", 64), ("gfx1250", 32), ("gfx1100", 64)]
+    ("arch", "wave"),
+    [("gfx1030", 32), ("gfx90a", 64), ("gfx1170", 32), ("gfx1250", 32), ("gfx1100", 64)],
 )
 def test_other_chips_and_wave_widths_get_no_matrix_units(arch, wave):
     assert target_for(arch, wave, 8, 64 << 10).matrix_units == ()

@@ -49,4 +49,6 @@ class HIPAllocator(Allocator):
         return _DLPACK_ROCM, self.context.index, handle
 
     def adopt(self, address: int, nbytes: int) -> int | None:
+        with self.context.current():
+            check(hip.hipDeviceSynchronize())  # its owner may be writing to it on any stream
         return None if address % _ALIGNMENT else address

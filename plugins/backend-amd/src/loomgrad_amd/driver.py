@@ -5,7 +5,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,10 +12,11 @@ from typing import Any
 
 from rocm.bindings import hip
 
-from loomgrad.backend import DeviceError, DeviceInfo, Target
+from loomgrad.backend import DeviceError, DeviceInfo, ForkGuard, Target
 from loomgrad_amd.target import target_for
 
 _OLDEST_RUNTIME = 6, 3
+_forks = ForkGuard("HIP")
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -31,7 +31,7 @@ def check(result: tuple[Any, ...]) -> Any:
 
 
 @functools.cache
-def _starting_process() -> int:
+def _start() -> None:
     try:
         version = divmod(check(hip.hipRuntimeGetVersion()) // 100_000, 100)
     except DeviceError:
@@ -41,18 +41,11 @@ def _starting_process() -> int:
     if version < _OLDEST_RUNTIME:
         raise DeviceError(f"HIP {version[0]}.{version[1]} is too old: 6.3 or later is needed")
     check(hip.hipInit(0))
-    return os.getpid()
-
-
-def _start() -> None:
-    if _starting_process() != os.getpid():
-        raise DeviceError(
-            "HIP cannot be used in a process that was forked after it started:"
-            " use multiprocessing's 'spawn' start method"
-        )
+    _forks.arm()
 
 
 def devices() -> list[DeviceInfo]:
+    _forks.check()
     _start()
     return [_describe(index) for index in range(check(hip.hipGetDeviceCount()))]
 
@@ -81,7 +74,7 @@ class Context:
     @contextmanager
     def current(self) -> Iterator[None]:
         """HIP calls go in this block, which leaves the thread's own choice of GPU as it was."""
-        _start()
+        _forks.check()
         if (previous := check(hip.hipGetDevice())) == self.index:
             yield
             return
@@ -100,7 +93,7 @@ class Context:
         weakref.finalize(owner, self._release, destroy, handle).atexit = False
 
     def _release(self, destroy: Callable[[Any], object], handle: Any) -> None:
-        if _starting_process() == os.getpid():
+        if not _forks.is_forked:
             with self.current():
                 hip.hipStreamSynchronize(self.stream)
                 destroy(handle)

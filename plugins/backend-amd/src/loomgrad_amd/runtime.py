@@ -5,98 +5,123 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any
 
 from rocm.bindings import hip
 
-from loomgrad.backend import Call, Graph, Runtime, Scalar, Signature, entry_name, scalar_packer
+from loomgrad.backend import (
+    Call,
+    DeviceError,
+    Graph,
+    Runtime,
+    Scalar,
+    Signature,
+    TrackedGraph,
+    entry_name,
+    scalar_packer,
+)
 from loomgrad_amd.driver import Context, check
+
+_MOST_THREADS = 2**32 - 1  # of a launch
 
 
 class Function:
-    """`parameters` is where HIP finds a pointer to each argument, all of which it copies."""
+    """`_parameters` is where HIP finds a pointer to each argument, all of which it copies."""
 
     def __init__(self, context: Context, binary: bytes, signature: Signature) -> None:
-        self.signature, self._binary = signature, binary  # HIP may read it after loading
+        if (threads := signature.groups * signature.threads) > _MOST_THREADS:
+            raise DeviceError(
+                f"{signature.name} needs {threads:,} threads, but HIP allows {_MOST_THREADS:,}"
+            )
+        self.signature, self._stream = signature, context.stream
+        self._binary = binary  # HIP may read it after loading
         with context.current():
             module = check(hip.hipModuleLoadData(binary))
             context.release_with(self, hip.hipModuleUnload, module)
-            self.handle = check(hip.hipModuleGetFunction(module, entry_name(signature.name)))
+            self._handle = check(hip.hipModuleGetFunction(module, entry_name(signature.name)))
         self._pack_buffers = struct.Struct(f"<{len(signature.buffers)}Q").pack
         self._pack_scalars = scalar_packer(signature)
         count = len(signature.buffers) + len(signature.variables)
         self._words = ctypes.create_string_buffer(8 * count)
         first = ctypes.addressof(self._words)
         self._pointers = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
-        self.parameters = ctypes.addressof(self._pointers)
+        self._parameters = ctypes.addressof(self._pointers)
 
-    def set_arguments(self, buffers: Sequence[int], scalars: Sequence[Scalar]) -> bytes:
-        words = self._words.raw = self._pack_buffers(*buffers) + self._pack_scalars(scalars)
-        return words
+    def pack(self, buffers: Sequence[int], scalars: Sequence[Scalar]) -> bytes:
+        return self._pack_buffers(*buffers) + self._pack_scalars(scalars)
 
+    def launch(self, words: bytes) -> None:
+        signature, self._words.raw = self.signature, words
+        sizes = signature.groups, 1, 1, signature.threads, 1, 1, signature.local_bytes
+        check(hip.hipModuleLaunchKernel(self._handle, *sizes, self._stream, self._parameters, None))
 
-class _Node:
-    """One call of a graph."""
-
-    def __init__(self, call: Call) -> None:
-        function, signature = call.function, call.function.signature
-        self.call, self.words = call, b""
-        self.handle: Any = None
-        self.launch = launch = hip.hipKernelNodeParams()
-        launch.func, launch.kernelParams = function.handle, function.parameters
-        launch.sharedMemBytes = signature.local_bytes
-        for size, x in ((launch.gridDim, signature.groups), (launch.blockDim, signature.threads)):
+    def node(self, words: bytes) -> Any:
+        """That launch as a graph's node, which is good until the function is next used."""
+        signature, self._words.raw = self.signature, words
+        node = hip.hipKernelNodeParams()
+        node.func, node.kernelParams = self._handle, self._parameters
+        node.sharedMemBytes = signature.local_bytes
+        for size, x in ((node.gridDim, signature.groups), (node.blockDim, signature.threads)):
             size.x, size.y, size.z = x, 1, 1
-
-    def prepare(self, buffers: Mapping[int, int], scalars: Mapping[int, Scalar]) -> bytes:
-        """Makes `launch` good until the function is next used, and returns its arguments."""
-        words: bytes = self.call.function.set_arguments(
-            [buffers[slot] for slot in self.call.buffers],
-            [scalars[slot] for slot in self.call.scalars],
-        )
-        return words
+        return node
 
 
-class HIPGraph(Graph):
-    """A chain of kernel nodes, which is built at the first replay, when addresses are known."""
+class _Chain:
+    """Launches with fixed arguments, as one HIP graph."""
+
+    def __init__(self, context: Context, launches: Iterable[tuple[Function, bytes]]) -> None:
+        self._stream, graph = context.stream, check(hip.hipGraphCreate(0))
+        context.release_with(self, hip.hipGraphDestroy, graph)
+        previous, count = None, 0
+        for function, words in launches:
+            node = check(hip.hipGraphAddKernelNode(graph, previous, count, function.node(words)))
+            previous, count = node.createRef(), 1
+        self._executable = check(hip.hipGraphInstantiateWithFlags(graph, 0))
+        context.release_with(self, hip.hipGraphExecDestroy, self._executable)
+
+    def launch(self) -> None:
+        check(hip.hipGraphLaunch(self._executable, self._stream))
+
+
+class HIPGraph(TrackedGraph):
+    """Calls whose arguments have ever changed are launched singly, and those between as chains.
+
+    A node is never patched, since HIP takes device memory for each patch and does not reuse it.
+    """
 
     def __init__(self, context: Context, calls: Sequence[Call]) -> None:
-        self._context, self._nodes = context, [_Node(call) for call in calls]
-        self._buffers: dict[int, int] = {}
-        self._scalars: dict[int, Scalar] = {}
-        self._executable: Any = None
+        super().__init__(calls)
+        self._context = context
+        self._words: dict[int, bytes] = {}
+        self._changing: set[int] = set()
+        self._parts: list[_Chain | int] = []
 
-    def replay(self, buffers: Mapping[int, int], scalars: Mapping[int, Scalar]) -> None:
-        self._buffers.update(buffers)
-        self._scalars.update(scalars)
+    def launch(self, stale: Set[int]) -> None:
+        for number in stale:
+            words = self.calls[number].function.pack(*self.arguments(number))
+            if words != self._words.get(number, words) and number not in self._changing:
+                self._parts = []
+                self._changing.add(number)
+            self._words[number] = words
         with self._context.current():
-            if self._executable is None:
-                self._instantiate()
-            elif buffers or scalars:
-                for node in self._nodes:
-                    if node.call.scalars or not buffers.keys().isdisjoint(node.call.buffers):
-                        self._patch(node)
-            check(hip.hipGraphLaunch(self._executable, self._context.stream))
+            self._parts = self._parts or list(self._divide())
+            for part in self._parts:
+                if isinstance(part, _Chain):
+                    part.launch()
+                else:
+                    self.calls[part].function.launch(self._words[part])
 
-    def _patch(self, node: _Node) -> None:
-        if (words := node.prepare(self._buffers, self._scalars)) != node.words:
-            # A patch may rewrite the memory from which an earlier replay reads its arguments.
-            self._context.synchronize()
-            check(hip.hipGraphExecKernelNodeSetParams(self._executable, node.handle, node.launch))
-            node.words = words
-
-    def _instantiate(self) -> None:
-        graph = check(hip.hipGraphCreate(0))
-        self._context.release_with(self, hip.hipGraphDestroy, graph)
-        previous, count = None, 0
-        for node in self._nodes:
-            node.words = node.prepare(self._buffers, self._scalars)
-            node.handle = check(hip.hipGraphAddKernelNode(graph, previous, count, node.launch))
-            previous, count = node.handle.createRef(), 1
-        self._executable = check(hip.hipGraphInstantiateWithFlags(graph, 0))
-        self._context.release_with(self, hip.hipGraphExecDestroy, self._executable)
+    def _divide(self) -> Iterator[_Chain | int]:
+        for changing, run in itertools.groupby(range(len(self.calls)), self._changing.__contains__):
+            numbers = list(run)
+            if changing or len(numbers) == 1:
+                yield from numbers
+            else:
+                launches = ((self.calls[n].function, self._words[n]) for n in numbers)
+                yield _Chain(self._context, launches)
 
 
 class HIPRuntime(Runtime):
@@ -107,15 +132,8 @@ class HIPRuntime(Runtime):
         return Function(self.context, binary, signature)
 
     def launch(self, function: Function, buffers: Sequence[int], scalars: Sequence[Scalar]) -> None:
-        signature, stream = function.signature, self.context.stream
-        sizes = signature.groups, 1, 1, signature.threads, 1, 1, signature.local_bytes
-        function.set_arguments(buffers, scalars)
         with self.context.current():
-            check(
-                hip.hipModuleLaunchKernel(
-                    function.handle, *sizes, stream, function.parameters, None
-                )
-            )
+            function.launch(function.pack(buffers, scalars))
 
     def synchronize(self) -> None:
         self.context.synchronize()

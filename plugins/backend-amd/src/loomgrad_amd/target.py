@@ -27,7 +27,7 @@ def _runs_of(length: int) -> _Place:
 
 def _units(chip: str) -> list[MatrixUnit]:
     narrow = dtypes.float16, dtypes.bfloat16
-    if re.fullmatch(r"gfx11\w\w", chip):  # both halves of the wave hold all of A and B
+    if re.fullmatch(r"gfx11[05]\w", chip):  # both halves of the wave hold all of A and B
         whole, alternating = (lambda _, i: i), (lambda part, i: 2 * i + part)
         return [_unit("wmma_gfx11", dtype, 32, 16, whole, alternating) for dtype in narrow]
     if re.fullmatch(r"gfx120\w", chip):

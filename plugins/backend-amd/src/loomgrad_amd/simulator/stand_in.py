@@ -137,6 +137,8 @@ class StandIn:
     def hipStreamSynchronize(self, stream: int) -> None:
         self._device_of(stream)
 
+    def hipDeviceSynchronize(self) -> None: ...
+
     def hipMalloc(self, result: int, nbytes: int) -> None:
         _require(nbytes <= _MEMORY_BYTES, "out of memory", _Status.hipErrorOutOfMemory)
         block = GuardedAllocator().allocate(nbytes)
@@ -243,11 +245,6 @@ class StandIn:
 
     def hipGraphInstantiateWithFlags(self, result: int, graph: int, flags: int) -> None:
         self._create(result, "executable graph", dict(self._get(graph, "graph")))
-
-    def hipGraphExecKernelNodeSetParams(self, executable: int, node: int, parameters: int) -> None:
-        nodes = self._get(executable, "executable graph")
-        _require(node in nodes, "the node is not in the graph")
-        nodes[node] = self._node(parameters)
 
     def hipGraphLaunch(self, executable: int, stream: int) -> None:
         for launch in self._get(executable, "executable graph").values():
