@@ -155,6 +155,7 @@ def test_threads_exchange_any_value(gpu, dtype, count):
     [
         ("missing();", r"(?s)could not compile add.*:9:.*undeclared identifier 'missing'"),
         ("double x;", "poisoned"),
+        ("if constexpr (true) {}", "before C\\+\\+17"),
         ("long x = 1ll;", "long long"),
         ("threadgroup int* p = global1000;", "cannot initialize"),
     ],
@@ -187,12 +188,26 @@ def test_exhaustion_is_a_memory_error(gpu):
         gpu.allocator.allocate(8)
 
 
-def test_use_after_fork(gpu, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr("os.getpid", lambda: -1)
-        for use in (gpu.runtime.synchronize, gpu.driver.devices, lambda: gpu.upload(ZERO)):
-            with pytest.raises(DeviceError, match=r"forked.*'spawn'"):
-                use()
+def test_use_after_fork(gpu):
+    gpu.driver.forks.is_forked = True
+    for use in (gpu.runtime.synchronize, gpu.driver.devices, lambda: gpu.upload(ZERO)):
+        with pytest.raises(DeviceError, match=r"forked.*'spawn'"):
+            use()
+
+
+def test_ctrl_c_during_a_commit_loses_nothing(gpu):
+    add, total = gpu.load(adding()), gpu.upload(ZERO)
+    gpu.runtime.launch(add, [total], [5])
+    commands = gpu.runtime.queue._commands
+
+    def interrupted(commit=commands.commit):
+        commit()
+        raise KeyboardInterrupt
+
+    commands.commit = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        gpu.runtime.synchronize()
+    assert gpu.download(total, ZERO) == 5
 
 
 def test_the_stand_in_holds_calls_to_pyobjcs_selectors(gpu):
@@ -202,6 +217,8 @@ def test_the_stand_in_holds_calls_to_pyobjcs_selectors(gpu):
         gpu.stand_in.newBufferWithLength_options_(8)
     with pytest.raises(DeviceError, match=r"takes a Q, not 8\.0"):
         gpu.stand_in.newBufferWithLength_options_(8.0, 0)
+    with pytest.raises(DeviceError, match="leaks outside an autorelease pool"):
+        gpu.stand_in.queue.commandBuffer()
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="this is a Mac")

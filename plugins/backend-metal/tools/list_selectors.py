@@ -14,18 +14,26 @@ from pathlib import Path
 from unittest import mock
 
 SIMULATOR = Path(__file__).parents[1] / "src" / "loomgrad_metal" / "simulator"
+_UNLISTED = {"setLanguageVersion:": ["Q"]}  # PyObjC reads plain types from the class itself
 
 
 def listed_in(wheel: Path) -> dict[str, list[str]]:
     objc = mock.MagicMock(arch="arm64")
     with zipfile.ZipFile(wheel) as archive, mock.patch.dict(sys.modules, objc=objc):
         exec(archive.read("Metal/_metadata.py"), {})
-    return {
-        selector.decode(): [
+    listed = {
+        selector.decode(): info
+        for (_, selector, info), _ in objc.registerMetaDataForSelector.call_args_list
+    }
+    # Without this mark, PyObjC retains a new buffer once too often, and it is never freed.
+    if not listed["newBufferWithLength:options:"]["retval"].get("already_retained"):
+        sys.exit(f"{wheel.name} leaks every object that Metal makes")
+    return _UNLISTED | {
+        selector: [
             os.fsdecode(each.get("type", "?"))
             for _, each in sorted(info.get("arguments", {}).items())
         ]
-        for (_, selector, info), _ in objc.registerMetaDataForSelector.call_args_list
+        for selector, info in listed.items()
     }
 
 

@@ -23,16 +23,19 @@ class MetalAllocator(Allocator):
 
     def allocate(self, nbytes: int) -> Buffer:
         gpu, driver = self.queue.gpu, self.queue.driver
-        driver.refuse_after_fork()
+        driver.forks.check()
         if nbytes > gpu.maxBufferLength():
             raise MemoryError("more than Metal allows in one buffer")
         shared = driver.metal.MTLResourceStorageModeShared
-        if (memory := gpu.newBufferWithLength_options_(max(nbytes, 1), shared)) is None:
+        with driver.autorelease_pool():
+            memory = gpu.newBufferWithLength_options_(max(nbytes, 1), shared)
+        if memory is None:
             raise MemoryError("Metal has no memory left")
         return Buffer(memory)
 
     def free(self, handle: Buffer) -> None:
-        handle.memory = None  # the batches that use it keep it until they have run
+        with self.queue.driver.autorelease_pool():
+            handle.memory = None  # the batches that use it keep it until they have run
 
     def _contents(self, handle: Buffer, nbytes: int) -> memoryview:
         self.queue.wait_for(handle.batch)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import atexit
-import os
 from collections import deque
 from typing import Any
 
-from loomgrad.backend import DeviceError, DeviceInfo, Target
+from loomgrad.backend import DeviceError, DeviceInfo, ForkGuard, Target
 from loomgrad_metal.target import target_for
 
 _BATCH_COMMANDS = 32  # enough to hide the cost of a commit, and few enough to start the GPU soon
@@ -16,30 +15,24 @@ _CORES = {"Ultra": 64, "Max": 32, "Pro": 16}  # roughly, since Metal does not te
 
 
 class Driver:
-    """Takes PyObjC's `Metal` and `objc` modules."""
+    """Takes PyObjC's `Metal` and `objc` modules.
+
+    What Metal autoreleases outside an `autorelease_pool` block lives as long as the thread.
+    """
 
     def __init__(self, metal: Any, objc: Any) -> None:
         self.metal, self.autorelease_pool = metal, objc.autorelease_pool
-        self._process, self._gpus = os.getpid(), list(metal.MTLCopyAllDevices())
+        self.forks = ForkGuard("Metal")
+        self.forks.arm()
+        self._gpus = list(metal.MTLCopyAllDevices())
         self._queues: dict[int, Queue] = {}
-
-    @property
-    def is_forked(self) -> bool:
-        return os.getpid() != self._process
-
-    def refuse_after_fork(self) -> None:
-        if self.is_forked:
-            raise DeviceError(
-                "Metal cannot be used in a process that was forked after it started:"
-                " use multiprocessing's 'spawn' start method"
-            )
 
     def _is_apple_silicon(self, gpu: Any) -> bool:
         return bool(gpu.supportsFamily_(self.metal.MTLGPUFamilyApple7))
 
     def devices(self) -> list[DeviceInfo]:
         """Shared buffers are slow on other GPUs, so those are never the default."""
-        self.refuse_after_fork()
+        self.forks.check()
         return [
             DeviceInfo(
                 f"{gpu.name()}, {gpu.recommendedMaxWorkingSetSize() / 2**30:.0f} GiB",
@@ -82,12 +75,12 @@ class Queue:
 
     def encoder(self, kind: str) -> Any:
         """The "compute" or "blit" encoder for one more command, which `batch` then numbers."""
-        self.driver.refuse_after_fork()
+        self.driver.forks.check()
         if self._count >= _BATCH_COMMANDS:
             self.commit()
         if kind != self._kind:
-            self._end_encoding()
-            with self.driver.autorelease_pool():  # or these would live as long as the thread
+            with self.driver.autorelease_pool():
+                self._end_encoding()
                 if self._commands is None:
                     self._commands = self._queue.commandBuffer()
                 self._encoder = getattr(self._commands, f"{kind}CommandEncoder")()
@@ -96,35 +89,43 @@ class Queue:
         return self._encoder
 
     def _end_encoding(self) -> None:
-        if self._kind:
-            self._encoder.endEncoding()
-        self._encoder, self._kind = None, ""
+        encoder, self._encoder, self._kind = self._encoder, None, ""
+        if encoder is not None:
+            encoder.endEncoding()
 
     def _close(self) -> None:
         """Metal aborts if an encoder is released while it is open."""
-        if not self.driver.is_forked:
+        if not self.driver.forks.is_forked:
             self._end_encoding()
 
     def commit(self) -> None:
         """Starts the batch that is being gathered."""
         if self._commands is None:
             return
-        self._end_encoding()
-        self._commands.commit()
-        self._pending.append((self.batch, self._commands))
-        self._commands, self._count, self.batch = None, 0, self.batch + 1
+        with self.driver.autorelease_pool():
+            self._end_encoding()
+            try:
+                self._commands.commit()
+            finally:  # after Ctrl-C too, since Metal aborts on a second commit
+                batch, commands = self.batch, self._commands
+                self._commands, self._count, self.batch = None, 0, batch + 1
+                self._pending.append((batch, commands))
         if len(self._pending) > _MOST_PENDING:
             self.wait_for(self._pending[0][0])
 
     def wait_for(self, batch: int) -> None:
         """Waits until that batch has run, and raises if it or an earlier one failed."""
-        self.driver.refuse_after_fork()
+        self.driver.forks.check()
         if batch == self.batch:
             self.commit()
         while self._pending and self._pending[0][0] <= batch:
-            commands = self._pending[0][1]
-            commands.waitUntilCompleted()
-            self._pending.popleft()  # not before, in case the wait is interrupted
-            if (error := commands.error()) is not None:
-                raise DeviceError(f"Metal reports: {error.localizedDescription()}")
-            self.seconds += commands.GPUEndTime() - commands.GPUStartTime()
+            with self.driver.autorelease_pool():
+                self._finish_oldest()
+
+    def _finish_oldest(self) -> None:
+        commands = self._pending[0][1]
+        commands.waitUntilCompleted()
+        self._pending.popleft()  # not before, in case the wait is interrupted
+        if (error := commands.error()) is not None:
+            raise DeviceError(f"Metal reports: {error.localizedDescription()}")
+        self.seconds += commands.GPUEndTime() - commands.GPUStartTime()

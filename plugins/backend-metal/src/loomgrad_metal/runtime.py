@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence, Set
 
 from loomgrad.backend import (
     Call,
@@ -12,6 +12,7 @@ from loomgrad.backend import (
     Runtime,
     Scalar,
     Signature,
+    TrackedGraph,
     entry_name,
     scalar_packer,
 )
@@ -24,10 +25,12 @@ class Function:
 
     def __init__(self, queue: Queue, text: str, signature: Signature) -> None:
         gpu, driver, name = queue.gpu, queue.driver, signature.name
-        driver.refuse_after_fork()
+        driver.forks.check()
         with driver.autorelease_pool():
             options = driver.metal.MTLCompileOptions.new()
             options.setFastMathEnabled_(False)  # unlike setMathMode:, every macOS has it
+            # The default is that of the SDK which Python was built with, and may be years old.
+            options.setLanguageVersion_(driver.metal.MTLLanguageVersion3_0)
             library, error = gpu.newLibraryWithSource_options_error_(text, options, None)
             if library is None:
                 raise CompileError(
@@ -46,23 +49,16 @@ class Function:
         self.pack_scalars = scalar_packer(signature)
 
 
-class MetalGraph(Graph):
+class MetalGraph(TrackedGraph):
     """Encodes the calls anew, and starts the last batch without waiting for it to fill."""
 
     def __init__(self, runtime: MetalRuntime, calls: Sequence[Call]) -> None:
-        self._runtime, self._calls = runtime, calls
-        self._buffers: dict[int, Buffer] = {}
-        self._scalars: dict[int, Scalar] = {}
+        super().__init__(calls)
+        self._runtime = runtime
 
-    def replay(self, buffers: Mapping[int, Buffer], scalars: Mapping[int, Scalar]) -> None:
-        self._buffers.update(buffers)
-        self._scalars.update(scalars)
-        for call in self._calls:
-            self._runtime.launch(
-                call.function,
-                [self._buffers[slot] for slot in call.buffers],
-                [self._scalars[slot] for slot in call.scalars],
-            )
+    def launch(self, stale: Set[int]) -> None:
+        for number, call in enumerate(self.calls):
+            self._runtime.launch(call.function, *self.arguments(number))
         self._runtime.queue.commit()
 
 

@@ -23,7 +23,8 @@ _GIVEN = {
 _DIALECT = Dialect(
     (Path(__file__).with_name("metal_stdlib"),),
     kernel_pattern=r"^static void (adapter)\(",
-    flags=("-xc++", "-fsigned-char", "-Wno-unknown-attributes"),
+    # The language is C++14.
+    flags=("-xc++", "-fsigned-char", "-Wno-unknown-attributes", "-Werror=pre-c++17-compat"),
 )
 
 

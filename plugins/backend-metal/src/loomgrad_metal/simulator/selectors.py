@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from loomgrad.backend import DeviceError
 
@@ -14,11 +16,33 @@ from loomgrad.backend import DeviceError
 SELECTORS: dict[str, list[str]] = json.loads(
     Path(__file__).with_name("selectors.json").read_text()
 )["selectors"]
+_in_pool = ContextVar("in_pool", default=False)
+_P, _T = ParamSpec("_P"), TypeVar("_T")
 
 
 def require(condition: object, cause: str) -> None:
     if not condition:
         raise DeviceError(f"Metal's validation would fail: {cause}")
+
+
+@contextlib.contextmanager
+def autorelease_pool() -> Iterator[None]:
+    before = _in_pool.set(True)
+    try:
+        yield
+    finally:
+        _in_pool.reset(before)
+
+
+def pooled(method: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Marks a method that may autorelease objects."""
+
+    @functools.wraps(method)
+    def call(*arguments: _P.args, **keywords: _P.kwargs) -> _T:
+        require(_in_pool.get(), f"{method.__name__} leaks outside an autorelease pool")
+        return method(*arguments, **keywords)
+
+    return call
 
 
 def _is_count(value: object) -> bool:

@@ -7,7 +7,6 @@ A command buffer runs only when it, or a later one, is waited for, so a missing 
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections import deque
 from collections.abc import Callable
@@ -17,10 +16,10 @@ from typing import Any
 from loomgrad.backend import CompileError, DeviceError, Signature
 from loomgrad_conformance.simulator import Block, GuardedAllocator, SimulatedRuntime, scalars_from
 from loomgrad_metal.simulator.library import BUFFER_SLOTS, Kernel, compile_kernel
-from loomgrad_metal.simulator.selectors import Object, require
+from loomgrad_metal.simulator.selectors import Object, autorelease_pool, pooled, require
 from loomgrad_metal.target import target_for
 
-_APPLE7, _SHARED_STORAGE = 1007, 0
+_APPLE7, _METAL_3, _SHARED_STORAGE = 1007, 3 << 16, 0
 _MOST_THREADS, _SHARED_BYTES, _MEMORY_BYTES = 1024, 32 << 10, 4 << 30
 _MOST_INLINE_BYTES, _MOST_UNFINISHED = 4096, 64
 _Size = tuple[int, int, int]
@@ -31,7 +30,12 @@ def _error(cause: Exception) -> Any:
 
 
 class CompileOptions(Object):
-    fast_math = True
+    """Its defaults are those of a Python that was built with an old SDK."""
+
+    fast_math, version = True, 1 << 16 | 2
+
+    def setLanguageVersion_(self, version: int) -> None:
+        self.version = version
 
     def setFastMathEnabled_(self, enabled: bool) -> None:
         self.fast_math = enabled
@@ -139,18 +143,22 @@ class CommandBuffer(Object):
         self.work: list[Callable[[], None]] = []
         self.failure: Any = None
 
+    @pooled
     def computeCommandEncoder(self) -> ComputeEncoder:
         return ComputeEncoder(self)
 
+    @pooled
     def blitCommandEncoder(self) -> BlitEncoder:
         return BlitEncoder(self)
 
+    @pooled
     def commit(self) -> None:
         require(self.encoder is None and not self.committed, "it is open, or committed already")
         self.committed = True
         self.queue.unfinished.append(self)
         self.queue.commits += 1
 
+    @pooled
     def waitUntilCompleted(self) -> None:
         require(self.committed, "the wait is for a command buffer that was never committed")
         while self in self.queue.unfinished:
@@ -180,6 +188,7 @@ class CommandQueue(Object):
         self.device, self.commits = device, 0
         self.unfinished: deque[CommandBuffer] = deque()
 
+    @pooled
     def commandBuffer(self) -> CommandBuffer:
         require(len(self.unfinished) < _MOST_UNFINISHED, "the queue is full")
         return CommandBuffer(self)
@@ -218,20 +227,24 @@ class Device(Object):
         self.queue = CommandQueue(self)
         return self.queue
 
+    @pooled
     def newBufferWithLength_options_(self, nbytes: int, options: int) -> Buffer:
         require(0 < nbytes <= _MEMORY_BYTES, f"a buffer cannot have {nbytes} bytes")
         require(options == _SHARED_STORAGE, "the host cannot read this buffer")
         return Buffer(self, GuardedAllocator().allocate(nbytes))
 
+    @pooled
     def newLibraryWithSource_options_error_(
         self, text: str, options: CompileOptions, _: None
     ) -> tuple[Library | None, Any]:
         require(not options.fast_math, "fast maths would lose NaNs and infinities")
+        require(options.version == _METAL_3, "the simulator has only version 3.0 of the language")
         try:
             return Library(compile_kernel(text, self.precompiled)), None
         except CompileError as error:
             return None, _error(error)
 
+    @pooled
     def newComputePipelineStateWithFunction_error_(
         self, function: Library, _: None
     ) -> tuple[Pipeline | None, Any]:
@@ -247,6 +260,7 @@ def modules() -> tuple[Any, Any]:
         MTLCopyAllDevices=lambda: [Device(apple_silicon=True), Device(apple_silicon=False)],
         MTLCompileOptions=SimpleNamespace(new=CompileOptions),
         MTLGPUFamilyApple7=_APPLE7,
+        MTLLanguageVersion3_0=_METAL_3,
         MTLResourceStorageModeShared=_SHARED_STORAGE,
     )
-    return metal, SimpleNamespace(autorelease_pool=contextlib.nullcontext)
+    return metal, SimpleNamespace(autorelease_pool=autorelease_pool)
