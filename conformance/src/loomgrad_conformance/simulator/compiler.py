@@ -8,6 +8,9 @@ import re
 import shutil
 import subprocess
 import tempfile
+from functools import cached_property
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +20,7 @@ _HEADER = Path(__file__).with_name("simulator.h")
 _MACHINE = Path(__file__).with_name("machine.c")
 # Most kernels under test run for less time than optimising them would take.
 _KERNEL_FLAGS = (
-    "-O0", "-std=c++17", "-nostdinc", "-nostdlib", "-fno-exceptions", "-ffp-contract=off",
+    "-O0", "-std=c++17", "-nostdinc", "-fPIC", "-fno-exceptions", "-ffp-contract=off",
     "-fno-math-errno", "-fno-strict-aliasing", "-fno-strict-float-cast-overflow",
 )  # fmt: skip
 
@@ -32,27 +35,29 @@ class Dialect(NamedTuple):
     flags: tuple[str, ...] = ("-xc++",)
 
 
-def find_clang() -> str:
-    if (path := shutil.which("clang-19")) is None:
-        raise DeviceError("the simulator needs clang-19, which is not on PATH")
-    return path
+def find_clang() -> tuple[str, str]:
+    """The command for Zig's clang, which is linked statically and so starts in a third of the time.
+
+    Starting is most of the time that a kernel takes.
+    """
+    if (package := find_spec("ziglang")) is None or package.origin is None:
+        raise DeviceError("the simulator needs a package: pip install ziglang")
+    if shutil.which("cc") is None:
+        raise DeviceError("the simulator needs a C compiler, and cc is not on PATH")
+    return str(Path(package.origin).with_name("zig")), "clang"
 
 
 def _run(*command: str | Path, text: str = "") -> None:
     done = subprocess.run(command, input=text, text=True, capture_output=True)
     if done.returncode:
-        raise CompileError(f"clang could not compile for the simulator: {done.stderr}")
+        raise CompileError(f"could not compile for the simulator: {done.stderr}")
 
 
 def shared_library(text: str, *flags: str) -> bytes:
+    """For C that uses the system's headers and libraries."""
     with tempfile.TemporaryDirectory() as folder:
-        library, code = Path(folder, "library.so"), Path(folder, "code.o")
-        clang = find_clang(), *flags, f"-I{_HEADER.parent}", "-fPIC", "-"
-        if "-nostdlib" in flags:  # to link, clang would start twice, which is most of its time
-            _run(*clang, "-c", "-o", code, text=text)
-            _run("ld", "-shared", code, "-o", library)
-        else:
-            _run(*clang, "-shared", "-o", library, text=text)
+        library = Path(folder, "library.so")
+        _run("cc", *flags, f"-I{_HEADER.parent}", "-fPIC", "-", "-shared", "-o", library, text=text)
         return library.read_bytes()
 
 
@@ -70,9 +75,9 @@ class ClangCompiler(Compiler):
         contents = repr((self.flags, dialect.kernel_pattern, self._headers, _HEADER.read_text()))
         self._digest = hashlib.sha256(contents.encode()).hexdigest()
 
-    @property
+    @cached_property
     def toolchain(self) -> str:
-        return f"simulator {find_clang()} {platform.machine()} {self._digest}"
+        return f"simulator {version('ziglang')} {platform.machine()} {self._digest}"
 
     def compile(self, text: str) -> bytes:
         if not (kernel := re.search(self.dialect.kernel_pattern, text, re.MULTILINE)):
@@ -82,4 +87,8 @@ class ClangCompiler(Compiler):
         with tempfile.TemporaryDirectory() as folder:  # together, so that they find only each other
             for name, header in self._headers.items():
                 Path(folder, name).write_text(header)
-            return shared_library(f"{text}\n{entry}\n", *self.flags, f"-I{folder}")
+            code, library = Path(folder, "code.o"), Path(folder, "library.so")
+            clang = *find_clang(), *self.flags, f"-I{folder}", f"-I{_HEADER.parent}"
+            _run(*clang, "-c", "-", "-o", code, text=f"{text}\n{entry}\n")
+            _run("ld", "-shared", code, "-o", library)
+            return library.read_bytes()
