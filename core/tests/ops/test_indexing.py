@@ -69,6 +69,9 @@ def test_write_in_place_through_an_index():
     x[1:] += x[:-1]
     x[[0, 0]] = [7, 8]
     assert x.tolist() == [8, 3, 15, 27]
+    view = x[2:]
+    view %= 4
+    assert x.tolist() == [8, 3, 3, 3]
 
 
 @pytest.mark.parametrize("index", [np.s_[:], np.s_[[0]], np.s_[np.array([True, False])]])

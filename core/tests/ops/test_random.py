@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from loomgrad import Tensor
+from loomgrad import Context, Tensor
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +73,20 @@ def test_multinomial_follows_the_weights():
         shares = np.bincount(drawn, minlength=5) / 4000
         assert_array_equal(shares > 0, row > 0)
         assert_allclose(shares, row / row.sum(), atol=0.03)
+
+
+def test_a_narrow_default_float_does_not_coarsen_choices():
+    def choices():
+        Tensor.manual_seed(1)
+        ones = Tensor.ones(300, dtype="float32")
+        with Tensor.train():
+            kept = ones.dropout(0.003)
+        drawn = Tensor.randint(9, high=50000), Tensor.randperm(8), ones.multinomial(9, True), kept
+        return [each.tolist() for each in drawn]
+
+    with Context(DEFAULT_FLOAT="BFLOAT16"):
+        narrow = choices()
+    assert narrow == choices()
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,11 @@ from loomgrad.uop.shapes import capacity
 
 class Distributions(Random):
     @classmethod
+    def _draws(cls, *shape: Any, **kw: Any) -> Self:
+        """`rand` for making choices, of which a narrow default float would allow too few."""
+        return cls.rand(*shape, dtype=max(dtypes.default_float, dtypes.float32), **kw)
+
+    @classmethod
     def uniform(
         cls,
         *shape: Any,
@@ -31,7 +36,8 @@ class Distributions(Random):
         13.645
         """
         kind = to_dtype(dtype or dtypes.default_float)
-        scaled = cls.rand(*shape, **kw)._as_float() * (high - low)
+        draw = cls.rand if kind.is_narrow_float else cls._draws
+        scaled = draw(*shape, **kw)._as_float() * (high - low)
         if kind.is_int:  # the distance from `low` may not fit a signed dtype
             scaled = scaled.cast(unsigned_of(kind))
         return (scaled.cast(kind) + low).cast(kind).requires_grad_(requires_grad)
@@ -66,7 +72,7 @@ class Distributions(Random):
         [0, 1, 3, 2]
         """
         check_fits(max(n - 1, 0), to_dtype(dtype))
-        return cls.rand(n, device=device, **kw).argsort().cast(dtype)
+        return cls._draws(n, device=device, **kw).argsort().cast(dtype)
 
     @classmethod
     def randn(
@@ -170,7 +176,7 @@ class Distributions(Random):
         weights = self.detach()._as_float()
         # A blocked sum may not be monotonic, and a weight of 0 must never own an interval.
         ends = (weights > 0).where(weights.cumsum(-1), 0).cummax(-1).contiguous()
-        draws = self.rand(num_samples, *self.shape[:-1], device=self.device).transpose(0, -1)
+        draws = self._draws(num_samples, *self.shape[:-1], device=self.device).transpose(0, -1)
         return ends._count_up_to(draws * ends[..., -1:]).minimum(self.shape[-1] - 1)
 
 

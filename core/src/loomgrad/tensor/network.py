@@ -73,7 +73,7 @@ class NetworkOps(Losses):
             return self.clone()
         if p == 1:
             return self.zeros_like(dtype=dtypes.bool, requires_grad=False).where(self, 0)
-        draws = self.rand(self.shape, device=self.device, contiguous=False, requires_grad=False)
+        draws = self._draws(self.shape, device=self.device, contiguous=False, requires_grad=False)
         return (draws >= p).contiguous().where(self._as_float() / (1 - p), 0)._rounded_like(self)
 
     def scaled_dot_product_attention(

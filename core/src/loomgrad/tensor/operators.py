@@ -96,6 +96,9 @@ class Operators(Arithmetic):
     def __rmod__(self, x: Operand) -> Self:
         return self.mod(x, reverse=True)
 
+    def __imod__(self, x: Operand) -> Self:
+        return self.assign(self.mod(x))
+
     def __and__(self, x: Operand) -> Self:
         return self.bitwise_and(x)
 
