@@ -1,10 +1,12 @@
 """Real hipRTC, which needs no GPU, on kernels built for each chip."""
 
+import dataclasses
 import functools
+from unittest import mock
 
 import pytest
 
-from loomgrad import Tensor, dtypes
+from loomgrad import Device, Tensor, dtypes
 from loomgrad.backend import CompileError
 from loomgrad.codegen.pipeline import candidates
 from loomgrad.extend import Built, clear_caches, collect_events
@@ -59,7 +61,9 @@ SAMPLES = {
 def kernels_of(sample):
     result = SAMPLES[sample]()
     clear_caches()
-    with collect_events() as events:
+    null = Device["NULL"]
+    fusing = dataclasses.replace(null.target, attention_width=128)
+    with mock.patch.object(null, "target", fusing), collect_events() as events:
         result.realize()
     return [event.kernel for event in events if isinstance(event, Built)]
 
@@ -72,6 +76,7 @@ def test_kernels_become_code_objects_for_the_chip(sample, chip):
     built = [next(candidates(each, "AMD", target, hooks, HIPRenderer())) for each in kernels]
     sources = [source for each in built for source in each.sources]
     assert sources
+    assert ("attention" in sample) == any("attention" in each.template for each in built)
     for source in sources:
         assert source.signature.local_bytes <= target.local_bytes
         binary = hooks.loomgrad_compiler(target=target).compile(source.text)
