@@ -19,8 +19,9 @@ from loomgrad.codegen.decompose.narrow import bits_of
 from loomgrad.codegen.lowering import aligned_bytes, lower
 from loomgrad.codegen.point import Point
 from loomgrad.codegen.strides import accesses_in, stride_of, transposed_loads
-from loomgrad.codegen.templates.attention import keys_for_tile
+from loomgrad.codegen.templates.keys import keys_for_tile
 from loomgrad.codegen.templates.loops import store_at
+from loomgrad.codegen.templates.shared import shared_proposals
 from loomgrad.codegen.templates.split import can_split, split_contraction, split_reduction
 from loomgrad.dtype import DType, Scalar, dtypes, signed_of, unsigned_of
 from loomgrad.errors import CompileError, DeviceError
@@ -61,6 +62,7 @@ from loomgrad.uop.pattern import PatternMatcher, UPat
 from loomgrad.uop.ranges import extent, load, max_volume, store, volume
 from loomgrad.uop.scalar import apply_op, reinterpret
 from loomgrad.uop.shapes import ceil_div, upper
+from loomgrad.uop.simplify import conjuncts
 
 __all__ = [
     "ALLOW_TF32",
@@ -127,6 +129,7 @@ __all__ = [
     "bits_of",
     "can_split",
     "ceil_div",
+    "conjuncts",
     "dtypes",
     "entry_name",
     "extent",
@@ -144,6 +147,7 @@ __all__ = [
     "scalar_packer",
     "scan_lanes",
     "scratch",
+    "shared_proposals",
     "shuffle",
     "signed_of",
     "split_contraction",
