@@ -1,106 +1,25 @@
-"""Promotion, and arithmetic on pairs of elements."""
+"""Arithmetic on pairs of elements."""
 
 from __future__ import annotations
 
-from typing import Any, Self, TypeAlias
+from typing import Self
 
 import numpy as np
 
 from loomgrad.dtype import (
-    DType,
-    DTypeLike,
     Scalar,
     accumulator_of,
     dtypes,
-    least_upper_dtype,
-    least_upper_float,
-    to_dtype,
 )
-from loomgrad.tensor.base import TensorBase, checked_device
-from loomgrad.tensor.host_data import check_fits
-from loomgrad.tensor.movement import Movement
+from loomgrad.tensor.promotion import Operand, Promotion
 from loomgrad.uop import tensors
 from loomgrad.uop.node import UOp
 from loomgrad.uop.op import Ops
 
-Operand: TypeAlias = "TensorBase | Scalar | UOp | np.generic | np.ndarray[Any, Any]"
-
 _LARGEST_MULTIPLIED_POWER = 8
 
 
-def _result_dtype(operands: list[Any]) -> DType:
-    """A Python scalar takes the dtype of a tensor of its own kind, and an int that of a float."""
-    strong = [each.dtype for each in operands if isinstance(each, TensorBase)]
-    dtype = strong[0] if len(strong) == 1 else least_upper_dtype(*strong) if strong else dtypes.bool
-    for each in operands:
-        if isinstance(each, TensorBase) or dtype.is_float:
-            continue
-        if isinstance(each, UOp):
-            natural = dtypes.default_int if each.dtype is dtypes.index else each.dtype
-        else:
-            natural = dtypes.from_py(each)
-        if natural.is_float or (natural.is_int and not dtype.is_int):
-            dtype = least_upper_dtype(dtype, natural)
-    return dtype
-
-
-class Arithmetic(Movement):
-    def cast(self, dtype: DTypeLike) -> Self:
-        """An independent copy in `dtype`. Floats truncate to integers, and integers wrap.
-
-        >>> Tensor([1.9, -1.9]).cast("int8").tolist()
-        [1, -1]
-        """
-        target = to_dtype(dtype)
-        checked_device(self.device, target)
-        return self._derive(self._node.cast(target))
-
-    def _as_float(self) -> Self:
-        """This tensor in the dtype that float functions of it are computed in."""
-        wide = accumulator_of(least_upper_float(self.dtype))
-        return self if wide is self.dtype else self.cast(wide)
-
-    def _rounded_like(self, x: TensorBase) -> Self:
-        """Rounds what was computed from `x._as_float()` to the dtype of a float function of `x`."""
-        dtype = least_upper_float(x.dtype)
-        return self if dtype is self.dtype else self.cast(dtype)
-
-    def _promote(self, *operands: Operand, to_float: bool = False) -> list[UOp]:
-        """The operands as nodes of their common dtype."""
-        given = [self._as_operand(each) for each in operands]
-        dtype = _result_dtype(given)
-        dtype = least_upper_float(dtype) if to_float else dtype
-        nodes = []
-        for each in given:
-            if isinstance(each, TensorBase):
-                nodes.append(each._node.cast(dtype))
-            elif isinstance(each, UOp):
-                nodes.append(each.cast(dtype))
-            else:
-                check_fits(each, dtype)
-                nodes.append(UOp.const(dtype, each))
-        return nodes
-
-    def _as_floats(self, *others: Operand) -> tuple[list[Self], DType]:
-        """`_as_float` for several operands, and the dtype that their result is rounded to."""
-        given = [self, *map(self._as_operand, others)]
-        dtype = least_upper_float(_result_dtype(given))
-        wide = accumulator_of(dtype)
-        nodes = [
-            each._node if isinstance(each, TensorBase) else UOp.const(wide, 0).ufix(each)
-            for each in given
-        ]
-        return [self._derive(node.cast(wide), *given) for node in nodes], dtype
-
-    def _as_operand(self, x: object) -> TensorBase | UOp | Scalar:
-        if isinstance(x, np.generic):
-            return x.item()  # type: ignore[no-any-return]
-        return x if isinstance(x, TensorBase | int | float | UOp) else type(self)(x, self.device)
-
-    def _pair(self, x: Operand, reverse: bool = False, to_float: bool = False) -> tuple[UOp, UOp]:
-        a, b = self._promote(*((x, self) if reverse else (self, x)), to_float=to_float)
-        return a, b
-
+class Arithmetic(Promotion):
     def _binary(self, op: Ops, x: Operand, reverse: bool = False) -> Self:
         a, b = self._pair(x, reverse)
         return self._derive(a.alu(op, b), x)

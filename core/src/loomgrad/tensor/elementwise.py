@@ -6,8 +6,8 @@ import math
 from typing import Self
 
 from loomgrad.dtype import signed_of
-from loomgrad.tensor.arithmetic import Operand
 from loomgrad.tensor.casts import Casts
+from loomgrad.tensor.promotion import Operand
 from loomgrad.uop.op import Ops
 from loomgrad.uop.spec import verify
 

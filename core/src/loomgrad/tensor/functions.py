@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Self, TypeVar
 
 from loomgrad.dtype import least_upper_float
-from loomgrad.tensor.arithmetic import Operand
 from loomgrad.tensor.elementwise import Elementwise
+from loomgrad.tensor.promotion import Operand
 from loomgrad.uop.op import Ops
 
 T = TypeVar("T", bound="Functions")

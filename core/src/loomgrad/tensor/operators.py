@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Self
 
-from loomgrad.tensor.arithmetic import Arithmetic, Operand
+from loomgrad.tensor.arithmetic import Arithmetic
 from loomgrad.tensor.base import TensorBase
+from loomgrad.tensor.promotion import Operand
 from loomgrad.uop.op import Ops
 
 

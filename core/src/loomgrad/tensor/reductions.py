@@ -9,7 +9,7 @@ import numpy as np
 
 from loomgrad.dtype import DType, DTypeLike, accumulator_of, dtypes, to_dtype
 from loomgrad.tensor.activations import Activations
-from loomgrad.tensor.arithmetic import Operand
+from loomgrad.tensor.promotion import Operand
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Size
 from loomgrad.uop.node import UOp
