@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from loomgrad import Tensor, TinyJit, dtypes
-from loomgrad.extend import Invoke, call_plugin
+from loomgrad.extend import call_plugin
 
 
 @dataclass(frozen=True)
@@ -24,16 +24,16 @@ def reverse(x, label, log, **more):
 
 
 def test_a_call_is_a_step_between_kernels():
-    result = reverse(Tensor([1.0, 2.0, 3.0]) * 2, "step", []) + 1
-    assert [isinstance(step, Invoke) for step in result.schedule()] == [False, True, False]
-    assert result.tolist() == [7.0, 5.0, 3.0]
+    assert (reverse(Tensor([1.0, 2.0, 3.0]) * 2, "step", []) + 1).tolist() == [7.0, 5.0, 3.0]
 
 
-def test_after_orders_calls():
-    log, x = [], Tensor([1.0, 2.0])
-    first = reverse(x * 3, "before", log)
-    reverse(x, "behind", log, after=first).realize(first)
-    assert log == ["before", "behind"]
+def test_each_call_runs_once_however_its_result_is_used():
+    log, x = [], Tensor([1.0, 2.0], requires_grad=True)
+    reverse(x * 3, "unused", log)
+    y = reverse(x, "used", log, gradient=lambda g, _: [g.flip(0)])
+    assert [(y + n).tolist() for n in range(3)] == [[2 + n, 1 + n] for n in range(3)]
+    assert y.square().sum().gradient(x)[0].tolist() == [2, 4]
+    assert log == ["unused", "used"]
 
 
 def test_a_replay_repeats_every_call_in_order():
@@ -41,9 +41,9 @@ def test_a_replay_repeats_every_call_in_order():
 
     @TinyJit
     def step(x):
-        reverse(x * 2, "unused", log).realize()
-        kept = reverse(x, "kept", log).realize()
-        reverse(x + 1, "last", log).realize()
+        reverse(x * 2, "unused", log)
+        kept = reverse(x, "kept", log)
+        reverse(x + 1, "last", log)
         return kept + 1
 
     assert [step(Tensor([float(n), 9.0])).tolist() for n in range(4)] == [
@@ -53,7 +53,7 @@ def test_a_replay_repeats_every_call_in_order():
 
 
 def test_a_call_has_the_gradient_that_it_is_given():
-    x = Tensor([1.0, 2.0])
+    x = Tensor([1.0, 2.0], requires_grad=True)
     y = reverse(x, "forward", [], gradient=lambda g, *_: [g.flip(0)])
     assert (y * Tensor([3.0, 5.0])).sum().gradient(x)[0].tolist() == [5.0, 3.0]
     with pytest.raises(RuntimeError, match="no gradient"):

@@ -1,5 +1,6 @@
 """All that the author of a tool plugin needs, beside the user interface and `loomgrad.backend`."""
 
+from loomgrad.device import hardware_of
 from loomgrad.engine.buffer import DeviceMemory
 from loomgrad.engine.disk_cache import cache_folder
 from loomgrad.engine.plans import clear_caches
@@ -33,6 +34,7 @@ from loomgrad.records.events import (
 from loomgrad.records.steps import Copy, Invoke, Launch, Schedule
 from loomgrad.settings import VIZ, VIZ_FILE
 from loomgrad.tensor.calls import call_plugin
+from loomgrad.tensor.random import random_state, set_random_state
 from loomgrad.uop.lines import Line, line_of
 from loomgrad.uop.printing import listing, render_node
 from loomgrad.uop.rewrite_log import Rewritten, rule_counts
@@ -71,11 +73,14 @@ __all__ = [
     "call_plugin",
     "clear_caches",
     "collect_events",
+    "hardware_of",
     "hookimpl",
+    "random_state",
     "line_of",
     "listing",
     "refuse_lfs_pointer",
     "render_node",
     "rule_counts",
+    "set_random_state",
     "simulate",
 ]

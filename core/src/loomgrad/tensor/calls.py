@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from loomgrad.dtype import DType
-from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.gradients import Gradients
 from loomgrad.tensor.tracing import active_trace
 from loomgrad.uop.args import PluginCall
@@ -22,25 +21,25 @@ def call_plugin(
     operands: Sequence[T],
     shape: tuple[int, ...],
     dtype: DType,
-    after: T | None = None,
     gradient: Callable[..., Sequence[T | None]] | None = None,
 ) -> T:
     """A tensor that `function(result, *operands)` fills; it gets a `DeviceMemory` for each.
 
-    The function runs whenever the tensor is computed, so realize it to have that happen once. It
-    runs after the call that made `after`. A TinyJit replays every call that it recorded, in order.
-    Launches before it may still be running, and later ones must see what it wrote. Schedules are
-    cached by `function`, so equal calls should pass equal ones. `gradient(g, result, *operands)`
-    gives a tensor or None for each operand.
+    The function runs once, at once, whether or not the tensor is used. A TinyJit replays every
+    call that it recorded, in order. Launches before it may still be running, and later ones must
+    see what it wrote. Schedules are cached by `function`, so equal calls should pass equal ones.
+    `gradient(g, *operands)` gives a tensor or None for each operand.
     """
     shapes = [each._static_shape(f"pass to {name}") for each in operands]
     if not operands or any(0 in each for each in (shape, *shapes)):
         raise ValueError(f"{name} needs operands and a result with elements, not {shapes}, {shape}")
     trace = active_trace.get()
-    earlier = [each for each in (after, trace and trace.last_call) if isinstance(each, TensorBase)]
+    earlier = [] if trace is None or trace.last_call is None else [trace.last_call]
     sources = tuple(each._node for each in (*operands, *earlier))
     node = UOp(Ops.CALL, dtype, sources, PluginCall(name, function, shape, len(operands)))
-    result = operands[0]._derive(node, *operands[1:])
+    result = operands[0]._derive(node, *operands[1:]).realize()
     if trace is not None:
         trace.last_call = result.detach()
-    return result if gradient is None else result._with_gradient(gradient, *operands)
+    if gradient is None:
+        return result
+    return result._with_gradient(lambda g, _, *given: gradient(g, *given), *operands)

@@ -8,6 +8,7 @@ import threading
 import time
 from typing import Any, Self
 
+from loomgrad.device import Device
 from loomgrad.dtype import DTypeLike, dtypes, to_dtype, unsigned_of
 from loomgrad.tensor.base import checked_device
 from loomgrad.tensor.creation import as_shape
@@ -46,6 +47,20 @@ class _Stream:
 
 
 _stream = _Stream()
+
+
+def random_state() -> dict[str, Any]:
+    """Where the random stream stands, as data for JSON. The default device is left unnamed."""
+    default = Device.DEFAULT
+    devices = {"" if name == default else name: [*at] for name, at in _stream._devices.items()}
+    return {"seed": _stream._seed, "devices": devices}
+
+
+def set_random_state(state: dict[str, Any]) -> None:
+    """Has the random stream go on from what `random_state` gave."""
+    _stream.seed(state["seed"])
+    for name, (key, counter) in state["devices"].items():
+        _stream._devices[name or Device.DEFAULT] = key, counter
 
 
 def _seed_stream(seed: int) -> tuple[()]:

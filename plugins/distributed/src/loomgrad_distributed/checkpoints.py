@@ -1,0 +1,79 @@
+"""A job's state in one safetensors file, which rank 0 alone needs to reach."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+from loomgrad import Tensor, nn
+from loomgrad.extend import FileFormatError, random_state, set_random_state
+from loomgrad_distributed.training import broadcast_state
+from loomgrad_distributed.world import job
+
+_KEY, _VERSION = "loomgrad.checkpoint", 1
+
+
+def save_checkpoint(path: str | os.PathLike[str], state: object, **notes: Any) -> None:
+    """Saves rank 0's values of the tensors in `state`, each rank's random state, and `notes`.
+
+    All ranks call it. The file is replaced whole or not at all. Notes are kept as JSON.
+    """
+    ranks = job().ranks
+    random = ranks.gather("starts a checkpoint", random_state())
+
+    def write() -> None:
+        record = json.dumps({"version": _VERSION, "random": random, "notes": notes})
+        nn.state.safe_save(_named(state), path, {_KEY: record})
+
+    ranks.on_first("writes a checkpoint", write)
+
+
+def load_checkpoint(
+    path: str | os.PathLike[str], state: object, missing_ok: bool = False
+) -> dict[str, Any]:
+    """Restores what `save_checkpoint` saved, on all ranks, and gives its notes.
+
+    With `missing_ok`, an absent file changes nothing and has no notes.
+    """
+    ranks = job().ranks
+    record = ranks.on_first(
+        "reads a checkpoint",
+        lambda: None if missing_ok and not os.path.exists(path) else _read(path, _named(state)),
+    )
+    if record is None:
+        return {}
+    broadcast_state(state)
+    if ranks.rank < len(record["random"]):  # a job that has grown has ranks with none
+        set_random_state(record["random"][ranks.rank])
+    return dict(record["notes"])
+
+
+def _named(state: object) -> dict[str, Tensor]:
+    """Each tensor once, though a model and its optimizer both hold it."""
+    names: dict[Tensor, str] = {}
+    for name, tensor in nn.state.get_state_dict(state).items():
+        names.setdefault(tensor, name)
+    return {name: tensor for tensor, name in names.items()}
+
+
+def _read(path: str | os.PathLike[str], targets: dict[str, Tensor]) -> dict[str, Any]:
+    file, _, header = nn.state.safe_load_metadata(path)
+    try:
+        record: dict[str, Any] = json.loads(header["__metadata__"][_KEY])
+        version = record["version"]
+    except (KeyError, TypeError, ValueError):
+        raise FileFormatError(f"{path} was not written by save_checkpoint") from None
+    if version != _VERSION:
+        raise FileFormatError(f"{path} has format {version}, and this loomgrad reads {_VERSION}")
+    stored = nn.state.safe_load(file)
+    for name in targets | stored:
+        theirs, ours = _described(stored.get(name)), _described(targets.get(name))
+        if theirs != ours:
+            raise FileFormatError(f"{name} is {theirs} in {path}, but {ours} in this program")
+    nn.state.load_state_dict(targets, stored)
+    return record
+
+
+def _described(tensor: Tensor | None) -> str:
+    return "absent" if tensor is None else f"{tensor.dtype.name}{list(tensor.shape)}"

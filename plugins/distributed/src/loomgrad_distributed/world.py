@@ -1,0 +1,95 @@
+"""Joins the job that a launcher started, and takes this rank's share of its machine."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from loomgrad import Device
+from loomgrad.backend import THREADS
+from loomgrad.extend import hardware_of
+from loomgrad_distributed.ranks import DistributedError, Ranks
+
+_LAUNCHED = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+class World(NamedTuple):
+    """This process's number among all of the job's, and among those on its machine."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+
+
+@dataclass
+class Job:
+    ranks: Ranks
+    uses_nccl: bool
+    exchanges: int = 0
+
+
+_job: Job | None = None
+
+
+def job() -> Job:
+    if _job is None:
+        raise DistributedError("call loomgrad_distributed.init() first")
+    return _job
+
+
+def init(timeout: float = 1800.0, nccl: bool = True) -> World:
+    """Joins the other ranks. Call it once, before any tensor is made.
+
+    The default device becomes the one of this rank's local number, and an uncaught exception ends
+    the whole job. `timeout` is how many seconds a rank waits for the others at a collective.
+    Without `nccl`, CUDA buffers too go through the host, and so ranks can share a GPU.
+    """
+    global _job
+    if _job is not None:
+        raise DistributedError("init() has been called already")
+    if not timeout > 0:
+        raise ValueError(f"the timeout must be positive, not {timeout}")
+    from mpi4py import MPI  # importing it joins the job
+
+    everyone = MPI.COMM_WORLD.Dup()  # the program may send messages of its own
+    for name in _LAUNCHED:
+        if everyone.size == 1 and os.environ.get(name, "1") != "1":
+            raise DistributedError(
+                f"{name} is {os.environ[name]}, but MPI sees one process: start the job with the"
+                " mpiexec of the MPI that mpi4py uses, or with srun's matching --mpi option"
+            )
+    _job = Job(Ranks(everyone, timeout), nccl)
+    _end_together(_job.ranks)
+    machine: Any = everyone.Split_type(MPI.COMM_TYPE_SHARED)
+    _share_cores(machine)
+    if ":" not in (backend := Device.DEFAULT):
+        # Slurm may show each rank one GPU of its own, which then has the number 0.
+        Device.DEFAULT = f"{backend}:{machine.rank % len(hardware_of(backend))}"
+    return World(everyone.rank, everyone.size, machine.rank, machine.size)
+
+
+def _end_together(ranks: Ranks) -> None:
+    show = sys.excepthook
+
+    def show_and_abort(*exception: Any) -> None:
+        try:
+            print(f"rank {ranks.rank} of {ranks.size} failed:", file=sys.stderr)
+            show(*exception)
+        finally:
+            ranks.abort()
+
+    if ranks.size > 1:
+        sys.excepthook = show_and_abort
+        atexit.register(ranks.finish)
+
+
+def _share_cores(machine: Any) -> None:
+    """Ranks that the launcher has bound to the same cores, or to none, divide them."""
+    bound = hasattr(os, "sched_getaffinity")
+    cores = os.sched_getaffinity(0) if bound else set(range(os.cpu_count() or 1))
+    sharers = sum(not cores.isdisjoint(theirs) for theirs in machine.allgather(cores))
+    THREADS.value = THREADS.value or max(len(cores) // sharers, 1)

@@ -1,0 +1,79 @@
+"""Runs checks.py with the CPU posing as a GPU, and with NCCL's functions written over MPI."""
+
+import ctypes
+import runpy
+from collections import Counter
+
+import numpy as np
+from cuda.bindings import driver
+from mpi4py import MPI
+from nccl.bindings import nccl
+
+from loomgrad_cpu.allocator import HostAllocator
+
+mpi, contexts, calls = MPI.COMM_WORLD, [], Counter()
+NAME = bytes(range(128))
+group = None
+
+
+def at(address, count, dtype):
+    kind = np.dtype(nccl.DataType(dtype).name.lower())
+    return np.frombuffer((ctypes.c_char * (count * kind.itemsize)).from_address(address), kind)
+
+
+def queued(function):
+    def queue(*arguments):
+        assert (arguments[-2:], contexts) == (("communicator", 0), ["primary"])
+        calls[function.__name__] += 1
+        group.append(lambda: function(*arguments[:-2]))
+
+    setattr(nccl, function.__name__, queue)
+
+
+@queued
+def all_reduce(source, target, count, dtype, op):
+    assert op == nccl.RedOp.Sum
+    mpi.Allreduce(at(source, count, dtype), at(target, count, dtype))
+
+
+@queued
+def reduce_scatter(source, target, count, dtype, op):
+    assert op == nccl.RedOp.Sum
+    mpi.Reduce_scatter_block(at(source, count * mpi.size, dtype), at(target, count, dtype))
+
+
+@queued
+def all_gather(source, target, count, dtype):
+    mpi.Allgather(at(source, count, dtype), at(target, count * mpi.size, dtype))
+
+
+@queued
+def broadcast(source, target, count, dtype, root):
+    at(target, count, dtype)[:] = mpi.bcast(at(source, count, dtype), root)
+
+
+def group_start():
+    global group
+    group = []
+
+
+def group_end():
+    while group:
+        group.pop(0)()
+
+
+def comm_init_rank(size, name, rank):
+    assert (size, name, rank, contexts) == (mpi.size, NAME, mpi.rank, ["primary"])
+    calls["comm_init_rank"] += 1
+    return "communicator"
+
+
+nccl.group_start, nccl.group_end, nccl.comm_init_rank = group_start, group_end, comm_init_rank
+nccl.get_unique_id = lambda: nccl.UniqueId.from_buffer(bytearray(NAME))
+driver.cuDeviceGet = lambda index: (0, index)
+driver.cuDevicePrimaryCtxRetain = lambda device: (0, "primary")
+driver.cuCtxPushCurrent, driver.cuCtxPopCurrent = contexts.append, contexts.pop
+HostAllocator.export = lambda self, handle: (2, 0, handle.address)
+
+runpy.run_path("checks.py")
+assert (len(calls), calls["comm_init_rank"], contexts) == (5, 1, [])
