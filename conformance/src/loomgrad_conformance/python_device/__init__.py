@@ -48,6 +48,7 @@ TARGET = Target(
     local_bytes=48 << 10,
     cores=16,
     attention_width=128,
+    attention_queries=1,
     matrix_units=tuple(
         MatrixUnit(
             f"m16n8k16.{dtype.name}",

@@ -54,6 +54,8 @@ def target_for(arch: str, wave: int, multiprocessors: int, shared_bytes: int) ->
         cores=multiprocessors,
         cache_bytes=shared_bytes,
         max_buffers=128,
+        divisible_memory=True,
         attention_width=128,
+        attention_queries=1,
         matrix_units=tuple(unit for unit in units if len(unit.c_layout) == wave),
     )

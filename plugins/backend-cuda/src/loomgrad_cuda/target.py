@@ -51,6 +51,8 @@ def target_for(capability: tuple[int, int], multiprocessors: int, shared_bytes: 
         cores=multiprocessors,
         cache_bytes=shared_bytes,
         max_buffers=128,
+        divisible_memory=True,
         attention_width=256,
+        attention_queries=1,
         matrix_units=units if capability >= (8, 0) else (),
     )

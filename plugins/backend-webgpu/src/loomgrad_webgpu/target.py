@@ -48,6 +48,7 @@ def target_for(
         max_buffers=min(limits["max-storage-buffers-per-shader-stage"], 128),
         max_buffer_bytes=nbytes // 256 * 256,
         attention_width=128 if local_bytes >= 32 << 10 else 64,
+        attention_queries=1 if subgroup_size >= 16 else 2,
         max_iterations=max_iterations,
         exact_division=kind == "CPU",
     )

@@ -1,47 +1,114 @@
-"""Attention for GPUs: a workgroup takes a tile of queries through the keys, a block at a time.
+"""Attention and its gradients for GPUs: a workgroup takes a tile of queries through the keys.
 
-Scores pass through LOCAL memory between the two products, so any multiplier serves for both.
+Scores pass through LOCAL memory between the products, so any multiplier serves for them all.
 """
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Generic, NamedTuple, TypeVar
 
 from loomgrad.codegen.builder import Builder, kernel_name, lanes, reduce_lanes
 from loomgrad.codegen.point import Point
-from loomgrad.codegen.templates.contractions import unit_for
-from loomgrad.codegen.templates.multipliers import PlainMultiplier, Tile, TileReader, UnitMultiplier
+from loomgrad.codegen.templates.decoding import decoding_attention
+from loomgrad.codegen.templates.keys import first_key_for_tile, keys_for_tile, split_keys, weight_of
+from loomgrad.codegen.templates.multipliers import (
+    PADDING_BYTES,
+    Multiplier,
+    PlainMultiplier,
+    Tile,
+    TileReader,
+    UnitMultiplier,
+    square_threads,
+    unit_for,
+)
+from loomgrad.codegen.templates.reductions import draft_for
 from loomgrad.codegen.templates.workgroups import (
     aligned_width,
     at_vector,
     combine_threads,
     power_of_two,
-    usual_threads,
 )
 from loomgrad.dtype import DType, dtypes
-from loomgrad.errors import PluginError
 from loomgrad.plugin.target import MatrixUnit, Target
-from loomgrad.records.kernels import Attention, Ranges
-from loomgrad.records.programs import Proposal
+from loomgrad.records.kernels import Attention, Chain, Product, Ranges, Streamed
+from loomgrad.records.programs import Draft, Proposal
 from loomgrad.uop.node import UOp
 from loomgrad.uop.op import Ops
 from loomgrad.uop.ranges import max_volume
 from loomgrad.uop.shapes import ceil_div
 
+K = TypeVar("K", bound=Streamed)
+
 _F32 = dtypes.float32
-_PADDING_BYTES = 16
+_SIDES = (64, 32, 16)
+_FEWEST_BLOCKS = 8  # in a part of the keys
 
 
-def keys_for_tile(kernel: Attention, point: Point, first: UOp, count: int) -> UOp:
-    """How many keys the `count` queries from `first` can see between them."""
-    ends = [point.at(kernel.queries, at)(kernel.key_limit) for at in (first, first + (count - 1))]
-    return ends[0].maximum(ends[1]).minimum(kernel.keys.src[0]).maximum(0).simplify()
+def streamed_proposals(kernel: Attention | Chain, target: Target) -> Iterator[Proposal]:
+    if isinstance(kernel, Attention):
+        yield from decoding_attention(kernel, target)
+    operands = [each for product in kernel.products for each in (product.query, product.key)]
+    unit = unit_for([*operands, kernel.value], _F32, target)
+    suffix, queries = f" ({unit.name})" if unit else "", max_volume(kernel.queries)
+    for side in _SIDES:
+        plan = _Plan(side, unit, target)
+        if not plan.fits(kernel) or (side > _SIDES[-1] and side >= 2 * queries):
+            continue
+        if isinstance(kernel, Chain):
+            yield Proposal(f"streamed chain{suffix}", (_Chain(kernel, plan).draft(),))
+            continue
+        blocks = max_volume([kernel.keys]) // side
+        parts = min(blocks // _FEWEST_BLOCKS, 4 * target.cores // plan.groups(kernel))
+        if parts >= 4:
+            partial, joining = split_keys(kernel, parts, side)
+            drafts = _Attention(partial, plan).draft(), draft_for(joining, target)
+            yield Proposal(f"split streamed attention{suffix}", drafts)
+        yield Proposal(f"streamed attention{suffix}", (_Attention(kernel, plan).draft(),))
+
+
+def _columns(ranges: Ranges) -> int:
+    return max(16, power_of_two(max_volume(ranges)))
+
+
+class _Plan(NamedTuple):
+    """Tiles of `side` queries, and blocks of as many keys."""
+
+    side: int
+    unit: MatrixUnit | None
+    target: Target
+
+    @property
+    def dtype(self) -> DType:
+        return self.unit.operand if self.unit else _F32
+
+    @property
+    def threads(self) -> int:
+        if self.unit:
+            return self.side // self.unit.m * self.target.subgroup_size
+        return square_threads(self.side, self.target)
+
+    def groups(self, kernel: Streamed) -> int:
+        return max_volume(kernel.batch) * -(-max_volume(kernel.queries) // self.side)
+
+    def fits(self, kernel: Streamed) -> bool:
+        depths = [_columns((product.depth,)) for product in kernel.products]
+        lines = [*depths, max(*depths, _columns(kernel.width)), self.side]
+        nbytes = self.side * sum(each * self.dtype.itemsize + PADDING_BYTES for each in lines)
+        if isinstance(kernel, Attention):  # its products, and what its rows' threads exchange
+            nbytes += self.side * (4 * self.side + PADDING_BYTES) + 16 * self.threads
+        return nbytes + 512 <= self.target.local_bytes and self.threads <= self.target.max_threads
 
 
 class _Matrix(NamedTuple):
     memory: UOp
-    pitch: int
+    columns: int
+
+    @property
+    def pitch(self) -> int:
+        return self.columns + PADDING_BYTES // self.memory.dtype.itemsize
 
     def reader(self, b: Builder, transposed: bool = False) -> TileReader:
         if transposed:
@@ -49,160 +116,187 @@ class _Matrix(NamedTuple):
         return lambda row, k: b.read(self.memory, row * self.pitch + k)
 
 
-def streamed_attention(kernel: Attention, target: Target) -> Proposal:
-    unit = unit_for((kernel.product.query, kernel.product.key, kernel.value), _F32, target)
-    depth, width = (
-        max(16, power_of_two(max_volume(each))) for each in ([kernel.product.depth], kernel.width)
-    )
-    itemsize = (unit.operand if unit else _F32).itemsize
-    for side in (64, 32, 16):
-        lines = (2 * depth + width + side) * itemsize + side * 4 + 5 * _PADDING_BYTES
-        fits = side * lines + 4096 <= target.local_bytes
-        if fits and (side == 16 or side < 2 * max_volume(kernel.queries)):
-            writer = _Attention(kernel, target, unit, side, depth, width)
-            return Proposal(
-                f"streamed attention{f' ({unit.name})' if unit else ''}", (writer.b.finish(),)
-            )
-    raise PluginError(f"target {target.arch} has too little local memory for its attention_width")
+class _Stream(ABC, Generic[K]):
+    """What the two kinds share. Each block of keys and of values takes its turn in one matrix."""
 
+    def __init__(self, kernel: K, plan: _Plan) -> None:
+        self.kernel, self.plan, self.side = kernel, plan, plan.side
+        self.b = b = Builder(kernel_name(kernel), plan.groups(kernel), plan.threads)
+        tiles = -(-max_volume(kernel.queries) // self.side)
+        self.point, tile = Point().at(kernel.batch, b.group // tiles), b.group % tiles
+        # Under a causal mask the tiles that see most keys start first.
+        grows = not kernel.key_limit.ranges.isdisjoint(kernel.queries)
+        self.first = (tiles - 1 - tile if grows else tile) * self.side
+        self.queries = {each: self._matrix(_columns((each.depth,))) for each in kernel.products}
+        self.width = _columns(kernel.width)
+        self.block = self._matrix(max(self.width, *(m.columns for m in self.queries.values())))
+        self.weights = self._matrix(self.side)
+        self.sums = self._multiplier(Tile(self.side, self.width, self.side))
 
-class _Attention:
-    def __init__(
-        self,
-        kernel: Attention,
-        target: Target,
-        unit: MatrixUnit | None,
-        side: int,
-        depth: int,
-        width: int,
-    ) -> None:
-        self.kernel, self.target, self.unit, self.side = kernel, target, unit, side
-        self.dtype = unit.operand if unit else _F32
-        square = math.isqrt(1 << (usual_threads(target).bit_length() - 1 & ~1))
-        threads = side // unit.m * target.subgroup_size if unit else min(square, side // 2) ** 2
-        tiles = math.ceil(max_volume(kernel.queries) / side)
-        self.b = b = Builder(kernel_name(kernel), max_volume(kernel.batch) * tiles, threads)
-        # Under a causal mask the last queries take longest, so they start first.
-        point, first = (
-            Point().at(kernel.batch, b.group // tiles),
-            (tiles - 1 - b.group % tiles) * side,
-        )
-        queries, keys, values, weights = (
-            self._matrix(self.dtype, n) for n in (depth, depth, width, side)
-        )
-        products, self.factors = self._matrix(_F32, side), b.local(_F32, side)
-        self.largest, self.total = b.register(_F32, -math.inf), b.register(_F32, 0)
-        self.team = threads // side  # threads that share a query's scores
-        sums = self._multiplier(Tile(side, width, side))
-        self._stage(
-            queries,
-            depth,
-            kernel.product.query,
-            point,
-            kernel.queries,
-            first,
-            (kernel.product.depth,),
-        )
-        with b.loop(ceil_div(keys_for_tile(kernel, point, first, side), side)) as block:
-            self._stage(
-                keys,
-                depth,
-                kernel.product.key,
-                point,
-                (kernel.keys,),
-                block * side,
-                (kernel.product.depth,),
-            )
-            self._stage(
-                values, width, kernel.value, point, (kernel.keys,), block * side, kernel.width
-            )
-            b.barrier()
-            scores = self._multiplier(Tile(side, side, depth))
-            scores.multiply(queries.reader(b), keys.reader(b))
-            for row, column, count, value, _ in scores.results():
-                b.write(products.memory, row * products.pitch + column + lanes(count), value)
-            b.barrier()
-            self._soften(
-                point.at(kernel.queries, first + b.thread // self.team),
-                block * side,
-                products,
-                weights,
-            )
-            b.barrier()
-            for row, _, _, value, place in sums.results():
-                b.write(sums.sums, place, value * b.read(self.factors, row))
-            sums.multiply(weights.reader(b), values.reader(b, transposed=True))
-            b.barrier()
-        self._publish(1 / self._across_team(self.total.get(), Ops.ADD))
-        b.barrier()
-        for row, column, count, value, _ in sums.results():
-            here = point.at(kernel.queries, first + row).at(kernel.width, column + lanes(count))
-            average = value * b.read(self.factors, row)
-            b.store_all(here.knowing(kernel.result, average).all(kernel.stores))
+    @abstractmethod
+    def _weigh(self, start: UOp) -> None:
+        """Fills `weights`, and `block` with values, for the keys from `start`; then a barrier."""
 
-    def _matrix(self, dtype: DType, columns: int) -> _Matrix:
-        pitch = columns + _PADDING_BYTES // dtype.itemsize
-        return _Matrix(self.b.local(dtype, self.side * pitch), pitch)
+    @abstractmethod
+    def _finish(self) -> None: ...
 
-    def _multiplier(self, tile: Tile) -> PlainMultiplier | UnitMultiplier:
+    def draft(self) -> Draft:
+        b, kernel, side = self.b, self.kernel, self.side
+        for product, matrix in self.queries.items():
+            self._stage(matrix, product.query, kernel.queries, self.first, (product.depth,))
+        start = first_key_for_tile(kernel, self.point, self.first, side).floordiv(side)
+        end = ceil_div(keys_for_tile(kernel, self.point, self.first, side), side)
+        with b.loop((-start + end).maximum(0)) as step:
+            self._weigh((start + step) * side)
+            self.sums.multiply(self.weights.reader(b), self.block.reader(b, transposed=True))
+            b.barrier()
+        self._finish()
+        return b.finish()
+
+    def _matrix(self, columns: int, dtype: DType | None = None) -> _Matrix:
+        dtype = dtype or self.plan.dtype
+        pitch = columns + PADDING_BYTES // dtype.itemsize
+        return _Matrix(self.b.local(dtype, self.side * pitch), columns)
+
+    def _multiplier(self, tile: Tile) -> Multiplier:
+        unit = self.plan.unit
         return (
-            UnitMultiplier(self.b, tile, self.unit, 1)
-            if self.unit
-            else PlainMultiplier(self.b, tile, _F32)
+            UnitMultiplier(self.b, tile, unit, 1) if unit else PlainMultiplier(self.b, tile, _F32)
         )
 
     def _stage(
-        self,
-        matrix: _Matrix,
-        columns: int,
-        operand: UOp,
-        point: Point,
-        rows: Ranges,
-        first: UOp,
-        along: Ranges,
+        self, matrix: _Matrix, operand: UOp, rows: Ranges, first: UOp, along: Ranges
     ) -> None:
         """Fills `matrix` with rows of `operand` from `first` on, and with zeros past its ends."""
-        b = self.b
-        width = aligned_width([operand], along[-1], self.target) if along else 1
-        width = min(width, _PADDING_BYTES // self.dtype.itemsize, self.side * columns // b.threads)
+        b, columns, dtype = self.b, _columns(along), self.plan.dtype
+        width = aligned_width([operand], along[-1], self.plan.target) if along else 1
+        width = min(width, PADDING_BYTES // dtype.itemsize, self.side * columns // b.threads)
         with b.loop(self.side * columns // (width * b.threads), unroll=True) as turn:
             number, per_row = turn * b.threads + b.thread, columns // width
             row, vector = number // per_row, number % per_row
-            here = at_vector(point.at(rows, first + row), along, vector, width)
-            value = here.guard(rows + along).where(here(operand), 0).cast(self.dtype)
+            here = at_vector(self.point.at(rows, first + row), along, vector, width)
+            value = here.guard(rows + along).where(here(operand), 0).cast(dtype)
             b.write(matrix.memory, row * matrix.pitch + vector * width + lanes(width), value)
 
+    def _stage_values(self, start: UOp) -> None:
+        self._stage(self.block, self.kernel.value, (self.kernel.keys,), start, self.kernel.width)
+
+    def _multiply(self, product: Product, start: UOp) -> Multiplier:
+        b, queries = self.b, self.queries[product]
+        self._stage(self.block, product.key, (self.kernel.keys,), start, (product.depth,))
+        b.barrier()
+        multiplier = self._multiplier(Tile(self.side, self.side, queries.columns))
+        multiplier.multiply(queries.reader(b), self.block.reader(b))
+        return multiplier
+
+    def _store(self, stores: tuple[UOp, ...], row: UOp, columns: UOp, result: UOp) -> None:
+        kernel = self.kernel
+        here = self.point.at(kernel.queries, self.first + row).at(kernel.width, columns)
+        self.b.store_all(here.knowing(kernel.result, result).all(stores))
+
+
+class _Chain(_Stream[Chain]):
+    """All products lie alike in the threads' registers, where they become weights."""
+
+    def _weigh(self, start: UOp) -> None:
+        b, kernel = self.b, self.kernel
+        products = {}
+        for product in sorted(kernel.products, key=self._key_is_value):
+            products[product.node] = multiplier = self._multiply(product, start)
+            if len(products) < len(kernel.products) or not self._key_is_value(product):
+                b.barrier()
+        if not self._key_is_value(product):
+            self._stage_values(start)
+        for row, column, count, _, place in multiplier.results():
+            columns = column + lanes(count)
+            here = self.point.at(kernel.queries, self.first + row).at(
+                [kernel.keys], start + columns
+            )
+            for node, each in products.items():
+                here = here.knowing(node, b.read(each.sums, place))
+            weight = here.guard([kernel.keys]).where(here(kernel.score), 0).cast(self.plan.dtype)
+            b.write(self.weights.memory, row * self.weights.pitch + columns, weight)
+        b.barrier()
+
+    def _key_is_value(self, product: Product) -> bool:
+        width = self.kernel.width
+        alike = len(width) == 1 and width[0].src == product.depth.src
+        return (
+            alike
+            and product.key.substitute({product.depth: width[0]}).simplify() is self.kernel.value
+        )
+
+    def _finish(self) -> None:
+        for row, column, count, value, _ in self.sums.results():
+            self._store(self.kernel.stores, row, column + lanes(count), value)
+
+
+class _Attention(_Stream[Attention]):
+    """A team of threads has each query's scores, its largest so far and its total."""
+
+    def __init__(self, kernel: Attention, plan: _Plan) -> None:
+        super().__init__(kernel, plan)
+        b = self.b
+        self.products, self.factors = self._matrix(self.side, _F32), b.local(_F32, self.side)
+        self.largest, self.total = b.register(_F32, -math.inf), b.register(_F32, 0)
+        self.team = b.threads // self.side
+        self.row, self.member = b.thread // self.team, b.thread % self.team
+        self.query = self.point.at(kernel.queries, self.first + self.row)
+
+    def _weigh(self, start: UOp) -> None:
+        b, products = self.b, self.products
+        for row, column, count, value, _ in self._multiply(self.kernel.product, start).results():
+            b.write(products.memory, row * products.pitch + column + lanes(count), value)
+        b.barrier()
+        self._stage_values(start)
+        self._publish(self._soften(start))
+        for row, _, _, value, place in self.sums.results():
+            b.write(self.sums.sums, place, value * b.read(self.factors, row))
+
+    def _finish(self) -> None:
+        b, kernel = self.b, self.kernel
+        total = self._across_team(self.total.get(), Ops.ADD)
+        self._publish(1 / total)
+        for row, column, count, value, _ in self.sums.results():
+            average = value * b.read(self.factors, row)
+            self._store(kernel.result_stores, row, column + lanes(count), average)
+        if kernel.row_stores:
+            here = self.query.knowing(kernel.largest, self.largest.get()).knowing(
+                kernel.total, total
+            )
+            with b.when(self.member.eq(0)):
+                b.store_all(here.all(kernel.row_stores))
+
     def _across_team(self, value: UOp, op: Ops) -> UOp:
-        return combine_threads(self.b, value, op, self.team, 1, self.target)
+        return combine_threads(self.b, value, op, self.team, 1, self.plan.target)
 
     def _publish(self, factor: UOp) -> None:
-        b = self.b
-        b.write(self.factors, b.thread // self.team, factor, (b.thread % self.team).eq(0))
+        self.b.write(self.factors, self.row, factor, self.member.eq(0))
+        self.b.barrier()
 
-    def _soften(self, point: Point, start: UOp, products: _Matrix, weights: _Matrix) -> None:
-        """Turns a block's products into weights, relative to the largest score so far."""
+    def _soften(self, start: UOp) -> UOp:
+        """Turns products into weights, relative to the largest score; returns how old ones fade."""
         b, kernel, share = self.b, self.kernel, self.side // self.team
-        row, width = b.thread // self.team, min(share, 4)
+        products, weights, width = self.products, self.weights, min(share, 4)
         scores, before = b.private(_F32, share), self.largest.get()
 
         def columns(step: UOp) -> UOp:
-            return (step * self.team + b.thread % self.team) * width + lanes(width)
+            return (step * self.team + self.member) * width + lanes(width)
 
         with b.loop(share // width, unroll=True) as step:
-            product = b.read(products.memory, row * products.pitch + columns(step))
-            here = point.at([kernel.keys], start + columns(step)).knowing(
-                kernel.product.node, product
-            )
-            score = here.guard([kernel.keys]).where(here(kernel.score), -math.inf)
+            product = b.read(products.memory, self.row * products.pitch + columns(step))
+            here = self.query.at([kernel.keys], start + columns(step))
+            score = here.knowing(kernel.product.node, product)(kernel.score)
+            score = here.guard([kernel.keys]).where(score, -math.inf)
             b.write(scores, step * width + lanes(width), score)
             self.largest.set(self.largest.get().maximum(reduce_lanes(score, Ops.MAX, width)))
         after = self._across_team(self.largest.get(), Ops.MAX)
-        base = after.eq(-math.inf).where(0, after)
-        fading = (before - base).alu(Ops.EXP)
+        fading = weight_of(before, after)
         self.largest.set(after)
         self.total.set(self.total.get() * fading)
-        self._publish(fading)
         with b.loop(share // width, unroll=True) as step:
-            weight = (b.read(scores, step * width + lanes(width)) - base).alu(Ops.EXP)
+            weight = weight_of(b.read(scores, step * width + lanes(width)), after)
             self.total.set(self.total.get() + reduce_lanes(weight, Ops.ADD, width))
-            b.write(weights.memory, row * weights.pitch + columns(step), weight.cast(self.dtype))
+            offset = self.row * weights.pitch + columns(step)
+            b.write(weights.memory, offset, weight.cast(self.plan.dtype))
+        return fading

@@ -7,27 +7,35 @@ transposed view, or a convolution's padded windows.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from loomgrad.codegen.builder import Builder, kernel_name, lanes
 from loomgrad.codegen.point import Point
-from loomgrad.codegen.templates.multipliers import PlainMultiplier, Tile, TileReader, UnitMultiplier
+from loomgrad.codegen.templates.multipliers import (
+    PADDING_BYTES,
+    PlainMultiplier,
+    Tile,
+    TileReader,
+    UnitMultiplier,
+    square_threads,
+    unit_for,
+)
 from loomgrad.codegen.templates.reductions import draft_for
 from loomgrad.codegen.templates.split import split_contraction
-from loomgrad.codegen.templates.workgroups import aligned_width, at_vector, scattered, usual_threads
+from loomgrad.codegen.templates.workgroups import aligned_width, at_vector, scattered
 from loomgrad.dtype import DType
 from loomgrad.plugin.target import MatrixUnit, Target
 from loomgrad.records.kernels import Contraction, Ranges
 from loomgrad.records.programs import Draft, Proposal
-from loomgrad.settings import ALLOW_TF32, TC
 from loomgrad.uop.node import UOp, as_index
 from loomgrad.uop.ranges import max_volume, volume
 from loomgrad.uop.shapes import ceil_div
 
-_PADDING_BYTES = 16  # added to each line of a tile, so that a column spreads over the banks
 _LONGEST_SUM = 1 << 14  # longer ones are split, which also keeps them accurate
+_SHORTEST_SUM = 256
 _SIDES = (128, 64, 32, 16)
+_ALTERNATIVES = 6
 
 
 class _Plan(NamedTuple):
@@ -43,45 +51,38 @@ class _Plan(NamedTuple):
         return max_volume(kernel.batch) * tiles
 
 
-def tiled_contraction(kernel: Contraction, target: Target) -> Proposal:
-    plan, k = _choose(kernel, target), max_volume(kernel.k)
-    name = (
-        "tiled contraction" if plan.unit is None else f"matrix-unit contraction ({plan.unit.name})"
-    )
-    parts = max(min(2 * target.cores // plan.groups(kernel), k // 256), k // _LONGEST_SUM)
-    if parts < 2 or (parts < 4 and k < 2 * _LONGEST_SUM):
-        return Proposal(name, (_build(kernel, plan, target),))
-    partial, joining = split_contraction(kernel, parts)
-    return Proposal(f"split {name}", (_build(partial, plan, target), draft_for(joining, target)))
+def tiled_contractions(kernel: Contraction, target: Target) -> Iterator[Proposal]:
+    """For each tile, from the best: the split of k that the formula asks for, and another."""
+    k = max_volume(kernel.k)
+    fewest = k // _LONGEST_SUM
+    for plan in _plans(kernel, target):
+        unit = plan.unit
+        name = "tiled contraction" if unit is None else f"matrix-unit contraction ({unit.name})"
+        filling = min(2 * target.cores // plan.groups(kernel), k // _SHORTEST_SUM)
+        choices = (filling, filling // 2) if filling >= 4 else (1, filling)
+        for parts in dict.fromkeys(max(each, fewest, 1) for each in choices):
+            if parts == 1:
+                yield Proposal(name, (_build(kernel, plan, target),))
+            else:
+                partial, joining = split_contraction(kernel, parts)
+                drafts = _build(partial, plan, target), draft_for(joining, target)
+                yield Proposal(f"split {name}", drafts)
 
 
-def unit_for(operands: Sequence[UOp], accumulator: DType, target: Target) -> MatrixUnit | None:
-    for unit in target.matrix_units if TC.value else ():
-        fits = (
-            all(each.dtype is unit.operand for each in operands) and unit.accumulator is accumulator
-        )
-        if fits and (ALLOW_TF32.value or not unit.reduced_precision):
-            return unit
-    return None
-
-
-def _choose(kernel: Contraction, target: Target) -> _Plan:
+def _plans(kernel: Contraction, target: Target) -> list[_Plan]:
     unit = unit_for((kernel.a, kernel.b), kernel.product.dtype, target)
     itemsize = (unit.operand if unit else kernel.product.dtype).itemsize
     plans = []
     for m, n in ((m, n) for m in _SIDES for n in _SIDES if max(m, n) <= 4 * min(m, n)):
         tile = Tile(m, n, max(64 // itemsize, unit.k if unit else 1))
-        padded = (m + n + 2 * _PADDING_BYTES // itemsize) * (tile.k + _PADDING_BYTES // itemsize)
+        padded = (m + n + 2 * PADDING_BYTES // itemsize) * (tile.k + PADDING_BYTES // itemsize)
         if (
             2 * padded * itemsize > target.local_bytes
             or m * n * kernel.product.dtype.itemsize > 1 << 16
         ):
             continue
         if unit is None:
-            side = min(
-                math.isqrt(1 << (usual_threads(target).bit_length() - 1 & ~1)), min(m, n) // 2
-            )
-            plans.append(_Plan(tile, side * side, None))
+            plans.append(_Plan(tile, square_threads(min(m, n), target), None))
         elif m >= unit.m and n >= unit.n:
             down, across = min(2, m // unit.m), min(4 if m * n > 64 * 64 else 2, n // unit.n)
             if (threads := down * across * target.subgroup_size) <= target.max_threads:
@@ -94,7 +95,7 @@ def _choose(kernel: Contraction, target: Target) -> _Plan:
         waves = max(plan.groups(kernel) / target.cores, 1 / parts)
         return (math.ceil(waves) if waves > 1 else waves) * (m * n + (64 if unit else 16) * (m + n))
 
-    return min(plans, key=time)
+    return sorted(plans, key=time)[:_ALTERNATIVES]
 
 
 class _Stage:
@@ -118,10 +119,10 @@ class _Stage:
         )
         width = aligned_width([operand], (k if self.along_k else rows)[-1], target)
         self.width = min(
-            width, max(1, height * depth // b.threads), _PADDING_BYTES // dtype.itemsize
+            width, max(1, height * depth // b.threads), PADDING_BYTES // dtype.itemsize
         )
         self.count = -(-height * depth // (b.threads * self.width))
-        padding = _PADDING_BYTES // dtype.itemsize
+        padding = PADDING_BYTES // dtype.itemsize
         k_last = keeps_k_last and self.along_k
         self.strides = (depth + padding, 1) if k_last else (1, height + padding)
         self.half = height * (depth + padding) if k_last else depth * (height + padding)

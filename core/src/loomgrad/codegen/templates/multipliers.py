@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from loomgrad.codegen.builder import Builder, lanes, multiply_add
+from loomgrad.codegen.templates.workgroups import usual_threads
 from loomgrad.dtype import DType
 from loomgrad.errors import PluginError
-from loomgrad.plugin.target import Layout, MatrixUnit
+from loomgrad.plugin.target import Layout, MatrixUnit, Target
+from loomgrad.settings import ALLOW_TF32, TC
 from loomgrad.uop.node import UOp, as_index
 from loomgrad.uop.op import Ops
+
+PADDING_BYTES = 16  # added to each line of a tile, so that a column spreads over the banks
 
 # Reads an operand's tile at (row of A or column of B, k). Either index may be a vector.
 TileReader: TypeAlias = Callable[[UOp, UOp], UOp]
@@ -31,6 +35,21 @@ class Result(NamedTuple):
     width: int
     value: UOp
     place: UOp
+
+
+def unit_for(operands: Sequence[UOp], accumulator: DType, target: Target) -> MatrixUnit | None:
+    for unit in target.matrix_units if TC.value else ():
+        fits = (
+            all(each.dtype is unit.operand for each in operands) and unit.accumulator is accumulator
+        )
+        if fits and (ALLOW_TF32.value or not unit.reduced_precision):
+            return unit
+    return None
+
+
+def square_threads(side: int, target: Target) -> int:
+    """How many threads a PlainMultiplier has, for a tile whose shorter side this is."""
+    return min(1 << (usual_threads(target).bit_length() - 1) // 2, side // 2) ** 2
 
 
 class PlainMultiplier:
@@ -158,3 +177,6 @@ class UnitMultiplier:
                 place = (row * self.columns + column) * self.share + element + lanes(width)
                 top, left = self.top + row * unit.m + down, self.left + column * unit.n + right
                 yield Result(top, left, width, b.read(self.sums, place), place)
+
+
+Multiplier: TypeAlias = PlainMultiplier | UnitMultiplier

@@ -4,14 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from loomgrad.codegen.templates.attention import streamed_attention
-from loomgrad.codegen.templates.contractions import tiled_contraction
+from loomgrad.codegen.templates.attention import streamed_proposals
+from loomgrad.codegen.templates.contractions import tiled_contractions
 from loomgrad.codegen.templates.maps import parallel_maps
 from loomgrad.codegen.templates.reductions import team_reductions
 from loomgrad.codegen.templates.scans import chunked_scan
 from loomgrad.codegen.templates.scatters import owned_scatters
 from loomgrad.plugin.target import Target
-from loomgrad.records.kernels import Attention, Contraction, Kernel, Map, Reduction, Scan, Scatter
+from loomgrad.records.kernels import (
+    Attention,
+    Chain,
+    Contraction,
+    Kernel,
+    Map,
+    Reduction,
+    Scan,
+    Scatter,
+)
 from loomgrad.records.programs import Proposal
 
 _LEAST_LOCAL_BYTES = 16 << 10
@@ -23,9 +32,9 @@ def shared_proposals(kernel: Kernel, target: Target) -> Iterator[Proposal]:
         return
     match kernel:
         case Contraction():
-            yield tiled_contraction(kernel, target)
-        case Attention() if not kernel.row_stores:
-            yield streamed_attention(kernel, target)
+            yield from tiled_contractions(kernel, target)
+        case Attention() | Chain():
+            yield from streamed_proposals(kernel, target)
         case Reduction():
             yield from team_reductions(kernel, target)
         case Scan() if kernel.prefix.src[1] is kernel.ranges[-1]:

@@ -7,14 +7,19 @@ import dataclasses
 from loomgrad.codegen.accumulate import passes_of
 from loomgrad.codegen.builder import scratch
 from loomgrad.codegen.point import Point
-from loomgrad.records.kernels import Contraction, Map, Reduction
+from loomgrad.records.kernels import Contraction, Map, Ranges, Reduction
 from loomgrad.uop.node import UOp, toposort
 from loomgrad.uop.op import Ops
 from loomgrad.uop.ranges import extent, load, max_volume, ravel, store
 from loomgrad.uop.scalar import identity_of
 from loomgrad.uop.shapes import upper
 
-PART, WITHIN, _JOIN = 900, 901, 902  # numbers for the new ranges
+PART, WITHIN, JOIN = 900, 901, 902  # numbers for the new ranges
+
+
+def position_in(ranges: Ranges) -> UOp:
+    """The offset of their point in scratch memory that has room for all."""
+    return ravel(ranges, tuple(upper(extent(axis)) for axis in ranges))
 
 
 def can_split(kernel: Reduction) -> bool:
@@ -46,7 +51,7 @@ def split_passes(kernel: Reduction, parts: int) -> list[Reduction | Map] | None:
     if not {each.src[0] for each in by_row}.isdisjoint(toposort(by_column)):
         return None
     rows, passes = kernel.rows, passes_of(kernel.reductions)
-    offset = ravel(rows, tuple(upper(extent(axis)) for axis in rows))
+    offset = position_in(rows)
     kernels: list[Reduction | Map] = []
     known: dict[UOp, UOp] = {}
     for reductions in passes:
@@ -101,12 +106,11 @@ def _cut(reduced: tuple[UOp, ...], parts: int) -> tuple[UOp, tuple[UOp, ...], Po
 def _through_scratch(
     kernel: Reduction | Contraction, wholes: tuple[UOp, ...], partials: list[UOp], part: UOp
 ) -> tuple[tuple[UOp, ...], Reduction]:
-    rows, join = kernel.ranges, UOp.range(extent(part), _JOIN)
-    shape = tuple(upper(extent(axis)) for axis in (part, *rows))
+    rows, join = kernel.ranges, UOp.range(extent(part), JOIN)
     stores, joined = [], {}
     for number, (whole, partial) in enumerate(zip(wholes, partials, strict=True)):
         memory = scratch(whole.dtype, max_volume((part, *rows)), number)
-        stores.append(store(memory, ravel((part, *rows), shape), partial))
-        joined[whole] = whole.with_src(load(memory, ravel((join, *rows), shape)), join)
+        stores.append(store(memory, position_in((part, *rows)), partial))
+        joined[whole] = whole.with_src(load(memory, position_in((join, *rows))), join)
     final = UOp.sink(*kernel.stores).substitute(joined).src
     return tuple(stores), Reduction(rows, final, rows, (join,), tuple(joined.values()))

@@ -88,24 +88,21 @@ def combine_threads(
 ) -> UOp:
     """Reduces `value` over teams of `count` threads, `stride` apart, for the members `wanted`."""
     end, width = count * stride, int(value.shape[0]) if value.shape else 1  # type: ignore[arg-type]
+    teams, team = stride, b.thread % stride
     while stride < min(end, target.subgroup_size):
         value = value.alu(op, exchange(b, value, stride))
         stride *= 2
     while stride < end:
-        radix = min(end // stride, _RADIX)
+        radix, run = min(end // stride, _RADIX), b.thread // stride
         dtype = dtypes.uint32 if value.dtype is dtypes.bool else value.dtype
-        memory = b.local(dtype, b.threads * width)
-        b.write(memory, b.thread * width + lanes(width), value.cast(dtype))
+        memory = b.local(dtype, b.threads // stride * teams * width)
+        offset = (run * teams + team) * width + lanes(width)
+        b.write(memory, offset, value.cast(dtype), b.thread % stride < teams)
         b.barrier()
-        first = b.thread - b.thread.floordiv(stride).floormod(radix) * stride
         total = running(b, op, value.dtype, width)
-        with (
-            b.when(wanted if stride * radix == end else TRUE),
-            b.loop(radix, unroll=True) as member,
-        ):
-            total.take(
-                b.read(memory, (first + member * stride) * width + lanes(width)).cast(value.dtype)
-            )
+        with b.when(wanted if stride * radix == end else TRUE), b.loop(radix, unroll=True) as other:
+            place = ((run // radix * radix + other) * teams + team) * width + lanes(width)
+            total.take(b.read(memory, place).cast(value.dtype))
         value, stride = total.get(), stride * radix
     return value
 
