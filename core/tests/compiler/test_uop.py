@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from loomgrad import UOp, dtypes
+from loomgrad import Context, UOp, dtypes
 from loomgrad.errors import RewriteCycleError, SpecError
 from loomgrad.uop import tensors
 from loomgrad.uop.ops import Ops, PatternMatcher, RetryLater, StopDescent, UPat, graph_rewrite
@@ -22,7 +22,7 @@ def test_equal_contents_are_one_node():
 
 def test_values_that_compare_equal_stay_apart():
     assert UOp.const(dtypes.float32, 0.0) is not UOp.const(dtypes.float32, -0.0)
-    assert len({UOp(Ops.CONST, dtypes.void, (), value) for value in (1, 1.0, True)}) == 3
+    assert len({UOp.sink(arg=value) for value in (1, 1.0, True)}) == 3
 
 
 def test_nodes_are_freed_without_the_collector():
@@ -130,16 +130,30 @@ matrix = tensors.empty((2, 3), dtypes.float32)
 
 
 @pytest.mark.parametrize(
-    ("node", "stage", "message"),
+    ("make", "message"),
     [
-        (matrix.alu(Ops.ADD, UOp.const(dtypes.int32, 1)), "tensor", "one fitting dtype"),
-        (matrix.alu(Ops.XOR, matrix), "tensor", "one fitting dtype"),
-        (tensors.reshape(matrix, (7,)), "tensor", "reshape keeps the count"),
-        (matrix.bitcast(dtypes.int8), "tensor", "bitcast keeps width"),
-        (matrix, "kernel", "no such node"),
-        (x.floordiv(3), "program", "division is lowered"),
+        (lambda: matrix.alu(Ops.ADD, UOp.const(dtypes.int32, 1)), "one fitting dtype"),
+        (lambda: matrix.alu(Ops.XOR, matrix), "one fitting dtype"),
+        (lambda: tensors.reshape(matrix, (7,)), "reshape keeps the count"),
+        (lambda: matrix.bitcast(dtypes.int8), "bitcast keeps width"),
+        (lambda: UOp(Ops.CONST, dtypes.float32, (), 1), "constant has its dtype"),
+        (lambda: UOp(Ops.WHERE, x.dtype, (x, x, y)), "no such node"),
     ],
 )
-def test_the_verifier_says_what_is_wrong(node, stage, message):
+def test_a_bad_node_is_refused_as_it_is_made(make, message):
+    with Context(SPEC=1), pytest.raises(SpecError, match=message):
+        make()
+    with Context(SPEC=0):
+        node = make()
     with pytest.raises(SpecError, match=message):
+        verify(node.toposort(), "tensor")
+
+
+@pytest.mark.parametrize(
+    ("node", "stage", "message"),
+    [(matrix, "kernel", "no such node"), (x.floordiv(3), "program", "division is lowered")],
+)
+def test_a_node_is_refused_outside_its_stage(node, stage, message):
+    with pytest.raises(SpecError, match=message) as caught:
         verify(node.toposort(), stage)
+    assert caught.value.node is node

@@ -8,15 +8,15 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from loomgrad.dtype import DType, Scalar, dtypes
 from loomgrad.errors import MismatchError
-from loomgrad.settings import VIZ
+from loomgrad.settings import SPEC, VIZ
 from loomgrad.uop.args import Axis, Shape, Size, Var
 from loomgrad.uop.bounds import bounds_of
 from loomgrad.uop.lines import inherit_line
-from loomgrad.uop.op import COMPARISON, Ops
+from loomgrad.uop.op import COMPARISON, STREAMED, Ops
 from loomgrad.uop.operators import Operators
 from loomgrad.uop.printing import describe, render
 from loomgrad.uop.shapes import SHAPE_RULES
@@ -51,6 +51,7 @@ class UOp(Operators):
     shape: Shape
     device: str | None
     facts: dict[object, Any]
+    verify_new: ClassVar[Callable[[UOp], None] | None] = None  # the spec is written with UOps
 
     def __new__(
         cls,
@@ -68,6 +69,9 @@ class UOp(Operators):
         node.op, node.dtype, node.src, node.arg, node.tag, node.facts = op, dtype, src, arg, tag, {}
         node.shape = rule(src, arg) if (rule := SHAPE_RULES.get(op)) else ()
         node.device = _device_of(op, src, arg)
+        # Variables are made at import too, which is too early to read a setting.
+        if op is not Ops.DEFINE_VAR and UOp.verify_new and SPEC.value:
+            UOp.verify_new(node)
         with _interning:
             if (entry := _interned.get(key)) is not None and (rival := entry()) is not None:
                 return rival
@@ -269,8 +273,8 @@ _VARYING = frozenset({Ops.RANGE, Ops.IOTA, Ops.GROUP_ID, Ops.THREAD_ID})
 def _other_ranges(node: UOp) -> frozenset[UOp]:
     """Leaves the node itself out, since a node that held itself would never be freed."""
     live = frozenset[UOp]().union(*[source.ranges for source in node.src])
-    if node.op is Ops.AVERAGE:
-        return live.difference(node.src[2:])
+    if node.op in STREAMED:
+        return live.difference(node.src[-1:])
     return live.difference(node.src[1:]) if node.op is Ops.REDUCE else live
 
 

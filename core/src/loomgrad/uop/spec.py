@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from loomgrad.dtype import dtypes
 from loomgrad.errors import SpecError
 from loomgrad.uop.node import UOp
-from loomgrad.uop.op import BINARY, COMPARISON, MEMORY, MOVEMENT, TRANSCENDENTAL, UNARY, Ops
+from loomgrad.uop.op import (
+    BINARY,
+    COMPARISON,
+    ELEMENTWISE,
+    MEMORY,
+    MOVEMENT,
+    TRANSCENDENTAL,
+    UNARY,
+    Ops,
+)
 from loomgrad.uop.pattern import PatternMatcher, UPat
 from loomgrad.uop.shapes import broadcast, lower, product, upper
+
+Stage: TypeAlias = Literal["tensor", "kernel", "program", "new"]
 
 _FLOAT_ONLY = TRANSCENDENTAL | {Ops.RECIP, Ops.SQRT, Ops.TRUNC, Ops.FLOOR, Ops.ROUND, Ops.FDIV}
 _DIVISIONS = {Ops.IDIV, Ops.MOD, Ops.QUOTIENT, Ops.REMAINDER, Ops.FLOORDIV, Ops.FLOORMOD}
@@ -21,6 +32,7 @@ _any, _index, _flag = UPat(), UPat(dtype=dtypes.index), UPat(dtype=dtypes.bool)
 _memory = UPat(MEMORY)
 _values, _memories = PatternMatcher(), PatternMatcher()
 _tensors, _kernels, _programs = PatternMatcher(), PatternMatcher(), PatternMatcher()
+_passing = PatternMatcher()  # what is gone before any stage's graph is verified
 
 
 def _node(op: Ops | Iterable[Ops], *src: UPat, more: bool = False) -> UPat:
@@ -28,7 +40,10 @@ def _node(op: Ops | Iterable[Ops], *src: UPat, more: bool = False) -> UPat:
 
 
 @_values.rule(_node(Ops.SINK, more=True), _node((Ops.DEFINE_VAR, Ops.IOTA)), _node(Ops.CAST, _any))
-@_tensors.rule(_node((Ops.PARAM, Ops.EMPTY)), _node((Ops.CUSTOM, Ops.CALL), more=True))
+@_tensors.rule(
+    _node((Ops.PARAM, Ops.EMPTY)),
+    _node((Ops.CUSTOM, Ops.CALL, Ops.ATTEND, Ops.ROW_STATISTIC), more=True),
+)
 @_memories.rule(_node(Ops.GLOBAL), _node(Ops.RANGE, _index))
 @_programs.rule(
     _node((Ops.LOCAL, Ops.PRIVATE, Ops.GROUP_ID, Ops.THREAD_ID, Ops.BARRIER)),
@@ -36,6 +51,11 @@ def _node(op: Ops | Iterable[Ops], *src: UPat, more: bool = False) -> UPat:
     _node(Ops.PREFETCH, _memory, _index),
     _node(Ops.MMA, _any, _any, _any),
     _node(Ops.INTRINSIC, more=True),
+)
+@_passing.rule(
+    _node(Ops.BIND, UPat(Ops.DEFINE_VAR), UPat(Ops.CONST)),
+    _node((Ops.DETACH, Ops.CUSTOM_GRADIENT, Ops.END), _any, more=True),
+    _node(Ops.REDUCE, _any, _index, more=True),  # while its ranges are being split or merged
 )
 def well_formed(x: UOp) -> bool:
     """The pattern says it all."""
@@ -128,9 +148,10 @@ def reduces_over_ranges(x: UOp) -> bool:
     return x.arg in _COMBINERS and all(source.op is Ops.RANGE for source in x.src[1:])
 
 
-@_kernels.rule(_node(Ops.AVERAGE, _any, _any, UPat(Ops.RANGE)))
-def averages_in_float32(x: UOp) -> bool:
-    return x.dtype is x.src[0].dtype is x.src[1].dtype is dtypes.float32
+@_kernels.rule(_node((Ops.AVERAGE, Ops.WEIGHTED), _any, _any, UPat(Ops.RANGE)))
+@_kernels.rule(_node(Ops.STATISTIC, _any, UPat(Ops.RANGE)))
+def streams_in_float32(x: UOp) -> bool:
+    return all(each.dtype is dtypes.float32 for each in (x, *x.src[:-1]))
 
 
 @_programs.rule(_node(Ops.IF, _flag))
@@ -147,14 +168,30 @@ _SPECS = {
     "tensor": _tensors + _values,
     "kernel": _kernels + _memories + _values,
     "program": _programs + _memories + _values,
+    "new": _passing + _values + _memories + _tensors + _kernels + _programs,
 }
+_JUDGED_BY_TYPES = ELEMENTWISE | {Ops.CONST}
+_sound_types: set[tuple[object, ...]] = set()
 
 
-def verify(nodes: Iterable[UOp], stage: Literal["tensor", "kernel", "program"]) -> None:
+def verify(nodes: Iterable[UOp], stage: Stage) -> None:
     """Raises SpecError at the first node that its stage does not allow."""
     for node in nodes:
-        found = _SPECS[stage].first_match(node)
-        if not (found and found[1]):
-            broken = found[0].name.replace("_", " ") if found else "no such node is allowed"
-            operands = ", ".join(f"{source.dtype.name}{list(source.shape)}" for source in node.src)
-            raise SpecError(f"bad {stage} graph ({broken}): {node.op} of {operands}, {node.arg}")
+        _verify(node, stage)
+
+
+def _verify(node: UOp, stage: Stage = "new") -> None:
+    """A new node may be of any stage."""
+    types = stage, node.op, node.dtype, type(node.arg), *[source.dtype for source in node.src]
+    if types in _sound_types:
+        return
+    found = _SPECS[stage].first_match(node)
+    if not (found[1] if found else stage == "new" and not _SPECS[stage].rules_for(node.op)):
+        broken = found[0].name.replace("_", " ") if found else "no such node is allowed"
+        operands = ", ".join(f"{source.dtype.name}{list(source.shape)}" for source in node.src)
+        raise SpecError(f"bad {stage} node ({broken}): {node.op} of {operands}, {node.arg}", node)
+    if node.op in _JUDGED_BY_TYPES:
+        _sound_types.add(types)
+
+
+UOp.verify_new = _verify
