@@ -10,7 +10,14 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from loomgrad.backend import CompileError, Compiler
-from loomgrad_cpu.target import Processor
+from loomgrad_cpu.target import Processor, host_processor
+
+_LIBRARIES_IN_A_LINKER = 1024  # it keeps some kilobytes for each, even once that is unloaded
+
+
+def _has_jit_link(processor: Processor) -> bool:
+    """LLVM's older linker may map constants gigabytes from code, which then needs far addresses."""
+    return "windows" not in processor.triple
 
 
 class LLVMCompiler(Compiler):
@@ -18,8 +25,9 @@ class LLVMCompiler(Compiler):
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         self.processor = processor
+        reloc, model = ("pic", "small") if _has_jit_link(processor) else ("static", "jitdefault")
         self.machine = llvm.Target.from_triple(processor.triple).create_target_machine(
-            processor.cpu, processor.features, opt=2, reloc="pic", codemodel="small"
+            processor.cpu, processor.features, opt=2, reloc=reloc, codemodel=model, jit=True
         )
 
     @property
@@ -51,11 +59,12 @@ class LLVMCompiler(Compiler):
 _library_numbers = itertools.count()
 
 
-@functools.cache
-def _linker() -> Any:
+@functools.lru_cache(maxsize=1)
+def _linker(_generation: int) -> Any:
+    """An earlier one goes with the last of its libraries."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    return llvm.create_lljit_compiler(use_jit_link=_has_jit_link(host_processor()))
 
 
 def link(binary: bytes, *names: str) -> Any:
@@ -63,4 +72,5 @@ def link(binary: bytes, *names: str) -> Any:
     library = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
     for name in names:
         library.export_symbol(name)
-    return library.link(_linker(), f"kernel{next(_library_numbers)}")
+    number = next(_library_numbers)
+    return library.link(_linker(number // _LIBRARIES_IN_A_LINKER), f"kernel{number}")
