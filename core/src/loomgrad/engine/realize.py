@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from loomgrad.device import engine_lock
 from loomgrad.engine.buffer import Buffer
+from loomgrad.engine.interrupts import Uninterrupted
 from loomgrad.engine.lineage import forget_history, origins_of
 from loomgrad.engine.outline import Outline
 from loomgrad.engine.plans import plan
@@ -47,11 +48,13 @@ def realize(versions: Iterable[Version]) -> None:
         _mark_seen(outline.passed)
         depth = 1 + max((each.depth for each in outline.inputs), default=0)
         del outline  # it must not count as a reader of what is replaced
+        results = [buffers[slot] for slot in executable.schedule.outputs]
         if not replaced:
             executable.run(buffers, scalars)
-        results = [buffers[slot] for slot in executable.schedule.outputs]
-        _settle(outputs, results, asked, depth)
-        if replaced:
+            _settle(outputs, results, asked, depth)
+            return
+        with Uninterrupted():
+            _settle(outputs, results, asked, depth)
             overwrite(replaced, outputs, lambda: executable.run(buffers, scalars))
 
 
@@ -159,9 +162,10 @@ def export(cell: Cell) -> Buffer:
                 new.src, new.keeps_history = (cell.version,), True
             elif not cell.flags.is_leaf:
                 new.lineage = origins_of([cell.version])
-            cell.advance(new)
-            cell.exported = True
-            overwrite([old], [], lambda: None)
+            with Uninterrupted():
+                cell.advance(new)
+                cell.exported = True
+                overwrite([old], [], lambda: None)
         buffer.pool.device.synchronize()
         return buffer
 

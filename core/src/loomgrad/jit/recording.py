@@ -11,6 +11,7 @@ from loomgrad.device import Device, engine_lock
 from loomgrad.dtype import DType, Scalar
 from loomgrad.engine.buffer import Buffer
 from loomgrad.engine.executable import Replayer
+from loomgrad.engine.interrupts import Uninterrupted
 from loomgrad.engine.outline import Outline
 from loomgrad.engine.plans import plan
 from loomgrad.engine.realize import overwrite, realize
@@ -98,9 +99,10 @@ class Recording:
         outline = self._compile(trace, [cell.version for cell in changed], fresh, arguments)
         regions = toposort([tensor._place.region for tensor in tensors_in(left)])
         self._margins = Margins([*outline.numbers, *regions], trace.margins, list(arguments.binds))
-        for cell in changed:  # nothing has run, so the first replay starts where the trace did
-            cell.advance(trace.versions[cell])
-            cell.home, cell.partly_written = None, False
+        with Uninterrupted():  # nothing has run, so the first replay starts where the trace did
+            for cell in changed:
+                cell.advance(trace.versions[cell])
+                cell.home, cell.partly_written = None, False
 
     def _compile(
         self, trace: Trace, writes: list[Version], fresh: list[Version], arguments: Arguments
@@ -186,7 +188,8 @@ class Recording:
             changed.append(Cell(Version.holding(buffers[slot], dtype, shape)))
         lineages, written = self._lineages.of(cells), len(self._written)
         if written:
-            self._run_in_place(changed[:written], buffers, scalars)
+            with Uninterrupted():
+                self._run_in_place(changed[:written], buffers, scalars)
         else:
             self._replayer.run(buffers, scalars)
         for position, lineage in lineages:
@@ -200,7 +203,7 @@ class Recording:
         for position, cell in zip(self._written, cells, strict=True):
             cell.advance(Version.holding(buffers[position], cell.dtype, cell.shape))
         results = [cell.version for cell in cells]
-        # An interrupt leaves the step half done, as it would a plain one: weights can be saved.
+        # A second Ctrl-C leaves the step half done, and not lost: weights can still be saved.
         overwrite(replaced, results, lambda: self._replayer.run(buffers, scalars), Exception)
         for device in {cell.version.device for cell in cells if cell.exported}:
             Device[device].synchronize()
