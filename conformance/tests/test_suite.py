@@ -93,7 +93,7 @@ def test_bad_known_failures(text, message, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--device NOSUCH", "pip install loomgrad-backend-nosuch"),
+        ("--device NOSUCH", "no backend for device NOSUCH is installed"),
         ("--device PYTHON --simulate", "the PYTHON backend has no simulator"),
         ("--device NULL -k nosuch", "no case matches 'nosuch'"),
         ("--device NULL --report no/such.json", "cannot write the report"),

@@ -3,6 +3,7 @@
 import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from threading import Barrier
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 
 from loomgrad import Context, Device, GlobalCounters, Tensor, dtypes
 from loomgrad.helpers import DEBUG, TRAINING
+from loomgrad.plugin import host
 
 COMPUTE = "from loomgrad import Tensor; t = Tensor([2]) * 4; print(t.device, t.item())"
 
@@ -29,8 +31,13 @@ def test_a_bad_setting_lists_the_choices(run_fresh):
     assert "LOOM_DEBUG='true' is not valid: expected 0, 1, 2" in done.stderr
 
 
-def test_a_missing_device_names_its_package():
-    with pytest.raises(RuntimeError, match="pip install loomgrad-backend-cl"):
+def test_a_missing_device_names_the_folder_to_install(monkeypatch):
+    monkeypatch.setattr(host, "backend_entries", dict)
+    projects = Path(__file__).parents[2].glob("plugins/backend-*/pyproject.toml")
+    for folder in (project.parent.name for project in projects):
+        with pytest.raises(RuntimeError, match=f"`pip install ./plugins/{folder}`"):
+            host.backend.__wrapped__(folder.removeprefix("backend-").upper())
+    with pytest.raises(RuntimeError, match="loomgrad itself offers none"):
         Tensor([1], "CL")
 
 
@@ -48,7 +55,7 @@ def test_the_core_alone_imports_lightly_and_names_what_to_install(run_fresh):
         LOOM_DEVICE="",
     )
     assert done.stdout == "set()\n"
-    assert "pip install loomgrad-backend-cpu" in done.stderr.splitlines()[-1]
+    assert "pip install ./plugins/backend-cpu" in done.stderr.splitlines()[-1]
 
 
 def test_device_names():

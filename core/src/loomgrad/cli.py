@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from loomgrad.device import hardware_of
-from loomgrad.errors import DeviceError, LoomError
+from loomgrad.errors import DeviceError, LoomError, install_hint
 from loomgrad.plugin import host
 from loomgrad.plugin.hooks import Command
 
@@ -15,7 +15,7 @@ from loomgrad.plugin.hooks import Command
 def _list_devices(_: argparse.Namespace) -> int:
     entries = host.backend_entries()
     if not entries:
-        print("no backend is installed: pip install loomgrad-backend-cpu")
+        print(f"no backend is installed: {install_hint('plugins/backend-cpu')}")
     for name, (entry, *_others) in entries.items():
         try:
             rows = [

@@ -14,7 +14,7 @@ from functools import cached_property
 
 from loomgrad import settings
 from loomgrad.dtype import DType
-from loomgrad.errors import DeviceError, PluginError
+from loomgrad.errors import DeviceError, PluginError, install_hint
 from loomgrad.plugin import host
 from loomgrad.plugin.protocols import Allocator, Compiler, DeviceInfo, Renderer, Runtime
 from loomgrad.plugin.target import REQUIRED_DTYPES, Target
@@ -79,6 +79,12 @@ class OpenDevice:
         compiler: Compiler = self.hooks.loomgrad_compiler(target=self.target)
         return compiler
 
+    @cached_property
+    def toolchain(self) -> str:
+        """All that decides a binary besides its text, the backend's own version included."""
+        (entry,) = host.backend_entries()[self.name.partition(":")[0]]
+        return f"{host.package_of(entry)} {self.compiler.toolchain}"
+
     def synchronize(self) -> None:
         """Waits until all that was launched has run."""
         with engine_lock:
@@ -142,7 +148,7 @@ class _Devices:
                         best, rank = name, priority
         if best is None:
             raise DeviceError(
-                "there is no device to compute on: pip install loomgrad-backend-cpu"
+                f"there is no device to compute on: {install_hint('plugins/backend-cpu')}"
                 " (`loomgrad devices` says why an installed backend is unusable)"
             )
         return best

@@ -238,7 +238,7 @@ def _reachable(dtype: DType) -> frozenset[DType]:
     return frozenset({dtype}).union(*map(_reachable, _PROMOTES_TO[dtype]))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def least_upper_dtype(*ds: DType) -> DType:
     """The earliest dtype that all of `ds` promote to."""
     return min(frozenset.intersection(*map(_reachable, ds)))

@@ -1,6 +1,11 @@
 """The exceptions that loomgrad raises, beside Python's own."""
 
 
+def install_hint(folder: str) -> str:
+    """How to get the package in a folder of the repository. None of them is on PyPI."""
+    return f"in a clone of loomgrad, run `pip install ./{folder}`"
+
+
 class LoomError(Exception):
     """A failure whose message is meant for the user, so that commands print it as one line."""
 

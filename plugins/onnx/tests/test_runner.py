@@ -262,7 +262,7 @@ def test_the_backend_interface():
 def test_without_the_plugin_the_import_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "loomgrad_onnx", None)
     monkeypatch.delitem(sys.modules, "loomgrad.nn.onnx")
-    with pytest.raises(ModuleNotFoundError, match="pip install loomgrad-onnx"):
+    with pytest.raises(ModuleNotFoundError, match=r"pip install \./plugins/onnx"):
         importlib.import_module("loomgrad.nn.onnx")
 
 

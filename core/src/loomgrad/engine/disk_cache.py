@@ -2,63 +2,61 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import os
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 from loomgrad.settings import CACHE_DIR, CACHELEVEL
 
-FORMAT_VERSION = 1  # an entry is the SHA-256 of the binary, then the binary
+FORMAT_VERSION = 1  # an entry is the SHA-256 of its name and its binary, then the binary
 _DIGEST_BYTES = 32
-_MOST_BYTES = 1 << 30
+_BLOCK_BYTES = 4096  # what the smallest file takes
+# Entries are spread over 256 folders, so that each write can afford to trim its own.
+_MOST_BYTES_IN_A_FOLDER = (1 << 30) // 256
 
 
 def cache_folder() -> Path:
     """Where loomgrad keeps what it can make or fetch again."""
     import platformdirs
 
-    return Path(CACHE_DIR.value or platformdirs.user_cache_dir("loomgrad")).expanduser()
+    return Path(os.path.expanduser(CACHE_DIR.value or platformdirs.user_cache_dir("loomgrad")))
 
 
 def _path(toolchain: str, text: str) -> Path:
     name = hashlib.sha256(f"{toolchain}\0{text}".encode()).hexdigest()
-    return cache_folder() / f"kernels-v{FORMAT_VERSION}" / name
+    return cache_folder() / f"kernels-v{FORMAT_VERSION}" / name[:2] / name
+
+
+def _digest(path: Path, binary: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + binary).digest()
 
 
 def get(toolchain: str, text: str) -> bytes | None:
-    if CACHELEVEL.value:
-        with suppress(OSError):
-            entry = _path(toolchain, text).read_bytes()
-            digest, binary = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-            if hashlib.sha256(binary).digest() == digest:
-                return binary
-    return None
+    if not CACHELEVEL.value:
+        return None
+    path, entry = _path(toolchain, text), b""
+    with suppress(OSError):
+        entry = path.read_bytes()
+        os.utime(path)  # entries are dropped in the order of their last use
+    digest, binary = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    return binary if digest == _digest(path, binary) else None
 
 
 def put(toolchain: str, text: str, binary: bytes) -> None:
+    """Needs no lock: writers of one entry may interleave, since a reader checks its digest."""
     if not CACHELEVEL.value:
         return
     path = _path(toolchain, text)
     with suppress(OSError):
-        _prepare(path.parent)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as partial:
-            partial.write(hashlib.sha256(binary).digest() + binary)
-        os.replace(partial.name, path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _trim(path.parent, _MOST_BYTES_IN_A_FOLDER - len(binary))
+        path.write_bytes(_digest(path, binary) + binary)
 
 
-@functools.cache
-def _prepare(folder: Path) -> None:
-    """Makes the folder and, once in a process, drops the oldest entries that are over the cap."""
-    folder.mkdir(parents=True, exist_ok=True)
-    entries = sorted(
-        (entry.stat().st_mtime, entry.stat().st_size, entry.path) for entry in os.scandir(folder)
-    )
-    excess = sum(size for _, size, _ in entries) - _MOST_BYTES
-    for _, size, path in entries:
-        if excess <= 0:
-            break
-        os.unlink(path)
-        excess -= size
+def _trim(folder: Path, room: int) -> None:
+    """Keeps the entries that were used last, as far as they fit in `room` bytes."""
+    for entry in sorted(os.scandir(folder), key=lambda entry: -entry.stat().st_mtime_ns):
+        room -= max(entry.stat().st_size, _BLOCK_BYTES)
+        if room < 0:
+            os.unlink(entry)

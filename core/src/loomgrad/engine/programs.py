@@ -78,9 +78,7 @@ def _compile(sources: dict[tuple[str, str], Source]) -> dict[tuple[str, str], by
     compilers = {name: Device[name].compiler for name, _ in sources}
     binaries = {}
     for name, text in sources:
-        if Device[name].target.computes and (
-            hit := disk_cache.get(compilers[name].toolchain, text)
-        ):
+        if Device[name].target.computes and (hit := disk_cache.get(Device[name].toolchain, text)):
             binaries[name, text] = hit
     missing = [key for key in sources if key not in binaries]
 
@@ -96,7 +94,7 @@ def _compile(sources: dict[tuple[str, str], Source]) -> dict[tuple[str, str], by
         fresh = {key: compile_one(key) for key in missing}
     for (name, text), source in sources.items():
         if (name, text) in fresh and Device[name].target.computes:
-            disk_cache.put(compilers[name].toolchain, text, fresh[name, text])
+            disk_cache.put(Device[name].toolchain, text, fresh[name, text])
         assembly = compilers[name].assembly(text) if VIZ.value or DEBUG.value >= 7 else None
         emit(Compiled(name, source, (name, text) in binaries, assembly))
     return binaries | fresh

@@ -40,7 +40,7 @@ def fastest(
     if len(candidates) == 1 or (values := _trial_values(first.kernel)) is None:
         return first
     key = (
-        f"search {FORMAT_VERSION}\0{device.compiler.toolchain}\0{device.info.description}",
+        f"search {FORMAT_VERSION}\0{device.toolchain}\0{device.info.description}",
         repr([[(s.signature.groups, s.text) for s in each.sources] for each in candidates]),
     )
     if remembered := disk_cache.get(*key):

@@ -8,13 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import pluggy
 
-from loomgrad.errors import DeviceError, PluginError
+from loomgrad.errors import DeviceError, PluginError, install_hint
 from loomgrad.plugin.hooks import API_VERSION, BackendHooks, ToolHooks
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 _REQUIRED = ("devices", "target", "renderer", "compiler", "allocator", "runtime")
+_FOLDERS = {"PYTHON": "conformance"} | {
+    name: f"plugins/backend-{name.lower()}"
+    for name in ("AMD", "CPU", "CUDA", "METAL", "NULL", "WEBGPU")
+}
 
 
 @functools.cache
@@ -68,9 +72,10 @@ def backend(name: str) -> pluggy.PluginManager:
     """The hooks of the backend for device `name`."""
     entries = backend_entries().get(name)
     if not entries:
+        installed = ", ".join(backend_entries()) or "none"
+        hint = install_hint(_FOLDERS[name]) if name in _FOLDERS else "loomgrad itself offers none"
         raise DeviceError(
-            f"no backend for device {name} is installed: pip install loomgrad-backend-"
-            f"{name.lower()} (installed: {', '.join(backend_entries()) or 'none'})"
+            f"no backend for device {name} is installed: {hint} (installed: {installed})"
         )
     if len(entries) > 1:
         rivals = " and ".join(map(package_of, entries))
@@ -90,8 +95,8 @@ def simulate(name: str) -> None:
             simulator = manager.hook.loomgrad_simulator()
         except ModuleNotFoundError as error:
             raise DeviceError(
-                f"the {name} simulator needs loomgrad-conformance and the backend's own"
-                f" dependencies ({error})"
+                f"the {name} simulator needs the backend's own dependencies, and"
+                f" loomgrad-conformance: {install_hint('conformance')} ({error})"
             ) from error
         if simulator is None:
             raise DeviceError(f"the {name} backend has no simulator")

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from loomgrad.errors import install_hint
 from loomgrad.plugin.debug import print_event
 from loomgrad.plugin.hooks import hookimpl
 from loomgrad.plugin.host import tools
@@ -21,7 +22,7 @@ def emit(event: Event) -> None:
     if DEBUG.value >= 2:
         print_event(event, DEBUG.value)
     if VIZ.value and not hook.get_hookimpls():
-        warnings.warn("VIZ=1 records nothing: pip install loomgrad-viz", stacklevel=1)
+        warnings.warn(f"VIZ=1 records nothing: {install_hint('plugins/viz')}", stacklevel=1)
 
 
 rewrite_log.listeners.append(emit)
