@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from loomgrad.device import Device, OpenDevice, engine_lock
-from loomgrad.engine.counters import GlobalCounters
+from loomgrad.engine.counters import DeviceCounters, GlobalCounters
 from loomgrad.errors import OutOfMemoryError
 from loomgrad.settings import MAX_BUFFER_SIZE
 
@@ -26,6 +26,7 @@ class Pool:
         self.allocator = self.device.allocator
         self._idle: dict[int, list[Any]] = defaultdict(list)
         self._held = self._peak = 0
+        self.counters = GlobalCounters.devices.setdefault(name, DeviceCounters())
 
     def take(self, room: int) -> Any:
         try:
@@ -46,7 +47,8 @@ class Pool:
 
     def _allocate(self, room: int) -> Any:
         idle = sum(size * len(handles) for size, handles in list(self._idle.items()))
-        if idle > max(self._peak, _ALWAYS_CACHED):
+        near_peak = self._held - idle + room > self._peak * 3 // 4  # where idle memory would add up
+        if idle > _ALWAYS_CACHED and (near_peak or idle > self._peak):
             self.release_idle()
             idle = 0
         try:
@@ -104,10 +106,15 @@ class Buffer:
         GlobalCounters.mem_used = used = GlobalCounters.mem_used + nbytes
         if used > GlobalCounters.mem_peak:
             GlobalCounters.mem_peak = used
+        own = self.pool.counters
+        own.mem_used = used = own.mem_used + nbytes
+        if used > own.mem_peak:
+            own.mem_peak = used
 
     def __del__(self, counters: type[GlobalCounters] = GlobalCounters) -> None:
         if self._room:
             counters.mem_used -= self.nbytes
+            self.pool.counters.mem_used -= self.nbytes
             self.pool.give_back(self.handle, self._room)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -126,6 +133,11 @@ class Buffer:
                 buffer.pool.allocator.copy_in(buffer.handle, _bytes_of(array))
         return buffer
 
+    def part(self, offset: int, nbytes: int) -> Buffer:
+        return Buffer(
+            self.device, nbytes, (self.pool.allocator.part(self.handle, offset, nbytes), self)
+        )
+
     def to_array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> npt.NDArray[Any]:
         array = np.empty(shape, dtype)
         if array.nbytes:
@@ -138,9 +150,13 @@ class Buffer:
             return
         if source.pool is self.pool:
             self.pool.allocator.copy(self.handle, source.handle, nbytes)
-        else:
-            staged = source.to_array((nbytes,), np.dtype(np.uint8))
-            self.pool.allocator.copy_in(self.handle, staged.data)
+            return
+        self.pool.counters.bytes_received += nbytes
+        source.pool.counters.bytes_sent += nbytes
+        own, peer = self.pool.allocator, source.pool.allocator
+        if type(own) is type(peer) and own.copy_from_peer(self.handle, peer, source.handle, nbytes):
+            return
+        own.copy_in(self.handle, source.to_array((nbytes,), np.dtype(np.uint8)).data)
 
     def clone(self) -> Buffer:
         twin = Buffer(self.device, self.nbytes)

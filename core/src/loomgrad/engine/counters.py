@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import ClassVar
 
 from loomgrad.dtype import dtypes
 from loomgrad.records.kernels import Kernel
 from loomgrad.uop.op import ALU, Ops
 from loomgrad.uop.ranges import max_volume
+
+
+@dataclass(slots=True)
+class DeviceCounters:
+    """One device's memory, and the bytes that it has exchanged with other devices."""
+
+    mem_used: int = 0
+    mem_peak: int = 0
+    bytes_sent: int = 0
+    bytes_received: int = 0
 
 
 class GlobalCounters:
@@ -19,11 +30,14 @@ class GlobalCounters:
     time_sum_s: ClassVar[float] = 0.0
     mem_used: ClassVar[int] = 0
     mem_peak: ClassVar[int] = 0
+    devices: ClassVar[dict[str, DeviceCounters]] = {}
 
     @classmethod
     def reset(cls) -> None:
         """Zeroes the totals, and restarts `mem_peak` from `mem_used`."""
         cls.mem_peak = cls.mem_used
+        for each in cls.devices.values():
+            each.mem_peak, each.bytes_sent, each.bytes_received = each.mem_used, 0, 0
         cls.kernel_count, cls.global_ops, cls.global_mem, cls.time_sum_s = 0, 0, 0, 0.0
 
 

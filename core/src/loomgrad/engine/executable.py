@@ -74,7 +74,16 @@ class Executable:
 
     def allocate(self, inputs: list[Buffer]) -> list[Buffer]:
         """All the buffers of one run."""
-        return inputs + [Buffer(*need) for need in self.allocations[len(inputs) :]]
+        return inputs + self.allocate_from(len(inputs))
+
+    def allocate_from(self, first: int) -> list[Buffer]:
+        made: list[Buffer] = []
+        for device, nbytes, within in self.allocations[first:]:
+            if within is None:
+                made.append(Buffer(device, nbytes))
+            else:
+                made.append(made[within[0] - first].part(within[1], nbytes))
+        return made
 
     def run(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
         if launches_are_timed():
@@ -128,7 +137,7 @@ class Replayer:
         schedule = executable.schedule
         self._results = [slot for slot in schedule.outputs if slot >= schedule.inputs]
         self._given = schedule.inputs + len(self._results)  # results come straight after inputs
-        self._temporaries = [Buffer(*need) for need in executable.allocations[self._given :]]
+        self._temporaries = executable.allocate_from(self._given)
         self._parts: list[Graph | _Ready] = []
         for device, run in itertools.groupby(
             executable.steps, lambda step: getattr(step, "device", None)
@@ -138,7 +147,7 @@ class Replayer:
             graph = device.runtime.graph(calls) if device and len(calls) > 1 else None
             self._parts += steps if graph is None else [graph]
         self._has_graphs = any(not isinstance(part, tuple) for part in self._parts)
-        self._needs = executable.allocations[schedule.inputs : self._given]
+        self._needs = [need[:2] for need in executable.allocations[schedule.inputs : self._given]]
         self._handles: list[Any] | None = None  # as the graphs last saw them
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -67,7 +67,7 @@ class BatchNorm(_Affine):
         _check_channels(self, x, self.sz)
         axes = (0, *range(2, x.ndim))
         if self.running_mean is None or self.running_var is None:
-            return self._scale_channels(x.layernorm(axes, self.eps))
+            return self._by_batch(x, axes)
         if not Tensor.training:
             scale = (self.running_var + self.eps).rsqrt()
             return x.batchnorm(self.weight, self.bias, self.running_mean, scale)
@@ -81,9 +81,15 @@ class BatchNorm(_Affine):
             kept = running.cast(accumulator_of(running.dtype)) * (1 - self.momentum)
             running.assign((kept + batch.flatten() * self.momentum).cast(running.dtype))
         self.num_batches_tracked += 1
-        result = x.layernorm(axes, self.eps)
+        result = self._by_batch(x, axes)
         result._bring_along(self.running_mean, self.running_var, self.num_batches_tracked)
-        return self._scale_channels(result)
+        return result
+
+    def _by_batch(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        if self.weight is None or self.bias is None:
+            return self._scale_channels(x.layernorm(axes, self.eps))
+        weight, bias = _along_channels(self.weight, x), _along_channels(self.bias, x)
+        return x._standardized_affine(weight, bias, axes, self.eps)
 
 
 BatchNorm2d = BatchNorm3d = BatchNorm

@@ -77,6 +77,17 @@ class Allocator(ABC):
         self.copy_out(staged, source)
         self.copy_in(target, staged)
 
+    def copy_from_peer(self, target: Any, peer: Allocator, source: Any, nbytes: int) -> bool:
+        """Copies from another device of this backend, after the launches made on both.
+
+        Returns False to have the bytes go through the host.
+        """
+        return False
+
+    def part(self, handle: Any, offset: int, nbytes: int) -> Any:
+        """A handle, never freed, to some of the memory. The offset is a multiple of 1,024."""
+        raise NotImplementedError
+
     def export(self, handle: Any) -> tuple[int, int, int] | None:
         """The memory's DLPack device type, device id and address, if others can use it."""
         return None

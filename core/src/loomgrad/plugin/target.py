@@ -72,6 +72,8 @@ class Target:
     max_buffers: int = 30
     """Buffer arguments of one function."""
     max_buffer_bytes: int | None = None
+    divisible_memory: bool = False
+    """Whether its allocator has `part`, so that temporaries can share one allocation."""
     prologue_ops: int = 0
     """How much arithmetic may be fused into a contraction's operand."""
     attention_width: int = 0
@@ -79,6 +81,8 @@ class Target:
     with a template for `Attention` and `Chain`, the backend's or the shared one: loops are slow."""
     attention_queries: int = 2
     """The fewest queries for which it is."""
+    channels_last: bool = False
+    """Whether its convolutions prefer the temporaries around them to have their channels last."""
     matrix_units: tuple[MatrixUnit, ...] = ()
     computes: bool = True
     """False for a device that only counts: its buffers hold nothing and read as zeros."""

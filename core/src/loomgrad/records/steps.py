@@ -10,8 +10,11 @@ from loomgrad.records.kernels import Kernel
 
 
 class Allocation(NamedTuple):
+    """A buffer of its own, or the bytes at an offset `within` an earlier slot."""
+
     device: str
     nbytes: int
+    within: tuple[int, int] | None = None
 
 
 class Launch(NamedTuple):

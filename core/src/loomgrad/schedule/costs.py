@@ -26,12 +26,14 @@ class Cost(NamedTuple):
     """`reads` are the stored values of full size that it takes; broadcast ones are in cache.
 
     `leads_to` is the source on the way to a reduction that feeds this value alone, element for
-    element, so that this value could be its epilogue.
+    element, so that this value could be its epilogue. `own_work` is `work` with what several
+    values need shared out among them, as it is when one kernel computes them all.
     """
 
     work: int = 0
     reads: frozenset[UOp] = frozenset()
     leads_to: UOp | None = None
+    own_work: float = 0
 
     @property
     def as_bytes(self) -> float:
@@ -88,22 +90,26 @@ def estimate(nodes: list[UOp], stored: Collection[UOp]) -> dict[UOp, Cost]:
             fixed = fixed or ends_reduction or cost.as_bytes > 3 * node.dtype.itemsize
         if ends_reduction and not fixed and consumers[node] == 1:
             epilogues.add(node)
-        as_source[node] = Cost(0, frozenset([node])) if fixed or is_loop(node) else cost
+        shared = cost._replace(own_work=cost.own_work / max(consumers[node], 1))
+        as_source[node] = Cost(0, frozenset([node])) if fixed or is_loop(node) else shared
     return costs
 
 
 def _cost(node: UOp, as_source: dict[UOp, Cost], epilogues: set[UOp]) -> Cost:
     size = capacity(node.shape)
     work = _OPS.get(node.op, 0 if is_free(node) else 1)
+    own_work: float = work
     reads: frozenset[UOp] = frozenset()
     leads_to = None
     for source in dict.fromkeys(node.src):
         work += as_source[source].work
+        own_work += as_source[source].own_work
         if capacity(source.shape) >= size and len(reads) < _MOST_READS:
             reads |= as_source[source].reads
         keeps_elements = node.op in ELEMENTWISE or node.op in (Ops.RESHAPE, Ops.PERMUTE)
         if leads_to is None and keeps_elements and source in epilogues:
             leads_to = source if capacity(source.shape) == size else None
     if node.op is Ops.REDUCE_AXIS:
-        work = (work + len(reads) * 4) * capacity(reduced_shape(node))
-    return Cost(min(work, _MOST_WORK), reads, leads_to)
+        terms = capacity(reduced_shape(node))
+        work, own_work = (work + len(reads) * 4) * terms, (own_work + len(reads) * 4) * terms
+    return Cost(min(work, _MOST_WORK), reads, leads_to, own_work)

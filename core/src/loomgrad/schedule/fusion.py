@@ -7,6 +7,8 @@ places, or store it once.
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -22,6 +24,7 @@ from loomgrad.schedule.indexing import (
     broadcast_index,
     fresh_index,
     reduced_index,
+    reshaped_index,
     source_index,
     steady_run,
 )
@@ -37,6 +40,7 @@ _LAUNCH_BYTES = 1 << 15  # what one more kernel costs, in bytes moved
 _MOST_USES = 8
 _TRIVIAL_OPS = 2  # on one stored value, which the same consumers mostly read anyway
 _MOST_REPEATED_OPS = 80  # bounds the code that recomputing may add, and so the time to compile
+_RECENT_KERNELS = 8  # that are searched for a reduction's sibling
 _HOISTED_LOOP = 8  # a loop at least this long hides the work that is hoisted out of it
 
 
@@ -53,6 +57,7 @@ def fuse(outputs: list[UOp], wanted: set[UOp], target_of: Callable[[str], Target
     """The kernels that compute `outputs`, each after those that it reads. `wanted` are stored."""
     nodes = toposort(outputs, lambda node: 0 not in node.shape)
     fusion = _Fusion(costs.estimate(toposort(outputs), wanted | set(outputs)), wanted, target_of)
+    fusion.convolves = any(node.op is Ops.UNFOLD for node in nodes)
     fusion.needed_by |= dict.fromkeys(outputs, len(nodes))
     for position in reversed(range(len(nodes))):
         fusion.place(nodes[position], position)
@@ -64,6 +69,7 @@ class _Fusion:
         self, estimates: dict[UOp, costs.Cost], wanted: set[UOp], target_of: Callable[[str], Target]
     ) -> None:
         self.costs, self.wanted, self.target_of = estimates, wanted, target_of
+        self.convolves = False
         self.groups: list[Group] = []
         self.uses: dict[UOp, dict[tuple[Group, Index], Use]] = defaultdict(dict)
         self.needed_by: dict[UOp, int] = {}  # the first position that needs the whole buffer
@@ -77,7 +83,7 @@ class _Fusion:
             return
         if node.op is Ops.ROW_STATISTIC:  # storing the result first keeps its kernel ahead
             self.statistics[attend_under(node)].append(node)
-            self.needed_by[holder(node.src[0])] = position
+            self.needed_by[node.src[0]] = position
         elif node.op in costs.OWN_KERNEL or is_transfer(node):
             self._start_group(node, position)
         elif node in self.needed_by or (node in self.wanted and node.device is not None):
@@ -88,6 +94,9 @@ class _Fusion:
         else:
             for use in uses:
                 self._inline(node, use)
+            return
+        for use in uses:
+            use.group.loaded.append((node, use.index))
 
     def _reason_to_store(self, node: UOp, uses: list[Use]) -> str | None:
         cost, size = self.costs[node], capacity(node.shape)
@@ -96,7 +105,8 @@ class _Fusion:
             return None
         if not all(use.group.has_room(node) for use in uses):
             return "its consumer is full"
-        if cost.leads_to is not None and uses[0].operand and _merges_permuted_axes(node):
+        stored_anyway = cost.leads_to is not None or cost.work > uses[0].group.target.prologue_ops
+        if stored_anyway and any(use.operand for use in uses) and _merges_permuted_axes(node):
             return "a contraction reads it in this layout"
         if is_free(node):
             return None
@@ -106,7 +116,7 @@ class _Fusion:
             return self._try_reduction(node, uses[0])
         if any(use.operand and cost.work > use.group.target.prologue_ops for use in uses):
             return "it is too much work for a contraction's operand"
-        if cost.work > _MOST_REPEATED_OPS and any(use.group.has_contraction for use in uses):
+        if any(self._burdens(use.group, node) for use in uses):
             return "it is too much work for a contraction's epilogue"
         if len(uses) > _MOST_USES or self._repeats_too_much(node, uses):
             return "it is read in too many places"
@@ -116,6 +126,9 @@ class _Fusion:
         itemsize = 4 if node.dtype is dtypes.bool else node.dtype.itemsize  # masks are slow to move
         storing = (size + min(count, size * len(uses))) * itemsize + _LAUNCH_BYTES
         return "recomputing it costs more" if (count - size) * cost.as_bytes > storing else None
+
+    def _burdens(self, group: Group, node: UOp) -> bool:
+        return self.costs[node].own_work > _MOST_REPEATED_OPS and group.has_contraction
 
     def _repeats_too_much(self, node: UOp, uses: list[Use]) -> bool:
         places = sum(
@@ -139,15 +152,17 @@ class _Fusion:
         return reason
 
     def _store(self, node: UOp, position: int, uses: list[Use]) -> None:
-        """The first kernel to need `node` saves it if it can. Being first, it makes no cycle."""
-        first = min((use.group.position for use in uses), default=-1)
-        hosts = [use for use in uses if use.group.position == first]
-        if len(hosts) == 1 and first < self.needed_by.get(node, first + 1):
-            use = hosts[0]
-            ends_reduction = self.costs[node].leads_to is not None or costs.is_loop(node)
+        """A kernel that runs before all others that need `node` saves it if it can: so no cycle."""
+        needed = self.needed_by.get(node, math.inf)
+        first = min((use.group.position for use in uses), default=math.inf)
+        hosts = [use for use in uses if use.group.position == first < needed]
+        ends_reduction = self.costs[node].leads_to is not None or costs.is_loop(node)
+        siblings = self._siblings(node, min(first, needed)) if ends_reduction else ()
+        for use in itertools.chain(hosts if len(hosts) == 1 else (), siblings):
             if (
                 use.group.has_room(node)
-                and not self._repeats_too_much(node, hosts)
+                and not self._repeats_too_much(node, [use])
+                and (ends_reduction or not self._burdens(use.group, node))
                 and use.group.can_store(node, use, ends_reduction)
                 and not (ends_reduction and self._try_reduction(node, use))
             ):
@@ -155,6 +170,31 @@ class _Fusion:
                 self._inline(node, use)
                 return
         self._start_group(node, position)
+
+    def _siblings(self, node: UOp, before: float) -> Iterator[Use]:
+        """Places for a reduction's result in kernels that reduce what it reads, in the same way."""
+        reduce = node
+        while (source := self.costs[reduce].leads_to) is not None:
+            reduce = source
+        if costs.is_contraction(reduce) or not all(isinstance(size, int) for size in node.shape):
+            return
+        terms = reduce.src[0]
+        for group in self.groups[: -_RECENT_KERNELS - 1 : -1]:
+            if (
+                group.position < before
+                and group.is_like(node)
+                and any(
+                    other.op is Ops.REDUCE_AXIS
+                    and (other.src[0].shape, other.arg.axes) == (terms.shape, reduce.arg.axes)
+                    and not self._reads(other.src[0]).isdisjoint(self._reads(terms))
+                    for other in group.reductions
+                )
+            ):
+                index = reshaped_index(group.index, group.root.shape, node.shape)
+                yield Use(group, index, capacity(node.shape), None)
+
+    def _reads(self, terms: UOp) -> frozenset[UOp]:
+        return self.costs[terms].reads | {terms}
 
     def _start_group(self, node: UOp, position: int) -> None:
         device = str(node.device)
@@ -166,10 +206,15 @@ class _Fusion:
             self.needed_by[source] = position
         if node.op not in (Ops.CUSTOM, Ops.CALL) and not is_transfer(node):
             ranges = group.ranges
-            use = Use(group, index, max_volume(ranges), ranges[-1] if ranges else None)
+            innermost = ranges[-1] if ranges and not self._awaits_layout(group, node) else None
+            use = Use(group, index, max_volume(ranges), innermost)
             if costs.is_loop(node):
                 group.admit(node, use)
             self._inline(node, use)
+
+    def _awaits_layout(self, group: Group, node: UOp) -> bool:
+        """Whether `node` may be an image, whose layout will decide which loop is innermost."""
+        return self.convolves and group.target.channels_last and len(node.shape) >= 4
 
     def _inline(self, node: UOp, use: Use) -> None:
         group = use.group
@@ -193,12 +238,15 @@ class _Fusion:
     def _source_uses(self, node: UOp, use: Use) -> Iterator[tuple[UOp, Use]]:
         index, src = use.index, node.src
         if node.op in MOVEMENT:
+            if node.op is Ops.UNFOLD and use.operand:
+                use.group.note_windows(node, index)
             moved, inside = source_index(node, index)
             yield src[0], replace(use, index=moved, masked=use.masked or inside is not TRUE)
         elif node.op is Ops.REDUCE_AXIS:
             yield src[0], self._use_of_terms(node, use)
         elif node.op is Ops.ATTEND:
             self.unstorable |= score_nodes(node)
+            use.group.width = index[-2]
             use.group.stored |= dict.fromkeys(self.statistics[node], (*index[:-2], ZERO))
             for source, at in zip(src, use.group.attention_indices(node, index), strict=True):
                 operand = source is not src[0]
@@ -227,7 +275,8 @@ class _Fusion:
         if costs.is_loop(reduce):
             entries = use.group.reduced
             count = min(use.count, capacity(reduce.shape)) * capacity(shape)
-            use = replace(use, count=count, innermost=entries[-1], passes=frozenset([reduce]))
+            innermost = None if self._awaits_layout(use.group, reduce.src[0]) else entries[-1]
+            use = replace(use, count=count, innermost=innermost, passes=frozenset([reduce]))
             if costs.is_contraction(reduce):
                 self.products.add(reduce.src[0])
                 self.unstorable.add(reduce.src[0])

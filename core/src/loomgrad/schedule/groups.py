@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from loomgrad.plugin.target import Target
-from loomgrad.schedule.costs import is_contraction, reduced_shape
+from loomgrad.schedule.costs import OWN_KERNEL, is_contraction, reduced_shape
 from loomgrad.schedule.indexing import (
     Index,
     broadcast_index,
@@ -16,7 +17,7 @@ from loomgrad.schedule.indexing import (
 from loomgrad.uop.node import UOp
 from loomgrad.uop.op import Ops
 from loomgrad.uop.ranges import extent, max_volume
-from loomgrad.uop.shapes import capacity
+from loomgrad.uop.shapes import capacity, product
 
 MOST_NODES = 400
 REDUCED_NUMBERS, DEPTH_NUMBERS, UNROLLED_NUMBERS = 100, 198, 200  # the numbers of new ranges
@@ -43,6 +44,14 @@ class Use:
     """The reductions that would each compute it as they go over a row; None for the stores."""
 
 
+class Windows(NamedTuple):
+    """How a convolution reads its input: all `ranges`, and those of the windows' `positions`."""
+
+    channel: UOp
+    positions: frozenset[UOp]
+    ranges: frozenset[UOp]
+
+
 @dataclass(eq=False)
 class Group:
     """`root` is computed at `index`; `stored` has it and the values saved on the way."""
@@ -59,6 +68,20 @@ class Group:
     nodes: int = 0
     frontier: set[UOp] = field(default_factory=set)
     """The values that it reads, or has yet to decide on: a bound on its buffer arguments."""
+    loaded: list[tuple[UOp, Index]] = field(default_factory=list)
+    windows: Windows | None = None
+    width: UOp | None = None
+    """Of its attention, the index of a column of the result."""
+
+    def accesses(self) -> list[tuple[UOp, Index]]:
+        return [*self.stored.items(), *self.loaded]
+
+    def note_windows(self, unfold: UOp, index: Index) -> None:
+        """Channels are on the axis before the first that has windows, which is noted last."""
+        axis, known = unfold.arg.axis, self.windows.positions if self.windows else frozenset()
+        if axis >= 2:
+            ranges = UOp.sink(*index).ranges
+            self.windows = Windows(index[axis - 1], known | index[axis].ranges, ranges)
 
     @property
     def ranges(self) -> Index:
@@ -71,6 +94,10 @@ class Group:
     @property
     def has_contraction(self) -> bool:
         return any(map(is_contraction, self.reductions))
+
+    def is_like(self, node: UOp) -> bool:
+        """Whether it has a point for each element of `node`."""
+        return self.root.op not in OWN_KERNEL and product(self.root.shape) == capacity(node.shape)
 
     def has_room(self, node: UOp) -> bool:
         spare = 3  # for a contraction's second operand, and a template's scratch

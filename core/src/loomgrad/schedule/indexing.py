@@ -30,11 +30,6 @@ def ranges_in(index: Index) -> tuple[UOp, ...]:
     return tuple(entry for entry in index if entry is not ZERO)
 
 
-def offset_in_buffer(index: Index, shape: Shape) -> UOp:
-    """A buffer is laid out by its largest shape, so that strides are constants."""
-    return ravel(index, tuple(map(upper, shape)))
-
-
 def broadcast_index(index: Index, shape: Shape) -> Index:
     """The index into an operand of `shape` that is broadcast to the result."""
     kept = index[len(index) - len(shape) :]
@@ -50,6 +45,11 @@ def reduced_index(index: Index, axes: tuple[int, ...], entries: Index) -> Index:
 def source_index(move: UOp, index: Index) -> tuple[Index, UOp]:
     """Where a movement op reads, and the condition that this is not padding."""
     return _source_index(move.op, move.arg, move.src[0].shape, index)
+
+
+def reshaped_index(index: Index, shape: Shape, other: Shape) -> Index:
+    """The index in `other` of the element that is at `index` in `shape`."""
+    return _source_index(Ops.RESHAPE, shape, other, index)[0]
 
 
 @functools.lru_cache(maxsize=8192)

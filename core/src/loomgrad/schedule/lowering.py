@@ -16,17 +16,17 @@ from loomgrad.schedule.groups import Group
 from loomgrad.schedule.indexing import (
     Index,
     broadcast_index,
-    offset_in_buffer,
     reduced_index,
     source_index,
 )
+from loomgrad.schedule.layouts import Layouts
 from loomgrad.schedule.scores import products_in
 from loomgrad.uop.args import Memory, Shape
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.node import FALSE, TRUE, UOp, as_index, toposort
 from loomgrad.uop.op import ELEMENTWISE, MOVEMENT, Ops
 from loomgrad.uop.ranges import load, store
-from loomgrad.uop.shapes import capacity, upper
+from loomgrad.uop.shapes import upper
 
 Request: TypeAlias = tuple[UOp, Index, UOp]  # a value, where it is needed, and under what gate
 Lowering: TypeAlias = Generator[Request, UOp, UOp]
@@ -40,15 +40,15 @@ class Lowered:
     values: dict[UOp, UOp]
 
 
-def lower(group: Group, stored: Collection[UOp]) -> Lowered:
-    lowerer = _Lowerer(group, stored)
+def lower(group: Group, stored: Collection[UOp], layouts: Layouts) -> Lowered:
+    lowerer = _Lowerer(group, stored, layouts)
     kernel = lowerer.kernel()
     return Lowered(kernel, {memory: value for value, memory in lowerer.memories.items()})
 
 
 class _Lowerer:
-    def __init__(self, group: Group, stored: Collection[UOp]) -> None:
-        self.group, self.stored = group, stored
+    def __init__(self, group: Group, stored: Collection[UOp], layouts: Layouts) -> None:
+        self.group, self.stored, self.layouts = group, stored, layouts
         self.memories: dict[UOp, UOp] = {}
         self.done: dict[Request, UOp] = {}
 
@@ -64,7 +64,7 @@ class _Lowerer:
             if node.op is Ops.UPDATE:
                 for move in reversed(toposort([node.src[1]], lambda part: part.op in MOVEMENT)):
                     at = source_index(move, at)[0]
-            stores.append(store(self.memory(node), offset_in_buffer(at, node.shape), value))
+            stores.append(store(self.memory(node), self.layouts[node].offset(at), value))
         return Kernel(ranges, UOp.sink(*stores).simplify().src)
 
     def _scatter(self, root: UOp, index: Index) -> Scatter:
@@ -72,7 +72,7 @@ class _Lowerer:
         split = len(index) - (len(base.shape) - len(pickers))
         picks = [self.value(each, broadcast_index(index[:split], each.shape)) for each in pickers]
         picked, inside = _checked(picks, base.shape)
-        offset = offset_in_buffer(picked + index[split:], root.shape)
+        offset = self.layouts[root].offset(picked + index[split:])
         write = store(self.memory(root), offset, self.value(values, index), inside).simplify()
         # Points that differ along a range which is itself an index of the target cannot collide.
         apart = {next(iter(form.terms)) for at in picked if len((form := Linear.of(at)).terms) == 1}
@@ -89,7 +89,7 @@ class _Lowerer:
 
     def memory(self, node: UOp) -> UOp:
         if node not in self.memories:
-            memory = Memory(len(self.memories), capacity(node.shape))
+            memory = Memory(len(self.memories), self.layouts[node].size)
             self.memories[node] = UOp(Ops.GLOBAL, node.dtype, (), memory)
         return self.memories[node]
 
@@ -116,7 +116,7 @@ class _Lowerer:
         if gate is FALSE or op is Ops.EMPTY:
             return node.const_like(0)
         if op is Ops.PARAM or (node in self.stored and not own):
-            return load(self.memory(node), offset_in_buffer(index, node.shape), gate)
+            return load(self.memory(node), self.layouts[node].offset(index), gate)
         if op in ELEMENTWISE:
             operands = []
             for source in src:

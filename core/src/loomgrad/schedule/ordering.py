@@ -18,12 +18,14 @@ from loomgrad.records.kernels import Custom, Kernel, Scatter
 from loomgrad.records.steps import Allocation, Copy, Invoke, Launch, Step
 from loomgrad.schedule.fusion import whole_buffer_sources
 from loomgrad.schedule.groups import Group
+from loomgrad.schedule.layouts import Layouts
 from loomgrad.schedule.lowering import Lowered, lower
 from loomgrad.schedule.prepare import is_transfer
 from loomgrad.uop.args import Memory
 from loomgrad.uop.node import UOp
 from loomgrad.uop.op import STREAMED, Ops
-from loomgrad.uop.shapes import capacity
+
+_NEGLIGIBLE_BYTES = 1 << 12
 
 
 @dataclass(eq=False)
@@ -33,10 +35,6 @@ class _Task:
     reads: set[UOp]
     base: UOp | None  # what its result starts out as
     missing: int = 0  # values that it reads and that are not computed yet
-
-
-def nbytes_of(node: UOp) -> int:
-    return capacity(node.shape) * node.dtype.itemsize
 
 
 class Ordering:
@@ -51,13 +49,15 @@ class Ordering:
         params: Sequence[UOp],
         outputs: Sequence[UOp],
         into: Mapping[UOp, UOp],
+        layouts: Layouts,
     ) -> None:
+        self._nbytes = layouts.nbytes
         self.steps: list[Step] = []
-        self.buffers = [Allocation(param.arg.device, nbytes_of(param)) for param in params]
+        self.buffers = [Allocation(param.arg.device, self._nbytes(param)) for param in params]
         self.buffer_of = {param: slot for slot, param in enumerate(params)}
         self._outputs = set(outputs)
         stored = {node for group in groups for node in group.stored}
-        self._tasks = [_task_for(group, stored) for group in groups]
+        self._tasks = [_task_for(group, stored, layouts) for group in groups]
         self._replaces = self._choose_replacements(into)
         self._readers: dict[UOp, set[_Task]] = defaultdict(set)
         for task in self._tasks:
@@ -89,8 +89,9 @@ class Ordering:
         return replaces
 
     def _priority(self, task: _Task) -> tuple[bool, int]:
-        """A kernel that writes only outputs allocates nothing, and may free its inputs."""
-        return not self._outputs.issuperset(task.group.stored), task.group.position
+        """A kernel that allocates next to nothing may free its inputs, or let others do so."""
+        new = sum(self._nbytes(value) for value in task.group.stored if value not in self._outputs)
+        return new > _NEGLIGIBLE_BYTES, task.group.position
 
     def _run_all(self) -> None:
         by_position = {task.group.position: task for task in self._tasks}
@@ -118,11 +119,11 @@ class Ordering:
         return [self._replaces[value] for value in task.group.stored if value in self._replaces]
 
     def _allocate(self, value: UOp, device: str) -> int:
-        self.buffers.append(Allocation(device, nbytes_of(value)))
+        self.buffers.append(Allocation(device, self._nbytes(value)))
         return len(self.buffers) - 1
 
     def _copy(self, target: int, source: int, value: UOp) -> None:
-        self.steps.append(Copy((target, source), nbytes_of(value)))
+        self.steps.append(Copy((target, source), self._nbytes(value)))
 
     def _run(self, task: _Task) -> None:
         root, device = task.group.root, task.group.device
@@ -145,7 +146,7 @@ class Ordering:
         elif root.op is Ops.CALL:
             values = root, *whole_buffer_sources(root)[: root.arg.operands]
             slots = tuple(self.buffer_of[value] for value in values)
-            sizes = tuple(map(nbytes_of, values))
+            sizes = tuple(map(self._nbytes, values))
             self.steps.append(Invoke(root.arg.name, root.arg.function, slots, sizes))
 
     def _launch(self, lowered: Lowered, device: str) -> Launch:
@@ -171,12 +172,12 @@ class Ordering:
         return Launch(dataclasses.replace(kernel, **fields), device, buffers, scalars)
 
 
-def _task_for(group: Group, stored: set[UOp]) -> _Task:
+def _task_for(group: Group, stored: set[UOp], layouts: Layouts) -> _Task:
     root, sources = group.root, whole_buffer_sources(group.root)
     unspecified = (root.src[0] if root.op is Ops.COPY else root).op is Ops.EMPTY
     if is_transfer(root) or root.op is Ops.CALL or unspecified:
         return _Task(group, None, set(sources), None)
-    lowered = lower(group, stored)
+    lowered = lower(group, stored, layouts)
     reads = {lowered.values[memory] for memory in lowered.kernel.buffers} - group.stored.keys()
     base = sources[root.arg.result if root.op is Ops.CUSTOM else 0] if sources else None
     return _Task(group, lowered, reads.union(sources), base)

@@ -9,7 +9,8 @@ from loomgrad.plugin.trace import emit, phase
 from loomgrad.records.events import Passed, Scheduled
 from loomgrad.records.steps import Allocation, Schedule
 from loomgrad.schedule.attention import recognise_attention
-from loomgrad.schedule.fusion import fuse
+from loomgrad.schedule.fusion import fuse, whole_buffer_sources
+from loomgrad.schedule.layouts import Layouts, choose_layouts
 from loomgrad.schedule.memory import plan_memory
 from loomgrad.schedule.ordering import Ordering
 from loomgrad.schedule.prepare import holder, prepare_rules
@@ -50,7 +51,10 @@ def create_schedule(
         outputs[value] = into[number]
     filled = [value for value in outputs if 0 not in value.shape]
     homes = {value: params[slot] for value in filled if (slot := outputs[value]) is not None}
-    ordering = Ordering(fuse(filled, wanted, target_of), params, filled, homes)
+    groups = fuse(filled, wanted, target_of)
+    whole = {*filled, *[value for group in groups for value in whole_buffer_sources(group.root)]}
+    layouts = Layouts() if NOOPT.value else choose_layouts(groups, whole)
+    ordering = Ordering(groups, params, filled, homes, layouts)
     slots = []
     for value, slot in outputs.items():
         if slot is None and 0 in value.shape:
@@ -58,6 +62,7 @@ def create_schedule(
             slot = len(ordering.buffers) - 1
         slots.append(ordering.buffer_of[value] if slot is None else slot)
     steps = tuple(ordering.steps)
-    schedule = plan_memory(Schedule(tuple(ordering.buffers), len(params), tuple(slots), steps))
+    schedule = Schedule(tuple(ordering.buffers), len(params), tuple(slots), steps)
+    schedule = plan_memory(schedule, target_of)
     emit(Scheduled(graph, schedule))
     return schedule

@@ -24,7 +24,9 @@ class Activations(Functions):
         [0, 2]
         """
         x = self._node
-        return self._derive((x <= 0).where(0, x))
+        value = self._derive((x <= 0).where(0, x))
+        # By the result, which the next layer keeps anyway, so that the input need not be kept.
+        return value._with_gradient(lambda g, y, _: ((y <= 0).where(0, g),), self)
 
     def leaky_relu(self, neg_slope: float = 0.01) -> Self:
         """The element if it is positive, else `neg_slope` times it.

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
-from loomgrad.dtype import DTypeLike, accumulator_of, least_upper_dtype
+from loomgrad.dtype import DTypeLike, accumulator_of, dtypes, least_upper_dtype
 from loomgrad.errors import MismatchError
 from loomgrad.tensor.products import Products
 from loomgrad.tensor.tracing import exceeds
@@ -59,7 +59,7 @@ class Convolution(Products):
     def _windows(self, sliding: Sliding, fill: float = 0) -> Self:
         """Windows over the trailing axes: the shape ends with their positions, then their sizes."""
         first = self.ndim - len(sliding.size)
-        x = self._pad_constant(((0, 0),) * first + sliding.padding, fill)
+        x = self._pad_constant(((0, 0),) * first + sliding.padding)
         if any(
             exceeds(span, size) for size, span in zip(x.shape[first:], sliding.spans, strict=True)
         ):
@@ -68,7 +68,11 @@ class Convolution(Products):
             )
         for axis, window in enumerate(zip(*sliding[:3], strict=True), first):
             x = x._view(tensors.unfold, Window(axis, *window))
-        return x
+        if fill == 0 or not any(map(any, sliding.padding)):
+            return x
+        # Filled after the windows are cut, so that what overlapping ones share is this tensor.
+        inside = self._of(tensors.full(self.shape[first:], True, dtypes.bool, self.device))
+        return x._derive(inside._windows(sliding)._node.where(x._node, fill))
 
     def _patches(self, sliding: Sliding, groups: int) -> Self:
         """The windows, as (batch, groups, 1, channels of a group, *positions, *sizes)."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import Self, TypeVar
 
-from loomgrad.dtype import DType, DTypeLike, least_upper_float
+from loomgrad.dtype import DType, DTypeLike, least_upper_dtype, least_upper_float
 from loomgrad.tensor.reductions import Axes
 from loomgrad.tensor.scans import Scans
+from loomgrad.uop.shapes import product
 
 T = TypeVar("T", bound="Normalization")
 
@@ -71,6 +72,15 @@ class Normalization(Scans):
         scale = (centered.square().mean(axis, keepdim=True) + eps).rsqrt()
         return centered * scale, scale
 
+    def _standardized_affine(self, weight: Self, bias: Self, axes: Axes, eps: float) -> Self:
+        """`layernorm`, scaled and shifted by what is constant over `axes`, as in BatchNorm."""
+        x, scale, shift = (each._as_float() for each in (self, weight, bias))
+        value = x._standardized(axes, eps)[0] * scale + shift
+        value = value._with_gradient(_affine_gradient, x, scale, shift, axes=axes, eps=eps)
+        return value.cast(
+            least_upper_float(least_upper_dtype(self.dtype, weight.dtype, bias.dtype))
+        )
+
     def layernorm(self, axis: Axes = -1, eps: float = 1e-5) -> Self:
         """Zero mean and unit variance over `axis`, with no affine part.
 
@@ -93,3 +103,11 @@ def _log_softmax_gradient(g: T, y: T, _: T, axis: Axes) -> tuple[T]:
 def _layernorm_gradient(g: T, _: T, x: T, axis: Axes, eps: float) -> tuple[T]:
     y, scale = x._standardized(axis, eps)
     return ((g - g.mean(axis, keepdim=True) - y * (g * y).mean(axis, keepdim=True)) * scale,)
+
+
+def _affine_gradient(g: T, _: T, x: T, weight: T, __: T, axes: Axes, eps: float) -> tuple[T, T, T]:
+    """The sums that are the gradients of weight and bias serve for that of `x` too."""
+    y, scale = x._standardized(axes, eps)
+    of_weight, of_bias = (g * y).sum(axes, keepdim=True), g.sum(axes, keepdim=True)
+    count = product(x.shape[axis] for axis in x._axes(axes))
+    return (g - of_bias / count - y * (of_weight / count)) * (scale * weight), of_weight, of_bias

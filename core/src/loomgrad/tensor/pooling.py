@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, Self, TypeVar, overload
 
 from loomgrad.dtype import dtypes
 from loomgrad.errors import MismatchError
 from loomgrad.tensor.convolution import Sliding, per_axis
 from loomgrad.tensor.hashing import Hashing
 from loomgrad.uop import tensors
+from loomgrad.uop.args import Window
+
+T = TypeVar("T", bound="Pooling")
 
 
 class Pooling(Hashing):
@@ -101,7 +104,7 @@ class Pooling(Hashing):
         # Some narrow floats have no infinity to pad with.
         x = self._as_float() if self.dtype in dtypes.fp8s else self
         windows = x._windows(sliding, x.dtype.min)
-        best = windows.max(within)
+        best = windows.max(within)._with_gradient(_max_pool_gradient, x, sliding=sliding)
         if not return_indices:
             return best.cast(self.dtype)
         sizes, none = self.shape[-rank:], dtypes.int32.max
@@ -173,3 +176,26 @@ class Pooling(Hashing):
         weight = tensors.reshape(weight, (new, *(1,) * (self.ndim - 1 - axis)))
         low, high = (self._take(axis, each)._node for each in (below, (below + 1).minimum(old - 1)))
         return self._derive(weight.eq(0).where(low, low * (1 - weight) + high * weight))
+
+
+def _max_pool_gradient(g: T, best: T, x: T, sliding: Sliding) -> tuple[T]:
+    """Each element collects its share from the windows that it wins, so no window is stored."""
+    rank, first = len(sliding.size), x.ndim - len(sliding.size)
+    windows = x._windows(sliding, x.dtype.min)
+    wins = (windows == best.reshape(best.shape + (1,) * rank)) | windows.isnan()
+    counter = dtypes.uint8 if math.prod(sliding.size) <= dtypes.uint8.max else dtypes.int32
+    ties = wins.sum(tuple(range(-rank, 0)), dtype=counter).contiguous()
+    share = (g._as_float() / ties.maximum(1)).cast(g.dtype)
+    shape = list(x.shape[:first])  # then each size, and the windows that overlap on that axis
+    picks = []
+    for size, *parts, (before, _) in zip(x.shape[first:], *sliding, strict=True):
+        which, within = tensors.covering(Window(0, *parts), tensors.iota(size) + before)
+        picks.append((within < parts[0]).where(which, -1))
+        shape += picks[-1].shape
+    indices = [tensors.positions(tuple(shape), axis) for axis in range(first)]
+    for number, pick in enumerate(picks):
+        indices.append(tensors.reshape(pick, pick.shape + (1, 1) * (rank - 1 - number)))
+    best, share = (each._derive(tensors.gather(each._node, indices)) for each in (best, share))
+    own = x.reshape(*x.shape[:first], *[each for size in x.shape[first:] for each in (size, 1)])
+    won = ((own == best) | own.isnan()).where(share, 0)
+    return (won.sum(tuple(range(first + 1, len(shape), 2))),)

@@ -70,19 +70,22 @@ def unfold(x: UOp, window: Window) -> UOp:
     return UOp(Ops.UNFOLD, x.dtype, (x,), window)
 
 
-def fold(x: UOp, window: Window, extent: Size) -> UOp:
-    """The adjoint of `unfold` on an axis of `extent`: sums what the windows hold for each place."""
-    axis, size, step, dilation = window
-    others = [other for other in range(len(x.shape) - 1) if other != axis]
-    place = reshape(iota(extent), (extent, 1))
+def covering(window: Window, places: UOp) -> tuple[UOp, UOp]:
+    """For each place, a row of the windows that may hold it, and of where in them it would be."""
+    _, size, step, dilation = window
+    place = reshape(places, (*places.shape, 1))
     if dilation == 1:
         overlap = iota(-(-size // step))
-        which, within = place.floordiv(step) - overlap, place.floormod(step) + overlap * step
-    else:
-        within = iota(size)
-        start = place - within * dilation
-        which = start.floormod(step).eq(0).where(start.floordiv(step), -1)
-    parts = gather(permute(x, (axis, len(x.shape) - 1, *others)), (which, within))
+        return place.floordiv(step) - overlap, place.floormod(step) + overlap * step
+    start = place - iota(size) * dilation
+    return start.floormod(step).eq(0).where(start.floordiv(step), -1), iota(size)
+
+
+def fold(x: UOp, window: Window, extent: Size) -> UOp:
+    """The adjoint of `unfold` on an axis of `extent`: sums what the windows hold for each place."""
+    axis = window.axis
+    others = [other for other in range(len(x.shape) - 1) if other != axis]
+    parts = gather(permute(x, (axis, len(x.shape) - 1, *others)), covering(window, iota(extent)))
     total = reshape(sum_to(parts, with_size(parts.shape, 1, 1)), (extent, *parts.shape[2:]))
     return permute(total, (*range(1, axis + 1), 0, *range(axis + 1, len(total.shape))))
 

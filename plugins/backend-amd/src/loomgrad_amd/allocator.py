@@ -45,6 +45,9 @@ class HIPAllocator(Allocator):
         with self.context.current():
             check(hip.hipMemcpyAsync(target, source, nbytes, kind, stream))
 
+    def part(self, handle: int, offset: int, nbytes: int) -> int:
+        return handle + offset
+
     def export(self, handle: int) -> tuple[int, int, int]:
         return _DLPACK_ROCM, self.context.index, handle
 

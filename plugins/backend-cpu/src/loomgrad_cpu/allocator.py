@@ -44,6 +44,13 @@ class HostAllocator(Allocator):
     def copy(self, target: Block, source: Block, nbytes: int) -> None:
         target.data[:nbytes] = source.data[:nbytes]
 
+    def copy_from_peer(self, target: Block, peer: Allocator, source: Block, nbytes: int) -> bool:
+        self.copy(target, source, nbytes)
+        return True
+
+    def part(self, handle: Block, offset: int, nbytes: int) -> Block:
+        return Block(handle.address + offset, handle.data[offset : offset + nbytes])
+
     def export(self, handle: Block) -> tuple[int, int, int]:
         return _DLPACK_CPU, 0, handle.address
 

@@ -76,6 +76,7 @@ def target_for(processor: Processor, threads: int) -> Target:
         cores=threads,
         cache_bytes=1 << 20 if simd in ("AVX-512", "NEON") else 1 << 19,
         max_buffers=128,
+        divisible_memory=True,
         prologue_ops=3,
         attention_width=256,
     )

@@ -80,6 +80,9 @@ class CUDAAllocator(Allocator):
         with self.context:
             check(cu.cuMemcpyDtoDAsync(target, source, nbytes, self.context.stream))
 
+    def part(self, handle: int, offset: int, nbytes: int) -> int:
+        return handle + offset
+
     def export(self, handle: int) -> tuple[int, int, int]:
         return _DLPACK_CUDA, self.context.index, handle
 

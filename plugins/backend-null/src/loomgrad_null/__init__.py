@@ -27,6 +27,7 @@ _TARGET = Target(
     native_dtypes=frozenset(dtypes.all),
     native_functions=TRANSCENDENTAL,
     max_buffers=256,
+    divisible_memory=True,
     computes=False,
 )
 
@@ -58,6 +59,12 @@ class NullAllocator(Allocator):
         data[:] = bytes(len(data))
 
     def copy(self, target: Any, source: Any, nbytes: int) -> None:
+        pass
+
+    def copy_from_peer(self, target: Any, peer: Allocator, source: Any, nbytes: int) -> bool:
+        return True
+
+    def part(self, handle: Any, offset: int, nbytes: int) -> None:
         pass
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from loomgrad_conformance.simulator import Dialect, Simulator
@@ -12,4 +13,6 @@ def simulator() -> Simulator:
     here = Path(__file__).parent
     headers = here / "ptx.cuh", here.with_name("include") / "kernel.cuh"
     dialect = Dialect(headers, kernel_pattern=r"^(loom_\w*)\(")
-    return Simulator(target_for((8, 0), multiprocessors=4, shared_bytes=163 << 10), dialect)
+    target = target_for((8, 0), multiprocessors=4, shared_bytes=163 << 10)
+    # Each buffer keeps an allocation of its own, and so its guard pages.
+    return Simulator(replace(target, divisible_memory=False), dialect)

@@ -1,0 +1,127 @@
+"""Chooses how each temporary lies in its buffer. Inputs and outputs are row-major.
+
+Around a convolution, activations have their channels last. That spreads from each convolution's
+kernel, through the values that it touches, to the kernels that touch those.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from loomgrad.schedule.groups import Group
+from loomgrad.schedule.indexing import Index
+from loomgrad.uop.args import Shape
+from loomgrad.uop.linear import Linear
+from loomgrad.uop.node import UOp
+from loomgrad.uop.op import Ops
+from loomgrad.uop.ranges import ravel
+from loomgrad.uop.shapes import capacity, upper
+
+_LINE_BYTES = 128
+_LONG_ROW = 64 * _LINE_BYTES  # padding a row this long wastes under 2%
+
+
+class Layout(NamedTuple):
+    """Axes in `order`, outermost first, with room for `sizes`. A symbolic size has its largest."""
+
+    order: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @staticmethod
+    def of(shape: Shape, last: Sequence[int] = ()) -> Layout:
+        """Row-major, but for the axes that come `last`."""
+        order = *[axis for axis in range(len(shape)) if axis not in last], *last
+        return Layout(order, tuple(upper(shape[axis]) for axis in order))
+
+    @property
+    def size(self) -> int:
+        return capacity(self.sizes)
+
+    def offset(self, index: Index) -> UOp:
+        return ravel([index[axis] for axis in self.order], self.sizes)
+
+
+class Layouts(dict[UOp, Layout]):
+    def __missing__(self, value: UOp) -> Layout:
+        return Layout.of(value.shape)
+
+    def nbytes(self, value: UOp) -> int:
+        return self[value].size * value.dtype.itemsize
+
+
+def choose_layouts(groups: Sequence[Group], fixed: Collection[UOp]) -> Layouts:
+    """`fixed` are the values that are needed as whole buffers."""
+    touching: dict[UOp, list[tuple[Group, Index]]] = defaultdict(list)
+    for group in groups:
+        for value, index in group.accesses():
+            if value not in fixed and value.op not in _ROW_MAJOR:
+                touching[value].append((group, index))
+    layouts = Layouts()
+    _put_channels_last(groups, touching, layouts)
+    for group in groups:
+        if group.width is not None:  # attention's templates write along it
+            for value, index in group.stored.items():
+                if value in touching and (last := _axes_along(index, group.width.ranges)):
+                    layouts.setdefault(value, Layout.of(value.shape, last))
+    for value, places in touching.items():
+        if value not in layouts and any(group.has_contraction for group, _ in places):
+            _align_rows(value, [index for _, index in places], layouts)
+    return layouts
+
+
+_ROW_MAJOR = (Ops.PARAM, Ops.UPDATE, Ops.SCATTER, Ops.CUSTOM, Ops.CALL, Ops.COPY)
+
+
+def _put_channels_last(
+    groups: Sequence[Group], touching: dict[UOp, list[tuple[Group, Index]]], layouts: Layouts
+) -> None:
+    pending = [
+        found for group in groups if group.target.channels_last for found in _activations(group)
+    ]
+    reached: set[Group] = set()
+    for value, index, channels in pending:  # which grows
+        last = _axes_along(index, channels)
+        if value in layouts or value not in touching or not _moves_any(value.shape, last):
+            continue
+        layouts[value] = Layout.of(value.shape, last)
+        for group, at in touching[value]:
+            if group not in reached and not group.has_contraction and not group.is_sequential:
+                reached.add(group)
+                channels = UOp.sink(*[at[axis] for axis in last]).ranges
+                pending += [(*access, channels) for access in group.accesses()]
+
+
+def _activations(group: Group) -> Iterator[tuple[UOp, Index, frozenset[UOp]]]:
+    """What a convolution touches at the positions of its windows, with its channels' ranges."""
+    if (windows := group.windows) is None:
+        return
+    channels = windows.channel.ranges | (frozenset(group.ranges) - windows.ranges)
+    for value, index in group.accesses():
+        if not windows.positions.isdisjoint(UOp.sink(*index).ranges):
+            yield value, index, channels
+
+
+def _axes_along(index: Index, ranges: frozenset[UOp]) -> list[int]:
+    """The axes that follow `ranges`; none if some also follow others."""
+    axes = [axis for axis, entry in enumerate(index) if not ranges.isdisjoint(entry.ranges)]
+    return axes if all(index[axis].ranges <= ranges for axis in axes) else []
+
+
+def _moves_any(shape: Shape, last: list[int]) -> bool:
+    after = range(last[0], len(shape)) if last else ()
+    return any(shape[axis] != 1 for axis in after if axis not in last)
+
+
+def _align_rows(value: UOp, indices: list[Index], layouts: Layouts) -> None:
+    """Pads long rows of an odd length, such as a vocabulary's, so that each starts a cache line."""
+    axes = [axis for axis, size in enumerate(value.shape) if size != 1]
+    if len(axes) < 2:
+        return
+    row = upper(value.shape[axes[-1]]) * value.dtype.itemsize
+    atoms = {atom for index in indices for atom in Linear.of(index[axes[-1]]).terms}
+    if row % 16 and row >= _LONG_ROW and all(atom.op is not Ops.FLOORMOD for atom in atoms):
+        sizes = list(layouts[value].sizes)
+        sizes[axes[-1]] = (row + -row % _LINE_BYTES) // value.dtype.itemsize
+        layouts[value] = layouts[value]._replace(sizes=tuple(sizes))
