@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import nullcontext
 
 from loomgrad.autodiff.rules import ELEMENTWISE_RULES, RULES, Gradients
 from loomgrad.dtype import dtypes
 from loomgrad.settings import VIZ
 from loomgrad.uop import tensors
-from loomgrad.uop.lines import note_gradient
+from loomgrad.uop.lines import differentiating, note_line
 from loomgrad.uop.node import UOp, toposort
 from loomgrad.uop.op import Ops
 
@@ -38,12 +39,13 @@ def backpropagate(nodes: list[UOp], seed: UOp, targets: Collection[UOp]) -> dict
     for node in reversed(nodes):
         if node not in gradients or not any(source in leading for source in node.src):
             continue
-        for source, part in zip(node.src, _apply_rule(gradients[node], node), strict=False):
-            if part is not None and source in leading:
-                part = tensors.sum_to(part, source.shape)
-                gradients[source] = gradients[source] + part if source in gradients else part
-                if VIZ.value:
-                    note_gradient(gradients[source], node)
+        with differentiating(node) if VIZ.value else nullcontext():
+            for source, part in zip(node.src, _apply_rule(gradients[node], node), strict=False):
+                if part is not None and source in leading:
+                    part = tensors.sum_to(part, source.shape)
+                    gradients[source] = gradients[source] + part if source in gradients else part
+                    if VIZ.value:
+                        note_line(gradients[source])
     return {target: gradients[target] for target in targets if target in gradients}
 
 

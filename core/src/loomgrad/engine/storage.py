@@ -11,7 +11,7 @@ from loomgrad.engine.buffer import Buffer
 from loomgrad.settings import VIZ
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Shape
-from loomgrad.uop.lines import note_users_line
+from loomgrad.uop.lines import note_line
 from loomgrad.uop.node import UOp
 from loomgrad.uop.op import Ops
 
@@ -67,7 +67,7 @@ class Version(UOp):
     @staticmethod
     def of(expression: UOp) -> Version:
         if VIZ.value:
-            note_users_line(expression)
+            note_line(expression)
         return Version(expression.dtype, expression.shape, expression.device, (expression,))
 
     @staticmethod

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -25,6 +28,7 @@ class Line(NamedTuple):
 
 
 _lines: WeakKeyDictionary[UOp, Line] = WeakKeyDictionary()
+_differentiated: ContextVar[Line | None] = ContextVar("differentiated", default=None)
 
 
 def line_of(node: UOp) -> Line | None:
@@ -33,27 +37,36 @@ def line_of(node: UOp) -> Line | None:
 
 
 def inherit_line(new: UOp, old: UOp) -> None:
-    if (line := _lines.get(old)) is not None:
+    """Where equal nodes meet, a forward line wins over a gradient's, and else the first."""
+    line, known = _lines.get(old), _lines.get(new)
+    if line is not None and (known is None or known.gradient > line.gradient):
         _lines[new] = line
 
 
-def note_users_line(root: UOp) -> None:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_OUR_FILES):
-        frame = frame.f_back
-    _spread(Line(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_qualname), root)
-
-
-def note_gradient(gradient: UOp, of: UOp) -> None:
-    if (line := _lines.get(of)) is not None:
-        _spread(line._replace(gradient=True), gradient)
-
-
-def _spread(line: Line, root: UOp) -> None:
-    """Gives `line` to the new nodes under `root`. Constants are shared, and so get none."""
+def note_line(root: UOp) -> None:
+    """Gives the running line to the new nodes under `root`. Constants are shared, and get none."""
+    line = _differentiated.get() or _users_line()
     pending = [root]
     while pending:
         node = pending.pop()
         if node.device is not None and node.op is not Ops.BUFFER and node not in _lines:
             _lines[node] = line
             pending += node.src
+
+
+@contextmanager
+def differentiating(node: UOp) -> Iterator[None]:
+    """What the block notes is the gradient of the line of `node`."""
+    line = _lines.get(node.src[0] if node.op is Ops.BUFFER else node)
+    token = _differentiated.set(line and line._replace(gradient=True))
+    try:
+        yield
+    finally:
+        _differentiated.reset(token)
+
+
+def _users_line() -> Line:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_OUR_FILES):
+        frame = frame.f_back
+    return Line(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_qualname)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from loomgrad.uop.lines import inherit_line
 from loomgrad.uop.node import UOp
 from loomgrad.uop.pattern import PatternMatcher, Rule
 
@@ -62,6 +63,8 @@ class Rewritten:
                 count.seconds += time.perf_counter() - start
             if found is not None:
                 count.fired += 1
+                if found.device is not None and found.src:
+                    inherit_line(found, node)
                 self.steps.append(Fired(rule, place, node, found))
                 return rule, found
         return None

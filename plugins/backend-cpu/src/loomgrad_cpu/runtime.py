@@ -55,6 +55,7 @@ class CommandList(Graph):
 
 class HostRuntime(Runtime):
     def load(self, binary: bytes, signature: Signature) -> Function:
+        command_runner()  # starts the pool now, or the first launch's time would include that
         return Function(binary, signature)
 
     def launch(

@@ -1,0 +1,1 @@
+"""`loomgrad replay`: how a change has altered the kernels of a fixed set of models."""
