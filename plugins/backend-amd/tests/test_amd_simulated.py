@@ -68,6 +68,18 @@ def test_graphs_take_new_buffers_and_scalars_and_are_released(clang):
     """)
 
 
+def test_gpus_copy_to_each_other_and_temporaries_share_an_arena(clang):
+    run("""
+        y = Tensor(x := np.arange(1 << 16, dtype=np.int32), device="AMD")
+        for device in ("AMD", "AMD:2", "AMD:2", "AMD", "AMD"):
+            for _ in range(2):
+                y, x = (y.to(device) + y.to(device).flip(0) * 2).contiguous(), x + x[::-1] * 2
+        assert np.array_equal(y.numpy(), x)
+        assert stand_in._read_by[0] and stand_in._read_by[2] and not live("event")
+        assert max(len(block.inside) for _, block in stand_in.memory.values()) > x.nbytes
+    """)
+
+
 def test_what_users_are_told(clang):
     run("""
         chips = [Device[f"AMD:{index}"].target for index in range(3)]

@@ -45,6 +45,16 @@ class HIPAllocator(Allocator):
         with self.context.current():
             check(hip.hipMemcpyAsync(target, source, nbytes, kind, stream))
 
+    def copy_from_peer(self, target: int, peer: Allocator, source: int, nbytes: int) -> bool:
+        assert isinstance(peer, HIPAllocator)
+        ours, theirs = self.context, peer.context
+        ours.follow(theirs)
+        with ours.current():
+            places = target, ours.index, source, theirs.index
+            check(hip.hipMemcpyPeerAsync(*places, nbytes, ours.stream))
+        theirs.follow(ours)  # or its next launch could overwrite the source
+        return True
+
     def part(self, handle: int, offset: int, nbytes: int) -> int:
         return handle + offset
 

@@ -88,6 +88,17 @@ class Context:
         with self.current():
             check(hip.hipStreamSynchronize(self.stream))
 
+    def follow(self, other: Context) -> None:
+        """Makes this stream wait for all that the other has been given so far."""
+        with other.current():
+            event = check(hip.hipEventCreate())
+            try:
+                check(hip.hipEventRecord(event, other.stream))
+                with self.current():
+                    check(hip.hipStreamWaitEvent(self.stream, event, 0))
+            finally:
+                hip.hipEventDestroy(event)
+
     def release_with(self, owner: object, destroy: Callable[[Any], object], handle: Any) -> None:
         """Destroys `handle` once `owner` is gone, and the launches that use it have run."""
         weakref.finalize(owner, self._release, destroy, handle).atexit = False

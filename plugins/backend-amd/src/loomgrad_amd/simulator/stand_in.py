@@ -11,6 +11,7 @@ import ctypes
 import itertools
 import threading
 import time
+from collections import Counter
 from typing import Any, NamedTuple, NewType
 
 from rocm.bindings import hip
@@ -54,6 +55,14 @@ class _Launch(NamedTuple):
     words: bytes
 
 
+class _Moment(NamedTuple):
+    """What an event records."""
+
+    device: int
+    commands: int
+    time: float
+
+
 class _Thread(threading.local):
     device = 0
 
@@ -66,6 +75,10 @@ class StandIn:
         self.objects: dict[int, tuple[str, Any]] = {}
         self.memory: dict[int, tuple[int, Block]] = {}
         self._handles, self._thread = itertools.count(1 << 40, 8), _Thread()
+        # By device: its commands so far, and how many of each peer's it has awaited and must await.
+        self._commands: Counter[int] = Counter()
+        self._awaited: list[Counter[int]] = [Counter() for _ in CHIPS]
+        self._read_by: list[Counter[int]] = [Counter() for _ in CHIPS]
         self._cause = ctypes.create_string_buffer(1024)
         self._machines = [
             SimulatedRuntime(target_for(arch, wave, _MULTIPROCESSORS, _SHARED_BYTES))
@@ -146,18 +159,43 @@ class StandIn:
         _word(result).value = block.address
 
     def hipFree(self, address: int) -> None:
+        _require(address in self.memory, f"{address:#x} is not allocated")
         self._block(address)
         del self.memory[address]
 
-    def _block(self, address: int, nbytes: int = 0) -> Block:
-        _require(address in self.memory, f"{address:#x} is not allocated")
-        device, block = self.memory[address]
-        _require(device == self._thread.device, f"{address:#x} is on another device")
-        _require(nbytes <= len(block.inside), "a copy is longer than its allocation")
-        return block
+    def _block(self, address: int, nbytes: int = 0, device: int | None = None) -> Block:
+        """The memory from `address` to the end of its allocation."""
+        start = address
+        if start not in self.memory:
+            start = max((each for each in self.memory if each < address), default=address)
+        _require(start in self.memory, f"{address:#x} is not allocated")
+        owner, block = self.memory[start]
+        _require(address - start + max(nbytes, 1) <= len(block.inside), "that is past the end")
+        expected = self._thread.device if device is None else device
+        _require(owner == expected, f"{address:#x} is on another device")
+        return Block(address, block.data[address - start :])
+
+    def _enqueue(self, stream: int) -> int:
+        """Counts a command, which must come after any peer's copy from this device."""
+        device = self._device_of(stream)
+        for peer, count in self._read_by[device].items():
+            _require(self._awaited[device][peer] >= count, "this could overtake a peer's copy")
+        self._commands[device] += 1
+        return device
+
+    def hipMemcpyPeerAsync(
+        self, to: int, device: Int, source: int, peer: Int, size: int, stream: int
+    ) -> None:
+        _require(device == self._enqueue(stream), "the stream is not the target's")
+        is_ready = self._awaited[device][peer] == self._commands[peer]
+        _require(is_ready, "the copy could overtake the source's stream")
+        self._block(to, size)
+        self._block(source, size, peer)
+        self._read_by[peer][device] = self._commands[device]
+        ctypes.memmove(to, source, size)
 
     def hipMemcpyWithStream(self, to: int, source: int, size: int, kind: Int, stream: int) -> None:
-        self._device_of(stream)
+        self._enqueue(stream)
         if kind != _Kind.hipMemcpyDeviceToHost:
             self._block(to, size)
         if kind != _Kind.hipMemcpyHostToDevice:
@@ -195,7 +233,7 @@ class StandIn:
 
     def _run(self, launch: _Launch, stream: int) -> None:
         device, signature, function = self._get(launch.function - 1, "module")
-        _require(device == self._device_of(stream), "the function is on another device")
+        _require(device == self._enqueue(stream), "the function is on another device")
         end = 8 * len(signature.buffers)
         blocks = [self._block(address) for address in memoryview(launch.words[:end]).cast("Q")]
         self._machines[device].launch(function, blocks, scalars_from(launch.words[end:], signature))
@@ -212,14 +250,20 @@ class StandIn:
         self._create(result, "event", [])
 
     def hipEventRecord(self, event: int, stream: int) -> None:
-        self._device_of(stream)
-        self._get(event, "event").append(time.perf_counter())
+        device = self._device_of(stream)
+        self._get(event, "event").append(
+            _Moment(device, self._commands[device], time.perf_counter())
+        )
+
+    def hipStreamWaitEvent(self, stream: int, event: int, flags: Int) -> None:
+        peer, commands, _ = self._get(event, "event")[-1]
+        self._awaited[self._device_of(stream)][peer] = commands
 
     def hipEventSynchronize(self, event: int) -> None:
         self._get(event, "event")
 
     def hipEventElapsedTime(self, result: int, start: int, end: int) -> None:
-        seconds = self._get(end, "event")[-1] - self._get(start, "event")[-1]
+        seconds = self._get(end, "event")[-1].time - self._get(start, "event")[-1].time
         ctypes.c_float.from_address(result).value = 1000 * seconds
 
     def hipEventDestroy(self, event: int) -> None:
