@@ -19,7 +19,7 @@ from loomgrad.codegen.decompose.narrow import bits_of
 from loomgrad.codegen.lowering import aligned_bytes, lower
 from loomgrad.codegen.point import Point
 from loomgrad.codegen.strides import accesses_in, stride_of, transposed_loads
-from loomgrad.codegen.templates.keys import keys_for_tile
+from loomgrad.codegen.templates.keys import first_key_for_tile, keys_for_tile
 from loomgrad.codegen.templates.loops import store_at
 from loomgrad.codegen.templates.shared import shared_proposals
 from loomgrad.codegen.templates.split import can_split, split_contraction, split_reduction
@@ -133,6 +133,7 @@ __all__ = [
     "dtypes",
     "entry_name",
     "extent",
+    "first_key_for_tile",
     "hookimpl",
     "kernel_name",
     "keys_for_tile",

@@ -39,8 +39,8 @@ def test_kernels_use_the_whole_width_of_each_processor(kernels, register):
     target = target_for(processor, threads=4)
     assert len(kernels) == 5
     for kernel in kernels:
-        (draft,) = propose(kernel, target)[0].functions
-        text = LLVMRenderer().render(lower(draft, target))
+        (draft,) = next(iter(propose(kernel, target))).functions
+        text = LLVMRenderer(processor).render(lower(draft, target))
         assert register in LLVMCompiler(processor).assembly(text)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from loomgrad.backend import (
     Allocator,
     Compiler,
@@ -36,8 +38,8 @@ def loomgrad_target() -> Target:
 
 
 @hookimpl
-def loomgrad_renderer() -> Renderer:
-    return LLVMRenderer()
+def loomgrad_renderer(target: Target) -> Renderer:
+    return LLVMRenderer(Processor.of(target))
 
 
 @hookimpl
@@ -56,5 +58,5 @@ def loomgrad_runtime() -> Runtime:
 
 
 @hookimpl
-def loomgrad_propose(kernel: Kernel, target: Target) -> list[Proposal]:
+def loomgrad_propose(kernel: Kernel, target: Target) -> Iterable[Proposal]:
     return propose(kernel, target)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from loomgrad.backend import Span
 from loomgrad_cpu.ir import Function, Type, Value, vector, zeros
@@ -15,9 +16,14 @@ _ZERO_BYTES = 4096
 
 @dataclass
 class Access:
-    """`gate` is None if it is always open. `kind` is the type as it is in memory."""
+    """`gate` is None if it is always open. `kind` is the type as it is in memory.
+
+    Where a processor lacks masks or is slow with them, a vector with all its lanes open takes a
+    branch that needs none.
+    """
 
     f: Function
+    simd: str
     memory: Value
     offset: Value
     gate: Value | None
@@ -34,41 +40,66 @@ class Access:
                 ] = None
                 address = f.select(gate, address, Value(_POINTER, "@zeros"))
             return f.let(kind, f"load {kind}, {address}, align 1")
-        if (places := self._places_in_window()) is None:
+        places = self._places_in_window()
+        is_word = kind.element in ("float", "double", "i32", "i64")
+        if gate is None or self.simd == "AVX-512" or (self.simd == "AVX2" and is_word and places):
+            return self._load_lanes(places)
+        shut = partial(self._load_lanes, places) if gate.type.lanes else partial(zeros, kind)
+        return f.either(self._all_open(gate), replace(self, gate=None).load, shut)
+
+    def _load_lanes(self, places: list[int] | None) -> Value:
+        f, kind = self.f, self.kind
+        if places is None:
             addresses = self._addresses()
             name = f"llvm.masked.gather.{kind.mangled}.{addresses.type.mangled}"
             return f.call(kind, name, addresses, _UNALIGNED, self._mask(), zeros(kind))
-        address, mask = self._window(places)
+        address = self._start_of_window(places)
+        if self.gate is None:
+            return self._load_window(address, places)
+        mask = self._spread(self._mask(), places)
         window = mask.type.of(kind.element)
         name = f"llvm.masked.load.{window.mangled}.p0"
         loaded = f.call(window, name, address, _UNALIGNED, mask, zeros(window))
         return loaded if self.span and self.span.stride == 1 else f.shuffle(loaded, loaded, places)
 
+    def _load_window(self, address: Value, places: list[int]) -> Value:
+        """Two loads, which overlap so as to read nothing past the last lane."""
+        f, length = self.f, max(places) + 1
+        half = Type(self.kind.element, 1 << (length - 1).bit_length() - 1)
+        later = self._address(Value(Type("i64"), str(length - half.lanes)), address)
+        low, high = (f.let(half, f"load {half}, {at}, align 1") for at in (address, later))
+        overlap = 2 * half.lanes - length
+        return f.shuffle(low, high, [at + overlap * (at >= half.lanes) for at in places])
+
     def store(self, value: Value) -> None:
-        f = self.f
-        if self._is_plain:
-            instruction = f"store {value}, {self._address(self.offset)}, align 1"
-            if self.gate is None:
-                f.do(instruction)
-                return
-            block = f.fresh("store")
-            f.do(f"br {self.gate}, label %{block}, label %{block}.end")
-            f.start(block)
-            f.do(instruction)
-            f.do(f"br label %{block}.end")
-            f.start(f"{block}.end")
-        elif (places := self._places_in_window()) is None:
+        gate, opened = self.gate, partial(replace(self, gate=None).store, value)
+        if gate is None and self._is_plain:
+            self.f.do(f"store {value}, {self._address(self.offset)}, align 1")
+        elif gate is not None and not gate.type.lanes:
+            self.f.branch(gate, opened)
+        elif gate is not None and self.simd != "AVX-512":
+            self.f.branch(self._all_open(gate), opened, partial(self._store_lanes, value))
+        else:
+            self._store_lanes(value)
+
+    def _store_lanes(self, value: Value) -> None:
+        f, places = self.f, self._places_in_window()
+        if places is None or (self.gate is None and self.simd != "AVX-512"):
             addresses = self._addresses()
             name = f"llvm.masked.scatter.{value.type.mangled}.{addresses.type.mangled}"
             f.call(None, name, value, addresses, _UNALIGNED, self._mask())
-        else:
-            address, mask = self._window(places)
-            value = self._spread(value, places)
-            if value.type.element.startswith("i"):
-                mask = self._hidden(mask)
-            f.call(
-                None, f"llvm.masked.store.{value.type.mangled}.p0", value, address, _UNALIGNED, mask
-            )
+            return
+        address, mask = self._start_of_window(places), self._spread(self._mask(), places)
+        value = self._spread(value, places)
+        if value.type.element.startswith("i"):
+            mask = self._hidden(mask)
+        name = f"llvm.masked.store.{value.type.mangled}.p0"
+        f.call(None, name, value, address, _UNALIGNED, mask)
+
+    def _all_open(self, gate: Value) -> Value:
+        if not gate.type.lanes:
+            return gate
+        return self.f.call(Type("i1"), f"llvm.vector.reduce.and.{gate.type.mangled}", gate)
 
     @property
     def _is_plain(self) -> bool:
@@ -105,11 +136,11 @@ class Access:
         places = range(0, self.span.lanes * abs(self.span.stride), abs(self.span.stride))
         return list(places if self.span.stride > 0 else reversed(places))
 
-    def _window(self, places: list[int]) -> tuple[Value, Value]:
+    def _start_of_window(self, places: list[int]) -> Value:
         address = self._address(self.offset)
         if places[0]:
             address = self._address(Value(Type("i64"), str(-places[0])), address)
-        return address, self._spread(self._mask(), places)
+        return address
 
     def _spread(self, value: Value, places: list[int]) -> Value:
         """Moves each lane to its place in the window, with zeros between."""

@@ -19,10 +19,10 @@ class Block(NamedTuple):
     data: npt.NDArray[np.uint8]
 
 
-def aligned_block(nbytes: int) -> Block:
-    room = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    skip = -room.ctypes.data % _ALIGNMENT
-    return Block(room.ctypes.data + skip, room[skip : skip + nbytes])
+def aligned_block(nbytes: int, alignment: int = _ALIGNMENT) -> Block:
+    room = np.empty(nbytes + alignment, np.uint8)
+    skip = -(start := room.ctypes.data) % alignment
+    return Block(start + skip, room[skip : skip + nbytes])
 
 
 class HostAllocator(Allocator):

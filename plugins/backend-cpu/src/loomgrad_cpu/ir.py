@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from loomgrad.backend import DType, Scalar, bits_of, dtypes
@@ -77,6 +77,34 @@ class Function:
     def start(self, block: str) -> None:
         self.block = block
         self.lines.append(f"{block}:")
+
+    def branch(
+        self,
+        condition: Value,
+        then: Callable[[], None],
+        otherwise: Callable[[], None] | None = None,
+    ) -> None:
+        block = self.fresh("branch")
+        self.do(f"br {condition}, label %{block}, label %{block}.{'else' if otherwise else 'end'}")
+        for name, write in ((block, then), (f"{block}.else", otherwise)):
+            if write is not None:
+                self.start(name)
+                write()
+                self.do(f"br label %{block}.end")
+        self.start(f"{block}.end")
+
+    def either(
+        self, condition: Value, then: Callable[[], Value], otherwise: Callable[[], Value]
+    ) -> Value:
+        """Like `select`, but only the chosen side is computed."""
+        sides: list[tuple[Value, str]] = []
+        self.branch(
+            condition,
+            lambda: sides.append((then(), self.block)),
+            lambda: sides.append((otherwise(), self.block)),
+        )
+        kind = sides[0][0].type
+        return self.let(kind, f"phi {kind} " + ", ".join(f"[ {v.name}, %{at} ]" for v, at in sides))
 
     def call(self, result: Type | None, name: str, *arguments: Value) -> Value:
         types = ", ".join(str(argument.type) for argument in arguments)

@@ -19,6 +19,7 @@ _PAUSES = {
     "aarch64": "call void @llvm.aarch64.hint(i32 1)",
 }
 _WORKER_WORDS = 8
+_HUGE_PAGE = 2 << 20  # a packed block that lies in one fills the cache's sets evenly
 _POINTER = ctypes.c_void_p
 
 
@@ -47,7 +48,7 @@ def command_runner() -> Callable[[Any], None]:
     acquire = _python_api("PyThread_acquire_lock", ctypes.c_int, _POINTER, ctypes.c_int)
     release = _python_api("PyThread_release_lock", None, _POINTER)
     pool, workers = (_immortal(aligned_block(8 * words)) for words in (40, _WORKER_WORDS * count))
-    local = [_immortal(aligned_block(LOCAL_BYTES)).address for _ in range(count + 1)]
+    local = [_immortal(aligned_block(LOCAL_BYTES, _HUGE_PAGE)).address for _ in range(count + 1)]
     functions = [ctypes.cast(function, _POINTER).value for function in (acquire, release)]
     pool.data.view("uint64")[:] = [0] * 34 + [*functions, workers.address, count, local[-1], _SPINS]
     start_thread = _python_api("PyThread_start_new_thread", ctypes.c_ulong, _POINTER, _POINTER)

@@ -16,13 +16,17 @@ from loomgrad.backend import (
 from loomgrad_cpu.access import Access
 from loomgrad_cpu.arithmetic import elementwise
 from loomgrad_cpu.ir import Function, Type, Value, constant, element_type, vector
+from loomgrad_cpu.target import Processor
 
 _POINTER, _WORD = Type("ptr"), Type("i64")
 
 
 class LLVMRenderer(Renderer):
+    def __init__(self, processor: Processor) -> None:
+        self.simd = processor.simd
+
     def render(self, program: Program) -> str:
-        return _Writer(program).text
+        return _Writer(program, self.simd).text
 
 
 def _lanes(node: UOp) -> int:
@@ -36,7 +40,8 @@ def _stored_type(memory: UOp) -> str:
 class _Writer:
     """A scalar index is 64 bits wide, which suits addresses; a vector is as narrow as is safe."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, simd: str) -> None:
+        self.simd = simd
         self.f = f = Function()
         self.vector_index = element_type(program.index_dtype)
         self.values: dict[UOp, Value] = {}
@@ -153,7 +158,8 @@ class _Writer:
         f, (memory, offset, gate) = self.f, node.src[:3]
         kind = Type(_stored_type(memory), node.arg.lanes if node.arg else _lanes(offset))
         condition = None if gate is TRUE else self.values[gate]
-        access = Access(f, self.values[memory], self.values[offset], condition, kind, node.arg)
+        place = self.values[memory], self.values[offset]
+        access = Access(f, self.simd, *place, condition, kind, node.arg)
         if node.op is Ops.STORE:
             access.store(f.convert("zext", self._operand(node.src[3], kind.lanes), kind.element))
             return None

@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 
 from loomgrad.backend import THREADS, DeviceError, Ops, Target, dtypes
 
-LOCAL_BYTES = 4 << 20  # each thread's room for packed operands
+LOCAL_BYTES = 8 << 20  # each thread's room for packed operands
 
 # For LOOM_CPU_SIMD, which narrows an x86 host: the processor to assume, and its features.
 _NARROWER = {"avx2": ("haswell", "+avx2,+f16c,+fma"), "baseline": ("x86-64", "")}

@@ -1,7 +1,8 @@
 """SIMD templates for each class of kernel."""
 
+from collections.abc import Iterable
+
 from loomgrad.backend import (
-    Attention,
     Contraction,
     Kernel,
     Map,
@@ -9,21 +10,22 @@ from loomgrad.backend import (
     Reduction,
     Scan,
     Scatter,
+    Streamed,
     Target,
 )
-from loomgrad_cpu.templates.attention import streamed_attention
-from loomgrad_cpu.templates.gemm import packed_contraction
+from loomgrad_cpu.templates.attention import streamed_sums
+from loomgrad_cpu.templates.gemm import packed_contractions
 from loomgrad_cpu.templates.maps import vector_map
 from loomgrad_cpu.templates.reductions import vector_reduction
 from loomgrad_cpu.templates.scans import vector_scan
 
 
-def propose(kernel: Kernel, target: Target) -> list[Proposal]:
+def propose(kernel: Kernel, target: Target) -> Iterable[Proposal]:
     match kernel:
         case Contraction():
-            return [packed_contraction(kernel, target)]
-        case Attention() if not kernel.row_stores:
-            return [streamed_attention(kernel, target)]
+            return packed_contractions(kernel, target)
+        case Streamed():
+            return [streamed_sums(kernel, target)]
         case Reduction():
             return [vector_reduction(kernel, target)]
         case Scan():

@@ -2,126 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from loomgrad.backend import (
-    Contraction,
-    Point,
-    Ranges,
-    Size,
-    Target,
-    UOp,
-    as_index,
-    max_volume,
-    upper,
-    volume,
-)
-from loomgrad_cpu.templates.simd import GATHER_CYCLES, access_cycles, vector_count
+from loomgrad.backend import Contraction, Ranges, Target, max_volume, upper, volume
+from loomgrad_cpu.templates.orientation import DEEPEST_BLOCK, Orientation, Way, orient
 
 MOST_TILE_ROWS = 8
-_DEEPEST_BLOCK = 800  # so that a tile's rows of A stay in the first-level cache
-_TRANSPOSE_CYCLES = 5
-_MOST_TAPS = 49
-
-
-@dataclass(frozen=True)
-class Runs:
-    """Ranges as runs: `inner` is taken as one axis, and each run is padded to whole vectors."""
-
-    outer: Ranges
-    inner: Ranges
-    width: int
-
-    @property
-    def vectors(self) -> Size:
-        return volume(self.outer) * vector_count(self.inner, self.width)
-
-    def at(self, point: Point, vector: UOp, lane: Size, exists: UOp) -> Point:
-        """`exists` says whether there is such a vector."""
-        per_run = vector_count(self.inner, self.width)
-        within = vector.floormod(per_run) * self.width + lane
-        point = point.at(self.outer, vector.floordiv(per_run), exists)
-        return point.at(self.inner, within, exists & (within < as_index(volume(self.inner))))
-
-
-def join_taps(kernel: Contraction) -> Contraction:
-    """Takes the short ranges at the end of k, such as a window's, as one."""
-    k = kernel.k
-    cuts = range(1, len(k) - 1)
-    cut = next((at for at in cuts if max_volume(k[at:]) <= _MOST_TAPS), None)
-    if cut is None or not isinstance(volume(k[cut:]), int):
-        return kernel
-    taps = UOp.range(volume(k[cut:]), k[-1].arg.number)
-    a, b = UOp.sink(*Point().at(k[cut:], taps).all([kernel.a, kernel.b])).simplify().src
-    return dataclasses.replace(kernel, k=(*k[:cut], taps), a=a, b=b)
-
-
-class AlongDepth(NamedTuple):
-    """Reading an operand in vectors along k: all of k as one axis, or run by run."""
-
-    cycles: float
-    flat: bool
-
-
-def along_depth(operand: UOp, k: Ranges, width: int) -> AlongDepth:
-    last = max_volume(k[-1:])
-    by_run = (access_cycles([operand], k[-1:]) + 1) * math.ceil(last / width) * width / last
-    options = [AlongDepth(by_run, False)]
-    if len(k) > 1 and isinstance(volume(k[1:]), int):
-        options.append(AlongDepth(access_cycles([operand], k) + 1, True))
-    return min(options)
-
-
-class Orientation(NamedTuple):
-    """Which operand lies in the lanes, and how it is read. `kernel.b` is that one."""
-
-    cycles: float
-    kernel: Contraction
-    columns: Runs
-    transposes: bool
-    pack_cycles: float
-
-
-def orient(kernel: Contraction, width: int) -> Orientation:
-    swapped = dataclasses.replace(kernel, m=kernel.n, n=kernel.m, a=kernel.b, b=kernel.a)
-    options = []
-    for each in (kernel, swapped):
-        m, k = max_volume(each.m), max_volume(each.k)
-        turned = along_depth(each.b, each.k, width).cycles * (1 + _TRANSPOSE_CYCLES / 2)
-        pack_a = min(along_depth(each.a, each.k, width).cycles, 3 * access_cycles([each.a], each.m))
-        for cut in range(len(each.n)):
-            columns = Runs(each.n[:cut], each.n[cut:], width)
-            if not isinstance(volume(columns.inner[1:]), int):
-                continue
-            direct = access_cycles([each.b], columns.inner) + 1
-            pack, finish = min(direct, turned), access_cycles(each.stores, columns.inner)
-            cycles = (
-                upper(columns.vectors) * (k * (m / 2 + pack) + m * finish) + m * k * pack_a / width
-            )
-            options.append(Orientation(cycles, each, columns, turned < direct, pack))
-    return min(options, key=lambda option: option.cycles)
+_MEMORY_CYCLES = 5  # what a vector costs to pack beyond its instructions
 
 
 class Tile(NamedTuple):
     rows: int
     vectors: int
-
-
-def register_tile(m: int, vectors: int, target: Target) -> Tile:
-    """The fastest tile that fits in the registers, beside a row of B and an element of A."""
-
-    def cycles(tile: Tile) -> float:
-        step = max(tile.rows * tile.vectors, tile.rows + tile.vectors + 2, 8) / 2 + 0.5
-        return math.ceil(m / tile.rows) * math.ceil(vectors / tile.vectors) * step
-
-    tiles = itertools.starmap(
-        Tile, itertools.product(range(1, MOST_TILE_ROWS + 1), range(4, 0, -1))
-    )
-    return min((t for t in tiles if (t.rows + 1) * t.vectors < target.vector_registers), key=cycles)
 
 
 class Depth(NamedTuple):
@@ -130,65 +25,120 @@ class Depth(NamedTuple):
     runs: int
     length: int
     pieces: int
+    blocks: int
 
     @property
     def size(self) -> int:
         return self.runs * self.length
 
 
-def depth_block(k: Ranges, width: int, itemsize: int) -> Depth:
-    outer, last, deepest = max_volume(k[:-1]), max_volume(k[-1:]), _DEEPEST_BLOCK * 4 // itemsize
-    if last > deepest:
-        length = math.ceil(last / math.ceil(last / deepest) / width) * width
-        return Depth(1, length, math.ceil(last / length))
-    if not isinstance(volume(k[-1:]), int):
-        return Depth(1, last, 1)
-    return Depth(math.ceil(outer / math.ceil(outer / (deepest // last))), last, 1)
-
-
 class Tasks(NamedTuple):
-    """A task has `tiles` row tiles and `blocks` column blocks, each of `panels` tiles."""
+    """A task has `tiles` row tiles and `blocks` column blocks, each of `panels` tiles.
+
+    With several blocks, its rows of A are packed for the first and kept for the others.
+    """
 
     tiles: int
     panels: int
     blocks: int
 
 
-def plan_tasks(plan: Orientation, tile: Tile, depth: Depth, target: Target) -> Tasks:
+class Blocking(NamedTuple):
+    plan: Orientation
+    tile: Tile
+    depth: Depth
+    tasks: Tasks
+
+    @property
+    def pitch(self) -> int:
+        return _pitch(self.depth, self.plan.columns.width)
+
+
+def blockings(kernel: Contraction, target: Target) -> Iterator[Blocking]:
+    """The best by estimate, and then some with one choice made differently."""
+    itemsize = kernel.product.dtype.itemsize
+    plan = orient(kernel, width := target.vector_bytes // itemsize)
+    tile, *others = _register_tiles(max_volume(plan.kernel.m), upper(plan.columns.vectors), target)
+    deepest, room = DEEPEST_BLOCK * 4 // itemsize, target.cache_bytes * 5 // 8
+    choices = [(tile, deepest, room), (tile, deepest // 2, room), (others[0], deepest, room)]
+    choices += [(tile, deepest, room * 2), (tile, deepest, room // 2)]
+    seen = set()
+    for tile, deepest, room in choices:
+        depth = _depth_block(plan.kernel.k, width, deepest)
+        if (sizes := (tile, depth, _plan_tasks(plan, tile, depth, room, target))) not in seen:
+            seen.add(sizes)
+            yield Blocking(plan, *sizes)
+
+
+def _register_tiles(m: int, vectors: int, target: Target) -> list[Tile]:
+    """Those that fit in the registers beside a row of B and an element of A, fastest first."""
+
+    def cycles(tile: Tile) -> float:
+        step = max(tile.rows * tile.vectors, tile.rows + tile.vectors + 2, 8) / 2 + 0.5
+        step += tile.vectors / 4  # B comes from the second-level cache
+        return math.ceil(m / tile.rows) * math.ceil(vectors / tile.vectors) * step
+
+    tiles = itertools.starmap(
+        Tile, itertools.product(range(1, MOST_TILE_ROWS + 1), range(4, 0, -1))
+    )
+    fitting = (tile for tile in tiles if (tile.rows + 1) * tile.vectors < target.vector_registers)
+    return sorted(fitting, key=cycles)
+
+
+def _depth_block(k: Ranges, width: int, deepest: int) -> Depth:
+    outer, last = max_volume(k[:-1]), max_volume(k[-1:])
+    if last > deepest:
+        length = math.ceil(last / math.ceil(last / deepest) / width) * width
+        pieces = math.ceil(last / length)
+        return Depth(1, length, pieces, outer * pieces)
+    most = deepest // last if isinstance(volume(k[-1:]), int) else 1
+    taps = max_volume(k[1:-1])
+    most -= most % taps if most > taps else 0
+    runs = most if taps > 1 and outer > most else math.ceil(outer / math.ceil(outer / most))
+    return Depth(runs, last, 1, math.ceil(outer / runs))
+
+
+def _pitch(depth: Depth, width: int) -> int:
+    """A vector along k may pass the block's end; an odd pitch spreads rows over cache sets."""
+    return (math.ceil(depth.size / width) + 1 | 1) * width
+
+
+def _plan_tasks(plan: Orientation, tile: Tile, depth: Depth, room: int, target: Target) -> Tasks:
+    """`room` is the bytes of cache for a block of B."""
     kernel, width = plan.kernel, plan.columns.width
     all_tiles = math.ceil(max_volume(kernel.m) / tile.rows)
     all_panels = math.ceil(upper(plan.columns.vectors) / tile.vectors)
-    panel_bytes = max(depth.size, 128) * tile.vectors * target.vector_bytes
-    most_panels = max(1, target.cache_bytes * 5 // 8 // panel_bytes)
-    keeps_partial_sums = depth.size < max_volume(kernel.k)
-    pack_a = min(along_depth(kernel.a, kernel.k, width).cycles, GATHER_CYCLES) + 4
+    panel_bytes = tile.vectors * target.vector_bytes
+    most_panels = max(1, room // (max(depth.size, 128) * panel_bytes))
+    kept_tile_bytes = depth.blocks * _pitch(depth, width) * MOST_TILE_ROWS
+    kept_tile_bytes *= kernel.product.dtype.itemsize
+    pack_a = 0 if plan.a.way is Way.IN_PLACE else plan.a.cycles + _MEMORY_CYCLES
 
     def cycles(tasks: Tasks) -> float:
         count = max_volume(kernel.batch) * math.ceil(all_tiles / tasks.tiles)
         count *= math.ceil(all_panels / (tasks.panels * tasks.blocks))
         rows, vectors = tasks.tiles * tile.rows, tasks.panels * tasks.blocks * tile.vectors
-        each = vectors * (rows / 2 + plan.pack_cycles + 6) + rows * pack_a / width
-        return math.ceil(count / target.cores) * each
+        each = vectors * (rows / 2 + plan.b.cycles + _MEMORY_CYCLES)
+        each += rows * (pack_a + tasks.blocks) / width
+        # Cores do not run equally fast, so part of a task is lost waiting for the slowest.
+        return (math.ceil(count / target.cores) + (target.cores > 1) / 8) * each
 
-    options = []
+    def options(panels: int, blocks: int) -> Iterator[Tasks]:
+        most = all_tiles
+        if depth.blocks > 1:  # the partial sums are kept
+            most = min(most, target.local_bytes // 4 // (tile.rows * panels * panel_bytes))
+        if blocks > 1:
+            most = min(most, target.local_bytes // 2 // kept_tile_bytes)
+        if most:
+            fewest = math.ceil(all_tiles / most)
+            for parts in range(fewest, fewest + 4 * target.cores):
+                yield Tasks(math.ceil(all_tiles / parts), panels, blocks)
+
+    columns = {}
     fewest = math.ceil(all_panels / most_panels)
-    for row_parts, column_parts in itertools.product(
-        range(1, 2 * target.cores + 1), range(target.cores + 1)
-    ):
-        panels = math.ceil(all_panels / (fewest + column_parts))
-        tiles = math.ceil(all_tiles / row_parts)
-        if keeps_partial_sums:
-            most = (
-                target.local_bytes // 2 // (tile.rows * panels * tile.vectors * target.vector_bytes)
-            )
-            tiles = math.ceil(all_tiles / math.ceil(all_tiles / min(tiles, most)))
-        options.append(Tasks(tiles, panels, 1))
-        if not keeps_partial_sums and fits_in_cache(tiles, tile, depth, target):
-            spread = math.ceil(4 * target.cores / max_volume(kernel.batch))
-            options.append(Tasks(tiles, panels, math.ceil(math.ceil(all_panels / panels) / spread)))
-    return min(options, key=cycles)
-
-
-def fits_in_cache(tiles: int, tile: Tile, depth: Depth, target: Target) -> bool:
-    """Whether this much of A can stay packed beside a block of B."""
-    return tiles * MOST_TILE_ROWS * depth.size * 4 <= target.cache_bytes // 4
+    for parts in range(1, 2 * target.cores + 1):
+        columns[math.ceil(all_panels / (fewest + parts - 1)), 1] = None
+        if pack_a:
+            blocks = math.ceil(fewest / parts)
+            columns[math.ceil(all_panels / (parts * blocks)), blocks] = None
+    return min((tasks for each in columns for tasks in options(*each)), key=cycles)

@@ -12,6 +12,7 @@ from loomgrad.backend import (
     kernel_name,
     lanes,
     max_volume,
+    scan_lanes,
     shuffle,
     upper,
 )
@@ -38,14 +39,7 @@ def vector_scan(kernel: Scan, target: Target) -> Proposal:
         total = b.accumulator(prefix, width)
         if axis is along:
             for here, _ in vectors_along(b, point, along, width):
-                running = here(terms)
-                for distance in (1 << power for power in range(width.bit_length() - 1)):
-                    earlier = [
-                        lane - distance if lane >= distance else width for lane in range(width)
-                    ]
-                    running = running.alu(
-                        prefix.arg, shuffle(running, total.identity, earlier, width)
-                    )
+                running = scan_lanes(here(terms), prefix.arg, width)
                 before = total.get()
                 total.take(shuffle(running, running, [width - 1] * width, width))
                 b.store_all(

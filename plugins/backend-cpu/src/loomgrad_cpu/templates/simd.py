@@ -11,6 +11,7 @@ from loomgrad.backend import (
     Builder,
     DType,
     Kernel,
+    Linear,
     Ops,
     Point,
     Size,
@@ -125,30 +126,35 @@ def vector_count(ranges: Sequence[UOp], width: int) -> Size:
     return ceil_div(volume(ranges), width)
 
 
+def up_to(most: int, total: Size, start: UOp) -> UOp:
+    """The length of a block of `most` at `start`, where the last block may be short."""
+    if Linear.of(as_index(total)).common_factor() % most == 0:
+        return as_index(most)
+    return (as_index(total) - start).minimum(most).simplify()
+
+
 def prefetch(b: Builder, access: UOp) -> None:
     """Asks for the cache line that a scalar load would read, whatever its gate."""
     b.effect(Ops.PREFETCH, dtypes.void, *access.src[:2])
 
 
-def multiply_tile(
-    b: Builder,
-    dtype: DType,
-    width: int,
-    shape: tuple[int, int],
-    steps: Size,
-    factor_at: Callable[[int, UOp], UOp],
-    vector_at: Callable[[UOp, int], UOp],
-) -> dict[tuple[int, int], UOp]:
-    """Sums `factor_at(row, step) * vector_at(step, column)` in a tile of registers."""
-    rows, columns = map(range, shape)
-    totals = {(row, at): b.register(dtype, 0, width) for row in rows for at in columns}
-    with b.loop(steps) as step:
-        vectors = [vector_at(step, column) for column in columns]
-        for row in rows:
-            factor = factor_at(row, step)
-            for column, vector in enumerate(vectors):
-                totals[row, column].set(multiply_add(factor, vector, totals[row, column].get()))
-    return {place: total.get() for place, total in totals.items()}
+class RegisterTile:
+    """Sums of products: a scalar for each of `rows`, times a vector for each of `columns`."""
+
+    def __init__(self, b: Builder, dtype: DType, width: int, rows: int, columns: int) -> None:
+        self.totals = [[b.register(dtype, 0, width) for _ in range(columns)] for _ in range(rows)]
+
+    def add(self, factor_at: Callable[[int], UOp], vector_at: Callable[[int], UOp]) -> None:
+        vectors = [vector_at(column) for column in range(len(self.totals[0]))]
+        for row, totals in enumerate(self.totals):
+            factor = factor_at(row)
+            for total, vector in zip(totals, vectors, strict=True):
+                total.set(multiply_add(factor, vector, total.get()))
+
+    def items(self) -> list[tuple[tuple[int, int], UOp]]:
+        """The sums, by row and column."""
+        rows = enumerate(self.totals)
+        return [((row, at), each.get()) for row, line in rows for at, each in enumerate(line)]
 
 
 def transpose(rows: list[UOp], width: int) -> list[UOp]:

@@ -1,0 +1,154 @@
+"""Chooses the order of a contraction's k, which operand lies in the lanes, and how each is read."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from loomgrad.backend import (
+    TRUE,
+    Contraction,
+    Ops,
+    Point,
+    Ranges,
+    Size,
+    UOp,
+    accesses_in,
+    as_index,
+    extent,
+    max_volume,
+    stride_of,
+    upper,
+    volume,
+)
+from loomgrad_cpu.templates.simd import access_cycles, vector_count
+
+DEEPEST_BLOCK = 800  # of k, in float32: deeper ones would leave room for too few columns
+_TRANSPOSE_CYCLES = 5
+_MOST_TAPS = 49
+_CHANNEL_BLOCK, _CHANNEL = 910, 911  # numbers for new ranges
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Ranges as runs: `inner` is taken as one axis, and each run is padded to whole vectors."""
+
+    outer: Ranges
+    inner: Ranges
+    width: int
+
+    @property
+    def vectors(self) -> Size:
+        return volume(self.outer) * vector_count(self.inner, self.width)
+
+    def at(self, point: Point, vector: UOp, lane: Size, exists: UOp) -> Point:
+        """`exists` says whether there is such a vector."""
+        per_run = vector_count(self.inner, self.width)
+        within = vector.floormod(per_run) * self.width + lane
+        point = point.at(self.outer, vector.floordiv(per_run), exists)
+        return point.at(self.inner, within, exists & (within < as_index(volume(self.inner))))
+
+
+class Way(Enum):
+    """How an operand's vectors are read for packing."""
+
+    IN_PLACE = auto()  # it is not packed at all
+    ACROSS = auto()  # along its rows or columns
+    BY_RUN = auto()  # along the last range of k
+    FLAT = auto()  # along all of k, taken as one axis
+
+
+class Reading(NamedTuple):
+    cycles: float  # for each vector
+    way: Way
+
+
+class Orientation(NamedTuple):
+    """`kernel.b` is the operand that lies in the lanes."""
+
+    cycles: float
+    kernel: Contraction
+    columns: Runs
+    a: Reading
+    b: Reading
+
+
+def orient(kernel: Contraction, width: int) -> Orientation:
+    options = []
+    for each in _orders_of_depth(kernel, width):
+        a, b = (_along_depth(operand, each.k, width) for operand in (each.a, each.b))
+        swapped = dataclasses.replace(each, m=each.n, n=each.m, a=each.b, b=each.a)
+        options += [*_column_choices(each, a, b, width), *_column_choices(swapped, b, a, width)]
+    return min(options, key=lambda option: option.cycles)
+
+
+def _column_choices(
+    kernel: Contraction, a_along_depth: Reading, b_along_depth: Reading, width: int
+) -> Iterator[Orientation]:
+    m, k = max_volume(kernel.m), max_volume(kernel.k)
+    a = _cheaper(a_along_depth, Reading(3 * (access_cycles([kernel.a], kernel.m) + 1), Way.ACROSS))
+    is_plain = kernel.a.op is Ops.LOAD and kernel.a.src[2] is TRUE and len(kernel.k) == 1
+    if is_plain and kernel.a.dtype is kernel.product.dtype and stride_of(kernel.a, kernel.k) == 1:
+        a = Reading(1, Way.IN_PLACE)
+    turned = Reading(b_along_depth.cycles * (1 + _TRANSPOSE_CYCLES / 2), b_along_depth.way)
+    for cut in range(len(kernel.n)):
+        columns = Runs(kernel.n[:cut], kernel.n[cut:], width)
+        if isinstance(volume(columns.inner[1:]), int):
+            b = _cheaper(Reading(access_cycles([kernel.b], columns.inner) + 1, Way.ACROSS), turned)
+            finish = access_cycles(kernel.stores, columns.inner)
+            each_vector = k * (m / 2 + b.cycles) + m * finish
+            cycles = upper(columns.vectors) * each_vector + m * k * a.cycles / width
+            yield Orientation(cycles, kernel, columns, a, b)
+
+
+def _cheaper(*readings: Reading) -> Reading:
+    return min(readings, key=lambda reading: reading.cycles)
+
+
+def _along_depth(operand: UOp, k: Ranges, width: int) -> Reading:
+    last = max_volume(k[-1:])
+    padding = math.ceil(last / width) * width / last
+    by_run = Reading((access_cycles([operand], k[-1:]) + 1) * padding, Way.BY_RUN)
+    if len(k) == 1 or not isinstance(volume(k[1:]), int):
+        return by_run
+    return _cheaper(by_run, Reading(access_cycles([operand], k) + 1, Way.FLAT))
+
+
+def _orders_of_depth(kernel: Contraction, width: int) -> Iterator[Contraction]:
+    k = kernel.k
+    cut = next((at for at in range(1, len(k) - 1) if max_volume(k[at:]) <= _MOST_TAPS), None)
+    if cut is not None and isinstance(volume(k[cut:]), int):
+        taps = UOp.range(volume(k[cut:]), k[-1].arg.number)  # a window's short ranges, as one
+        yield _with_depth(kernel, (*k[:cut], taps), Point().at(k[cut:], taps))
+    yield kernel
+    loads = accesses_in([kernel.a, kernel.b])
+    for axis in k[:-1]:
+        size = extent(axis)
+        if (
+            isinstance(size, int)
+            and size >= width
+            and any(stride_of(x, [axis]) == 1 for x in loads)
+        ):
+            yield _channels_last(kernel, axis, size, width)
+
+
+def _channels_last(kernel: Contraction, axis: UOp, size: int, width: int) -> Contraction:
+    """Makes `axis` the last of k. A block then has all the taps for some of the channels, so that
+    it uses up the cache lines of an operand that is stored the other way round."""
+    taps = tuple(each for each in kernel.k if each is not axis)
+    fitting = range(4 * width, DEEPEST_BLOCK // max_volume(taps) + 1, width)
+    length = max((each for each in fitting if size % each == 0), default=size)
+    if length == size:
+        return dataclasses.replace(kernel, k=(*taps, axis))
+    block, channel = UOp.range(size // length, _CHANNEL_BLOCK), UOp.range(length, _CHANNEL)
+    point = Point().at([axis], block * length + channel)
+    return _with_depth(kernel, (block, *taps, channel), point)
+
+
+def _with_depth(kernel: Contraction, k: Ranges, point: Point) -> Contraction:
+    a, b = UOp.sink(*point.all([kernel.a, kernel.b])).simplify().src
+    return dataclasses.replace(kernel, k=k, a=a, b=b)

@@ -1,0 +1,80 @@
+"""Each template's blocks and tails, at other processors' widths and with caches made tiny.
+
+LLVM splits or widens vectors to suit the host, so any host can run them all.
+"""
+
+import dataclasses
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import loomgrad_cpu
+from loomgrad import Tensor
+from loomgrad_cpu.templates import propose
+
+# Bytes in a vector, registers, cores, and which of the proposals to take.
+MACHINES = [(64, 32, 3, 0), (32, 16, 1, 1), (16, 32, 2, 2)]
+
+
+@pytest.fixture(params=MACHINES, ids=str)
+def check(request, monkeypatch):
+    vector_bytes, registers, cores, choice = request.param
+    sizes = {"vector_bytes": vector_bytes, "vector_registers": registers, "cores": cores}
+
+    def chosen(kernel, target):
+        target = dataclasses.replace(target, cache_bytes=1 << 15, local_bytes=1 << 19, **sizes)
+        return list(itertools.islice(propose(kernel, target), choice + 1))[-1:]
+
+    monkeypatch.setattr(loomgrad_cpu, "propose", chosen)
+    device = f"CPU:{50 + MACHINES.index(request.param)}"  # which has a kernel cache of its own
+
+    def compare(ours, theirs, *shapes, gradients=False):
+        random = np.random.default_rng(0)
+        arrays = [random.standard_normal(shape, np.float32) for shape in shapes]
+        tensors = [Tensor(each, device) for each in arrays]
+        exact = [torch.tensor(each, dtype=torch.float64, requires_grad=True) for each in arrays]
+        with torch.enable_grad():
+            found, wanted = [ours(*tensors)], [(theirs or ours)(*exact)]
+            if gradients:
+                found += found[0].square().sum().gradient(*tensors)
+                wanted += torch.autograd.grad(wanted[0].square().sum(), exact)
+        Tensor.realize(*found)
+        for result, reference in zip(found, wanted, strict=True):
+            reference = reference.numpy(force=True)
+            assert np.abs(result.numpy() - reference).max() <= 1e-5 * np.abs(reference).max()
+
+    return compare
+
+
+def test_products(check):
+    shapes = (151, 67), (67, 83), (151, 83)
+    check(lambda a, b, c: (a @ b * 0.1 + c).tanh(), None, *shapes, gradients=True)
+    check(lambda a, b: (a * 2) @ b.T, None, (45, 1701), (70, 1701))
+    check(lambda a, b: a.T @ b, None, (4200, 29), (4200, 50))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_convolutions(check, channels_last):
+    def convolve(function, x, w):
+        if not channels_last:
+            return function(x, w, padding=1)
+        return function(x.permute(0, 3, 1, 2), w, padding=1).permute(0, 2, 3, 1)
+
+    shape = (2, 5, 7, 128) if channels_last else (2, 128, 5, 7)
+    ours, theirs = (
+        lambda x, w, function=function: convolve(function, x, w)
+        for function in (Tensor.conv2d, functional.conv2d)
+    )
+    check(ours, theirs, shape, (20, 128, 3, 3))
+
+
+def test_attention_and_its_gradients(check):
+    check(
+        lambda q, k, v: q.scaled_dot_product_attention(k, v, is_causal=True),
+        lambda q, k, v: functional.scaled_dot_product_attention(q, k, v, is_causal=True),
+        *[(1, 2, 203, 20)] * 3,
+        gradients=True,
+    )
