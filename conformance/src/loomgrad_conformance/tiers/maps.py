@@ -53,6 +53,8 @@ def _maps() -> Iterator[Case]:
     yield from case("scalar", lambda a, b: a * b, (5, 67), ())
     yield from case("strided", lambda a: a[1::3, ::2] + 1, (41, 134))
     yield from case("offset", lambda a: a[1:] + a[:-1], (513,))
+    stencil = (lambda a: a[1:, 1:] - a[:-1, 1:]), (132, 134)
+    yield from case("stencil", *stencil, over=FLOAT32, quick=False)
     yield from case("window", lambda a: a[2:-3, 5:69] * 2, (21, 80))
     yield from case("flipped", lambda a: a.flip(1) + a.flip(0), (19, 67))
     yield from case("padded", lambda a: a.pad(((1, 2), (3, 5))) + 1, (17, 35))
@@ -94,6 +96,8 @@ def _scatters() -> Iterator[Case]:
     yield from case("last-wins", lambda a, i, b: a.scatter(1, i, b), (7, 23), rows, (7, 90))
     yield from case("columns", lambda a, i, b: a.scatter(0, i, b), (5, 35), columns, (41, 35))
     yield from case("rows", _set_rows, (11, 37), indices(29, below=11), (29, 37))
+    many = (11, 40), indices(301, below=11), (301, 40)
+    yield from case("rows-many", _set_rows, *many, over=FLOAT32)
     for how in ("sum", "amax", "amin"):
         combine = functools.partial(lambda a, i, b, how: a.scatter_reduce(1, i, b, how), how=how)
         yield from case(how, combine, whole(7, 23), rows, whole(7, 90))
@@ -103,6 +107,8 @@ def _scatters() -> Iterator[Case]:
         inputs = (table, width), indices(count, below=table)
         name = f"embedding-{table}x{width}"
         yield from case(name, lambda a, i: a[i], *inputs, over=FLOATS, gradients=True)
+    repeated = (23, 72), indices(3, 100, below=23)
+    yield from case("embedding-many", lambda a, i: a[i], *repeated, over=FLOAT32, gradients=True)
 
 
 def _scans() -> Iterator[Case]:
@@ -114,6 +120,8 @@ def _scans() -> Iterator[Case]:
     yield from case("columns", lambda a: a.cumsum(0), (67, 37), gradients=True)
     yield from case("middle", lambda a: (a * 2).cumsum(1) + a, (3, 29, 19))
     yield from case("long", lambda a: a.cumsum(0), normal(20011, mean=1), quick=False)
+    long_rows = whole(2, 20008)
+    yield from case("long-rows", lambda a: a.cumsum(1), long_rows, over=FLOAT32, quick=False)
     yield from case("reversed", lambda a: a.flip(1).cumsum(1).flip(1), (3, 1031))
     yield from case("max", lambda a: a.cummax(1), (5, 259))
     yield from case(
@@ -177,4 +185,14 @@ def _symbolic() -> Iterator[Case]:
         50,
         lambda n, q, k, v: q.scaled_dot_product_attention(k[:, :, :n], v[:, :, :n]),
         *[(1, 3, 1, 16), (1, 3, 50, 16), (1, 3, 50, 16)],
+    )
+    yield from case(
+        "decoding-long",
+        700,
+        lambda n, q, k, v: q.scaled_dot_product_attention(
+            k[:, :, :n], v[:, :, :n], enable_gqa=True
+        ),
+        *[(1, 3, 1, 64), (1, 1, 700, 64), (1, 1, 700, 64)],
+        over=FLOAT32,
+        quick=False,
     )

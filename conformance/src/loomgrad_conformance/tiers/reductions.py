@@ -132,6 +132,10 @@ def _norms() -> Iterator[Case]:
     yield from case("layernorm/rms", _rms_norm, (19, 131), (131,), over=wide)
     yield from case("layernorm/rms-forward", _rms_norm, (19, 128), (128,), gradients=False)
     yield from case("layernorm/batch", _batch_norm, (6, 19, 7, 9), (19, 1, 1), (19, 1, 1))
+    channels_last = methodcaller("layernorm", 0), (6001, 16)
+    yield from case(
+        "layernorm/channels", *channels_last, over=FLOAT32, gradients=False, quick=False
+    )
     yield from case("layernorm/deviation", lambda x: x.std(1), (19, 131))
 
 
@@ -148,4 +152,6 @@ def _pools() -> Iterator[Case]:
         for kind in ("max", "avg"):
             pool = methodcaller(f"{kind}_pool2d", **options)
             yield from _case(f"pool/{kind}-{name}", pool, shape, over=FLOATS[:2], gradients=True)
+    wide = methodcaller("avg_pool2d", (5, 5), stride=1, padding=2), (2, 9, 22, 27)
+    yield from _case("pool/avg-wide", *wide, over=FLOAT32, quick=False)
     yield from _case("pool/max-forward", lambda x: x.relu().max_pool2d(), (2, 3, 10, 38))

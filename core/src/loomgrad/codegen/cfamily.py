@@ -164,7 +164,7 @@ class CFamilyRenderer(Renderer):
         return None
 
     def special(self, node: UOp, name: str, operands: Sequence[str]) -> str:
-        """A statement for SUBGROUP_XOR, MMA, PREFETCH or INTRINSIC. `name` is declared already."""
+        """A statement for an op that only some targets have. `name` is declared already."""
         if node.op is Ops.PREFETCH:
             return ""
         raise NotImplementedError(f"{type(self).__name__} cannot render {node.op.name}")
@@ -174,7 +174,8 @@ class CUDAFamilyRenderer(CFamilyRenderer):
     """For CUDA C++ and the languages that follow it, such as HIP.
 
     Its prelude must define `shared_memory`, `load_vector`, `store_vector` and `shuffle_xor`, and a
-    function for each matrix unit and intrinsic, whose first argument takes any result.
+    function for each matrix unit and intrinsic, whose first argument takes any result; with
+    `groups_can_wait`, also `publish` and `await_word`.
     """
 
     group_id = "blockIdx.x"
@@ -203,6 +204,10 @@ class CUDAFamilyRenderer(CFamilyRenderer):
     def special(self, node: UOp, name: str, operands: Sequence[str]) -> str:
         if node.op is Ops.SUBGROUP_XOR:
             return f"shuffle_xor({name}, {operands[0]}, {node.arg});"
+        if node.op is Ops.PUBLISH:
+            return f"publish({operands[0]} + {operands[1]}, {operands[2]});"
+        if node.op is Ops.AWAIT:
+            return f"await_word({name}, {operands[0]} + {operands[1]});"
         if node.op in (Ops.MMA, Ops.INTRINSIC):
             result = [] if node.dtype is dtypes.void else [name]
             return f"{node.arg.name}({', '.join([*result, *operands])});"

@@ -32,13 +32,12 @@ def lower(draft: Draft, target: Target, rules: PatternMatcher | None = None) -> 
     instructions = linearize(sink.src)
     if SPEC.value:
         verify(instructions, "program")
+    writes = _all(Ops.STORE, instructions) + _all(Ops.PUBLISH, instructions)
     signature = Signature(
         draft.name,
         tuple(sorted(_all(Ops.GLOBAL, instructions), key=lambda memory: memory.arg.slot)),
         tuple(_all(Ops.DEFINE_VAR, instructions)),
-        frozenset(
-            each.src[0] for each in _all(Ops.STORE, instructions) if each.src[0].op is Ops.GLOBAL
-        ),
+        frozenset(each.src[0] for each in writes if each.src[0].op is Ops.GLOBAL),
         draft.groups,
         draft.threads,
         sum(map(aligned_bytes, _all(Ops.LOCAL, instructions))),

@@ -63,6 +63,8 @@ class Target:
     """Threads in a workgroup. Above 1, the shared templates apply."""
     subgroup_size: int = 1
     """Threads that SUBGROUP_XOR and MMA span; 1 if the target has neither."""
+    groups_can_wait: bool = False
+    """Whether workgroups start in order and keep running, so that one may AWAIT an earlier one."""
     local_bytes: int = 0
     """LOCAL memory for a workgroup."""
     cores: int = 1

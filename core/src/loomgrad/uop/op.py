@@ -78,7 +78,8 @@ class Ops(IntEnum):
     UPDATE = auto()  # (x, movement ops over an EMPTY like x, value): x with that view replaced
     CUSTOM = auto()  # (*buffers), CustomKernel: one of the buffers after a user's kernel ran
     CALL = auto()  # (*buffers), PluginCall: a new buffer that a plugin's function fills
-    COPY = auto()  # (x), the device to move it to, or to compute it on if it has none
+    COPY = auto()  # (x), the device or devices to move it to, or to compute it on if it has none
+    SPLIT = auto()  # (x), the axis that its devices share out, or None for each to have it all
     CONTIGUOUS = auto()  # (x): gets a buffer of its own
     DETACH = auto()  # (x)
     CUSTOM_GRADIENT = auto()  # (value, *inputs), the rule that gives the inputs' gradients
@@ -106,6 +107,8 @@ class Ops(IntEnum):
     SUBGROUP_XOR = auto()  # (x), a mask: x from the thread whose id differs by the mask
     MMA = auto()  # (a, b, c), the MatrixUnit: this thread's share of a @ b + c
     PREFETCH = auto()  # (memory, offset): a hint, which may be out of range
+    PUBLISH = auto()  # (memory, offset, word): a uint64 store that later workgroups see, whole
+    AWAIT = auto()  # (memory, offset): that word, once it is not zero
     INTRINSIC = auto()  # (*operands), Intrinsic: something only its backend can render
 
     RECIPROCAL = RECIP

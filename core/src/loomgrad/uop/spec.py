@@ -48,7 +48,8 @@ def _node(op: Ops | Iterable[Ops], *src: UPat, more: bool = False) -> UPat:
 @_programs.rule(
     _node((Ops.LOCAL, Ops.PRIVATE, Ops.GROUP_ID, Ops.THREAD_ID, Ops.BARRIER)),
     _node(Ops.END, UPat((Ops.RANGE, Ops.IF))),
-    _node(Ops.PREFETCH, _memory, _index),
+    _node((Ops.PREFETCH, Ops.AWAIT), _memory, _index),
+    _node(Ops.PUBLISH, _memory, _index, _any),
     _node(Ops.MMA, _any, _any, _any),
     _node(Ops.INTRINSIC, more=True),
 )
@@ -111,7 +112,7 @@ def slices_start_inside(x: UOp) -> bool:
     )
 
 
-@_tensors.rule(_node(MOVEMENT | {Ops.COPY, Ops.CONTIGUOUS}, _any))
+@_tensors.rule(_node(MOVEMENT | {Ops.COPY, Ops.SPLIT, Ops.CONTIGUOUS}, _any))
 @_programs.rule(_node(Ops.SUBGROUP_XOR, _any), _node(Ops.SHUFFLE, _any, _any))
 def keeps_its_dtype(x: UOp) -> bool:
     return x.dtype is x.src[0].dtype

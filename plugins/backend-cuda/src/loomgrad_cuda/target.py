@@ -47,6 +47,7 @@ def target_for(capability: tuple[int, int], multiprocessors: int, shared_bytes: 
         vector_registers=64,
         max_threads=1024,
         subgroup_size=WARP,
+        groups_can_wait=True,
         local_bytes=shared_bytes,
         cores=multiprocessors,
         cache_bytes=shared_bytes,

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from loomgrad.codegen.builder import Builder, kernel_name, lanes
 from loomgrad.codegen.point import Point
-from loomgrad.codegen.strides import stride_of, transposed_loads
-from loomgrad.codegen.templates.split import PART, WITHIN
+from loomgrad.codegen.strides import transposed_loads
+from loomgrad.codegen.templates.repeats import best_repeat, repeated
 from loomgrad.codegen.templates.workgroups import (
     aligned_width,
     at_vector,
@@ -15,17 +15,14 @@ from loomgrad.codegen.templates.workgroups import (
     usual_threads,
     vector_volume,
 )
-from loomgrad.dtype import dtypes
 from loomgrad.plugin.target import Target
 from loomgrad.records.kernels import Map
 from loomgrad.records.programs import Draft, Proposal
-from loomgrad.uop.node import ZERO, UOp, as_index
-from loomgrad.uop.op import Ops
+from loomgrad.uop.node import UOp, as_index
 from loomgrad.uop.ranges import extent, max_volume, volume
-from loomgrad.uop.shapes import ceil_div, upper
+from loomgrad.uop.shapes import upper
 
 _TILE = 32
-_TURNS = (4, 3, 5, 7, 2)  # how many points a thread may take, in order of preference
 _MOST_NODES = 600  # in all of a thread's points
 
 
@@ -41,7 +38,7 @@ def parallel_maps(kernel: Map, target: Target) -> Iterator[Proposal]:
     name, vectors = kernel_name(kernel), max_volume(kernel.ranges) // width
     counts = [1]
     if (width == 1 or not flat) and vectors >= 16 * usual_threads(target) * target.cores:
-        axis, turns, shared = _best_to_repeat(kernel, width)
+        axis, turns, shared = best_repeat(kernel, kernel.ranges[-1], width)
         repays = width < 4 or shared >= 1 / 4  # narrow accesses leave too few bytes in flight
         counts = [turns, 1] if repays and turns * len(kernel.nodes) <= _MOST_NODES else [1, turns]
         counts += [each for each in (2, 8) if each != turns and each <= max_volume([axis])]
@@ -49,45 +46,8 @@ def parallel_maps(kernel: Map, target: Target) -> Iterator[Proposal]:
         if count == 1:
             yield Proposal("vector map", (_vector_map(kernel, name, width, target),))
         else:
-            draft = _vector_map(_repeated(kernel, axis, count), name, width, target)
+            draft = _vector_map(repeated(kernel, axis, count, flat), name, width, target)
             yield Proposal("unrolled map", (draft,))
-
-
-def _best_to_repeat(kernel: Map, width: int) -> tuple[UOp, int, float]:
-    """The range whose neighbouring points have most work in common, how many, and what share."""
-    last = kernel.ranges[-1]
-    costs = {
-        node: (4 if node.op in (Ops.LOAD, Ops.STORE) else 1) * (width if last in node.ranges else 1)
-        for node in kernel.nodes
-        if node.src and node.dtype is not dtypes.index
-    }
-    loads = {node.src[:2] for node in costs if node.op is Ops.LOAD}
-
-    def is_shared(node: UOp, axis: UOp) -> bool:
-        """A window's next position loads much of what this one does."""
-        if node.op is Ops.LOAD and (step := stride_of(node, [axis])):
-            return (node.src[0], (node.src[1] + step).simplify()) in loads
-        return axis not in node.ranges
-
-    def option(axis: UOp) -> tuple[UOp, int, float]:
-        size = max_volume([axis])
-        turns = next((each for each in _TURNS if size % each == 0), _TURNS[0])
-        shared = sum(cost for node, cost in costs.items() if is_shared(node, axis))
-        return axis, turns, shared / sum(costs.values())
-
-    options = map(option, reversed(kernel.ranges[:-1] or kernel.ranges))
-    return max(options, key=lambda each: (1 - 1 / each[1]) * (each[2] + 1 / 4))
-
-
-def _repeated(kernel: Map, axis: UOp, turns: int) -> Map:
-    """The same work, with `turns` points of `axis` in one. Along the last range they interleave."""
-    run = 1 if axis is not kernel.ranges[-1] else 8 * _TILE
-    part, within = UOp.range(ceil_div(extent(axis), turns * run), PART), UOp.range(run, WITHIN)
-    parts, start = ((part,), ZERO) if run == 1 else ((part, within), within)
-    points = (Point().at([axis], (part * turns + turn) * run + start) for turn in range(turns))
-    stores = UOp.sink(*(each for point in points for each in point.all(kernel.stores))).simplify()
-    at = kernel.ranges.index(axis)
-    return Map((*kernel.ranges[:at], *parts, *kernel.ranges[at + 1 :]), stores.src)
 
 
 def _vector_map(kernel: Map, name: str, width: int, target: Target) -> Draft:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,12 +11,14 @@ from loomgrad.codegen.builder import Accumulator, Builder, kernel_name, lanes, r
 from loomgrad.codegen.point import Point
 from loomgrad.codegen.strides import accesses_in
 from loomgrad.codegen.templates.maps import parallel_maps
+from loomgrad.codegen.templates.repeats import best_repeat, repeated, sliding
 from loomgrad.codegen.templates.split import split_passes, stores_by_role
 from loomgrad.codegen.templates.walks import Walk
 from loomgrad.codegen.templates.workgroups import (
     aligned_width,
     at_vector,
     combine_threads,
+    load_first,
     power_of_two,
     scattered,
     usual_threads,
@@ -26,12 +29,15 @@ from loomgrad.records.kernels import Map, Ranges, Reduction
 from loomgrad.records.programs import Draft, Proposal, Source
 from loomgrad.uop.args import Size
 from loomgrad.uop.node import TRUE, UOp
-from loomgrad.uop.ranges import max_volume
+from loomgrad.uop.ranges import extent, max_volume
 from loomgrad.uop.shapes import ceil_div, upper
 
 _IN_FLIGHT = 4  # vectors that a thread loads together; a row of no more stays in its registers
 _GROUPS_FOR_A_CORE = 4
 _MOST_THREADS = 1024
+_TERMS_FOR_A_CORE = 1 << 14  # from which a thread gains by taking several rows
+_LONGEST_WINDOW = 256
+_MOST_REDUCTIONS, _MOST_SUMS = 9, 64  # for a thread with several rows; each lane is a sum
 
 
 class _Layout(NamedTuple):
@@ -70,6 +76,52 @@ class _Plan(NamedTuple):
 
 
 def team_reductions(kernel: Reduction, target: Target) -> Iterator[Proposal]:
+    is_plain = not kernel.columns and len(passes_of(kernel.reductions)) == 1
+    if is_plain and max_volume(kernel.rows + kernel.reduced) >= _TERMS_FOR_A_CORE * target.cores:
+        yield from _over_windows(kernel, target)
+        if (folded := _folded(kernel, target)) is not kernel:
+            yield from itertools.islice(_in_teams(folded, target), 3)
+    yield from _in_teams(kernel, target)
+
+
+def _over_windows(kernel: Reduction, target: Target) -> Iterator[Proposal]:
+    """Short windows, as in depthwise convolution: a thread has several, which share their loads."""
+    if not kernel.rows or max_volume(kernel.reduced) > _LONGEST_WINDOW:
+        return
+    last, terms = kernel.rows[-1], [each.src[0] for each in kernel.reductions]
+    is_square = len(kernel.reduced) > 1 and max_volume(kernel.reduced[-1:]) ** 2 <= _LONGEST_WINDOW
+    if not sliding(kernel, last) and not (is_square and max_volume([last]) >= 8):
+        return
+    width = aligned_width(terms, last, target)
+    axis, turns, _ = best_repeat(kernel, last, width)
+    inner = (sliding(kernel, axis) or kernel.reduced)[-1]
+    reduced = (*(each for each in kernel.reduced if each is not inner), inner)
+    plan = _Plan(1, usual_threads(target), min(max_volume([inner]), 8))
+    for count in dict.fromkeys([turns, 1, 2 * turns]) if axis is not last else [1]:
+        several = repeated(kernel, axis, count)
+        layout = _Layout(several.rows, True, width, Walk(reduced))
+        yield Proposal("window reduction", (_build(several, layout, plan, target),))
+
+
+def _folded(kernel: Reduction, target: Target) -> Reduction:
+    """With a thread taking all of each short range that would have a large operand read again."""
+    layout = _Layout.of(kernel, target)
+    terms = [each.src[0] for each in kernel.reductions]
+    large = [each for each in accesses_in(terms) if max_volume(each.ranges) > target.cache_bytes]
+    for axis in layout.rows[: -1 if layout.across else None]:
+        turns = max_volume([axis])
+        sums = len(kernel.reductions) * turns * layout.row_width * layout.terms.width
+        is_repeated = extent(axis) == turns and any(axis not in each.ranges for each in large)
+        if (
+            is_repeated
+            and len(kernel.reductions) * turns <= _MOST_REDUCTIONS
+            and sums <= _MOST_SUMS
+        ):
+            kernel = repeated(kernel, axis, turns)
+    return kernel
+
+
+def _in_teams(kernel: Reduction, target: Target) -> Iterator[Proposal]:
     layout = _Layout.of(kernel, target)
     for plan in dict.fromkeys(_plans(kernel, layout, target)):
         if plan.parts == 1:
@@ -165,7 +217,7 @@ def _build(kernel: Reduction, layout: _Layout, plan: _Plan, target: Target) -> D
         rounds, each_round = _rounds(walk, plan)
         with b.loop(rounds) as step:
             places = _places(point, walk, plan, member, step, each_round)
-            _load_first(b, places, [each.src[3] for each in by_column])
+            load_first(b, places, [each.src[3] for each in by_column])
             for place in places:
                 b.store_all(place.all(by_column))
         for place in walk.ends(point, member, plan.size):
@@ -192,13 +244,6 @@ def _places(
     return [walk.vector(point, (step * each_round + turn) * plan.size + member) for turn in turns]
 
 
-def _load_first(b: Builder, places: list[Point], roots: list[UOp]) -> None:
-    """Loads that come before all arithmetic are in flight together."""
-    for place in places:
-        for access in place.all(accesses_in(roots)):
-            b.emit(access)
-
-
 def _reduce(
     b: Builder, point: Point, reductions: list[UOp], layout: _Layout, plan: _Plan, member: UOp
 ) -> list[UOp]:
@@ -212,7 +257,7 @@ def _reduce(
 
     def take_round(step: UOp, totals: Sequence[Accumulator]) -> None:
         places = _places(point, walk, plan, member, step, each_round)
-        _load_first(b, places, terms)
+        load_first(b, places, terms)
         for place in places:
             take(place, totals)
 

@@ -2,69 +2,165 @@
 
 from __future__ import annotations
 
-from loomgrad.codegen.builder import Builder, kernel_name, scan_lanes, scratch, shuffle
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from loomgrad.codegen.builder import (
+    Accumulator,
+    Builder,
+    kernel_name,
+    lanes,
+    scan_lanes,
+    scratch,
+    shuffle,
+)
 from loomgrad.codegen.point import Point
 from loomgrad.codegen.templates.reductions import draft_for
-from loomgrad.codegen.templates.split import PART, WITHIN
+from loomgrad.codegen.templates.split import totals_of_parts
 from loomgrad.codegen.templates.workgroups import (
     aligned_width,
-    at_vector,
     combine_threads,
+    load_first,
     power_of_two,
     scan_threads,
     usual_threads,
-    vector_volume,
 )
+from loomgrad.dtype import dtypes
 from loomgrad.plugin.target import Target
-from loomgrad.records.kernels import Reduction, Scan
+from loomgrad.records.kernels import Scan
 from loomgrad.records.programs import Draft, Proposal
-from loomgrad.uop.node import UOp
+from loomgrad.uop.node import TRUE, UOp, as_index
 from loomgrad.uop.op import Ops
-from loomgrad.uop.ranges import load, max_volume, ravel, store
-from loomgrad.uop.scalar import identity_of
-from loomgrad.uop.shapes import ceil_div, upper
+from loomgrad.uop.ranges import extent, load, max_volume
+from loomgrad.uop.shapes import ceil_div
+
+_IN_FLIGHT = (4, 8, 2)  # vectors that a thread loads together, and the alternatives
+_WORD = dtypes.uint64  # a total's bits, and above them one that says that it is there
 
 
-def chunked_scan(kernel: Scan, target: Target) -> Proposal:
-    """A few long rows are cut in parts, which start from totals that a first function makes."""
-    prefix, (terms, along) = kernel.prefix, kernel.prefix.src
-    rows = tuple(axis for axis in kernel.ranges if axis is not along)
-    width = aligned_width(kernel.stores, along, target)
-    vectors = vector_volume([along], width)
-    threads = min(usual_threads(target), power_of_two(upper(vectors)))
-    chunks = -(-upper(vectors) // threads)
-    per_part = max(4, -(-chunks * max_volume(rows) // (8 * target.cores)))
-    parts = -(-chunks // per_part)
-    b = Builder(kernel_name(kernel), max_volume(rows) * parts, threads)
+class _Plan(NamedTuple):
+    """In a chunk, each of `threads` takes `turns` vectors of `width`."""
+
+    width: int
+    threads: int
+    turns: int
+
+    @property
+    def chunk(self) -> int:
+        return self.width * self.threads * self.turns
+
+
+def chunked_scans(kernel: Scan, target: Target) -> Iterator[Proposal]:
+    """A few long rows are cut in parts, each of which starts from the totals of those before it."""
+    length, rows = max_volume(kernel.ranges[-1:]), max_volume(kernel.ranges[:-1])
+    width = aligned_width(kernel.stores, kernel.ranges[-1], target, ragged=rows == 1)
+    threads = min(usual_threads(target), power_of_two(length / width))
+    for turns in dict.fromkeys(min(each, -(-length // (width * threads))) for each in _IN_FLIGHT):
+        plan = _Plan(width, threads, turns)
+        chunks = -(-length // plan.chunk)
+        per_part = -(-chunks * rows // (8 * target.cores))
+        if chunks < 4 or 2 * per_part > chunks:
+            yield Proposal("chunked scan", (_in_parts(kernel, plan, target, chunks, None),))
+            continue
+        if target.groups_can_wait and kernel.prefix.dtype.itemsize == 4 and chunks <= threads**2:
+            yield Proposal("single-pass scan", _single_pass(kernel, plan, target, chunks))
+        totals, summing = totals_of_parts(kernel, per_part * plan.chunk)
+        drafts = draft_for(summing, target), _in_parts(kernel, plan, target, per_part, totals)
+        yield Proposal("split scan", drafts)
+
+
+def _in_parts(
+    kernel: Scan, plan: _Plan, target: Target, per_part: int, totals: UOp | None
+) -> Draft:
+    *rows, along = kernel.ranges
+    parts = -(-max_volume([along]) // (per_part * plan.chunk))
+    b = Builder(kernel_name(kernel), max_volume(rows) * parts, plan.threads)
     row, part = b.group // parts, b.group % parts
-    point, carry = Point().at(rows, row), b.accumulator(prefix)
-    drafts: list[Draft] = []
-    if parts > 1:
-        totals = scratch(prefix.dtype, max_volume(rows) * parts)
-        drafts.append(
-            draft_for(_part_totals(kernel, totals, parts, per_part * threads * width), target)
-        )
-        with b.loop(-(-parts // threads)) as step:
-            earlier = step * threads + b.thread
+    point, carry = Point().at(rows, row), b.accumulator(kernel.prefix)
+    if totals is not None:
+        with b.loop(-(-parts // b.threads)) as step:
+            earlier = step * b.threads + b.thread
             carry.take(load(totals, row * parts + earlier, earlier < part), earlier < part)
-        carry.set(combine_threads(b, carry.get(), prefix.arg, threads, 1, target))
-    with b.loop(per_part if parts > 1 else ceil_div(vectors, threads)) as step:
-        here = at_vector(point, [along], (part * per_part + step) * threads + b.thread, width)
-        running = scan_lanes(
-            here.guard([along]).where(here(terms), carry.identity), prefix.arg, width
-        )
-        own = shuffle(running, running, [width - 1], width) if width > 1 else running
-        before = scan_threads(b, carry, own, target)
-        b.store_all(here.knowing(prefix, before.alu(prefix.arg, running)).all(kernel.stores))
-    return Proposal("chunked scan", (*drafts, b.finish()))
+        carry.set(combine_threads(b, carry.get(), carry.op, b.threads, 1, target))
+    with b.loop(ceil_div(extent(along), plan.chunk) if totals is None else per_part) as step:
+        prefixes = _scan_chunk(b, kernel, plan, target, point, part * per_part + step, carry)
+        _store(b, kernel, plan, point, prefixes)
+    return b.finish()
 
 
-def _part_totals(kernel: Scan, totals: UOp, parts: int, length: int) -> Reduction:
-    prefix, (terms, along) = kernel.prefix, kernel.prefix.src
-    part, within = UOp.range(parts, PART), UOp.range(length, WITHIN)
-    rows = (*(axis for axis in kernel.ranges if axis is not along), part)
-    here = Point().at([along], part * length + within)
-    term = here.inside.where(here(terms), identity_of(prefix.arg, prefix.dtype)).simplify()
-    total = UOp(Ops.REDUCE, prefix.dtype, (term, within), prefix.arg)
-    offset = ravel(rows, tuple(max_volume([axis]) for axis in rows))
-    return Reduction(rows, (store(totals, offset, total),), rows, (within,), (total,))
+def _single_pass(kernel: Scan, plan: _Plan, target: Target, chunks: int) -> tuple[Draft, Draft]:
+    """A workgroup has one chunk, publishes its total, and waits for those that it needs.
+
+    Those are the totals of the earlier chunks in its run, and of the earlier runs, which the last
+    chunk of each publishes. Their order does not depend on timing, so floats repeat exactly.
+    """
+    rows, run = kernel.ranges[:-1], power_of_two(chunks**0.5)
+    pitch = chunks + -(-chunks // run)
+    words = scratch(_WORD, max_volume(rows) * pitch)
+    b = Builder(kernel_name(kernel), max_volume(rows) * chunks, plan.threads)
+    row, chunk = b.group // chunks, b.group % chunks
+    point, own = Point().at(rows, row), b.accumulator(kernel.prefix)
+    prefixes = _scan_chunk(b, kernel, plan, target, point, chunk, own)
+
+    def publish(offset: UOp, total: UOp, wanted: UOp = TRUE) -> None:
+        word = total.bitcast(dtypes.uint32).cast(_WORD) | 1 << 32
+        with b.when(wanted & b.thread.eq(0)):
+            b.effect(Ops.PUBLISH, dtypes.void, words, row * pitch + offset, word)
+
+    def gather(first: UOp, count: UOp) -> UOp:
+        total = own.fresh()
+        with b.when(b.thread < count):
+            word = b.effect(Ops.AWAIT, _WORD, words, row * pitch + first + b.thread)
+            total.take(word.cast(dtypes.uint32).bitcast(kernel.prefix.dtype))
+        return combine_threads(b, total.get(), own.op, b.threads, 1, target)
+
+    publish(chunk, own.get())
+    in_run = gather(chunk // run * run, chunk % run)
+    publish(chunks + chunk // run, in_run.alu(own.op, own.get()), (chunk % run).eq(run - 1))
+    before = gather(as_index(chunks), chunk // run).alu(own.op, in_run)
+    _store(b, kernel, plan, point, {at: before.alu(own.op, each) for at, each in prefixes.items()})
+    return _clearing(kernel, words, target), b.finish()
+
+
+def _clearing(kernel: Scan, words: UOp, target: Target) -> Draft:
+    threads = usual_threads(target)
+    b = Builder(kernel_name(kernel, "clear"), -(-words.arg.size // threads), threads)
+    number = b.group * threads + b.thread
+    b.write(words, number, words.const_like(0), number < words.arg.size)
+    return b.finish()
+
+
+def _scan_chunk(
+    b: Builder,
+    kernel: Scan,
+    plan: _Plan,
+    target: Target,
+    point: Point,
+    chunk: UOp,
+    carry: Accumulator,
+) -> dict[UOp, UOp]:
+    """This thread's vectors of results, by where they start. `carry` takes the whole chunk."""
+    terms, along = kernel.prefix.src
+    width, turns = plan.width, range(plan.turns)
+    starts = [((chunk * plan.turns + turn) * b.threads + b.thread) * width for turn in turns]
+    places = [point.at([along], start + lanes(width)) for start in starts]
+    load_first(b, places, [terms])
+    prefixes = {}
+    for start, here in zip(starts, places, strict=True):
+        within = scan_lanes(here.guard([along]).where(here(terms), carry.identity), carry.op, width)
+        last = shuffle(within, within, [width - 1], width) if width > 1 else within
+        prefixes[start] = scan_threads(b, carry, last, target).alu(carry.op, within)
+    return prefixes
+
+
+def _store(b: Builder, kernel: Scan, plan: _Plan, point: Point, prefixes: dict[UOp, UOp]) -> None:
+    """Only a ragged row's last vector is stored lane by lane."""
+    along = kernel.ranges[-1]
+    whole_vectors = along.src[0].floordiv(plan.width)
+    for start, prefix in prefixes.items():
+        position, number = start + lanes(plan.width), start.floordiv(plan.width)
+        known = point.knowing(kernel.prefix, prefix)
+        b.store_all(known.at([along], position, number < whole_vectors).all(kernel.stores))
+        if along.src[0].floormod(plan.width).simplify().vmax > 0:
+            with b.when(number.eq(whole_vectors)):
+                b.store_all(known.at([along], position).all(kernel.stores))

@@ -23,6 +23,7 @@ from loomgrad.dtype import dtypes
 from loomgrad.plugin.target import Target
 from loomgrad.records.kernels import Ranges, Scatter
 from loomgrad.records.programs import Draft, Proposal
+from loomgrad.uop.args import Size
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.node import TRUE, UOp, as_index
 from loomgrad.uop.op import Ops
@@ -92,7 +93,7 @@ def _by_workgroups(kernel: Scatter, parallel: Ranges, key: UOp, target: Target) 
             slots = [batch * _IN_FLIGHT + turn for turn in range(_IN_FLIGHT)]
             picks = [_below(b.read(listed, slot, slot < count), chunk) for slot in slots]
             rows = [
-                point.at(ordered, step * chunk + pick, slot < count)
+                point.at(ordered, _below(step * chunk + pick, volume(ordered)), slot < count)
                 for slot, pick in zip(slots, picks, strict=True)
             ]
             _write_rows(b, kernel, key, rows)
@@ -100,7 +101,7 @@ def _by_workgroups(kernel: Scatter, parallel: Ranges, key: UOp, target: Target) 
     return b.finish()
 
 
-def _below(number: UOp, limit: int) -> UOp:
+def _below(number: UOp, limit: Size) -> UOp:
     """An index that is known to be under `limit`, as one whose bounds say so."""
     return number.cast(dtypes.index).maximum(0).minimum(limit - 1)
 

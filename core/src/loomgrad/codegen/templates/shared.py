@@ -8,7 +8,7 @@ from loomgrad.codegen.templates.attention import streamed_proposals
 from loomgrad.codegen.templates.contractions import tiled_contractions
 from loomgrad.codegen.templates.maps import parallel_maps
 from loomgrad.codegen.templates.reductions import team_reductions
-from loomgrad.codegen.templates.scans import chunked_scan
+from loomgrad.codegen.templates.scans import chunked_scans
 from loomgrad.codegen.templates.scatters import owned_scatters
 from loomgrad.plugin.target import Target
 from loomgrad.records.kernels import (
@@ -38,7 +38,7 @@ def shared_proposals(kernel: Kernel, target: Target) -> Iterator[Proposal]:
         case Reduction():
             yield from team_reductions(kernel, target)
         case Scan() if kernel.prefix.src[1] is kernel.ranges[-1]:
-            yield chunked_scan(kernel, target)
+            yield from chunked_scans(kernel, target)
         case Scatter():
             yield from owned_scatters(kernel, target)
         case Map() if kernel.ranges:

@@ -7,14 +7,14 @@ import dataclasses
 from loomgrad.codegen.accumulate import passes_of
 from loomgrad.codegen.builder import scratch
 from loomgrad.codegen.point import Point
-from loomgrad.records.kernels import Contraction, Map, Ranges, Reduction
+from loomgrad.records.kernels import Contraction, Map, Ranges, Reduction, Scan
 from loomgrad.uop.node import UOp, toposort
 from loomgrad.uop.op import Ops
 from loomgrad.uop.ranges import extent, load, max_volume, ravel, store
 from loomgrad.uop.scalar import identity_of
 from loomgrad.uop.shapes import upper
 
-PART, WITHIN, JOIN = 900, 901, 902  # numbers for the new ranges
+PART, _WITHIN, JOIN = 900, 901, 902  # numbers for the new ranges
 
 
 def position_in(ranges: Ranges) -> UOp:
@@ -31,12 +31,7 @@ def can_split(kernel: Reduction) -> bool:
 def split_reduction(kernel: Reduction, parts: int) -> tuple[Reduction, Reduction]:
     """The parts become the outermost row of the first kernel. There may be fewer than asked."""
     part, reduced, point = _cut(kernel.reduced, parts)
-    partials = []
-    for reduction in kernel.reductions:
-        terms = point.inside.where(
-            point(reduction.src[0]), identity_of(reduction.arg, reduction.dtype)
-        )
-        partials.append(reduction.with_src(terms.simplify(), *reduced))
+    partials = [_over_part(each, point, reduced) for each in kernel.reductions]
     stores, joining = _through_scratch(kernel, kernel.reductions, partials, part)
     rows = (part, *kernel.rows)
     return Reduction(rows, stores, rows, reduced, tuple(partials)), joining
@@ -91,16 +86,36 @@ def split_contraction(kernel: Contraction, parts: int) -> tuple[Contraction, Red
     return dataclasses.replace(kernel, product=product, **changes), joining  # type: ignore[arg-type]
 
 
-def _cut(reduced: tuple[UOp, ...], parts: int) -> tuple[UOp, tuple[UOp, ...], Point]:
+def totals_of_parts(kernel: Scan, length: int) -> tuple[UOp, Reduction]:
+    """Scratch memory with the total of each `length` terms of each row, and what fills it."""
+    prefix, along = kernel.prefix, kernel.prefix.src[1]
+    part, within, point = _cut_every(along, length)
+    rows = (*(axis for axis in kernel.ranges if axis is not along), part)
+    total, memory = _over_part(prefix, point, (within,)), scratch(prefix.dtype, max_volume(rows))
+    return memory, Reduction(
+        rows, (store(memory, position_in(rows), total),), rows, (within,), (total,)
+    )
+
+
+def _over_part(whole: UOp, point: Point, reduced: Ranges) -> UOp:
+    """The REDUCE of one part of the terms of a REDUCE or PREFIX."""
+    terms = point.inside.where(point(whole.src[0]), identity_of(whole.arg, whole.dtype))
+    return UOp(Ops.REDUCE, whole.dtype, (terms.simplify(), *reduced), whole.arg)
+
+
+def _cut(reduced: Ranges, parts: int) -> tuple[UOp, Ranges, Point]:
     """Cuts the outermost range that is long enough, or else the longest."""
     axis = max(reduced, key=lambda axis: min(upper(extent(axis)), parts))
-    size = upper(extent(axis))
-    length = max(2, -(-size // parts))
+    length = max(2, -(-upper(extent(axis)) // parts))
     if length > 64:
         length = -(-length // 64) * 64  # keeps vectors and tiles aligned
-    part, within = UOp.range(-(-size // length), PART), UOp.range(length, WITHIN)
-    rest = tuple(within if each is axis else each for each in reduced)
-    return part, rest, Point().at([axis], part * length + within)
+    part, within, point = _cut_every(axis, length)
+    return part, tuple(within if each is axis else each for each in reduced), point
+
+
+def _cut_every(axis: UOp, length: int) -> tuple[UOp, UOp, Point]:
+    part, within = UOp.range(-(-upper(extent(axis)) // length), PART), UOp.range(length, _WITHIN)
+    return part, within, Point().at([axis], part * length + within)
 
 
 def _through_scratch(

@@ -78,6 +78,13 @@ def at_vector(
     return point.at(ranges[-1:], number.floormod(per_line) * width + lanes(width), inside)
 
 
+def load_first(b: Builder, places: list[Point], roots: list[UOp]) -> None:
+    """Loads that come before all arithmetic are in flight together."""
+    for place in places:
+        for access in place.all(accesses_in(roots)):
+            b.emit(access)
+
+
 def exchange(b: Builder, value: UOp, distance: int) -> UOp:
     """`value` from the thread of this subgroup whose id differs by the bit `distance`."""
     return b.effect(Ops.SUBGROUP_XOR, value.dtype, value, arg=distance)

@@ -77,6 +77,14 @@ template <class T> DEVICE void shuffle_xor(T& to, const typename Same<T>::Type& 
   memcpy(&to, words, sizeof(T));
 }
 
+// Volatile accesses go to the cache that all multiprocessors share.
+DEVICE void publish(volatile unsigned long long* to, unsigned long long word) { *to = word; }
+
+DEVICE void await_word(unsigned long long& word, const volatile unsigned long long* from) {
+  do word = *from;
+  while (!word);
+}
+
 // An IEEE division would double its cost. Results that are subnormal come out as zero.
 DEVICE float sigmoid(float x) { return rough_reciprocal(1 + expf(-x)); }
 
