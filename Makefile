@@ -2,11 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-PACKAGES := $(patsubst %/pyproject.toml,%,$(wildcard core/pyproject.toml conformance/pyproject.toml plugins/*/pyproject.toml))
+PACKAGES := core conformance $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 DEMO_PACKAGES := core plugins/backend-cpu plugins/models
 PROMPT ?= The best way to learn how a compiler works is
 
-.PHONY: demo test lint bench
+# Most of what is installed is never imported, and one setuptools can build every package.
+INSTALL := $(BIN)/pip install -q --no-compile
+EDITABLE = $(INSTALL) --no-build-isolation $(addprefix -e ./,$(1))
+
+.PHONY: demo test lint docs wheels pin bench
 
 demo: $(VENV)/.demo
 	@$(BIN)/loomgrad generate --model openai-community/gpt2 --prompt "$(PROMPT)" --max-tokens 40 --temperature 0
@@ -17,24 +21,36 @@ test: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy $(addsuffix /src,$(PACKAGES))
+	$(BIN)/mypy $(addsuffix /src,$(PACKAGES)) tools
 	$(BIN)/lint-imports
 
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
+	$(BIN)/python tools/run_docs.py
+
+wheels: $(VENV)/.dev
+	$(BIN)/python tools/check_packages.py
+
+pin: $(VENV)/.dev
+	$(BIN)/python tools/public_surface.py --write $(if $(FORCE),--force)
+
 bench: $(VENV)/.dev
-	$(BIN)/pip install -q jax
+	$(INSTALL) jax
 	$(BIN)/python -m benchmarks
 
 # Set-up reports on stderr, so that the demo's stdout is the generated text alone.
-$(BIN)/python:
+$(VENV)/.made:
 	@echo "creating $(VENV)" >&2
 	@$(PYTHON) -m venv $(VENV)
-
-$(VENV)/.demo: $(addsuffix /pyproject.toml,$(DEMO_PACKAGES)) | $(BIN)/python
-	@echo "installing $(DEMO_PACKAGES)" >&2
-	@$(BIN)/pip install -q $(addprefix -e ,$(DEMO_PACKAGES)) >&2
+	@$(INSTALL) "setuptools>=77" >&2
 	@touch $@
 
-$(VENV)/.dev: requirements-dev.txt $(addsuffix /pyproject.toml,$(PACKAGES)) | $(BIN)/python
-	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -r requirements-dev.txt $(addprefix -e ,$(PACKAGES))
+$(VENV)/.demo: $(addsuffix /pyproject.toml,$(DEMO_PACKAGES)) | $(VENV)/.made
+	@echo "installing $(DEMO_PACKAGES)" >&2
+	@$(call EDITABLE,$(DEMO_PACKAGES)) >&2
+	@touch $@
+
+$(VENV)/.dev: requirements-dev.txt $(addsuffix /pyproject.toml,$(PACKAGES)) | $(VENV)/.made
+	$(INSTALL) torch==2.13.0
+	$(call EDITABLE,$(PACKAGES)) -r requirements-dev.txt
 	@touch $@

@@ -30,3 +30,8 @@ def mutants():
 @pytest.fixture(scope="session")
 def lfs_pointer():
     return b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 548\n" % (b"0" * 64)
+
+
+def pytest_collection_modifyitems(items):
+    """A long test that started last would leave the other workers idle."""
+    items.sort(key=lambda item: item.get_closest_marker("long") is None)

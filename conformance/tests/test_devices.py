@@ -15,12 +15,14 @@ PARTS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("part", PARTS)
 def test_cpu(part):
     report = assert_conforms("CPU", patterns=PARTS[part])
     assert len(report.having("unsupported")) < 0.02 * len(report.outcomes)
 
 
+@pytest.mark.long
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are instruction sets of x86")
 @pytest.mark.parametrize("simd", ["avx2", "baseline"])
 def test_cpu_with_narrower_vectors(simd, monkeypatch):
@@ -28,6 +30,7 @@ def test_cpu_with_narrower_vectors(simd, monkeypatch):
     assert_conforms("CPU", quick=True, patterns=["runtime/", "dtypes/", "fused/", "writes/"])
 
 
+@pytest.mark.long
 def test_python():
     report = assert_conforms("PYTHON", quick=True)
     assert any("matrix-unit" in template for template in report.templates)

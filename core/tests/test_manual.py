@@ -10,12 +10,13 @@ import pytest
 from loomgrad import Tensor, settings
 
 DOCS = Path(__file__).parents[2] / "docs"
+PAGES = {page.name: page.read_text("utf-8") for page in sorted(DOCS.glob("*.md"))}
 
 
-@pytest.mark.parametrize("page", ["quickstart.md", "nn.md", "jit.md", "settings.md"])
+@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if "\n>>> " in text])
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text = (DOCS / page).read_text().replace("```", "")
+    text = PAGES[page].replace("```", "")
     examples = doctest.DocTestParser().get_doctest(text, {}, page, page, 0)
     failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples)
     assert attempted
@@ -23,7 +24,8 @@ def test_examples(page, tmp_path, monkeypatch):
 
 
 def test_the_readme_s_example_prints_what_it_says(capsys):
-    (code,) = re.findall(r"```python\n(.*?)```", (DOCS.parent / "README.md").read_text(), re.DOTALL)
+    readme = (DOCS.parent / "README.md").read_text("utf-8")
+    (code,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
     exec(code, {})
     assert capsys.readouterr().out.strip() == code.rpartition("# ")[2].strip()
 
@@ -35,5 +37,5 @@ def test_every_public_member_of_tensor_has_an_example():
 
 
 def test_every_setting_is_listed():
-    listed = re.findall(r"^\| `(\w+)` \| `?(\w*)", (DOCS / "settings.md").read_text(), re.MULTILINE)
+    listed = re.findall(r"^\| `(\w+)` \| `?(\w*)", PAGES["settings.md"], re.MULTILINE)
     assert dict(listed) == {name: each.bare for name, each in settings.ALL.items()}

@@ -1,0 +1,48 @@
+site_name: loomgrad
+site_description: A lazy tensor library with a small, fast compiler and pluggable backends
+use_directory_urls: false  # so that the site can be read from a folder
+
+theme:
+  name: readthedocs
+  highlightjs: false  # it would be fetched from another host
+
+hooks:
+  - tools/site_pages.py
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Overview: index.md
+  - Using it:
+      - install.md
+      - quickstart.md
+      - reference.md
+      - nn.md
+      - jit.md
+      - settings.md
+      - faults.md
+      - debugging.md
+      - migrating.md
+  - More devices than one:
+      - sharding.md
+      - distributed.md
+  - Models:
+      - models.md
+      - onnx.md
+  - Backends:
+      - cuda.md
+      - amd.md
+      - metal.md
+      - webgpu.md
+  - Inside:
+      - performance.md
+      - architecture.md
+      - tutorial.md
+      - backend-guide.md
+      - conformance.md
+      - contributing.md
+      - Licence: licence.md
