@@ -101,8 +101,9 @@ class _Devices:
     def __init__(self) -> None:
         self._open: dict[str, OpenDevice] = {}
 
-    def __getitem__(self, name: str | None) -> OpenDevice:
-        name = self.canonicalize(name)
+    def __getitem__(self, name: str | tuple[str, ...] | None) -> OpenDevice:
+        """Of a sharded tensor's devices, the first."""
+        name = self.canonicalize(name[0] if isinstance(name, tuple) else name)
         if name not in self._open:
             with engine_lock:
                 self._open[name] = self._open.get(name) or OpenDevice(name)
@@ -176,5 +177,5 @@ def _canonical(name: str) -> str:
 Device = _Devices()
 
 
-def is_dtype_supported(dtype: DType, device: str | None = None) -> bool:
+def is_dtype_supported(dtype: DType, device: str | tuple[str, ...] | None = None) -> bool:
     return Device[device].target.supports(dtype)

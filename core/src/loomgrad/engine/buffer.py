@@ -84,13 +84,13 @@ def _size_class(nbytes: int) -> int:
 class Buffer:
     """Bytes on a device. `borrowed` is a handle and the object that keeps its memory alive."""
 
-    __slots__ = ("_owner", "_room", "handle", "nbytes", "pool")
+    __slots__ = ("_owner", "_room", "device", "handle", "nbytes", "pool")
 
     def __init__(
         self, device: str, nbytes: int, borrowed: tuple[Any, object] | None = None
     ) -> None:
         self._room = 0
-        self.pool, self.nbytes = pool_of(device), nbytes
+        self.pool, self.device, self.nbytes = pool_of(device), device, nbytes
         if borrowed is not None:
             self.handle, self._owner = borrowed
             return
@@ -119,10 +119,6 @@ class Buffer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Buffer.from_array, (self.device, self.to_array((self.nbytes,), np.dtype(np.uint8)))
-
-    @property
-    def device(self) -> str:
-        return self.pool.device.name
 
     @staticmethod
     def from_array(device: str, array: npt.NDArray[Any]) -> Buffer:

@@ -54,6 +54,7 @@ class Outline:
         self.passed: list[Version] = []
         """The versions that are not computed yet."""
         self.numbers: dict[UOp, int] = {}
+        self.sharded = False
 
     def add(self, roots: Iterable[UOp]) -> None:
         numbers, entries = self.numbers, self.entries
@@ -63,15 +64,24 @@ class Outline:
             if isinstance(node, Version):
                 if node.buffer is not None:
                     self.inputs.append(node)
-                    entry = Ops.PARAM, node.dtype, (self._abstract(node.shape), node.device)
+                    self.sharded |= type(node.device) is tuple
+                    entry = (
+                        Ops.PARAM,
+                        node.dtype,
+                        (self._abstract(node.shape), node.device, node.axis),
+                    )
                 elif not node.src:
                     raise DeviceError("this tensor's value was lost when a write to it failed")
                 else:
                     self.passed.append(node)
+                    source = numbers[node.src[0]]
+                    if type(node.device) is tuple:  # it is computed as it was said to be split
+                        entries.append((Ops.SPLIT, node.dtype, node.axis, source))
+                        source, self.sharded = len(entries) - 1, True
                     if not node.wants_buffer:
-                        numbers[node] = numbers[node.src[0]]
+                        numbers[node] = source
                         continue
-                    entry = Ops.CONTIGUOUS, node.dtype, None, numbers[node.src[0]]
+                    entry = Ops.CONTIGUOUS, node.dtype, None, source
             elif op in _TRANSPARENT:
                 numbers[node] = numbers[node.src[0]]
                 continue

@@ -13,6 +13,7 @@ from loomgrad.engine.programs import forget_kernels
 from loomgrad.engine.recent import Recent
 from loomgrad.records.steps import Schedule
 from loomgrad.schedule.scheduler import create_schedule
+from loomgrad.schedule.sharding import unshard
 from loomgrad.settings import VIZ, compilation_key
 from loomgrad.uop.lines import inherit_line
 from loomgrad.uop.node import UOp
@@ -50,6 +51,8 @@ def schedule_for(
     for node, number in outline.numbers.items() if VIZ.value else ():
         inherit_line(nodes[number], node)
     graph = UOp.sink(*[nodes[outline.numbers[output]] for output in outputs])
+    if outline.sharded:
+        graph, params, into = unshard(graph, params, into)
     return create_schedule(graph, params, into, lambda name: Device[name].target)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from loomgrad.device import engine_lock
 from loomgrad.engine.buffer import Buffer
@@ -11,6 +12,7 @@ from loomgrad.engine.interrupts import Uninterrupted
 from loomgrad.engine.lineage import forget_history, origins_of
 from loomgrad.engine.outline import Outline
 from loomgrad.engine.plans import plan
+from loomgrad.engine.shards import Sharding, Storage, buffers_in, regroup
 from loomgrad.engine.storage import Cell, Place, Version, View
 from loomgrad.uop.node import UOp, toposort
 from loomgrad.uop.op import MOVEMENT, Ops
@@ -43,12 +45,15 @@ def realize(versions: Iterable[Version]) -> None:
         asked = len(outputs)
         outline, into = outline_with_writes(outputs)
         executable, scalars = plan(outline, outputs, into)
-        buffers = executable.allocate([each.buffer for each in outline.inputs if each.buffer])
+        given: list[Any] = [each.buffer for each in outline.inputs]
+        buffers = executable.allocate(list(buffers_in(given)) if outline.sharded else given)
+        results: list[Any] = [buffers[slot] for slot in executable.schedule.outputs]
+        if outline.sharded:
+            results = regroup(results, map(Sharding.of, outputs))
         replaced = [weakref.ref(outline.inputs[slot]) for slot in into if slot is not None]
         _mark_seen(outline.passed)
         depth = 1 + max((each.depth for each in outline.inputs), default=0)
         del outline  # it must not count as a reader of what is replaced
-        results = [buffers[slot] for slot in executable.schedule.outputs]
         if not replaced:
             executable.run(buffers, scalars)
             _settle(outputs, results, asked, depth)
@@ -135,7 +140,7 @@ def _mark_seen(versions: list[Version]) -> None:
         version.seen = True
 
 
-def _settle(outputs: list[Version], buffers: list[Buffer], asked: int, depth: int) -> None:
+def _settle(outputs: list[Version], buffers: list[Storage], asked: int, depth: int) -> None:
     """Values that nobody asked for keep their history for a while: nobody expects it to go."""
     finished = []
     for position, (version, buffer) in enumerate(zip(outputs, buffers, strict=True)):
@@ -155,7 +160,7 @@ def export(cell: Cell) -> Buffer:
     with engine_lock:
         realize([cell.version])
         buffer = cell.version.buffer
-        assert buffer is not None
+        assert isinstance(buffer, Buffer)
         if not cell.exported:
             old, new = weakref.ref(cell.version), Version.holding(buffer, cell.dtype, cell.shape)
             if cell.version.src:  # history that it was told to keep

@@ -7,13 +7,14 @@ import weakref
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from loomgrad.dtype import DType
-from loomgrad.engine.buffer import Buffer
+from loomgrad.engine.shards import Shards, Storage
 from loomgrad.settings import VIZ
 from loomgrad.uop import tensors
-from loomgrad.uop.args import Shape
+from loomgrad.uop.args import Devices, Shape
 from loomgrad.uop.lines import note_line
 from loomgrad.uop.node import UOp
 from loomgrad.uop.op import Ops
+from loomgrad.uop.placement import Placement, placement_of
 
 if TYPE_CHECKING:
     from loomgrad.engine.lineage import Origin
@@ -39,7 +40,7 @@ class Version(UOp):
         "seen",
         "wants_buffer",
     )
-    buffer: Buffer | None
+    buffer: Storage | None
     companions: tuple[weakref.ref[Cell], ...]
     """Cells whose pending writes share work with it, and so are computed when it is."""
     place: weakref.ref[Place] | None
@@ -54,7 +55,7 @@ class Version(UOp):
     """What it was computed from, once its expression is forgotten."""
 
     def __new__(
-        cls, dtype: DType, shape: Shape, device: str | None, src: tuple[UOp, ...] = ()
+        cls, dtype: DType, shape: Shape, device: Devices | None, src: tuple[UOp, ...] = ()
     ) -> Version:
         self = object.__new__(cls)
         self.op, self.dtype, self.src, self.arg, self.tag = Ops.BUFFER, dtype, src, None, None
@@ -71,9 +72,11 @@ class Version(UOp):
         return Version(expression.dtype, expression.shape, expression.device, (expression,))
 
     @staticmethod
-    def holding(buffer: Buffer, dtype: DType, shape: Shape) -> Version:
-        version = Version(dtype, shape, buffer.pool.device.name)
+    def holding(buffer: Storage, dtype: DType, shape: Shape) -> Version:
+        version = Version(dtype, shape, buffer.device)
         version.buffer = buffer
+        if type(buffer) is Shards:
+            version.facts[placement_of] = Placement(buffer.sharding.axis)
         return version
 
     @property
@@ -164,7 +167,8 @@ class Cell:
         """Queues a write. Its history is kept if the cell needs gradients and is not a leaf."""
         old, whole = self.version, region is self.region
         new = tensors.expand(value, old.shape) if whole else tensors.update(old, region, value)
-        self.advance(Version.of(tensors.detach(new) if self.flags.is_leaf else new))
+        placed = tensors.split(new, old.axis)
+        self.advance(Version.of(tensors.detach(placed) if self.flags.is_leaf else placed))
         self.version.keeps_history = self.flags.requires_grad is True and not self.flags.is_leaf
         self.home = old if old.buffer is not None else self.home
         self.partly_written = new.op in (Ops.UPDATE, Ops.SCATTER)

@@ -146,7 +146,7 @@ class Arguments:
         if not whole or UOp in map(type, version.shape):
             layout = map_region(place.region, self._unbound, count)
         gradients = flags.requires_grad, flags.is_parameter, place.is_detached
-        return layout, version.dtype, version.device, gradients
+        return layout, version.dtype, version.device, version.axis, gradients
 
     def _unbound(self, size: Size) -> Size:
         assert isinstance(size, UOp)

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from loomgrad.device import Device, engine_lock
-from loomgrad.dtype import DType, Scalar
+from loomgrad.dtype import Scalar
 from loomgrad.engine.buffer import Buffer
 from loomgrad.engine.executable import Replayer
 from loomgrad.engine.interrupts import Uninterrupted
 from loomgrad.engine.outline import Outline
 from loomgrad.engine.plans import plan
 from loomgrad.engine.realize import overwrite, realize
+from loomgrad.engine.shards import Sharding, Storage, buffers_in, regroup
 from loomgrad.engine.storage import Cell, Version
 from loomgrad.errors import JitError
 from loomgrad.jit.arguments import Arguments, leaves_of, map_leaves, tensors_in
@@ -23,7 +24,7 @@ from loomgrad.jit.results import Lineages, Rebind, describe, rebuild
 from loomgrad.settings import BEAM, JITBEAM, Context
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.tracing import Locator, Trace, active_trace
-from loomgrad.uop.args import Shape, Size
+from loomgrad.uop.args import Devices, Size
 from loomgrad.uop.node import UOp, toposort
 from loomgrad.uop.shapes import map_sizes, tidy
 
@@ -35,15 +36,8 @@ class _Guard(NamedTuple):
     cell: int | None
     region: UOp | None  # None for an argument, whose region is in the recording's key
     requires_grad: bool | None
-    device: str | None
-
-
-class _Fresh(NamedTuple):
-    """A cell that each replay makes."""
-
-    slot: int
-    dtype: DType
-    shape: Shape
+    device: Devices | None
+    axis: int | None
 
 
 def record(function: Callable[..., Any], arguments: Arguments) -> tuple[Recording, Any]:
@@ -85,9 +79,11 @@ class Recording:
         self._cells: list[Cell] = list(trace.versions)  # only until the first run
         positions = {cell: position for position, cell in enumerate(self._cells)}
         self._guards = [
-            _Guard(locator, None, None, None, None)
+            _Guard(locator, None, None, None, None, None)
             if cell is None
-            else _Guard(locator, positions[cell], region, flag, cell.version.device)
+            else _Guard(
+                locator, positions[cell], region, flag, cell.version.device, cell.version.axis
+            )
             for locator, cell, region, flag in trace.inputs
         ]
         self._pinned = trace.pinned
@@ -123,10 +119,9 @@ class Recording:
         self._lineages = Lineages(
             starts, dict(zip(self._written, writes, strict=True)), fresh, given
         )
-        self._fresh = [
-            _Fresh(slot, version.dtype, version.shape)
-            for slot, version in zip(executable.schedule.outputs[len(writes) :], fresh, strict=True)
-        ]
+        self._fresh = [(version.dtype, version.shape) for version in fresh]
+        self._outputs = executable.schedule.outputs
+        self._shardings = list(map(Sharding.of, [*writes, *fresh])) if outline.sharded else None
         return outline
 
     def match(self, arguments: Arguments) -> list[Cell] | None:
@@ -137,7 +132,7 @@ class Recording:
         if arguments.binds and not self._margins.hold(arguments.binds):
             return None
         cells: list[Cell] = []
-        for (source, of_grad), position, region, requires_grad, device in self._guards:
+        for (source, of_grad), position, region, requires_grad, device, axis in self._guards:
             tensor: Any = tensors[source] if type(source) is int else source  # Locator.find, inline
             tensor = tensor._grad if of_grad else tensor
             if tensor is None or position is None:
@@ -149,6 +144,7 @@ class Recording:
                 place.region is not region
                 or place.flags.requires_grad is not requires_grad
                 or place.cell.version.device != device
+                or (type(device) is tuple and place.cell.version.axis != axis)
             ):
                 return None
             if position == len(cells):
@@ -181,15 +177,19 @@ class Recording:
                     scalars[slot] = value
         for constant in self._constants:
             given.append(constant.buffer)
-        buffers = self._replayer.allocate(given)
+        shardings, written = self._shardings, len(self._written)
+        buffers = self._replayer.allocate(given if shardings is None else list(buffers_in(given)))
+        results: list[Any] = [buffers[slot] for slot in self._outputs]
+        if shardings is not None:
+            results = regroup(results, shardings)
         changed = [cells[position] for position in self._written] if self._written else []
-        for slot, dtype, shape in self._fresh:
+        for position, (dtype, shape) in enumerate(self._fresh, written):
             shape = map_sizes(shape, rebind) if rebind else shape
-            changed.append(Cell(Version.holding(buffers[slot], dtype, shape)))
-        lineages, written = self._lineages.of(cells), len(self._written)
+            changed.append(Cell(Version.holding(results[position], dtype, shape)))
+        lineages = self._lineages.of(cells)
         if written:
             with Uninterrupted():
-                self._run_in_place(changed[:written], buffers, scalars)
+                self._run_in_place(changed[:written], results, buffers, scalars)
         else:
             self._replayer.run(buffers, scalars)
         for position, lineage in lineages:
@@ -197,11 +197,11 @@ class Recording:
         return self._leave_behind(cells + changed[written:], arguments.tensors, rebind)
 
     def _run_in_place(
-        self, cells: list[Cell], buffers: list[Buffer], scalars: list[Scalar]
+        self, cells: list[Cell], homes: list[Storage], buffers: list[Buffer], scalars: list[Scalar]
     ) -> None:
         replaced = [weakref.ref(cell.version) for cell in cells]
-        for position, cell in zip(self._written, cells, strict=True):
-            cell.advance(Version.holding(buffers[position], cell.dtype, cell.shape))
+        for cell, home in zip(cells, homes, strict=False):
+            cell.advance(Version.holding(home, cell.dtype, cell.shape))
         results = [cell.version for cell in cells]
         # A second Ctrl-C leaves the step half done, and not lost: weights can still be saved.
         overwrite(replaced, results, lambda: self._replayer.run(buffers, scalars), Exception)

@@ -56,8 +56,9 @@ class Optimizer:
 
     def _zeros(self) -> list[Tensor]:
         return [
-            Tensor.full(tensor.shape, 0.0, *self._home(tensor), requires_grad=False)
+            tensor.zeros_like(device=device, dtype=dtype, requires_grad=False)
             for tensor in self.params
+            for device, dtype in [self._home(tensor)]
         ]
 
     def zero_grad(self) -> None:

@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self, cast, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, cast, overload
 
 import numpy as np
 import numpy.typing as npt
@@ -14,14 +14,14 @@ import numpy.typing as npt
 from loomgrad import settings
 from loomgrad.device import Device
 from loomgrad.dtype import DType, DTypeLike, dtypes, from_numpy, to_dtype
-from loomgrad.engine.buffer import Buffer
+from loomgrad.engine.shards import store_array
 from loomgrad.engine.storage import Cell, Flags, Place, Version, View, clock
 from loomgrad.errors import DeviceError, MismatchError
 from loomgrad.tensor.disk import DiskCell, disk_path
 from loomgrad.tensor.host_data import check_fits, to_array
 from loomgrad.tensor.tracing import active_trace
 from loomgrad.uop import tensors
-from loomgrad.uop.args import Shape, Size
+from loomgrad.uop.args import Devices, Shape, Size
 from loomgrad.uop.node import UOp
 from loomgrad.uop.shapes import product, tidy
 
@@ -37,8 +37,16 @@ class _TrainingMode(type):
         settings.TRAINING.set_in_this_thread(int(mode))
 
 
-def checked_device(device: str | None, dtype: DType) -> str:
-    """The device's canonical name, once it is known to exist and to hold `dtype`."""
+DeviceLike: TypeAlias = str | Sequence[str] | None
+
+
+def checked_device(device: DeviceLike, dtype: DType) -> Devices:
+    """The canonical name of each device, once it is known to exist and to hold `dtype`."""
+    if device is not None and not isinstance(device, str):
+        names = tuple(str(checked_device(str(each), dtype)) for each in device)
+        if not names or len(set(names)) < len(names):
+            raise ValueError(f"a tensor is sharded over distinct devices, not {tuple(device)}")
+        return names if len(names) > 1 else names[0]
     opened = Device[device]
     if not opened.target.supports(dtype):
         raise DeviceError(f"device {opened.name} does not support dtype {dtype.name}")
@@ -64,16 +72,16 @@ def as_size(size: Any) -> Size:
     return int(size)
 
 
-def stored_cell(array: npt.NDArray[Any], device: str | None) -> Cell:
+def stored_cell(array: npt.NDArray[Any], device: DeviceLike) -> Cell:
     """A cell with a copy of `array`."""
     if (path := disk_path(device)) is not None:
         return DiskCell.holding(path, array)
     dtype = from_numpy(array.dtype)
-    buffer = Buffer.from_array(checked_device(device, dtype), np.asarray(array, order="C"))
+    buffer = store_array(checked_device(device, dtype), np.asarray(array, order="C"))
     return Cell(Version.holding(buffer, dtype, array.shape))
 
 
-def _cell_with_file(data: object, device: str | None, dtype: DType | None) -> Cell:
+def _cell_with_file(data: object, device: DeviceLike, dtype: DType | None) -> Cell:
     """The cell of a tensor that is made from a file, or in one."""
     if not isinstance(data, os.PathLike):
         scalar = isinstance(data, int | float)
@@ -96,7 +104,7 @@ class TensorBase(metaclass=_TrainingMode):
     def __init__(
         self,
         data: object,
-        device: str | None = None,
+        device: DeviceLike = None,
         dtype: DTypeLike | None = None,
         requires_grad: bool | None = None,
     ) -> None:
@@ -118,7 +126,7 @@ class TensorBase(metaclass=_TrainingMode):
             )
         else:
             array, wanted = to_array(data, wanted)
-            buffer = Buffer.from_array(checked_device(device, wanted), array)
+            buffer = store_array(checked_device(device, wanted), array)
             version = Version.holding(buffer, wanted, array.shape)
         self._settle_in(Cell(version))
         if requires_grad is not None:
@@ -209,8 +217,8 @@ class TensorBase(metaclass=_TrainingMode):
         return self._place.cell.version.dtype
 
     @property
-    def device(self) -> str:
-        """The canonical name of the device that holds the elements.
+    def device(self) -> Any:
+        """The canonical name of the device that holds the elements; if sharded, a tuple of them.
 
         >>> Tensor([1], device="cpu:0").device
         'CPU'

@@ -6,9 +6,9 @@ import math
 from typing import Any, Self
 
 from loomgrad.dtype import DTypeLike, Scalar, accumulator_of, dtypes, to_dtype
-from loomgrad.tensor.base import as_size, as_tuple, checked_device
-from loomgrad.tensor.gradients import Gradients
+from loomgrad.tensor.base import DeviceLike, as_size, as_tuple, checked_device
 from loomgrad.tensor.host_data import check_fits
+from loomgrad.tensor.sharding import Sharding
 from loomgrad.tensor.tracing import exceeds
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Shape, Size
@@ -22,17 +22,17 @@ def as_shape(sizes: tuple[Any, ...]) -> Shape:
     return shape
 
 
-class Creation(Gradients):
+class Creation(Sharding):
     @classmethod
     def _create(
-        cls, node: UOp, device: str | None = None, requires_grad: bool | None = None
+        cls, node: UOp, device: DeviceLike = None, requires_grad: bool | None = None
     ) -> Self:
         tensor = cls._of(tensors.to_device(node, checked_device(device, node.dtype)))
         return tensor if requires_grad is None else tensor.requires_grad_(requires_grad)
 
     @classmethod
     def empty(
-        cls, *shape: Any, device: str | None = None, dtype: DTypeLike | None = None, **kw: Any
+        cls, *shape: Any, device: DeviceLike = None, dtype: DTypeLike | None = None, **kw: Any
     ) -> Self:
         """A tensor whose elements are unspecified.
 
@@ -47,7 +47,7 @@ class Creation(Gradients):
         cls,
         shape: Any,
         fill_value: Scalar | UOp,
-        device: str | None = None,
+        device: DeviceLike = None,
         dtype: DTypeLike | None = None,
         requires_grad: bool | None = None,
         buffer: bool = True,
@@ -154,13 +154,19 @@ class Creation(Gradients):
         given = {key: value for key, value in kw.items() if value is not None}
         return {"device": self.device, "dtype": self.dtype} | given
 
+    def _split_alike(self, new: Self) -> Self:
+        """A new tensor of this one's shape, split as this one is if they share their devices."""
+        if type(self.device) is not tuple or new.device != self.device:
+            return new
+        return new.detach().shard_like(self).requires_grad_(new.requires_grad)
+
     def full_like(self, fill_value: Scalar, **kw: Any) -> Self:
         """`full`, with this tensor's shape, dtype and device.
 
         >>> Tensor([1, 2]).full_like(7).tolist()
         [7, 7]
         """
-        return self.full(self.shape, fill_value, **self._like(kw))
+        return self._split_alike(self.full(self.shape, fill_value, **self._like(kw)))
 
     def zeros_like(self, **kw: Any) -> Self:
         """`zeros`, with this tensor's shape, dtype and device.
@@ -184,7 +190,7 @@ class Creation(Gradients):
         >>> Tensor([1, 2]).empty_like().dtype
         dtypes.int
         """
-        return self.empty(self.shape, **self._like(kw))
+        return self._split_alike(self.empty(self.shape, **self._like(kw)))
 
     def const_like(self, b: Scalar) -> Self:
         """`full_like`, as a constant that never gets a gradient.

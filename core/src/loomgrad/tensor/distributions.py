@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from loomgrad.dtype import DTypeLike, dtypes, to_dtype, unsigned_of
 from loomgrad.errors import MismatchError
+from loomgrad.tensor.base import DeviceLike
 from loomgrad.tensor.creation import as_shape
 from loomgrad.tensor.host_data import check_fits
 from loomgrad.tensor.random import Random
@@ -63,7 +64,7 @@ class Distributions(Random):
 
     @classmethod
     def randperm(
-        cls, n: int, device: str | None = None, dtype: DTypeLike = dtypes.int32, **kw: Any
+        cls, n: int, device: DeviceLike = None, dtype: DTypeLike = dtypes.int32, **kw: Any
     ) -> Self:
         """The integers below `n`, shuffled.
 
@@ -101,7 +102,7 @@ class Distributions(Random):
         (2, 3)
         """
         options = self._like({"dtype": dtype, **kw})
-        return self.randn(self.shape, requires_grad=requires_grad, **options)
+        return self._split_alike(self.randn(self.shape, requires_grad=requires_grad, **options))
 
     @classmethod
     def normal(

@@ -15,18 +15,25 @@ from loomgrad.engine.realize import realize, version_to_realize
 from loomgrad.engine.storage import Flags, Version, View
 from loomgrad.errors import MismatchError
 from loomgrad.schedule.prepare import holder
-from loomgrad.tensor.base import TensorBase, checked_device, stored_cell
+from loomgrad.tensor.base import DeviceLike, TensorBase, checked_device, stored_cell
 from loomgrad.tensor.disk import DiskCell, disk_path
 from loomgrad.tensor.host_data import check_fits
 from loomgrad.tensor.strides import overlaps
 from loomgrad.tensor.tracing import active_trace, refuse_while_recording
 from loomgrad.uop import tensors
+from loomgrad.uop.args import Devices
 from loomgrad.uop.node import UOp
 from loomgrad.uop.shapes import broadcast
 
 T = TypeVar("T")
 
 _WORTH_RELEASING = 1 << 18  # bytes read from a file
+
+
+def _canonical(device: DeviceLike) -> Devices:
+    if device is None or isinstance(device, str):
+        return Device.canonicalize(device)
+    return checked_device(device, dtypes.bool)
 
 
 class Evaluation(TensorBase):
@@ -190,7 +197,7 @@ class Evaluation(TensorBase):
             self.requires_grad = flags.requires_grad
         return self
 
-    def clone(self, device: str | None = None) -> Self:
+    def clone(self, device: DeviceLike = None) -> Self:
         """An independent copy, on `device` if one is given.
 
         >>> tensor = Tensor([1, 2])
@@ -210,22 +217,22 @@ class Evaluation(TensorBase):
             return self._at(self._copied(lambda elements: stored_cell(elements, device)))
         return self._derive(tensors.to_device(self._node, checked_device(device, self.dtype)))
 
-    def to(self, device: str | None) -> Self:
-        """An independent copy on `device`; None is the default device.
+    def to(self, device: DeviceLike) -> Self:
+        """An independent copy on `device`, or on each of several; None is the default device.
 
         >>> Tensor([1, 2]).to("cpu:1").device
         'CPU:1'
         """
-        return self.clone(Device.canonicalize(device))
+        return self.clone(_canonical(device))
 
-    def to_(self, device: str | None) -> Self:
+    def to_(self, device: DeviceLike) -> Self:
         """Moves this object, and its gradient, to `device`.
 
         >>> tensor = Tensor([1, 2])
         >>> tensor.to_("CPU:1") is tensor, tensor.device
         (True, 'CPU:1')
         """
-        if Device.canonicalize(device) == self.device:
+        if _canonical(device) == self.device:
             return self
         if self.grad is not None:
             self.grad = self.grad.to(device)

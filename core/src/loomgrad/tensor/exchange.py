@@ -15,7 +15,7 @@ from loomgrad.engine.storage import Cell, Version
 from loomgrad.errors import DeviceError
 from loomgrad.helpers import fetch
 from loomgrad.tensor import dlpack
-from loomgrad.tensor.base import as_tuple, checked_device
+from loomgrad.tensor.base import DeviceLike, as_tuple, checked_device
 from loomgrad.tensor.disk import DiskCell, disk_path
 from loomgrad.tensor.network import NetworkOps
 from loomgrad.tensor.strides import row_major, span_of, strided, strides_of
@@ -28,7 +28,7 @@ _ALIGNMENT = 16
 class Exchange(NetworkOps):
     @classmethod
     def empty(
-        cls, *shape: Any, device: str | None = None, dtype: DTypeLike | None = None, **kw: Any
+        cls, *shape: Any, device: DeviceLike = None, dtype: DTypeLike | None = None, **kw: Any
     ) -> Self:
         """A tensor whose elements are unspecified. On `DISK:<path>` they are the file's.
 
@@ -133,7 +133,7 @@ class Exchange(NetworkOps):
     @classmethod
     def _adopt(cls, layout: dlpack.Layout, device: str | None, owner: object) -> Self:
         _, address, dtype, shape, strides, read_only = layout
-        device = checked_device(device, dtype)
+        device = Device[checked_device(device, dtype)].name
         if 0 in shape:
             return cls.empty(shape, device=device, dtype=dtype)
         if not address or address % dtype.itemsize:
@@ -159,7 +159,8 @@ class Exchange(NetworkOps):
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """DLPack's type and id for this tensor's device."""
-        if disk_path(self.device) or (found := _dlpack_device(self.device)) is None:
+        elsewhere = disk_path(self.device) or isinstance(self.device, tuple)
+        if elsewhere or (found := _dlpack_device(self.device)) is None:
             raise BufferError(f"device {self.device} cannot share its memory: use numpy()")
         return found
 

@@ -107,7 +107,7 @@ class Gradients(Evaluation):
         }
         totals: dict[Place | None, UOp] = {}
         for node, part in backpropagate(nodes, seed, wanted.keys()).items():
-            place = wanted[node]  # type: ignore[index]
+            place, part = wanted[node], tensors.split(part, node.axis)  # type: ignore[index]
             totals[place] = totals[place] + part if place in totals else part
         zeros = {each._place: tensors.full_like(each._node, 0) for each in targets}
         found = [totals.get(each._place, zeros[each._place]) for each in targets]
@@ -127,7 +127,10 @@ class Gradients(Evaluation):
             node: owner for node in versions if (owner := _owner_of_gradient(node)) is not None
         }
         for node, part in backpropagate(nodes, seed, receivers.keys()).items():
-            owner, addition = receivers[node], self._of(tensors.detach(part), False)
+            owner, addition = (
+                receivers[node],
+                self._of(tensors.detach(tensors.split(part, node.axis)), False),
+            )
             if self._place.cell.shape.count(1) == len(self._place.cell.shape):
                 addition._bring_along(self)  # or reading a loss would run the model again
             if (total := owner.grad) is None:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from loomgrad.device import Device
 from loomgrad.dtype import DTypeLike, dtypes, to_dtype, unsigned_of
-from loomgrad.tensor.base import checked_device
+from loomgrad.tensor.base import DeviceLike, checked_device
 from loomgrad.tensor.creation import as_shape
 from loomgrad.tensor.sorting import Sorting
 from loomgrad.tensor.tracing import call_on_host
@@ -106,7 +106,7 @@ class Random(Sorting):
     def rand(
         cls,
         *shape: Any,
-        device: str | None = None,
+        device: DeviceLike = None,
         dtype: DTypeLike | None = None,
         contiguous: bool = True,
         **kw: Any,
@@ -126,7 +126,7 @@ class Random(Sorting):
         if not count:
             return cls.zeros(sizes, device=device, dtype=kind, **kw)
         words = -(-count * width // 32)
-        state = call_on_host(functools.partial(_draw_words, device, words), _STATE)
+        state = call_on_host(functools.partial(_draw_words, Device[device].name, words), _STATE)
         element = tensors.iota(count)
         if width == 64:
             low, high = (
@@ -151,7 +151,7 @@ class Random(Sorting):
         >>> Tensor.zeros(2, 3).rand_like().shape
         (2, 3)
         """
-        return self.rand(self.shape, **self._like(kw))
+        return self._split_alike(self.rand(self.shape, **self._like(kw)))
 
     def threefry(self, seed: Self) -> Self:
         """Enciphers uint64 counters under the uint64 key `seed`. Low halves are the first words.

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 Size: TypeAlias = "int | UOp"
 Shape: TypeAlias = "tuple[Size, ...]"
+Devices: TypeAlias = "str | tuple[str, ...]"  # one device, or those of a sharded value
 
 
 class Var(NamedTuple):
@@ -26,7 +27,8 @@ class Var(NamedTuple):
 class Param(NamedTuple):
     slot: int
     shape: Shape
-    device: str
+    device: Devices
+    axis: int | None = None
 
 
 class Slice(NamedTuple):

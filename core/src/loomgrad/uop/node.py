@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar
 from loomgrad.dtype import DType, Scalar, dtypes
 from loomgrad.errors import MismatchError
 from loomgrad.settings import SPEC, VIZ
-from loomgrad.uop.args import Axis, Shape, Size, Var
+from loomgrad.uop.args import Axis, Devices, Shape, Size, Var
 from loomgrad.uop.bounds import bounds_of
 from loomgrad.uop.lines import inherit_line
 from loomgrad.uop.op import COMPARISON, STREAMED, Ops
@@ -49,7 +49,7 @@ class UOp(Operators):
     arg: Any
     tag: Any
     shape: Shape
-    device: str | None
+    device: Devices | None
     facts: dict[object, Any]
     verify_new: ClassVar[Callable[[UOp], None] | None] = None  # the spec is written with UOps
 
@@ -182,6 +182,13 @@ class UOp(Operators):
         return self.derived(bounds_of)[1]
 
     @property
+    def axis(self) -> int | None:
+        """The axis that a sharded value is split on. None if each device has all of it."""
+        from loomgrad.uop.placement import placement_of  # the rules are written with UOps
+
+        return self.derived(placement_of).axis if type(self.device) is tuple else None
+
+    @property
     def ranges(self) -> frozenset[UOp]:
         """The ranges, and in a program the ids and lanes, that this value varies with."""
         others = self.derived(_other_ranges)
@@ -257,10 +264,11 @@ def _constant(dtype: DType, value: Scalar, _sign_of_zero: str) -> UOp:
     return UOp(Ops.CONST, dtype, (), dtype.convert(value))
 
 
-def _device_of(op: Ops, src: tuple[UOp, ...], arg: Any) -> str | None:
+def _device_of(op: Ops, src: tuple[UOp, ...], arg: Any) -> Devices | None:
     """None stands for a value that any device can compute."""
     if op is Ops.COPY or op is Ops.PARAM:
-        return str(arg if op is Ops.COPY else arg.device)
+        named: Devices = arg if op is Ops.COPY else arg.device
+        return named
     for source in src:
         if source.device is not None:
             return source.device

@@ -5,17 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from loomgrad.dtype import DType, Scalar, accumulator_of, dtypes
-from loomgrad.uop.args import Along, Padding, Shape, Size, Slice, Window
+from loomgrad.uop.args import Along, Devices, Padding, Shape, Size, Slice, Window
 from loomgrad.uop.node import UOp
 from loomgrad.uop.op import MOVEMENT, Ops
 from loomgrad.uop.shapes import left_pad, with_size
 
 
-def to_device(x: UOp, device: str | None) -> UOp:
+def to_device(x: UOp, device: Devices | None) -> UOp:
     return x if device in (None, x.device) else UOp(Ops.COPY, x.dtype, (x,), device)
 
 
-def full(shape: Shape, value: Scalar, dtype: DType, device: str | None) -> UOp:
+def split(x: UOp, axis: int | None) -> UOp:
+    """`x`, if it is sharded, with each device holding its share of `axis`, or else all of it."""
+    return (
+        x if x.axis == axis or type(x.device) is not tuple else UOp(Ops.SPLIT, x.dtype, (x,), axis)
+    )
+
+
+def full(shape: Shape, value: Scalar, dtype: DType, device: Devices | None) -> UOp:
     return expand(to_device(UOp.const(dtype, value), device), shape)
 
 

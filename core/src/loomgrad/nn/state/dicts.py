@@ -71,9 +71,9 @@ def load_state_dict(
 ) -> list[Tensor]:
     """Gives each tensor of `model` a copy of the value of its name, and returns those tensors.
 
-    A tensor keeps its device and takes the value's dtype. Extra keys are ignored, and so are
-    missing ones unless `strict`. After an error in the keys or shapes, the model is unchanged.
-    `consume` removes each value from `state_dict` once it is used.
+    A tensor keeps its device or sharding, and takes the value's dtype. Extra keys are ignored, and
+    so are missing ones unless `strict`. After an error in the keys or shapes, the model is
+    unchanged. `consume` removes each value from `state_dict` once it is used.
 
     >>> model = {"w": Tensor.zeros(2)}
     >>> _ = load_state_dict(model, {"w": Tensor([1.0, 2.0])})
@@ -94,7 +94,7 @@ def load_state_dict(
     # A bar is shown only on a terminal, and only if loading takes a while.
     for name in tqdm(list(found), "loading", disable=None if verbose else True, delay=1):
         target, value = found[name], state_dict.pop(name) if consume else state_dict[name]
-        target.replace(value.detach().reshape(target.shape).to(target.device).requires_grad_(None))
+        target.replace(value.detach().reshape(target.shape).shard_like(target).requires_grad_(None))
         if realize:
             target.realize()
     return list(found.values())

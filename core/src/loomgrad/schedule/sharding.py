@@ -1,0 +1,180 @@
+"""Rewrites a graph with sharded values as one in which each value is on a single device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from loomgrad.dtype import dtypes, unsigned_of
+from loomgrad.schedule.collectives import all_reduce, join, share
+from loomgrad.uop import tensors
+from loomgrad.uop.args import Param, Shape, Slice
+from loomgrad.uop.node import UOp, toposort
+from loomgrad.uop.op import MOVEMENT, Ops
+from loomgrad.uop.placement import Placement, Split, axes_through, placement_of
+from loomgrad.uop.shapes import upper, with_size
+
+
+class Unsharded(NamedTuple):
+    """A sharded param or output has become one for each of its devices, side by side."""
+
+    graph: UOp
+    params: list[UOp]
+    into: list[int | None]
+
+
+def unshard(graph: UOp, params: Sequence[UOp], into: Sequence[int | None]) -> Unsharded:
+    rewriter, flat, first = _Rewriter(), list[UOp](), []
+    for param in params:
+        first.append(len(flat))
+        devices = _devices_of(param)
+        shape = _part_shape(param.shape, param.axis, len(devices))
+        for device in devices:
+            flat.append(param.replace(arg=Param(len(flat), shape, device)))
+        rewriter.parts[param, param.axis] = flat[first[-1] :]
+    graph = _without_idle_splits(graph)
+    for node in toposort(graph.src):
+        rewriter.add(node)
+    outputs = [rewriter.parts[output, output.axis] for output in graph.src]
+    homes = [
+        None if slot is None else first[slot] + number
+        for parts, slot in zip(outputs, into, strict=True)
+        for number in range(len(parts))
+    ]
+    return Unsharded(UOp.sink(*[part for parts in outputs for part in parts]), flat, homes)
+
+
+def _without_idle_splits(graph: UOp) -> UOp:
+    rebuilt: dict[UOp, UOp] = {}
+    for node in graph.toposort():
+        src = [rebuilt[source] for source in node.src]
+        rebuilt[node] = (
+            tensors.split(src[0], node.arg) if node.op is Ops.SPLIT else node.with_src(*src)
+        )
+    return rebuilt[graph]
+
+
+def _devices_of(node: UOp) -> tuple[str, ...]:
+    return node.device if isinstance(node.device, tuple) else (str(node.device),)
+
+
+def _part_shape(shape: Shape, axis: Split, devices: int) -> Shape:
+    return shape if axis is None else with_size(shape, axis, upper(shape[axis]) // devices)
+
+
+def _local_move(move: UOp, source: UOp, axis: Split, devices: int) -> UOp:
+    """`move` on one device's part. Its result is split on `axis`."""
+    if axis is None or move.op not in (Ops.RESHAPE, Ops.EXPAND, Ops.SHRINK):
+        return move.with_src(source)
+    arg = _part_shape(move.shape, axis, devices)
+    if move.op is Ops.SHRINK:
+        arg = (*move.arg[:axis], Slice(0, arg[axis]), *move.arg[axis + 1 :])
+    return UOp(move.op, move.dtype, (source,), arg)
+
+
+class _Rewriter:
+    def __init__(self) -> None:
+        self.parts: dict[tuple[UOp, Split], list[UOp]] = {}
+        """Each value's parts, as it is split and as others need it. A plain value is one part."""
+
+    def add(self, node: UOp) -> None:
+        if node.op is Ops.PARAM:
+            return
+        devices = _devices_of(node)
+        if node.op is Ops.COPY:
+            parts = [self._whole_on(node.src[0], device) for device in devices]
+        elif type(node.device) is not tuple:
+            parts = [node.with_src(*[self.parts[source, None][0] for source in node.src])]
+        elif node.op is Ops.SPLIT:
+            parts = self._as(node.src[0], node.arg, devices)
+        else:
+            parts = self._computed(node, node.derived(placement_of), devices)
+        self.parts[node, node.axis] = parts
+
+    def _whole_on(self, node: UOp, device: str) -> UOp:
+        parts = self.parts[node, node.axis]
+        if node.axis is not None:
+            return join(parts, node.axis, device)
+        nearest = next((part for part in parts if part.device == device), parts[0])
+        return tensors.to_device(nearest, device)
+
+    def _as(self, node: UOp, axis: Split, devices: tuple[str, ...]) -> list[UOp]:
+        """The parts of `node`, were it split on `axis`."""
+        if node.device is None and axis is None:
+            return self.parts[node, None] * len(devices)
+        if (node, axis) not in self.parts:
+            self.parts[node, axis] = (
+                self._gathered(node, devices) if axis is None else self._shared(node, axis, devices)
+            )
+        found = self.parts[node, axis]
+        if node.device is None:  # it may meet another number of devices later
+            del self.parts[node, axis]
+        return found
+
+    def _gathered(self, node: UOp, devices: tuple[str, ...]) -> list[UOp]:
+        """What is sent is the value under its moves and casts, which may be far smaller."""
+        above = []
+        while (node.op in MOVEMENT or _widens(node)) and (node, None) not in self.parts:
+            above.append(node)
+            node = node.src[0]
+        if (node, None) not in self.parts:
+            self.parts[node, None] = [self._whole_on(node, device) for device in devices]
+        parts = self.parts[node, None]
+        for step in reversed(above):
+            parts = [step.with_src(part) for part in parts]
+        return parts
+
+    def _shared(self, node: UOp, axis: int, devices: tuple[str, ...]) -> list[UOp]:
+        """A value is cut before it is stored or sent, so that a device holds only its share."""
+        stored = node.op is Ops.CONTIGUOUS and node.axis is None
+        source = node.src[0] if stored else node
+        if source.op is Ops.COPY and type(source.src[0].device) is str:
+            wholes = self.parts[source.src[0], None] * len(devices)
+        else:
+            wholes = self._as(source, None, devices)
+        parts = [share(whole, axis, number, len(devices)) for number, whole in enumerate(wholes)]
+        if node.device is not None:
+            parts = list(map(tensors.to_device, parts, devices))
+        return list(map(tensors.contiguous, parts)) if stored else parts
+
+    def _computed(self, node: UOp, placement: Placement, devices: tuple[str, ...]) -> list[UOp]:
+        needed = zip(node.src, placement.sources, strict=True)
+        by_device = zip(*[self._as(source, axis, devices) for source, axis in needed], strict=True)
+        parts = [
+            _local(node, list(sources), placement, number, len(devices))
+            for number, sources in enumerate(by_device)
+        ]
+        if placement.combine is None:
+            return parts
+        if node.op is Ops.GATHER and node.dtype is not dtypes.bool:
+            bits = [part.bitcast(unsigned_of(node.dtype)) for part in parts]
+            return [x.bitcast(node.dtype) for x in all_reduce(bits, placement.combine, devices)]
+        return all_reduce(parts, placement.combine, devices)
+
+
+def _widens(node: UOp) -> bool:
+    return node.op is Ops.CAST and node.dtype.itemsize >= node.src[0].dtype.itemsize
+
+
+def _local(node: UOp, src: list[UOp], placement: Placement, number: int, devices: int) -> UOp:
+    """What device `number` computes of `node`, from its parts of the sources."""
+    axis = placement.sources[0]
+    if node.op in MOVEMENT:
+        return _local_move(node, src[0], placement.axis, devices)
+    if node.op is Ops.UPDATE and axis is not None:
+        region = tensors.empty(src[0].shape, node.dtype)
+        axes = axes_through(node.src[1], axis, devices)
+        for move, moved in zip(toposort([node.src[1]])[1:], axes[1:], strict=True):
+            region = _local_move(move, region, moved, devices)
+        src[1] = region
+    elif node.op in (Ops.GATHER, Ops.SCATTER):
+        first = 1 + (node.op is Ops.SCATTER)
+        if axis is not None and first + axis < len(src):  # the base's share starts at its own 0
+            index, size = src[first + axis], upper(src[0].shape[axis])
+            if placement.sources[first + axis] is None:
+                src[first + axis] = index.cast(dtypes.index) - number * size
+            else:
+                src[first + axis] = tensors.reshape(tensors.iota(size), index.shape)
+        elif placement.combine is Ops.ADD and number:  # the first device brings the base
+            src[0] = tensors.full_like(src[0], 0)
+    return node.with_src(*src)
