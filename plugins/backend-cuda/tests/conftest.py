@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 
 from loomgrad import Device, Tensor, dtypes
@@ -14,6 +15,27 @@ def _heads(x):
 def _two_outputs(x, w):
     product = x @ w
     return product, product.relu().cast(dtypes.int32)
+
+
+def _image(x):
+    """One that is stored with its channels last."""
+    return x.permute(0, x.ndim - 1, *range(1, x.ndim - 1))
+
+
+def _channels_last(**options):
+    def convolve(x, w):
+        y = _image(x).conv2d(w, **options)
+        return y.permute(0, *range(2, y.ndim), 1).contiguous()
+
+    return convolve
+
+
+def _gradient(of, view=lambda x: x, **options):
+    def gradient(x, w, g):
+        y = view(x).conv2d(w, **options)
+        return y.gradient({"input": x, "weights": w}[of], gradient=view(g))[0]
+
+    return gradient
 
 
 # Products for the wgmma kernel: the operands' shapes, and what is computed from them.
@@ -66,6 +88,41 @@ _PRODUCTS = {
         [(6, 64, 4000), (160, 64, 5)],
         lambda x, w: x.flip(2).conv2d(w, padding=2).flip(2).contiguous(),
     ),
+    "long sums in parts": (
+        [(2, 9000, 136), (2, 9000, 200), (200,)],
+        lambda a, b, bias: (a.transpose(1, 2) @ b + bias).relu(),
+    ),
+    "sums over two ranges": (
+        [(3, 5, 200, 64), (3, 200, 72)],
+        lambda a, b: a.permute(1, 3, 0, 2).reshape(320, 600) @ b.reshape(600, 72),
+    ),
+    "channels last": ([(11, 28, 30, 96), (136, 96, 3, 3)], _channels_last(padding=1)),
+    "strided channels last": (
+        [(20, 57, 56, 64), (72, 64, 3, 3)],
+        _channels_last(stride=(3, 2), dilation=(2, 1), padding=(1, 0, 3, 2)),
+    ),
+    "strided 1x1": ([(5, 14, 14, 72), (40, 72, 1, 1)], _channels_last(stride=2)),
+    "three dimensions": ([(3, 9, 10, 16, 64), (64, 64, 3, 2, 3)], _channels_last(padding=1)),
+    "three channels": (
+        [(5, 3, 150, 160), (64, 3, 7, 7)],
+        lambda x, w: x.conv2d(w, stride=2, padding=3),
+    ),
+    "input gradient": (
+        [(40, 14, 14, 64), (96, 64, 3, 3), (40, 14, 14, 96)],
+        _gradient("input", _image, padding=1),
+    ),
+    "weight gradient": (
+        [(37, 72, 14, 14), (80, 72, 3, 3), (37, 80, 14, 14)],
+        _gradient("weights", padding=1),
+    ),
+    "strided weight gradient, channels last": (
+        [(19, 28, 28, 64), (136, 64, 3, 3), (19, 14, 14, 136)],
+        _gradient("weights", _image, stride=2, padding=1),
+    ),
+    "weight gradient of three channels": (
+        [(6, 3, 144, 160), (64, 3, 7, 7), (6, 64, 72, 80)],
+        _gradient("weights", stride=2, padding=3),
+    ),
 }
 
 
@@ -98,6 +155,39 @@ _ATTENTIONS = {
         lambda q, k, v: q.T.scaled_dot_product_attention(k.T, v.T),
     ),
     "mask": ([(2, 150, 64), (2, 300, 64), (2, 300, 64), (150, 300)], _masked),
+}
+
+
+def _windowed(q, k, v):
+    ago = Tensor.arange(700, device=q.device)[:, None] - Tensor.arange(700, device=q.device)
+    return q.scaled_dot_product_attention(k, v, (ago >= 0) & (ago < 300))
+
+
+def _sunken(q, k, v, noise):
+    """A mask by key, and rows whose scores are all about the lowest number."""
+    odd = Tensor.arange(200, device=q.device)[:, None] % 2
+    scores = q.matmul(k.transpose(1, 2), dtype=dtypes.float32) / 8 + noise.float()
+    return (odd == 1).where(np.finfo(np.float32).min.item(), scores).softmax().cast(v.dtype) @ v
+
+
+def _with_gradients(shapes, function):
+    """It takes the result's gradient as a last operand."""
+
+    def compute(*operands):
+        result = function(*operands[:-1])
+        return result, *result.gradient(*operands[:3], gradient=operands[-1])
+
+    return [*shapes, (*shapes[0][:-1], shapes[2][-1])], compute
+
+
+_ATTENTIONS |= {
+    f"gradients, {name}": _with_gradients(*case)
+    for name, case in {
+        "causal": ([(47, 520, 64)] * 3, _attend(is_causal=True)),
+        "ragged": ([(3, 45, 72), (3, 333, 72), (3, 333, 104)], _attend()),
+        "window": ([(2, 700, 64)] * 3, _windowed),
+        "sunken rows": ([(2, 200, 64), (2, 260, 64), (2, 260, 64), (2, 1, 260)], _sunken),
+    }.items()
 }
 
 

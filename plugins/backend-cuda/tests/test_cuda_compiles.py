@@ -106,13 +106,19 @@ def test_hopper_takes_every_attention(sources_of, attention):
 def check_hopper(sources_of, shapes, compute):
     operands = [empty(*shape, dtype=dtypes.bfloat16) for shape in shapes]
     sources = sources_of("sm_90a", lambda: compute(*operands))
-    (source,) = (each for each in sources if each.signature.name.endswith("wgmma"))
-    assert source.signature.local_bytes <= TARGETS["sm_90a"].local_bytes
-    for view in source.signature.extra:
-        last = sum((n - 1) * step for n, step in zip(view.sizes, (2, *view.strides), strict=True))
-        assert view.start + last < 2 * view.buffer.arg.size
-        assert all(nbytes % 16 == 0 for nbytes in (view.start, *view.strides))
-    assert all(NVRTCCompiler("sm_90a").compile(each.text) for each in sources)
+    products = [
+        each for each in sources if re.match("contraction|attention|chain", each.signature.name)
+    ]
+    assert products and all(re.search(r"(wgmma|pack\d)$", each.signature.name) for each in products)
+    for source in products:
+        assert source.signature.local_bytes <= TARGETS["sm_90a"].local_bytes
+        for view in source.signature.extra or ():
+            strides = zip(view.sizes, (2, *view.strides), strict=True)
+            assert (
+                view.start + sum((n - 1) * step for n, step in strides) < 2 * view.buffer.arg.size
+            )
+            assert all(nbytes % 16 == 0 for nbytes in (view.start, *view.strides))
+        assert NVRTCCompiler("sm_90a").compile(source.text)
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def test_exhaustion_is_a_memory_error(stand_in):
 def test_use_after_fork(stand_in, monkeypatch):
     hooks = {}
     monkeypatch.setattr("os.register_at_fork", hooks.update)
-    monkeypatch.setattr(driver, "_forked", False)  # so that it is put back
+    monkeypatch.setattr(driver.fork_guard, "is_forked", False)  # so that it is put back
     device = OpenDevice("CUDA")
     hooks["after_in_child"]()
     for use in (device.synchronize, lambda: OpenDevice("CUDA")):

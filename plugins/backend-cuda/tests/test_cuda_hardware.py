@@ -44,12 +44,16 @@ def test_attention_is_within_its_rounding(gpu, attention, dtype):
     random = np.random.default_rng(0)
     arrays = [random.standard_normal(shape).astype(dtype.numpy) for shape in shapes]
     with collect_events() as events:
-        (result,) = compute(*(on("CUDA", array, dtype) for array in arrays))
-    (expected,) = compute(*(on("CPU", array) for array in arrays))
+        results = compute(*(on("CUDA", array, dtype) for array in arrays))
+    expected = compute(*(on("CPU", array) for array in arrays))
     step = 2.0**-dtype.mantissa_bits  # weights and results are each rounded by half of this
-    np.testing.assert_allclose(result.float().numpy(), expected.numpy(), rtol=step, atol=step)
-    templates = [event.template for event in events if isinstance(event, Built)]
-    assert ("wgmma attention" in templates) == (gpu.target.arch == "sm_90a")
+    np.testing.assert_allclose(results[0].float().numpy(), expected[0].numpy(), step, step)
+    for ours, theirs in zip(results[1:], expected[1:], strict=True):
+        scale = theirs.abs().max().item()  # a gradient's terms cancel, and its roundings do not
+        np.testing.assert_allclose(ours.float().numpy(), theirs.numpy(), step, step * scale)
+    templates = {event.template for event in events if isinstance(event, Built)}
+    wanted = {"wgmma attention", "wgmma chain"} if results[1:] else {"wgmma attention"}
+    assert (wanted <= templates) == (gpu.target.arch == "sm_90a")
 
 
 def test_a_graph_follows_new_buffers():

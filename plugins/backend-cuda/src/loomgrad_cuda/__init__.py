@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Iterable
 
 from loomgrad.backend import (
     TC,
     Allocator,
-    Attention,
     Compiler,
     Contraction,
     DeviceError,
@@ -20,6 +20,7 @@ from loomgrad.backend import (
     Proposal,
     Renderer,
     Runtime,
+    Streamed,
     Target,
     hookimpl,
 )
@@ -78,17 +79,15 @@ def loomgrad_runtime(index: int) -> Runtime:
 
 
 @hookimpl
-def loomgrad_propose(kernel: Kernel, target: Target) -> list[Proposal]:
-    if target.arch != "sm_90a" or not TC.value:
-        return []
-    from loomgrad_cuda.hopper import attention, gemm, windows
+def loomgrad_propose(kernel: Kernel, target: Target) -> Iterable[Proposal]:
+    if target.arch == "sm_90a" and TC.value:
+        from loomgrad_cuda.hopper import attention, gemm
 
-    proposal = None
-    if isinstance(kernel, Contraction):
-        proposal = gemm.propose_gemm(kernel, target) or windows.propose_windows(kernel, target)
-    elif isinstance(kernel, Attention):
-        proposal = attention.propose_attention(kernel, target)
-    return [proposal] if proposal else []
+        if isinstance(kernel, Contraction):
+            return gemm.propose_gemm(kernel, target)
+        if isinstance(kernel, Streamed):
+            return attention.propose_attention(kernel, target)
+    return ()
 
 
 @hookimpl

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import functools
-import os
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from loomgrad.backend import DeviceError, DeviceInfo, Target
+from loomgrad.backend import DeviceError, DeviceInfo, ForkGuard, Target
 from loomgrad_cuda.target import target_for
 
 _OLDEST_DRIVER = 13000
 _OLDEST_CAPABILITY = (7, 5)
-_forked = False
+fork_guard = ForkGuard("CUDA")
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -28,21 +27,8 @@ def check(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
-def _note_fork() -> None:
-    global _forked
-    _forked = True
-
-
-def _refuse_after_fork() -> None:
-    if _forked:
-        raise DeviceError(
-            "CUDA cannot be used in a process that was forked after the driver started:"
-            " use multiprocessing's 'spawn' start method"
-        )
-
-
 def devices() -> list[DeviceInfo]:
-    _refuse_after_fork()
+    fork_guard.check()
     return _devices()
 
 
@@ -54,8 +40,7 @@ def _devices() -> list[DeviceInfo]:
             " but CUDA 13 (driver release 580) or later is needed"
         )
     check(cu.cuInit(0))
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_note_fork)
+    fork_guard.arm()
     return [_describe(index) for index in range(check(cu.cuDeviceGetCount()))]
 
 
@@ -94,14 +79,16 @@ class Context:
     """
 
     def __init__(self, index: int) -> None:
-        self.index = index
-        self._handle = check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(index))))
+        self.index, self.device = index, check(cu.cuDeviceGet(index))
+        # Whether a kernel may start while the one before it ends: see await_earlier_kernels.
+        self.starts_early = _capability(index) >= (9, 0)
+        self._handle = check(cu.cuDevicePrimaryCtxRetain(self.device))
         with self:
             # It keeps its order with the default stream, where others use the memory we share.
             self.stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_DEFAULT))
 
     def __enter__(self) -> None:
-        _refuse_after_fork()
+        fork_guard.check()
         check(cu.cuCtxPushCurrent(self._handle))
 
     def __exit__(self, *_: object) -> None:
@@ -116,7 +103,7 @@ class Context:
         weakref.finalize(owner, self._release, destroy, handle).atexit = False
 
     def _release(self, destroy: Callable[[Any], object], handle: Any) -> None:
-        if not _forked:
+        if not fork_guard.is_forked:
             with self:
                 destroy(handle)
 

@@ -24,6 +24,12 @@ class CUDARenderer(CUDAFamilyRenderer):
     def prelude(self, program: Program) -> str:
         return '#include "kernel.cuh"\n\n'
 
+    def body(self, program: Program) -> list[str]:
+        return ["  await_earlier_kernels();", *self.statements(program)]
+
+    def statements(self, program: Program) -> list[str]:
+        return super().body(program)
+
     def literal(self, value: Scalar, dtype: DType) -> str:
         if dtype.is_narrow_float:
             return f"{self.type_names[dtype]}{{{bits_of(value, dtype):#x}}}"

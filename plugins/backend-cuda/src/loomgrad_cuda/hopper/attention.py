@@ -1,112 +1,149 @@
-"""Proposes attention.cu for softmax attention."""
+"""Proposes attention.cu for softmax attention and for its gradients."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from loomgrad.backend import (
-    TRUE,
     Attention,
-    Builder,
-    Intrinsic,
-    Ops,
     Point,
     Proposal,
+    Streamed,
     Target,
     UOp,
-    dtypes,
     kernel_name,
-    keys_for_tile,
-    lanes,
     max_volume,
 )
-from loomgrad_cuda.hopper.holes import Holes, at_vector, type_name, wgmma
-from loomgrad_cuda.hopper.operands import DEPTH, operand_of, suits_wgmma
+from loomgrad_cuda.hopper.blocks import at_vector, one_by_one
+from loomgrad_cuda.hopper.holes import OWN_BYTES, VECTOR, Holes, type_name, wgmma
+from loomgrad_cuda.hopper.operands import BLOCK, Operand, suits_wgmma
+from loomgrad_cuda.hopper.scores import add_limits, add_scores
+from loomgrad_cuda.hopper.windows import size_of
 
-_TILE = 128  # queries in a tile, and keys in a block
+_TILE = 128  # queries
+_FEWEST_QUERIES = 32
 _WIDEST = 128  # the sums of a wider head would not fit in registers
-_STAGES = 2
+_REGISTERS = 192  # of a thread's, for products, weights and sums
+_STAGES = (2, 3), (2, 2), (1, 2)  # of queries, and of keys and values
 
 
-def propose_attention(kernel: Attention, target: Target) -> Proposal | None:
-    ranges = (*kernel.ranges, kernel.keys, kernel.depth)
-    if not suits_wgmma((kernel.query, kernel.key, kernel.value), kernel.product, ranges):
-        return None
-    q = operand_of(kernel.query, kernel.queries, (kernel.depth,))
-    k = operand_of(kernel.key, (kernel.keys,), (kernel.depth,))
-    v = operand_of(kernel.value, kernel.width, (kernel.keys,))
-    if q is None or k is None or v is None or v.rows != kernel.width:
-        return None
-    depth, width = (-(-size // DEPTH) * DEPTH for size in (q.depth, max_volume(v.rows)))
-    if max(depth, width) > _WIDEST or max_volume(kernel.queries) < 32:
-        return None
+class _Matrix(NamedTuple):
+    operand: Operand
+    rows: UOp
+    depth: UOp
+
+    @property
+    def sides(self) -> dict[UOp, int]:
+        return {self.rows: BLOCK, self.depth: BLOCK}
+
+    def fetch(self, kernel: Streamed, sizes: str, name: str, row: str, k: str = "k") -> str:
+        """C++ that fetches it, given C++ for where a block starts along its rows and depth."""
+        starts = one_by_one(kernel.batch).starts("tile.matrix") | {self.rows: row, self.depth: k}
+        corner = f"[&](int row, int k) {{ return {self.operand.corner(self.sides, starts)}; }}"
+        return f"fetch<{sizes}>(to, maps.{name}, barrier, {corner});"
+
+
+def _matrix(node: UOp, rows: UOp, depth: UOp) -> _Matrix | None:
+    operand = Operand.of(node, (rows,), (depth,))
+    return _Matrix(operand, rows, depth) if operand and not operand.windows else None
+
+
+def propose_attention(kernel: Streamed, target: Target) -> Iterator[Proposal]:
+    ranges = (*kernel.ranges, kernel.keys, *(product.depth for product in kernel.products))
+    if (
+        len(kernel.width) != 1
+        or max_volume(kernel.queries) < _FEWEST_QUERIES
+        or not all(
+            suits_wgmma((p.query, p.key, kernel.value), p.node, ranges) for p in kernel.products
+        )
+    ):
+        return
+    wanted = [(product.query, kernel.queries[0], product.depth) for product in kernel.products]
+    wanted += [(product.key, kernel.keys, product.depth) for product in kernel.products]
+    wanted += [(kernel.value, kernel.width[0], kernel.keys)]
+    matrices = [matrix for each in wanted if (matrix := _matrix(*each))]
+    depth = _in_whole_blocks(max(size_of(product.depth) for product in kernel.products))
+    width = _in_whole_blocks(max_volume(kernel.width))
+    if len(matrices) == len(wanted) and max(depth, width) <= _WIDEST:
+        for keys in (128, 64):
+            if (len(kernel.products) * keys + keys // 2 + width) // 2 <= _REGISTERS:
+                yield from _proposal(kernel, target, matrices, depth, width, keys)
+
+
+def _in_whole_blocks(size: int) -> int:
+    return -(-size // BLOCK) * BLOCK
+
+
+def _proposal(
+    kernel: Streamed, target: Target, operands: Sequence[_Matrix], depth: int, width: int, keys: int
+) -> Iterator[Proposal]:
+    """None if its stages do not fit in shared memory."""
+    products, itemsize = len(kernel.products), kernel.value.dtype.itemsize
+    for query_stages, stages in _STAGES:
+        elements = products * depth * (query_stages * _TILE + stages * keys) + stages * keys * width
+        if elements * itemsize + OWN_BYTES <= target.local_bytes:
+            break
+    else:
+        return
     down, matrices = -(-max_volume(kernel.queries) // _TILE), max_volume(kernel.batch)
-    uneven = not kernel.key_limit.ranges.isdisjoint(kernel.queries)
+    uneven = kernel.queries[0] in kernel.key_start.ranges | kernel.key_limit.ranges
     turns = 2 if uneven and matrices * down > target.cores else 1
 
-    holes = Holes(target)
+    holes, softmax = Holes(target), isinstance(kernel, Attention)
     point = Point().at(kernel.batch, holes.position("tile.matrix", matrices))
-    _add_limits(holes, kernel, point, holes.position("tile.number", down) * _TILE)
-    query = point.at(kernel.queries, holes.position("query", down * _TILE))
-    keys = holes.position("pair", -(-v.depth // _TILE) * _TILE // 2) * 2 + lanes(2)
-    _add_score(holes, "edge_score", kernel, kernel.score, query.at([kernel.keys], keys))
-    _add_score(holes, "inner_score", kernel, _unmasked(kernel), query.at([kernel.keys], keys, TRUE))
+    add_limits(holes, kernel, point, holes.position("tile.number", down) * _TILE, _TILE)
+    counts = add_scores(holes, kernel, point, holes.position("query", down * _TILE), keys)
     holes.add_epilogue(
-        kernel,
-        kernel.average,
+        kernel.result_stores if isinstance(kernel, Attention) else kernel.stores,
+        kernel.result,
         (down * _TILE, width),
-        max_volume(kernel.width[-1:]),
+        max_volume(kernel.width) % VECTOR == 0,
         lambda row, nth, count: at_vector(point.at(kernel.queries, row), kernel.width, nth, count),
     )
     source = holes.source(
         "attention.cu",
         kernel_name(kernel, "wgmma"),
         min(matrices * -(-down // turns), target.cores),
-        _TILE * (depth + _STAGES * (depth + width)) * kernel.query.dtype.itemsize,
-        [q.tensor_map(_TILE), k.tensor_map(_TILE), v.tensor_map(width)],
+        elements * itemsize,
+        [matrix.operand.tensor_map(matrix.sides) for matrix in operands],
         matrices=matrices,
         down=down,
         turns=turns,
+        keys=keys,
         depth=depth,
         width=width,
-        stages=_STAGES,
+        products=products,
+        query_stages=query_stages,
+        stages=stages,
+        softmax=int(softmax),
         element_type=type_name(kernel.value.dtype),
-        q_transposed=int(q.transposed),
-        k_transposed=int(k.transposed),
-        v_transposed=int(v.transposed),
-        q_matrix=q.matrix(kernel.batch),
-        k_matrix=k.matrix(kernel.batch),
-        v_matrix=v.matrix(kernel.batch),
-        wgmma=wgmma("query_times_key", _TILE, q, k) + wgmma("weights_times_value", width, None, v),
+        **counts,
+        **_operand_holes(kernel, operands, width, keys),
     )
-    return Proposal("wgmma attention", (source,))
+    yield Proposal(f"wgmma {'attention' if softmax else 'chain'}", (source,))
 
 
-def _add_limits(holes: Holes, kernel: Attention, point: Point, first: UOp) -> None:
-    """How many keys any query of a tile sees, and how many all of them do."""
-    ends = [point.at(kernel.queries, at)(kernel.key_limit) for at in (first, first + (_TILE - 1))]
-    all_see = ends[0].minimum(ends[1]).minimum(kernel.keys.src[0]).maximum(0)
-    any_sees, b = keys_for_tile(kernel, point, first, _TILE), Builder("limits")
-    b.effect(Ops.INTRINSIC, dtypes.void, any_sees, all_see, arg=Intrinsic("limits.set"))
-    holes.add(b)
-
-
-def _add_score(holes: Holes, name: str, kernel: Attention, score: UOp, point: Point) -> None:
-    b = Builder(name)
-    product = b.effect(Ops.INTRINSIC, dtypes.float32, arg=Intrinsic("scores.get", (2,)))
-    value = point.guard([kernel.keys]).where(
-        point.knowing(kernel.product, product)(score), -math.inf
-    )
-    b.effect(Ops.INTRINSIC, dtypes.void, value, arg=Intrinsic("scores.set"))
-    holes.add(b)
-
-
-def _unmasked(kernel: Attention) -> UOp:
-    """The score of a key under `key_limit`, without the choice that the limit was read from."""
-    choice = kernel.score
-    while choice.op is Ops.CAST:
-        choice = choice.src[0]
-    if kernel.key_limit is kernel.keys.src[0] or choice.op is not Ops.WHERE:
-        return kernel.score
-    _, first, second = choice.src
-    return kernel.score.substitute({choice: second if first.op is Ops.CONST else first})
+def _operand_holes(
+    kernel: Streamed, operands: Sequence[_Matrix], width: int, keys: int
+) -> dict[str, object]:
+    *factors, v = operands
+    count = len(kernel.products)
+    fetch_queries = fetch_keys = starts = ""
+    functions = wgmma("weights_times_value", width, None, v.operand)
+    for nth, (q, k) in enumerate(zip(factors[:count], factors[count:], strict=True)):
+        fetch_queries += q.fetch(
+            kernel, "TILE, DEPTH", f"queries[{nth}]", "tile.number * TILE + row"
+        )
+        fetch_keys += k.fetch(kernel, "KEYS, DEPTH", f"keys[{nth}]", "block * KEYS + row")
+        functions += wgmma(f"product{nth}", keys, q.operand, k.operand)
+        transposed = f"{int(q.operand.transposed)}, {int(k.operand.transposed)}"
+        starts += f"start<{nth}, {transposed}, product{nth}>();"
+    return {
+        "fetch_queries": fetch_queries,
+        "fetch_keys": fetch_keys,
+        "fetch_values": v.fetch(kernel, "WIDTH, KEYS", "values", "row", "block * KEYS + k"),
+        "start_products": starts,
+        "v_transposed": int(v.operand.transposed),
+        "wgmma": functions,
+    }

@@ -11,11 +11,9 @@ from loomgrad.backend import (
     Builder,
     DType,
     Intrinsic,
-    Kernel,
     Ops,
     Point,
     Program,
-    Ranges,
     Signature,
     Source,
     Target,
@@ -25,7 +23,7 @@ from loomgrad.backend import (
     entry_name,
     lanes,
     lower,
-    max_volume,
+    toposort,
 )
 from loomgrad_cuda.hopper.operands import SIXTEEN_BIT, Operand, TensorMap
 from loomgrad_cuda.renderer import CUDARenderer
@@ -33,8 +31,19 @@ from loomgrad_cuda.renderer import CUDARenderer
 THREADS = 384  # a warpgroup that fetches, and two that multiply
 VECTOR = 8
 _STAGED_ROWS, _STAGED_COLUMNS = 16, 64  # what a warp stages at a time
-OWN_BYTES = 8 * _STAGED_ROWS * _STAGED_COLUMNS * 4 + 128  # 8 warps' floats, and the barriers
-_RENDERER = CUDARenderer()
+OWN_BYTES = 8 * _STAGED_ROWS * _STAGED_COLUMNS * 4 + 256  # 8 warps' floats, and the barriers
+
+
+class _RoughRenderer(CUDARenderer):
+    """For values that are then rounded to 16 bits."""
+
+    def arithmetic(self, op: Ops, dtype: DType, operands: Sequence[str], wraps: bool) -> str:
+        if op is Ops.EXP and dtype is dtypes.float32:
+            return f"rough_exp({operands[0]})"
+        return super().arithmetic(op, dtype, operands, wraps)
+
+
+_RENDERER, _ROUGH_RENDERER = CUDARenderer(), _RoughRenderer()
 
 
 def _fill(file: str, **holes: object) -> str:
@@ -67,44 +76,43 @@ def type_name(dtype: DType) -> str:
     return _RENDERER.type_names[dtype]
 
 
-def at_vector(point: Point, ranges: Ranges, nth: UOp, width: int = VECTOR) -> Point:
-    """`point` at the nth vector along `ranges`, with one gate for all lanes if that will do."""
-    whole, ragged = divmod(max_volume(ranges), width)
-    return point.at(ranges, nth * width + lanes(width), None if ragged else nth < whole)
-
-
 class Holes:
     """A program called `f` fills `$f`, `$f_parameters` and `$f_arguments`."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
         self.programs: dict[str, Program] = {}
+        self._bodies: dict[str, str] = {}
         self._positions: dict[UOp, str] = {}
         self._staged_type = ""
 
     def position(self, text: str, count: int) -> UOp:
         """An index under `count`, which C++ has as `text` wherever a program is called."""
+        if count == 1:
+            return as_index(0)
         variable = UOp.variable(f"the kernel's own {text}", 0, count - 1)
         self._positions[variable] = text
         return variable
 
-    def add(self, builder: Builder) -> None:
-        self.programs[builder.name] = lower(builder.finish(), self.target)
+    def add(self, builder: Builder, rough: bool = False) -> None:
+        self.programs[builder.name] = program = lower(builder.finish(), self.target)
+        renderer = _ROUGH_RENDERER if rough else _RENDERER
+        self._bodies[builder.name] = "\n".join(renderer.statements(program))
 
     def add_epilogue(
         self,
-        kernel: Kernel,
+        stores: Sequence[UOp],
         result: UOp,
         covered: tuple[int, int],
-        run: int,
+        vectors: bool,
         place: Callable[[UOp, UOp, int], Point],
     ) -> None:
         """The stores of one thread's share of what its warp has staged.
 
-        The tiles have `covered` rows and columns, and `run` columns are neighbours in memory.
+        The tiles have `covered` rows and columns, and `vectors` says that they store aligned ones.
         `place` gives the point at a row and at the nth vector of columns of some width.
         """
-        users = [node for node in kernel.nodes if result in node.src]
+        users = [node for node in toposort(stores) if result in node.src]
         if len(users) == 1 and users[0].op is Ops.CAST and users[0].dtype in SIXTEEN_BIT:
             result = users[0]  # half as much to stage
         top = self.position("down", covered[0] // _STAGED_ROWS) * _STAGED_ROWS
@@ -112,19 +120,19 @@ class Holes:
             self.position("across", covered[1] // _STAGED_COLUMNS),
             self.position("lane", 32),
         )
-        if run % VECTOR == 0:
+        if vectors:
             reader, width, down = "staging.read_row", VECTOR, as_index(0)
             starts = [(lane.floordiv(8) + row, lane.floormod(8)) for row in (0, 4, 8, 12)]
         else:  # vectors would be misaligned, so it is threads that lie side by side in memory
             reader, width, down = "staging.read_column", 1, lanes(VECTOR)
             starts = [(as_index(row), lane + column) for row in (0, 8) for column in (0, 32)]
-        builder, stores = Builder("epilogue"), []
+        builder, placed = Builder("epilogue"), []
         for row, nth in starts:
             read = Intrinsic(reader, (VECTOR,))
             value = builder.effect(Ops.INTRINSIC, result.dtype, row, nth, arg=read)
             point = place(top + row + down, across * (_STAGED_COLUMNS // width) + nth, width)
-            stores += point.knowing(result, value).all(kernel.stores)
-        builder.store_all(stores)
+            placed += point.knowing(result, value).all(stores)
+        builder.store_all(placed)
         self.add(builder)
         self._staged_type = type_name(result.dtype)
 
@@ -157,7 +165,6 @@ class Holes:
         texts = self._positions | {node: f"arguments.{name}" for node, name in given}
         for key, program in self.programs.items():
             needed = program.signature.buffers + program.signature.variables
-            holes[key] = "\n".join(_RENDERER.body(program))
             holes[f"{key}_parameters"] = "".join(f", {p}" for p in _RENDERER.parameters(program))
             holes[f"{key}_arguments"] = "".join(f", {texts[node]}" for node in needed)
         text = _fill(
@@ -167,6 +174,7 @@ class Holes:
             members="; ".join(parameters),
             arguments=", ".join(names),
             staged_type=self._staged_type,
+            **self._bodies,
             **holes,
         )
         return Source(signature, text)

@@ -1,4 +1,8 @@
-"""Whether the copy engine can fetch a product's operands, and the tensor maps that say how."""
+"""Whether the copy engine can fetch a product's operands, and the tensor maps that say how.
+
+It fetches blocks of 64 lines. A line is 64 neighbours in memory, and the lines are a box over other
+ranges. What lies outside the tensor comes as zeros, which is how a padded image is read in place.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +10,29 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from loomgrad.backend import Ranges, Strided, UOp, dtypes, extent, max_volume
+from loomgrad.backend import (
+    Linear,
+    Ops,
+    Ranges,
+    UOp,
+    conjuncts,
+    dtypes,
+    extent,
+    stride_along,
+)
+from loomgrad_cuda.hopper.windows import Window, join_windows, size_of
 
 SIXTEEN_BIT = dtypes.float16, dtypes.bfloat16
-DEPTH = 64  # elements along K in a slab: one swizzled line of 128 bytes
+BLOCK = 64
 LINE_BYTES = 128
-RANK = 5  # the most axes that a tensor map has
+_RANK = 5  # the most axes that a tensor map has
 _ITEMSIZE = 2
-_STEP = 16 // _ITEMSIZE  # what starts and strides must be multiples of
+_ALIGNMENT = 16 // _ITEMSIZE  # what starts and strides must be multiples of
+_LONGEST_STEP, _LONGEST_SIDE, _LONGEST_AXIS = 8, 256, 1 << 30
 
 
 class TensorMap(NamedTuple):
-    """A view of a buffer, innermost axis first, and the box that one copy takes from it.
+    """A view of a buffer, innermost axis first, and the box that one copy steps through.
 
     `start` and `strides` are in bytes, and the innermost stride is left out.
     """
@@ -27,50 +42,113 @@ class TensorMap(NamedTuple):
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
+    steps: tuple[int, ...]
 
-    @staticmethod
-    def of(
-        buffer: UOp, offset: int, sizes: Sequence[int], strides: Sequence[int], box: Sequence[int]
-    ) -> TensorMap:
-        """From a description in elements, of any rank up to RANK."""
-        ones = [1] * RANK
-        nbytes = tuple(stride * _ITEMSIZE for stride in [*strides, *[strides[0]] * RANK])
-        sizes, box = (*sizes, *ones)[:RANK], (*box, *ones)[:RANK]
-        return TensorMap(buffer, offset * _ITEMSIZE, sizes, nbytes[: RANK - 1], box)
+
+class _Dimension(NamedTuple):
+    size: int
+    stride: int
+    index: Linear
 
 
 class Operand(NamedTuple):
-    """Matrices whose rows run along `rows`, which is the end of M or of N."""
+    """A load that the copy engine can make."""
 
     buffer: UOp
     offset: int
-    rows: Ranges
-    batch: Mapping[UOp, int]
-    """The stride along each of the other ranges that it varies with."""
-    depth: int
-    pitch: int
-    """The stride of the axis of the matrix that is not contiguous."""
+    line: UOp
+    """The range along which it is contiguous."""
     transposed: bool
-    """Whether that axis is K."""
+    """Whether that range is not summed."""
+    dimensions: Mapping[UOp, _Dimension]
+    """By the range that a box may extend along. The line's is first."""
+    windows: tuple[Window, ...]
 
-    def tensor_map(self, tile_rows: int, sharers: int = 1) -> TensorMap:
-        """Its box is one block's share of the lines in a slab."""
-        rows = max_volume(self.rows)
-        matrix = (rows, self.depth) if self.transposed else (self.depth, rows)
-        sizes = *matrix, *(max_volume([axis]) for axis in self.batch)
-        box = DEPTH, (DEPTH if self.transposed else tile_rows) // sharers
-        return TensorMap.of(
-            self.buffer, self.offset, sizes, [self.pitch, *self.batch.values()], box
-        )
+    @staticmethod
+    def of(node: UOp, own: Ranges, k: Ranges) -> Operand | None:
+        """`own` is M or N. None if no tensor map can describe the operand."""
+        if node.op is not Ops.LOAD:
+            return None
+        line = next((axis for axis in k + own if stride_along(node.src[1], axis) == 1), None)
+        if line is None or not node.ranges.issuperset(own + k):
+            return None
+        others = (tuple(axis for axis in side if axis is not line) for side in (own, k))
+        node, windows = join_windows(node, *others)
+        if node.op is not Ops.LOAD:
+            return None
+        strides, offset = Linear.of(node.src[1])
+        if strides.keys() != node.ranges or (bounds := _bounds(node)) is None:
+            return None
+        dimensions = {}
+        for axis in sorted(strides, key=lambda axis: (axis is not line, strides[axis])):
+            (low, high), window = bounds[axis], windows.get(axis)
+            index = Linear.of((window.place if window else axis) - low)
+            dimensions[window.position if window else axis] = _Dimension(
+                high - low, strides[axis], index
+            )
+            offset += low * strides[axis]
+        _, *outer = dimensions.values()
+        if (
+            not 0 < len(outer) < _RANK
+            or math.gcd(offset, bounds[line][0], *(each.stride for each in outer)) % _ALIGNMENT
+            or any(
+                each.stride < 0 or not 0 < each.size < _LONGEST_AXIS for each in dimensions.values()
+            )
+        ):
+            return None
+        return Operand(node.src[0], offset, line, line in own, dimensions, (*windows.values(),))
 
-    def matrix(self, batch: Ranges) -> str:
-        """C++ for the tensor map's last coordinates, at a tile's place in the kernel's batch."""
-        return f"{{{', '.join(digit('tile.matrix', batch, axis) for axis in self.batch)}}}"
+    def allows(self, axis: UOp, side: int) -> bool:
+        """Whether a box can have so many elements along `axis`."""
+        if side == 1 or axis not in self.dimensions:
+            return side == 1
+        step = self.dimensions[axis].index.terms[axis]
+        return step <= _LONGEST_STEP and side * step <= _LONGEST_SIDE
+
+    def ends_with(self, axis: UOp) -> bool:
+        """Whether all that lies past the end of `axis` comes as zeros."""
+        return all(axis is not window.position for window in self.windows)
+
+    def boxed(self, sides: Mapping[UOp, int]) -> Operand:
+        """With its dimensions in the order of a box's lines. `sides` has the outermost first."""
+        order = [self.line, *(axis for axis in reversed([*sides]) if sides[axis] > 1)]
+        return self._replace(dimensions={a: self.dimensions[a] for a in [*order, *self.dimensions]})
+
+    def tensor_map(self, sides: Mapping[UOp, int]) -> TensorMap:
+        axes = []
+        for axis, (size, stride, index) in self.boxed(sides).dimensions.items():
+            side = sides.get(axis, 1)
+            step = index.terms[axis] if side > 1 else 1
+            axes.append((size, stride * _ITEMSIZE, side * step, step))
+        axes += [(1, axes[-1][1], 1, 1)] * (_RANK - len(axes))
+        sizes, strides, box, steps = zip(*axes, strict=True)
+        return TensorMap(self.buffer, self.offset * _ITEMSIZE, sizes, strides[1:], box, steps)
+
+    def corner(self, sides: Mapping[UOp, int], starts: Mapping[UOp, str]) -> str:
+        """C++ for a box's coordinates in that map, from C++ for where it starts on each range."""
+        coordinates = []
+        for _, _, (terms, constant) in self.boxed(sides).dimensions.values():
+            parts = [f"int({starts[axis]}) * {factor}" for axis, factor in terms.items()]
+            coordinates.append(" + ".join([*parts, str(constant)]))
+        return f"Corner{{{', '.join(coordinates)}}}"
 
 
-def digit(number: str, ranges: Ranges, axis: UOp) -> str:
-    """C++ for the index along `axis` at a row-major position in `ranges`."""
-    return f"{number} / {max_volume(ranges[ranges.index(axis) + 1 :])} % {max_volume([axis])}"
+def _bounds(load: UOp) -> dict[UOp, tuple[int, int]] | None:
+    """For each range, the interval in which the gate is open. None for any other kind of gate."""
+    bounds = {axis: (0, size_of(axis)) for axis in load.ranges}
+    for condition in conjuncts(load.src[2]):
+        if condition.op is not Ops.CMPLT or condition.src[0].dtype is not dtypes.index:
+            return None
+        terms, constant = Linear.of(condition.src[0] - condition.src[1])
+        if len(terms) != 1 or not terms.keys() <= bounds.keys():
+            return None
+        ((axis, factor),) = terms.items()
+        low, high = bounds[axis]
+        if factor > 0:
+            bounds[axis] = low, min(high, -(constant // factor))
+        else:
+            bounds[axis] = max(low, constant // -factor + 1), high
+    return bounds
 
 
 def suits_wgmma(operands: Sequence[UOp], result: UOp, ranges: Ranges) -> bool:
@@ -80,32 +158,3 @@ def suits_wgmma(operands: Sequence[UOp], result: UOp, ranges: Ranges) -> bool:
         and result.dtype is dtypes.float32
         and all(isinstance(extent(axis), int) for axis in ranges)
     )
-
-
-def _even_end(ranges: Ranges, access: Strided) -> Ranges:
-    """The innermost of `ranges`, as many as `access` runs through with one stride."""
-    start, stride = len(ranges) - 1, access.strides.get(ranges[-1], 0)
-    while start and access.strides.get(ranges[start - 1], 0) == stride * max_volume(ranges[start:]):
-        start -= 1
-    return ranges[start:]
-
-
-def operand_of(node: UOp, own: Ranges, k: Ranges) -> Operand | None:
-    """`own` is M or N. None if no tensor map can describe the operand."""
-    if not own or (access := Strided.of(node)) is None or _even_end(k, access) != k:
-        return None
-    rows = _even_end(own, access)
-    batch = {axis: stride for axis, stride in access.strides.items() if axis not in rows + k}
-    transposed = access.strides.get(k[-1]) != 1
-    line, across = (rows, k) if transposed else (k, rows)
-    pitch = access.strides.get(across[-1], 0)
-    strides = [pitch, *batch.values()]
-    if (
-        access.strides.get(line[-1]) != 1
-        or len(strides) >= RANK
-        or min(strides) < max_volume(line)
-        or math.gcd(access.offset, *strides) % _STEP
-        or max(map(max_volume, (rows, k))) >= 1 << 30
-    ):
-        return None
-    return Operand(access.buffer, access.offset, rows, batch, max_volume(k), pitch, transposed)

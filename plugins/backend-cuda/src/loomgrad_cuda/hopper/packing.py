@@ -4,68 +4,58 @@ from __future__ import annotations
 
 from loomgrad.backend import (
     Builder,
-    Contraction,
     Draft,
+    Ops,
     Point,
     Ranges,
-    Strided,
     UOp,
-    kernel_name,
     lanes,
+    load,
     max_volume,
     scratch,
+    stride_along,
 )
-from loomgrad_cuda.hopper.holes import VECTOR, at_vector
-from loomgrad_cuda.hopper.operands import DEPTH, Operand, operand_of
+from loomgrad_cuda.hopper.blocks import at_vector
+from loomgrad_cuda.hopper.holes import VECTOR
+from loomgrad_cuda.hopper.operands import BLOCK
+from loomgrad_cuda.hopper.windows import size_of
 
-FEWEST_PRODUCTS = 1 << 30  # under this, a copy's launch costs more than it saves
-_FEWEST_USES = 512  # of each element
 _THREADS = 256
+_LINES_FOR_A_WARP = 16
 
 
-class Packer:
-    """Collects the functions that make one contraction's copies."""
+def spacing(node: UOp, axis: UOp) -> int:
+    """How far apart in memory `node` reads at the first two steps of `axis`."""
+    offsets = [each.src[1] for each in node.toposort() if each.op is Ops.LOAD]
+    distances = [0]
+    for offset in offsets:
+        stride = stride_along(offset, axis)
+        if stride is None:
+            origin = {each: each.const_like(0) for each in offset.ranges}
+            second = offset.substitute(origin | {axis: axis.const_like(1)})
+            stride = int((second - offset.substitute(origin)).simplify().vmax)
+        distances.append(abs(stride))
+    return max(distances)
 
-    def __init__(self, kernel: Contraction) -> None:
-        self.kernel = kernel
-        self.drafts: list[Draft] = []
 
-    def operand(self, node: UOp, own: Ranges, other: Ranges) -> Operand | None:
-        """The operand as it is, or else a copy of it if the product repays that."""
-        kernel = self.kernel
-        if operand := operand_of(node, own, kernel.k):
-            return operand
-        if (
-            (access := Strided.of(node)) is None
-            or max_volume(kernel.ranges + kernel.k) < FEWEST_PRODUCTS
-            or max_volume(other) < _FEWEST_USES
-            or max_volume(node.ranges) > access.buffer.arg.size  # windows would be copied often
-        ):
-            return None
-        transposed = abs(access.strides.get(kernel.k[-1], 0)) > abs(access.strides[own[-1]])
-        across, line = (kernel.k, own) if transposed else (own, kernel.k)
-        memory, pitch = self.pack(node, kernel.batch + across, line)
-        batch = self.batch_strides(max_volume(across) * pitch)
-        return Operand(memory, 0, own, batch, max_volume(kernel.k), pitch, transposed)
+def pack(name: str, number: int, node: UOp, across: Ranges, line: UOp) -> tuple[Draft, UOp]:
+    """A function that copies `node` in lines, and the load that reads the copy.
 
-    def batch_strides(self, matrix_size: int) -> dict[UOp, int]:
-        batch = self.kernel.batch
-        return {axis: max_volume(batch[i + 1 :]) * matrix_size for i, axis in enumerate(batch)}
+    Long lines start on cache lines. Short ones lie close together, for a tensor map to join.
+    """
+    unit = BLOCK if size_of(line) > BLOCK else VECTOR
+    pitch, lines = -(-size_of(line) // unit) * unit, max_volume(across)
+    memory, vectors = scratch(node.dtype, lines * pitch, number), pitch // VECTOR
 
-    def pack(self, node: UOp, across: Ranges, line: Ranges, side: int = 1) -> tuple[UOp, int]:
-        """A copy whose lines are filled out with zeros to multiples of 128 bytes, and their pitch.
-
-        Neighbouring threads take `side` lines, which suits a source that is contiguous across them.
-        """
-        pitch, lines = -(-max_volume(line) // DEPTH) * DEPTH, max_volume(across)
-        memory, vectors = scratch(node.dtype, lines * pitch, len(self.drafts)), pitch // VECTOR
-        groups = -(-(lines + -lines % side) * vectors // _THREADS)
-        b = Builder(kernel_name(self.kernel, f"pack{len(self.drafts)}"), groups, _THREADS)
-        sector, half = (b.group * _THREADS + b.thread).floordiv(2), b.thread.floormod(2)
-        row = sector.floordiv(side * vectors // 2) * side + sector.floormod(side)
-        vector = sector.floordiv(side).floormod(vectors // 2) * 2 + half
-        point = at_vector(Point().at(across, row), line, vector)
-        value = point.guard(line).where(point(node), 0)
-        b.write(memory, row * pitch + vector * VECTOR + lanes(VECTOR), value, row < lines)
-        self.drafts.append(b.finish())
-        return memory, pitch
+    # Where the source runs across the lines, so do the threads, in pairs that write whole sectors.
+    crosswise = bool(across) and spacing(node, across[-1]) < spacing(node, line)
+    side, pair = _LINES_FOR_A_WARP if crosswise else 1, 2 - vectors % 2
+    b = Builder(name, -(-(lines + -lines % side) * vectors // _THREADS), _THREADS)
+    nth = (b.group * _THREADS + b.thread).floordiv(pair)
+    row = nth.floordiv(side * vectors // pair) * side + nth.floormod(side)
+    vector = nth.floordiv(side).floormod(vectors // pair) * pair + b.thread.floormod(pair)
+    point = at_vector(Point().at(across, row), (line,), vector, VECTOR)
+    value = point.guard([line]).where(point(node), 0)
+    b.write(memory, row * pitch + vector * VECTOR + lanes(VECTOR), value, row < lines)
+    steps = (axis * (max_volume(across[i + 1 :]) * pitch) for i, axis in enumerate(across))
+    return b.finish(), load(memory, sum(steps, line).simplify())

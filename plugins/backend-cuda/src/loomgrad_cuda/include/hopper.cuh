@@ -3,6 +3,7 @@
 #include "kernel.cuh"
 
 struct __align__(64) TensorMap { unsigned long long opaque[16]; };
+struct Corner { int at[5]; };
 using Descriptor = unsigned long long;
 
 DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -45,22 +46,18 @@ DEVICE void barrier_wait(unsigned barrier, unsigned parity) {
   } while (!over);
 }
 
-// Starts to copy the map's box at these coordinates. What lies outside the tensor comes as zeros.
-DEVICE void copy_box(unsigned to, const TensorMap& map, unsigned barrier, int x, int y,
-                     int3 batch) {
-  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
-               ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y),
-                 "r"(batch.x), "r"(batch.y), "r"(batch.z) : "memory");
-}
-
-// The same, to the same address and barrier in both blocks of a cluster.
-DEVICE void copy_box_to_pair(unsigned to, const TensorMap& map, unsigned barrier, int x, int y,
-                             int3 batch) {
-  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;"
-               ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y),
-                 "r"(batch.x), "r"(batch.y), "r"(batch.z), "h"((unsigned short)0b11) : "memory");
+// Starts to copy the map's box at a corner. What lies outside the tensor comes as zeros. With two
+// receivers, it goes to the same address and barrier in both blocks of the cluster.
+template <int receivers>
+DEVICE void copy_box(unsigned to, const TensorMap& map, unsigned barrier, Corner corner) {
+#define COPY_BOX(multicast, mask)                                                                 \
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"      \
+               multicast " [%0], [%1, {%3, %4, %5, %6, %7}], [%2]" mask ";"                       \
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(corner.at[0]), "r"(corner.at[1]),          \
+                 "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4]), "h"(short(0b11))        \
+               : "memory")
+  if constexpr (receivers == 2) COPY_BOX(".multicast::cluster", ", %8");
+  else COPY_BOX("", "");
 }
 
 template <int count> DEVICE void shrink_registers() {

@@ -10,6 +10,18 @@ struct bfloat16 { unsigned short bits; };
 // Where the simulator checks a vector's alignment.
 template <class T> DEVICE T* aligned(T* pointer) { return pointer; }
 
+// Every kernel starts with this. From sm_90 on it is launched while the one before it still runs.
+// The loop runs once: a load from a restricted pointer may be moved past a barrier, but not a loop.
+DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  unsigned rows;
+  do {
+    asm volatile("griddepcontrol.wait; mov.u32 %0, %%nctaid.y;" : "=r"(rows)::"memory");
+  } while (rows > 1);
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 DEVICE float widen(float16 x) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));

@@ -1,13 +1,14 @@
 // What the sm_90a kernels share: getting operands into shared memory, and results out of it.
 //
-// An operand lies in slabs of 64 elements along K. A slab is a line of 128 bytes for each row or,
-// if it is transposed, a block of 64 lines for each 64 rows.
+// An operand lies in slabs of 64 elements along K, and a slab has a block for each 64 rows. A block
+// is a line of 128 bytes for each row or, if the operand is transposed, for each element along K.
 
 #include "hopper.cuh"
 
-constexpr int LINE = 128, BLOCK = 64 * LINE, SLAB = 64, STAGING = 4096, MULTIPLYING_WARPS = 8;
+constexpr int LINE = 128, BLOCK = 64 * LINE, SLAB = 64, STAGING = 4096;
+constexpr int FETCHING_WARPS = 4, MULTIPLYING_WARPS = 8;
 
-// One side's place in a ring of stages, which one thread fills and two warpgroups empty.
+// One side's place in a ring of stages, which the copy engine fills and two warpgroups empty.
 template <int stages, int bytes, int cluster = 1> struct Ring {
   static constexpr int BYTES = stages * bytes, BARRIER_BYTES = stages * 16;
   unsigned start, barriers, stage = 0, parity = 0;
@@ -28,11 +29,8 @@ template <int stages, int bytes, int cluster = 1> struct Ring {
     if (++stage == stages) stage = 0, parity ^= 1;
   }
 
-  DEVICE void begin_filling() const {
-    barrier_wait(empty(), parity ^ 1);
-    barrier_expect(full(), bytes);
-  }
-
+  DEVICE void wait_until_empty() const { barrier_wait(empty(), parity ^ 1); }
+  DEVICE void expect() const { barrier_expect(full(), bytes); }
   DEVICE void wait_until_full() const { barrier_wait(full(), parity); }
 
   // Tells every block that fills the stage that this warpgroup is done with it.
@@ -42,29 +40,16 @@ template <int stages, int bytes, int cluster = 1> struct Ring {
   }
 };
 
-// Fetches this block's share of the lines of an operand's slab.
-template <bool transposed, int rows, int sharers = 1>
-DEVICE void fetch(unsigned to, const TensorMap& map, unsigned barrier, int row, int k, int3 batch) {
-  constexpr auto copy = sharers == 2 ? copy_box_to_pair : copy_box;
-  int line = blockIdx.x % sharers * ((transposed ? SLAB : rows) / sharers);
-  to += line * LINE;
-  if constexpr (transposed) {
-#pragma unroll
-    for (int i = 0; i < rows / 64; i++)
-      copy(to + i * BLOCK, map, barrier, row + 64 * i, k + line, batch);
-  } else {
-    copy(to, map, barrier, k, row + line, batch);
-  }
-}
-
 // The nth 16 elements along K of an operand with so many rows in each slab.
 template <bool transposed, int rows> DEVICE Descriptor describe(unsigned address, int nth) {
   int skip = nth / 4 * rows * LINE + nth % 4 * (transposed ? 16 * LINE : 32);
   return matrix_descriptor(address, BLOCK) + skip / 16;
 }
 
+DEVICE float rough_exp(float x) { return rough_exp2(x * 1.44269504f); }
+
 // From 0 for those that multiply. The shuffle tells the compiler that a warp's threads agree.
-DEVICE int warp_number() { return __shfl_sync(~0u, threadIdx.x / 32, 0) - 4; }
+DEVICE int warp_number() { return __shfl_sync(~0u, threadIdx.x / 32, 0) - FETCHING_WARPS; }
 
 // Turns a warp's fragments of 16 rows by 64 columns into vectors of 8.
 template <class T> struct Staging {

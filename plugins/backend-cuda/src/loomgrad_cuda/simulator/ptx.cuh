@@ -19,6 +19,7 @@ struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct float16 { unsigned short bits; };
 struct bfloat16 { unsigned short bits; };
 
+DEVICE void await_earlier_kernels() {}
 DEVICE float widen(float16 x) { return simulator_from_float16(x.bits); }
 
 DEVICE unsigned narrow_pair(float16, float low, float high) {

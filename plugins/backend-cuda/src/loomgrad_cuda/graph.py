@@ -1,0 +1,78 @@
+"""Replays calls as CUDA graphs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence, Set
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from loomgrad.backend import Call, Scalar, TrackedGraph
+from loomgrad_cuda.driver import Context, check
+from loomgrad_cuda.function import Arguments, sized
+
+_FIRST_CHAIN = 16
+
+
+class _Node:
+    def __init__(self, context: Context, call: Call) -> None:
+        signature = call.function.signature
+        self.arguments = Arguments(context, signature)
+        self.handle: Any = None
+        self.parameters = sized(cu.CUDA_KERNEL_NODE_PARAMS(), signature)
+        self.parameters.func = call.function.handle
+        self.parameters.kernelParams = self.arguments.address
+
+    def update(self, buffers: Sequence[int], scalars: Sequence[Scalar]) -> bool:
+        """Whether the arguments have changed."""
+        before = bytes(self.arguments.words)
+        self.arguments.set(buffers, scalars)
+        return bytes(self.arguments.words) != before
+
+
+class CUDAGraph(TrackedGraph):
+    """Chains of growing length, so that the GPU runs one while the host patches the next.
+
+    They are built at the first replay, when addresses are known.
+    """
+
+    def __init__(self, context: Context, calls: Sequence[Call]) -> None:
+        super().__init__(calls)
+        self._context, self._nodes = context, [_Node(context, call) for call in calls]
+        self._chains: list[tuple[frozenset[int], Any]] = []
+
+    def launch(self, stale: Set[int]) -> None:
+        with self._context:
+            if not self._chains:
+                self._chains = [*map(self._instantiate, _cut(len(self._nodes)))]
+            for numbers, executable in self._chains:
+                for number in numbers & stale:
+                    if (node := self._nodes[number]).update(*self.arguments(number)):
+                        patch = cu.cuGraphExecKernelNodeSetParams
+                        check(patch(executable, node.handle, node.parameters))
+                check(cu.cuGraphLaunch(executable, self._context.stream))
+
+    def _instantiate(self, numbers: range) -> tuple[frozenset[int], Any]:
+        graph, edge = check(cu.cuGraphCreate(0)), cu.CUgraphEdgeData()
+        self._context.release_with(self, cu.cuGraphDestroy, graph)
+        if self._context.starts_early:
+            edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+            edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value
+        nodes = [self._nodes[number] for number in numbers]
+        for number, node in zip(numbers, nodes, strict=True):
+            node.update(*self.arguments(number))
+            node.handle = check(cu.cuGraphAddKernelNode(graph, None, 0, node.parameters))
+        for earlier, later in itertools.pairwise(nodes):
+            check(cu.cuGraphAddDependencies(graph, [earlier.handle], [later.handle], [edge], 1))
+        executable = check(cu.cuGraphInstantiate(graph, 0))
+        self._context.release_with(self, cu.cuGraphExecDestroy, executable)
+        return frozenset(numbers), executable
+
+
+def _cut(count: int) -> Iterator[range]:
+    start = 0
+    while start < count:
+        end = min(count, 2 * start + _FIRST_CHAIN)
+        yield range(start, end)
+        start = end

@@ -1,0 +1,113 @@
+"""The programs with which attention.cu makes scores of its products."""
+
+from __future__ import annotations
+
+import math
+
+from loomgrad.backend import (
+    TRUE,
+    Attention,
+    Builder,
+    Chain,
+    Intrinsic,
+    Ops,
+    Point,
+    Streamed,
+    UOp,
+    as_index,
+    dtypes,
+    lanes,
+    toposort,
+)
+from loomgrad_cuda.hopper.blocks import at_vector
+from loomgrad_cuda.hopper.holes import Holes
+from loomgrad_cuda.hopper.windows import size_of
+
+_MOST_TERMS = 4
+
+
+def add_limits(holes: Holes, kernel: Streamed, point: Point, first: UOp, count: int) -> None:
+    """The keys that any of `count` queries sees, and those that all of them do."""
+    ends = [point.at(kernel.queries, at) for at in (first, first + (count - 1))]
+    (a, b), (c, d) = ([end(cut) for end in ends] for cut in (kernel.key_start, kernel.key_limit))
+    limits = a.minimum(b), c.maximum(d), a.maximum(b), c.minimum(d)
+    builder = Builder("limits")
+    _call(builder, "limits.set", *(x.minimum(size_of(kernel.keys)).maximum(0) for x in limits))
+    holes.add(builder)
+
+
+def add_scores(
+    holes: Holes, kernel: Streamed, point: Point, query: UOp, block: int
+) -> dict[str, int]:
+    """Returns how many terms a score takes from its row, and how many from its key."""
+    row, keys = point.at(kernel.queries, query), (kernel.keys,)
+    covered, few = -(-size_of(kernel.keys) // block) * block, block // 32
+    by_row, by_key = _terms(kernel)
+    few_keys = at_vector(point, keys, holes.position("few_keys", covered // few), few)
+    for name, terms, place in ("row_terms", by_row, row), ("key_terms", by_key, few_keys):
+        b = Builder(name)
+        for number, value in enumerate(place.all(terms)):
+            _call(b, "terms.set", as_index(number), value)
+        holes.add(b)
+
+    softmax, pair = isinstance(kernel, Attention), holes.position("pair", covered // 2)
+    weightless = -math.inf if softmax else 0.0
+    for name, score, at in (
+        ("edge_score", _unrounded(kernel, kernel.score), at_vector(row, keys, pair, 2)),
+        (
+            "inner_score",
+            _unrounded(kernel, kernel.inner_score),
+            row.at(keys, pair * 2 + lanes(2), TRUE),
+        ),
+    ):
+        b = Builder(name)
+        at = _given(b, at, "scores.product", [each.node for each in kernel.products], (2,))
+        at = _given(b, _given(b, at, "scores.key_term", by_key, (2,)), "scores.row_term", by_row)
+        _call(b, "scores.set", at.guard(keys).where(at(score), weightless))
+        holes.add(b, rough=not softmax)
+
+    b = Builder("save")
+    if isinstance(kernel, Attention):
+        known = _given(b, row, "statistics.get", [kernel.largest, kernel.total])
+        b.store_all(known.all(kernel.row_stores))
+    holes.add(b)
+    return {"row_count": len(by_row), "key_count": len(by_key)}
+
+
+def _unrounded(kernel: Streamed, score: UOp) -> UOp:
+    """A weight without a last rounding that attention.cu makes anyway."""
+    casts = score.op is Ops.CAST and score.src[0].op is Ops.CAST
+    if isinstance(kernel, Chain) and casts and score.src[0].dtype is kernel.value.dtype:
+        return score.src[0].src[0].cast(score.dtype)
+    return score
+
+
+def _terms(kernel: Streamed) -> tuple[list[UOp], list[UOp]]:
+    """The largest parts of the score that read memory and lack the keys, or else the queries."""
+    products = {product.node for product in kernel.products}
+
+    def is_term(node: UOp) -> bool:
+        if node.dtype is not dtypes.float32 or {kernel.keys, *kernel.queries} <= node.ranges:
+            return False
+        parts = node.toposort()
+        return products.isdisjoint(parts) and any(part.op is Ops.LOAD for part in parts)
+
+    outer = toposort([kernel.inner_score], lambda node: not (node in products or is_term(node)))
+    sources = dict.fromkeys(source for node in outer for source in node.src)
+    terms = [node for node in sources if is_term(node)]
+    by_key = [node for node in terms if kernel.keys in node.ranges]
+    return [node for node in terms if node not in by_key][:_MOST_TERMS], by_key[:_MOST_TERMS]
+
+
+def _call(b: Builder, function: str, *arguments: UOp) -> None:
+    b.effect(Ops.INTRINSIC, dtypes.void, *arguments, arg=Intrinsic(function))
+
+
+def _given(
+    b: Builder, point: Point, getter: str, nodes: list[UOp], shape: tuple[int, ...] = ()
+) -> Point:
+    """`point` with what a C++ function gives for the numbers of these nodes in their place."""
+    for number, node in enumerate(nodes):
+        value = b.effect(Ops.INTRINSIC, node.dtype, as_index(number), arg=Intrinsic(getter, shape))
+        point = point.knowing(node, value)
+    return point
