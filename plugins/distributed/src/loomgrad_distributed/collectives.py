@@ -27,19 +27,20 @@ def all_reduce(x: Tensor, op: Literal["sum", "mean", "max", "min"] = "sum") -> T
 
 def reduce_scatter(x: Tensor, op: Literal["sum", "mean"] = "sum", axis: int = 0) -> Tensor:
     """This rank's part of `all_reduce(x, op)`, when that is cut evenly along `axis`."""
-    axis, size = _from_start(axis, x), job().ranks.size
+    action, size = _action("reduce_scatter", x, op=op), job().ranks.size
+    axis = _from_start(axis, x)
     if x.shape[axis] % size:
         raise ValueError(f"axis {axis} of shape {x.shape} cannot be divided among {size} ranks")
     parts = x.unflatten(axis, (size, x.shape[axis] // size))
     order = axis, *range(axis), *range(axis + 1, parts.ndim)
-    action = _action("reduce_scatter", x, op=op, axis=axis)
-    return _reduce("reduce_scatter", action, parts.permute(order), op)
+    return _reduce("reduce_scatter", f"{action} on axis {axis}", parts.permute(order), op)
 
 
 def all_gather(x: Tensor, axis: int = 0) -> Tensor:
     """All the ranks' `x`, joined along `axis` in their order. Scalars make a vector."""
+    action = _action("all_gather", x)
     axis = _from_start(axis, x := x if x.ndim else x[None])
-    stack = _exchange("all_gather", _action("all_gather", x, axis=axis), x)
+    stack = _exchange("all_gather", f"{action} on axis {axis}", x)
     order = *range(1, axis + 1), 0, *range(axis + 1, stack.ndim)
     return stack.permute(order).flatten(axis, axis + 1)
 
@@ -62,6 +63,8 @@ def term_dtype(dtype: DType) -> DType:
 
 
 def _action(kind: Kind, x: Tensor, **options: object) -> str:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{kind} takes a Tensor, not {type(x).__name__}")
     if not all(isinstance(size, int) for size in x.shape):
         raise ValueError(f"{kind} needs a fixed shape, not {x.shape}")
     given = "".join(f", {name}={value}" for name, value in options.items())

@@ -38,8 +38,8 @@ def run(
         from nccl.bindings import nccl
     except ImportError as error:
         raise DistributedError(
-            "collectives on CUDA need NCCL: pip install 'loomgrad-distributed[nccl]', or have"
-            " them go through the host with init(nccl=False)"
+            "collectives on CUDA need NCCL: pip install './plugins/distributed[nccl]' in a clone"
+            " of loomgrad, or have them go through the host with init(nccl=False)"
         ) from error
     _, gpu, target = _place(result)
     driver.cuCtxPushCurrent(_context(driver, gpu))

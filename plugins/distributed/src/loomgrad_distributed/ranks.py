@@ -97,7 +97,8 @@ class Ranks:
                     f"rank {self.rank} {action}, and not all the others have joined it within"
                     f" {timeout:g} s: if they need longer, pass a greater `timeout` to init()"
                 )
-            time.sleep(0 if waited < _SPIN_SECONDS else min(waited / 32, _LONGEST_SLEEP))
+            if waited > _SPIN_SECONDS:
+                time.sleep(min(waited / 32, _LONGEST_SLEEP))
         self._unanswered = None
         return [] if theirs == ours * self.size else self.communicator.allgather(action)
 

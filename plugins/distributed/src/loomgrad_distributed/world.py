@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import faulthandler
 import os
 import sys
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from loomgrad.extend import hardware_of
 from loomgrad_distributed.ranks import DistributedError, Ranks
 
 _LAUNCHED = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_START_SECONDS = 300
 
 
 class World(NamedTuple):
@@ -53,9 +55,7 @@ def init(timeout: float = 1800.0, nccl: bool = True) -> World:
         raise DistributedError("init() has been called already")
     if not timeout > 0:
         raise ValueError(f"the timeout must be positive, not {timeout}")
-    from mpi4py import MPI  # importing it joins the job
-
-    everyone = MPI.COMM_WORLD.Dup()  # the program may send messages of its own
+    everyone, machine = _wait_for_every_rank_to_start(min(timeout, _START_SECONDS))
     for name in _LAUNCHED:
         if everyone.size == 1 and os.environ.get(name, "1") != "1":
             raise DistributedError(
@@ -64,12 +64,24 @@ def init(timeout: float = 1800.0, nccl: bool = True) -> World:
             )
     _job = Job(Ranks(everyone, timeout), nccl)
     _end_together(_job.ranks)
-    machine: Any = everyone.Split_type(MPI.COMM_TYPE_SHARED)
     _share_cores(machine)
     if ":" not in (backend := Device.DEFAULT):
         # Slurm may show each rank one GPU of its own, which then has the number 0.
         Device.DEFAULT = f"{backend}:{machine.rank % len(hardware_of(backend))}"
     return World(everyone.rank, everyone.size, machine.rank, machine.size)
+
+
+def _wait_for_every_rank_to_start(timeout: float) -> tuple[Any, Any]:
+    """The communicators of all ranks, apart from any that the program uses, and of this machine."""
+    # A launcher may not notice a rank that failed before MPI started, and no Python thread can
+    # run during this wait. The traceback that ends it names this function.
+    faulthandler.dump_traceback_later(timeout, exit=True, file=2)
+    try:
+        from mpi4py import MPI
+
+        return MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def _end_together(ranks: Ranks) -> None:

@@ -72,6 +72,9 @@ def gradients():
         (collective(x * 2).square() * weights[RANK]).sum().backward()
         losses = [(reference(xs * 2, at).square() * weights[at]).sum() for at in range(SIZE)]
         assert_allclose(x.grad.numpy(), sum(losses).gradient(xs)[0].numpy()[RANK], atol=1e-2)
+    x = Tensor([RANK + 1.0], requires_grad=True)
+    (slope,) = all_reduce(x).square().sum().gradient(x)
+    same(slope.sum().gradient(x)[0], [2 * SIZE**2])
 
 
 def laziness():
