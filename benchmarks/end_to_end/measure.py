@@ -16,6 +16,7 @@ from benchmarks.rows import Array
 from benchmarks.running import peak_resident_bytes
 
 _WARM_UP = 3
+_BURST = 8  # on a GPU, tokens come this many at a time
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def measure(work: Work, library: str) -> Outcome:
     idle = peak_resident_bytes()
     if work.row == "decode":
         values, moments = module.decoding(work)
-        times, warm_up = np.diff(moments)[_WARM_UP:].tolist(), []
+        times, warm_up = (np.diff(moments[_WARM_UP::_BURST]) / _BURST).tolist(), []
     else:
         step = module.onnx(work) if work.row == "minilm" else module.training(work, library)
         values, times = [], []

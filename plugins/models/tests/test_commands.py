@@ -37,7 +37,9 @@ def test_chat_follows_the_template(
 ):
     template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}a:"
     (folder / "chat_template.jinja").write_text(template)
-    monkeypatch.setattr(sys, "stdin", io.StringIO("hi\n\nmore\n"))
+    monkeypatch.setattr(
+        sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfhi\r\n\rmore\n"), "ascii")
+    )
     status, out, _ = command(
         "chat", "--model", folder, "--system", "S", "--max-tokens", 3, "--temperature", 0
     )

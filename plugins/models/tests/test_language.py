@@ -97,6 +97,16 @@ def test_generation_ends_before_a_stop_token(small_gpt2, greedy):
     assert list(tokens) == expected[: expected.index(expected[3])]
 
 
+def test_steps_that_run_ahead_change_no_token(small_gpt2, greedy, monkeypatch):
+    monkeypatch.setattr("loomgrad_models.language.generation._steps_ahead", lambda: 8)
+    folder, reference = small_gpt2
+    generator, expected = Generator(load(folder)[0]), greedy(reference, PROMPT, 49 - len(PROMPT))
+    assert list(generator.generate(PROMPT, 99)) == expected
+    unfinished = generator.generate(PROMPT, 99)
+    longer = PROMPT + [next(unfinished) for _ in range(6)] + [7, 8]
+    assert list(generator.generate(longer, 7)) == greedy(reference, longer, 7)
+
+
 def test_tokens_outside_the_vocabulary_are_refused(small_gpt2):
     with pytest.raises(ModelError, match="token 257"):
         Generator(load(small_gpt2[0])[0]).generate([1, 257], 1)

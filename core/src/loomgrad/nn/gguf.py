@@ -57,7 +57,7 @@ class _Header:
 
     def __init__(self, source: Source) -> None:
         self._bytes, self._position, self._elements = source.part(0, source.bytes.size).data, 0, 0
-        if self._take(4) != b"GGUF":
+        if bytes(self._take(4)) != b"GGUF":
             raise ValueError("it does not start as one does")
         (version,) = self._numbers("I")
         if version not in (2, 3):

@@ -64,12 +64,14 @@ def _message(role: str, content: str) -> dict[str, str]:
 
 
 def _lines_typed() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.readline()):
             return
-        if (line := line.removeprefix(_BOM)).strip():
+        if line.strip():
             yield line.rstrip("\r\n")
 
 

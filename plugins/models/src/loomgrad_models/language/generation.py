@@ -6,17 +6,23 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from loomgrad import Tensor, TinyJit, Variable
+from loomgrad import Device, Tensor, TinyJit, Variable
 from loomgrad_models.errors import ModelError
 from loomgrad_models.language.decoder import Decoder
 from loomgrad_models.layers import KeyValueCache, Position
 
 # A prompt is fed in pieces whose sizes are powers of two, so that all prompts share their kernels.
 _SHORTEST_PIECE, _LONGEST_PIECE = 16, 256
+_SINGLE_STEPS, _STEPS_AHEAD = 4, 8  # the first steps compile, so each token is shown at once
 
 
 def power_of_two_from(count: int) -> int:
     return 1 << (count - 1).bit_length()
+
+
+def _steps_ahead() -> int:
+    """A device with workgroups runs beside the host, and would idle while each token is read."""
+    return _STEPS_AHEAD if Device.default.target.max_threads > 1 else 1
 
 
 @dataclass(frozen=True)
@@ -96,16 +102,30 @@ class Generator:
                 break
             shared += 1
         del self._cached[shared:]
-        waiting = prompt[shared:]
-        for _ in range(min(max_tokens, self.capacity - len(prompt) + 1)):
-            for at in range(0, len(waiting), _LONGEST_PIECE):
-                token = self._feed(waiting[at : at + _LONGEST_PIECE])
-            if token in stop:
+        if (count := min(max_tokens, self.capacity - len(prompt) + 1)) < 1:
+            return
+        for at in range(shared, len(prompt), _LONGEST_PIECE):
+            first = self._feed(prompt[at : at + _LONGEST_PIECE])
+        last = None
+        for token in self._tokens_from(first, count):
+            self._cached += [] if last is None else [last]
+            if (last := token) in stop:
                 return
             yield token
-            waiting = [token]
 
-    def _feed(self, tokens: list[int]) -> int:
+    def _tokens_from(self, chosen: Tensor, count: int) -> Iterator[int]:
+        """Each token is fed back on the device, so that a step need not wait for it to be read."""
+        ahead = _steps_ahead()
+        start, unread = Variable("start", 0, self.capacity - 1), [chosen]
+        first = len(self._cached)
+        for done in range(1, count + 1):
+            if done <= _SINGLE_STEPS or len(unread) == ahead or done == count:
+                yield from (int(each.item()) for each in unread)
+                unread = []
+            if done < count:
+                unread.append(chosen := self._step(chosen, start.bind(first + done - 1), 0))
+
+    def _feed(self, tokens: list[int]) -> Tensor:
         """Adds `tokens` to the cache, and chooses the one that follows."""
         start, count = len(self._cached), len(tokens)
         size = 1 if count == 1 else max(power_of_two_from(count), _SHORTEST_PIECE)
@@ -117,7 +137,7 @@ class Generator:
             Variable("last", 0, size - 1).bind(count - 1) if size > 1 else 0,
         )
         self._cached += tokens
-        return int(chosen.item())
+        return chosen
 
     @TinyJit
     def _step(self, tokens: Tensor, start: Position, last: Position) -> Tensor:
