@@ -78,3 +78,9 @@ def test_attention_and_its_gradients(check):
         *[(1, 2, 203, 20)] * 3,
         gradients=True,
     )
+
+
+def test_a_few_vectors_times_a_matrix(check):
+    check(lambda x, w, u: (x @ w.T).relu() * (x @ u.T), None, (1, 203), (75, 203), (75, 203))
+    check(lambda x, w: x @ w.transpose(1, 2), None, (2, 5, 2100), (2, 37, 2100))
+    check(lambda x, w, scale: (x * (w * scale)).sum((1, 2)), None, (9, 32), (50, 9, 32), (50, 9, 1))

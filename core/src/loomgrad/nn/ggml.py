@@ -12,6 +12,7 @@ from typing import NamedTuple
 from loomgrad.dtype import DType, dtypes
 from loomgrad.errors import FileFormatError
 from loomgrad.tensor import Tensor
+from loomgrad.uop import tensors
 
 
 def _half(blocks: Tensor, at: int) -> Tensor:
@@ -21,9 +22,9 @@ def _half(blocks: Tensor, at: int) -> Tensor:
 
 def _fields(data: Tensor, bits: int, run: int) -> Tensor:
     """Unpacks bytes. Each `run` of them gives all its lowest fields, then all its next ones."""
-    shifts = Tensor.arange(0, 8, bits, device=data.device)[:, None]
+    shifts = (tensors.positions((8 // bits, 1), 0) * bits).cast(dtypes.int32)  # never stored
     runs = data.unflatten(-1, (data.shape[-1] // run, 1, run)).int()
-    return (runs >> shifts & (1 << bits) - 1).flatten(-3)
+    return runs._derive(runs._node >> shifts & (1 << bits) - 1).flatten(-3)
 
 
 def _q4_0(blocks: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """SIMD templates for each class of kernel."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 from loomgrad.backend import (
     Contraction,
@@ -14,24 +14,27 @@ from loomgrad.backend import (
     Target,
 )
 from loomgrad_cpu.templates.attention import streamed_sums
+from loomgrad_cpu.templates.dots import dot_products
 from loomgrad_cpu.templates.gemm import packed_contractions
 from loomgrad_cpu.templates.maps import vector_map
 from loomgrad_cpu.templates.reductions import vector_reduction
 from loomgrad_cpu.templates.scans import vector_scan
 
 
-def propose(kernel: Kernel, target: Target) -> Iterable[Proposal]:
+def propose(kernel: Kernel, target: Target) -> Iterator[Proposal]:
+    """The best first. The others are built only for BEAM."""
     match kernel:
         case Contraction():
-            return packed_contractions(kernel, target)
+            yield from dot_products(kernel, target)
+            yield from packed_contractions(kernel, target)
         case Streamed():
-            return [streamed_sums(kernel, target)]
+            yield streamed_sums(kernel, target)
         case Reduction():
-            return [vector_reduction(kernel, target)]
+            yield from dot_products(kernel, target)
+            yield vector_reduction(kernel, target)
         case Scan():
-            return [vector_scan(kernel, target)]
+            yield vector_scan(kernel, target)
         case Map() if kernel.ranges:
-            return [vector_map(kernel, target)]
+            yield vector_map(kernel, target)
         case Scatter() if len(kernel.ordered) < len(kernel.ranges):
-            return [vector_map(kernel, target)]
-    return []
+            yield vector_map(kernel, target)

@@ -133,6 +133,11 @@ def up_to(most: int, total: Size, start: UOp) -> UOp:
     return (as_index(total) - start).minimum(most).simplify()
 
 
+def clamped(point: Point, ranges: Sequence[UOp], position: UOp) -> Point:
+    """Past the end of `ranges` this stays at their last point, so that no load needs a gate."""
+    return point.at(ranges, position.minimum(as_index(volume(ranges)) - 1), TRUE)
+
+
 def prefetch(b: Builder, access: UOp) -> None:
     """Asks for the cache line that a scalar load would read, whatever its gate."""
     b.effect(Ops.PREFETCH, dtypes.void, *access.src[:2])
