@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import os
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from loomgrad.codegen.pipeline import candidates
-from loomgrad.device import Device
+from loomgrad.device import Device, OpenDevice
 from loomgrad.engine import disk_cache
 from loomgrad.engine.counters import work_of
 from loomgrad.engine.recent import Recent
 from loomgrad.engine.search import Functions, fastest
+from loomgrad.plugin.target import Target
 from loomgrad.plugin.trace import emit, phase
 from loomgrad.records.events import Built, Compiled
 from loomgrad.records.kernels import Kernel
 from loomgrad.records.programs import Source
 from loomgrad.settings import BEAM, DEBUG, VIZ, compilation_key
+
+_Key: TypeAlias = tuple[str, str]  # a toolchain and a function's text
 
 
 class Loaded(NamedTuple):
@@ -40,12 +44,16 @@ def load_kernels(wanted: Iterable[tuple[Kernel, str]]) -> dict[tuple[Kernel, str
     options = compilation_key()
     found: dict[tuple[Kernel, str], Loaded] = {}
     new: dict[tuple[Kernel, str], Built] = {}
+    alike: dict[tuple[Kernel, str, Target], Built] = {}  # the shards of a tensor share their code
     for kernel, name in dict.fromkeys(wanted):
         if (loaded := _loaded.get((kernel, name, options))) is not None:
             found[kernel, name] = loaded
-        else:
+            continue
+        key = kernel, name.partition(":")[0], Device[name].target
+        if key not in alike:
             with phase("build", kernel):
-                new[kernel, name] = _build(kernel, name)
+                alike[key] = _build(kernel, name)
+        new[kernel, name] = dataclasses.replace(alike[key], device=name)
     for (kernel, name), functions in zip(new, _load(list(new.values())), strict=True):
         found[kernel, name] = _loaded.put(
             (kernel, name, options), Loaded(functions, *work_of(kernel))
@@ -63,38 +71,45 @@ def _build(kernel: Kernel, name: str) -> Built:
 
 
 def _load(kernels: Sequence[Built]) -> list[Functions]:
-    binaries = _compile({(k.device, each.text): each for k in kernels for each in k.sources})
+    devices = [Device[each.device] for each in kernels]
+    jobs = {
+        (device.toolchain, source.text): (device, source)
+        for device, each in zip(devices, kernels, strict=True)
+        for source in each.sources
+    }
+    binaries = _compile(jobs)
     return [
         tuple(
-            (s.signature, Device[k.device].runtime.load(binaries[k.device, s.text], s.signature))
-            for s in k.sources
+            (s.signature, device.runtime.load(binaries[device.toolchain, s.text], s.signature))
+            for s in each.sources
         )
-        for k in kernels
+        for device, each in zip(devices, kernels, strict=True)
     ]
 
 
 @phase("compile")
-def _compile(sources: dict[tuple[str, str], Source]) -> dict[tuple[str, str], bytes]:
-    compilers = {name: Device[name].compiler for name, _ in sources}
-    binaries = {}
-    for name, text in sources:
-        if Device[name].target.computes and (hit := disk_cache.get(Device[name].toolchain, text)):
-            binaries[name, text] = hit
-    missing = [key for key in sources if key not in binaries]
+def _compile(jobs: dict[_Key, tuple[OpenDevice, Source]]) -> dict[_Key, bytes]:
+    binaries = {
+        key: hit
+        for key, (device, _) in jobs.items()
+        if device.target.computes and (hit := disk_cache.get(*key))
+    }
+    missing = [key for key in jobs if key not in binaries]
 
-    def compile_one(key: tuple[str, str]) -> bytes:
-        return compilers[key[0]].compile(key[1])
+    def compile_one(key: _Key) -> bytes:
+        device, source = jobs[key]
+        return device.compiler.compile(source.text)
 
-    if len(missing) > 1 and all(compiler.parallel for compiler in compilers.values()):
+    if len(missing) > 1 and all(device.compiler.parallel for device, _ in jobs.values()):
         from concurrent.futures import ThreadPoolExecutor
 
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             fresh = dict(zip(missing, threads.map(compile_one, missing), strict=True))
     else:
         fresh = {key: compile_one(key) for key in missing}
-    for (name, text), source in sources.items():
-        if (name, text) in fresh and Device[name].target.computes:
-            disk_cache.put(Device[name].toolchain, text, fresh[name, text])
-        assembly = compilers[name].assembly(text) if VIZ.value or DEBUG.value >= 7 else None
-        emit(Compiled(name, source, (name, text) in binaries, assembly))
+    for key, (device, source) in jobs.items():
+        if key in fresh and device.target.computes:
+            disk_cache.put(*key, fresh[key])
+        assembly = device.compiler.assembly(source.text) if VIZ.value or DEBUG.value >= 7 else None
+        emit(Compiled(device.name, source, key in binaries, assembly))
     return binaries | fresh

@@ -39,9 +39,10 @@ def find_span(access: UOp) -> UOp | None:
 
 
 def _is_multiple(form: Linear, count: int) -> bool:
-    """Modulo `count`, f * (x % c) is f * x if `count` divides f * c."""
+    """Modulo `count`, f * (x & c - 1) is f * x for a power of two c if `count` divides f * c."""
     for atom, factor in form.terms.items():
-        is_digit = atom.op is Ops.FLOORMOD and atom.src[1].op is Ops.CONST
-        if is_digit and factor % count and factor * atom.src[1].arg % count == 0:
-            return _is_multiple(Linear.of(form.node() + (atom.src[0] - atom) * factor), count)
+        if factor % count and atom.op is Ops.AND and atom.src[1].op is Ops.CONST:
+            base = atom.src[1].arg + 1
+            if base > 0 and base.bit_count() == 1 and factor * base % count == 0:
+                return _is_multiple(Linear.of(form.node() + (atom.src[0] - atom) * factor), count)
     return form.common_factor() % count == 0

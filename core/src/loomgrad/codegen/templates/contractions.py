@@ -34,6 +34,7 @@ from loomgrad.uop.shapes import ceil_div
 
 _LONGEST_SUM = 1 << 14  # longer ones are split, which also keeps them accurate
 _SHORTEST_SUM = 256
+_THREADS_FOR_A_CORE = 512  # with fewer, a core waits for memory
 _SIDES = (128, 64, 32, 16)
 _ALTERNATIVES = 6
 
@@ -58,8 +59,10 @@ def tiled_contractions(kernel: Contraction, target: Target) -> Iterator[Proposal
     for plan in _plans(kernel, target):
         unit = plan.unit
         name = "tiled contraction" if unit is None else f"matrix-unit contraction ({unit.name})"
-        filling = min(2 * target.cores // plan.groups(kernel), k // _SHORTEST_SUM)
-        choices = (filling, filling // 2) if filling >= 4 else (1, filling)
+        room = _THREADS_FOR_A_CORE * target.cores // (plan.groups(kernel) * plan.threads)
+        filling, most = min(room, k // _SHORTEST_SUM), 2 * k // _SHORTEST_SUM
+        repays = filling >= 4 or k >= 8 * _SHORTEST_SUM
+        choices = (filling, min(2 * filling, most)) if repays else (1, filling)
         for parts in dict.fromkeys(max(each, fewest, 1) for each in choices):
             if parts == 1:
                 yield Proposal(name, (_build(kernel, plan, target),))

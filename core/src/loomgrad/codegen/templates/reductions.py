@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from loomgrad.codegen.accumulate import accumulate, passes_of
@@ -170,7 +171,7 @@ def _plans(kernel: Reduction, layout: _Layout, target: Target) -> Iterator[_Plan
     if whole.size < min(vectors, target.max_threads, usual if layout.across else _MOST_THREADS):
         yield whole._replace(size=2 * whole.size, threads=max(2 * whole.size, whole.threads))
     if vectors > whole.size * _IN_FLIGHT:
-        yield whole._replace(in_flight=2 * _IN_FLIGHT)
+        yield from (team, whole._replace(in_flight=2 * _IN_FLIGHT))
 
 
 def _whole_rows(kernel: Reduction, layout: _Layout, target: Target) -> _Plan:
@@ -219,7 +220,8 @@ def _build(kernel: Reduction, layout: _Layout, plan: _Plan, target: Target) -> D
             places = _places(point, walk, plan, member, step, each_round)
             load_first(b, places, [each.src[3] for each in by_column])
             for place in places:
-                b.store_all(place.all(by_column))
+                with _if_inside(b, place, walk, rounds):
+                    b.store_all(place.all(by_column))
         for place in walk.ends(point, member, plan.size):
             b.store_all(place.all(by_column))
     if by_row:
@@ -244,6 +246,12 @@ def _places(
     return [walk.vector(point, (step * each_round + turn) * plan.size + member) for turn in turns]
 
 
+def _if_inside(b: Builder, place: Point, walk: Walk, rounds: Size) -> AbstractContextManager[None]:
+    """Skips the arithmetic past a long row's end. A short row's is kept for its later passes."""
+    guard = place.guard(walk.ranges)
+    return b.when(TRUE if rounds == 1 or walk.width == 1 or guard.shape else guard)
+
+
 def _reduce(
     b: Builder, point: Point, reductions: list[UOp], layout: _Layout, plan: _Plan, member: UOp
 ) -> list[UOp]:
@@ -259,7 +267,8 @@ def _reduce(
         places = _places(point, walk, plan, member, step, each_round)
         load_first(b, places, terms)
         for place in places:
-            take(place, totals)
+            with _if_inside(b, place, walk, rounds):
+                take(place, totals)
 
     totals = [b.accumulator(each, layout.row_width * walk.width) for each in reductions]
     accumulate(b, totals, rounds, take_round, weight=each_round)

@@ -34,7 +34,7 @@ from loomgrad.uop.op import Ops
 from loomgrad.uop.ranges import extent, load, max_volume
 from loomgrad.uop.shapes import ceil_div
 
-_IN_FLIGHT = (4, 8, 2)  # vectors that a thread loads together, and the alternatives
+_IN_FLIGHT = (4, 8, 16)  # vectors that a thread loads together, and the alternatives
 _WORD = dtypes.uint64  # a total's bits, and above them one that says that it is there
 
 
