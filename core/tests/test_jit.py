@@ -422,3 +422,26 @@ def test_no_room_to_keep_an_old_value_spares_the_new_one():
     assert weight[0].item() == 3
     with pytest.raises(DeviceError, match="lost"):
         reader.item()
+
+
+def test_a_run_of_equal_calls_still_notices_each_change():
+    def body(a, b):
+        return (a * b).dropout(1.0).sum() + (a * a * b).sum().gradient(a)[0], a + Tensor.arange(2)
+
+    def outcome(function, *args):
+        return [(each.tolist(), each.dtype) for each in function(*args)]
+
+    step, a, b = TinyJit(body), Tensor([1.0, 2.0]), Tensor([3.0, 5.0])
+    changes = [(b, a), (a, a), (a, b * 2), (a.half(), b.half()), (a.flip(0), b), (a, b[:1])]
+    for args in changes:
+        for _ in range(4):
+            assert outcome(step, a, b) == outcome(body, a, b)
+        assert outcome(step, *args) == outcome(body, *args)
+    for _ in range(4):
+        step(a, b)
+    with Tensor.train():
+        assert outcome(step, a, b) == outcome(body, a, b)
+    for _ in range(4):
+        first, _ = step(a, b)
+    with pytest.raises(RuntimeError, match="history that is gone"):
+        first.sum().gradient(a)

@@ -13,7 +13,7 @@ from contextlib import ContextDecorator, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from loomgrad.errors import SettingError
 
@@ -49,6 +49,8 @@ _FLOAT = Form(
 class Setting(Generic[T]):
     """One named option. `bare` is the unprefixed environment variable that also sets it."""
 
+    assignments: ClassVar[int] = 0
+
     def __init__(self, name: str, default: T, form: Form[T], doc: str, bare: str = "") -> None:
         self.name, self.default, self.form, self.doc, self.bare = name, default, form, doc, bare
         ALL[name] = self
@@ -83,6 +85,7 @@ class Setting(Generic[T]):
             self.set_in_this_thread(value)
         else:
             self.process_value = self.parse(value, self.name)
+            Setting.assignments += 1
 
     def set_in_this_thread(self, value: T) -> None:
         _overrides.set({**_overrides.get(), self.name: self.parse(value, self.name)})
@@ -164,7 +167,7 @@ MAX_BUFFER_SIZE = Setting(
 )
 
 
-COMPILATION = (NOOPT, TC, ALLOW_TF32)
+COMPILATION = (NOOPT, TC, ALLOW_TF32, MAX_BUFFER_SIZE)
 """The settings that change how a graph is compiled."""
 
 
@@ -172,6 +175,11 @@ def values_of(chosen: tuple[Setting[Any], ...]) -> list[Any]:
     """Reads several settings at less cost than one by one."""
     given = _overrides.get()
     return [each.value if each.name in given else each.process_value for each in chosen]
+
+
+def stamp() -> tuple[object, int]:
+    """Equal stamps mean equal settings. It costs less than reading any one of them."""
+    return _overrides.get(), Setting.assignments
 
 
 def compilation_key() -> tuple[int, ...]:

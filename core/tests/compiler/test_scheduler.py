@@ -102,6 +102,13 @@ def test_attention_and_its_gradients_store_no_scores(shape, forward):
         assert len(kernels[0].row_stores) == 2
 
 
+def test_reading_the_loss_first_does_not_make_the_gradients_store_scores():
+    q = Tensor.empty(2, 40, 16, device="CPU").realize()
+    loss = q.scaled_dot_product_attention(q, q).square().sum()
+    loss.mul(2).item()
+    assert classes_of(*loss.gradient(q)).count(Chain) == 3
+
+
 def test_the_gradients_of_attention_skip_what_a_window_masks():
     window = Tensor.ones(40, 40, dtype="bool", device="CPU").tril(2).triu(-4)
     kernels = _attention_gradients(

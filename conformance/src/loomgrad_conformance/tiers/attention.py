@@ -38,8 +38,12 @@ def _windowed(q: Any, k: Any, v: Any, everything: Any) -> Any:
     return _attend(q, k, v, everything.tril(2).triu(-40))
 
 
-def _all_true(_: Random, __: DType) -> Values:
-    return np.ones((150, 150), bool)
+def _after_prefix(q: Any, k: Any, v: Any, everything: Any) -> Any:
+    return _attend(q, k, v, everything.tril(128))
+
+
+def _all_true(*shape: int) -> Input:
+    return lambda _random, _dtype: np.ones(shape, bool)
 
 
 def _projected(packed: Any, w: Any) -> Any:
@@ -90,14 +94,21 @@ def cases() -> Iterator[Case]:
         return case(f"gradients/{name}", function, *inputs, gradients=True, **options)
 
     yield from gradients("causal", _causal, *_operands(19, 23, 16))
-    yield from gradients(
-        "causal-aligned", _causal, *_operands(256, 256, 64), over=FLOATS[:3], quick=False
-    )
-    yield from gradients(
-        "causal-ragged", _causal, *_operands(139, 203, 40), over=FLOATS[:3], quick=False
-    )
+    yield from gradients("causal-long", _causal, *_operands(139, 203, 40), quick=False)
+    # Every query sees many keys, so that narrow floats' errors are of one size in all rows.
+    for name, shape in ("aligned", (256, 384, 64)), ("ragged", (139, 267, 40)):
+        yield from gradients(
+            f"after-prefix-{name}",
+            _after_prefix,
+            *_operands(*shape),
+            _all_true(*shape[:2]),
+            over=FLOATS[:3],
+            quick=False,
+        )
     yield from gradients("by-hand", _by_hand, *_operands(35, 67, 32, 48), quick=False)
-    yield from gradients("window", _windowed, *_operands(150, 150, 16), _all_true, quick=False)
+    yield from gradients(
+        "window", _windowed, *_operands(150, 150, 16), _all_true(150, 150), quick=False
+    )
     yield from gradients("masked", _attend, *_operands(19, 150, 16), _late_keys, quick=False)
     yield from gradients("grouped", _grouped, (2, 6, 19, 16), *[(2, 2, 23, 16)] * 2, quick=False)
     yield from gradients("shared-keys", _attend, (2, 3, 19, 16), *[(2, 1, 23, 16)] * 2, quick=False)

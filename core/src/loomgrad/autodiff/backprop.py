@@ -29,12 +29,18 @@ def differentiable_sources(node: UOp) -> tuple[UOp, ...]:
     return node.src[1:] if node.op is Ops.CUSTOM_GRADIENT else node.src
 
 
+def downstream(nodes: list[UOp], targets: Collection[UOp]) -> set[UOp]:
+    """The nodes of a `history` that are computed from any of `targets`."""
+    found: set[UOp] = set()
+    for node in nodes:
+        if any(source in found or source in targets for source in differentiable_sources(node)):
+            found.add(node)
+    return found
+
+
 def backpropagate(nodes: list[UOp], seed: UOp, targets: Collection[UOp]) -> dict[UOp, UOp]:
     """The gradients of the `targets` that are in `nodes`, a `history` whose root has `seed`."""
-    leading = set()
-    for node in nodes:
-        if node in targets or any(source in leading for source in differentiable_sources(node)):
-            leading.add(node)
+    leading = downstream(nodes, targets).union(targets)
     gradients = {nodes[-1]: seed} if nodes else {}
     for node in reversed(nodes):
         if node not in gradients or not any(source in leading for source in node.src):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from loomgrad.device import Device, OpenDevice, engine_lock
@@ -88,9 +88,13 @@ class Executable:
     def run(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
         if launches_are_timed():
             _run_timed(self.steps, buffers, scalars)
+            self.count()
         else:
-            for step in self.steps:
-                _run_step(step, buffers, scalars)
+            self.launch(buffers, scalars)
+
+    def launch(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
+        for step in self.steps:
+            _run_step(step, buffers, scalars)
         self.count()
 
     def count(self) -> None:
@@ -160,9 +164,15 @@ class Replayer:
         return [*inputs, *itertools.starmap(Buffer, self._needs), *self._temporaries]
 
     def run(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
-        if not self._has_graphs or launches_are_timed() or JIT.value == 2:
-            self.executable.run(buffers, scalars)
-            return
+        self.launcher()(buffers, scalars)
+
+    def launcher(self) -> Callable[[Sequence[Buffer], Sequence[Scalar]], None]:
+        """What `run` does under the present settings."""
+        if launches_are_timed():
+            return self.executable.run
+        return self._run_graphs if self._has_graphs and JIT.value != 2 else self.executable.launch
+
+    def _run_graphs(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
         seen, self._handles = self._handles, None
         handles = [buffer.handle for buffer in (buffers[: self._given] if seen else buffers)]
         if seen:

@@ -8,10 +8,12 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from loomgrad.autodiff.backprop import differentiable_sources, history
 from loomgrad.engine.storage import Cell, Place, Version, stands_for
 from loomgrad.uop.node import UOp
+from loomgrad.uop.op import ALU
 
 _MOST_GROUPS = 8
 
@@ -90,11 +92,23 @@ class Dependence:
 
 
 def forget_history(versions: Sequence[Version]) -> None:
-    for version, sources in zip(versions, ancestors(versions), strict=True):
+    if len(versions) == 1 and _is_one_step(versions[0]):  # spares small operations a walk
+        operands: Any = versions[0].src[0].src
+        found = [[each for each in dict.fromkeys(operands) if each.dtype.is_float]]
+    else:
+        found = ancestors(versions)
+    for version, sources in zip(versions, found, strict=True):
         if sources:
             version.lineage = origins_of(sources)
     for version in versions:
         version.src = ()
+
+
+def _is_one_step(version: Version) -> bool:
+    """Whether it is float arithmetic on values that have no history."""
+    if not version.src or (step := version.src[0]).op not in ALU or not step.dtype.is_float:
+        return False
+    return all(type(source) is Version and not source.src for source in step.src)
 
 
 def _nearest_live(origins: list[Origin]) -> list[Origin]:

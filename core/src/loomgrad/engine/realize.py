@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 from loomgrad.device import engine_lock
@@ -21,6 +22,7 @@ from loomgrad.uop.shapes import capacity
 _WORTH_KEEPING = 1 << 30  # the most bytes that are stored unasked
 _SMALL_CELL = 1 << 20
 _DEEPEST_HISTORY = 8
+_depth_of = attrgetter("depth")
 
 
 def version_to_realize(place: Place) -> Version:
@@ -46,13 +48,13 @@ def realize(versions: Iterable[Version]) -> None:
         outline, into = outline_with_writes(outputs)
         executable, scalars = plan(outline, outputs, into)
         given: list[Any] = [each.buffer for each in outline.inputs]
+        depth = 1 + max([0, *map(_depth_of, outline.inputs)])
         buffers = executable.allocate(list(buffers_in(given)) if outline.sharded else given)
         results: list[Any] = [buffers[slot] for slot in executable.schedule.outputs]
         if outline.sharded:
             results = regroup(results, map(Sharding.of, outputs))
         replaced = [weakref.ref(outline.inputs[slot]) for slot in into if slot is not None]
         _mark_seen(outline.passed)
-        depth = 1 + max((each.depth for each in outline.inputs), default=0)
         del outline  # it must not count as a reader of what is replaced
         if not replaced:
             executable.run(buffers, scalars)
@@ -80,7 +82,7 @@ def outline_with_writes(outputs: list[Version]) -> tuple[Outline, list[int | Non
     if any(version.seen for version in outline.passed):
         outputs += [version for version in _met_again(outputs) if version not in listed]
     homes = [_home_to_overwrite(version) for version in outputs]
-    if not any(home is not None for home in homes):
+    if homes.count(None) == len(homes):
         return outline, [None] * len(homes)
     outline.add(home for home in homes if home is not None)
     slots = {version: slot for slot, version in enumerate(outline.inputs)}

@@ -20,7 +20,8 @@ from loomgrad.engine.storage import Cell, Version
 from loomgrad.errors import JitError
 from loomgrad.jit.arguments import Arguments, leaves_of, map_leaves, tensors_in
 from loomgrad.jit.margins import Margins
-from loomgrad.jit.results import Lineages, Rebind, describe, rebuild
+from loomgrad.jit.results import Lineages, Rebind, Result, describe, rebuild
+from loomgrad.jit.shortcut import Shortcut
 from loomgrad.settings import BEAM, JITBEAM, Context
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.tracing import Locator, Trace, active_trace
@@ -95,6 +96,7 @@ class Recording:
         outline = self._compile(trace, [cell.version for cell in changed], fresh, arguments)
         regions = toposort([tensor._place.region for tensor in tensors_in(left)])
         self._margins = Margins([*outline.numbers, *regions], trace.margins, list(arguments.binds))
+        self._is_plain = self._only_makes_tensors(arguments)
         with Uninterrupted():  # nothing has run, so the first replay starts where the trace did
             for cell in changed:
                 cell.advance(trace.versions[cell])
@@ -152,6 +154,28 @@ class Recording:
             elif cells[position] is not place.cell:
                 return None
         return cells if len(set(cells)) == len(cells) else None
+
+    def _only_makes_tensors(self, arguments: Arguments) -> bool:
+        """Whether it reads only its arguments, and each result is all of a new cell, in order."""
+        template, count = self._template[0], len(arguments.tensors)
+        results = template if type(template) in (list, tuple) else [template]
+        whole = [each.cell for each in results if type(each) is Result and each.region is None]
+        return (
+            len(self._guards) == count
+            and len(whole) == len(results)
+            and whole == list(range(count, count + len(self._fresh)))
+            and not (self._written or self._binds or self._host_calls or self._constants)
+            and not (any(self._effects) or self._pinned or self._shardings)
+        )
+
+    def shortcut(self, cells: list[Cell], arguments: Arguments) -> Shortcut | None:
+        """A quicker way to repeat a replay, for a function that is called with whole tensors."""
+        if not self._is_plain or arguments.kwargs:
+            return None
+        if [getattr(each, "_place", None) for each in arguments.args] != cells:
+            return None
+        parts = self._replayer, self._scalars, self._lineages, self._fresh, self._template[0]
+        return Shortcut(cells, *parts)
 
     def first_run(self, arguments: Arguments) -> Any:
         cells, self._cells = self._cells, []

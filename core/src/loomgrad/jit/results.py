@@ -18,7 +18,7 @@ Rebind: TypeAlias = "Callable[[Size], Size] | None"
 """Gives a symbolic size its value in one replay. None if there are no variables."""
 
 
-class _Result:
+class Result:
     """A tensor that the function left behind, as a view of an input cell or a fresh one."""
 
     def __init__(self, tensor: TensorBase, cell: int, region: UOp | None, is_fresh: bool) -> None:
@@ -40,7 +40,7 @@ class _Result:
 
 
 def describe(left: Any, inputs: dict[Cell, int]) -> tuple[Any, list[Version]]:
-    """`left` with a _Result for each tensor, and the values of the fresh cells that those name."""
+    """`left` with a Result for each tensor, and the values of the fresh cells that those name."""
     found: dict[TensorBase, None] = dict.fromkeys(tensors_in(left))
     sharing = Counter(tensor._place.cell for tensor in found)
     fresh: dict[Version, int] = {}
@@ -49,7 +49,7 @@ def describe(left: Any, inputs: dict[Cell, int]) -> tuple[Any, list[Version]]:
         place = tensor._place
         cell, region = place.cell, None if place.region is place.cell.region else place.region
         if cell in inputs:
-            results[tensor] = _Result(tensor, inputs[cell], region, False)
+            results[tensor] = Result(tensor, inputs[cell], region, False)
             continue
         version = cell.version
         if (
@@ -58,7 +58,7 @@ def describe(left: Any, inputs: dict[Cell, int]) -> tuple[Any, list[Version]]:
             and capacity(place.shape) <= capacity(cell.shape)
         ):
             version, region = place.read(), None  # no one else can see the rest of the cell
-        results[tensor] = _Result(
+        results[tensor] = Result(
             tensor, len(inputs) + fresh.setdefault(version, len(fresh)), region, True
         )
     template = map_leaves(
@@ -69,12 +69,12 @@ def describe(left: Any, inputs: dict[Cell, int]) -> tuple[Any, list[Version]]:
 
 def rebuild(template: Any, cells: list[Cell], rebind: Rebind) -> Any:
     """What `describe` was given, over the cells of one replay."""
-    if type(template) is _Result:
+    if type(template) is Result:
         return template.over(cells, rebind)
-    built: dict[_Result, TensorBase] = {}
+    built: dict[Result, TensorBase] = {}
 
     def build(leaf: Any) -> Any:
-        if not isinstance(leaf, _Result):
+        if not isinstance(leaf, Result):
             return leaf
         if leaf not in built:
             built[leaf] = leaf.over(cells, rebind)

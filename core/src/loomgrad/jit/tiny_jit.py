@@ -15,6 +15,7 @@ from loomgrad.engine.recent import Recent
 from loomgrad.errors import JitError
 from loomgrad.jit.arguments import Arguments, tensors_in
 from loomgrad.jit.recording import Recording, record
+from loomgrad.jit.shortcut import Shortcut
 from loomgrad.plugin.hooks import API_VERSION
 from loomgrad.records.kernels import Kernel
 from loomgrad.tensor.tracing import active_trace
@@ -60,6 +61,7 @@ class TinyJit(Generic[R]):
         self.cnt = 0
         self._recordings: Recent[Hashable, list[Recording]] = Recent(_MOST_KEYS)
         self._latest: Recording | None = None
+        self._shortcut: Shortcut | None = None  # of the latest
 
     @property
     def jit_cache(self) -> list[Kernel]:
@@ -100,6 +102,11 @@ class TinyJit(Generic[R]):
         vars(self).update(state)
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
+        if self._shortcut is not None and not kwargs and active_trace.get() is None:
+            result: R = self._shortcut(args)
+            if result is not None:
+                self.cnt += 1
+                return result
         if self.fxn is None and not self.cnt and len(args) == 1 and callable(args[0]):
             return TinyJit(*args)  # type: ignore[return-value]  # written as @TinyJit(...)
         self.cnt += 1
@@ -109,7 +116,7 @@ class TinyJit(Generic[R]):
         key = arguments.key, _surroundings()
         with engine_lock:
             recordings = self._recordings.get(key)
-        result: R
+        self._shortcut = None
         if recordings is None:
             result = self._body()(*args, **kwargs)
             if found := tensors_in(result):
@@ -119,6 +126,8 @@ class TinyJit(Generic[R]):
             return result
         for recording in tuple(recordings):
             if (cells := recording.match(arguments)) is not None:
+                if recording is self._latest:
+                    self._shortcut = recording.shortcut(cells, arguments)
                 self._latest, result = recording, recording.replay(cells, arguments)
                 return result
         recording, result = record(self._body(), arguments)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from loomgrad.plugin.target import Target
 from loomgrad.records.steps import Allocation, Schedule, Step
+from loomgrad.settings import MAX_BUFFER_SIZE
 
 _LARGE = 1 << 18  # temporaries from this size on share an arena, where the target allows
 _FEWEST_IN_ARENA = 4
@@ -25,7 +26,7 @@ def plan_memory(schedule: Schedule, target_of: Callable[[str], Target]) -> Sched
     arenas = {
         device: _Arena(device, buffers)
         for device, count in large.items()
-        if count >= _FEWEST_IN_ARENA and target_of(device).divisible_memory
+        if count >= _FEWEST_IN_ARENA and _allows_arena(target_of(device))
     }
     spares: dict[str, _Spares] = defaultdict(lambda: _Spares(buffers))
 
@@ -45,6 +46,11 @@ def plan_memory(schedule: Schedule, target_of: Callable[[str], Target]) -> Sched
     return dataclasses.replace(
         schedule, buffers=tuple(buffers), outputs=outputs, steps=tuple(steps)
     )
+
+
+def _allows_arena(target: Target) -> bool:
+    """Under a limit on buffers, one could be too large where each temporary fits."""
+    return target.divisible_memory and not (target.max_buffer_bytes or MAX_BUFFER_SIZE.value)
 
 
 class _Spares:

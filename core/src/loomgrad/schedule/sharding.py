@@ -66,10 +66,12 @@ def _local_move(move: UOp, source: UOp, axis: Split, devices: int) -> UOp:
     """`move` on one device's part. Its result is split on `axis`."""
     if axis is None or move.op not in (Ops.RESHAPE, Ops.EXPAND, Ops.SHRINK):
         return move.with_src(source)
-    arg = _part_shape(move.shape, axis, devices)
+    shape = _part_shape(move.shape, axis, devices)
     if move.op is Ops.SHRINK:
-        arg = (*move.arg[:axis], Slice(0, arg[axis]), *move.arg[axis + 1 :])
-    return UOp(move.op, move.dtype, (source,), arg)
+        return tensors.shrink(
+            source, (*move.arg[:axis], Slice(0, shape[axis]), *move.arg[axis + 1 :])
+        )
+    return UOp(move.op, move.dtype, (source,), shape)
 
 
 class _Rewriter:

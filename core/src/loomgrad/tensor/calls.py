@@ -35,7 +35,7 @@ def call_plugin(
         raise ValueError(f"{name} needs operands and a result with elements, not {shapes}, {shape}")
     trace = active_trace.get()
     earlier = [] if trace is None or trace.last_call is None else [trace.last_call]
-    sources = tuple(each._node for each in (*operands, *earlier))
+    sources = tuple(each._node for each in [*operands, *earlier])
     node = UOp(Ops.CALL, dtype, sources, PluginCall(name, function, shape, len(operands)))
     result = operands[0]._derive(node, *operands[1:]).realize()
     if trace is not None:

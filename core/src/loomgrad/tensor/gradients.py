@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Self
 
-from loomgrad.autodiff.backprop import backpropagate, history
+from loomgrad.autodiff.backprop import backpropagate, downstream, history
 from loomgrad.engine.lineage import forget_history, lost_ancestors
 from loomgrad.engine.storage import Place, Version
 from loomgrad.errors import MismatchError
@@ -14,7 +14,7 @@ from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.evaluation import Evaluation
 from loomgrad.tensor.tracing import active_trace
 from loomgrad.uop import tensors
-from loomgrad.uop.node import UOp
+from loomgrad.uop.node import UOp, toposort
 from loomgrad.uop.op import Ops
 
 
@@ -106,7 +106,7 @@ class Gradients(Evaluation):
             if isinstance(node, Version) and (place := node.receiver) in places
         }
         totals: dict[Place | None, UOp] = {}
-        for node, part in backpropagate(nodes, seed, wanted.keys()).items():
+        for node, part in _differentiate(nodes, seed, wanted.keys()).items():
             place, part = wanted[node], tensors.split(part, node.axis)  # type: ignore[index]
             totals[place] = totals[place] + part if place in totals else part
         zeros = {each._place: tensors.full_like(each._node, 0) for each in targets}
@@ -126,7 +126,7 @@ class Gradients(Evaluation):
         receivers: dict[UOp, Any] = {
             node: owner for node in versions if (owner := _owner_of_gradient(node)) is not None
         }
-        for node, part in backpropagate(nodes, seed, receivers.keys()).items():
+        for node, part in _differentiate(nodes, seed, receivers.keys()).items():
             owner, addition = (
                 receivers[node],
                 self._of(tensors.detach(tensors.split(part, node.axis)), False),
@@ -141,6 +141,16 @@ class Gradients(Evaluation):
             version.keeps_history = False
         forget_history([each for each in versions if each.buffer and each.src and not each.depth])
         return self
+
+
+def _differentiate(nodes: list[UOp], seed: UOp, targets: Collection[UOp]) -> dict[UOp, UOp]:
+    """Meeting a value again in a gradient is no reason to store it, so that is forgotten."""
+    passed, known = downstream(nodes, targets).difference(targets), set(nodes)
+    bodies = [node.src[0] for node in passed if node.op is Ops.CUSTOM_GRADIENT]
+    for node in (*passed, *toposort(bodies, lambda node: node not in known)):
+        if isinstance(node, Version):
+            node.seen = False
+    return backpropagate(nodes, seed, targets)
 
 
 def _owner_of_gradient(version: Version) -> TensorBase | None:

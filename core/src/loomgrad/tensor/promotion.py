@@ -94,5 +94,9 @@ class Promotion(Joining):
         return x if isinstance(x, TensorBase | int | float | UOp) else type(self)(x, self.device)
 
     def _pair(self, x: Operand, reverse: bool = False, to_float: bool = False) -> tuple[UOp, UOp]:
+        if isinstance(x, TensorBase) and not to_float:
+            a, b = self._node, x._node
+            if a.dtype is b.dtype:
+                return (b, a) if reverse else (a, b)
         a, b = self._promote(*((x, self) if reverse else (self, x)), to_float=to_float)
         return a, b
