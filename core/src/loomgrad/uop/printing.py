@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
@@ -48,7 +49,7 @@ def render_node(node: UOp, operands: list[str]) -> str:
 def listing(instructions: Iterable[UOp]) -> Iterator[str]:
     """A line for each instruction of a program, indented by its block. Constants are inline."""
     names: dict[UOp, str] = {}
-    depth = 1
+    depth, numbers = 1, itertools.count()
     for node in instructions:
         operands = [names[source] for source in node.src]
         text = render_node(node, operands)
@@ -63,7 +64,8 @@ def listing(instructions: Iterable[UOp]) -> Iterator[str]:
         elif node.dtype is dtypes.void:
             names[node], text = node.op.name.lower(), "end" if node.op is Ops.END else text
         else:
-            text = f"{names.setdefault(node, f'v{len(names)}')}: {node.dtype.name}{lanes} = {text}"
+            names[node] = f"v{next(numbers)}"
+            text = f"{names[node]}: {node.dtype.name}{lanes} = {text}"
         depth -= node.op is Ops.END
         yield "  " * depth + text
         depth += node.op in (Ops.RANGE, Ops.IF)

@@ -9,7 +9,7 @@ from loomgrad.errors import RewriteCycleError
 from loomgrad.settings import DEBUG, VIZ
 from loomgrad.uop.node import UOp
 from loomgrad.uop.pattern import PatternMatcher
-from loomgrad.uop.rewrite_log import Rewritten, listeners
+from loomgrad.uop.rewrite_log import Rewritten, listeners, logged_match
 
 _LONGEST_CHAIN = 10_000  # rewrites of one place, past which the rules are taken to diverge
 
@@ -110,7 +110,7 @@ class Rewriter:
             if log is None:
                 found = self.rules.first_match(node, self.ctx)
             else:
-                found = log.first_match(self.rules, history[0], node, self.ctx)
+                found = logged_match(log, self.rules, history[0], node, self.ctx)
         except StopDescent:
             return (node, "") if early else None
         except RetryLater:

@@ -49,25 +49,26 @@ class Rewritten:
     error: Exception | None = None
     last_try: Fired | None = None
 
-    def first_match(
-        self, rules: PatternMatcher, place: UOp, node: UOp, ctx: Any
-    ) -> tuple[Rule, UOp] | None:
-        """Does as `rules.first_match` does, and takes notes."""
-        for rule in rules.rules_for(node.op):
-            self.last_try = Fired(rule, place, node, node)
-            count, start = rule_counts[rule.function], time.perf_counter()
-            try:
-                found = rule.apply(node, ctx)
-            finally:
-                count.tried += 1
-                count.seconds += time.perf_counter() - start
-            if found is not None:
-                count.fired += 1
-                if found.device is not None and found.src:
-                    inherit_line(found, node)
-                self.steps.append(Fired(rule, place, node, found))
-                return rule, found
-        return None
-
 
 listeners: list[Callable[[Rewritten], None]] = []
+
+
+def logged_match(
+    log: Rewritten, rules: PatternMatcher, place: UOp, node: UOp, ctx: Any
+) -> tuple[Rule, UOp] | None:
+    """Does as `rules.first_match` does, and takes notes."""
+    for rule in rules.rules_for(node.op):
+        log.last_try = Fired(rule, place, node, node)
+        count, start = rule_counts[rule.function], time.perf_counter()
+        try:
+            found = rule.apply(node, ctx)
+        finally:
+            count.tried += 1
+            count.seconds += time.perf_counter() - start
+        if found is not None:
+            count.fired += 1
+            if found.device is not None and found.src:
+                inherit_line(found, node)
+            log.steps.append(Fired(rule, place, node, found))
+            return rule, found
+    return None

@@ -68,7 +68,7 @@ class Graphs:
             if sources and not depth:
                 return "…"
             text = self._fill(node, [render(source, depth - 1) for source in sources])
-            if node in kept and len(text) > _LONGEST_KEPT:
+            if sources and node in kept and len(text) > _LONGEST_KEPT:
                 return f"{self._kinds[self._nodes[node].kind].op.lower()}(…)"
             return text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "…"
 

@@ -1,0 +1,64 @@
+"""What `DEBUG` prints, and what tools are told."""
+
+import re
+
+import pytest
+
+from loomgrad import Context, GlobalCounters, Tensor, TinyJit, UOp
+from loomgrad.extend import Launched, Rewritten, clear_caches, collect_events, line_of, rule_counts
+from loomgrad.uop.ops import PatternMatcher, UPat, graph_rewrite
+
+FIRST_SHOWN_AT = {
+    1: r"^opened CPU",
+    2: r"^CPU +[\d.]+ us +[\d.]+ GFLOP/s +[\d.]+ GB/s  map_3$",
+    3: r"^Map built by .*: map_3$(?s:.*)^ +fired +tried +ms  rule$(?s:.*) fold_constants$",
+    4: r"^define void @map_3",
+    5: r"^store\(global1, r\d+, True, \(load\(global0",
+    6: r"^  global0: float32\[3\]$",
+    7: r"^\s*\.globl\s+_?map_3$",
+}
+
+
+@pytest.mark.parametrize("level", range(8))
+def test_each_level_adds_its_own_lines(level, run_fresh):
+    code = "from loomgrad import Tensor; print((Tensor([1.0, 2.0, 3.0]) * 3).tolist())"
+    done = run_fresh(code, DEBUG=str(level))
+    shown = [at for at, line in FIRST_SHOWN_AT.items() if re.search(line, done.stderr, re.M)]
+    assert shown == list(range(1, level + 1))
+    assert done.stdout == "[3.0, 6.0, 9.0]\n"
+
+
+def test_replays_and_copies_are_timed_in_aligned_lines(capsys):
+    @TinyJit
+    def step(x):
+        return ((x @ x).contiguous() + 1).to("CPU:1")
+
+    x = Tensor.ones(32, 32).contiguous().realize()
+    for _ in range(3):
+        step(x)
+    GlobalCounters.reset()
+    with Context(DEBUG=2), collect_events() as events:
+        assert step(x).tolist() == [[33.0] * 32] * 32
+    launches = [event for event in events if isinstance(event, Launched)]
+    assert [launch.name.split("_")[0] for launch in launches] == ["contraction", "copy"]
+    assert GlobalCounters.global_ops == launches[0].flops == 2 * 32**3 + 32**2
+    assert GlobalCounters.global_mem == sum(launch.nbytes for launch in launches)
+    assert GlobalCounters.time_sum_s == pytest.approx(sum(launch.seconds for launch in launches))
+    lines = capsys.readouterr().err.splitlines()
+    assert len(lines) == 2
+    assert len({(line.index(" us "), line.index("GB/s")) for line in lines}) == 1
+
+
+def test_nothing_is_logged_or_timed_unless_asked():
+    def double(x):
+        return x + x
+
+    clear_caches()
+    with collect_events() as events:
+        graph_rewrite(UOp.variable("n", 0, 9) * 2, PatternMatcher([(UPat.var("x") * 2, double)]))
+        y = Tensor([1.0]) + 1
+        assert line_of(y.uop.src[0]) is None
+        y.realize()
+    assert events
+    assert not [event for event in events if isinstance(event, Rewritten | Launched)]
+    assert double not in rule_counts

@@ -1,0 +1,142 @@
+"""The page, used in headless Chromium."""
+
+import contextlib
+import re
+
+import pytest
+from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver.common.by import By
+from selenium.webdriver.support.ui import WebDriverWait
+
+from loomgrad import Tensor, UOp, Variable
+from loomgrad.uop.ops import PatternMatcher, UPat, graph_rewrite
+
+
+class Page:
+    def __init__(self, browser, server):
+        self.browser = browser
+        browser.get(f"http://127.0.0.1:{server.server_port}/")
+        self.wait()
+
+    def wait(self):
+        is_drawn = "return document.getElementById('main').dataset.shown === location.hash"
+        WebDriverWait(self.browser, 60, 0.02).until(lambda each: each.execute_script(is_drawn))
+        assert self.browser.get_log("browser") == []
+
+    def all(self, selector):
+        return self.browser.find_elements(By.CSS_SELECTOR, selector)
+
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)"
+        return self.browser.execute_script(script, selector)
+
+    def click(self, selector, text):
+        position = next(at for at, each in enumerate(self.texts(selector)) if text in each)
+        self.all(selector)[position].click()
+        self.wait()
+
+    def press(self, key):
+        ActionChains(self.browser).send_keys(key).perform()
+        self.wait()
+
+
+@pytest.fixture
+def open_page(browser, serve):
+    return lambda trace: Page(browser, serve(trace))
+
+
+def test_an_mnist_step_from_its_rewrites_to_its_timeline(open_page, mnist_trace):
+    page = open_page(mnist_trace)
+    assert page.texts("#program") == ["train.py"]
+    page.click("#units a", "contraction_32_8_24_24")
+    assert "Contraction on CPU" in page.texts(".fact")[0]
+    assert page.texts(".notes .line") == ["features = convolution(images).relu().max_pool2d()"]
+    assert "REDUCE_AXIS" in page.texts(".node .op")
+
+    page.click(".tabs a", "passes")
+    assert {"LOAD", "REDUCE", "STORE"} <= set(page.texts(".node .op"))
+    page.click(".stages a", "lower")
+    seen = []
+    for number in range(1, 4):
+        assert re.fullmatch(rf"rule {number} of \d+", *page.texts("#position"))
+        assert re.fullmatch(r"\w+\.py:\d+", *page.texts(".rule summary code"))
+        assert f"def {page.texts('#rule')[0]}(" in page.texts(".rule .code")[0]
+        assert page.all(".before .node.removed")
+        assert page.all(".after .node.added")
+        seen.append(page.texts("figcaption code"))
+        page.press(Keys.ARROW_RIGHT)
+    assert all(before != after for before, after in seen)
+    page.press(Keys.ARROW_LEFT)
+    assert page.texts("figcaption code") == seen[-1]
+
+    page.press("4")
+    assert page.texts(".code")[0].startswith("define void @contraction_32_8_24_24")
+    page.press("5")
+    assert ".globl" in page.texts(".code")[0]
+
+    page.press("t")
+    rows = [text for text in page.texts("tbody td:first-child") if "contraction_32_8_24_24" in text]
+    assert rows
+    assert "4" in page.texts("tbody td:nth-child(3)")  # a plain call, a recording and two replays
+    assert max(map(float, page.texts("tbody td:nth-child(7)"))) > 0
+    (canvas,) = page.all("canvas")
+    on_the_device = 40 - canvas.size["height"] // 2
+    ActionChains(page.browser).move_to_element_with_offset(canvas, 0, on_the_device).perform()
+    name, *_, memory = page.texts("#tooltip div")
+    assert re.fullmatch(r"[\d.]+ [KM]iB in use", memory)
+    ActionChains(page.browser).click().perform()
+    page.wait()
+    assert name.split()[0] in page.texts(".notes code")
+
+    page.press("r")
+    page.click("td a", "find_span")
+    assert page.texts("#rule") == ["find_span"]
+
+
+def test_a_large_graph_is_shown_in_parts(open_page, record):
+    def deep():
+        x = Tensor([1.0])
+        for _ in range(300):
+            x = x.abs()
+        x.schedule()
+
+    page = open_page(record(deep))
+    page.click(".tabs a", "passes")
+    assert re.match(r"60 of 30\d nodes", *page.texts(".controls"))
+    page.press("-")
+    assert len(page.all(".node")) == 25
+    assert "SINK" in page.texts(".node .op")
+    page.press("f")
+    page.click(".node.cut", "ABS")
+    assert "SINK" not in page.texts(".node .op")
+
+
+MARKUP = "<img src=x onerror=\"document.title='run'\"></script>"
+
+
+def test_a_failed_rule_is_shown_at_its_node_and_all_text_stays_text(open_page, record):
+    def refuse(x):
+        """<img src=x onerror="document.title='run'"></script>"""
+        raise ValueError(MARKUP)
+
+    def program():
+        size = Variable(MARKUP, 1, 4).bind(2)
+        (Tensor([1, 2, 3, 4])[:size] * 2).sum().item()  # <img src=x onerror="document.title='run'">
+        refuse.__name__ = MARKUP
+        rules = PatternMatcher([(UPat.var("x") * 2, refuse)])
+        with contextlib.suppress(ValueError):
+            graph_rewrite(UOp.variable(MARKUP, 0, 9) * 2 + 1, rules, name=MARKUP)
+
+    page = open_page(record(program))
+    assert page.texts("pre.error") == [f"ValueError: {MARKUP}"]
+    assert page.texts(".node.error .op") == ["MUL"]
+    assert page.texts("#rule") == page.texts(".rule summary span") == [MARKUP]
+    assert page.texts("figcaption code") == [f"({MARKUP}*2)"]
+    assert not page.all("main img")
+    page.click("#units a", "schedule")
+    assert "<img src=x onerror=" in page.texts(".line")[0]
+    assert not page.all("main img")
+    page.press("r")
+    assert MARKUP in page.texts("td a")
+    assert not page.all("main img")
+    assert page.browser.title == "loomgrad viz"

@@ -1,0 +1,178 @@
+"""Recording, reading and serving traces."""
+
+import http.client
+import itertools
+import json
+import pickle
+import re
+import subprocess
+import sys
+
+import pytest
+
+from loomgrad import Context, Tensor, cli
+from loomgrad.backend import Ops, PatternMatcher, UPat, hookimpl
+from loomgrad.extend import LoomError, SpecError
+from loomgrad.plugin.host import backend
+from loomgrad_viz import recorder
+from loomgrad_viz.answers import Answers
+from loomgrad_viz.files import create_trace, newest_trace
+from loomgrad_viz.trace import read_trace
+
+
+def small_program():
+    return (Tensor([1.0, 2.0, 3.0]) * 5).tolist()
+
+
+def kernels_in(path):
+    answers = Answers(read_trace(path))
+    units = answers.overview()["units"]
+    return answers, [answers.unit(unit["id"]) for unit in units if unit["name"] == "build"]
+
+
+def test_kernels_know_their_lines_and_gradients_those_of_the_forward_pass(mnist_trace):
+    _, kernels = kernels_in(mnist_trace)
+    lines = {(line.number, line.gradient) for kernel in kernels for line in kernel["lines"]}
+    assert {(12, False), (13, False), (12, True), (13, True), (15, False)} <= lines
+    reasons = {value["reason"] for kernel in kernels for value in kernel["stores"]}
+    assert any("reduction" in reason for reason in reasons)
+
+
+def test_every_part_of_a_trace_can_be_shown(mnist_trace):
+    answers, kernels = kernels_in(mnist_trace)
+    for kernel in kernels:
+        assert all(each["assembly"] and each["instructions"] for each in answers.code(kernel["id"]))
+        assert "stored" in [node["mark"] for node in answers.fused(kernel["id"], 60)["nodes"]]
+        for stage, each in enumerate(kernel["stages"]):
+            assert 0 < len(answers.graph(kernel["id"], stage, 20)["nodes"]) <= 20
+            for step in range(0, len(each["rules"]), 25):
+                shown = answers.step(kernel["id"], stage, step, 12)
+                assert shown["before"]["focus"] != shown["after"]["focus"]
+    assert all(rule["tried"] >= rule["fired"] >= bool(rule["first"]) for rule in answers.rules())
+
+
+def test_a_node_that_breaks_the_spec_is_blamed_on_its_rule(record):
+    def mix_dtypes(node):
+        return node.src[0] * node.src[1].cast(Tensor([1]).dtype) if node.src else None
+
+    class Plugin:
+        @hookimpl
+        def loomgrad_rewrites(self, stage):
+            return PatternMatcher([(UPat(Ops.MUL, Tensor([1.0]).dtype, name="node"), mix_dtypes)])
+
+    def program():
+        with Context(SPEC=1), pytest.raises(SpecError):
+            small_program()
+
+    backend("CPU").register(plugin := Plugin())
+    try:
+        answers, (kernel,) = kernels_in(record(program))
+    finally:
+        backend("CPU").unregister(plugin)
+    assert "one fitting dtype" in kernel["error"]
+    shown = answers.step(kernel["id"], 1, 0, 12)
+    assert (shown["rule"].name, shown["error"]) == ("mix_dtypes", kernel["error"])
+    assert [node["op"] for node in shown["before"]["nodes"] if node["mark"] == "error"] == ["MUL"]
+
+
+def test_a_killed_program_and_its_forked_child_each_leave_a_trace(tmp_path):
+    code = """if True:
+        import os, signal
+        from loomgrad import Context, Tensor
+        with Context(VIZ=1, VIZ_FILE="{pid}.trace"):
+            (Tensor([1.0] * 3) * 2).tolist()
+            if os.fork():
+                os.wait()
+            else:
+                (Tensor([1.0] * 5) * 2).tolist()
+            os.kill(os.getpid(), signal.SIGKILL)
+    """
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=False)
+    launches = [[each.name for each in read_trace(path).launches] for path in tmp_path.iterdir()]
+    assert sorted(launches) == [["map_3"], ["map_5"]]
+
+
+def test_a_long_run_stops_recording_launches(record, monkeypatch):
+    monkeypatch.setattr(recorder, "_MOST_LAUNCHES", 2)
+    trace = read_trace(record(lambda: [small_program() for _ in range(5)]))
+    assert (len(trace.launches), trace.is_full) == (2, True)
+
+
+def test_the_cache_keeps_the_newest_traces(tmp_path):
+    with Context(CACHE_DIR=tmp_path):
+        with pytest.raises(LoomError, match="run a program with VIZ=1"):
+            newest_trace()
+        for _ in range(25):
+            with create_trace("") as file:
+                assert str(newest_trace()) == file.name
+    assert len(list((tmp_path / "traces").iterdir())) == 20
+    with pytest.raises(LoomError, match=r"cannot record a trace in .*missing"):
+        create_trace(str(tmp_path / "missing" / "run.trace"))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: b"", "is not a loomgrad trace"),
+        (lambda text: pickle.dumps({"version": 1}), "is not a loomgrad trace"),
+        (lambda text: text.replace(b'"version":1', b'"version":2'), "has trace format 2"),
+        (lambda text: text[:-20], r"is damaged at line \d+"),
+        (lambda text: text.replace(b"map_3", b"\xff"), r"is damaged at line \d+"),
+        (lambda text: text.replace(b'"start":', b'"start":-'), r"is damaged at line \d+.*start"),
+        (lambda text: re.sub(rb'"graph":\d+', b'"graph":9999', text), "there is no node 9999"),
+        (lambda text: text.replace(b'"nodes":[[0,[]', b'"nodes":[[0,[0]'), "there is no node 0"),
+    ],
+)
+def test_a_damaged_trace_gets_a_clear_error(damage, message, record, capsys):
+    path = record(small_program)
+    path.write_bytes(damage(path.read_bytes()))
+    assert cli.main(["viz", str(path), "--perfetto", str(path.with_suffix(".json"))]) == 1
+    assert re.search(f"loomgrad: {re.escape(str(path))} .*{message}", capsys.readouterr().err)
+
+
+def test_the_timeline_exports_to_perfetto(mnist_trace, tmp_path, capsys):
+    with Context(CACHE_DIR=mnist_trace.parents[1]):
+        assert cli.main(["viz", "--perfetto", str(tmp_path / "out.json")]) == 0
+        assert cli.main(["viz", "--perfetto", str(mnist_trace)]) == 1
+    assert "is the trace itself" in capsys.readouterr().err
+    events = json.loads((tmp_path / "out.json").read_text())["traceEvents"]
+    threads = {
+        each["args"]["name"]: each["tid"] for each in events if each["name"] == "thread_name"
+    }
+    spans = [each for each in events if each["ph"] == "X" and each["tid"] == threads["CPU"]]
+    assert [each["name"] for each in spans] == [e.name for e in read_trace(mnist_trace).launches]
+    assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(spans))
+    assert max(each["args"]["bytes"] for each in events if each["ph"] == "C") > 32 * 28 * 28 * 4
+
+
+def test_the_server_gives_only_its_page_and_its_trace_to_this_machine(record, serve):
+    server = serve(path := record(small_program))
+
+    def status(target, host=f"localhost:{server.server_port}", method="GET"):
+        connection = http.client.HTTPConnection(*server.server_address)
+        connection.request(method, target, headers={"Host": host})
+        with connection.getresponse() as response:
+            response.read()
+            return response.status
+
+    assert server.server_address[0] == "127.0.0.1"
+    assert {status(each) for each in ("/", "/main.js", "/api/overview", "/perfetto.json")} == {200}
+    outside = [
+        "/../server.py",
+        "/%2e%2e/server.py",
+        "/vendor/../../server.py",
+        "/vendor/",
+        str(path),
+    ]
+    assert {status(each) for each in [*outside, "/api/_stages?unit=0", "/api/unit?unit=99"]} == {
+        404
+    }
+    assert {status(each) for each in ("/api/unit", "/api/unit?unit=x", "/api/rules?a=1")} == {400}
+    assert {status("/api/overview", host) for host in ("a.test", "localhost.a.test", "")} == {403}
+    assert status("/", method="POST") == 501
+
+
+def test_a_port_in_use_is_an_error(record, serve, capsys):
+    port = serve(path := record(small_program)).server_port
+    assert cli.main(["viz", str(path), "--port", str(port)]) == 1
+    assert f"cannot serve on port {port}" in capsys.readouterr().err
