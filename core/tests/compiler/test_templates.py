@@ -12,11 +12,11 @@ from loomgrad.extend import Built, Compiled, Lowered, clear_caches, collect_even
 @pytest.fixture
 def programs_of(monkeypatch):
     """The programs for some work, on a device that is like a GPU but runs nothing."""
-    like_a_gpu = dataclasses.replace(Device["PYTHON"].target, computes=False)
-    monkeypatch.setattr(Device["NULL"], "target", like_a_gpu)
     monkeypatch.setattr(Device["NULL"], "renderer", Device["PYTHON"].renderer)
 
-    def programs(work):
+    def programs(work, **limits):
+        like_a_gpu = dataclasses.replace(Device["PYTHON"].target, computes=False, **limits)
+        monkeypatch.setattr(Device["NULL"], "target", like_a_gpu)
         clear_caches()
         with Context(DEVICE="NULL"), collect_events() as events:
             work().realize()
@@ -82,6 +82,19 @@ def test_neighbouring_windows_share_their_loads(programs_of):
     (program,) = programs_of(lambda: empty(8, 16, 66, 66).conv2d(empty(16, 1, 3, 3), groups=16))
     kinds = [each.op for each in global_accesses(program)]
     assert (kinds.count(Ops.STORE), kinds.count(Ops.LOAD)) == (4, 6 * 3 + 9)
+
+
+@pytest.mark.parametrize(("local_bytes", "head"), [(16 << 10, 64), (32 << 10, 128)])
+def test_attention_and_its_gradients_fit_small_local_memory(programs_of, local_bytes, head):
+    def work():
+        operands = [empty(1, 2, 100, head, dtype=dtypes.float32) for _ in "qkv"]
+        loss = Tensor.scaled_dot_product_attention(*operands).square().sum()
+        return Tensor.stack(*loss.gradient(*operands))
+
+    programs = programs_of(work, local_bytes=local_bytes, subgroup_size=1, matrix_units=())
+    streams = [p.signature for p in programs if p.signature.name.startswith(("attention", "chain"))]
+    assert len(streams) == 4
+    assert all(0 < each.local_bytes <= local_bytes for each in streams)
 
 
 def test_devices_with_one_target_share_the_building_of_a_kernel():

@@ -94,6 +94,8 @@ def _fused() -> Iterator[Case]:
     tenths = uniform(1 << 20, low=0.1, high=0.1001)
     yield from case("long-sum-accuracy", lambda a: a.sum(), tenths, over=FLOAT32, quick=False)
     yield from case("offset-variance", lambda a: a.var(1), normal(5, 1031, mean=300), over=FLOAT32)
+    tall = normal(17000, 16, mean=300)
+    yield from case("offset-variance-tall", lambda a: a.var(0), tall, over=FLOAT32, quick=False)
 
 
 def _rms_norm(x: Any, weight: Any) -> Any:

@@ -14,6 +14,7 @@ from loomgrad.codegen.strides import accesses_in
 from loomgrad.codegen.templates.maps import parallel_maps
 from loomgrad.codegen.templates.repeats import best_repeat, repeated, sliding
 from loomgrad.codegen.templates.split import split_passes, stores_by_role
+from loomgrad.codegen.templates.variance import shifted_variance
 from loomgrad.codegen.templates.walks import Walk
 from loomgrad.codegen.templates.workgroups import (
     aligned_width,
@@ -36,7 +37,8 @@ from loomgrad.uop.shapes import ceil_div, upper
 _IN_FLIGHT = 4  # vectors that a thread loads together; a row of no more stays in its registers
 _GROUPS_FOR_A_CORE = 4
 _MOST_THREADS = 1024
-_TERMS_FOR_A_CORE = 1 << 14  # from which a thread gains by taking several rows
+_MANY_TERMS = 1 << 14  # for each core; from here a thread gains by taking several rows
+_UNCACHED_TERMS = 1 << 16  # and from here a second pass over them goes to memory
 _LONGEST_WINDOW = 256
 _MOST_REDUCTIONS, _MOST_SUMS = 9, 64  # for a thread with several rows; each lane is a sum
 
@@ -77,11 +79,16 @@ class _Plan(NamedTuple):
 
 
 def team_reductions(kernel: Reduction, target: Target) -> Iterator[Proposal]:
+    terms = max_volume(kernel.rows + kernel.reduced) // target.cores
     is_plain = not kernel.columns and len(passes_of(kernel.reductions)) == 1
-    if is_plain and max_volume(kernel.rows + kernel.reduced) >= _TERMS_FOR_A_CORE * target.cores:
+    if is_plain and terms >= _MANY_TERMS:
         yield from _over_windows(kernel, target)
         if (folded := _folded(kernel, target)) is not kernel:
             yield from itertools.islice(_in_teams(folded, target), 3)
+    pair = shifted_variance(kernel) if terms >= _UNCACHED_TERMS else None
+    if pair and next(_plans(kernel, _Layout.of(kernel, target), target)).parts > 1:
+        steps = (next(_in_teams(each, target)).functions for each in pair)
+        yield Proposal("shifted variance", tuple(itertools.chain(*steps)))
     yield from _in_teams(kernel, target)
 
 

@@ -17,6 +17,7 @@ K = TypeVar("K", Map, Reduction)
 
 _OUTER, _INNER = 910, 911  # numbers for the new ranges
 _TURNS = (4, 3, 5, 7, 2)  # in order of preference
+_MOST_PHASES = 9
 _RUN = 256  # how far apart a thread's points are, if it takes them along the last range
 
 
@@ -61,6 +62,18 @@ def sliding(kernel: Reduction, axis: UOp) -> Ranges:
         for within in kernel.reduced
         if any(step and step == stride_of(load, [within]) for load, step in steps.items())
     )
+
+
+def without_phases(kernel: Map) -> Map:
+    """With each thread taking all of the short ranges that indices divide, which then need not.
+
+    The gradient of strided windows has them: which windows reach a point depends on its phase.
+    """
+    divided = UOp.sink(*(n for n in kernel.nodes if n.op in (Ops.FLOORDIV, Ops.FLOORMOD))).ranges
+    phases = [a for a in kernel.ranges if a in divided and extent(a) in range(2, _MOST_PHASES + 1)]
+    for axis in phases if max_volume(phases) <= _MOST_PHASES else ():
+        kernel = repeated(kernel, axis, max_volume([axis]))
+    return kernel
 
 
 def repeated(kernel: K, axis: UOp, turns: int, interleaved: bool = False) -> K:
