@@ -232,3 +232,18 @@ def test_what_cannot_be_sharded_says_why():
             x.shard(TWO, 0) + other
     with pytest.raises(BufferError, match="cannot share"):
         np.from_dlpack(x.shard(TWO))
+
+
+def test_an_index_into_a_split_axis_can_be_stored():
+    def outcomes(place):
+        x, values = place(Tensor(normal(6, 6, 12)), 0), place(Tensor(normal(6, 6, 12, seed=1)), 2)
+        index = place(Tensor(np.random.default_rng(0).integers(0, 6, x.shape, np.int32)), 1)
+        y = x.scatter_reduce(0, index, values, "amax", False) + x.scatter_reduce(
+            0, index, values, "prod"
+        )
+        gradients = y.square().sum().gradient(x, values)
+        return y.realize(*gradients), *gradients
+
+    sharded = outcomes(lambda x, axis: x.shard(TWO, axis).realize())
+    for got, expected in zip(sharded, outcomes(lambda x, _: x), strict=True):
+        close(got, expected)

@@ -174,7 +174,10 @@ def _local(node: UOp, src: list[UOp], placement: Placement, number: int, devices
         if axis is not None and first + axis < len(src):  # the base's share starts at its own 0
             index, size = src[first + axis], upper(src[0].shape[axis])
             if placement.sources[first + axis] is None:
-                src[first + axis] = index.cast(dtypes.index) - number * size
+                # In a tensor's dtype, since this may be stored. What wraps is out of range too.
+                least = dtypes.int32 if size * devices <= dtypes.int32.max else dtypes.int64
+                narrow = index.dtype is not dtypes.index and index.dtype.max < least.max
+                src[first + axis] = (index.cast(least) if narrow else index) - number * size
             else:
                 src[first + axis] = tensors.reshape(tensors.iota(size), index.shape)
         elif placement.combine is Ops.ADD and number:  # the first device brings the base
