@@ -112,6 +112,8 @@ def test_a_bad_model_gets_one_line(command, folder, damage, cause):
         (["generate", "--prompt", "a", "--top-k", 0], "top-k"),
         (["generate", "--prompt", "a", "--top-p", 1.5], "top-p"),
         (["generate", "--prompt", "a", "--max-tokens", -1], "--max-tokens"),
+        (["generate", "--prompt", "a", "--devices", "CPU", "cpu:0"], "distinct"),
+        (["generate", "--prompt", "a", "--devices", "CPU", "CPU:1"], "GPT2 cannot be divided"),
         (["chat"], "no chat template"),
     ],
 )

@@ -85,6 +85,16 @@ def test_generation(small, byte_tokenizer, tmp_path, close, greedy, command, fam
     assert (status, out) == (0, byte_tokenizer.decode(expected))
 
 
+def test_packed_weights_on_two_devices(small, byte_tokenizer, tmp_path, close):
+    reference = small("llama", num_hidden_layers=1)[1]
+    path = write(tmp_path / "a.gguf", reference, byte_tokenizer, Kind.Q4_0)
+    model = load(path, devices=["CPU:0", "CPU:1"])[0]
+    attention, mlp = model.blocks[0].self_attn, model.blocks[0].mlp
+    layers = attention.q_proj, mlp.down_proj, attention.o_proj  # the last has rows of one block
+    assert [each.packed.data.uop.axis for each in layers] == [0, 1, None]
+    close(model(Tensor([PROMPT], model.device)), reference(torch.tensor([PROMPT])).logits)
+
+
 def test_weights_stay_packed(small, byte_tokenizer, tmp_path):
     reference = small("llama", hidden_size=512, intermediate_size=2048)[1]
     path = write(tmp_path / "a.gguf", reference, byte_tokenizer, Kind.Q4_0)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from loomgrad import Tensor, dtypes
+from loomgrad import GlobalCounters, Tensor, dtypes, nn
 from loomgrad.extend import Built, Compiled, Scheduled, collect_events
 from loomgrad_models.errors import ModelError
 from loomgrad_models.language import Generator, Sampler, Vocabulary, load
@@ -98,13 +98,30 @@ def test_generation_ends_before_a_stop_token(small_gpt2, greedy):
 
 
 def test_steps_that_run_ahead_change_no_token(small_gpt2, greedy, monkeypatch):
-    monkeypatch.setattr("loomgrad_models.language.generation._steps_ahead", lambda: 8)
+    monkeypatch.setattr("loomgrad_models.language.generation._steps_ahead", lambda _: 8)
     folder, reference = small_gpt2
     generator, expected = Generator(load(folder)[0]), greedy(reference, PROMPT, 49 - len(PROMPT))
     assert list(generator.generate(PROMPT, 99)) == expected
     unfinished = generator.generate(PROMPT, 99)
     longer = PROMPT + [next(unfinished) for _ in range(6)] + [7, 8]
     assert list(generator.generate(longer, 7)) == greedy(reference, longer, 7)
+
+
+def test_a_llama_on_two_devices_gives_the_same_tokens(small, greedy, byte_tokenizer, command):
+    folder, reference = small("llama", vocab_size=258, attention_bias=True, mlp_bias=True)
+    model = load(folder, devices=["CPU:0", "CPU:1"])[0]
+    matrices = [each for each in nn.state.get_parameters(model) if each.ndim == 2]
+    assert all(each.uop.axis is not None for each in matrices)
+    tokens = Generator(model).generate(PROMPT, 12)
+    found = [next(tokens) for _ in range(11)]
+    GlobalCounters.reset()
+    assert [*found, next(tokens)] == greedy(reference, PROMPT, 12)
+    # Its share of the logits, and a vector for the embedding and for each half of each block.
+    assert GlobalCounters.devices["CPU:1"].bytes_sent <= 4 * (258 // 2 + 5 * 32)
+    sampled = "generate", "--model", folder, "--prompt", "Hello", "--max-tokens", 8, "--seed", 1
+    assert command(*sampled, "--devices", "CPU:0", "CPU:1")[:2] == command(*sampled)[:2]
+    with pytest.raises(ModelError, match=r"2 heads of keys and values .* 3 devices"):
+        load(folder, devices=["CPU:0", "CPU:1", "CPU:2"])
 
 
 def test_tokens_outside_the_vocabulary_are_refused(small_gpt2):

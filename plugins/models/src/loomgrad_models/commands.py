@@ -26,7 +26,8 @@ def generate(arguments: Namespace) -> int:
     capacity = power_of_two_from(max(len(prompt) + arguments.max_tokens, 256))
     generator = Generator(model, sampler, capacity)
     tokens = _Timed(generator.generate(prompt, arguments.max_tokens, vocabulary.stop))
-    _note(f"{len(prompt)} prompt tokens, {arguments.dtype} on {Device.DEFAULT}")
+    where = " and ".join(arguments.devices or [Device.DEFAULT])
+    _note(f"{len(prompt)} prompt tokens, {arguments.dtype} on {where}")
     _show(vocabulary.stream(tokens, after=prompt))
     _note(f"\n{tokens.summary(room=generator.capacity - len(prompt))}")
     return 0
@@ -52,7 +53,10 @@ def _set_up(arguments: Namespace) -> tuple[Decoder, Vocabulary, Sampler]:
     if arguments.max_tokens < 0:
         raise ModelError(f"--max-tokens must be 0 or more, not {arguments.max_tokens}")
     sampler = Sampler(arguments.temperature, arguments.top_k, arguments.top_p)
-    model, vocabulary = load(arguments.model, arguments.dtype)
+    devices = [Device.canonicalize(name) for name in arguments.devices]
+    if len(set(devices)) < len(devices):
+        raise ModelError(f"--devices must be distinct, not {' '.join(devices)}")
+    model, vocabulary = load(arguments.model, arguments.dtype, devices)
     Tensor.manual_seed(secrets.randbits(32) if arguments.seed is None else arguments.seed)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a model can write any character

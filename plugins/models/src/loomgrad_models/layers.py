@@ -34,8 +34,8 @@ def join_heads(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(2)
 
 
-def positions(start: Position, count: int) -> Tensor:
-    return Tensor.arange(start, start + count)
+def positions(start: Position, count: Position, beside: Tensor) -> Tensor:
+    return Tensor.arange(start, start + count, device=beside.device)
 
 
 class KeyValueCache:
@@ -50,7 +50,8 @@ class KeyValueCache:
         batch, heads, count, width = keys.shape
         if not self._stores:
             shape = batch, heads, self.capacity, width
-            self._stores = [Tensor.zeros(shape, dtype=keys.dtype).realize() for _ in "kv"]
+            zeros = Tensor.zeros(shape, device=keys.device, dtype=keys.dtype)
+            self._stores = [zeros.shard_like(each).realize() for each in (keys, values)]
         for store, new in zip(self._stores, (keys, values), strict=True):
             store[:, :, start : start + count] = new
         return [store[:, :, : start + count] for store in self._stores]
@@ -64,7 +65,9 @@ def causal_attention(
         return queries.scaled_dot_product_attention(keys, values, is_causal=True, enable_gqa=True)
     count = queries.shape[2]
     keys, values = cache.extend(start, keys, values)
-    mask = None if count == 1 else positions(start, count)[:, None] >= Tensor.arange(start + count)
+    mask = None
+    if count > 1:
+        mask = positions(start, count, keys)[:, None] >= positions(0, start + count, keys)
     return queries.scaled_dot_product_attention(keys, values, mask, enable_gqa=True)
 
 

@@ -18,6 +18,7 @@ def _shared_arguments(parser: ArgumentParser, max_tokens: int) -> None:
     add("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that sum to P")
     add("--seed", type=int, help="makes the draws repeatable")
     add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    add("--devices", nargs="+", default=[], metavar="DEVICE", help="divide each layer among these")
 
 
 def _generate_arguments(parser: ArgumentParser) -> None:

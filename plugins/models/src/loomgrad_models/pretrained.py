@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar
 
 import msgspec
@@ -43,15 +43,20 @@ class Pretrained:
 
     @classmethod
     def from_pretrained(
-        cls, source: str | os.PathLike[str] | Folder, dtype: DTypeLike = "float32"
+        cls,
+        source: str | os.PathLike[str] | Folder,
+        dtype: DTypeLike = "float32",
+        devices: Sequence[str] = (),
     ) -> Self:
-        """Loads a folder or a model of the Hugging Face hub onto the default device."""
+        """Loads a folder or a model of the Hugging Face hub: over `devices`, or the default one."""
         folder = source if isinstance(source, Folder) else Folder(source)
         config = folder.json("config.json", cls.config_type)
         try:
             model = cls(config)
         except (ArithmeticError, LookupError, ValueError) as error:
             raise ModelError(f"{folder} describes no possible model: {summary(error)}") from error
+        if devices:
+            model.shard_(devices)
         stored = model._standardize(folder.tensors(cls.weights_stem))
         targets = {
             renamed(path, cls.renames): target
@@ -66,8 +71,12 @@ class Pretrained:
                     f"the tensor {name} of {folder} is quantised to {value.dtype.name}:"
                     " quantised weights are read only from GGUF files"
                 )
-            target.replace(value.to(target.device).cast(dtype)).realize()
+            target.replace(value.shard_like(target).cast(dtype)).realize()
         return model
+
+    def shard_(self, devices: Sequence[str]) -> Self:
+        """Divides the weights, and so the work of each layer, among `devices`."""
+        raise ModelError(f"{type(self).__name__} cannot be divided among devices, as Llama can")
 
     def _standardize(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
         """Evens out the differences between the checkpoints of this architecture."""

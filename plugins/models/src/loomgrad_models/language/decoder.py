@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from loomgrad import Tensor
+from loomgrad import Tensor, nn
 from loomgrad_models.layers import KeyValueCache, Position, positions
 from loomgrad_models.pretrained import Pretrained
 
@@ -16,6 +16,11 @@ class Decoder(Pretrained):
     context_length: int
     vocabulary_size: int
 
+    @property
+    def device(self) -> str | tuple[str, ...]:
+        """Where its weights are, and so where its tokens must be."""
+        return nn.state.get_parameters(self.blocks[0])[0].device
+
     def __call__(self, tokens: Tensor) -> Tensor:
         """The logits, (batch, time, vocabulary), of tokens that are (batch, time)."""
         return self.logits(self.hidden(tokens))
@@ -24,7 +29,7 @@ class Decoder(Pretrained):
         self, tokens: Tensor, start: Position = 0, caches: Sequence[KeyValueCache] | None = None
     ) -> Tensor:
         """The last block's output for tokens that follow the `start` tokens in `caches`."""
-        x = self.embed(tokens, positions(start, tokens.shape[1]))
+        x = self.embed(tokens, positions(start, tokens.shape[1], tokens))
         for layer, block in enumerate(self.blocks):
             x = block(x, start, caches[layer] if caches else None)
         return x

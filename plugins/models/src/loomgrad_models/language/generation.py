@@ -20,9 +20,10 @@ def power_of_two_from(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def _steps_ahead() -> int:
+def _steps_ahead(device: str | tuple[str, ...]) -> int:
     """A device with workgroups runs beside the host, and would idle while each token is read."""
-    return _STEPS_AHEAD if Device.default.target.max_threads > 1 else 1
+    first = device if isinstance(device, str) else device[0]
+    return _STEPS_AHEAD if Device[first].target.max_threads > 1 else 1
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class Generator:
         self.capacity = min(capacity or model.context_length, model.context_length)
         self._caches = [KeyValueCache(self.capacity) for _ in model.blocks]
         self._cached: list[int] = []
+        self._device = model.device
 
     def generate(
         self, prompt: Sequence[int], max_tokens: int, stop: Collection[int] = ()
@@ -115,7 +117,7 @@ class Generator:
 
     def _tokens_from(self, chosen: Tensor, count: int) -> Iterator[int]:
         """Each token is fed back on the device, so that a step need not wait for it to be read."""
-        ahead = _steps_ahead()
+        ahead = _steps_ahead(self._device)
         start, unread = Variable("start", 0, self.capacity - 1), [chosen]
         first = len(self._cached)
         for done in range(1, count + 1):
@@ -132,7 +134,7 @@ class Generator:
         size = min(size, self.capacity - start)
         # The padding comes after every real token, so none attends to it before it is overwritten.
         chosen = self._step(
-            Tensor([tokens + [0] * (size - count)]),
+            Tensor([tokens + [0] * (size - count)], self._device),
             Variable("start", 0, self.capacity - size).bind(start),
             Variable("last", 0, size - 1).bind(count - 1) if size > 1 else 0,
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -50,7 +50,7 @@ class PackedEmbedding(PackedLinear):
         return replace(self.packed, data=self.packed.data[x]).decode().cast(self.dtype)
 
 
-def load_gguf(path: str, dtype: DTypeLike) -> tuple[Llama, Vocabulary]:
+def load_gguf(path: str, dtype: DTypeLike, devices: Sequence[str]) -> tuple[Llama, Vocabulary]:
     metadata, stored = gguf_load_packed(path)
     try:
         config, vocabulary = _config(path, metadata, stored), vocabulary_of(path, metadata)
@@ -58,7 +58,7 @@ def load_gguf(path: str, dtype: DTypeLike) -> tuple[Llama, Vocabulary]:
         raise ModelError(f"{path} lacks {error.args[0]}") from None
     except msgspec.ValidationError as error:
         raise ModelError(f"cannot use {path}: {summary(error)}") from error
-    model = Llama(config)
+    model = Llama(config).shard_(devices) if devices else Llama(config)
     tensors = nn.state.get_state_dict(model)
     names = {place: renamed(place, _RENAMES) for place in tensors}
     shapes = {name: each.shape for name, each in stored.items()}
@@ -70,7 +70,10 @@ def load_gguf(path: str, dtype: DTypeLike) -> tuple[Llama, Vocabulary]:
             # The file puts each pair of channels that is rotated together side by side.
             pairs = data.unflatten(0, (-1, config.head_width // 2, 2))
             data = pairs.transpose(1, 2).flatten(0, 2)
-        packed = replace(packed, data=data.to(target.device).realize())
+        blocks = packed.shape[-1] // (packed.format.block_elements if packed.format else 1)
+        cuts_blocks = devices and target.uop.axis == target.ndim - 1 and blocks % len(devices)
+        data = data.shard(devices) if cuts_blocks else data.shard_like(target)
+        packed = replace(packed, data=data.realize())
         if target.ndim == 1:
             target.replace(packed.decode().cast(dtype)).realize()
         else:

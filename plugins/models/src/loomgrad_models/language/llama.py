@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import ClassVar, Literal
+import re
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Literal, Self
 
 from loomgrad import Tensor, nn
+from loomgrad_models.errors import ModelError
 from loomgrad_models.language.decoder import Decoder
 from loomgrad_models.language.rotary import Positive, RopeConfig, rotation
 from loomgrad_models.layers import (
@@ -18,6 +20,10 @@ from loomgrad_models.layers import (
     split_heads,
 )
 from loomgrad_models.pretrained import Config, Count, Depth, Renames
+
+# The first of each pair of layers is split on its outputs and the second on its inputs, so that
+# heads and hidden units stay on their device, and a block needs two all-reduces.
+_SPLIT_AXES = {r"(q|k|v|gate|up)_proj|embed_tokens|lm_head": 0, r"(o|down)_proj\.weight": 1}
 
 
 class LlamaConfig(Config, frozen=True):
@@ -68,7 +74,7 @@ class GroupedQueryAttention:
         self.o_proj = nn.Linear(self.heads * head, width, config.attention_bias)
 
     def __call__(self, x: Tensor, start: Position, cache: KeyValueCache | None) -> Tensor:
-        places = positions(start, x.shape[1])
+        places = positions(start, x.shape[1], x)
         queries = self.rotate(split_heads(self.q_proj(x), self.heads), places)
         keys = self.rotate(split_heads(self.k_proj(x), self.key_heads), places)
         values = split_heads(self.v_proj(x), self.key_heads)
@@ -106,11 +112,23 @@ class Llama(Decoder):
         rope = config.rope_scaling or config.rope_parameters or RopeConfig()
         rotate = rotation(rope.frequencies(config.head_width, config.rope_theta))
         self.context_length = config.max_position_embeddings
-        self.vocabulary_size = config.vocab_size
+        self.vocabulary_size, self.key_heads = config.vocab_size, config.key_heads
         self.embed_tokens = nn.Embedding(config.vocab_size, width)
         self.blocks = [Block(config, rotate) for _ in range(config.num_hidden_layers)]
         self.norm = nn.RMSNorm(width, config.rms_norm_eps)
         self.lm_head = None if tied else nn.Linear(width, config.vocab_size, bias=False)
+
+    def shard_(self, devices: Sequence[str]) -> Self:
+        if self.key_heads % len(devices):
+            raise ModelError(
+                f"the model's {self.key_heads} heads of keys and values cannot be divided among"
+                f" {len(devices)} devices"
+            )
+        for name, weight in nn.state.get_state_dict(self).items():
+            axis = next((axis for each, axis in _SPLIT_AXES.items() if re.search(each, name)), None)
+            is_uneven = axis is not None and weight.shape[axis] % len(devices)
+            weight.shard_(devices, None if is_uneven else axis)
+        return self
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         return self.embed_tokens(tokens)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 
 import msgspec
 
@@ -23,12 +24,15 @@ class _Kind(msgspec.Struct):
 
 
 def load(
-    source: str | os.PathLike[str], dtype: DTypeLike = "float32"
+    source: str | os.PathLike[str], dtype: DTypeLike = "float32", devices: Sequence[str] = ()
 ) -> tuple[Decoder, Vocabulary]:
-    """A model from the Hugging Face hub, a folder or a GGUF file, which computes in `dtype`."""
+    """A model from the Hugging Face hub, a folder or a GGUF file, which computes in `dtype`.
+
+    Given `devices`, each holds a share of every layer.
+    """
     folder = Folder(source)
     if os.path.isfile(folder.source):
-        return load_gguf(folder.source, dtype)
+        return load_gguf(folder.source, dtype, devices)
     if folder.source.lower().endswith(".gguf") and not os.path.isdir(folder.source):
         raise ModelError(f"there is no file {folder}")
     kind = folder.json("config.json", _Kind).model_type
@@ -38,4 +42,4 @@ def load(
             f" {', '.join(_ARCHITECTURES)}"
         )
     vocabulary = Vocabulary.from_folder(folder)
-    return _ARCHITECTURES[kind].from_pretrained(folder, dtype), vocabulary
+    return _ARCHITECTURES[kind].from_pretrained(folder, dtype, devices), vocabulary

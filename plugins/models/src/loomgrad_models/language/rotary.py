@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Annotated, Literal, TypeAlias
@@ -48,11 +49,13 @@ class RopeConfig(Config, frozen=True):
 
 def rotation(frequencies: Sequence[float]) -> Callable[[Tensor, Tensor], Tensor]:
     """Turns channels i and i + width / 2 of each head by an angle that grows with the position."""
-    # In a closure, this tensor is not taken for one of the model's weights.
-    speeds = Tensor(list(frequencies), dtype="float32", requires_grad=False)
+
+    @functools.cache  # in a closure, the tensor is not taken for one of the model's weights
+    def speeds_on(device: str | tuple[str, ...]) -> Tensor:
+        return Tensor(list(frequencies), device, "float32", requires_grad=False)
 
     def rotate(x: Tensor, positions: Tensor) -> Tensor:
-        angles = positions[:, None] * speeds
+        angles = positions[:, None] * speeds_on(x.device)
         cos, sin = angles.cos(), angles.sin()
         first, second = x.chunk(2, dim=-1)
         return (first * cos - second * sin).cat(second * cos + first * sin, dim=-1).cast(x.dtype)

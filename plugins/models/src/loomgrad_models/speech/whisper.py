@@ -106,7 +106,9 @@ class Decoder:
         start: Position = 0,
         caches: Sequence[KeyValueCache] | None = None,
     ) -> Tensor:
-        x = self.embed_tokens(tokens) + self.embed_positions(positions(start, tokens.shape[1]))
+        x = self.embed_tokens(tokens) + self.embed_positions(
+            positions(start, tokens.shape[1], tokens)
+        )
         for at, layer in enumerate(self.layers):
             x = layer(x, heard[at], start, caches[at] if caches else None)
         return self.layer_norm(x) @ self.embed_tokens.weight.T
