@@ -15,8 +15,9 @@ EDITABLE = $(INSTALL) --no-build-isolation $(addprefix -e ./,$(1))
 demo: $(VENV)/.demo
 	@$(BIN)/loomgrad generate --model openai-community/gpt2 --prompt "$(PROMPT)" --max-tokens 40 --temperature 0
 
+# The workers fill the cores, so the threads of the oracles would only spin against each other.
 test: $(VENV)/.dev
-	LOOM_THREADS=2 $(BIN)/pytest -n auto --dist worksteal
+	LOOM_THREADS=2 OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
