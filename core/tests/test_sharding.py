@@ -221,6 +221,17 @@ def test_a_large_all_reduce_goes_round_a_ring(size, sent):
     assert len({total.to(name).data().tobytes() for name in FOUR}) == 1
 
 
+def test_a_weight_that_is_used_twice_has_one_all_reduce():
+    def gradient(devices):
+        w, rows = Tensor(normal(8, 6), devices), Tensor([1, 7, 1, 0]).shard(devices, 0).realize()
+        GlobalCounters.reset()
+        return (w[rows] @ w.T).tanh().sum().gradient(w)[0].realize()
+
+    expected = gradient(["CPU"])
+    close(gradient(TWO), expected)
+    assert GlobalCounters.devices["CPU:1"].bytes_sent == expected.nbytes()
+
+
 def test_what_cannot_be_sharded_says_why():
     x = Tensor.ones(4, 3)
     with pytest.raises(RuntimeError, match=r"axis 1 of shape \(4, 3\).* evenly over 2 devices"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -56,6 +57,21 @@ def schedule_for(
     return create_schedule(graph, params, into, lambda name: Device[name].target)
 
 
+def _compile(
+    outline: Outline,
+    outputs: Sequence[UOp],
+    into: Sequence[int | None],
+    varying: Sequence[int] = (),
+) -> Executable:
+    collecting = gc.isenabled()
+    gc.disable()  # nodes make no cycles, and looking for some would take a seventh of the time
+    try:
+        return Executable(schedule_for(outline, outputs, into, varying))
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def plan(
     outline: Outline, outputs: Sequence[UOp], into: Sequence[int | None], exact: bool = False
 ) -> tuple[Executable, list[Scalar]]:
@@ -72,13 +88,13 @@ def plan(
     varying: Sequence[int] = range(len(literals))
     if len(literals) <= _MANY_LITERALS or len(set(literals)) <= _MANY_LITERALS:
         if exact or len(family.exact) < _EXACT_VARIANTS:
-            executable = Executable(schedule_for(outline, outputs, into))
+            executable = _compile(outline, outputs, into)
             if len(family.exact) < _EXACT_VARIANTS:
                 family.exact[literals] = executable
             return executable, outline.scalars(())
         varying = [at for at in varying if any(old[at] != literals[at] for old in family.exact)]
     if family.general is None or not set(varying).issubset(family.varying):
         varying = sorted({*varying, *family.varying})
-        family.general = Executable(schedule_for(outline, outputs, into, varying))
+        family.general = _compile(outline, outputs, into, varying)
         family.varying = varying
     return family.general, outline.scalars(family.varying)

@@ -14,6 +14,8 @@ from loomgrad.uop.op import MOVEMENT, Ops
 from loomgrad.uop.placement import Placement, Split, axes_through, placement_of
 from loomgrad.uop.shapes import upper, with_size
 
+_LINEAR = (Ops.ADD, Ops.RESHAPE, Ops.PERMUTE)
+
 
 class Unsharded(NamedTuple):
     """A sharded param or output has become one for each of its devices, side by side."""
@@ -78,6 +80,8 @@ class _Rewriter:
     def __init__(self) -> None:
         self.parts: dict[tuple[UOp, Split], list[UOp]] = {}
         """Each value's parts, as it is split and as others need it. A plain value is one part."""
+        self.terms: dict[UOp, list[UOp]] = {}
+        """For a value that is a sum over the devices, what each adds."""
 
     def add(self, node: UOp) -> None:
         if node.op is Ops.PARAM:
@@ -89,6 +93,14 @@ class _Rewriter:
             parts = [node.with_src(*[self.parts[source, None][0] for source in node.src])]
         elif node.op is Ops.SPLIT:
             parts = self._as(node.src[0], node.arg, devices)
+        elif node.op in _LINEAR and all(source in self.terms for source in node.src):
+            # A weight that is used many times has its gradients added up before any are sent.
+            by_device = zip(*[self.terms[source] for source in node.src], strict=True)
+            self.terms[node] = [node.with_src(*sources) for sources in by_device]
+            if node.op is Ops.ADD:
+                parts = all_reduce(self.terms[node], Ops.ADD, devices)
+            else:
+                parts = [node.with_src(part) for part in self.parts[node.src[0], None]]
         else:
             parts = self._computed(node, node.derived(placement_of), devices)
         self.parts[node, node.axis] = parts
@@ -148,6 +160,8 @@ class _Rewriter:
         ]
         if placement.combine is None:
             return parts
+        if placement.combine is Ops.ADD:
+            self.terms[node] = parts
         if node.op is Ops.GATHER and node.dtype is not dtypes.bool:
             bits = [part.bitcast(unsigned_of(node.dtype)) for part in parts]
             return [x.bitcast(node.dtype) for x in all_reduce(bits, placement.combine, devices)]

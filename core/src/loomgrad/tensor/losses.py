@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Self
+from typing import Self, TypeVar
 
+from loomgrad.dtype import dtypes
 from loomgrad.errors import MismatchError
 from loomgrad.tensor.pooling import Pooling
+from loomgrad.uop import tensors
 from loomgrad.uop.shapes import product
 
 _LEAST_LOG = -100
+
+T = TypeVar("T", bound="Losses")
 
 
 class Losses(Pooling):
@@ -33,11 +37,14 @@ class Losses(Pooling):
         """The cross entropy of these logits, for class numbers or for probabilities."""
         if not 0 <= smoothing <= 1:
             raise MismatchError(f"label_smoothing must be from 0 to 1, not {smoothing}")
-        logs = self._as_float().log_softmax(axis)
+        x = self._as_float()
+        logs = x.log_softmax(axis)
         if labels.shape == self.shape:
             loss = -(labels * logs).sum(axis)
         else:
-            loss = -logs._of_classes(labels, axis)
+            whole = labels if labels.dtype.is_int else labels.int()
+            loss = -logs._of_classes(whole, axis)
+            loss = loss._with_gradient(_class_loss_gradient, x, whole, axis=axis)
         return loss * (1 - smoothing) - logs.mean(axis) * smoothing if smoothing else loss
 
     def binary_crossentropy(self, Y: Self, reduction: str = "mean") -> Self:
@@ -114,3 +121,12 @@ class Losses(Pooling):
         return (
             counted.where(loss * weights, 0)._reduced_loss(reduction, weights)._rounded_like(self)
         )
+
+
+def _class_loss_gradient(g: T, _: T, x: T, labels: T, axis: int) -> tuple[T, None]:
+    """The softmax less 1 at the label, which spares the sum in `log_softmax`'s own gradient."""
+    counted = x.ones_like(dtype=dtypes.bool, requires_grad=False)._of_classes(labels, axis)
+    g, label = counted.where(g, 0).unsqueeze(axis), labels.unsqueeze(axis)._node
+    position = tensors.positions(x.shape, axis).cast(wide := max(label.dtype, dtypes.int32))
+    is_label = labels._derive(label.cast(wide).eq(position))
+    return x.log_softmax(axis).exp() * g - is_label.where(g, 0), None
