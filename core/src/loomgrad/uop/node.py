@@ -184,9 +184,11 @@ class UOp(Operators):
     @property
     def axis(self) -> int | None:
         """The axis that a sharded value is split on. None if each device has all of it."""
+        if type(self.device) is not tuple:
+            return None
         from loomgrad.uop.placement import placement_of  # the rules are written with UOps
 
-        return self.derived(placement_of).axis if type(self.device) is tuple else None
+        return self.derived(placement_of).axis
 
     @property
     def ranges(self) -> frozenset[UOp]:
