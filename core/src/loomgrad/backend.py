@@ -22,7 +22,12 @@ from loomgrad.codegen.strides import accesses_in, stride_of, transposed_loads
 from loomgrad.codegen.templates.keys import first_key_for_tile, keys_for_tile
 from loomgrad.codegen.templates.loops import store_at
 from loomgrad.codegen.templates.shared import shared_proposals
-from loomgrad.codegen.templates.split import can_split, split_contraction, split_reduction
+from loomgrad.codegen.templates.split import (
+    can_split,
+    split_contraction,
+    split_passes,
+    stores_by_role,
+)
 from loomgrad.dtype import DType, Scalar, dtypes, signed_of, unsigned_of
 from loomgrad.errors import CompileError, DeviceError
 from loomgrad.plugin.hooks import hookimpl
@@ -152,9 +157,10 @@ __all__ = [
     "shuffle",
     "signed_of",
     "split_contraction",
-    "split_reduction",
+    "split_passes",
     "store",
     "store_at",
+    "stores_by_role",
     "stride_along",
     "stride_of",
     "toposort",

@@ -56,19 +56,17 @@ def test_products(check):
     check(lambda a, b: a.T @ b, None, (4200, 29), (4200, 50))
 
 
-@pytest.mark.parametrize("channels_last", [False, True])
-def test_convolutions(check, channels_last):
-    def convolve(function, x, w):
-        if not channels_last:
-            return function(x, w, padding=1)
-        return function(x.permute(0, 3, 1, 2), w, padding=1).permute(0, 2, 3, 1)
+def test_convolutions_and_their_gradients(check):
+    def twice(convolve):  # what lies between the two has its channels last
+        return lambda x, v, w: convolve(convolve(x, v, stride=2).tanh(), w, padding=1)
 
-    shape = (2, 5, 7, 128) if channels_last else (2, 128, 5, 7)
-    ours, theirs = (
-        lambda x, w, function=function: convolve(function, x, w)
-        for function in (Tensor.conv2d, functional.conv2d)
-    )
-    check(ours, theirs, shape, (20, 128, 3, 3))
+    shapes = (2, 3, 11, 15), (128, 3, 3, 3), (20, 128, 3, 3)
+    check(twice(Tensor.conv2d), twice(functional.conv2d), *shapes, gradients=True)
+
+
+def test_long_reductions_across_rows(check):
+    check(lambda x: x.sum(0), None, (1101, 1030))
+    check(lambda x: (x - x.mean(0)) / (x - x.mean(0)).square().mean(0), None, (9001, 37))
 
 
 def test_attention_and_its_gradients(check):

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from loomgrad.codegen.builder import Accumulator, Builder
 from loomgrad.uop.args import Size
 from loomgrad.uop.node import UOp, as_index
 from loomgrad.uop.op import Ops
 from loomgrad.uop.shapes import ceil_div, upper
+
+A = TypeVar("A", bound=Accumulator)
 
 SUM_BLOCK = 256  # the most terms that go into one accumulator, which bounds rounding error
 
@@ -25,9 +28,9 @@ def passes_of(reductions: Sequence[UOp]) -> list[list[UOp]]:
 
 def accumulate(
     b: Builder,
-    totals: Sequence[Accumulator],
+    totals: Sequence[A],
     count: Size,
-    body: Callable[[UOp, Sequence[Accumulator]], None],
+    body: Callable[[UOp, Sequence[A]], None],
     weight: int = 1,
 ) -> None:
     """Loops `count` times over `body(step, accumulators)`, which takes `weight` terms into each.
@@ -41,13 +44,13 @@ def accumulate(
             body(step, totals)
         return
 
-    def block(number: UOp, outer: Sequence[Accumulator]) -> None:
+    def block(number: UOp, outer: Sequence[A]) -> None:
         inner = [total.fresh() for total in outer]
         whole = isinstance(count, int) and count % length == 0
         steps = length if whole else (as_index(count) - number * length).minimum(length)
         with b.loop(steps) as step:
             body(number * length + step, inner)
         for total, part in zip(outer, inner, strict=True):
-            total.take(part.get())
+            total.absorb(part)
 
     accumulate(b, totals, ceil_div(count, length), block)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from loomgrad.dtype import DType, Scalar, dtypes
 from loomgrad.records.kernels import Kernel, Streamed
@@ -136,9 +137,7 @@ class Builder:
 
     def accumulator(self, reduction: UOp, width: int = 1) -> Accumulator:
         """A register that starts and combines as this REDUCE or PREFIX does."""
-        accumulator = Accumulator(self, self.private(reduction.dtype, width), reduction.arg)
-        accumulator.set(accumulator.identity)
-        return accumulator
+        return Accumulator(self, self.private(reduction.dtype, width), reduction.arg).clear()
 
 
 @dataclass
@@ -163,12 +162,17 @@ class Accumulator(Register):
     def identity(self) -> UOp:
         return self.memory.const_like(identity_of(self.op, self.memory.dtype))
 
-    def fresh(self) -> Accumulator:
+    def clear(self) -> Self:
+        self.set(self.identity)
+        return self
+
+    def fresh(self) -> Self:
         """Another of the same kind, at its identity."""
         memory = self.builder.private(self.memory.dtype, self.memory.arg.size)
-        other = Accumulator(self.builder, memory, self.op)
-        other.set(other.identity)
-        return other
+        return replace(self, memory=memory).clear()
+
+    def absorb(self, other: Self) -> None:
+        self.take(other.get())
 
     def take(self, value: UOp, gate: UOp = TRUE) -> None:
         if gate is TRUE and (self.op, value.op) == (Ops.ADD, Ops.MUL):

@@ -49,6 +49,12 @@ class Access:
 
     def _load_lanes(self, places: list[int] | None) -> Value:
         f, kind = self.f, self.kind
+        if places is None and self.span is not None and self.gate is None:
+            value, scalar = zeros(kind), Type(kind.element)
+            for lane, address in enumerate(self._lane_addresses(self.span)):
+                element = f.let(scalar, f"load {scalar}, {address}, align 1")
+                value = f.let(kind, f"insertelement {value}, {element}, i32 {lane}")
+            return value
         if places is None:
             addresses = self._addresses()
             name = f"llvm.masked.gather.{kind.mangled}.{addresses.type.mangled}"
@@ -84,7 +90,11 @@ class Access:
 
     def _store_lanes(self, value: Value) -> None:
         f, places = self.f, self._places_in_window()
-        if places is None or (self.gate is None and self.simd != "AVX-512"):
+        if self.span is not None and self.gate is None and not (places and self.simd == "AVX-512"):
+            for lane, address in enumerate(self._lane_addresses(self.span)):
+                f.do(f"store {f.lane(value, lane)}, {address}, align 1")
+            return
+        if places is None:
             addresses = self._addresses()
             name = f"llvm.masked.scatter.{value.type.mangled}.{addresses.type.mangled}"
             f.call(None, name, value, addresses, _UNALIGNED, self._mask())
@@ -109,6 +119,12 @@ class Access:
     def _address(self, offset: Value, base: Value | None = None) -> Value:
         instruction = f"getelementptr {self.kind.element}, {base or self.memory}, {offset}"
         return self.f.let(offset.type.of("ptr"), instruction)
+
+    def _lane_addresses(self, span: Span) -> list[Value]:
+        """Evenly spaced lanes are moved one by one, which beats gather and scatter instructions."""
+        first = self._address(self.offset)
+        steps = (Value(Type("i64"), str(lane * span.stride)) for lane in range(span.lanes))
+        return [self._address(step, first) for step in steps]
 
     def _addresses(self) -> Value:
         if self.span is None:

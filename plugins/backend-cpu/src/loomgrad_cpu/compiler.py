@@ -36,7 +36,7 @@ class LLVMCompiler(Compiler):
 
     def _module(self, text: str) -> Any:
         try:
-            module = llvm.parse_assembly(text)
+            module = llvm.parse_assembly(text, llvm.create_context())  # the global one only grows
             module.triple, module.data_layout = self.machine.triple, str(self.machine.target_data)
             module.verify()
         except RuntimeError as error:

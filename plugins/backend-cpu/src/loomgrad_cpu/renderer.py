@@ -149,7 +149,10 @@ class _Writer:
             f.start(f"{block}.latch")
             f.do(f"%{block}.next = add nuw nsw {self.values[node]}, 1")
             over = f.let(Type("i1"), f"icmp eq i64 %{block}.next, {self.values[node.src[0]].name}")
-            f.do(f"br {over}, label %{block}.end, label %{block}")
+            # Real counts keep the hottest loop's values in registers, however deep others are.
+            repeats = min(max(int(node.vmax), 1), 1 << 20)
+            weights = f'!prof !{{!"branch_weights", i32 1, i32 {repeats}}}'
+            f.do(f"br {over}, label %{block}.end, label %{block}, {weights}")
         else:
             f.do(f"br label %{block}.end")
         f.start(f"{block}.end")

@@ -79,4 +79,5 @@ def target_for(processor: Processor, threads: int) -> Target:
         divisible_memory=True,
         prologue_ops=3,
         attention_width=256,
+        channels_last=True,
     )

@@ -12,6 +12,7 @@ from loomgrad_cpu.templates.orientation import DEEPEST_BLOCK, Orientation, Way, 
 
 MOST_TILE_ROWS = 8
 _MEMORY_CYCLES = 5  # what a vector costs to pack beyond its instructions
+_KEEPING_CYCLES = 6  # for each vector of sums, at the end of a block of k
 
 
 class Tile(NamedTuple):
@@ -59,15 +60,19 @@ def blockings(kernel: Contraction, target: Target) -> Iterator[Blocking]:
     itemsize = kernel.product.dtype.itemsize
     plan = orient(kernel, width := target.vector_bytes // itemsize)
     tile, *others = _register_tiles(max_volume(plan.kernel.m), upper(plan.columns.vectors), target)
-    deepest, room = DEEPEST_BLOCK * 4 // itemsize, target.cache_bytes * 5 // 8
-    choices = [(tile, deepest, room), (tile, deepest // 2, room), (others[0], deepest, room)]
-    choices += [(tile, deepest, room * 2), (tile, deepest, room // 2)]
-    seen = set()
-    for tile, deepest, room in choices:
-        depth = _depth_block(plan.kernel.k, width, deepest)
-        if (sizes := (tile, depth, _plan_tasks(plan, tile, depth, room, target))) not in seen:
-            seen.add(sizes)
-            yield Blocking(plan, *sizes)
+    depths = [DEEPEST_BLOCK * 4 // itemsize >> halvings for halvings in range(3)]
+    depths = list(dict.fromkeys(_depth_block(plan.kernel.k, width, each) for each in depths))
+    room = target.cache_bytes * 5 // 8
+
+    def options(tile: Tile, depths: list[Depth], room: int) -> list[Blocking]:
+        found = [(*_plan_tasks(plan, tile, depth, room, target), depth) for depth in depths]
+        return [Blocking(plan, tile, depth, tasks) for _, tasks, depth in sorted(found)]
+
+    best, *rest = options(tile, depths, room)
+    yield best
+    for tile, bytes_for_b in ((others[0], room), (best.tile, room * 2), (best.tile, room // 2)):
+        rest += options(tile, [best.depth], bytes_for_b)
+    yield from (each for each in dict.fromkeys(rest) if each != best)
 
 
 def _register_tiles(m: int, vectors: int, target: Target) -> list[Tile]:
@@ -103,8 +108,10 @@ def _pitch(depth: Depth, width: int) -> int:
     return (math.ceil(depth.size / width) + 1 | 1) * width
 
 
-def _plan_tasks(plan: Orientation, tile: Tile, depth: Depth, room: int, target: Target) -> Tasks:
-    """`room` is the bytes of cache for a block of B."""
+def _plan_tasks(
+    plan: Orientation, tile: Tile, depth: Depth, room: int, target: Target
+) -> tuple[float, Tasks]:
+    """The best tasks, after their cycles for each step of k. B's block has `room` bytes."""
     kernel, width = plan.kernel, plan.columns.width
     all_tiles = math.ceil(max_volume(kernel.m) / tile.rows)
     all_panels = math.ceil(upper(plan.columns.vectors) / tile.vectors)
@@ -118,7 +125,9 @@ def _plan_tasks(plan: Orientation, tile: Tile, depth: Depth, room: int, target: 
         count = max_volume(kernel.batch) * math.ceil(all_tiles / tasks.tiles)
         count *= math.ceil(all_panels / (tasks.panels * tasks.blocks))
         rows, vectors = tasks.tiles * tile.rows, tasks.panels * tasks.blocks * tile.vectors
-        each = vectors * (rows / 2 + plan.b.cycles + _MEMORY_CYCLES)
+        each = vectors * (
+            rows * (1 / 2 + _KEEPING_CYCLES / depth.size) + plan.b.cycles + _MEMORY_CYCLES
+        )
         each += rows * (pack_a + tasks.blocks) / width
         # Cores do not run equally fast, so part of a task is lost waiting for the slowest.
         return (math.ceil(count / target.cores) + (target.cores > 1) / 8) * each
@@ -141,4 +150,4 @@ def _plan_tasks(plan: Orientation, tile: Tile, depth: Depth, room: int, target: 
         if pack_a:
             blocks = math.ceil(fewest / parts)
             columns[math.ceil(all_panels / (parts * blocks)), blocks] = None
-    return min((tasks for each in columns for tasks in options(*each)), key=cycles)
+    return min((cycles(tasks), tasks) for each in columns for tasks in options(*each))

@@ -35,11 +35,15 @@ _CHANNEL_BLOCK, _CHANNEL = 910, 911  # numbers for new ranges
 
 @dataclass(frozen=True)
 class Runs:
-    """Ranges as runs: `inner` is taken as one axis, and each run is padded to whole vectors."""
+    """Ranges as runs: `inner` is taken as one axis, and each run is padded to whole vectors.
+
+    If `interleaved`, the runs take turns, a vector each.
+    """
 
     outer: Ranges
     inner: Ranges
     width: int
+    interleaved: bool = False
 
     @property
     def vectors(self) -> Size:
@@ -48,8 +52,11 @@ class Runs:
     def at(self, point: Point, vector: UOp, lane: Size, exists: UOp) -> Point:
         """`exists` says whether there is such a vector."""
         per_run = vector_count(self.inner, self.width)
-        within = vector.floormod(per_run) * self.width + lane
-        point = point.at(self.outer, vector.floordiv(per_run), exists)
+        run, number = vector.floordiv(per_run), vector.floormod(per_run)
+        if self.interleaved:
+            run, number = vector.floormod(volume(self.outer)), vector.floordiv(volume(self.outer))
+        within = number * self.width + lane
+        point = point.at(self.outer, run, exists)
         return point.at(self.inner, within, exists & (within < as_index(volume(self.inner))))
 
 
@@ -95,8 +102,11 @@ def _column_choices(
     if is_plain and kernel.a.dtype is kernel.product.dtype and stride_of(kernel.a, kernel.k) == 1:
         a = Reading(1, Way.IN_PLACE)
     turned = Reading(b_along_depth.cycles * (1 + _TRANSPOSE_CYCLES / 2), b_along_depth.way)
-    for cut in range(len(kernel.n)):
-        columns = Runs(kernel.n[:cut], kernel.n[cut:], width)
+    n = kernel.n
+    choices = [Runs(n[:cut], n[cut:], width) for cut in range(len(n))]
+    for axis in _contiguous(n[:-1], [kernel.b], width):  # channels, before a window's taps
+        choices.append(Runs(tuple(each for each in n if each is not axis), (axis,), width, True))
+    for columns in choices:
         if isinstance(volume(columns.inner[1:]), int):
             b = _cheaper(Reading(access_cycles([kernel.b], columns.inner) + 1, Way.ACROSS), turned)
             finish = access_cycles(kernel.stores, columns.inner)
@@ -125,21 +135,21 @@ def _orders_of_depth(kernel: Contraction, width: int) -> Iterator[Contraction]:
         taps = UOp.range(volume(k[cut:]), k[-1].arg.number)  # a window's short ranges, as one
         yield _with_depth(kernel, (*k[:cut], taps), Point().at(k[cut:], taps))
     yield kernel
-    loads = accesses_in([kernel.a, kernel.b])
-    for axis in k[:-1]:
-        size = extent(axis)
-        if (
-            isinstance(size, int)
-            and size >= width
-            and any(stride_of(x, [axis]) == 1 for x in loads)
-        ):
-            yield _channels_last(kernel, axis, size, width)
+    for axis in _contiguous(k[:-1], [kernel.a, kernel.b], width):
+        yield _channels_last(kernel, axis, width)
 
 
-def _channels_last(kernel: Contraction, axis: UOp, size: int, width: int) -> Contraction:
+def _contiguous(ranges: Ranges, operands: list[UOp], width: int) -> list[UOp]:
+    """Those of `ranges` that fill a vector, and along which some load has its elements in a row."""
+    loads = accesses_in(operands)
+    long = (axis for axis in ranges if isinstance(size := extent(axis), int) and size >= width)
+    return [axis for axis in long if any(stride_of(each, [axis]) == 1 for each in loads)]
+
+
+def _channels_last(kernel: Contraction, axis: UOp, width: int) -> Contraction:
     """Makes `axis` the last of k. A block then has all the taps for some of the channels, so that
     it uses up the cache lines of an operand that is stored the other way round."""
-    taps = tuple(each for each in kernel.k if each is not axis)
+    taps, size = tuple(each for each in kernel.k if each is not axis), max_volume([axis])
     fitting = range(4 * width, DEEPEST_BLOCK // max_volume(taps) + 1, width)
     length = max((each for each in fitting if size % each == 0), default=size)
     if length == size:

@@ -17,6 +17,7 @@ from loomgrad.backend import (
     Ranges,
     Size,
     UOp,
+    accesses_in,
     as_index,
     ceil_div,
     lanes,
@@ -53,13 +54,12 @@ class Block(NamedTuple):
 
     @contextmanager
     def each(
-        self, b: Builder, point: Point, width: int, flat: bool = False
+        self, b: Builder, point: Point, width: int, flat: bool = False, runs_inside: bool = False
     ) -> Iterator[tuple[Point, UOp]]:
         """Steps through it `width` at a time. Gives the point, and its place in the block."""
         k, length = self.k, self.size if flat else self.length.simplify()
         counts = [as_index(1) if flat else self.runs, ceil_div(length, width)]
-        # Across a window's taps only the padding mask changes, and it is costly to compute.
-        order = -1 if width == 1 and self.length.vmax < self.runs.vmax else 1
+        order = -1 if runs_inside else 1
         with b.loop(counts[::order][0]) as first, b.loop(counts[::order][1]) as second:
             run, step = (first, second)[::order]
             within = step * width + lanes(width)
@@ -112,7 +112,10 @@ class Columns:
             with block.each(b, point, 1) as (here, step), b.loop(count) as vector:
                 put(vector, step, column(here, vector, lanes(width)))
         elif way is Way.ACROSS:
-            with b.loop(count) as vector, block.each(b, point, 1) as (here, step):
+            # A window's padding mask is costly, and may be the same in every run.
+            gated = UOp.sink(*[each.src[2] for each in accesses_in([self.plan.kernel.b])]).ranges
+            same = block.k[-1] in gated and gated.isdisjoint(block.k[:-1])
+            with b.loop(count) as vector, block.each(b, point, 1, False, same) as (here, step):
                 put(vector, step, column(here, vector, lanes(width)))
         else:
             flat = way is Way.FLAT

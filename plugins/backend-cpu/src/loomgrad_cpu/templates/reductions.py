@@ -10,17 +10,18 @@ from loomgrad.backend import (
     Accumulator,
     Builder,
     Draft,
+    Map,
     Ops,
     Point,
     Proposal,
     Reduction,
+    Source,
     Target,
     UOp,
     accesses_in,
     accumulate,
     as_index,
     can_split,
-    dtypes,
     extent,
     kernel_name,
     lanes,
@@ -28,16 +29,20 @@ from loomgrad.backend import (
     max_volume,
     passes_of,
     reduce_lanes,
-    split_reduction,
+    split_passes,
+    stores_by_role,
     stride_of,
     toposort,
     upper,
     volume,
 )
+from loomgrad_cpu.templates.across import across_rows, band_width
+from loomgrad_cpu.templates.maps import vector_map
 from loomgrad_cpu.templates.simd import (
     CACHE_LINE,
     cycles_per_element,
     group_count,
+    is_heavy,
     prefetch,
     shared_loops,
     vector_count,
@@ -51,81 +56,37 @@ _LONGEST_PREFETCHED_ROW = 1 << 13
 
 
 def vector_reduction(kernel: Reduction, target: Target) -> Proposal:
-    width, terms = width_for(kernel, target), [each.src[0] for each in kernel.reductions]
-    across = _axis_across(kernel, terms, width)
-    rows, length = max_volume(kernel.rows), max_volume(kernel.reduced)
-    items = rows if across is None else -(-rows // _strip_width(kernel, across, width))
-    parts = group_count(length // 256, work_in(kernel, kernel.rows + kernel.reduced), target)
-    if can_split(kernel) and items < min(parts, 2 * target.cores):
-        halves = split_reduction(kernel, parts)
-        return Proposal("cpu split reduction", tuple(draft_for(half, target) for half in halves))
-    return Proposal(
-        f"cpu {'row' if across is None else 'column'} reduction", (draft_for(kernel, target),)
-    )
+    across = _axis_across(kernel, target)
+    items, length = max_volume(kernel.rows), max_volume(kernel.reduced)
+    if across is not None:
+        items //= upper(extent(across))
+        items *= upper(vector_count([across], band_width(kernel, across, target)))
+    work = work_in(kernel, kernel.rows + kernel.reduced)
+    # Each pass of a split costs two launches, and leaves nothing in the cache for the next.
+    parts = group_count(length // 256, work if can_split(kernel) else work // 16, target)
+    enough = 2 * target.cores if across is None else target.cores
+    if items < min(parts, enough) and (kernels := split_passes(kernel, parts)):
+        return Proposal("cpu split reduction", tuple(draft_for(each, target) for each in kernels))
+    way = "row" if across is None else "column"
+    return Proposal(f"cpu {way} reduction", (draft_for(kernel, target),))
 
 
-def draft_for(kernel: Reduction, target: Target) -> Draft:
-    terms = [each.src[0] for each in kernel.reductions]
-    across = _axis_across(kernel, terms, width_for(kernel, target))
-    return (
-        _AlongRows(kernel, target).build()
-        if across is None
-        else _across_rows(kernel, across, target)
-    )
+def draft_for(kernel: Reduction | Map, target: Target) -> Draft | Source:
+    if isinstance(kernel, Map):
+        return vector_map(kernel, target).functions[0]
+    if (across := _axis_across(kernel, target)) is None:
+        return _AlongRows(kernel, target).build()
+    return across_rows(kernel, across, target)
 
 
-def _axis_across(kernel: Reduction, terms: list[UOp], width: int) -> UOp | None:
+def _axis_across(kernel: Reduction, target: Target) -> UOp | None:
     """The row range to put in the lanes, if that beats the innermost reduced range."""
+    terms, width = [each.src[0] for each in kernel.reductions], width_for(kernel, target)
     last = kernel.reduced[-1]
     along = cycles_per_element(terms, last, width) + 12 / max_volume(kernel.reduced)
     costs = {axis: cycles_per_element(terms, axis, width) for axis in reversed(kernel.rows)}
     best = min(costs, key=costs.__getitem__, default=None)
     return best if best is not None and costs[best] < along else None
-
-
-def _is_heavy(roots: Sequence[UOp]) -> bool:
-    nodes = toposort(
-        roots, lambda node: node.op is not Ops.REDUCE and node.dtype is not dtypes.index
-    )
-    return len(nodes) > 16 or any(node.op in TRANSCENDENTAL for node in nodes)
-
-
-def _strip_width(kernel: Reduction, axis: UOp, width: int) -> int:
-    heavy = _is_heavy([each.src[0] for each in kernel.reductions]) or _is_heavy(kernel.stores)
-    registers = 1 if heavy else max(1, 8 // len(kernel.reductions))
-    while registers > 1 and (upper(extent(axis)) < registers * width or registers.bit_count() > 1):
-        registers -= 1
-    return registers * width
-
-
-def _across_rows(kernel: Reduction, axis: UOp, target: Target) -> Draft:
-    width = _strip_width(kernel, axis, width_for(kernel, target))
-    outer, strips = [each for each in kernel.rows if each is not axis], vector_count([axis], width)
-    work = work_in(kernel, kernel.rows + kernel.reduced)
-    b = Builder(kernel_name(kernel), group_count(max_volume(outer) * upper(strips), work, target))
-    with shared_loops(b, outer, strips) as (point, strip):
-        point = point.at([axis], strip * width + lanes(width))
-        for reductions in passes_of(kernel.reductions):
-
-            def take(
-                step: UOp,
-                totals: Sequence[Accumulator],
-                point: Point = point,
-                reductions: list[UOp] = reductions,
-            ) -> None:
-                terms = point.at(kernel.reduced, step, TRUE).all(
-                    [each.src[0] for each in reductions]
-                )
-                for total, term in zip(totals, terms, strict=True):
-                    total.take(term)
-
-            totals = [b.accumulator(each, width) for each in reductions]
-            accumulate(b, totals, volume(kernel.reduced), take)
-            for reduction, total in zip(reductions, totals, strict=True):
-                point = point.knowing(reduction, total.get())
-        with b.loop(volume(kernel.columns)) as step:
-            b.store_all(point.at(kernel.columns, step, TRUE).all(kernel.stores))
-    return b.finish()
 
 
 class _AlongRows:
@@ -140,8 +101,7 @@ class _AlongRows:
     def build(self) -> Draft:
         kernel, b = self.kernel, self.b
         passes = passes_of(kernel.reductions)
-        by_row = [each for each in kernel.stores if each.ranges.isdisjoint(kernel.columns)]
-        by_column = [each for each in kernel.stores if each not in by_row]
+        by_row, by_column = stores_by_role(kernel)
         with shared_loops(b, kernel.rows) as (point, _):
             for number, reductions in enumerate(passes):
                 later = [each.src[0] for rest in passes[number + 1 :] for each in rest] + by_column
@@ -176,7 +136,7 @@ class _AlongRows:
         b, (*outer, last) = self.b, self.kernel.reduced
         terms, size = [each.src[0] for each in reductions], as_index(extent(last))
         # Several registers for each sum hide the latency of its additions.
-        registers = 1 if _is_heavy(terms) else max(1, 4 // len(reductions))
+        registers = 1 if is_heavy(terms) else max(1, 4 // len(reductions))
         while registers > 1 and size.vmax < 4 * registers * self.width:
             registers //= 2
         width = self.width * registers

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from loomgrad.backend import (
+    TRANSCENDENTAL,
     TRUE,
     Builder,
     DType,
@@ -27,6 +28,7 @@ from loomgrad.backend import (
     multiply_add,
     shuffle,
     stride_of,
+    toposort,
     upper,
     volume,
 )
@@ -58,6 +60,13 @@ def cycles_per_element(roots: Sequence[UOp], axis: UOp, width: int) -> float:
     """`access_cycles`, with arithmetic, over the lanes that a short axis really fills."""
     size = upper(extent(axis))
     return (access_cycles(roots, [axis]) + 4 * len(roots) + 4) * math.ceil(size / width) / size
+
+
+def is_heavy(roots: Sequence[UOp]) -> bool:
+    nodes = toposort(
+        roots, lambda node: node.op is not Ops.REDUCE and node.dtype is not dtypes.index
+    )
+    return len(nodes) > 16 or any(node.op in TRANSCENDENTAL for node in nodes)
 
 
 def group_count(items: int, work: int, target: Target) -> int:

@@ -1,0 +1,149 @@
+"""Reductions with neighbouring rows in the lanes, such as column sums or a batch norm."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Self
+
+from loomgrad.backend import (
+    TRUE,
+    Accumulator,
+    Builder,
+    Draft,
+    Point,
+    Reduction,
+    Target,
+    UOp,
+    accumulate,
+    ceil_div,
+    extent,
+    kernel_name,
+    lanes,
+    max_volume,
+    passes_of,
+    stores_by_role,
+    upper,
+    volume,
+)
+from loomgrad_cpu.templates.simd import (
+    group_count,
+    is_heavy,
+    shared_loops,
+    up_to,
+    vector_count,
+    width_for,
+    work_in,
+)
+
+_SHORT = 64  # terms, whose cache lines outlast one strip's pass over them
+_NARROWEST_BAND, _WIDEST_BAND = 256, 1024
+_STEPS_TOGETHER = 4
+
+
+def _strip_width(kernel: Reduction, axis: UOp, target: Target) -> int:
+    """The lanes whose totals are in registers at once."""
+    width = width_for(kernel, target)
+    heavy = is_heavy([each.src[0] for each in kernel.reductions]) or is_heavy(kernel.stores)
+    most = 1 if heavy else min(8 // len(kernel.reductions), upper(extent(axis)) // width)
+    return width << max(most, 1).bit_length() - 1
+
+
+def band_width(kernel: Reduction, axis: UOp, target: Target) -> int:
+    """The lanes that one task takes. A long reduction takes many, so as to read memory in runs."""
+    strip, size = _strip_width(kernel, axis, target), upper(extent(axis))
+    if max_volume(kernel.reduced) <= _SHORT:
+        return strip
+    others = max_volume(kernel.rows) // size
+    bands = min(math.ceil(target.cores / others), size // _NARROWEST_BAND)
+    return math.ceil(size / max(bands, math.ceil(size / _WIDEST_BAND)) / strip) * strip
+
+
+def across_rows(kernel: Reduction, axis: UOp, target: Target) -> Draft:
+    return _AcrossRows(kernel, axis, target).build()
+
+
+@dataclass
+class _Band(Accumulator):
+    """Totals in memory, for several strips of `width` lanes."""
+
+    width: int
+
+    def place(self, strip: UOp) -> UOp:
+        return strip * self.width + lanes(self.width)
+
+    def at(self, strip: UOp) -> UOp:
+        return self.builder.read(self.memory, self.place(strip))
+
+    def put(self, strip: UOp, value: UOp) -> None:
+        self.builder.write(self.memory, self.place(strip), value)
+
+    def clear(self) -> Self:
+        with self.builder.loop(self.memory.arg.size // self.width) as strip:
+            self.put(strip, self.identity)
+        return self
+
+    def absorb(self, other: Self) -> None:
+        with self.builder.loop(self.memory.arg.size // self.width) as strip:
+            self.put(strip, self.at(strip).alu(self.op, other.at(strip)))
+
+
+class _AcrossRows:
+    def __init__(self, kernel: Reduction, axis: UOp, target: Target) -> None:
+        self.kernel, self.axis = kernel, axis
+        self.width, self.band = _strip_width(kernel, axis, target), band_width(kernel, axis, target)
+        self.outer = [each for each in kernel.rows if each is not axis]
+        self.bands = vector_count([axis], self.band)
+        work = work_in(kernel, kernel.ranges + kernel.reduced)
+        groups = group_count(max_volume(self.outer) * upper(self.bands), work, target)
+        self.b = Builder(kernel_name(kernel), groups)
+        self.finished: dict[UOp, _Band] = {}
+
+    def build(self) -> Draft:
+        b, kernel = self.b, self.kernel
+        by_row, by_column = stores_by_role(kernel)
+        with shared_loops(b, self.outer, self.bands) as (point, band):
+            for reductions in passes_of(kernel.reductions):
+                self._reduce(point, band, reductions)
+            if by_column:
+                with b.loop(volume(kernel.columns)) as step, self._strips(point, band) as (here, _):
+                    b.store_all(here.at(kernel.columns, step, TRUE).all(by_column))
+            if by_row:
+                with self._strips(point, band) as (here, _):
+                    b.store_all(here.all(by_row))
+        return b.finish()
+
+    @contextmanager
+    def _strips(self, point: Point, band: UOp) -> Iterator[tuple[Point, UOp]]:
+        most = self.band // self.width
+        with self.b.loop(up_to(most, vector_count([self.axis], self.width), band * most)) as strip:
+            point = point.at([self.axis], (band * most + strip) * self.width + lanes(self.width))
+            for reduction, totals in self.finished.items():
+                point = point.knowing(reduction, totals.at(strip))
+            yield point, strip
+
+    def _reduce(self, point: Point, band: UOp, reductions: list[UOp]) -> None:
+        b, reduced, terms = self.b, self.kernel.reduced, [each.src[0] for each in reductions]
+        together = 1 if is_heavy(terms) or self.band == self.width else _STEPS_TOGETHER
+
+        def take(number: UOp, totals: Sequence[_Band]) -> None:
+            first = number * together
+            with self._strips(point, band) as (here, strip):
+                parts = [b.accumulator(each, self.width) for each in reductions]
+                for part, total in zip(parts, totals, strict=True):
+                    part.set(total.at(strip))
+                with b.loop(up_to(together, volume(reduced), first)) as step:
+                    placed = here.at(reduced, first + step, TRUE).all(terms)
+                    for part, term in zip(parts, placed, strict=True):
+                        part.take(term)
+                for part, total in zip(parts, totals, strict=True):
+                    total.put(strip, part.get())
+
+        totals = [
+            _Band(b, b.private(each.dtype, self.band), each.arg, self.width).clear()
+            for each in reductions
+        ]
+        accumulate(b, totals, ceil_div(volume(reduced), together), take, weight=together)
+        self.finished |= zip(reductions, totals, strict=True)
