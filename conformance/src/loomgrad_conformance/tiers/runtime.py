@@ -26,6 +26,9 @@ def cases(target: Target) -> Iterator[Case]:
     yield from plain("runtime", scalar_arguments, most_buffers, timing, empty_tensors)
     yield from plain("runtime", group_and_thread_ids, many_groups, loops_and_branches, long_loop)
     yield from plain("runtime", gated_accesses, vectors)
+    yield from plain("runtime", copies_between_devices)
+    if target.divisible_memory:
+        yield from plain("runtime", parts_of_memory)
     if target.max_threads > 1 and target.local_bytes:
         yield from plain("runtime", barrier, all_local_memory)
     if target.subgroup_size > 1:
@@ -59,6 +62,32 @@ def copy_on_device(random: Random) -> None:
     with allocated(old) as target, allocated(new) as source:
         Device.default.allocator.copy(target, source, 1028)
         compare("the target", contents(target, old), np.r_[new[:1028], old[1028:]], dtypes.uint8)
+
+
+def parts_of_memory(random: Random) -> None:
+    allocator = Device.default.allocator
+    old, new = random.integers(0, 256, (2, 4096), np.uint8)
+    with allocated(old) as handle:
+        first, last = (allocator.part(handle, offset, 1024) for offset in (1024, 3072))
+        allocator.copy_in(first, new[:1024].data)
+        allocator.copy(last, first, 1024)
+        compare("a part", contents(last, new[:1024]), new[:1024], dtypes.uint8)
+        expected = np.r_[old[:1024], new[:1024], old[2048:3072], new[:1024]]
+        compare("the whole", contents(handle, old), expected, dtypes.uint8)
+
+
+def copies_between_devices(random: Random) -> None:
+    """Each source is overwritten as soon as it is copied. With no peer, the copy is local."""
+    here, values = Device.default, whole(20011)(random, _INT)
+    backend = here.name.partition(":")[0]
+    present = [info for info in here.hooks.loomgrad_devices() for _ in range(info.partitions)]
+    peers = (at for at, info in enumerate(present) if info.priority == here.info.priority)
+    peer = next((at for at in peers if at != here.index), here.index)
+    x, copies = Tensor(values), []
+    for _ in range(4):
+        copies.append(x.to(f"{backend}:{peer}").realize())
+        x.assign(x + 1).realize()
+    agree([each.to(here.name) for each in copies], [Array.of(values + n) for n in range(4)])
 
 
 def launches_run_in_order(random: Random) -> None:
