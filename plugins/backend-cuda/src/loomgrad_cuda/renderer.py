@@ -50,6 +50,11 @@ class CUDARenderer(CUDAFamilyRenderer):
             return f"{_OWN_FUNCTIONS[op]}({', '.join(operands)})"
         return super().arithmetic(op, dtype, operands, wraps)
 
+    def special(self, node: UOp, name: str, operands: Sequence[str]) -> str:
+        if node.op is Ops.PREFETCH:
+            return f"prefetch({operands[0]} + {operands[1]});"
+        return super().special(node, name, operands)
+
     def whole_vector(self, node: UOp, name: str, operands: Sequence[str]) -> str | None:
         if node.op is Ops.CAST and node.dtype.is_narrow_float:
             return f"narrow_vector({name}, {operands[0]});"

@@ -186,9 +186,9 @@ class _Decoder:
         self.largest.set(largest := across(own, Ops.MAX))
         fading = b.register(_F32, 0, plan.queries)
         fading.set(weight_of(own, largest))
-        with b.loop(plan.queries * self.share, unroll=True) as number:
-            factor, place = b.read(fading.memory, number // self.share), self._lanes(number)
-            b.write(self.sums.memory, place, b.read(self.sums.memory, place) * factor)
+        with b.loop(plan.queries * self.share, unroll=True) as vector:
+            factor, held = b.read(fading.memory, vector // self.share), self._lanes(vector)
+            b.write(self.sums.memory, held, b.read(self.sums.memory, held) * factor)
         self.total.set(across(self.total.get() * fading.get(), Ops.ADD, wanted=is_first))
         self.sums.set(across(self.sums.get(), Ops.ADD, wanted=is_first))
         with b.when(is_first), b.loop(plan.queries, unroll=True) as query:
@@ -196,9 +196,8 @@ class _Decoder:
             total = b.read(self.total.memory, query)
             for number, place in enumerate(self._places(here, kernel.width)):
                 sums = b.read(self.sums.memory, self._lanes(query * self.share + number))
-                b.store_all(
-                    place.knowing(kernel.result, sums * (1 / total)).all(kernel.result_stores)
-                )
+                finished = place.knowing(kernel.result, sums * (1 / total))
+                b.store_all(finished.all(kernel.result_stores))
             if kernel.row_stores:
                 here = here.knowing(kernel.largest, b.read(self.largest.memory, query))
                 with b.when(b.thread.eq(0)):

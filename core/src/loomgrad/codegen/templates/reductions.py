@@ -192,10 +192,13 @@ def _whole_rows(kernel: Reduction, layout: _Layout, target: Target) -> _Plan:
         return _Plan(min(power_of_two(wanted), max(threads // side, 1)), threads)
     vectors = max(vectors, max_volume(kernel.columns) // layout.terms.width)
     most = min(target.max_threads, _MOST_THREADS)
-    if not kernel.columns and teams >= 2 * target.cores:
-        most = threads
+    if teams >= 2 * target.cores and (not kernel.columns or vectors > most * _IN_FLIGHT):
+        most = max(most // 2, threads)  # a core then has another row to load while one is summed
+    # Over just a few waves of threads, the last wave's time counts, so each takes less.
+    is_brief = teams * vectors * len(kernel.reductions) <= _MANY_TERMS * target.cores
+    share = _IN_FLIGHT // 2 if is_brief and not kernel.columns else _IN_FLIGHT
     size = power_of_two(
-        vectors / _IN_FLIGHT if fills_device else min(vectors, max(threads, vectors / _IN_FLIGHT))
+        vectors / share if fills_device else min(vectors, max(threads, vectors / share))
     )
     size = min(max(size, min(power_of_two(vectors), 8)), most)
     return _Plan(size, max(size, min(threads, size * power_of_two(teams))))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, TypeVar
+import dataclasses
+from typing import Any, NamedTuple, TypeVar
 
 from loomgrad.codegen.point import Point
 from loomgrad.codegen.strides import stride_of
@@ -13,7 +14,7 @@ from loomgrad.uop.op import Ops
 from loomgrad.uop.ranges import extent, max_volume
 from loomgrad.uop.shapes import ceil_div
 
-K = TypeVar("K", Map, Reduction)
+K = TypeVar("K", bound=Map | Reduction)
 
 _OUTER, _INNER = 910, 911  # numbers for the new ranges
 _TURNS = (4, 3, 5, 7, 2)  # in order of preference
@@ -86,10 +87,10 @@ def repeated(kernel: K, axis: UOp, turns: int, interleaved: bool = False) -> K:
     )
     points = (Point().at([axis], (part * turns + turn) * run + within) for turn in range(turns))
     stores = UOp.sink(*(each for point in points for each in point.all(kernel.stores))).simplify()
-    at = kernel.ranges.index(axis)
     parts = tuple(each for each in (part, within) if each is not ZERO)
-    ranges = (*kernel.ranges[:at], *parts, *kernel.ranges[at + 1 :])
-    if isinstance(kernel, Map):
-        return Map(ranges, stores.src)
-    reductions = tuple(node for node in stores.toposort() if node.op is Ops.REDUCE)
-    return Reduction(ranges, stores.src, ranges, kernel.reduced, reductions)
+    ranges = tuple(new for old in kernel.ranges for new in (parts if old is axis else (old,)))
+    changes: dict[str, Any] = {"ranges": ranges, "stores": stores.src}
+    if isinstance(kernel, Reduction):
+        reductions = tuple(node for node in stores.toposort() if node.op is Ops.REDUCE)
+        changes |= {"rows": ranges, "reductions": reductions}
+    return dataclasses.replace(kernel, **changes)

@@ -15,6 +15,7 @@ from loomgrad.codegen.builder import (
     shuffle,
 )
 from loomgrad.codegen.point import Point
+from loomgrad.codegen.strides import accesses_in
 from loomgrad.codegen.templates.reductions import draft_for
 from loomgrad.codegen.templates.split import totals_of_parts
 from loomgrad.codegen.templates.workgroups import (
@@ -34,7 +35,8 @@ from loomgrad.uop.op import Ops
 from loomgrad.uop.ranges import extent, load, max_volume
 from loomgrad.uop.shapes import ceil_div
 
-_IN_FLIGHT = (4, 8, 16)  # vectors that a thread loads together, and the alternatives
+_IN_FLIGHT = (4, 8, 2)  # vectors that a thread loads together, and the alternatives
+_AHEAD = 4  # chunks for each core, between one that is prefetched and one that is read
 _WORD = dtypes.uint64  # a total's bits, and above them one that says that it is there
 
 
@@ -48,6 +50,11 @@ class _Plan(NamedTuple):
     @property
     def chunk(self) -> int:
         return self.width * self.threads * self.turns
+
+    def starts(self, b: Builder, chunk: UOp) -> list[UOp]:
+        """Where this thread's vectors are in the row."""
+        turns = (chunk * self.turns + turn for turn in range(self.turns))
+        return [(turn * self.threads + b.thread) * self.width for turn in turns]
 
 
 def chunked_scans(kernel: Scan, target: Target) -> Iterator[Proposal]:
@@ -100,6 +107,9 @@ def _single_pass(kernel: Scan, plan: _Plan, target: Target, chunks: int) -> tupl
     b = Builder(kernel_name(kernel), max_volume(rows) * chunks, plan.threads)
     row, chunk = b.group // chunks, b.group % chunks
     point, own = Point().at(rows, row), b.accumulator(kernel.prefix)
+    ahead = b.group + _AHEAD * target.cores
+    with b.when(ahead < b.groups):
+        _prefetch(b, kernel, plan, Point().at(rows, ahead // chunks), ahead % chunks)
     prefixes = _scan_chunk(b, kernel, plan, target, point, chunk, own)
 
     def publish(offset: UOp, total: UOp, wanted: UOp = TRUE) -> None:
@@ -122,6 +132,15 @@ def _single_pass(kernel: Scan, plan: _Plan, target: Target, chunks: int) -> tupl
     return _clearing(kernel, words, target), b.finish()
 
 
+def _prefetch(b: Builder, kernel: Scan, plan: _Plan, point: Point, chunk: UOp) -> None:
+    """Keeps memory busy while workgroups wait, and makes a later one's loads prompt."""
+    terms, along = kernel.prefix.src
+    for start in plan.starts(b, chunk):
+        for access in point.at([along], start).all(accesses_in([terms])):
+            with b.when(access.src[2]):
+                b.effect(Ops.PREFETCH, dtypes.void, *access.src[:2])
+
+
 def _clearing(kernel: Scan, words: UOp, target: Target) -> Draft:
     threads = usual_threads(target)
     b = Builder(kernel_name(kernel, "clear"), -(-words.arg.size // threads), threads)
@@ -141,8 +160,7 @@ def _scan_chunk(
 ) -> dict[UOp, UOp]:
     """This thread's vectors of results, by where they start. `carry` takes the whole chunk."""
     terms, along = kernel.prefix.src
-    width, turns = plan.width, range(plan.turns)
-    starts = [((chunk * plan.turns + turn) * b.threads + b.thread) * width for turn in turns]
+    width, starts = plan.width, plan.starts(b, chunk)
     places = [point.at([along], start + lanes(width)) for start in starts]
     load_first(b, places, [terms])
     prefixes = {}

@@ -21,7 +21,9 @@ from loomgrad.records.kernels import (
     Scan,
     Scatter,
 )
-from loomgrad.records.programs import Proposal
+from loomgrad.records.programs import Draft, Proposal, Source
+from loomgrad.uop.node import toposort
+from loomgrad.uop.op import Ops
 
 _LEAST_LOCAL_BYTES = 16 << 10
 
@@ -30,6 +32,19 @@ def shared_proposals(kernel: Kernel, target: Target) -> Iterator[Proposal]:
     """Best first. None where plain loops do as well, or the target has no workgroups."""
     if target.max_threads == 1 or target.local_bytes < _LEAST_LOCAL_BYTES:
         return
+    for proposal in _by_class(kernel, target):
+        if all(_buffers(each) <= target.max_buffers for each in proposal.functions):
+            yield proposal
+
+
+def _buffers(function: Draft | Source) -> int:
+    """Scratch memory adds to the kernel's own, and may be too much for the target."""
+    if isinstance(function, Source):
+        return len(function.signature.buffers)
+    return sum(node.op is Ops.GLOBAL for node in toposort(function.statements))
+
+
+def _by_class(kernel: Kernel, target: Target) -> Iterator[Proposal]:
     match kernel:
         case Contraction():
             yield from tiled_contractions(kernel, target)

@@ -51,6 +51,10 @@ DEVICE float rough_reciprocal(float x) {
   return x;
 }
 
+DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 DEVICE unsigned shuffle_word(unsigned word, int mask) { return __shfl_xor_sync(~0u, word, mask); }
 
 #if __CUDA_ARCH__ >= 800

@@ -20,6 +20,7 @@ struct float16 { unsigned short bits; };
 struct bfloat16 { unsigned short bits; };
 
 DEVICE void await_earlier_kernels() {}
+DEVICE void prefetch(const void*) {}
 DEVICE float widen(float16 x) { return simulator_from_float16(x.bits); }
 
 DEVICE unsigned narrow_pair(float16, float low, float high) {
