@@ -167,8 +167,11 @@ MAX_BUFFER_SIZE = Setting(
 )
 
 
-COMPILATION = (NOOPT, TC, ALLOW_TF32, MAX_BUFFER_SIZE)
+COMPILATION = (NOOPT, TC, ALLOW_TF32)
 """The settings that change how a graph is compiled."""
+
+
+_PLANNING = (*COMPILATION, BEAM, MAX_BUFFER_SIZE)
 
 
 def values_of(chosen: tuple[Setting[Any], ...]) -> list[Any]:
@@ -183,5 +186,5 @@ def stamp() -> tuple[object, int]:
 
 
 def compilation_key() -> tuple[int, ...]:
-    """The settings that decide which functions a graph gets, for the keys of caches."""
-    return tuple(values_of((*COMPILATION, BEAM)))
+    """The settings that decide a graph's functions and memory, for the keys of caches."""
+    return tuple(values_of(_PLANNING))

@@ -102,4 +102,4 @@ def test_temporaries_of_many_sizes_take_no_more_than_those_alive_at_once():
     assert [step(x).tolist() for _ in range(3)] == [[10, 6]] * 3
     assert GlobalCounters.mem_peak - before < x.nbytes() * 5.01  # the parts and their total
     with Context(MAX_BUFFER_SIZE=3 * x.nbytes()):
-        assert step(x).tolist() == [10, 6]
+        assert several_then_one(x).tolist() == [10, 6]

@@ -5,11 +5,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from loomgrad import Context, Tensor, TinyJit, nn
+from loomgrad import Context, Device, Tensor, TinyJit, nn
 from loomgrad.backend import Attention, Chain, Contraction, Map, Reduction
 from loomgrad.codegen.classify import classify
 from loomgrad.engine import plans
 from loomgrad.extend import Built, Copy, FusionRefused, Launch, Scheduled, collect_events
+from loomgrad.schedule.memory import plan_memory
 
 
 def given(*shape, dtype="float32"):
@@ -190,7 +191,7 @@ def test_temporaries_share_memory():
     x, w = given(64, 64), given(64, 64)
     for _ in range(20):
         x = x @ w
-    schedule = schedule_of(x)
+    schedule = plan_memory(schedule_of(x), lambda name: Device[name].target)
     assert (len(schedule.steps), len(schedule.buffers) - schedule.inputs) == (20, 3)
 
 

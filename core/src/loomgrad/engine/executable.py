@@ -1,26 +1,27 @@
-"""A schedule with its kernels loaded, and the two ways to run it."""
+"""A schedule with its kernels loaded and its memory planned."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
-from loomgrad.device import Device, OpenDevice, engine_lock
+from loomgrad.device import Device, OpenDevice
 from loomgrad.dtype import Scalar
 from loomgrad.engine.buffer import Buffer, DeviceMemory
 from loomgrad.engine.counters import GlobalCounters
-from loomgrad.engine.programs import load_kernels
-from loomgrad.plugin.protocols import Call, Graph, Runtime
+from loomgrad.engine.programs import Loaded, load_kernels
+from loomgrad.plugin.protocols import Call, Runtime
 from loomgrad.plugin.trace import emit, launches_are_timed
 from loomgrad.records.events import Launched
 from loomgrad.records.kernels import Kernel
 from loomgrad.records.steps import Allocation, Copy, Invoke, Launch, Schedule
-from loomgrad.settings import JIT
+from loomgrad.schedule.memory import plan_memory
 
 
-class _Bound(NamedTuple):
+class Bound(NamedTuple):
     """One function of a Launch. The last one carries the kernel's counts."""
 
     device: OpenDevice
@@ -31,46 +32,26 @@ class _Bound(NamedTuple):
     nbytes: int
 
 
-_Ready: TypeAlias = _Bound | Copy | Invoke
+Ready: TypeAlias = Bound | Copy | Invoke
 
 
 class Executable:
-    """`allocations` are the schedule's buffers, and then its kernels' scratch."""
+    """Slots are those of `allocations`, which starts with the inputs and then the new `outputs`."""
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
-        self.allocations = list(schedule.buffers)
-        self.steps: list[_Ready] = []
         self.launches = [step for step in schedule.steps if isinstance(step, Launch)]
-        self._scratch: dict[tuple[str, int], int] = {}
         loaded = load_kernels((step.kernel, step.device) for step in self.launches)
-        for step in schedule.steps:
-            if not isinstance(step, Launch):
+        planned = plan_memory(_with_scratch(schedule, loaded), lambda name: Device[name].target)
+        self.allocations, self.outputs = planned.buffers, planned.outputs
+        self.steps: list[Ready] = []
+        for step in planned.steps:
+            if isinstance(step, Launch):
+                self.steps += _bind(step, loaded[step.kernel, step.device])
+            else:
                 self.steps.append(step)
-                continue
-            functions, flops, nbytes = loaded[step.kernel, step.device]
-            for number, (signature, function) in enumerate(functions, 1):
-                buffers = tuple(self._slot(step, memory) for memory in signature.buffers)
-                scalars = tuple(
-                    step.scalars[step.kernel.variables.index(v)] for v in signature.variables
-                )
-                counts = (flops, nbytes) if number == len(functions) else (0, 0)
-                call = Call(function, buffers, scalars)
-                device = Device[step.device]
-                self.steps.append(_Bound(device, call, step.kernel, signature.name, *counts))
-        self._flops = sum(step.flops for step in self.steps if isinstance(step, _Bound))
+        self._flops = sum(step.flops for step in self.steps if isinstance(step, Bound))
         self._nbytes = sum(step.nbytes for step in self.steps if not isinstance(step, Invoke))
-
-    def _slot(self, step: Launch, memory: Any) -> int:
-        number, size = memory.arg
-        if number < len(step.buffers):
-            return int(step.buffers[number])
-        slot = self._scratch.setdefault((step.device, number), len(self.allocations))
-        if slot == len(self.allocations):
-            self.allocations.append(Allocation(step.device, 0))
-        nbytes = max(self.allocations[slot].nbytes, size * memory.dtype.itemsize)
-        self.allocations[slot] = Allocation(step.device, nbytes)
-        return slot
 
     def allocate(self, inputs: list[Buffer]) -> list[Buffer]:
         """All the buffers of one run."""
@@ -94,7 +75,7 @@ class Executable:
 
     def launch(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
         for step in self.steps:
-            _run_step(step, buffers, scalars)
+            run_step(step, buffers, scalars)
         self.count()
 
     def count(self) -> None:
@@ -103,7 +84,33 @@ class Executable:
         GlobalCounters.global_mem += self._nbytes
 
 
-def _run_step(step: _Ready, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
+def _with_scratch(schedule: Schedule, loaded: Mapping[tuple[Kernel, str], Loaded]) -> Schedule:
+    """Gives each launch its scratch as further buffers, so that it is planned with the rest."""
+    buffers, steps = list(schedule.buffers), list(schedule.steps)
+    for number, step in enumerate(steps):
+        if isinstance(step, Launch):
+            sizes: dict[int, int] = defaultdict(int)
+            for signature, _ in loaded[step.kernel, step.device].functions:
+                for memory in signature.buffers:
+                    slot, size = memory.arg
+                    sizes[slot] = max(sizes[slot], size * memory.dtype.itemsize)
+            first, scratch = len(buffers), range(len(step.buffers), max(sizes, default=0) + 1)
+            buffers += [Allocation(step.device, sizes[slot]) for slot in scratch]
+            steps[number] = step._replace(buffers=(*step.buffers, *range(first, len(buffers))))
+    return dataclasses.replace(schedule, buffers=tuple(buffers), steps=tuple(steps))
+
+
+def _bind(step: Launch, loaded: Loaded) -> Iterator[Bound]:
+    functions, flops, nbytes = loaded
+    for number, (signature, function) in enumerate(functions, 1):
+        buffers = tuple(step.buffers[memory.arg.slot] for memory in signature.buffers)
+        scalars = tuple(step.scalars[step.kernel.variables.index(v)] for v in signature.variables)
+        counts = (flops, nbytes) if number == len(functions) else (0, 0)
+        call = Call(function, buffers, scalars)
+        yield Bound(Device[step.device], call, step.kernel, signature.name, *counts)
+
+
+def run_step(step: Ready, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
     if isinstance(step, Copy):
         buffers[step.buffers[0]].copy_from(buffers[step.buffers[1]], step.nbytes)
         return
@@ -116,11 +123,11 @@ def _run_step(step: _Ready, buffers: Sequence[Buffer], scalars: Sequence[Scalar]
     runtime.launch(function, handles, [scalars[slot] for slot in scalar_slots])
 
 
-def _run_timed(steps: list[_Ready], buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
+def _run_timed(steps: list[Ready], buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
     earlier = 0.0
     for step in steps:
-        work = functools.partial(_run_step, step, buffers, scalars)
-        if isinstance(step, _Bound):
+        work = functools.partial(run_step, step, buffers, scalars)
+        if isinstance(step, Bound):
             device, _, kernel, name, flops, nbytes = step
             seconds = device.runtime.time(work)
             emit(Launched(device.name, name, flops, nbytes, seconds, kernel, earlier))
@@ -131,64 +138,3 @@ def _run_timed(steps: list[_Ready], buffers: Sequence[Buffer], scalars: Sequence
             name, nbytes = ("copy", step.nbytes) if isinstance(step, Copy) else (step.name, 0)
             emit(Launched(device.name, name, 0, nbytes, seconds))
         GlobalCounters.time_sum_s += seconds
-
-
-class Replayer:
-    """Runs one executable again and again: it keeps its temporaries, and launches device graphs."""
-
-    def __init__(self, executable: Executable) -> None:
-        self.executable = executable
-        schedule = executable.schedule
-        self._results = [slot for slot in schedule.outputs if slot >= schedule.inputs]
-        self._given = schedule.inputs + len(self._results)  # results come straight after inputs
-        self._temporaries = executable.allocate_from(self._given)
-        self._parts: list[Graph | _Ready] = []
-        for device, run in itertools.groupby(
-            executable.steps, lambda step: getattr(step, "device", None)
-        ):
-            steps = list(run)
-            calls = [step.call for step in steps if isinstance(step, _Bound)]
-            graph = device.runtime.graph(calls) if device and len(calls) > 1 else None
-            self._parts += steps if graph is None else [graph]
-        self._has_graphs = any(not isinstance(part, tuple) for part in self._parts)
-        self._needs = [need[:2] for need in executable.allocations[schedule.inputs : self._given]]
-        self._handles: list[Any] | None = None  # as the graphs last saw them
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        schedule = self.executable.schedule
-        # Listed sources first, the nodes are pickled without recursion.
-        nodes = [launch.kernel.nodes for launch in self.executable.launches]
-        return _restore_replayer, (nodes, schedule)
-
-    def allocate(self, inputs: list[Buffer]) -> list[Buffer]:
-        return [*inputs, *itertools.starmap(Buffer, self._needs), *self._temporaries]
-
-    def run(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
-        self.launcher()(buffers, scalars)
-
-    def launcher(self) -> Callable[[Sequence[Buffer], Sequence[Scalar]], None]:
-        """What `run` does under the present settings."""
-        if launches_are_timed():
-            return self.executable.run
-        return self._run_graphs if self._has_graphs and JIT.value != 2 else self.executable.launch
-
-    def _run_graphs(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
-        seen, self._handles = self._handles, None
-        handles = [buffer.handle for buffer in (buffers[: self._given] if seen else buffers)]
-        if seen:
-            changed = {slot: new for slot, new in enumerate(handles) if new is not seen[slot]}
-        else:
-            changed = dict(enumerate(handles))
-        values = dict(enumerate(scalars))
-        for part in self._parts:
-            if isinstance(part, tuple):
-                _run_step(part, buffers, scalars)
-            else:
-                part.replay(changed, values)
-        self._handles = handles
-        self.executable.count()
-
-
-def _restore_replayer(_nodes: object, schedule: Schedule) -> Replayer:
-    with engine_lock:
-        return Replayer(Executable(schedule))

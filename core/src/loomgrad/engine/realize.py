@@ -50,7 +50,7 @@ def realize(versions: Iterable[Version]) -> None:
         given: list[Any] = [each.buffer for each in outline.inputs]
         depth = 1 + max([0, *map(_depth_of, outline.inputs)])
         buffers = executable.allocate(list(buffers_in(given)) if outline.sharded else given)
-        results: list[Any] = [buffers[slot] for slot in executable.schedule.outputs]
+        results: list[Any] = [buffers[slot] for slot in executable.outputs]
         if outline.sharded:
             results = regroup(results, map(Sharding.of, outputs))
         replaced = [weakref.ref(outline.inputs[slot]) for slot in into if slot is not None]

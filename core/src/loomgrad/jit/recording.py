@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from loomgrad.device import Device, engine_lock
 from loomgrad.dtype import Scalar
 from loomgrad.engine.buffer import Buffer
-from loomgrad.engine.executable import Replayer
 from loomgrad.engine.interrupts import Uninterrupted
 from loomgrad.engine.outline import Outline
 from loomgrad.engine.plans import plan
 from loomgrad.engine.realize import overwrite, realize
+from loomgrad.engine.replayer import Replayer
 from loomgrad.engine.shards import Sharding, Storage, buffers_in, regroup
 from loomgrad.engine.storage import Cell, Version
 from loomgrad.errors import JitError
@@ -122,7 +122,7 @@ class Recording:
             starts, dict(zip(self._written, writes, strict=True)), fresh, given
         )
         self._fresh = [(version.dtype, version.shape) for version in fresh]
-        self._outputs = executable.schedule.outputs
+        self._outputs = executable.outputs
         self._shardings = list(map(Sharding.of, [*writes, *fresh])) if outline.sharded else None
         return outline
 

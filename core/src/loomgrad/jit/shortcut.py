@@ -8,7 +8,7 @@ from typing import Any
 from loomgrad import settings
 from loomgrad.device import engine_lock
 from loomgrad.dtype import DType, Scalar, dtypes
-from loomgrad.engine.executable import Replayer
+from loomgrad.engine.replayer import Replayer
 from loomgrad.engine.storage import Cell, Version
 from loomgrad.jit.results import Lineages, Result
 from loomgrad.uop.args import Shape
@@ -37,7 +37,7 @@ class Shortcut:
         self._launch = replayer.launcher()
         results = [template] if isinstance(template, Result) else template
         self._container = None if isinstance(template, Result) else type(template)
-        slots = replayer.executable.schedule.outputs
+        slots = replayer.executable.outputs
         self._results = list(zip(slots, fresh, results, strict=True))
 
     def __call__(self, args: tuple[Any, ...]) -> Any:

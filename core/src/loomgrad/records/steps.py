@@ -47,7 +47,10 @@ Step: TypeAlias = Launch | Copy | Invoke
 
 @dataclass(frozen=True)
 class Schedule:
-    """Steps in running order. The first `inputs` buffers are given; the rest are allocated."""
+    """Steps in running order. The first `inputs` buffers are given; the rest are allocated.
+
+    Each temporary has a buffer of its own, until the kernels are built and memory is planned.
+    """
 
     buffers: tuple[Allocation, ...]
     inputs: int

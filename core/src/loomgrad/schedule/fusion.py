@@ -101,7 +101,9 @@ class _Fusion:
     def _reason_to_store(self, node: UOp, uses: list[Use]) -> str | None:
         cost, size = self.costs[node], capacity(node.shape)
         grows = any(capacity(source.shape) < size for source in node.src[:1] if node.op in MOVEMENT)
-        if node.device is None or node in self.unstorable or (grows and node.op is not Ops.PAD):
+        if node.device is None or node.dtype is dtypes.index or node in self.unstorable:
+            return None
+        if grows and node.op is not Ops.PAD:
             return None
         if not all(use.group.has_room(node) for use in uses):
             return "its consumer is full"

@@ -11,7 +11,6 @@ from loomgrad.records.steps import Allocation, Schedule
 from loomgrad.schedule.attention import recognise_attention
 from loomgrad.schedule.fusion import fuse, whole_buffer_sources
 from loomgrad.schedule.layouts import Layouts, choose_layouts
-from loomgrad.schedule.memory import plan_memory
 from loomgrad.schedule.ordering import Ordering
 from loomgrad.schedule.prepare import holder, prepare_rules
 from loomgrad.settings import NOOPT, SPEC
@@ -63,6 +62,5 @@ def create_schedule(
         slots.append(ordering.buffer_of[value] if slot is None else slot)
     steps = tuple(ordering.steps)
     schedule = Schedule(tuple(ordering.buffers), len(params), tuple(slots), steps)
-    schedule = plan_memory(schedule, target_of)
     emit(Scheduled(graph, schedule))
     return schedule

@@ -1,0 +1,77 @@
+"""Runs one executable again and again, as device graphs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from loomgrad.device import engine_lock
+from loomgrad.dtype import Scalar
+from loomgrad.engine.buffer import Buffer
+from loomgrad.engine.executable import Bound, Executable, Ready, run_step
+from loomgrad.plugin.protocols import Graph
+from loomgrad.plugin.trace import launches_are_timed
+from loomgrad.records.steps import Schedule
+from loomgrad.settings import JIT
+
+
+class Replayer:
+    """It keeps its temporaries, so that only the inputs and results change between runs."""
+
+    def __init__(self, executable: Executable) -> None:
+        self.executable = executable
+        schedule = executable.schedule
+        self._results = [slot for slot in executable.outputs if slot >= schedule.inputs]
+        self._given = schedule.inputs + len(self._results)  # results come straight after inputs
+        self._temporaries = executable.allocate_from(self._given)
+        self._parts: list[Graph | Ready] = []
+        for device, run in itertools.groupby(
+            executable.steps, lambda step: getattr(step, "device", None)
+        ):
+            steps = list(run)
+            calls = [step.call for step in steps if isinstance(step, Bound)]
+            graph = device.runtime.graph(calls) if device and len(calls) > 1 else None
+            self._parts += steps if graph is None else [graph]
+        self._has_graphs = any(not isinstance(part, tuple) for part in self._parts)
+        self._needs = [need[:2] for need in executable.allocations[schedule.inputs : self._given]]
+        self._handles: list[Any] | None = None  # as the graphs last saw them
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        schedule = self.executable.schedule
+        # Listed sources first, the nodes are pickled without recursion.
+        nodes = [launch.kernel.nodes for launch in self.executable.launches]
+        return _restore_replayer, (nodes, schedule)
+
+    def allocate(self, inputs: list[Buffer]) -> list[Buffer]:
+        return [*inputs, *itertools.starmap(Buffer, self._needs), *self._temporaries]
+
+    def run(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
+        self.launcher()(buffers, scalars)
+
+    def launcher(self) -> Callable[[Sequence[Buffer], Sequence[Scalar]], None]:
+        """What `run` does under the present settings."""
+        if launches_are_timed():
+            return self.executable.run
+        return self._run_graphs if self._has_graphs and JIT.value != 2 else self.executable.launch
+
+    def _run_graphs(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
+        seen, self._handles = self._handles, None
+        handles = [buffer.handle for buffer in (buffers[: self._given] if seen else buffers)]
+        if seen:
+            changed = {slot: new for slot, new in enumerate(handles) if new is not seen[slot]}
+        else:
+            changed = dict(enumerate(handles))
+        values = dict(enumerate(scalars))
+        for part in self._parts:
+            if isinstance(part, tuple):
+                run_step(part, buffers, scalars)
+            else:
+                part.replay(changed, values)
+        self._handles = handles
+        self.executable.count()
+
+
+def _restore_replayer(_nodes: object, schedule: Schedule) -> Replayer:
+    with engine_lock:
+        return Replayer(Executable(schedule))
