@@ -17,6 +17,10 @@ def _two_outputs(x, w):
     return product, product.relu().cast(dtypes.int32)
 
 
+def _centred(x):
+    return x - x.max(1, keepdim=True)
+
+
 def _image(x):
     """One that is stored with its channels last."""
     return x.permute(0, x.ndim - 1, *range(1, x.ndim - 1))
@@ -88,6 +92,10 @@ _PRODUCTS = {
         [(6, 64, 4000), (160, 64, 5)],
         lambda x, w: x.flip(2).conv2d(w, padding=2).flip(2).contiguous(),
     ),
+    "stores in pieces, to padded rows": (
+        [(2100, 1000), (4101, 1000), (4101,), (2100, 4101)],
+        lambda x, w, bias, skip: _centred((x @ w.T + bias).relu() + skip),
+    ),
     "long sums in parts": (
         [(2, 9000, 136), (2, 9000, 200), (200,)],
         lambda a, b, bias: (a.transpose(1, 2) @ b + bias).relu(),
@@ -98,6 +106,10 @@ _PRODUCTS = {
     ),
     "channels last": ([(11, 28, 30, 96), (136, 96, 3, 3)], _channels_last(padding=1)),
     "strided channels last": (
+        [(9, 47, 40, 64), (72, 64, 4, 3)],
+        _channels_last(stride=(3, 2), padding=(1, 0, 3, 2)),
+    ),
+    "windows with gaps": (
         [(20, 57, 56, 64), (72, 64, 3, 3)],
         _channels_last(stride=(3, 2), dilation=(2, 1), padding=(1, 0, 3, 2)),
     ),

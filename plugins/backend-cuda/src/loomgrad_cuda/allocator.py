@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from functools import cached_property
+from typing import cast
 
 from cuda.bindings import driver as cu
 
@@ -82,6 +83,18 @@ class CUDAAllocator(Allocator):
 
     def part(self, handle: int, offset: int, nbytes: int) -> int:
         return handle + offset
+
+    def copy_from_peer(self, target: int, peer: Allocator, source: int, nbytes: int) -> bool:
+        theirs, ours = cast(CUDAAllocator, peer).context, self.context
+        ours.wait_for(theirs)
+        with ours:
+            check(
+                cu.cuMemcpyPeerAsync(
+                    target, ours.handle, source, theirs.handle, nbytes, ours.stream
+                )
+            )
+        theirs.wait_for(ours)  # before it writes to the source again
+        return True
 
     def export(self, handle: int) -> tuple[int, int, int]:
         return _DLPACK_CUDA, self.context.index, handle

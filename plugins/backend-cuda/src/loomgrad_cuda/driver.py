@@ -82,14 +82,14 @@ class Context:
         self.index, self.device = index, check(cu.cuDeviceGet(index))
         # Whether a kernel may start while the one before it ends: see await_earlier_kernels.
         self.starts_early = _capability(index) >= (9, 0)
-        self._handle = check(cu.cuDevicePrimaryCtxRetain(self.device))
+        self.handle = check(cu.cuDevicePrimaryCtxRetain(self.device))
         with self:
             # It keeps its order with the default stream, where others use the memory we share.
             self.stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_DEFAULT))
 
     def __enter__(self) -> None:
         fork_guard.check()
-        check(cu.cuCtxPushCurrent(self._handle))
+        check(cu.cuCtxPushCurrent(self.handle))
 
     def __exit__(self, *_: object) -> None:
         cu.cuCtxPopCurrent()
@@ -97,6 +97,15 @@ class Context:
     def synchronize(self) -> None:
         with self:
             check(cu.cuStreamSynchronize(self.stream))
+
+    def wait_for(self, other: Context) -> None:
+        """Holds back our stream, but not the host, until all that the other has now is done."""
+        with other:
+            event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            check(cu.cuEventRecord(event, other.stream))
+        with self:
+            check(cu.cuStreamWaitEvent(self.stream, event, 0))
+        check(cu.cuEventDestroy(event))
 
     def release_with(self, owner: object, destroy: Callable[[Any], object], handle: Any) -> None:
         """Destroys `handle` once `owner` is gone."""

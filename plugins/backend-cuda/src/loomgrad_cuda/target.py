@@ -55,5 +55,6 @@ def target_for(capability: tuple[int, int], multiprocessors: int, shared_bytes: 
         divisible_memory=True,
         attention_width=256,
         attention_queries=1,
+        channels_last=capability >= (8, 0),
         matrix_units=units if capability >= (8, 0) else (),
     )

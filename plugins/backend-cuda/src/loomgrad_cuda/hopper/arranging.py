@@ -22,7 +22,7 @@ from loomgrad_cuda.hopper.packing import pack, spacing
 from loomgrad_cuda.hopper.windows import Window, join_windows, size_of
 
 _FIRST_JOINED = 820  # numbers for the new ranges
-_FEWEST_PRODUCTS = 1 << 28  # under this, a copy's launch costs more than it saves
+_FEWEST_PRODUCTS = 1 << 27  # under this, a copy's launch costs more than it saves
 _FEWEST_USES = 64  # of each element that is copied
 _SHORTEST_LINE, _FEWEST_CHANNELS = 32, 16
 
@@ -93,7 +93,9 @@ class Arrangement:
         return windowed, ready, max_volume(self.own[side])
 
     def _pairs(self) -> list[tuple[UOp, UOp]]:
-        return [p for ranges in (*self.own, self.k) for p in itertools.permutations(ranges, 2)]
+        """An outer range and an inner one. That along which the result runs stays innermost."""
+        pairs = (p for ranges in (*self.own, self.k) for p in itertools.permutations(ranges, 2))
+        return [pair for pair in pairs if self.parts(pair[0])[-1] is not self.kernel.n[-1]]
 
     def _runs_as_one(self, pair: tuple[UOp, UOp]) -> bool:
         outer, inner = pair

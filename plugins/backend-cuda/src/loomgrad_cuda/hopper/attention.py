@@ -16,7 +16,8 @@ from loomgrad.backend import (
     max_volume,
 )
 from loomgrad_cuda.hopper.blocks import at_vector, one_by_one
-from loomgrad_cuda.hopper.holes import OWN_BYTES, VECTOR, Holes, type_name, wgmma
+from loomgrad_cuda.hopper.epilogue import Epilogue
+from loomgrad_cuda.hopper.holes import OWN_BYTES, Holes, type_name, wgmma
 from loomgrad_cuda.hopper.operands import BLOCK, Operand, suits_wgmma
 from loomgrad_cuda.hopper.scores import add_limits, add_scores
 from loomgrad_cuda.hopper.windows import size_of
@@ -94,13 +95,15 @@ def _proposal(
     point = Point().at(kernel.batch, holes.position("tile.matrix", matrices))
     add_limits(holes, kernel, point, holes.position("tile.number", down) * _TILE, _TILE)
     counts = add_scores(holes, kernel, point, holes.position("query", down * _TILE), keys)
-    holes.add_epilogue(
+    epilogue = Epilogue(
+        holes,
         kernel.result_stores if isinstance(kernel, Attention) else kernel.stores,
         kernel.result,
         (down * _TILE, width),
-        max_volume(kernel.width) % VECTOR == 0,
+        width,
         lambda row, nth, count: at_vector(point.at(kernel.queries, row), kernel.width, nth, count),
     )
+    epilogue.add_whole()
     source = holes.source(
         "attention.cu",
         kernel_name(kernel, "wgmma"),
@@ -118,6 +121,7 @@ def _proposal(
         stages=stages,
         softmax=int(softmax),
         element_type=type_name(kernel.value.dtype),
+        staged_type=type_name(epilogue.dtype),
         **counts,
         **_operand_holes(kernel, operands, width, keys),
     )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from loomgrad.backend import (
     Contraction,
@@ -25,13 +27,15 @@ from loomgrad.backend import (
 )
 from loomgrad_cuda.hopper.arranging import Arrangement
 from loomgrad_cuda.hopper.blocks import Blocks, one_by_one, possible_blocks
-from loomgrad_cuda.hopper.holes import OWN_BYTES, VECTOR, Holes, wgmma
+from loomgrad_cuda.hopper.epilogue import Epilogue, staged_node, work_of
+from loomgrad_cuda.hopper.holes import OWN_BYTES, Holes, type_name, wgmma
 from loomgrad_cuda.hopper.operands import LINE_BYTES, Operand, suits_wgmma
-from loomgrad_cuda.hopper.tiling import TILE_ROWS, Tiling, Work, tilings
+from loomgrad_cuda.hopper.tiling import TILE_ROWS, Tiling, Work, duration, line_time, tilings
 from loomgrad_cuda.hopper.windows import size_of
 
 _MOST_STAGES = 8
 _MOST_PROPOSALS = 6
+_MOST_WRITTEN_OUT = 8  # of the parts that a join adds
 _SHORTEST_SIDE, _SMALLEST_RESULT, _MOST_TILES = 16, 32 * 32, 1 << 24
 _PARTIAL_SUMS, _PART = 2, 850  # numbers for a scratch buffer and a range
 _LONE_STORES = 36  # the steps along K that a tile's stores take as long as, if none are neighbours
@@ -46,10 +50,17 @@ def propose_gemm(kernel: Contraction, target: Target) -> Iterator[Proposal]:
         or (gemm := _plan(Arrangement(kernel), target)) is None
     ):
         return
-    work = Work(max_volume(kernel.batch), gemm.rows.count, gemm.columns.count, gemm.steps.count)
-    for tiling in tilings(gemm.a, gemm.b, work, target.cores)[:_MOST_PROPOSALS]:
-        if tiling.tiles < _MOST_TILES:
-            yield gemm.proposal(tiling)
+    ways = [gemm]
+    if gemm.work.scattered and gemm.rows.count == 1 and gemm.a.transposed:  # half of a tile is idle
+        ways.append(replace(gemm, a=gemm.b, b=gemm.a, rows=gemm.columns, columns=gemm.rows))
+    choices = [
+        (duration(tiling, way.work, target.cores), way, tiling)
+        for way in ways
+        for tiling in tilings(way.work, target.cores)
+        if tiling.tiles < _MOST_TILES
+    ]
+    for _, way, tiling in sorted(choices, key=operator.itemgetter(0))[:_MOST_PROPOSALS]:
+        yield way.proposal(tiling)
 
 
 def _plan(arrangement: Arrangement, target: Target) -> _Gemm | None:
@@ -80,15 +91,25 @@ class _Gemm:
     def kernel(self) -> Contraction:
         return self.arrangement.kernel
 
-    @property
-    def innermost(self) -> UOp:
-        """The kernel's range that a tile's columns run along."""
-        return self.arrangement.parts(self.columns.innermost[0])[-1]
+    @functools.cached_property
+    def work(self) -> Work:
+        stores, product = self.kernel.stores, self.kernel.product
+        innermost = self.arrangement.parts(self.columns.innermost[0])[-1]
+        return Work(
+            max_volume(self.kernel.batch),
+            self.rows.count,
+            self.columns.count,
+            self.steps.count,
+            (line_time(self.a), line_time(self.b)),
+            *work_of(stores, product),
+            staged_node(stores, product).dtype.itemsize,
+            scattered=innermost is not self.kernel.n[-1],
+        )
 
     def proposal(self, tiling: Tiling) -> Proposal:
         template = f"wgmma {'convolution' if self.a.windows or self.b.windows else 'contraction'}"
         packs, holes = self.arrangement.packs, Holes(self.target)
-        if tiling.parts == 1 and self.innermost is self.kernel.n[-1]:
+        if not tiling.joined:
             return Proposal(template, (*packs, self._source(holes, tiling, self.kernel.stores)))
         part = holes.position("tile.part", tiling.parts)
         saving, joining = self._through_scratch(part, tiling.parts)
@@ -103,14 +124,17 @@ class _Gemm:
         for axis in (each for joined in tiled for each in self.arrangement.parts(joined)):
             offset = offset * size_of(axis) + axis
         size = max_volume(kernel.ranges)
+        if parts == 1:
+            product = staged_node(kernel.stores, product)
         memory = scratch(product.dtype, parts * size, _PARTIAL_SUMS)
         saving = store(memory, (part * size + offset).simplify(), product)
 
         def stores_of(total: UOp) -> tuple[UOp, ...]:
             return tuple(Point().knowing(product, total).all(kernel.stores))
 
-        if parts == 1:
-            return saving, Map(kernel.ranges, stores_of(load(memory, offset.simplify())))
+        if parts <= _MOST_WRITTEN_OUT:
+            saved = (load(memory, (nth * size + offset).simplify()) for nth in range(parts))
+            return saving, Map(kernel.ranges, stores_of(functools.reduce(operator.add, saved)))
         each = UOp.range(parts, _PART)
         total = product.with_src(load(memory, (each * size + offset).simplify()), each)
         return saving, Reduction(kernel.ranges, stores_of(total), kernel.ranges, (each,), (total,))
@@ -118,13 +142,16 @@ class _Gemm:
     def _source(self, holes: Holes, tiling: Tiling, stores: Sequence[UOp]) -> Source:
         kernel, rows, columns, steps = self.kernel, self.rows, self.columns, self.steps
         point = Point().at(kernel.batch, holes.position("tile.matrix", tiling.matrices))
-        holes.add_epilogue(
+        epilogue = Epilogue(
+            holes,
             self.arrangement.placed(stores),
             kernel.product,
             (tiling.down * TILE_ROWS, tiling.across * tiling.width),
-            size_of(self.innermost) % VECTOR == columns.innermost[1] % VECTOR == 0,
+            columns.innermost[1],
             lambda row, nth, width: columns.place(rows.place(point, row), nth, width),
         )
+        epilogue.add_whole()
+        loaded_words = epilogue.add_piece(tiling.pieces)
         a_sides, b_sides = rows.sides | steps.sides, columns.sides | steps.sides
         starts = one_by_one(kernel.batch).starts("tile.matrix") | steps.starts("step")
         starts |= rows.starts("block") | columns.starts("block")
@@ -136,7 +163,10 @@ class _Gemm:
             tiling.blocks(self.target.cores),
             stages * stage_bytes,
             [self.a.tensor_map(a_sides), self.b.tensor_map(b_sides)],
-            **tiling._asdict(),
+            **tiling._replace(pieces=max(1, tiling.pieces))._asdict(),
+            puts_off=int(tiling.pieces > 0),
+            loaded_words=loaded_words,
+            staged_type=type_name(epilogue.dtype),
             stages=stages,
             steps=steps.count,
             a_transposed=int(self.a.transposed),

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from string import Template
 
 from loomgrad.backend import (
     Builder,
     DType,
-    Intrinsic,
     Ops,
-    Point,
     Program,
     Signature,
     Source,
@@ -21,17 +19,14 @@ from loomgrad.backend import (
     as_index,
     dtypes,
     entry_name,
-    lanes,
     lower,
-    toposort,
 )
-from loomgrad_cuda.hopper.operands import SIXTEEN_BIT, Operand, TensorMap
+from loomgrad_cuda.hopper.operands import Operand, TensorMap
 from loomgrad_cuda.renderer import CUDARenderer
 
 THREADS = 384  # a warpgroup that fetches, and two that multiply
 VECTOR = 8
-_STAGED_ROWS, _STAGED_COLUMNS = 16, 64  # what a warp stages at a time
-OWN_BYTES = 8 * _STAGED_ROWS * _STAGED_COLUMNS * 4 + 256  # 8 warps' floats, and the barriers
+OWN_BYTES = 8 * 16 * 64 * 4 + 256  # the floats that 8 warps stage, and the barriers
 
 
 class _RoughRenderer(CUDARenderer):
@@ -84,7 +79,6 @@ class Holes:
         self.programs: dict[str, Program] = {}
         self._bodies: dict[str, str] = {}
         self._positions: dict[UOp, str] = {}
-        self._staged_type = ""
 
     def position(self, text: str, count: int) -> UOp:
         """An index under `count`, which C++ has as `text` wherever a program is called."""
@@ -98,43 +92,6 @@ class Holes:
         self.programs[builder.name] = program = lower(builder.finish(), self.target)
         renderer = _ROUGH_RENDERER if rough else _RENDERER
         self._bodies[builder.name] = "\n".join(renderer.statements(program))
-
-    def add_epilogue(
-        self,
-        stores: Sequence[UOp],
-        result: UOp,
-        covered: tuple[int, int],
-        vectors: bool,
-        place: Callable[[UOp, UOp, int], Point],
-    ) -> None:
-        """The stores of one thread's share of what its warp has staged.
-
-        The tiles have `covered` rows and columns, and `vectors` says that they store aligned ones.
-        `place` gives the point at a row and at the nth vector of columns of some width.
-        """
-        users = [node for node in toposort(stores) if result in node.src]
-        if len(users) == 1 and users[0].op is Ops.CAST and users[0].dtype in SIXTEEN_BIT:
-            result = users[0]  # half as much to stage
-        top = self.position("down", covered[0] // _STAGED_ROWS) * _STAGED_ROWS
-        across, lane = (
-            self.position("across", covered[1] // _STAGED_COLUMNS),
-            self.position("lane", 32),
-        )
-        if vectors:
-            reader, width, down = "staging.read_row", VECTOR, as_index(0)
-            starts = [(lane.floordiv(8) + row, lane.floormod(8)) for row in (0, 4, 8, 12)]
-        else:  # vectors would be misaligned, so it is threads that lie side by side in memory
-            reader, width, down = "staging.read_column", 1, lanes(VECTOR)
-            starts = [(as_index(row), lane + column) for row in (0, 8) for column in (0, 32)]
-        builder, placed = Builder("epilogue"), []
-        for row, nth in starts:
-            read = Intrinsic(reader, (VECTOR,))
-            value = builder.effect(Ops.INTRINSIC, result.dtype, row, nth, arg=read)
-            point = place(top + row + down, across * (_STAGED_COLUMNS // width) + nth, width)
-            placed += point.knowing(result, value).all(stores)
-        builder.store_all(placed)
-        self.add(builder)
-        self._staged_type = type_name(result.dtype)
 
     def source(
         self,
@@ -173,7 +130,6 @@ class Holes:
             parameters=", ".join(parameters),
             members="; ".join(parameters),
             arguments=", ".join(names),
-            staged_type=self._staged_type,
             **self._bodies,
             **holes,
         )

@@ -1,8 +1,9 @@
-"""Chooses the tile's width, whether blocks work in pairs, and how many parts K is cut into."""
+"""Chooses the shape of a contraction's work: tiles, pairs of blocks, parts of K, and the stores."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from loomgrad_cuda.hopper.operands import BLOCK, Operand
@@ -10,21 +11,30 @@ from loomgrad_cuda.hopper.operands import BLOCK, Operand
 TILE_ROWS = 128
 
 # Times on an H100, in units of what one column of a wide tile takes for one step along K.
-_WIDTHS = {256: 256, 192: 194, 128: 148, 64: 100}  # narrow tiles wait for shared memory
-_ALIGNED_LINE, _STRADDLING_LINE = 0.65, 1.1  # to fetch 128 bytes from L2
+_WIDTHS = {256: 256, 192: 204, 128: 156, 64: 120}  # narrow tiles wait for shared memory
+_ALIGNED_LINE, _STRADDLING_LINE = 0.6, 1.1  # to fetch 128 bytes from L2
 _START_A_PAIR, _START_A_JOIN = 500, 1000
-_SAVE_A_COLUMN, _JOIN_A_COLUMN = 4, 0.08  # of one part of a tile; all cores share the joining
+_INSTRUCTION, _BYTE = 0.2, 1.3  # of each element's stores, for a column of a tile
+_SAVED_BYTE, _JOINED_BYTE = 3, 0.017  # likewise for parts, which all the cores then join
+_HAND_OVER = 1  # for a column of a tile whose stores are put off
 
 _MOST_WAVES_OF_PARTS, _FEWEST_STEPS = 4, 4
+_REGISTERS = 176  # of a thread's, for its sums and for what waits to be stored
 
 
 class Work(NamedTuple):
-    """A contraction's sizes, in blocks."""
+    """A contraction's sizes in blocks, and what the stores of each element take."""
 
     matrices: int
     rows: int
     columns: int
     steps: int
+    line_times: tuple[float, float]
+    instructions: int
+    nbytes: int
+    staged_bytes: int
+    scattered: bool
+    """Whether a tile's columns are far apart in the result."""
 
 
 class Tiling(NamedTuple):
@@ -34,6 +44,10 @@ class Tiling(NamedTuple):
     across: int
     matrices: int
     parts: int = 1
+    joined: bool = False
+    """Whether the tiles only save their sums, and a second kernel makes the stores."""
+    pieces: int = 0
+    """If not 0, a block's stores are made in so many pieces between the next tile's steps."""
 
     @property
     def tiles(self) -> int:
@@ -43,30 +57,40 @@ class Tiling(NamedTuple):
         return min(self.tiles, cores // self.cluster * self.cluster)
 
 
-def tilings(a: Operand, b: Operand, work: Work, cores: int) -> list[Tiling]:
-    """The quickest first."""
-    candidates = []
+def line_time(operand: Operand) -> float:
+    _, *outer = operand.dimensions.values()
+    straddles = math.gcd(operand.offset, *(each.stride for each in outer)) % BLOCK
+    return _STRADDLING_LINE if straddles else _ALIGNED_LINE
+
+
+def tilings(work: Work, cores: int) -> Iterator[Tiling]:
     for width in _WIDTHS:
         for cluster in (1, 2)[:cores]:
             down = -(-work.rows * BLOCK // (cluster * TILE_ROWS)) * cluster
             whole = Tiling(width, cluster, down, -(-work.columns * BLOCK // width), work.matrices)
+            if not work.scattered:
+                yield whole
+                held = (width - BLOCK) * work.staged_bytes // 8
+                pieces = [each for each in (4, 2, 1) if each * width // BLOCK <= work.steps]
+                if pieces and whole.tiles > cores and width // 2 + held <= _REGISTERS:
+                    yield whole._replace(pieces=pieces[0])
             filling = (waves * cores // whole.tiles for waves in range(_MOST_WAVES_OF_PARTS + 1))
-            parts = {max(1, min(each, work.steps // _FEWEST_STEPS)) for each in filling}
-            candidates += [whole._replace(parts=each) for each in sorted(parts)]
-
-    def duration(tiling: Tiling) -> float:
-        fetch = TILE_ROWS * _line_time(a) + tiling.width / tiling.cluster * _line_time(b)
-        tile = -(-work.steps // tiling.parts) * max(_WIDTHS[tiling.width], fetch)
-        once = _START_A_PAIR * (tiling.cluster - 1.0)
-        if tiling.parts > 1:
-            tile += _SAVE_A_COLUMN * tiling.width
-            once += _START_A_JOIN + _JOIN_A_COLUMN * tiling.width * tiling.tiles
-        return once + -(-tiling.tiles // tiling.blocks(cores)) * tile
-
-    return sorted(candidates, key=duration)
+            for parts in sorted({max(1, min(n, work.steps // _FEWEST_STEPS)) for n in filling}):
+                yield whole._replace(parts=parts, joined=True)
 
 
-def _line_time(operand: Operand) -> float:
-    _, *outer = operand.dimensions.values()
-    straddles = math.gcd(operand.offset, *(each.stride for each in outer)) % BLOCK
-    return _STRADDLING_LINE if straddles else _ALIGNED_LINE
+def duration(tiling: Tiling, work: Work, cores: int) -> float:
+    width, (a_line, b_line) = tiling.width, work.line_times
+    fetch = TILE_ROWS * a_line + width / tiling.cluster * b_line
+    sums = -(-work.steps // tiling.parts) * max(_WIDTHS[width], fetch)
+    stores = width * (work.instructions * _INSTRUCTION + work.nbytes * _BYTE)
+    once = _START_A_PAIR * (tiling.cluster - 1.0)
+    if tiling.joined:
+        saved = work.staged_bytes if tiling.parts == 1 else 4
+        stores = width * saved * _SAVED_BYTE
+        nbytes = tiling.tiles * (saved + work.nbytes / tiling.parts)
+        once += _START_A_JOIN + width * nbytes * _JOINED_BYTE
+    waves = -(-tiling.tiles // tiling.blocks(cores))
+    # Stores that are put off run beside the other warpgroup's half of the steps.
+    each = max(sums, stores + sums / 2) + width * _HAND_OVER if tiling.pieces else sums + stores
+    return once + (waves - 1) * each + sums + stores

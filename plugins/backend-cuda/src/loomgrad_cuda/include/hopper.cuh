@@ -94,7 +94,7 @@ template <int N> DEVICE void pin(unsigned (&registers)[N]) {
 }
 
 // Stores a warp's four 8×8 fragments of 16-bit elements. Each thread gives the address of one row.
-DEVICE void store_fragments(unsigned row, const unsigned (&words)[4]) {
+DEVICE void store_fragments(unsigned row, const unsigned* words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(row), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
 }

@@ -51,8 +51,10 @@ DEVICE float rough_exp(float x) { return rough_exp2(x * 1.44269504f); }
 // From 0 for those that multiply. The shuffle tells the compiler that a warp's threads agree.
 DEVICE int warp_number() { return __shfl_sync(~0u, threadIdx.x / 32, 0) - FETCHING_WARPS; }
 
-// Turns a warp's fragments of 16 rows by 64 columns into vectors of 8.
+// Turns a warp's fragments of 16 rows by 64 columns into vectors.
 template <class T> struct Staging {
+  using Fragments = unsigned[8 * sizeof(T)];
+
   char* memory;
   int lane;
 
@@ -62,32 +64,44 @@ template <class T> struct Staging {
     return memory + row * 64 * sizeof(T) + (nth ^ scramble) * 16;
   }
 
-  DEVICE void write(const float* sums) const {
+  DEVICE static void narrow(Fragments& words, const float* sums) {
+#pragma unroll
+    for (int i = 0; i < sizeof words / 4; i++) {
+      if constexpr (sizeof(T) == 2) words[i] = narrow_pair(T{}, sums[2 * i], sums[2 * i + 1]);
+      else words[i] = bit_cast<unsigned>(sums[i]);
+    }
+  }
+
+  DEVICE void write(const Fragments& words) const {
     __syncwarp();
     if constexpr (sizeof(T) == 2) {
 #pragma unroll
-      for (int part = 0; part < 4; part++, sums += 8) {
-        unsigned words[4];
-#pragma unroll
-        for (int i = 0; i < 4; i++) words[i] = narrow_pair(T{}, sums[2 * i], sums[2 * i + 1]);
-        store_fragments(shared_address(at(lane % 16, 2 * part + lane / 16)), words);
-      }
+      for (int part = 0; part < 4; part++)
+        store_fragments(shared_address(at(lane % 16, 2 * part + lane / 16)), words + 4 * part);
     } else {
 #pragma unroll
-      for (int pair = 0; pair < 16; pair++, sums += 2) {
+      for (int pair = 0; pair < 16; pair++) {
         char* place = at(lane / 4 + pair % 2 * 8, pair / 2 * 2 + lane % 4 / 2) + lane % 2 * 8;
-        *(float2*)place = {sums[0], sums[1]};
+        *(uint2*)place = {words[2 * pair], words[2 * pair + 1]};
       }
     }
     __syncwarp();
   }
 
-  DEVICE void read_row(T (&vector)[8], int row, int nth) const {
-    constexpr int PARTS = sizeof vector / 16;
-    uint4 parts[PARTS];
+  DEVICE void write(const float* sums) const {
+    Fragments words;
+    narrow(words, sums);
+    write(words);
+  }
+
+  template <int N> DEVICE void read_row(T (&vector)[N], int row, unsigned nth) const {
+    using C = ChunkOf<sizeof vector>;
 #pragma unroll
-    for (int i = 0; i < PARTS; i++) parts[i] = *(uint4*)at(row, nth * PARTS + i);
-    memcpy(vector, parts, sizeof vector);
+    for (int i = 0; i < sizeof vector; i += sizeof(C)) {
+      unsigned byte = nth * sizeof vector + i;
+      C chunk = *(C*)(at(row, byte / 16) + byte % 16);
+      memcpy((char*)vector + i, &chunk, sizeof chunk);
+    }
   }
 
   DEVICE void read_column(T (&vector)[8], int row, unsigned column) const {
