@@ -1,0 +1,149 @@
+"""A kernel's own stores, for a thread's share of the 16 rows by 64 columns that its warp stages."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from loomgrad.backend import (
+    TRANSCENDENTAL,
+    Builder,
+    DType,
+    Intrinsic,
+    Linear,
+    Ops,
+    Point,
+    UOp,
+    as_index,
+    dtypes,
+    lanes,
+    toposort,
+    upper,
+)
+from loomgrad_cuda.hopper.holes import VECTOR, Holes
+from loomgrad_cuda.hopper.operands import BLOCK, SIXTEEN_BIT
+
+_ROWS, _WARP = 16, 32
+# A division branches to a slow path, and so keeps a vector's lanes from overlapping.
+_COSTS = dict.fromkeys(TRANSCENDENTAL, 10) | dict.fromkeys([Ops.FDIV, Ops.RECIP, Ops.SQRT], 50)
+
+
+def staged_node(stores: Sequence[UOp], result: UOp) -> UOp:
+    """`result`, or its rounding if that is all that is used: half as much to stage."""
+    users = [node for node in toposort(stores) if result in node.src]
+    rounds = len(users) == 1 and users[0].op is Ops.CAST and users[0].dtype in SIXTEEN_BIT
+    return users[0] if rounds else result
+
+
+def work_of(stores: Sequence[UOp], result: UOp) -> tuple[int, int]:
+    """Roughly the instructions and the bytes of memory that each element takes."""
+    nodes = toposort(stores, lambda node: node is not result)
+    each = [node for node in nodes if node.ranges >= result.ranges]
+    instructions = sum(_COSTS.get(node.op, 1) for node in each if node.dtype.is_float)
+    accesses = [node for node in each if node.op in (Ops.LOAD, Ops.STORE)]
+    return instructions, sum(access.src[0].dtype.itemsize for access in accesses)
+
+
+class Epilogue:
+    """The tiles have `covered` rows and columns, and `run` columns lie along one range.
+
+    `place` gives the point at a row and at the nth vector of columns of some width.
+    """
+
+    def __init__(
+        self,
+        holes: Holes,
+        stores: Sequence[UOp],
+        result: UOp,
+        covered: tuple[int, int],
+        run: int,
+        place: Callable[[UOp, UOp, int], Point],
+    ) -> None:
+        self._holes, self._stores, self._place = holes, stores, place
+        self._staged = staged_node(stores, result)
+        self._top = holes.position("down", covered[0] // _ROWS) * _ROWS
+        self._across = holes.position("across", covered[1] // BLOCK)
+        self._lane = holes.position("lane", _WARP)
+        # A warp's store should fill whole sectors, so a vector of wide elements is shorter.
+        widest = max(store.src[0].dtype.itemsize for store in stores)
+        self._width = VECTOR if widest <= 2 else VECTOR // 2
+        if run % self._width or not self._is_aligned():
+            self._width = 1  # it is then threads that lie side by side in memory
+        self._vectors = _ROWS * BLOCK // _WARP // (self._width if self._width > 1 else VECTOR)
+
+    @property
+    def dtype(self) -> DType:
+        return self._staged.dtype
+
+    def add_whole(self) -> None:
+        self._add(Builder("epilogue"), as_index(0), self._points(as_index(0), self._vectors))
+
+    def add_piece(self, pieces: int) -> int:
+        """One piece, if there are any, and apart its loads. Returns the words that those fill."""
+        loading, storing, words = Builder("piece_loads"), Builder("piece"), 0
+        count = self._vectors // pieces if pieces else 0
+        first = self._holes.position("piece", max(1, pieces)) * count
+        nodes = toposort(self._stores, lambda node: node is not self._staged)
+        loads = [n for n in nodes if n.op is Ops.LOAD and self._staged not in n.toposort()]
+        points = []
+        for point in self._points(first, count):
+            for load, value in zip(loads, point.all(loads), strict=True):
+                if value.shape:
+                    at, get = as_index(words), Intrinsic("loaded.get", value.shape)
+                    loading.effect(
+                        Ops.INTRINSIC, dtypes.void, at, value, arg=Intrinsic("loaded.put")
+                    )
+                    point = point.knowing(
+                        load, storing.effect(Ops.INTRINSIC, load.dtype, at, arg=get)
+                    )
+                    words += -(-upper(value.shape[0]) * load.dtype.itemsize // 4)
+            points.append(point)
+        self._holes.add(loading)
+        self._add(storing, first, points)
+        return words
+
+    def _points(self, first: UOp, count: int) -> list[Point]:
+        """Those of some vectors. One that a row ends within is left out."""
+        return [self._at_lane(self._point(first + nth), self._width - 1) for nth in range(count)]
+
+    def _add(self, b: Builder, first: UOp, points: Sequence[Point]) -> None:
+        placed = [self._placed(b, point, first + nth) for nth, point in enumerate(points)]
+        b.store_all(itertools.chain(*placed))
+        if points and points[0].guards != self._point(first).guards:
+            with b.loop(len(points)) as nth:
+                point = self._point(first + nth)
+                starts, ends = (self._at_lane(point, at).inside for at in (0, self._width - 1))
+                with b.when(starts & ends.ne(True)):
+                    b.store_all(self._placed(b, point, first + nth))
+        self._holes.add(b)
+
+    def _staged_at(self, number: UOp) -> tuple[UOp, UOp]:
+        """The row at which one of a thread's vectors starts, and its number in that row."""
+        if self._width == 1:
+            return number.floordiv(2) * VECTOR, self._lane + number.floormod(2) * _WARP
+        in_row = BLOCK // self._width
+        return self._lane.floordiv(in_row) + number * (_WARP // in_row), self._lane.floormod(in_row)
+
+    def _point(self, number: UOp) -> Point:
+        (row, nth), width = self._staged_at(number), self._width
+        rows = self._top + row + lanes(1 if width > 1 else VECTOR)
+        return self._place(rows, self._across * (BLOCK // width) + nth, width)
+
+    def _placed(self, b: Builder, point: Point, number: UOp) -> list[UOp]:
+        along_row = self._width > 1
+        name, count = ("read_row", self._width) if along_row else ("read_column", VECTOR)
+        read = Intrinsic(f"staging.{name}", (count,))
+        value = b.effect(Ops.INTRINSIC, self.dtype, *self._staged_at(number), arg=read)
+        return point.knowing(self._staged, value).all(self._stores)
+
+    def _at_lane(self, point: Point, lane: int) -> Point:
+        """`point` with one gate for a whole vector along a row: that of one of its lanes."""
+        if self._width == 1:
+            return point
+        chosen = {lanes(self._width): as_index(lane)}
+        guards = {axis: each.substitute(chosen).simplify() for axis, each in point.guards.items()}
+        return Point(point.known, guards)
+
+    def _is_aligned(self) -> bool:
+        offset = self._point(as_index(0))(self._stores[0].src[1]) - lanes(self._width)
+        return Linear.of(offset.simplify()).common_factor() % self._width == 0
