@@ -64,8 +64,9 @@ def main() -> int:
     print(report.table(results, plan, hardware))
     if arguments.json:
         sizes = {name: ROWS[name].sizes(plan.device, plan.seed) for name in results}
-        summary = {"version": 1, "hardware": hardware, "plan": plan, "sizes": sizes}
-        summary |= {"results": results, "score": report.score(results)}
+        summary = {"version": 1, "kind": "kernels", "device": plan.device, "hardware": hardware}
+        summary |= {"plan": plan, "sizes": sizes, "results": results}
+        summary |= {"score": report.score(results)}
         arguments.json.write_text(json.dumps(summary, indent=1, default=dataclasses.asdict))
     return int(any(row[report.OURS].failure for row in results.values()))
 

@@ -30,14 +30,19 @@ def _give_weights(model: object) -> list[Tensor]:
     return weights
 
 
-def _training_step(model: Callable[[Tensor], Tensor], batch: int, length: int) -> None:
+def training_step(model: Callable[[Tensor], Tensor], batch: int, length: int) -> Callable[[], None]:
+    """Gives the model weights and an optimizer. The function takes one step."""
     optimizer = nn.optim.AdamW(_give_weights(model))
     Tensor.realize(*nn.state.get_parameters(optimizer))
     tokens, targets = (_stored(batch, length, dtype="int32") for _ in range(2))
     GlobalCounters.reset()
-    with Tensor.train():
+
+    @Tensor.train()
+    def step() -> None:
         model(tokens).sparse_categorical_crossentropy(targets).backward()
         optimizer.step()
+
+    return step
 
 
 def sdxl() -> None:
@@ -53,7 +58,7 @@ def bert() -> None:
     config = BertConfig(
         hidden_size=1024, num_hidden_layers=24, num_attention_heads=16, intermediate_size=4096
     )
-    _training_step(MaskedBert(config), 8, 512)
+    training_step(MaskedBert(config), 8, 512)()
 
 
 def llama() -> None:
@@ -68,7 +73,7 @@ def llama() -> None:
         tie_word_embeddings=True,
         rope_parameters=RopeConfig(rope_type="llama3", rope_theta=500000, factor=32),
     )
-    _training_step(Llama(config), 1, 2048)
+    training_step(Llama(config), 1, 2048)()
 
 
 STEPS = {step.__name__: step for step in (sdxl, bert, llama)}

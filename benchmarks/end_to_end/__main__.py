@@ -6,14 +6,21 @@ Every cache starts cold. Peak memory is the device's, or on the CPU the growth o
 from __future__ import annotations
 
 import argparse
+import dataclasses
+import json
+import shutil
 import sys
 import tempfile
 import traceback
 from collections.abc import Iterator
+from concurrent.futures import wait
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-from benchmarks.end_to_end.measure import Outcome, measure, prepare
-from benchmarks.end_to_end.work import PEERS, Work
+from benchmarks.end_to_end import llama_cpp
+from benchmarks.end_to_end.measure import Outcome, measure, prepare, start
+from benchmarks.end_to_end.work import CPU_ONLY, PEERS, Work
 from benchmarks.measure import mismatch
 from benchmarks.report import OURS
 from benchmarks.rows import FLOATS
@@ -21,35 +28,50 @@ from benchmarks.running import hardware_of, level_the_field, names_among, new_pr
 
 _TOLERANCE = {"CPU": 1e-3, "CUDA": 5e-2}
 _ALL_PEERS = list(dict.fromkeys(name for names in PEERS.values() for name in names))
+_AGREES = "agrees"
 
 
-def _lines(work: Work, peers: list[str]) -> Iterator[tuple[list[str], bool]]:
-    """A line of the table for each library, and whether it ran and agrees with loomgrad."""
-    ours: Outcome | None = None
-    for library in [OURS, *(name for name in PEERS[work.row] if name in peers)]:
-        try:
-            if not any(work.folder.iterdir()):
-                with new_process() as process:
-                    process.submit(prepare, work).result()
-            with new_process() as process:
-                outcome = process.submit(measure, work, library).result()
-        except Exception as error:
-            traceback.print_exception(error.__cause__ or error)
-            yield [work.title, library, *[""] * 5, f"failed: {type(error).__name__}"], False
-            continue
-        ours = outcome if library == OURS else ours
-        fault = ours and mismatch(ours.values, outcome.values, _TOLERANCE[work.device])
-        starts = [outcome.warm_up[0], sum(outcome.warm_up)] if outcome.warm_up else [0, 0]
-        cells = [
-            f"{outcome.seconds * 1e3:.4g}",
-            f"{outcome.seconds / ours.seconds:.2f}" if ours else "",
-        ]
-        cells += [f"{each:.2f}" if each else "" for each in starts]
-        check = fault or ("agrees" if ours and library != OURS else "")
-        yield [work.title, library, *cells, f"{outcome.peak_bytes / 1e6:,.0f}", check], not fault
+def _run(works: list[Work], peers: list[str]) -> Iterator[tuple[Work, str, Outcome | None, str]]:
+    """Each row's outcome in each library, and the check on it. Only the start-ups overlap."""
+    runs = [(w, name) for w in works for name in [OURS, *PEERS[w.row]] if name in [OURS, *peers]]
+    with ExitStack() as stack:
+        processes = {run: stack.enter_context(new_process()) for run in runs}
+        started = {run: process.submit(start, *run) for run, process in processes.items()}
+        with new_process() as process:
+            prepared = {work: process.submit(prepare, work) for work in works}
+        wait(started.values())
+        expected = {}
+        for (work, library), process in processes.items():
+            try:
+                with process:
+                    prepared[work].result()
+                    started[work, library].result()
+                    outcome, values = process.submit(measure, work, library).result()
+            except Exception as error:
+                traceback.print_exception(error.__cause__ or error)
+                yield work, library, None, f"failed: {type(error).__name__}"
+                continue
+            check = ""
+            if library == OURS:
+                expected[work] = values
+            elif values is not None and (ours := expected.get(work)) is not None:
+                check = mismatch(ours, values, _TOLERANCE[work.device]) or _AGREES
+            yield work, library, outcome, check
 
 
-def main() -> int:
+def _cells(outcome: Outcome | None, ours: Outcome | None) -> list[str]:
+    if outcome is None:
+        return [""] * 5
+    starts = outcome.first_call_seconds, outcome.first_three_seconds
+    return [
+        f"{outcome.seconds * 1e3:.4g}",
+        f"{outcome.seconds / ours.seconds:.2f}" if ours else "",
+        *(f"{each:.2f}" if each else "" for each in starts),
+        f"{outcome.peak_bytes / 1e6:,.0f}" if outcome.peak_bytes else "",
+    ]
+
+
+def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.end_to_end", description=__doc__)
     parser.add_argument("--device", type=str.upper, choices=FLOATS, default="CPU")
     parser.add_argument("--rows", type=names_among(PEERS), help=",".join(PEERS))
@@ -60,25 +82,45 @@ def main() -> int:
         help=f"{','.join(_ALL_PEERS)}, or none",
     )
     parser.add_argument("--small", action="store_true", help="shrink the work, to try this program")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     arguments = parser.parse_args()
-    device, passed = arguments.device, True
-    offered = [row for row in PEERS if row != "minilm" or device == "CPU"]
-    if not set(rows := arguments.rows or offered) <= set(offered):
-        parser.error("minilm is compared on the CPU only")
+    offered = [row for row in PEERS if row not in CPU_ONLY or arguments.device == "CPU"]
+    arguments.rows = list(dict.fromkeys(arguments.rows or offered))
+    if not set(arguments.rows) <= set(offered):
+        parser.error(f"{', '.join(CPU_ONLY)} are compared on the CPU only")
+    wanted = {name for row in arguments.rows for name in PEERS[row] if name in arguments.peers}
+    if "llama.cpp" in wanted and not shutil.which(llama_cpp.PROGRAM):
+        parser.error(f"put llama.cpp's {llama_cpp.PROGRAM} on the PATH, or leave it out of --peers")
+    return arguments
 
-    level_the_field(device)
+
+def main() -> int:
+    arguments = _arguments()
+    level_the_field(device := arguments.device)
     with new_process() as process:  # a child would inherit this process's peak memory
-        print(f"{process.submit(hardware_of, device).result()}; {FLOATS[device]}.\n")
+        hardware = process.submit(hardware_of, device).result()
     print(
+        f"{hardware}; {FLOATS[device]}.\n\n"
         "| Row | Library | Median, ms | Time / ours | First call, s | First three, s | Peak MB"
         " | Check |\n| --- | --- | ---: | ---: | ---: | ---: | ---: | --- |"
     )
-    for row in rows:
-        with tempfile.TemporaryDirectory() as folder:
-            work = Work(row, device, arguments.small, Path(folder))
-            for cells, right in _lines(work, arguments.peers):
-                print(f"| {' | '.join(cells)} |", flush=True)
-                passed &= right
+    results: dict[str, dict[str, Outcome]] = {row: {} for row in arguments.rows}
+    summary: dict[str, Any] = {"version": 1, "kind": "models", "device": device}
+    summary |= {"hardware": hardware, "small": arguments.small, "results": results}
+    passed = True
+    with tempfile.TemporaryDirectory() as folder:
+        works = [Work(row, device, arguments.small, Path(folder, row)) for row in results]
+        for work in works:
+            work.folder.mkdir()
+        for work, library, outcome, check in _run(works, arguments.peers):
+            if outcome is not None and check in ("", _AGREES):
+                results[work.row][library] = outcome
+            else:
+                passed = False
+            cells = [work.title, library, *_cells(outcome, results[work.row].get(OURS)), check]
+            print(f"| {' | '.join(cells)} |", flush=True)
+            if arguments.json:  # after each line, so that a run that is cut short leaves them
+                arguments.json.write_text(json.dumps(summary, indent=1, default=dataclasses.asdict))
     return int(not passed)
 
 

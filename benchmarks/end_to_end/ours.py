@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from benchmarks.end_to_end.work import LEARNING_RATE, PROMPT, Step, Work
+from benchmarks.end_to_end.work import LEARNING_RATE, PROMPT, QUANTISED, Step, Work
 from loomgrad import GlobalCounters, Tensor, TinyJit, nn
-from loomgrad_models.language import GPT2, Generator, Llama
+from loomgrad_models.language import GPT2, Generator, Llama, load
 from loomgrad_models.vision import ResNet
 
 
@@ -41,7 +41,8 @@ def training(work: Work, library: str) -> Step:
 
 def decoding(work: Work) -> tuple[Any, list[float]]:
     """Some logits of the prompt, and the time at which each token came."""
-    model = Llama.from_pretrained(work.folder, work.dtype)
+    quantised = work.row in QUANTISED
+    model = load(work.gguf)[0] if quantised else Llama.from_pretrained(work.folder, work.dtype)
     tokens = Generator(model, capacity=256).generate(PROMPT, work.shape[1])
     times = [time.perf_counter() for _ in tokens]
     return model(Tensor([PROMPT]))[0, -1, :1000].numpy(), times

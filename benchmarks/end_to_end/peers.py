@@ -1,13 +1,10 @@
-"""The rows in transformers, torch.compile and ONNX Runtime, and the files that all rows load."""
+"""The rows in transformers, eager and compiled, and the files that it and loomgrad both load."""
 
 from __future__ import annotations
 
 import importlib
-import shutil
 import time
 from typing import Any
-
-import numpy as np
 
 from benchmarks.end_to_end.work import LEARNING_RATE, PROMPT, Step, Work
 
@@ -31,13 +28,7 @@ _LLAMA_SIZES = {
 
 
 def save_weights(work: Work) -> None:
-    """Random weights, so that only MiniLM needs a network."""
-    if work.row == "minilm":
-        from huggingface_hub import hf_hub_download
-
-        published = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-        shutil.copyfile(published, work.folder / "model.onnx")
-        return
+    """Random weights, so that these rows need no network."""
     if work.row == "gpt2":
         sizes = {"n_layer": 1, "n_embd": 48} if work.small else {}
         config = transformers.GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, **sizes)
@@ -104,6 +95,8 @@ def training(work: Work, library: str) -> Step:
 
 def decoding(work: Work) -> tuple[Any, list[float]]:
     """Some logits of the prompt, and the time at which each token came."""
+    # On Hopper PyTorch prefers cuDNN's attention, which plans anew for each length of the keys.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     model, times = _load(work), []
     prompt = torch.tensor([PROMPT], device=model.device)
 
@@ -117,12 +110,6 @@ def decoding(work: Work) -> tuple[Any, list[float]]:
     model.generate(prompt, max_new_tokens=work.shape[1], do_sample=False, streamer=Clock())
     logits = model(prompt).logits[0, -1, :1000].float().numpy(force=True)
     return logits, times[1:]  # the first is the prompt's
-
-
-def onnx(work: Work) -> Step:
-    runtime: Any = importlib.import_module("onnxruntime")
-    session, inputs = runtime.InferenceSession(work.folder / "model.onnx"), work.onnx_inputs()
-    return lambda: np.asarray(session.run(None, inputs)[0])
 
 
 def peak_device_bytes() -> int:

@@ -16,7 +16,11 @@ PEERS = {
     "resnet": ["eager", "compile"],
     "decode": ["transformers"],
     "minilm": ["onnxruntime"],
+    "q4_0": ["llama.cpp"],
+    "q8_0": ["llama.cpp"],
 }
+QUANTISED = ["q4_0", "q8_0"]
+CPU_ONLY = ["minilm", *QUANTISED]
 PROMPT = list(range(100, 132))
 LEARNING_RATE = {"gpt2": 1e-4, "resnet": 1e-3}
 
@@ -26,7 +30,7 @@ Step: TypeAlias = Callable[[], Any]
 
 @dataclass(frozen=True)
 class Work:
-    """`small` shrinks all but MiniLM's weights, to check that the benchmark runs."""
+    """`small` shrinks all but the downloaded weights, to check that the benchmark runs."""
 
     row: str
     device: str
@@ -38,15 +42,23 @@ class Work:
         return str(FLOATS[self.device])
 
     @property
+    def gguf(self) -> Path:
+        return self.folder / "model.gguf"
+
+    @property
+    def decodes(self) -> bool:
+        return self.row == "decode" or self.row in QUANTISED
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """Of a batch; for decoding, the batch and the tokens that are generated."""
         shapes: dict[str, list[tuple[int, ...]]] = {
             "gpt2": [(2, 16), (2, 256), (8, 1024)],
             "resnet": [(4, 3, 32, 32), (16, 3, 224, 224), (128, 3, 224, 224)],
-            "decode": [(1, 8), (1, 64), (1, 64)],
+            "decode": [(1, 12), (1, 64), (1, 64)],
             "minilm": [(1, 8), (8, 128), (8, 128)],
         }
-        small, cpu, cuda = shapes[self.row]
+        small, cpu, cuda = shapes["decode" if self.decodes else self.row]
         return small if self.small else cpu if self.device == "CPU" else cuda
 
     @property
@@ -57,7 +69,7 @@ class Work:
             "resnet": "ResNet-18, SGD step",
             "decode": f"{decoder} shapes, a token",
             "minilm": "MiniLM from ONNX, float32",
-        }[self.row]
+        }.get(self.row, f"SmolLM2-135M in {self.row.upper()}, a token")
         return f"{name}, {'×'.join(map(str, self.shape))}" + " (shrunk)" * self.small
 
     def batch(self) -> tuple[Array, Array]:
