@@ -110,6 +110,17 @@ def test_reading_the_loss_first_does_not_make_the_gradients_store_scores():
     assert classes_of(*loss.gradient(q)).count(Chain) == 3
 
 
+def test_the_gradient_of_a_sum_of_attention_stores_no_scores():
+    q = Tensor(np.random.default_rng(0).standard_normal((2, 40, 16), np.float32), "CPU")
+
+    def gradient():
+        return q.scaled_dot_product_attention(q, q).sum().gradient(q)[0]
+
+    assert classes_of(fused := gradient()).count(Chain) == 3
+    with Context(NOOPT=1):
+        np.testing.assert_allclose(fused.numpy(), gradient().numpy(), atol=2e-5)
+
+
 def test_the_gradients_of_attention_skip_what_a_window_masks():
     window = Tensor.ones(40, 40, dtype="bool", device="CPU").tril(2).triu(-4)
     kernels = _attention_gradients(

@@ -5,11 +5,17 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from loomgrad.dtype import DTypeLike, accumulator_of, dtypes, least_upper_dtype, least_upper_float
 from loomgrad.errors import MismatchError
 from loomgrad.tensor.losses import Losses
+from loomgrad.uop import tensors
+from loomgrad.uop.node import toposort
+from loomgrad.uop.op import ELEMENTWISE, MOVEMENT
+from loomgrad.uop.shapes import capacity
+
+T = TypeVar("T", bound="NetworkOps")
 
 
 class NetworkOps(Losses):
@@ -108,9 +114,21 @@ class NetworkOps(Losses):
         elif attn_mask is not None:
             scores = scores + attn_mask
         weights = scores.softmax(-1)
-        return (weights.dropout(dropout_p) if dropout_p else weights).cast(dtype).dot(value)
+        result = (weights.dropout(dropout_p) if dropout_p else weights).cast(dtype).dot(value)
+        return result._with_gradient(_written_out, result)
 
     def _for_heads_of(self, query: Self) -> Self:
         if min(self.ndim, query.ndim) < 3 or query.shape[-3] % self.shape[-3]:
             raise MismatchError(f"the heads of {self.shape} cannot serve those of {query.shape}")
         return self.repeat_interleave(query.shape[-3] // self.shape[-3], -3)
+
+
+def _written_out(g: T, *_: T) -> tuple[T]:
+    """A broadcast gradient, such as a sum's, gets a buffer: fused attention takes matrices."""
+    (node,) = g._node.src
+    steps = set(toposort([node], lambda each: each.op in ELEMENTWISE or each.op in MOVEMENT))
+    leaves = {node, *[source for step in steps for source in step.src]} - steps
+    if any(capacity(leaf.shape) >= capacity(g.shape) for leaf in leaves):
+        return (g,)
+    blank = tensors.empty(g.shape, g.dtype)
+    return (g._derive(tensors.update(tensors.to_device(blank, g.device), blank, node)),)
