@@ -103,17 +103,21 @@ class _Plan(NamedTuple):
 
 
 class _Matrix(NamedTuple):
-    memory: UOp
-    columns: int
+    """Rows that are `run` apart lie together, for neighbouring threads that each read a run."""
 
-    @property
-    def pitch(self) -> int:
-        return self.columns + PADDING_BYTES // self.memory.dtype.itemsize
+    memory: UOp
+    rows: int
+    columns: int
+    run: int = 1
+
+    def offset(self, row: UOp, column: UOp) -> UOp:
+        line = row % self.run * (self.rows // self.run) + row // self.run
+        return line * (self.memory.arg.size // self.rows) + column
 
     def reader(self, b: Builder, transposed: bool = False) -> TileReader:
         if transposed:
-            return lambda row, k: b.read(self.memory, k * self.pitch + row)
-        return lambda row, k: b.read(self.memory, row * self.pitch + k)
+            return lambda row, k: b.read(self.memory, self.offset(k, row))
+        return lambda row, k: b.read(self.memory, self.offset(row, k))
 
 
 class _Stream(ABC, Generic[K]):
@@ -129,7 +133,8 @@ class _Stream(ABC, Generic[K]):
         self.first = (tiles - 1 - tile if grows else tile) * self.side
         self.queries = {each: self._matrix(_columns((each.depth,))) for each in kernel.products}
         self.width = _columns(kernel.width)
-        self.block = self._matrix(max(self.width, *(m.columns for m in self.queries.values())))
+        block = self._matrix(max(self.width, *(each.columns for each in self.queries.values())))
+        self.block = block._replace(run=1 if plan.unit else self.side // math.isqrt(b.threads))
         self.weights = self._matrix(self.side)
         self.sums = self._multiplier(Tile(self.side, self.width, self.side))
 
@@ -156,7 +161,7 @@ class _Stream(ABC, Generic[K]):
     def _matrix(self, columns: int, dtype: DType | None = None) -> _Matrix:
         dtype = dtype or self.plan.dtype
         pitch = columns + PADDING_BYTES // dtype.itemsize
-        return _Matrix(self.b.local(dtype, self.side * pitch), columns)
+        return _Matrix(self.b.local(dtype, self.side * pitch), self.side, columns)
 
     def _multiplier(self, tile: Tile) -> Multiplier:
         unit = self.plan.unit
@@ -176,7 +181,7 @@ class _Stream(ABC, Generic[K]):
             row, vector = number // per_row, number % per_row
             here = at_vector(self.point.at(rows, first + row), along, vector, width)
             value = here.guard(rows + along).where(here(operand), 0).cast(dtype)
-            b.write(matrix.memory, row * matrix.pitch + vector * width + lanes(width), value)
+            b.write(matrix.memory, matrix.offset(row, vector * width + lanes(width)), value)
 
     def _stage_values(self, start: UOp) -> None:
         self._stage(self.block, self.kernel.value, (self.kernel.keys,), start, self.kernel.width)
@@ -215,7 +220,7 @@ class _Chain(_Stream[Chain]):
             for node, each in products.items():
                 here = here.knowing(node, b.read(each.sums, place))
             weight = here.guard([kernel.keys]).where(here(kernel.score), 0).cast(self.plan.dtype)
-            b.write(self.weights.memory, row * self.weights.pitch + columns, weight)
+            b.write(self.weights.memory, self.weights.offset(row, columns), weight)
         b.barrier()
 
     def _key_is_value(self, product: Product) -> bool:
@@ -246,7 +251,7 @@ class _Attention(_Stream[Attention]):
     def _weigh(self, start: UOp) -> None:
         b, products = self.b, self.products
         for row, column, count, value, _ in self._multiply(self.kernel.product, start).results():
-            b.write(products.memory, row * products.pitch + column + lanes(count), value)
+            b.write(products.memory, products.offset(row, column + lanes(count)), value)
         b.barrier()
         self._stage_values(start)
         self._publish(self._soften(start))
@@ -284,7 +289,7 @@ class _Attention(_Stream[Attention]):
             return (step * self.team + self.member) * width + lanes(width)
 
         with b.loop(share // width, unroll=True) as step:
-            product = b.read(products.memory, self.row * products.pitch + columns(step))
+            product = b.read(products.memory, products.offset(self.row, columns(step)))
             here = self.query.at([kernel.keys], start + columns(step))
             score = here.knowing(kernel.product.node, product)(kernel.score)
             score = here.guard([kernel.keys]).where(score, -math.inf)
@@ -297,6 +302,6 @@ class _Attention(_Stream[Attention]):
         with b.loop(share // width, unroll=True) as step:
             weight = weight_of(b.read(scores, step * width + lanes(width)), after)
             self.total.set(self.total.get() + reduce_lanes(weight, Ops.ADD, width))
-            offset = self.row * weights.pitch + columns(step)
+            offset = weights.offset(self.row, columns(step))
             b.write(weights.memory, offset, weight.cast(self.plan.dtype))
         return fading

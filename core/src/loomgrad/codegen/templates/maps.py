@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from loomgrad.codegen.builder import Builder, kernel_name, lanes
 from loomgrad.codegen.point import Point
 from loomgrad.codegen.strides import transposed_loads
-from loomgrad.codegen.templates.repeats import best_repeat, repeated, without_phases
+from loomgrad.codegen.templates.repeats import MOST_NODES, best_repeat, repeated, without_phases
 from loomgrad.codegen.templates.workgroups import (
     aligned_width,
     at_vector,
@@ -23,8 +23,7 @@ from loomgrad.uop.ranges import extent, max_volume, volume
 from loomgrad.uop.shapes import upper
 
 _TILE = 32
-_POINTS_FOR_A_CORE = 1 << 12  # from which a thread gains by taking several
-_MOST_NODES = 600  # in all of a thread's points
+_MANY_POINTS = 1 << 12  # for each core; from here a thread gains by taking several
 
 
 def parallel_maps(kernel: Map, target: Target) -> Iterator[Proposal]:
@@ -34,17 +33,14 @@ def parallel_maps(kernel: Map, target: Target) -> Iterator[Proposal]:
         wide_enough = min(max_volume([across]), max_volume(kernel.ranges[-1:])) >= _TILE // 2
         if wide_enough and room <= target.local_bytes and target.max_threads >= _TILE:
             yield Proposal("tiled transpose", (_transposing(kernel, across, loads, target),))
-    is_large = max_volume(kernel.ranges) >= _POINTS_FOR_A_CORE * target.cores
-    if is_large and (phases := without_phases(kernel)) is not kernel:
+    points = max_volume(kernel.ranges) // target.cores
+    if points >= _MANY_POINTS and (phases := without_phases(kernel)) is not kernel:
         yield Proposal("unrolled map", (_vector_map(phases, kernel_name(kernel), target),))
-    width, flat = _width(kernel, target), len(kernel.ranges) == 1
-    counts = [1]
-    if (width == 1 or not flat) and max_volume(
-        kernel.ranges
-    ) >= _POINTS_FOR_A_CORE * width * target.cores:
+    width, flat, counts = _width(kernel, target), len(kernel.ranges) == 1, [1]
+    if points >= _MANY_POINTS * width and (width == 1 or not flat):
         axis, turns, shared = best_repeat(kernel, kernel.ranges[-1], width)
         repays = width < 4 or shared >= 1 / 4  # narrow accesses leave too few bytes in flight
-        counts = [turns, 1] if repays and turns * len(kernel.nodes) <= _MOST_NODES else [1, turns]
+        counts = [turns, 1] if repays and turns * len(kernel.nodes) <= MOST_NODES else [1, turns]
         counts += [each for each in (8, 2) if each != turns and each <= max_volume([axis])]
     for count in counts:
         several = kernel if count == 1 else repeated(kernel, axis, count, flat)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from loomgrad.codegen.accumulate import accumulate, passes_of
 from loomgrad.codegen.builder import Accumulator, Builder, kernel_name, lanes, reduce_lanes
 from loomgrad.codegen.point import Point
-from loomgrad.codegen.strides import accesses_in
+from loomgrad.codegen.strides import accesses_in, stride_of
 from loomgrad.codegen.templates.maps import parallel_maps
 from loomgrad.codegen.templates.repeats import best_repeat, repeated, sliding
 from loomgrad.codegen.templates.split import split_passes, stores_by_role
@@ -39,7 +39,7 @@ _GROUPS_FOR_A_CORE = 4
 _MOST_THREADS = 1024
 _MANY_TERMS = 1 << 14  # for each core; from here a thread gains by taking several rows
 _UNCACHED_TERMS = 1 << 16  # and from here a second pass over them goes to memory
-_LONGEST_WINDOW = 256
+_WINDOW_SIDE = 16  # at most
 _MOST_REDUCTIONS, _MOST_SUMS = 9, 64  # for a thread with several rows; each lane is a sum
 
 
@@ -94,11 +94,14 @@ def team_reductions(kernel: Reduction, target: Target) -> Iterator[Proposal]:
 
 def _over_windows(kernel: Reduction, target: Target) -> Iterator[Proposal]:
     """Short windows, as in depthwise convolution: a thread has several, which share their loads."""
-    if not kernel.rows or max_volume(kernel.reduced) > _LONGEST_WINDOW:
+    if not kernel.rows or max_volume(kernel.reduced) > _WINDOW_SIDE**2:
         return
     last, terms = kernel.rows[-1], [each.src[0] for each in kernel.reductions]
-    is_square = len(kernel.reduced) > 1 and max_volume(kernel.reduced[-1:]) ** 2 <= _LONGEST_WINDOW
-    if not sliding(kernel, last) and not (is_square and max_volume([last]) >= 8):
+    is_square = len(kernel.reduced) > 1 and max_volume(kernel.reduced[-1:]) <= _WINDOW_SIDE
+    are_close = all(
+        stride_of(each, [last]) in range(_WINDOW_SIDE + 1) for each in accesses_in(terms)
+    )
+    if not sliding(kernel, last) and not (is_square and are_close):
         return
     width = aligned_width(terms, last, target)
     axis, turns, _ = best_repeat(kernel, last, width)
@@ -118,13 +121,9 @@ def _folded(kernel: Reduction, target: Target) -> Reduction:
     large = [each for each in accesses_in(terms) if max_volume(each.ranges) > target.cache_bytes]
     for axis in layout.rows[: -1 if layout.across else None]:
         turns = max_volume([axis])
-        sums = len(kernel.reductions) * turns * layout.row_width * layout.terms.width
-        is_repeated = extent(axis) == turns and any(axis not in each.ranges for each in large)
-        if (
-            is_repeated
-            and len(kernel.reductions) * turns <= _MOST_REDUCTIONS
-            and sums <= _MOST_SUMS
-        ):
+        count = len(kernel.reductions) * turns
+        fits = count <= min(_MOST_REDUCTIONS, _MOST_SUMS // (layout.row_width * layout.terms.width))
+        if fits and extent(axis) == turns and any(axis not in each.ranges for each in large):
             kernel = repeated(kernel, axis, turns)
     return kernel
 
@@ -197,10 +196,8 @@ def _whole_rows(kernel: Reduction, layout: _Layout, target: Target) -> _Plan:
     # Over just a few waves of threads, the last wave's time counts, so each takes less.
     is_brief = teams * vectors * len(kernel.reductions) <= _MANY_TERMS * target.cores
     share = _IN_FLIGHT // 2 if is_brief and not kernel.columns else _IN_FLIGHT
-    size = power_of_two(
-        vectors / share if fills_device else min(vectors, max(threads, vectors / share))
-    )
-    size = min(max(size, min(power_of_two(vectors), 8)), most)
+    fewest = min(vectors, 8 if fills_device else threads)
+    size = min(power_of_two(max(vectors / share, fewest)), most)
     return _Plan(size, max(size, min(threads, size * power_of_two(teams))))
 
 

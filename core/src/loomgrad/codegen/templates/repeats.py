@@ -18,6 +18,7 @@ K = TypeVar("K", bound=Map | Reduction)
 
 _OUTER, _INNER = 910, 911  # numbers for the new ranges
 _TURNS = (4, 3, 5, 7, 2)  # in order of preference
+MOST_NODES = 600  # in all of a thread's points
 _MOST_PHASES = 9
 _RUN = 256  # how far apart a thread's points are, if it takes them along the last range
 
@@ -72,9 +73,10 @@ def without_phases(kernel: Map) -> Map:
     """
     divided = UOp.sink(*(n for n in kernel.nodes if n.op in (Ops.FLOORDIV, Ops.FLOORMOD))).ranges
     phases = [a for a in kernel.ranges if a in divided and extent(a) in range(2, _MOST_PHASES + 1)]
+    folded = kernel
     for axis in phases if max_volume(phases) <= _MOST_PHASES else ():
-        kernel = repeated(kernel, axis, max_volume([axis]))
-    return kernel
+        folded = repeated(folded, axis, max_volume([axis]))
+    return folded if len(folded.nodes) <= MOST_NODES else kernel
 
 
 def repeated(kernel: K, axis: UOp, turns: int, interleaved: bool = False) -> K:

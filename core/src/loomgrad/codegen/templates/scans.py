@@ -62,7 +62,9 @@ def chunked_scans(kernel: Scan, target: Target) -> Iterator[Proposal]:
     length, rows = max_volume(kernel.ranges[-1:]), max_volume(kernel.ranges[:-1])
     width = aligned_width(kernel.stores, kernel.ranges[-1], target, ragged=rows == 1)
     threads = min(usual_threads(target), power_of_two(length / width))
-    for turns in dict.fromkeys(min(each, -(-length // (width * threads))) for each in _IN_FLIGHT):
+    steps = -(-length // (width * threads))
+    most = max(1, min(steps, steps * rows // (4 * target.cores)))  # cores come before depth
+    for turns in dict.fromkeys(min(each, most) for each in _IN_FLIGHT):
         plan = _Plan(width, threads, turns)
         chunks = -(-length // plan.chunk)
         per_part = -(-chunks * rows // (8 * target.cores))
