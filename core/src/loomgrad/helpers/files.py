@@ -48,4 +48,8 @@ def replacing(path: Path) -> Iterator[Path]:
                 os.fsync(written.fileno())
             (plain := Path(f"{partial}.mode")).touch()  # some writers ignore the umask
             shutil.copymode(path if path.exists() else plain, partial)
-        os.replace(partial, path)
+        try:
+            os.replace(partial, path)
+        except PermissionError as error:
+            error.add_note("Windows cannot replace a file while tensors loaded from it are alive")
+            raise
