@@ -58,3 +58,8 @@ def test_a_call_has_the_gradient_that_it_is_given():
     assert (y * Tensor([3.0, 5.0])).sum().gradient(x)[0].tolist() == [5.0, 3.0]
     with pytest.raises(RuntimeError, match="no gradient"):
         reverse(x, "forward", []).sum().gradient(x)
+
+
+def test_a_sharded_operand_is_refused():
+    with pytest.raises(ValueError, match="reverse takes tensors on one device"):
+        reverse(Tensor([1.0, 2.0]).shard(["CPU:0", "CPU:1"], 0), "sharded", [])

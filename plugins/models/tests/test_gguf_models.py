@@ -145,6 +145,19 @@ def test_sentence_piece_joins_by_score_and_falls_back_to_bytes():
     assert list(vocabulary.stream(ids[3:], after=ids[:3])) == [" ab", "é"]
 
 
+def test_sentence_piece_without_scores_or_types():
+    stored = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": ["▁", "a", "▁a"]}
+    assert vocabulary_of("", stored).encode("aa") == [2, 1]
+
+
+def test_the_older_key_for_linear_rope(small, byte_tokenizer, tmp_path, close):
+    rope = {"rope_type": "linear", "rope_theta": 100.0, "factor": 4.0}
+    reference = small("llama", num_hidden_layers=1, rope_parameters=rope)[1]
+    older = {"extra": lambda writer: writer.add_float32("llama.rope.scale_linear", 4.0)}
+    model = load(write(tmp_path / "a.gguf", reference, byte_tokenizer, Kind.BF16, **older))[0]
+    close(model(Tensor([PROMPT])), reference(torch.tensor([PROMPT])).logits)
+
+
 def test_a_fuzzed_header_loads_or_is_named(small, byte_tokenizer, tmp_path, mutants):
     model = small("llama", num_hidden_layers=1)[1]
     whole = write(tmp_path / "whole.gguf", model, byte_tokenizer, Kind.Q8_0).read_bytes()

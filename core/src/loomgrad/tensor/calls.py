@@ -33,6 +33,8 @@ def call_plugin(
     shapes = [each._static_shape(f"pass to {name}") for each in operands]
     if not operands or any(0 in each for each in (shape, *shapes)):
         raise ValueError(f"{name} needs operands and a result with elements, not {shapes}, {shape}")
+    if isinstance(devices := operands[0].device, tuple):
+        raise ValueError(f"{name} takes tensors on one device, not one sharded over {devices}")
     trace = active_trace.get()
     earlier = [] if trace is None or trace.last_call is None else [trace.last_call]
     sources = tuple(each._node for each in [*operands, *earlier])

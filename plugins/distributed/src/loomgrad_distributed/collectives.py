@@ -54,7 +54,7 @@ def broadcast(x: Tensor, root: int = 0) -> Tensor:
 
 def barrier() -> None:
     """Waits until every rank has called it."""
-    _meet("calls barrier")
+    meet("calls barrier")
 
 
 def term_dtype(dtype: DType) -> DType:
@@ -77,7 +77,8 @@ def _from_start(axis: int, x: Tensor) -> int:
     return axis % x.ndim
 
 
-def _meet(action: str) -> None:
+def meet(action: str) -> None:
+    """A step in which the ranks only agree."""
     token = Tensor.zeros(1, dtype=dtypes.int32)
     step = Collective("all_reduce", action, token.dtype)
     call_plugin("barrier", step, [token], (1,), token.dtype)
@@ -96,7 +97,7 @@ def _exchange(kind: Kind, action: str, x: Tensor, root: int = 0) -> Tensor:
     shapes = {"all_gather": (job().ranks.size, *x.shape), "reduce_scatter": x.shape[1:]}
     shape = tuple(map(int, shapes.get(kind, x.shape)))
     if not math.prod(shape):
-        _meet(action)
+        meet(action)
         return x.reshape(shape)
     step = Collective(kind, action, x.dtype, root)
     job().exchanges += 1

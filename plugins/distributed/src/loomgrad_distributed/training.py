@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from loomgrad import Tensor, nn
 from loomgrad.extend import call_plugin
-from loomgrad_distributed.collectives import broadcast, term_dtype
+from loomgrad_distributed.collectives import broadcast, meet, term_dtype
 from loomgrad_distributed.steps import Collective
 from loomgrad_distributed.world import job
 
@@ -36,7 +36,7 @@ class DataParallel(nn.optim.OptimizerGroup):
 def broadcast_state(state: object, root: int = 0) -> None:
     """Gives each tensor that `state` holds the value that it has on rank `root`."""
     tensors = list(dict.fromkeys(nn.state.get_parameters(state)))
-    job().ranks.agree(f"broadcasts {len(tensors)} tensors")
+    meet(f"broadcasts {len(tensors)} tensors")
     if tensors:
         Tensor.realize(*tensors)
     for tensor in tensors:
@@ -59,6 +59,8 @@ def average_gradients(params: Iterable[Tensor], bucket_bytes: int = _BUCKET_BYTE
     }
     if terms:
         Tensor.realize(*terms.values())
+    else:
+        meet(action)
     for bucket in _buckets(terms, bucket_bytes):
         # With the roundest sizes first, each part of the result is as aligned as its size.
         bucket.sort(key=lambda each: -math.gcd(int(each.numel()), 64))

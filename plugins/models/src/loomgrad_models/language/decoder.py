@@ -19,7 +19,8 @@ class Decoder(Pretrained):
     @property
     def device(self) -> str | tuple[str, ...]:
         """Where its weights are, and so where its tokens must be."""
-        return nn.state.get_parameters(self.blocks[0])[0].device
+        device: str | tuple[str, ...] = nn.state.get_parameters(self.blocks[0])[0].device
+        return device
 
     def __call__(self, tokens: Tensor) -> Tensor:
         """The logits, (batch, time, vocabulary), of tokens that are (batch, time)."""

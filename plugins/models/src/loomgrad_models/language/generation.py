@@ -22,8 +22,7 @@ def power_of_two_from(count: int) -> int:
 
 def _steps_ahead(device: str | tuple[str, ...]) -> int:
     """A device with workgroups runs beside the host, and would idle while each token is read."""
-    first = device if isinstance(device, str) else device[0]
-    return _STEPS_AHEAD if Device[first].target.max_threads > 1 else 1
+    return _STEPS_AHEAD if Device[device].target.max_threads > 1 else 1
 
 
 @dataclass(frozen=True)

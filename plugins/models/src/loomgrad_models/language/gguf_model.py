@@ -98,6 +98,8 @@ def _config(path: str, metadata: Mapping[str, Any], stored: Mapping[str, Packed]
     if metadata.get("split.count", 1) > 1:
         raise ModelError(f"{path} is one part of a split model: merge the parts first")
     scaling = metadata.get(f"{family}.rope.scaling.type", "linear")
+    older_factor = metadata.get(f"{family}.rope.scale_linear")
+    factor = metadata.get(f"{family}.rope.scaling.factor", older_factor)
     divisors = (
         stored["rope_freqs.weight"].decode().tolist() if "rope_freqs.weight" in stored else []
     )
@@ -118,7 +120,7 @@ def _config(path: str, metadata: Mapping[str, Any], stored: Mapping[str, Packed]
         "rope_parameters": {
             "rope_type": "default" if scaling == "none" else scaling,
             "rope_theta": metadata.get(f"{family}.rope.freq_base"),
-            "factor": metadata.get(f"{family}.rope.scaling.factor") or 1.0,
+            "factor": factor or 1.0,
             "divisors": divisors,
         },
     }

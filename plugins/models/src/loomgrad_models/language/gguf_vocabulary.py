@@ -90,7 +90,9 @@ def _byte_pairs(stored: _Stored, ids: dict[str, int]) -> Tokenizer:
 
 def _sentence_piece(stored: _Stored, ids: dict[str, int]) -> Tokenizer:
     """SentencePiece joins whichever two neighbours make the token with the best score."""
-    described = zip(stored.scores, stored.tokens, stored.token_type, strict=True)
+    count = len(stored.tokens)  # the format makes scores and types optional
+    scores, kinds = stored.scores or [0.0] * count, stored.token_type or [_NORMAL] * count
+    described = zip(scores, stored.tokens, kinds, strict=True)
     merges = [
         (token[:cut], token[cut:])
         for _, token, kind in sorted(described, key=lambda each: -each[0])
