@@ -48,7 +48,8 @@ def open_page(browser, serve):
 def test_an_mnist_step_from_its_rewrites_to_its_timeline(open_page, mnist_trace):
     page = open_page(mnist_trace)
     assert page.texts("#program") == ["train.py"]
-    page.click("#units a", "contraction_32_8_24_24")
+    page.click("#units a", "contraction")
+    (convolution,) = page.texts("h1")
     assert "Contraction on CPU" in page.texts(".fact")[0]
     assert page.texts(".notes .line") == ["features = convolution(images).relu().max_pool2d()"]
     assert "REDUCE_AXIS" in page.texts(".node .op")
@@ -70,15 +71,16 @@ def test_an_mnist_step_from_its_rewrites_to_its_timeline(open_page, mnist_trace)
     assert page.texts("figcaption code") == seen[-1]
 
     page.press("4")
-    assert page.texts(".code")[0].startswith("define void @contraction_32_8_24_24")
+    assert page.texts(".code")[0].startswith("define void @")
+    assert any(f"@{convolution}(" in text for text in page.texts(".code"))
     page.press("5")
     assert ".globl" in page.texts(".code")[0]
 
     page.press("t")
-    rows = [text for text in page.texts("tbody td:first-child") if "contraction_32_8_24_24" in text]
-    assert rows
-    assert "4" in page.texts("tbody td:nth-child(3)")  # a plain call, a recording and two replays
-    assert max(map(float, page.texts("tbody td:nth-child(7)"))) > 0
+    names, runs, rates = (page.texts(f"tbody td:nth-child({column})") for column in (1, 3, 7))
+    rows = [row for row, name in enumerate(names) if name == convolution]
+    assert sum(int(runs[row]) for row in rows) == 4  # a plain call, a recording and two replays
+    assert all(float(rates[row]) > 0 for row in rows)
     (canvas,) = page.all("canvas")
     on_the_device = 40 - canvas.size["height"] // 2
     ActionChains(page.browser).move_to_element_with_offset(canvas, 0, on_the_device).perform()

@@ -199,7 +199,8 @@ class UOp(Operators):
     def derived(self, fact: Callable[[UOp], T]) -> T:
         """`fact(self)`, cached. Sources are done first, so `fact` never recurses deeply."""
         if fact not in self.facts:
-            for node in toposort([self], lambda node: fact not in node.facts):
+            is_next = all(fact in source.facts for source in self.src)  # as it nearly always is
+            for node in [self] if is_next else toposort([self], lambda n: fact not in n.facts):
                 node.facts[fact] = fact(node)
         value: T = self.facts[fact]
         return value

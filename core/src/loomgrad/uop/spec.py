@@ -54,6 +54,7 @@ def _node(op: Ops | Iterable[Ops], *src: UPat, more: bool = False) -> UPat:
     _node(Ops.INTRINSIC, more=True),
 )
 @_passing.rule(
+    _node(Ops.BUFFER, more=True),
     _node(Ops.BIND, UPat(Ops.DEFINE_VAR), UPat(Ops.CONST)),
     _node((Ops.DETACH, Ops.CUSTOM_GRADIENT, Ops.END), _any, more=True),
     _node(Ops.REDUCE, _any, _index, more=True),  # while its ranges are being split or merged
@@ -187,7 +188,7 @@ def _verify(node: UOp, stage: Stage = "new") -> None:
     if types in _sound_types:
         return
     found = _SPECS[stage].first_match(node)
-    if not (found[1] if found else stage == "new" and not _SPECS[stage].rules_for(node.op)):
+    if not (found and found[1]):
         broken = found[0].name.replace("_", " ") if found else "no such node is allowed"
         operands = ", ".join(f"{source.dtype.name}{list(source.shape)}" for source in node.src)
         raise SpecError(f"bad {stage} node ({broken}): {node.op} of {operands}, {node.arg}", node)

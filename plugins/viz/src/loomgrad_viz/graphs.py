@@ -17,7 +17,7 @@ Sources: TypeAlias = Callable[[int], Sequence[int]]
 _DEEPEST_TEXT, _LONGEST_TEXT, _LONGEST_KEPT = 12, 400, 40
 # What a move from one node to the next costs, when choosing those nearest to the focus.
 _TO_MARKED, _TO_SOURCE, _TO_CONSUMER = 1, 3, 5
-_WIDE = 4  # of more sources than this, the first are shown in depth rather than all in a row
+_TO_LATER_RESULT = 12  # so that a graph opens on its first results in depth, not on all in a row
 
 
 class Graphs:
@@ -27,7 +27,9 @@ class Graphs:
     def whole(self, root: int, limit: int, focus: int | None, failed: bool = False) -> Picture:
         graph = _reach([root], self._sources)
         marks = {root: "error"} if failed else {}
-        return self._picture(graph, [focus if focus in graph else root], marks, limit)
+        if focus in graph:
+            return self._picture(graph, [focus], marks, limit)
+        return self._picture(graph, [root], marks, limit, per_position=_TO_LATER_RESULT)
 
     def fused(self, stores: list[int], reads: list[int], limit: int, focus: int | None) -> Picture:
         """What one kernel computes."""
@@ -87,12 +89,17 @@ class Graphs:
         return first + "".join(a + b for a, b in zip(operands, pieces, strict=False))
 
     def _picture(
-        self, graph: dict[int, Sequence[int]], focus: list[Any], marks: dict[int, str], limit: int
+        self,
+        graph: dict[int, Sequence[int]],
+        focus: list[int],
+        marks: dict[int, str],
+        limit: int,
+        per_position: int = 0,
     ) -> Picture:
         """Constants are written in their consumers' boxes, unless they are the focus."""
         constants = {n for n in graph if self._kinds[self._nodes[n].kind].op == "CONST"} - {*focus}
         edges = {n: [s for s in graph[n] if s not in constants] for n in graph.keys() - constants}
-        shown = _nearest(edges, focus, marks, limit)
+        shown = _nearest(edges, focus, marks, limit, per_position)
         boxes = []
         for node in sorted(shown):
             operands = [self._fill(s, ()) if s in constants else "•" for s in graph[node]]
@@ -117,7 +124,11 @@ def _reach(roots: list[int], sources: Sources) -> dict[int, Sequence[int]]:
 
 
 def _nearest(
-    edges: dict[int, list[int]], focus: list[int], marks: Collection[int], limit: int
+    edges: dict[int, list[int]],
+    focus: list[int],
+    marks: Collection[int],
+    limit: int,
+    per_position: int,
 ) -> set[int]:
     consumers = defaultdict(list)
     for node, sources in edges.items():
@@ -133,7 +144,7 @@ def _nearest(
         shown.add(node)
         for position, source in enumerate(edges[node]):
             cost = _TO_MARKED if source in marks else _TO_SOURCE
-            cost += position * _TO_SOURCE * (len(edges[node]) > _WIDE)
+            cost += position * per_position * (node in focus)
             heapq.heappush(pending, (distance + cost, next(turn), source, False))
         for consumer in consumers[node] if may_climb else ():
             heapq.heappush(pending, (distance + _TO_CONSUMER, next(turn), consumer, True))

@@ -84,7 +84,7 @@ class _Recorder:
                 stack.append(_Open(Phase(name, now, kernel=self._kernel(kernel))))
                 if kernel is not None:
                     self._note(stack[-1], Passed("scheduled kernel", UOp.sink(*kernel.stores)))
-            case Ended(_, error):
+            case Ended(_, error) if stack:
                 self._end(stack.pop().phase, now, error)
             case Compiled(source=source, assembly=str(text)):
                 self._write(records.Assembly(records.digest(source.text), text))
@@ -98,10 +98,18 @@ class _Recorder:
         if self._launches == _MOST_LAUNCHES + 1:
             self._write(records.Full())
         elif self._launches <= _MOST_LAUNCHES:
-            times = max(now - event.seconds, 0.0), event.seconds
-            names = event.device, event.name, self._kernel(event.kernel)
-            counts = event.flops, event.nbytes, event.earlier, GlobalCounters.mem_used
-            self._write(records.Launch(*times, *names, *counts))
+            launch = records.Launch(
+                max(now - event.seconds, 0.0),
+                event.seconds,
+                event.device,
+                event.name,
+                self._kernel(event.kernel),
+                event.flops,
+                event.nbytes,
+                event.earlier,
+                GlobalCounters.mem_used,
+            )
+            self._write(launch)
 
     def _note(self, current: _Open, event: Event) -> None:
         phase = current.phase

@@ -31,13 +31,13 @@ class Trace:
         match record:
             case Launch():
                 self.launches.append(record)
-                self.build_of.append(self._builds.get((record.kernel, record.device)))
+                self.build_of.append(self._builds.get(_built_as(record)))
             case Tables():
                 self._add_tables(record)
             case Phase():
                 self._check_phase(record)
                 if record.kernel is not None:
-                    self._builds[record.kernel, record.device] = len(self.phases)
+                    self._builds[_built_as(record)] = len(self.phases)
                 self.phases.append(record)
             case records.Assembly():
                 self.assembly[record.source] = record.text
@@ -67,6 +67,11 @@ class Trace:
         for use in phase.uses:
             _check("node", [value.node for value in use.stores + use.reads], tables.nodes)
             _check("line", use.lines, tables.lines)
+
+
+def _built_as(record: Launch | Phase) -> tuple[int | None, str]:
+    """The devices of one backend share a build."""
+    return record.kernel, record.device.partition(":")[0]
 
 
 def _check(what: str, numbers: Iterable[int | None], table: Sized) -> None:

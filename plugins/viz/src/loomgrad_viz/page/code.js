@@ -27,7 +27,8 @@ export function code(text, firstNumber = 1) {
   const lines = text.trimEnd().split("\n");
   const blocks = [];
   for (let start = 0; start < lines.length; start += LINES_IN_A_BLOCK) {
-    const row = (line, at) => html("div", { "data-line": firstNumber + start + at }, coloured(line));
+    const row = (line, at) =>
+      html("div", { "data-line": firstNumber + start + at }, coloured(line));
     const rows = lines.slice(start, start + LINES_IN_A_BLOCK).map(row);
     blocks.push(html("div", { class: start > 0 && "later" }, rows));
   }

@@ -27,7 +27,11 @@ export function table(headings, rows) {
     "table",
     {},
     html("thead", {}, html("tr", {}, head)),
-    html("tbody", {}, rows.map((row) => html("tr", {}, cells(row)))),
+    html(
+      "tbody",
+      {},
+      rows.map((row) => html("tr", {}, cells(row))),
+    ),
   );
 }
 

@@ -27,7 +27,9 @@ function layOut(boxes, edges) {
 
 /** An argument without its record's name, and without a shape that the type already gives. */
 function brief({ op, arg }) {
-  return /^(RESHAPE|EXPAND)$/.test(op) ? "" : arg.replace(/^\w+\((.*)\)$/, "$1").replace("op=Ops.", "");
+  return /^(RESHAPE|EXPAND)$/.test(op)
+    ? ""
+    : arg.replace(/^\w+\((.*)\)$/, "$1").replace("op=Ops.", "");
 }
 
 function boxOf(node, shown) {
@@ -36,7 +38,13 @@ function boxOf(node, shown) {
   const details = rows.filter(Boolean).map((text) => clip(text, 30));
   const letters = Math.max(node.op.length + 1, ...details.map((text) => text.length));
   const isCut = node.sources.some((source) => !shown.has(source));
-  return { ...node, details, isCut, width: letters * LETTER + 18, height: ROW * details.length + 24 };
+  return {
+    ...node,
+    details,
+    isCut,
+    width: letters * LETTER + 18,
+    height: ROW * details.length + 24,
+  };
 }
 
 function drawBox(box, { x, y }) {
@@ -50,7 +58,8 @@ function drawBox(box, { x, y }) {
       class: `node ${family} ${box.mark ?? ""} ${box.isCut ? "cut" : ""}`,
       transform: `translate(${x} ${y})`,
       "data-id": box.id,
-      onpointermove: (event) => tooltip(event, [`${box.op} ${box.type}`, box.arg, box.form, origin]),
+      onpointermove: (event) =>
+        tooltip(event, [`${box.op} ${box.type}`, box.arg, box.form, origin]),
       onpointerleave: (event) => tooltip(event),
     },
     box.isCut && svg("rect", { ...frame, transform: "translate(4 -4)" }),
@@ -125,7 +134,11 @@ export async function graphPane(picture, explore) {
   onDrag(
     canvas,
     (dx, dy) => look(view.x + dx, view.y + dy, view.scale),
-    ({ target }) => target.closest(".cut") && explore(+target.closest(".cut").dataset.id),
+    ({ target }) => {
+      const id = +target.closest(".cut")?.dataset.id;
+      if (id === current().focus) resize(boxes.length, 1);
+      else if (shown.has(id)) explore(id);
+    },
   );
 
   const isPart = boxes.length < picture.total;
@@ -156,6 +169,11 @@ export function controlling(...panes) {
   const grow = (direction) => () => resize(Math.max(...panes.map((pane) => pane.count)), direction);
   return {
     shown: () => panes.forEach((pane) => pane.shown()),
-    keys: { f: () => panes.forEach((pane) => pane.fit()), "+": grow(1), "=": grow(1), "-": grow(-1) },
+    keys: {
+      f: () => panes.forEach((pane) => pane.fit()),
+      "+": grow(1),
+      "=": grow(1),
+      "-": grow(-1),
+    },
   };
 }

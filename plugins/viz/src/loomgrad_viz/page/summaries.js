@@ -26,7 +26,10 @@ export async function kernelTab(state, unit) {
     section("Stores", unit.stores.map(valueOf)),
     section("Reads", unit.reads.map(valueOf)),
     section("Functions", unit.functions.map(launch)),
-    section("Timed by BEAM", unit.candidates.map(([name, time]) => item(name, duration(time)))),
+    section(
+      "Timed by BEAM",
+      unit.candidates.map(([name, time]) => item(name, duration(time))),
+    ),
   );
   if (!unit.uses) return { element: notes };
   const numbers = { unit: unit.id, limit: state.nodes ?? NODES, focus: state.focus };

@@ -103,10 +103,15 @@ function makeView(timeline, overview, isReal) {
   if (!launches.length) {
     return { element: html("p", { class: "empty" }, "Nothing ran in this trace.") };
   }
+  let reached = 0; // a phase within another, as under BEAM, is not drawn
   const phases = (isReal ? timeline.phases : [])
     .map((phase) => ({ ...phase, colour: PHASE_COLOURS[phase.name] ?? "e" }))
-    .toSorted((a, b) => a.start - b.start);
-  const end = [...launches, ...phases].reduce((last, i) => Math.max(last, i.start + i.seconds), 1e-6);
+    .toSorted((a, b) => a.start - b.start)
+    .filter(({ start, seconds }) => start >= reached && (reached = start + seconds));
+  const end = [...launches, ...phases].reduce(
+    (last, i) => Math.max(last, i.start + i.seconds),
+    1e-6,
+  );
   const open = ({ unit }) => unit != null && location.assign(address({ unit }));
   const { canvas, keys } = chart(tracksOf(launches, phases), end, describe, open);
 
