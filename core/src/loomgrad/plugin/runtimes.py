@@ -24,12 +24,14 @@ class TrackedGraph(Graph):
         for number, call in enumerate(calls):
             for slot in call.buffers:
                 self._users[slot].append(number)
-        self._with_scalars = {number for number, call in enumerate(calls) if call.scalars}
+        self._always_stale = {
+            number for number, call in enumerate(calls) if call.scalars or not call.buffers
+        }
 
     def replay(self, buffers: Mapping[int, Any], scalars: Mapping[int, Scalar]) -> None:
         self._buffers.update(buffers)
         self._scalars.update(scalars)
-        self.launch(self._with_scalars.union(*map(self._users.__getitem__, buffers)))
+        self.launch(self._always_stale.union(*map(self._users.__getitem__, buffers)))
 
     def arguments(self, number: int) -> tuple[list[Any], list[Scalar]]:
         """A call's buffers and scalars, as they now are."""

@@ -17,7 +17,8 @@ SELECTORS: dict[str, list[str]] = json.loads(
     Path(__file__).with_name("selectors.json").read_text()
 )["selectors"]
 _in_pool = ContextVar("in_pool", default=False)
-_P, _T = ParamSpec("_P"), TypeVar("_T")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 def require(condition: object, cause: str) -> None:
