@@ -112,7 +112,8 @@ class _Matrix(NamedTuple):
 
     def offset(self, row: UOp, column: UOp) -> UOp:
         line = row % self.run * (self.rows // self.run) + row // self.run
-        return line * (self.memory.arg.size // self.rows) + column
+        pitch: int = self.memory.arg.size // self.rows
+        return line * pitch + column
 
     def reader(self, b: Builder, transposed: bool = False) -> TileReader:
         if transposed:

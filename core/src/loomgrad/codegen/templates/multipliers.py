@@ -16,6 +16,7 @@ from loomgrad.uop.node import UOp, as_index
 from loomgrad.uop.op import Ops
 
 PADDING_BYTES = 16  # added to each line of a tile, so that a column spreads over the banks
+_UNROLLED = 16  # steps along k; with more, compilers hold too many reads in registers
 
 # Reads an operand's tile at (row of A or column of B, k). Either index may be a vector.
 TileReader: TypeAlias = Callable[[UOp, UOp], UOp]
@@ -68,7 +69,9 @@ class PlainMultiplier:
 
     def multiply(self, read_a: TileReader, read_b: TileReader) -> None:
         b = self.b
-        with b.loop(self.tile.k, unroll=True) as k:
+        run = min(self.tile.k, _UNROLLED)
+        with b.loop(self.tile.k // run) as step, b.loop(run, unroll=True) as within:
+            k = step * run + within
             column = self._fetch(read_a, k, b.thread // self.side, self.rows)
             line = b.read(
                 self._fetch(read_b, k, b.thread % self.side, self.columns), lanes(self.columns)

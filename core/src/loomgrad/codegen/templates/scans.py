@@ -36,7 +36,7 @@ from loomgrad.uop.ranges import extent, load, max_volume
 from loomgrad.uop.shapes import ceil_div
 
 _IN_FLIGHT = (4, 8, 2)  # vectors that a thread loads together, and the alternatives
-_AHEAD = 4  # chunks for each core, between one that is prefetched and one that is read
+_FEWEST_CHUNKS = 8  # in a row that repays a second launch
 _WORD = dtypes.uint64  # a total's bits, and above them one that says that it is there
 
 
@@ -68,7 +68,7 @@ def chunked_scans(kernel: Scan, target: Target) -> Iterator[Proposal]:
         plan = _Plan(width, threads, turns)
         chunks = -(-length // plan.chunk)
         per_part = -(-chunks * rows // (8 * target.cores))
-        if chunks < 4 or 2 * per_part > chunks:
+        if chunks < _FEWEST_CHUNKS or 2 * per_part > chunks:
             yield Proposal("chunked scan", (_in_parts(kernel, plan, target, chunks, None),))
             continue
         if target.groups_can_wait and kernel.prefix.dtype.itemsize == 4 and chunks <= threads**2:
@@ -109,7 +109,7 @@ def _single_pass(kernel: Scan, plan: _Plan, target: Target, chunks: int) -> tupl
     b = Builder(kernel_name(kernel), max_volume(rows) * chunks, plan.threads)
     row, chunk = b.group // chunks, b.group % chunks
     point, own = Point().at(rows, row), b.accumulator(kernel.prefix)
-    ahead = b.group + _AHEAD * target.cores
+    ahead = b.group + target.cores
     with b.when(ahead < b.groups):
         _prefetch(b, kernel, plan, Point().at(rows, ahead // chunks), ahead % chunks)
     prefixes = _scan_chunk(b, kernel, plan, target, point, chunk, own)
