@@ -6,9 +6,11 @@ Run `python -m benchmarks.overheads`.
 from __future__ import annotations
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import timeit
 from collections.abc import Callable, Iterator
@@ -26,8 +28,12 @@ _CALLS = 1000
 
 
 def _import_seconds() -> float:
-    runs = [subprocess.check_output([sys.executable, "-c", _IMPORT]) for _ in range(8)]
-    return statistics.median(map(float, runs[1:]))  # the first may write the bytecode
+    """With cached bytecode, as an installed package has. The first run writes it."""
+    with tempfile.TemporaryDirectory() as folder:
+        variables = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
+        command = [sys.executable, "-c", _IMPORT]
+        runs = [subprocess.check_output(command, env=variables) for _ in range(8)]
+    return statistics.median(map(float, runs[1:]))
 
 
 def _microseconds(call: Callable[[], object]) -> str:

@@ -64,6 +64,14 @@ def test_convolutions_and_their_gradients(check):
     check(twice(Tensor.conv2d), twice(functional.conv2d), *shapes, gradients=True)
 
 
+def test_depthwise_windows_over_channels_last(check):
+    def windows(x):
+        return x.unfold(0, 3, 1).unfold(1, 3, 1)
+
+    check(lambda x, w: (windows(x) * w).sum((3, 4)), None, (12, 14, 43), (43, 3, 3))
+    check(lambda x, g: (windows(x) * g).sum((0, 1)), None, (12, 14, 83), (10, 12, 83, 1, 1))
+
+
 def test_long_reductions_across_rows(check):
     check(lambda x: x.sum(0), None, (1101, 1030))
     check(lambda x: (x - x.mean(0)) / (x - x.mean(0)).square().mean(0), None, (9001, 37))

@@ -17,6 +17,7 @@ from loomgrad.backend import (
     Reduction,
     Target,
     UOp,
+    accesses_in,
     accumulate,
     ceil_div,
     extent,
@@ -41,6 +42,7 @@ from loomgrad_cpu.templates.simd import (
 _SHORT = 64  # terms, whose cache lines outlast one strip's pass over them
 _NARROWEST_BAND, _WIDEST_BAND = 256, 1024
 _STEPS_TOGETHER = 4
+_MOST_TOTALS = 8192  # they are on the stack
 
 
 def _strip_width(kernel: Reduction, axis: UOp, target: Target) -> int:
@@ -51,7 +53,7 @@ def _strip_width(kernel: Reduction, axis: UOp, target: Target) -> int:
     return width << max(most, 1).bit_length() - 1
 
 
-def band_width(kernel: Reduction, axis: UOp, target: Target) -> int:
+def _band_width(kernel: Reduction, axis: UOp, target: Target) -> int:
     """The lanes that one task takes. A long reduction takes many, so as to read memory in runs."""
     strip, size = _strip_width(kernel, axis, target), upper(extent(axis))
     if max_volume(kernel.reduced) <= _SHORT:
@@ -59,6 +61,20 @@ def band_width(kernel: Reduction, axis: UOp, target: Target) -> int:
     others = max_volume(kernel.rows) // size
     bands = min(math.ceil(target.cores / others), size // _NARROWEST_BAND)
     return math.ceil(size / max(bands, math.ceil(size / _WIDEST_BAND)) / strip) * strip
+
+
+def _taps(kernel: Reduction, axis: UOp, most: int) -> list[UOp]:
+    """Rows that share a large load, such as a depthwise filter's taps. A band takes them all."""
+    for access in accesses_in(each.src[0] for each in kernel.reductions):
+        taps = [each for each in kernel.rows if each not in access.ranges]
+        if {axis, *kernel.reduced} <= access.ranges and max_volume(taps) <= most and taps:
+            return taps
+    return []
+
+
+def tasks_across(kernel: Reduction, axis: UOp, target: Target) -> int:
+    """How many tasks `across_rows` has for the threads."""
+    return _AcrossRows(kernel, axis, target).tasks
 
 
 def across_rows(kernel: Reduction, axis: UOp, target: Target) -> Draft:
@@ -93,12 +109,16 @@ class _Band(Accumulator):
 class _AcrossRows:
     def __init__(self, kernel: Reduction, axis: UOp, target: Target) -> None:
         self.kernel, self.axis = kernel, axis
-        self.width, self.band = _strip_width(kernel, axis, target), band_width(kernel, axis, target)
-        self.outer = [each for each in kernel.rows if each is not axis]
+        self.width, self.band = (
+            _strip_width(kernel, axis, target),
+            _band_width(kernel, axis, target),
+        )
+        self.taps = _taps(kernel, axis, _MOST_TOTALS // self.band) if self.band > self.width else []
+        self.outer = [each for each in kernel.rows if each not in (axis, *self.taps)]
         self.bands = vector_count([axis], self.band)
         work = work_in(kernel, kernel.ranges + kernel.reduced)
-        groups = group_count(max_volume(self.outer) * upper(self.bands), work, target)
-        self.b = Builder(kernel_name(kernel), groups)
+        self.tasks = max_volume(self.outer) * upper(self.bands)
+        self.b = Builder(kernel_name(kernel), group_count(self.tasks, work, target))
         self.finished: dict[UOp, _Band] = {}
 
     def build(self) -> Draft:
@@ -118,8 +138,13 @@ class _AcrossRows:
     @contextmanager
     def _strips(self, point: Point, band: UOp) -> Iterator[tuple[Point, UOp]]:
         most = self.band // self.width
-        with self.b.loop(up_to(most, vector_count([self.axis], self.width), band * most)) as strip:
-            point = point.at([self.axis], (band * most + strip) * self.width + lanes(self.width))
+        strips = up_to(most, vector_count([self.axis], self.width), band * most)
+        with self.b.loop(volume(self.taps)) as tap, self.b.loop(strips) as number:
+            position = (band * most + number) * self.width + lanes(self.width)
+            point, strip = (
+                point.at(self.taps, tap, TRUE).at([self.axis], position),
+                tap * most + number,
+            )
             for reduction, totals in self.finished.items():
                 point = point.knowing(reduction, totals.at(strip))
             yield point, strip
@@ -141,8 +166,9 @@ class _AcrossRows:
                 for part, total in zip(parts, totals, strict=True):
                     total.put(strip, part.get())
 
+        size = max_volume(self.taps) * self.band
         totals = [
-            _Band(b, b.private(each.dtype, self.band), each.arg, self.width).clear()
+            _Band(b, b.private(each.dtype, size), each.arg, self.width).clear()
             for each in reductions
         ]
         accumulate(b, totals, ceil_div(volume(reduced), together), take, weight=together)

@@ -62,7 +62,7 @@ def blockings(kernel: Contraction, target: Target) -> Iterator[Blocking]:
     tile, *others = _register_tiles(max_volume(plan.kernel.m), upper(plan.columns.vectors), target)
     depths = [DEEPEST_BLOCK * 4 // itemsize >> halvings for halvings in range(3)]
     depths = list(dict.fromkeys(_depth_block(plan.kernel.k, width, each) for each in depths))
-    room = target.cache_bytes * 5 // 8
+    room = target.cache_bytes * 3 // 4
 
     def options(tile: Tile, depths: list[Depth], room: int) -> list[Blocking]:
         found = [(*_plan_tasks(plan, tile, depth, room, target), depth) for depth in depths]

@@ -91,6 +91,8 @@ class _Dots:
         fitting = min((target.vector_registers - 1) // (self.rows + 1), _TILE) // len(self.terms)
         self.columns = max(1, min(fitting, upper(strips), batch * upper(strips) // target.cores))
         self.apart = ceil_div(strips, self.columns)
+        if isinstance(self.apart, int) and self.apart >= 32:
+            self.apart |= 1  # runs that are a power of two apart compete for one bank of memory
         work = work_in(kernel, kernel.rows + kernel.reduced)
         self.b = Builder(kernel_name(kernel), group_count(batch * upper(self.apart), work, target))
         size = (max_volume(few) + self.rows) * self.columns * width * width

@@ -13,12 +13,14 @@ from loomgrad.backend import (
     Scatter,
     Target,
     UOp,
+    accesses_in,
     as_index,
     extent,
     kernel_name,
     lanes,
     max_volume,
     store_at,
+    stride_of,
     transposed_loads,
     upper,
     volume,
@@ -35,6 +37,7 @@ from loomgrad_cpu.templates.simd import (
 )
 
 _MOST_TRANSPOSED = 2
+_LONGEST_TABLE = 2048
 
 
 def vector_map(kernel: Map | Scatter, target: Target) -> Proposal:
@@ -52,13 +55,29 @@ def vector_map(kernel: Map | Scatter, target: Target) -> Proposal:
     groups = group_count(max_volume(outer) * vectors, work_in(kernel, kernel.ranges), target)
     pieces = 1 if max_volume(outer) >= groups else min(groups, vectors)
     b = Builder(kernel_name(kernel), groups)
+    staged = _stage_tables(b, kernel, axis, width) if max_volume(outer) >= 4 * groups else {}
     with shared_loops(b, outer, pieces) as (point, piece), b.loop(volume(ordered)) as turn:
-        for vector, _ in vectors_along(
-            b, point.at(ordered, turn, TRUE), axis, width, piece, pieces
-        ):
+        point = point.at(ordered, turn, TRUE)
+        for vector, position in vectors_along(b, point, axis, width, piece, pieces):
+            for load, table in staged.items():
+                vector = vector.knowing(load, b.read(table, position))
             with b.loop(volume(inner)) as step:
                 store_at(b, kernel, vector.at(inner, step, TRUE))
     return Proposal("cpu map", (b.finish(),))
+
+
+def _stage_tables(b: Builder, kernel: Kernel, axis: UOp, width: int) -> dict[UOp, UOp]:
+    """Copies short strided loads that every row repeats, such as a depthwise filter's taps."""
+    count, tables = vector_count([axis], width), {}
+    written = {each.src[0] for each in kernel.stores}
+    for access in accesses_in(kernel.stores) if upper(count) * width <= _LONGEST_TABLE else ():
+        is_table = access.ranges == {axis} and access.src[0] not in written
+        if is_table and stride_of(access, [axis]) not in (0, 1):
+            tables[access] = table = b.local(access.dtype, upper(count) * width)
+            with b.loop(count) as step:
+                position = step * width + lanes(width)
+                b.write(table, position, Point().at([axis], position)(access))
+    return tables
 
 
 def _transposing(kernel: Kernel, across: UOp, loads: list[UOp], target: Target) -> Draft:

@@ -53,7 +53,9 @@ class Runs:
         """`exists` says whether there is such a vector."""
         per_run = vector_count(self.inner, self.width)
         run, number = vector.floordiv(per_run), vector.floormod(per_run)
-        if self.interleaved:
+        if not self.outer:
+            number = vector
+        elif self.interleaved:
             run, number = vector.floormod(volume(self.outer)), vector.floordiv(volume(self.outer))
         within = number * self.width + lane
         point = point.at(self.outer, run, exists)

@@ -25,9 +25,10 @@ from loomgrad.backend import (
 )
 from loomgrad_cpu.templates.blocking import MOST_TILE_ROWS, Blocking, Depth
 from loomgrad_cpu.templates.orientation import Way
-from loomgrad_cpu.templates.simd import transpose, up_to
+from loomgrad_cpu.templates.simd import CACHE_LINE, prefetch_ahead, transpose, up_to
 
 _TILES_PACKED_TOGETHER = 16  # when A is read along m, so that its cache lines are used up
+_STEPS_AHEAD = 8  # short runs of memory, far apart, are not prefetched by the processor
 
 
 class Block(NamedTuple):
@@ -109,8 +110,12 @@ class Columns:
             b.write(self.memory, self._place(panel, within, step), value)
 
         if self.by_rows:
-            with block.each(b, point, 1) as (here, step), b.loop(count) as vector:
-                put(vector, step, column(here, vector, lanes(width)))
+            with block.each(b, point, 1) as (here, step), b.loop(panels) as panel:
+                for vector in (panel * self.vectors + at for at in range(self.vectors)):
+                    put(vector, step, column(here, vector, lanes(width)))
+                for at in range(0, self.vectors, CACHE_LINE // self.memory.dtype.itemsize // width):
+                    start = columns.at(here, first + panel * self.vectors + at, 0, TRUE)
+                    prefetch_ahead(b, start, self.plan.kernel.b, block.k[-1], _STEPS_AHEAD)
         elif way is Way.ACROSS:
             # A window's padding mask is costly, and may be the same in every run.
             gated = UOp.sink(*[each.src[2] for each in accesses_in([self.plan.kernel.b])]).ranges
@@ -164,6 +169,8 @@ class Rows:
             with block.each(b, point, 1) as (here, step), b.loop(tiles) as tile:
                 value = here.at(kernel.m, top + tile * self.rows + rows)(kernel.a)
                 b.write(self.memory, self._place(slot + tile, rows, step), value.cast(dtype))
+                start = here.at(kernel.m, top + tile * self.rows, TRUE)
+                prefetch_ahead(b, start, kernel.a, block.k[-1], _STEPS_AHEAD)
         elif self.way is not Way.IN_PLACE:
             with b.loop(self.rows) as row:
                 line = point.at(kernel.m, top + row)

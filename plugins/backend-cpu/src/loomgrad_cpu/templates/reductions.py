@@ -36,7 +36,7 @@ from loomgrad.backend import (
     upper,
     volume,
 )
-from loomgrad_cpu.templates.across import across_rows, band_width
+from loomgrad_cpu.templates.across import across_rows, tasks_across
 from loomgrad_cpu.templates.maps import vector_map
 from loomgrad_cpu.templates.simd import (
     CACHE_LINE,
@@ -59,8 +59,7 @@ def vector_reduction(kernel: Reduction, target: Target) -> Proposal:
     across = _axis_across(kernel, target)
     items, length = max_volume(kernel.rows), max_volume(kernel.reduced)
     if across is not None:
-        items //= upper(extent(across))
-        items *= upper(vector_count([across], band_width(kernel, across, target)))
+        items = tasks_across(kernel, across, target)
     work = work_in(kernel, kernel.rows + kernel.reduced)
     # Each pass of a split costs two launches, and leaves nothing in the cache for the next.
     parts = group_count(length // 256, work if can_split(kernel) else work // 16, target)

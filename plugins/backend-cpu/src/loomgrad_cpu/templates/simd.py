@@ -24,6 +24,7 @@ from loomgrad.backend import (
     dtypes,
     extent,
     lanes,
+    load,
     max_volume,
     multiply_add,
     shuffle,
@@ -150,6 +151,14 @@ def clamped(point: Point, ranges: Sequence[UOp], position: UOp) -> Point:
 def prefetch(b: Builder, access: UOp) -> None:
     """Asks for the cache line that a scalar load would read, whatever its gate."""
     b.effect(Ops.PREFETCH, dtypes.void, *access.src[:2])
+
+
+def prefetch_ahead(b: Builder, point: Point, root: UOp, axis: UOp, steps: int) -> None:
+    """Asks for what `root` will load or store when a scalar point has moved along `axis`."""
+    for access in accesses_in([root]):
+        reads_data = any(node.op is Ops.LOAD for node in access.src[1].toposort())
+        if not reads_data and (stride := stride_of(access, [axis])):
+            prefetch(b, load(access.src[0], point(access.src[1]) + steps * stride))
 
 
 class RegisterTile:
