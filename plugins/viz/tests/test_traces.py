@@ -10,10 +10,11 @@ import sys
 
 import pytest
 
-from loomgrad import Context, Tensor, cli
+from loomgrad import Context, Tensor, Variable, cli, dtypes
 from loomgrad.backend import Ops, PatternMatcher, UPat, hookimpl
 from loomgrad.extend import LoomError, SpecError
 from loomgrad.plugin.host import backend
+from loomgrad.uop.ops import graph_rewrite
 from loomgrad_viz import recorder
 from loomgrad_viz.answers import Answers
 from loomgrad_viz.files import create_trace, newest_trace
@@ -53,12 +54,12 @@ def test_every_part_of_a_trace_can_be_shown(mnist_trace):
 
 def test_a_node_that_breaks_the_spec_is_blamed_on_its_rule(record):
     def mix_dtypes(node):
-        return node.src[0] * node.src[1].cast(Tensor([1]).dtype) if node.src else None
+        return node.src[0] * node.src[1].cast(dtypes.int32) if node.src else None
 
     class Plugin:
         @hookimpl
         def loomgrad_rewrites(self, stage):
-            return PatternMatcher([(UPat(Ops.MUL, Tensor([1.0]).dtype, name="node"), mix_dtypes)])
+            return PatternMatcher([(UPat(Ops.MUL, dtypes.float32, name="node"), mix_dtypes)])
 
     def program():
         with Context(SPEC=1), pytest.raises(SpecError):
@@ -73,6 +74,23 @@ def test_a_node_that_breaks_the_spec_is_blamed_on_its_rule(record):
     shown = answers.step(kernel["id"], 1, 0, 12)
     assert (shown["rule"].name, shown["error"]) == ("mix_dtypes", kernel["error"])
     assert [node["op"] for node in shown["before"]["nodes"] if node["mark"] == "error"] == ["MUL"]
+
+
+def test_a_cycle_of_rules_is_shown_up_to_its_last_step(record):
+    def swap(node):
+        return node.replace(op=Ops.MIN if node.op is Ops.MAX else Ops.MAX)
+
+    def program():
+        rules = PatternMatcher([(UPat((Ops.MAX, Ops.MIN), name="node"), swap)])
+        with pytest.raises(LoomError, match="never ends"):
+            graph_rewrite(Variable("n", 0, 9).maximum(3), rules)
+
+    answers = Answers(read_trace(record(program)))
+    (stage,) = answers.unit(0)["stages"]
+    first, last = (answers.step(0, 0, step, 12) for step in range(len(stage["rules"])))
+    assert (first["before"]["text"], first["after"]["text"]) == ("max(n, 3)", "min(n, 3)")
+    assert first["error"] is None
+    assert "keeps applying swap" in last["error"]
 
 
 def test_a_killed_program_and_its_forked_child_each_leave_a_trace(tmp_path):

@@ -36,14 +36,12 @@ def launches_are_timed() -> bool:
 def phase(name: str, kernel: Kernel | None = None) -> Iterator[None]:
     """Brackets the events of a block, or of a decorated function."""
     emit(Began(name, kernel))
-    failure = None
     try:
         yield
-    except Exception as error:
-        failure = error
+    except BaseException as error:
+        emit(Ended(name, error))
         raise
-    finally:
-        emit(Ended(name, failure))
+    emit(Ended(name, None))
 
 
 class _Collector:

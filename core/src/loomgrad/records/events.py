@@ -26,7 +26,7 @@ class Began:
 @dataclass(frozen=True)
 class Ended:
     phase: str
-    error: Exception | None
+    error: BaseException | None
 
 
 @dataclass(frozen=True)

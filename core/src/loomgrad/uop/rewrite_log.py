@@ -39,7 +39,7 @@ rule_counts: dict[Callable[..., Any], RuleCount] = defaultdict(RuleCount)
 class Rewritten:
     """A table of rules has changed a graph, or has failed to.
 
-    After an `error` there is no `result`, and `last_try` has the rule and the node at fault.
+    After an `error` there is no `result`, and if a rule raised it, that is `last_try`.
     """
 
     name: str
@@ -57,11 +57,14 @@ def logged_match(
     log: Rewritten, rules: PatternMatcher, place: UOp, node: UOp, ctx: Any
 ) -> tuple[Rule, UOp] | None:
     """Does as `rules.first_match` does, and takes notes."""
+    log.last_try = None
     for rule in rules.rules_for(node.op):
-        log.last_try = Fired(rule, place, node, node)
         count, start = rule_counts[rule.function], time.perf_counter()
         try:
             found = rule.apply(node, ctx)
+        except Exception:
+            log.last_try = Fired(rule, place, node, node)
+            raise
         finally:
             count.tried += 1
             count.seconds += time.perf_counter() - start

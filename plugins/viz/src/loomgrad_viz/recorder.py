@@ -172,7 +172,7 @@ class _Recorder:
     def _kernel(self, kernel: Kernel | None) -> int | None:
         return None if kernel is None else self._kernels.setdefault(kernel, len(self._kernels))
 
-    def _end(self, phase: Phase, now: float, error: Exception | None) -> None:
+    def _end(self, phase: Phase, now: float, error: BaseException | None) -> None:
         phase.seconds, phase.error = now - phase.start, _message(error)
         if isinstance(error, SpecError) and isinstance(error.node, UOp):
             phase.passes.append(Pass("refused", self._numbers.node(error.node), error=phase.error))
@@ -192,5 +192,5 @@ class _Recorder:
         self._file.flush()
 
 
-def _message(error: Exception | None) -> str | None:
+def _message(error: BaseException | None) -> str | None:
     return None if error is None else printable(f"{type(error).__name__}: {error}")

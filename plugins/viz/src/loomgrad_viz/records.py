@@ -65,7 +65,7 @@ class Step(Struct, array_like=True, gc=False):
 
 
 class Pass(Struct, omit_defaults=True):
-    """A graph, and what rules then made of it. After an error, the last step is the failed one."""
+    """A graph, and what rules then made of it. An error is blamed on the last step."""
 
     name: str
     graph: Number
