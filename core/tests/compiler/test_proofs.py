@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from loomgrad import Context, GlobalCounters, Tensor, UOp, dtypes
+from loomgrad import Context, GlobalCounters, Tensor, UOp, Variable, dtypes
 from loomgrad.backend import TRUE, Builder, Target, hookimpl, lanes, lower, scratch
 from loomgrad.codegen.decompose.integers import integer_rules
 from loomgrad.codegen.proofs import prove_in_bounds
@@ -139,6 +139,15 @@ def test_a_planted_rule_is_caught_before_its_kernel_runs(op, compute, message):
         compute(x).realize()
     assert caught.value.node.op is op
     assert GlobalCounters.kernel_count == 0
+
+
+def test_proofs_know_that_the_host_checks_symbolic_slices():
+    x, start, size = Tensor(list(range(10))), Variable("s", 0, 9), Variable("n", 1, 10)
+    part = x[start.bind(2) : start.bind(2) + size.bind(3)]
+    with planted(lambda node: None):
+        assert part.sum().item() == 2 + 3 + 4
+    with planted(without_gates(Ops.LOAD)), pytest.raises(SpecError, match="can read element 1"):
+        part.sum().item()
 
 
 def prove(write):

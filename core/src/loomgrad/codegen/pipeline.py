@@ -35,7 +35,7 @@ def candidates(
     if rules := hooks.loomgrad_rewrites(stage="kernel", target=target):
         sink = graph_rewrite(UOp.sink(*kernel.stores), rules, target, name="kernel rewrite")
         kernel = dataclasses.replace(kernel, stores=sink.src)
-    kernel = classify(kernel)
+    premises, kernel = kernel.premises, classify(kernel)
     emit(Passed("classify", UOp.sink(*kernel.stores)))
     if SPEC.value and not isinstance(kernel, Custom):
         verify(kernel.nodes, "kernel")
@@ -48,7 +48,7 @@ def candidates(
                 program = lower(function, target, rules)
                 emit(Lowered(program))
                 if SPEC.value >= 2:
-                    prove_in_bounds(program)
+                    prove_in_bounds(program, premises)
                 function = Source(program.signature, renderer.render(program))
             sources.append(function)
         yield Built(device, kernel, proposal.template, tuple(sources))

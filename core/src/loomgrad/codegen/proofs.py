@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from loomgrad.errors import SettingError, SpecError
@@ -14,25 +15,25 @@ if TYPE_CHECKING:
     from loomgrad.uop.solver import Solver
 
 
-def prove_in_bounds(program: Program) -> None:
+def prove_in_bounds(program: Program, premises: Iterable[UOp] = ()) -> None:
     """Most accesses need only the bounds of their offsets. z3 is asked about the rest."""
     solver = _solver()
-    blocks: list[UOp] = []  # what holds inside each open loop and branch
+    known = list(premises)  # and then what holds inside each open loop and branch
     proved = set()
     for node in program.instructions:
         if node.op is Ops.RANGE:
-            blocks.append(node < node.src[0])
+            known.append(node < node.src[0])
         elif node.op is Ops.IF:
-            blocks.append(node.src[0])
+            known.append(node.src[0])
         elif node.op is Ops.END:
-            blocks.pop()
+            known.pop()
         elif node.op in (Ops.LOAD, Ops.STORE):
             memory, offset, gate = node.src[:3]
             if node.arg is not None:
                 offset += iota(node.arg.lanes) * node.arg.stride
             if 0 <= offset.vmin and offset.vmax < memory.arg.size:
                 continue
-            conditions = *blocks, gate, (offset < 0) | (offset >= memory.arg.size)
+            conditions = *known, gate, (offset < 0) | (offset >= memory.arg.size)
             if conditions not in proved and (example := solver.example(conditions, offset)):
                 raise SpecError(_explain(program, node, example.pop(offset), example), node)
             proved.add(conditions)

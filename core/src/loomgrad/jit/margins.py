@@ -2,25 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from loomgrad.dtype import Scalar
-from loomgrad.uop.args import Size
 from loomgrad.uop.node import UOp, toposort
 from loomgrad.uop.op import MOVEMENT, SIZED, Ops
 from loomgrad.uop.scalar import apply_op
-from loomgrad.uop.shapes import lower, tidy
-
-
-def _margins(node: UOp) -> Iterator[Size]:
-    """What must not be negative for `node` to stay inside its source."""
-    yield from node.shape
-    if node.op is Ops.PAD:
-        yield from (side for padding in node.arg for side in (padding.before, padding.after))
-    elif node.op is Ops.SHRINK:
-        for (start, size, step), whole in zip(node.arg, node.src[0].shape, strict=True):
-            last = start + (size - 1) * step
-            yield from (start, whole - 1 - last) if step > 0 else (last, whole - 1 - start)
+from loomgrad.uop.shapes import lower, margins_of, tidy
 
 
 class Margins:
@@ -28,7 +16,7 @@ class Margins:
 
     def __init__(self, nodes: Iterable[UOp], checked: set[UOp], binds: Sequence[UOp]) -> None:
         moves = (node for node in nodes if binds and (node.op in MOVEMENT or node.op in SIZED))
-        symbolic = {each for move in moves for each in _margins(move) if isinstance(each, UOp)}
+        symbolic = {each for move in moves for each in margins_of(move) if isinstance(each, UOp)}
         doubtful = [each for each in map(tidy, symbolic | checked) if lower(each) < 0]
         self._doubtful = [each for each in doubtful if isinstance(each, UOp)]
         self._binds = list(binds)

@@ -6,7 +6,7 @@ values at one point must be computed before any of them is stored.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
@@ -23,6 +23,8 @@ class Kernel:
 
     ranges: Ranges
     stores: tuple[UOp, ...]
+    premises: tuple[UOp, ...] = field(default=(), kw_only=True)
+    """For `LOOM_SPEC=2`, what the host has checked of the variables, beyond their bounds."""
 
     @cached_property
     def nodes(self) -> list[UOp]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Collection, Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from loomgrad.dtype import dtypes
@@ -21,12 +21,13 @@ from loomgrad.schedule.indexing import (
 )
 from loomgrad.schedule.layouts import Layouts
 from loomgrad.schedule.scores import products_in
+from loomgrad.settings import SPEC
 from loomgrad.uop.args import Memory, Shape
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.node import FALSE, TRUE, UOp, as_index, toposort
 from loomgrad.uop.op import ELEMENTWISE, MOVEMENT, Ops
 from loomgrad.uop.ranges import load, store
-from loomgrad.uop.shapes import upper
+from loomgrad.uop.shapes import margins_of, upper
 
 Request: TypeAlias = tuple[UOp, Index, UOp]  # a value, where it is needed, and under what gate
 Lowering: TypeAlias = Generator[Request, UOp, UOp]
@@ -43,6 +44,11 @@ class Lowered:
 def lower(group: Group, stored: Collection[UOp], layouts: Layouts) -> Lowered:
     lowerer = _Lowerer(group, stored, layouts)
     kernel = lowerer.kernel()
+    if SPEC.value >= 2:
+        nodes = toposort(group.stored, lambda node: node in group.stored or node not in stored)
+        margins = dict.fromkeys(each for node in nodes for each in margins_of(node))
+        premises = tuple(each >= 0 for each in margins if isinstance(each, UOp))
+        kernel = replace(kernel, premises=premises)
     return Lowered(kernel, {memory: value for value, memory in lowerer.memories.items()})
 
 

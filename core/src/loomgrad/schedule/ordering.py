@@ -164,7 +164,7 @@ class Ordering:
             )
         fields = {
             name: UOp.sink(*getattr(kernel, name)).substitute(renamed).src
-            for name in ("ranges", "stores", "ordered")
+            for name in ("ranges", "stores", "ordered", "premises")
             if hasattr(kernel, name)
         }
         buffers = tuple(buffer for buffer, _ in slots)

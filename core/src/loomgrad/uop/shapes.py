@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from loomgrad.uop.args import Along, Padding, Shape, Shuffle, Size, Slice, Span, Window
@@ -65,6 +65,17 @@ def broadcast(*shapes: Shape) -> Shape:
 
 def left_pad(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape
+
+
+def margins_of(node: UOp) -> Iterator[Size]:
+    """What must not be negative for `node` to stay inside its source."""
+    yield from node.shape
+    if node.op is Ops.PAD:
+        yield from (side for padding in node.arg for side in (padding.before, padding.after))
+    elif node.op is Ops.SHRINK:
+        for (start, size, step), whole in zip(node.arg, node.src[0].shape, strict=True):
+            last = start + (size - 1) * step
+            yield from (start, whole - 1 - last) if step > 0 else (last, whole - 1 - start)
 
 
 def map_sizes(arg: Any, change: Callable[[Size], Size]) -> Any:
@@ -148,7 +159,9 @@ SHAPE_RULES: dict[Ops, Callable[[Sources, Any], Shape]] = {
     **dict.fromkeys(
         (Ops.SCAN, Ops.SCATTER, Ops.UPDATE, Ops.COPY, Ops.CONTIGUOUS, Ops.DETACH), _of_first_source
     ),
-    **dict.fromkeys((Ops.BUFFER, Ops.SPLIT, Ops.CUSTOM_GRADIENT, Ops.SUBGROUP_XOR), _of_first_source),
+    **dict.fromkeys(
+        (Ops.BUFFER, Ops.SPLIT, Ops.CUSTOM_GRADIENT, Ops.SUBGROUP_XOR), _of_first_source
+    ),
     Ops.PERMUTE: _permuted,
     Ops.SHRINK: _sliced,
     Ops.PAD: _padded,
