@@ -40,8 +40,8 @@ NAMES = {
 }
 # Members of public classes that only loomgrad itself should use.
 INTERNAL_MEMBERS = {
-    "derived", "facts", "first_match", "last_try", "parse", "process_value", "rules_for",
-    "set_in_this_thread", "verify_new",
+    "assignments", "derived", "facts", "first_match", "last_try", "parse", "process_value",
+    "rules_for", "set_in_this_thread", "verify_new",
 }  # fmt: skip
 _PROTOCOLS = "__array__", "__dlpack__", "__dlpack_device__", "__enter__", "__iter__", "__len__"
 

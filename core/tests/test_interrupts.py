@@ -23,13 +23,13 @@ def _ctrl_c_raises():
     signal.signal(signal.SIGINT, before)
 
 
-def interrupt(work, moment):
+def interrupt(work, moment, within=""):
     """Sends Ctrl-C at one of the moments when Python looks for it. Returns how many it saw."""
     moments = 0
 
     def watch(frame, event, argument):
         nonlocal moments
-        moments += event in ("call", "c_return")
+        moments += event in ("call", "c_return") and within in frame.f_code.co_filename
         if moments == moment:
             sys.setprofile(None)
             signal.raise_signal(signal.SIGINT)
@@ -88,6 +88,17 @@ def test_at_any_moment_of_a_step(wrap, earlier_calls, trials):
     moments = min(interrupt_a_step(wrap, earlier_calls, None) for _ in range(2))
     for moment in range(1, moments, moments // trials + 1):
         interrupt_a_step(wrap, earlier_calls, moment)
+
+
+def test_at_any_moment_in_llvm_s_bindings():
+    def trial(moment):
+        pending = Tensor([1]) + 1
+        moments = interrupt(from_cold(pending.realize), moment, within="llvmlite")
+        assert pending.item() == 2
+        return moments
+
+    for moment in range(1, min(trial(None), trial(None))):
+        trial(moment)
 
 
 def test_during_a_kernel():

@@ -12,6 +12,7 @@ from loomgrad.codegen.pipeline import candidates
 from loomgrad.device import Device, OpenDevice
 from loomgrad.engine import disk_cache
 from loomgrad.engine.counters import work_of
+from loomgrad.engine.interrupts import Uninterrupted
 from loomgrad.engine.recent import Recent
 from loomgrad.engine.search import Functions, fastest
 from loomgrad.plugin.target import Target
@@ -78,13 +79,14 @@ def _load(kernels: Sequence[Built]) -> list[Functions]:
         for source in each.sources
     }
     binaries = _compile(jobs)
-    return [
-        tuple(
-            (s.signature, device.runtime.load(binaries[device.toolchain, s.text], s.signature))
-            for s in each.sources
-        )
-        for device, each in zip(devices, kernels, strict=True)
-    ]
+    with Uninterrupted():
+        return [
+            tuple(
+                (s.signature, device.runtime.load(binaries[device.toolchain, s.text], s.signature))
+                for s in each.sources
+            )
+            for device, each in zip(devices, kernels, strict=True)
+        ]
 
 
 @phase("compile")
@@ -98,7 +100,8 @@ def _compile(jobs: dict[_Key, tuple[OpenDevice, Source]]) -> dict[_Key, bytes]:
 
     def compile_one(key: _Key) -> bytes:
         device, source = jobs[key]
-        return device.compiler.compile(source.text)
+        with Uninterrupted():  # a library's bindings may otherwise free an object twice
+            return device.compiler.compile(source.text)
 
     if len(missing) > 1 and all(device.compiler.parallel for device, _ in jobs.values()):
         from concurrent.futures import ThreadPoolExecutor
