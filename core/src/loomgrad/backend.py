@@ -28,7 +28,7 @@ from loomgrad.codegen.templates.split import (
     split_passes,
     stores_by_role,
 )
-from loomgrad.dtype import DType, Scalar, dtypes, signed_of, unsigned_of
+from loomgrad.dtype import DType, Scalar, dtypes, unsigned_of
 from loomgrad.errors import CompileError, DeviceError
 from loomgrad.plugin.hooks import hookimpl
 from loomgrad.plugin.protocols import (
@@ -55,22 +55,20 @@ from loomgrad.records.kernels import (
     Scan,
     Scatter,
     Streamed,
-    Strided,
 )
 from loomgrad.records.programs import Draft, Program, Proposal, Signature, Source
-from loomgrad.settings import ALLOW_TF32, TC, THREADS
+from loomgrad.settings import TC, THREADS
 from loomgrad.uop.args import Intrinsic, Size, Span
 from loomgrad.uop.linear import Linear, stride_along
-from loomgrad.uop.node import FALSE, TRUE, UOp, as_index, toposort
+from loomgrad.uop.node import TRUE, UOp, as_index, toposort
 from loomgrad.uop.op import COMPARISON, ELEMENTWISE, TRANSCENDENTAL, Ops
 from loomgrad.uop.pattern import PatternMatcher, UPat
 from loomgrad.uop.ranges import extent, load, max_volume, store, volume
-from loomgrad.uop.scalar import apply_op, reinterpret
+from loomgrad.uop.scalar import apply_op
 from loomgrad.uop.shapes import ceil_div, upper
 from loomgrad.uop.simplify import conjuncts
 
 __all__ = [
-    "ALLOW_TF32",
     "Accumulator",
     "Allocator",
     "Attention",
@@ -91,7 +89,6 @@ __all__ = [
     "DeviceInfo",
     "Draft",
     "ELEMENTWISE",
-    "FALSE",
     "ForkGuard",
     "Graph",
     "Intrinsic",
@@ -117,7 +114,6 @@ __all__ = [
     "Size",
     "Source",
     "Span",
-    "Strided",
     "TC",
     "THREADS",
     "TRANSCENDENTAL",
@@ -149,13 +145,11 @@ __all__ = [
     "multiply_add",
     "passes_of",
     "reduce_lanes",
-    "reinterpret",
     "scalar_packer",
     "scan_lanes",
     "scratch",
     "shared_proposals",
     "shuffle",
-    "signed_of",
     "split_contraction",
     "split_passes",
     "store",

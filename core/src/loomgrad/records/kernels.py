@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
-from loomgrad.uop.linear import Linear
-from loomgrad.uop.node import TRUE, UOp, toposort
+from loomgrad.uop.node import UOp, toposort
 from loomgrad.uop.op import Ops
 
 Ranges: TypeAlias = tuple[UOp, ...]
@@ -172,21 +171,3 @@ def as_stored(operand: UOp) -> UOp:
     """An operand without the cast that widens it."""
     widened = operand.op is Ops.CAST and operand.src[0].dtype.itemsize < operand.dtype.itemsize
     return operand.src[0] if widened else operand
-
-
-class Strided(NamedTuple):
-    """A plain access: `buffer[offset + sum(range * stride)]`, in elements."""
-
-    buffer: UOp
-    offset: int
-    strides: dict[UOp, int]
-
-    @staticmethod
-    def of(access: UOp) -> Strided | None:
-        """Describes a LOAD or STORE that has no gate and only constant strides."""
-        if access.op not in (Ops.LOAD, Ops.STORE) or access.src[2] is not TRUE:
-            return None
-        form = Linear.of(access.src[1])
-        if any(atom.op is not Ops.RANGE for atom in form.terms):
-            return None
-        return Strided(access.src[0], form.constant, dict(form.terms))
