@@ -86,7 +86,7 @@ function stepper(stages, stage, step, rules) {
       { id: "position" },
       step < steps.length
         ? `rule ${whole(step + 1)} of ${whole(steps.length)}`
-        : `${stages[stage].name}: the whole graph`,
+        : "the graph at the end of this pass",
     ),
   );
 }
