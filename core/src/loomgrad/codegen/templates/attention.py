@@ -54,7 +54,7 @@ def streamed_proposals(kernel: Attention | Chain, target: Target) -> Iterator[Pr
     unit = unit_for([*operands, kernel.value], _F32, target)
     suffix, queries = f" ({unit.name})" if unit else "", max_volume(kernel.queries)
     for side in _SIDES:
-        plan = _Plan(side, unit, target)
+        plan = _Plan(side, unit, target, _subgroups_across(kernel, side, unit, target))
         if not plan.fits(kernel) or (side > _SIDES[-1] and side >= 2 * queries):
             continue
         if isinstance(kernel, Chain):
@@ -73,12 +73,25 @@ def _columns(ranges: Ranges) -> int:
     return max(16, power_of_two(max_volume(ranges)))
 
 
+def _subgroups_across(kernel: Streamed, side: int, unit: MatrixUnit | None, target: Target) -> int:
+    """Two, if one would run out of registers for a chain's sums, products and fragments."""
+    if unit is None or not isinstance(kernel, Chain):
+        return 1
+    width = _columns(kernel.width)
+    sums = (width + side * len(kernel.products)) * unit.m // target.subgroup_size
+    fragments = width // unit.n * len(unit.b_layout[0]) * unit.operand.itemsize // 4
+    has_room = 2 * side // unit.m * target.subgroup_size <= target.max_threads
+    can_halve = has_room and min(side, width) >= 2 * unit.n
+    return 2 if can_halve and sums + fragments >= 2 * target.vector_registers else 1
+
+
 class _Plan(NamedTuple):
-    """Tiles of `side` queries, and blocks of as many keys."""
+    """Tiles of `side` queries, and blocks of as many keys. `across` subgroups share a row."""
 
     side: int
     unit: MatrixUnit | None
     target: Target
+    across: int
 
     @property
     def dtype(self) -> DType:
@@ -87,7 +100,7 @@ class _Plan(NamedTuple):
     @property
     def threads(self) -> int:
         if self.unit:
-            return self.side // self.unit.m * self.target.subgroup_size
+            return self.side // self.unit.m * self.across * self.target.subgroup_size
         return square_threads(self.side, self.target)
 
     def groups(self, kernel: Streamed) -> int:
@@ -167,7 +180,9 @@ class _Stream(ABC, Generic[K]):
     def _multiplier(self, tile: Tile) -> Multiplier:
         unit = self.plan.unit
         return (
-            UnitMultiplier(self.b, tile, unit, 1) if unit else PlainMultiplier(self.b, tile, _F32)
+            UnitMultiplier(self.b, tile, unit, self.plan.across)
+            if unit
+            else PlainMultiplier(self.b, tile, _F32)
         )
 
     def _stage(
