@@ -8,8 +8,8 @@ import sys
 import numpy as np
 import pytest
 
-from loomgrad import Context, Device, Tensor
-from loomgrad.backend import CompileError, lower
+from loomgrad import Device, Tensor
+from loomgrad.backend import Attention, Chain, CompileError, Contraction, Reduction, Scan, lower
 from loomgrad.extend import Built, collect_events
 from loomgrad_cpu.compiler import LLVMCompiler
 from loomgrad_cpu.renderer import LLVMRenderer
@@ -26,10 +26,13 @@ PROCESSORS = {
 
 @pytest.fixture(scope="module")
 def kernels():
-    x = Tensor.empty(67, 131, device="NULL").realize()
-    with Context(NOOPT=1), collect_events() as events:
+    x = Tensor.empty(67, 131, device="CPU:49").realize()
+    with collect_events() as events:
         for result in ((x @ x.T).gelu(), x.softmax(), x.half().sin().float(), x.cumsum(1), x.T + 1):
             result.realize()
+        for result in (x.sum(0), x @ x[0], (x > 0).realize()[:, ::2].where(x[:, :66], 0)):
+            result.realize()
+        x.scaled_dot_product_attention(x * 2, x * 3).sum().gradient(x)[0].realize()
     return [event.kernel for event in events if isinstance(event, Built)]
 
 
@@ -37,9 +40,9 @@ def kernels():
 def test_kernels_use_the_whole_width_of_each_processor(kernels, register):
     processor = PROCESSORS[register]
     target = target_for(processor, threads=4)
-    assert len(kernels) == 5
+    assert {type(kernel) for kernel in kernels} >= {Attention, Chain, Contraction, Reduction, Scan}
     for kernel in kernels:
-        (draft,) = next(iter(propose(kernel, target))).functions
+        draft = next(propose(kernel, target)).functions[0]
         text = LLVMRenderer(processor).render(lower(draft, target))
         assert register in LLVMCompiler(processor).assembly(text)
 

@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 import loomgrad_cpu
-from loomgrad import Tensor
+from loomgrad import Tensor, Variable
 from loomgrad_cpu.templates import propose
 
 # Bytes in a vector, registers, cores, and which of the proposals to take.
@@ -75,6 +75,22 @@ def test_depthwise_windows_over_channels_last(check):
 def test_long_reductions_across_rows(check):
     check(lambda x: x.sum(0), None, (1101, 1030))
     check(lambda x: (x - x.mean(0)) / (x - x.mean(0)).square().mean(0), None, (9001, 37))
+
+
+@pytest.mark.parametrize("size", [1, 61])
+def test_symbolic_sizes_far_below_their_bounds(check, size):
+    def chain(n):
+        return lambda a, b, c: (a[:n] @ b[:n].T) @ c[:n] * (a[:2] @ b[:n].T).sum()
+
+    def ours(*operands):  # the other rows must stay as they are
+        result, n = operands[2].clone(), Variable("n", 1, 150).bind(size)
+        result[:n] = chain(n)(*operands)
+        return result
+
+    def theirs(a, b, c):
+        return torch.cat([chain(size)(a, b, c), c[size:]])
+
+    check(ours, theirs, (150, 70), (150, 70), (150, 90))
 
 
 def test_attention_and_its_gradients(check):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from loomgrad.backend import (
     ELEMENTWISE,
     TRUE,
+    CompileError,
     Ops,
     Program,
     Renderer,
@@ -16,7 +17,7 @@ from loomgrad.backend import (
 from loomgrad_cpu.access import Access
 from loomgrad_cpu.arithmetic import elementwise
 from loomgrad_cpu.ir import Function, Type, Value, constant, element_type, vector
-from loomgrad_cpu.target import Processor
+from loomgrad_cpu.target import LOCAL_BYTES, Processor
 
 _POINTER, _WORD = Type("ptr"), Type("i64")
 
@@ -26,6 +27,11 @@ class LLVMRenderer(Renderer):
         self.simd = processor.simd
 
     def render(self, program: Program) -> str:
+        if (needed := program.signature.local_bytes) > LOCAL_BYTES:
+            raise CompileError(
+                f"{program.signature.name} needs {needed:,} bytes of local memory,"
+                f" and a CPU thread has {LOCAL_BYTES:,}"
+            )
         return _Writer(program, self.simd).text
 
 

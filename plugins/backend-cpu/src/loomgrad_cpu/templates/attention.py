@@ -98,11 +98,11 @@ class _Packed:
 
 
 class _Keys(NamedTuple):
-    """The `count` keys that a strip takes from a block: from `start`, which is its `row`."""
+    """The keys that a strip takes from a block. The first is `start`, packed in `row`."""
 
     start: UOp
     row: UOp
-    count: UOp
+    length: UOp
 
 
 class _Chain:
@@ -173,7 +173,7 @@ class _Chain:
         low, high = self._keys_for(point, first, self.strip)
         row = ((low - start).maximum(0).floordiv(_ROWS) * _ROWS).simplify()
         keys = _Keys(start + row, row, (high - start).minimum(_KEYS) - row)
-        with b.when(keys.count > 0):
+        with b.when(keys.length > 0):
             for number in range(len(kernel.products)):
                 self._multiply_keys(number, strip, keys)
             with b.loop(self.vectors) as vector:
@@ -187,7 +187,7 @@ class _Chain:
 
     def _multiply_keys(self, number: int, strip: UOp, keys: _Keys) -> None:
         b = self.b
-        with b.loop(ceil_div(keys.count, _ROWS)) as tile:
+        with b.loop(ceil_div(keys.length, _ROWS)) as tile:
             totals = RegisterTile(b, _F32, self.width, _ROWS, self.vectors)
             with b.loop(extent(self.kernel.products[number].depth)) as step:
                 factor_at = partial(self.keys[number].down, keys.row + tile * _ROWS, step)
@@ -202,12 +202,12 @@ class _Chain:
         return point(self.kernel.score).cast(_F32)
 
     def _weigh(self, point: Point, strip: UOp, vector: UOp, keys: _Keys) -> None:
-        with self.b.loop(keys.count) as key:
+        with self.b.loop(keys.length) as key:
             self.weights.write(0, key, vector, self._score(point, vector, keys, key))
 
     def _multiply_values(self, strip: UOp, keys: _Keys, column: UOp, columns: int) -> None:
         totals = RegisterTile(self.b, _F32, self.width, columns, self.vectors)
-        with self.b.loop(keys.count) as key:
+        with self.b.loop(keys.length) as key:
             factor_at = partial(self.values.across, keys.row + key, column)
             totals.add(factor_at, partial(self.weights.read, 0, key))
         for (offset, vector), part in totals.items():
@@ -259,12 +259,12 @@ class _Softmax(_Chain):
         before = state.read(strip, _LARGEST, vector)
         largest, total = b.register(_F32, 0, self.width), b.register(_F32, 0, self.width)
         largest.set(before)
-        with b.loop(keys.count) as key:
+        with b.loop(keys.length) as key:
             self.weights.write(0, key, vector, score := self._score(point, vector, keys, key))
             so_far = largest.get()
             largest.set((score > so_far).where(score, so_far))  # a NaN shows in the total instead
         after = largest.get()
-        with b.loop(keys.count) as key:
+        with b.loop(keys.length) as key:
             weight = (self.weights.read(0, key, vector) - _base(after)).alu(Ops.EXP)
             self.weights.write(0, key, vector, weight)
             total.set(total.get() + weight)

@@ -12,6 +12,7 @@ from loomgrad_cpu.templates.orientation import DEEPEST_BLOCK, Orientation, Way, 
 
 MOST_TILE_ROWS = 8
 _MEMORY_CYCLES = 5  # what a vector costs to pack beyond its instructions
+_STREAMING_CYCLES = 2  # for each vector of A, which comes from afar for each block of B
 _KEEPING_CYCLES = 6  # for each vector of sums, at the end of a block of k
 
 
@@ -60,8 +61,8 @@ def blockings(kernel: Contraction, target: Target) -> Iterator[Blocking]:
     itemsize = kernel.product.dtype.itemsize
     plan = orient(kernel, width := target.vector_bytes // itemsize)
     tile, *others = _register_tiles(max_volume(plan.kernel.m), upper(plan.columns.vectors), target)
-    depths = [DEEPEST_BLOCK * 4 // itemsize >> halvings for halvings in range(3)]
-    depths = list(dict.fromkeys(_depth_block(plan.kernel.k, width, each) for each in depths))
+    limits = [DEEPEST_BLOCK * 4 // itemsize >> halvings for halvings in range(3)]
+    depths = list(dict.fromkeys(_depth_block(plan.kernel.k, width, each) for each in limits))
     room = target.cache_bytes * 3 // 4
 
     def options(tile: Tile, depths: list[Depth], room: int) -> list[Blocking]:
@@ -128,7 +129,7 @@ def _plan_tasks(
         each = vectors * (
             rows * (1 / 2 + _KEEPING_CYCLES / depth.size) + plan.b.cycles + _MEMORY_CYCLES
         )
-        each += rows * (pack_a + tasks.blocks) / width
+        each += rows * (pack_a + tasks.blocks * _STREAMING_CYCLES) / width
         # Cores do not run equally fast, so part of a task is lost waiting for the slowest.
         return (math.ceil(count / target.cores) + (target.cores > 1) / 8) * each
 
@@ -143,7 +144,7 @@ def _plan_tasks(
             for parts in range(fewest, fewest + 4 * target.cores):
                 yield Tasks(math.ceil(all_tiles / parts), panels, blocks)
 
-    columns = {}
+    columns: dict[tuple[int, int], None] = {}
     fewest = math.ceil(all_panels / most_panels)
     for parts in range(1, 2 * target.cores + 1):
         columns[math.ceil(all_panels / (fewest + parts - 1)), 1] = None

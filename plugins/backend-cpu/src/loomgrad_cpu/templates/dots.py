@@ -48,6 +48,7 @@ from loomgrad_cpu.templates.simd import (
 
 _MOST_VECTORS = 16
 _TILE = 4  # its most rows and columns
+_LONG_SUM = 1 << 14  # which is better split among threads, if the results are few
 _MOST_UNROLLED = 64  # elements, such as a quantised block's
 
 
@@ -68,6 +69,7 @@ def dot_products(kernel: Reduction | Contraction, target: Target) -> Iterator[Pr
         and all((each.arg, each.src[0].op) == (Ops.ADD, Ops.MUL) for each in kernel.reductions)
         and min(max_volume(many[-1:]), max_volume(kernel.reduced[-1:])) >= width
         and max_volume(kernel.reduced) >= 4 * width
+        and (max_volume(many) >= width * target.cores or max_volume(kernel.reduced) <= _LONG_SUM)
         and all(stride_of(each, kernel.reduced[-1:]) in (0, 1) for each in loads)
         and any(many[-1] not in each.ranges and kernel.reduced[-1] in each.ranges for each in loads)
     )

@@ -6,6 +6,7 @@ writes is prefetched between the multiplications, which hides even an optimizer'
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -44,12 +45,14 @@ from loomgrad_cpu.templates.simd import (
     up_to,
 )
 
-_FLOPS_FOR_A_GROUP = 1 << 19
+_FLOPS_FOR_A_CORE = 1 << 19
 
 
 def packed_contractions(kernel: Contraction, target: Target) -> Iterator[Proposal]:
     m, n, k, batch = map(max_volume, (kernel.m, kernel.n, kernel.k, kernel.batch))
-    if batch < target.cores > 1 and k >= 4096 and k >= 8 * max(m, n):
+    useful = max(1, 2 * batch * m * n * k // _FLOPS_FOR_A_CORE)
+    target = dataclasses.replace(target, cores=min(target.cores, useful))
+    if batch < target.cores and k >= 4096 and k >= 8 * max(m, n):
         parts, joining = split_contraction(kernel, 2 * target.cores)
         first = _Gemm(next(blockings(parts, target)), target).build()
         yield Proposal("cpu split gemm", (first, draft_for(joining, target)))
@@ -79,12 +82,8 @@ class _Gemm:
         self.row_tasks = math.ceil(upper(self.all_tiles) / tasks.tiles)
         column_tasks = math.ceil(upper(self.all_panels) / (tasks.panels * tasks.blocks))
         self.count = self.row_tasks * column_tasks
-        groups = min(
-            max_volume(kernel.batch) * self.count,
-            32 * target.cores,
-            2 * max_volume(kernel.ranges + kernel.k) // _FLOPS_FOR_A_GROUP,
-        )
-        self.b = b = Builder(kernel_name(kernel), max(1, groups))
+        groups = min(max_volume(kernel.batch) * self.count, 32 * target.cores)
+        self.b = b = Builder(kernel_name(kernel), groups if target.cores > 1 else 1)
 
         self.packed_b = Columns(b, blocking)
         kept_rows = tile.rows * (tasks.tiles if self.depth.blocks > 1 else 1)

@@ -12,7 +12,6 @@ from loomgrad.backend import (
     Builder,
     DType,
     Kernel,
-    Linear,
     Ops,
     Point,
     Size,
@@ -138,9 +137,10 @@ def vector_count(ranges: Sequence[UOp], width: int) -> Size:
 
 def up_to(most: int, total: Size, start: UOp) -> UOp:
     """The length of a block of `most` at `start`, where the last block may be short."""
-    if Linear.of(as_index(total)).common_factor() % most == 0:
+    total = as_index(total)
+    if total.op is Ops.CONST and total.arg % most == 0:
         return as_index(most)
-    return (as_index(total) - start).minimum(most).simplify()
+    return (total - start).minimum(most).simplify()
 
 
 def clamped(point: Point, ranges: Sequence[UOp], position: UOp) -> Point:
