@@ -104,6 +104,10 @@ _PRODUCTS = {
         [(3, 5, 200, 64), (3, 200, 72)],
         lambda a, b: a.permute(1, 3, 0, 2).reshape(320, 600) @ b.reshape(600, 72),
     ),
+    "channels in the columns": (
+        [(37, 104, 24, 40), (136, 104, 3, 3), (136,)],
+        lambda x, w, bias: x.conv2d(w, bias, padding=1).relu(),
+    ),
     "channels last": ([(11, 28, 30, 96), (136, 96, 3, 3)], _channels_last(padding=1)),
     "strided channels last": (
         [(9, 47, 40, 64), (72, 64, 4, 3)],

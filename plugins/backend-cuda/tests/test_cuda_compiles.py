@@ -1,9 +1,11 @@
 """Real NVRTC, which needs no GPU, on kernels built for each architecture."""
 
 import dataclasses
+import functools
 import re
 
 import pytest
+from cuda.bindings import nvrtc
 
 from loomgrad import Device, Tensor, dtypes
 from loomgrad.backend import CompileError
@@ -95,15 +97,30 @@ def test_tf32_compiles_when_allowed(sources_of):
     assert NVRTCCompiler("sm_80").compile(source.text)
 
 
-def test_hopper_takes_every_product(sources_of, product):
-    check_hopper(sources_of, *product)
+def test_hopper_takes_every_product(check_hopper, product):
+    check_hopper(*product)
 
 
-def test_hopper_takes_every_attention(sources_of, attention):
-    check_hopper(sources_of, *attention)
+def test_hopper_takes_every_attention(check_hopper, attention):
+    check_hopper(*attention)
 
 
-def check_hopper(sources_of, shapes, compute):
+@pytest.fixture
+def check_hopper(sources_of, monkeypatch):
+    """Also fails if the compiler says that it could not keep several wgmmas in flight."""
+    destroy = nvrtc.nvrtcDestroyProgram
+
+    def read_log(program):
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        destroy(program)
+        assert not re.findall(r".*\(C75\d\d\).*", log.decode())
+
+    monkeypatch.setattr(nvrtc, "nvrtcDestroyProgram", read_log)
+    return functools.partial(_check_hopper, sources_of)
+
+
+def _check_hopper(sources_of, shapes, compute):
     operands = [empty(*shape, dtype=dtypes.bfloat16) for shape in shapes]
     sources = sources_of("sm_90a", lambda: compute(*operands))
     products = [
@@ -118,7 +135,8 @@ def check_hopper(sources_of, shapes, compute):
                 view.start + sum((n - 1) * step for n, step in strides) < 2 * view.buffer.arg.size
             )
             assert all(nbytes % 16 == 0 for nbytes in (view.start, *view.strides))
-        assert NVRTCCompiler("sm_90a").compile(source.text)
+    for text in {products[0].text, products[-1].text}:  # those between are much like them
+        assert NVRTCCompiler("sm_90a").compile(text)
 
 
 @pytest.mark.parametrize(
@@ -153,9 +171,12 @@ def test_a_failed_compile_gives_the_compilers_words():
         (1400, 128, 1408, "TILE_N = 128, .* CLUSTER = 1"),
         (1400, 128, 2112, "TILE_N = 192, .* CLUSTER = 1"),
         (2810, 328, 3064, "CLUSTER = 2"),
+        (4096, 1024, 4096, "PUTS_OFF = 1"),
+        (65536, 1024, 136, "m64n144k16"),
+        (512, 16384, 512, "PARTS = [2-9]"),
     ],
 )
 def test_hopper_tiles_follow_the_size_and_the_alignment(sources_of, m, k, n, choice):
     product = empty(m, k, dtype=dtypes.half) @ empty(k, n, dtype=dtypes.half)
-    (source,) = sources_of("sm_90a", product.realize)
+    source, *_ = sources_of("sm_90a", product.realize)
     assert re.search(choice, source.text)

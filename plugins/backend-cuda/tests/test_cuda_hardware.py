@@ -12,6 +12,8 @@ from loomgrad.errors import OutOfMemoryError
 from loomgrad.helpers import Context
 from loomgrad.plugin.trace import collect_events
 from loomgrad.records.events import Built
+from loomgrad_cuda import driver
+from loomgrad_cuda.allocator import CUDAAllocator
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -79,6 +81,37 @@ def test_a_graph_follows_new_scalars():
     x = on("CUDA", array)
     for count in (3, 9, 20, 20, 50, 1):
         assert step(x, Variable("count", 1, 50).bind(count)).item() == (array[:count] + 1).sum()
+
+
+def test_a_long_graph_follows_both_in_all_its_chains():
+    @TinyJit
+    def step(x, count):
+        y = x
+        for _ in range(40):
+            y = (y.flip(0) + x[:count].sum()).realize()
+        return y
+
+    kept = []
+    for seed, count in enumerate((3, 9, 2000, 2000, 1, 77)):
+        array = small_integers(1 << 20, seed)
+        x = on("CUDA", array)
+        kept.append((x, step(x, Variable("count", 1, 2000).bind(count)), array, count))
+    for _, result, array, count in kept:
+        np.testing.assert_array_equal(result.numpy(), array + 40 * array[:count].sum())
+
+
+def test_a_peer_copy_keeps_its_place_in_both_streams(gpu):
+    """The peer is a second stream on the same GPU."""
+    array, peer = small_integers(1 << 24), CUDAAllocator(driver.Context(0))
+    source, target = gpu.allocator.allocate(array.nbytes), peer.allocate(array.nbytes)
+    gpu.allocator.copy_in(source, array.data.cast("B"))
+    assert peer.copy_from_peer(target, gpu.allocator, source, array.nbytes)
+    gpu.allocator.copy_in(source, memoryview(bytes(array.nbytes)))
+    copied = np.empty_like(array)
+    peer.copy_out(copied.data.cast("B"), target)
+    gpu.allocator.free(source)
+    peer.free(target)
+    np.testing.assert_array_equal(copied, array)
 
 
 def test_work_goes_on_after_memory_runs_out():

@@ -17,28 +17,30 @@ from loomgrad.backend import (
     max_volume,
 )
 from loomgrad_cuda.hopper.holes import VECTOR
-from loomgrad_cuda.hopper.operands import BLOCK, Operand
+from loomgrad_cuda.hopper.operands import BLOCK, DEPTH, Operand
 from loomgrad_cuda.hopper.packing import pack, spacing
 from loomgrad_cuda.hopper.windows import Window, join_windows, size_of
 
 _FIRST_JOINED = 820  # numbers for the new ranges
 _FEWEST_PRODUCTS = 1 << 27  # under this, a copy's launch costs more than it saves
 _FEWEST_USES = 64  # of each element that is copied
-_SHORTEST_LINE, _FEWEST_CHANNELS = 32, 16
+_SHORTEST_LINE, _LONG_LINE, _FEWEST_CHANNELS = 32, 4 * BLOCK, 16
 
 
 class Arrangement:
     """A contraction while its ranges are being joined and its operands copied.
 
-    Operands and their `own` ranges are numbered: 0 for A and M, and 1 for B and N.
+    Operands and their `own` ranges are numbered: 0 for A and M, and 1 for B and N. If it is
+    `choosy`, it also copies an image that could be read in place, but only slowly.
     """
 
-    def __init__(self, kernel: Contraction) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: Contraction, choosy: bool) -> None:
+        self.kernel, self._choosy = kernel, choosy
         self.nodes, self.own, self.k = [kernel.a, kernel.b], [kernel.m, kernel.n], kernel.k
         self.packs: list[Draft] = []
         self._joins: dict[UOp, Ranges] = {}
         self._copied = 0
+        self._padded: set[UOp] = set()  # buffers whose lines may be read past their ends
 
     def operands(self) -> tuple[Operand, Operand] | None:
         """None if copies would be needed that the product does not repay."""
@@ -76,11 +78,15 @@ class Arrangement:
         return self.kernel.ranges + self.kernel.k
 
     def _operand(self, side: int) -> Operand | None:
-        return Operand.of(self.nodes[side], self.own[side], self.k)
+        operand = Operand.of(self.nodes[side], self.own[side], self.k)
+        return operand.with_whole_lines() if operand and operand.buffer in self._padded else operand
 
     def _in_place(self, side: int) -> Operand | None:
         """The operand as it is, unless its lines would be mostly empty."""
         operand = self._operand(side)
+        if operand and operand.windows and self._choosy:
+            slow = size_of(operand.line) % BLOCK and size_of(operand.line) < _LONG_LINE
+            return None if slow else operand
         if operand and len(self.own[side] if operand.transposed else self.k) > 1:
             return operand if size_of(operand.line) >= _SHORTEST_LINE else None
         return operand
@@ -126,7 +132,7 @@ class Arrangement:
         )
         return joined
 
-    def _pack(self, side: int, line: UOp) -> None:
+    def _pack(self, side: int, line: UOp, unit: int = BLOCK) -> None:
         """Copies each element once, even if windows overlap, and writes their padding out."""
         others = (tuple(a for a in each if a is not line) for each in (self.own[side], self.k))
         node, windows = join_windows(self.nodes[side], *others)
@@ -135,9 +141,11 @@ class Arrangement:
         across.sort(key=lambda axis: -spacing(node, axis))
         number = len(self.packs)
         name = kernel_name(self.kernel, f"pack{number}")
-        draft, copy = pack(name, number, node, tuple(across), line)
+        draft, copy = pack(name, number, node, tuple(across), line, unit)
         self.packs.append(draft)
         self._copied += max_volume((*across, line))
+        if unit == BLOCK:
+            self._padded.add(copy.src[0])
         places = {axis: window.place for axis, window in windows.items()}
         self.nodes[side] = copy.substitute(places).simplify()
 
@@ -152,13 +160,20 @@ class Arrangement:
             if max_volume(channels) < _FEWEST_CHANNELS:
                 channels += tuple(window.tap for window in windows[:-1] if window.tap in ranges)
             if channels:
-                short = max_volume(channels) < BLOCK and last.dilation == 1
-                self._pack(side, line := self._join(channels, VECTOR if short else 1))
-                if short:  # a line then runs on through the next taps
-                    self._join((last.tap, line))
+                if max_volume(channels) < BLOCK and last.dilation == 1:
+                    self._pack_through(side, channels, last.tap)
+                else:
+                    self._pack(side, self._join(channels))
                 return
         own, k = self._join(self.own[side]), self._join(self.k)
         self._pack(side, min(k, own, key=lambda axis: spacing(self.nodes[side], axis)))
+
+    def _pack_through(self, side: int, channels: Ranges, tap: UOp) -> None:
+        """Packs a few channels so closely that a line runs on through the next taps."""
+        self._pack(side, inner := self._join(channels, VECTOR), VECTOR)
+        line = self._join((tap, inner))
+        if line not in self.k or size_of(line) % DEPTH == 0:  # what follows it is never summed
+            self._padded.add(self.nodes[side].src[0])
 
     def _pack_second(self, side: int, leader: Operand) -> None:
         own = self._join(self.own[side])

@@ -10,6 +10,7 @@
 constexpr int MATRICES = $matrices, DOWN = $down, TURNS = $turns;
 constexpr int TILE = 128, KEYS = $keys, DEPTH = $depth, WIDTH = $width, PRODUCTS = $products;
 constexpr int JOBS_IN_MATRIX = (DOWN + TURNS - 1) / TURNS, JOBS = MATRICES * JOBS_IN_MATRIX;
+constexpr int USED_DEPTH = $used_depth, USED_WIDTH = $used_width;  // the rest is padding
 constexpr int ROW_TERMS = $row_count, KEY_TERMS = $key_count;
 constexpr bool SOFTMAX = $softmax, V_TRANSPOSED = $v_transposed;
 
@@ -179,7 +180,7 @@ struct Consumer {
     unsigned left = rings.queries.address() + nth * TILE * DEPTH * 2 + warp / 4 * BLOCK;
     unsigned right = rings.keys.address() + nth * KEYS * DEPTH * 2;
 #pragma unroll
-    for (int step = 0; step < DEPTH / 16; step++)
+    for (int step = 0; step < USED_DEPTH / 16; step++)
       multiply(products[nth], describe<q_transposed, TILE>(left, step),
                describe<k_transposed, KEYS>(right, step), step);
   }
@@ -285,7 +286,7 @@ struct Consumer {
 
   DEVICE void scale_sums(const float (&factors)[2]) {
 #pragma unroll
-    for (int i = 0; i < WIDTH / 2; i++) sums[i] *= factors[i / 2 % 2];
+    for (int i = 0; i < USED_WIDTH / 2; i++) sums[i] *= factors[i / 2 % 2];
     pin(sums);
   }
 

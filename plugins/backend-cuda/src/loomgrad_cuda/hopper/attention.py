@@ -18,7 +18,7 @@ from loomgrad.backend import (
 from loomgrad_cuda.hopper.blocks import at_vector, one_by_one
 from loomgrad_cuda.hopper.epilogue import Epilogue
 from loomgrad_cuda.hopper.holes import OWN_BYTES, Holes, type_name, wgmma
-from loomgrad_cuda.hopper.operands import BLOCK, Operand, suits_wgmma
+from loomgrad_cuda.hopper.operands import BLOCK, DEPTH, Operand, suits_wgmma
 from loomgrad_cuda.hopper.scores import add_limits, add_scores
 from loomgrad_cuda.hopper.windows import size_of
 
@@ -64,23 +64,25 @@ def propose_attention(kernel: Streamed, target: Target) -> Iterator[Proposal]:
     wanted += [(product.key, kernel.keys, product.depth) for product in kernel.products]
     wanted += [(kernel.value, kernel.width[0], kernel.keys)]
     matrices = [matrix for each in wanted if (matrix := _matrix(*each))]
-    depth = _in_whole_blocks(max(size_of(product.depth) for product in kernel.products))
-    width = _in_whole_blocks(max_volume(kernel.width))
-    if len(matrices) == len(wanted) and max(depth, width) <= _WIDEST:
+    if len(matrices) == len(wanted) and max(_sizes(kernel, BLOCK)) <= _WIDEST:
         for keys in (128, 64):
-            if (len(kernel.products) * keys + keys // 2 + width) // 2 <= _REGISTERS:
-                yield from _proposal(kernel, target, matrices, depth, width, keys)
+            yield from _proposal(kernel, target, matrices, keys)
 
 
-def _in_whole_blocks(size: int) -> int:
-    return -(-size // BLOCK) * BLOCK
+def _sizes(kernel: Streamed, unit: int) -> tuple[int, int]:
+    """The depth of the products and the width of the values, in whole units."""
+    depth = max(size_of(product.depth) for product in kernel.products)
+    return -(-depth // unit) * unit, -(-max_volume(kernel.width) // unit) * unit
 
 
 def _proposal(
-    kernel: Streamed, target: Target, operands: Sequence[_Matrix], depth: int, width: int, keys: int
+    kernel: Streamed, target: Target, operands: Sequence[_Matrix], keys: int
 ) -> Iterator[Proposal]:
-    """None if its stages do not fit in shared memory."""
+    """One that takes so many keys at a time, if they fit in registers and in shared memory."""
     products, itemsize = len(kernel.products), kernel.value.dtype.itemsize
+    (depth, width), (used_depth, used_width) = _sizes(kernel, BLOCK), _sizes(kernel, DEPTH)
+    if (products * keys + keys // 2 + width) // 2 > _REGISTERS:
+        return
     for query_stages, stages in _STAGES:
         elements = products * depth * (query_stages * _TILE + stages * keys) + stages * keys * width
         if elements * itemsize + OWN_BYTES <= target.local_bytes:
@@ -116,6 +118,8 @@ def _proposal(
         keys=keys,
         depth=depth,
         width=width,
+        used_depth=used_depth,
+        used_width=used_width,
         products=products,
         query_stages=query_stages,
         stages=stages,
@@ -123,7 +127,7 @@ def _proposal(
         element_type=type_name(kernel.value.dtype),
         staged_type=type_name(epilogue.dtype),
         **counts,
-        **_operand_holes(kernel, operands, width, keys),
+        **_operand_holes(kernel, operands, used_width, keys),
     )
     yield Proposal(f"wgmma {'attention' if softmax else 'chain'}", (source,))
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from loomgrad.backend import Point, Ranges, UOp, ceil_div, lanes, max_volume
-from loomgrad_cuda.hopper.operands import BLOCK, Operand
+from loomgrad_cuda.hopper.operands import BLOCK, DEPTH, Operand
 from loomgrad_cuda.hopper.windows import size_of
 
 _SIDES = [1 << bits for bits in range(BLOCK.bit_length())]
@@ -34,6 +34,16 @@ class Blocks:
     @property
     def innermost(self) -> tuple[UOp, int]:
         return next(reversed(self.sides.items()))
+
+    @property
+    def last(self) -> int:
+        """How much of the last box along the innermost range is not padding, in whole 16s."""
+        axis, side = self.innermost
+        return BLOCK - (-size_of(axis) % BLOCK // DEPTH * DEPTH if side == BLOCK else 0)
+
+    @property
+    def length(self) -> int:
+        return (self.count - 1) * BLOCK + self.last
 
     def _digits(self) -> Iterator[tuple[UOp, int, int, int]]:
         """Each range and its side, with what a step along it counts for in boxes and in a box."""

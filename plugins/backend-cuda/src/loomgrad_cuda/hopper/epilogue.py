@@ -24,6 +24,7 @@ from loomgrad_cuda.hopper.holes import VECTOR, Holes
 from loomgrad_cuda.hopper.operands import BLOCK, SIXTEEN_BIT
 
 _ROWS, _WARP = 16, 32
+_MOST_WRITTEN_OUT = 100  # instructions
 # A division branches to a slow path, and so keeps a vector's lanes from overlapping.
 _COSTS = dict.fromkeys(TRANSCENDENTAL, 10) | dict.fromkeys([Ops.FDIV, Ops.RECIP, Ops.SQRT], 50)
 
@@ -66,9 +67,12 @@ class Epilogue:
         self._lane = holes.position("lane", _WARP)
         # A warp's store should fill whole sectors, so a vector of wide elements is shorter.
         widest = max(store.src[0].dtype.itemsize for store in stores)
+        self._downward = False
         self._width = VECTOR if widest <= 2 else VECTOR // 2
-        if run % self._width or not self._is_aligned():
-            self._width = 1  # it is then threads that lie side by side in memory
+        if run % self._width or not self._is_aligned(self._width):
+            # Vectors go down the columns, and either they or the threads lie along memory.
+            self._width = 1
+            self._downward = self._is_aligned(VECTOR)
         self._vectors = _ROWS * BLOCK // _WARP // (self._width if self._width > 1 else VECTOR)
 
     @property
@@ -76,7 +80,12 @@ class Epilogue:
         return self._staged.dtype
 
     def add_whole(self) -> None:
-        self._add(Builder("epilogue"), as_index(0), self._points(as_index(0), self._vectors))
+        """Short stores are written out, so that all their loads are under way at once."""
+        b, (instructions, _) = Builder("epilogue"), work_of(self._stores, self._staged)
+        count = self._vectors if instructions <= _MOST_WRITTEN_OUT else 2
+        with b.loop(self._vectors // count) as nth:
+            self._add(b, nth * count, self._points(nth * count, count))
+        self._holes.add(b)
 
     def add_piece(self, pieces: int) -> int:
         """One piece, if there are any, and apart its loads. Returns the words that those fill."""
@@ -89,17 +98,19 @@ class Epilogue:
         for point in self._points(first, count):
             for load, value in zip(loads, point.all(loads), strict=True):
                 if value.shape:
-                    at, get = as_index(words), Intrinsic("loaded.get", value.shape)
+                    length = upper(value.shape[0])
+                    at, get = as_index(words), Intrinsic("loaded.get", (length,))
                     loading.effect(
                         Ops.INTRINSIC, dtypes.void, at, value, arg=Intrinsic("loaded.put")
                     )
                     point = point.knowing(
                         load, storing.effect(Ops.INTRINSIC, load.dtype, at, arg=get)
                     )
-                    words += -(-upper(value.shape[0]) * load.dtype.itemsize // 4)
+                    words += -(-length * load.dtype.itemsize // 4)
             points.append(point)
-        self._holes.add(loading)
         self._add(storing, first, points)
+        self._holes.add(loading)
+        self._holes.add(storing)
         return words
 
     def _points(self, first: UOp, count: int) -> list[Point]:
@@ -115,10 +126,11 @@ class Epilogue:
                 starts, ends = (self._at_lane(point, at).inside for at in (0, self._width - 1))
                 with b.when(starts & ends.ne(True)):
                     b.store_all(self._placed(b, point, first + nth))
-        self._holes.add(b)
 
     def _staged_at(self, number: UOp) -> tuple[UOp, UOp]:
         """The row at which one of a thread's vectors starts, and its number in that row."""
+        if self._downward:
+            return self._lane.floormod(2) * VECTOR, self._lane.floordiv(2) + number * (_WARP // 2)
         if self._width == 1:
             return number.floordiv(2) * VECTOR, self._lane + number.floormod(2) * _WARP
         in_row = BLOCK // self._width
@@ -144,6 +156,6 @@ class Epilogue:
         guards = {axis: each.substitute(chosen).simplify() for axis, each in point.guards.items()}
         return Point(point.known, guards)
 
-    def _is_aligned(self) -> bool:
-        offset = self._point(as_index(0))(self._stores[0].src[1]) - lanes(self._width)
-        return Linear.of(offset.simplify()).common_factor() % self._width == 0
+    def _is_aligned(self, count: int) -> bool:
+        offset = self._point(as_index(0))(self._stores[0].src[1]) - lanes(count)
+        return Linear.of(offset.simplify()).common_factor() % count == 0

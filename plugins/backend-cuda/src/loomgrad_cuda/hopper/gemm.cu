@@ -10,6 +10,7 @@
 constexpr int MATRICES = $matrices, DOWN = $down, ACROSS = $across, PARTS = $parts;
 constexpr int TILE_M = 128, TILE_N = $width, STAGES = $stages, CLUSTER = $cluster;
 constexpr int BLOCKS = TILE_N / 64, PIECES = $pieces;
+constexpr int PERIOD = $period, LAST_DEPTH = $last_depth;  // of every so many steps, one is short
 constexpr bool PUTS_OFF = $puts_off;
 constexpr int TILES = MATRICES * PARTS * DOWN * ACROSS, STEPS = $steps;
 constexpr bool A_TRANSPOSED = $a_transposed, B_TRANSPOSED = $b_transposed;
@@ -43,28 +44,32 @@ struct Multiplier {
   Stages previous;
   float sums[TILE_N / 2];
 
-  DEVICE void step() {
+  template <int depth> DEVICE void start() {
     unsigned left = ring.address() + half * BLOCK, right = ring.address() + TILE_M * LINE;
-    ring.wait_until_full();
     wgmma_begin();
 #pragma unroll
-    for (int nth = 0; nth < 4; nth++)
+    for (int nth = 0; nth < depth / 16; nth++)
       wgmma(sums, describe<A_TRANSPOSED, TILE_M>(left, nth),
             describe<B_TRANSPOSED, TILE_N>(right, nth), steps | nth);
     wgmma_commit();
+  }
+
+  DEVICE void step(unsigned first) {
+    ring.wait_until_full();
+    LAST_DEPTH < SLAB && (first + steps + 1) % PERIOD == 0 ? start<LAST_DEPTH>() : start<SLAB>();
     wgmma_wait<1>();  // the step before this one is done with its stage
     if (steps++) previous.release();
     previous = ring;
     ring.advance();
   }
 
-  DEVICE void go_on_to(int goal) {
+  DEVICE void go_on_to(int goal, unsigned first = 0) {
 #pragma unroll 1
-    while (steps < goal) step();
+    while (steps < goal) step(first);
   }
 
   DEVICE void finish(const Tile& tile) {
-    go_on_to(tile.last_step - tile.first_step);
+    go_on_to(tile.last_step - tile.first_step, tile.first_step);
     wgmma_wait<0>();
     pin(sums);
     previous.release();

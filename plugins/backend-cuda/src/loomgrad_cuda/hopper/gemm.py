@@ -28,8 +28,8 @@ from loomgrad.backend import (
 from loomgrad_cuda.hopper.arranging import Arrangement
 from loomgrad_cuda.hopper.blocks import Blocks, one_by_one, possible_blocks
 from loomgrad_cuda.hopper.epilogue import Epilogue, staged_node, work_of
-from loomgrad_cuda.hopper.holes import OWN_BYTES, Holes, type_name, wgmma
-from loomgrad_cuda.hopper.operands import LINE_BYTES, Operand, suits_wgmma
+from loomgrad_cuda.hopper.holes import OWN_BYTES, VECTOR, Holes, type_name, wgmma
+from loomgrad_cuda.hopper.operands import BLOCK, LINE_BYTES, Operand, suits_wgmma
 from loomgrad_cuda.hopper.tiling import TILE_ROWS, Tiling, Work, duration, line_time, tilings
 from loomgrad_cuda.hopper.windows import size_of
 
@@ -47,12 +47,16 @@ def propose_gemm(kernel: Contraction, target: Target) -> Iterator[Proposal]:
         not suits_wgmma((kernel.a, kernel.b), kernel.product, kernel.ranges + kernel.k)
         or min(m, n, k) < _SHORTEST_SIDE
         or m * n < _SMALLEST_RESULT
-        or (gemm := _plan(Arrangement(kernel), target)) is None
     ):
         return
+    plans = (_plan(Arrangement(kernel, choosy), target) for choosy in (True, False))
+    if (gemm := next(filter(None, plans), None)) is None:
+        return
     ways = [gemm]
-    if gemm.work.scattered and gemm.rows.count == 1 and gemm.a.transposed:  # half of a tile is idle
-        ways.append(replace(gemm, a=gemm.b, b=gemm.a, rows=gemm.columns, columns=gemm.rows))
+    if gemm.rows.innermost[1] == BLOCK:  # a tile's width can fit M more closely than its height
+        ways.append(
+            replace(gemm, a=gemm.b, b=gemm.a, rows=gemm.columns, columns=gemm.rows, turned=True)
+        )
     choices = [
         (duration(tiling, way.work, target.cores), way, tiling)
         for way in ways
@@ -86,6 +90,8 @@ class _Gemm:
     rows: Blocks
     columns: Blocks
     steps: Blocks
+    turned: bool = False
+    """Whether the tiles' rows are the kernel's N."""
 
     @property
     def kernel(self) -> Contraction:
@@ -94,16 +100,19 @@ class _Gemm:
     @functools.cached_property
     def work(self) -> Work:
         stores, product = self.kernel.stores, self.kernel.product
-        innermost = self.arrangement.parts(self.columns.innermost[0])[-1]
+        axis, side = (self.rows if self.turned else self.columns).innermost
+        innermost = self.arrangement.parts(axis)[-1]
+        in_vectors = side % VECTOR == size_of(innermost) % VECTOR == 0
         return Work(
             max_volume(self.kernel.batch),
-            self.rows.count,
-            self.columns.count,
+            self.rows.length,
+            self.columns.length,
             self.steps.count,
             (line_time(self.a), line_time(self.b)),
             *work_of(stores, product),
             staged_node(stores, product).dtype.itemsize,
-            scattered=innermost is not self.kernel.n[-1],
+            scattered=innermost is not self.kernel.n[-1] or (self.turned and not in_vectors),
+            turned=self.turned,
         )
 
     def proposal(self, tiling: Tiling) -> Proposal:
@@ -169,9 +178,11 @@ class _Gemm:
             staged_type=type_name(epilogue.dtype),
             stages=stages,
             steps=steps.count,
+            period=-(-size_of(steps.innermost[0]) // BLOCK),
+            last_depth=steps.last,
             a_transposed=int(self.a.transposed),
             b_transposed=int(self.b.transposed),
             a_corner=self.a.corner(a_sides, starts),
             b_corner=self.b.corner(b_sides, starts),
-            wgmma=wgmma("wgmma", tiling.width, self.a, self.b),
+            wgmma=wgmma("wgmma", min(tiling.width, columns.length), self.a, self.b),
         )

@@ -54,7 +54,6 @@ def wgmma(name: str, width: int, a: Operand | None, b: Operand) -> str:
         "wgmma.cu",
         name=name,
         width=width,
-        count=count,
         element="f16" if b.buffer.dtype is dtypes.float16 else "bf16",
         registers=", ".join(f"%{i}" for i in range(count)),
         sums=", ".join(f'"+f"(sums[{i}])' for i in range(count)),

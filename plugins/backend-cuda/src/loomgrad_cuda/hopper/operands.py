@@ -24,6 +24,7 @@ from loomgrad_cuda.hopper.windows import Window, join_windows, size_of
 
 SIXTEEN_BIT = dtypes.float16, dtypes.bfloat16
 BLOCK = 64
+DEPTH = 16  # what one instruction sums
 LINE_BYTES = 128
 _RANK = 5  # the most axes that a tensor map has
 _ITEMSIZE = 2
@@ -48,7 +49,7 @@ class TensorMap(NamedTuple):
 class _Dimension(NamedTuple):
     size: int
     stride: int
-    index: Linear
+    place: Linear
 
 
 class Operand(NamedTuple):
@@ -82,9 +83,9 @@ class Operand(NamedTuple):
         dimensions = {}
         for axis in sorted(strides, key=lambda axis: (axis is not line, strides[axis])):
             (low, high), window = bounds[axis], windows.get(axis)
-            index = Linear.of((window.place if window else axis) - low)
+            place = Linear.of((window.place if window else axis) - low)
             dimensions[window.position if window else axis] = _Dimension(
-                high - low, strides[axis], index
+                high - low, strides[axis], place
             )
             offset += low * strides[axis]
         _, *outer = dimensions.values()
@@ -102,12 +103,18 @@ class Operand(NamedTuple):
         """Whether a box can have so many elements along `axis`."""
         if side == 1 or axis not in self.dimensions:
             return side == 1
-        step = self.dimensions[axis].index.terms[axis]
+        step = self.dimensions[axis].place.terms[axis]
         return step <= _LONGEST_STEP and side * step <= _LONGEST_SIDE
 
     def ends_with(self, axis: UOp) -> bool:
         """Whether all that lies past the end of `axis` comes as zeros."""
         return all(axis is not window.position for window in self.windows)
+
+    def with_whole_lines(self) -> Operand:
+        """This, read on to the end of a block. Zeros within a line are slow to come."""
+        line = self.dimensions[self.line]
+        whole = line._replace(size=-(-line.size // BLOCK) * BLOCK)
+        return self._replace(dimensions={**self.dimensions, self.line: whole})
 
     def boxed(self, sides: Mapping[UOp, int]) -> Operand:
         """With its dimensions in the order of a box's lines. `sides` has the outermost first."""
@@ -116,9 +123,9 @@ class Operand(NamedTuple):
 
     def tensor_map(self, sides: Mapping[UOp, int]) -> TensorMap:
         axes = []
-        for axis, (size, stride, index) in self.boxed(sides).dimensions.items():
+        for axis, (size, stride, place) in self.boxed(sides).dimensions.items():
             side = sides.get(axis, 1)
-            step = index.terms[axis] if side > 1 else 1
+            step = place.terms[axis] if side > 1 else 1
             axes.append((size, stride * _ITEMSIZE, side * step, step))
         axes += [(1, axes[-1][1], 1, 1)] * (_RANK - len(axes))
         sizes, strides, box, steps = zip(*axes, strict=True)

@@ -38,14 +38,15 @@ def spacing(node: UOp, axis: UOp) -> int:
     return max(distances)
 
 
-def pack(name: str, number: int, node: UOp, across: Ranges, line: UOp) -> tuple[Draft, UOp]:
-    """A function that copies `node` in lines, and the load that reads the copy.
+def pack(
+    name: str, number: int, node: UOp, across: Ranges, line: UOp, unit: int
+) -> tuple[Draft, UOp]:
+    """A function that copies `node`, and the load that reads the copy.
 
-    Long lines start on cache lines. Short ones lie close together, for a tensor map to join.
+    Lines are filled out with zeros to a multiple of `unit`, and a block may overhang the last.
     """
-    unit = BLOCK if size_of(line) > BLOCK else VECTOR
     pitch, lines = -(-size_of(line) // unit) * unit, max_volume(across)
-    memory, vectors = scratch(node.dtype, lines * pitch, number), pitch // VECTOR
+    memory, vectors = scratch(node.dtype, lines * pitch + BLOCK, number), pitch // VECTOR
 
     # Where the source runs across the lines, so do the threads, in pairs that write whole sectors.
     crosswise = bool(across) and spacing(node, across[-1]) < spacing(node, line)

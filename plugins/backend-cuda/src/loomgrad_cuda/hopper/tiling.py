@@ -11,19 +11,20 @@ from loomgrad_cuda.hopper.operands import BLOCK, Operand
 TILE_ROWS = 128
 
 # Times on an H100, in units of what one column of a wide tile takes for one step along K.
-_WIDTHS = {256: 256, 192: 204, 128: 156, 64: 120}  # narrow tiles wait for shared memory
-_ALIGNED_LINE, _STRADDLING_LINE = 0.6, 1.1  # to fetch 128 bytes from L2
+_WIDTHS = {256: 256, 192: 204, 128: 156, 64: 120, 0: 90}  # narrow tiles wait for shared memory
+_ALIGNED_LINE, _STRADDLING_LINE, _CUT_LINE = 0.6, 1.1, 2.0  # to fetch 128 bytes from L2
 _START_A_PAIR, _START_A_JOIN = 500, 1000
 _INSTRUCTION, _BYTE = 0.2, 1.3  # of each element's stores, for a column of a tile
 _SAVED_BYTE, _JOINED_BYTE = 3, 0.017  # likewise for parts, which all the cores then join
+_TURNED_STORES, _TURNED_JOIN = 1.5, 3  # how much longer they take
 _HAND_OVER = 1  # for a column of a tile whose stores are put off
 
-_MOST_WAVES_OF_PARTS, _FEWEST_STEPS = 4, 4
+_MOST_WAVES_OF_PARTS, _FEWEST_STEPS, _STEPS_AHEAD = 4, 4, 1
 _REGISTERS = 176  # of a thread's, for its sums and for what waits to be stored
 
 
 class Work(NamedTuple):
-    """A contraction's sizes in blocks, and what the stores of each element take."""
+    """A contraction's sizes, and what the stores of each element take."""
 
     matrices: int
     rows: int
@@ -35,6 +36,8 @@ class Work(NamedTuple):
     staged_bytes: int
     scattered: bool
     """Whether a tile's columns are far apart in the result."""
+    turned: bool
+    """Whether the result runs along the tiles' rows."""
 
 
 class Tiling(NamedTuple):
@@ -58,16 +61,17 @@ class Tiling(NamedTuple):
 
 
 def line_time(operand: Operand) -> float:
-    _, *outer = operand.dimensions.values()
+    line, *outer = operand.dimensions.values()
     straddles = math.gcd(operand.offset, *(each.stride for each in outer)) % BLOCK
-    return _STRADDLING_LINE if straddles else _ALIGNED_LINE
+    usual, cut = _STRADDLING_LINE if straddles else _ALIGNED_LINE, line.size % BLOCK > 0
+    return usual + cut * (_CUT_LINE - usual) / -(-line.size // BLOCK)
 
 
 def tilings(work: Work, cores: int) -> Iterator[Tiling]:
-    for width in _WIDTHS:
+    for width in (each for each in _WIDTHS if 0 < each < work.columns + BLOCK):
         for cluster in (1, 2)[:cores]:
-            down = -(-work.rows * BLOCK // (cluster * TILE_ROWS)) * cluster
-            whole = Tiling(width, cluster, down, -(-work.columns * BLOCK // width), work.matrices)
+            down = -(-work.rows // (cluster * TILE_ROWS)) * cluster
+            whole = Tiling(width, cluster, down, -(-work.columns // width), work.matrices)
             if not work.scattered:
                 yield whole
                 held = (width - BLOCK) * work.staged_bytes // 8
@@ -80,17 +84,21 @@ def tilings(work: Work, cores: int) -> Iterator[Tiling]:
 
 
 def duration(tiling: Tiling, work: Work, cores: int) -> float:
-    width, (a_line, b_line) = tiling.width, work.line_times
+    width, (a_line, b_line) = min(tiling.width, work.columns), work.line_times
+    low, high = _WIDTHS[(width - 1) // BLOCK * BLOCK], _WIDTHS[-(-width // BLOCK) * BLOCK]
+    step = high - (high - low) * (-width % BLOCK) / BLOCK
     fetch = TILE_ROWS * a_line + width / tiling.cluster * b_line
-    sums = -(-work.steps // tiling.parts) * max(_WIDTHS[width], fetch)
+    sums = -(-work.steps // tiling.parts) * max(step, fetch)
     stores = width * (work.instructions * _INSTRUCTION + work.nbytes * _BYTE)
+    stores *= _TURNED_STORES if work.turned else 1
     once = _START_A_PAIR * (tiling.cluster - 1.0)
     if tiling.joined:
         saved = work.staged_bytes if tiling.parts == 1 else 4
         stores = width * saved * _SAVED_BYTE
         nbytes = tiling.tiles * (saved + work.nbytes / tiling.parts)
-        once += _START_A_JOIN + width * nbytes * _JOINED_BYTE
+        once += _START_A_JOIN + width * nbytes * _JOINED_BYTE * (_TURNED_JOIN if work.turned else 1)
     waves = -(-tiling.tiles // tiling.blocks(cores))
-    # Stores that are put off run beside the other warpgroup's half of the steps.
-    each = max(sums, stores + sums / 2) + width * _HAND_OVER if tiling.pieces else sums + stores
+    # Stores that are put off run beside the other warpgroup's steps, as far as the ring lets it go.
+    hidden = min(stores, sums / 2, tiling.pieces * tiling.width / BLOCK * _STEPS_AHEAD * step)
+    each = sums + stores - hidden + (width * _HAND_OVER if tiling.pieces else 0)
     return once + (waves - 1) * each + sums + stores

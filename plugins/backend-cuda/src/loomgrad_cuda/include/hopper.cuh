@@ -93,6 +93,13 @@ template <int N> DEVICE void pin(unsigned (&registers)[N]) {
   for (int i = 0; i < N; i++) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
+// Given a bit_cast, the compiler may keep sums as integers and copy them while wgmmas run.
+DEVICE unsigned bits_of(float x) {
+  unsigned bits;
+  asm volatile("mov.b32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bits;
+}
+
 // Stores a warp's four 8×8 fragments of 16-bit elements. Each thread gives the address of one row.
 DEVICE void store_fragments(unsigned row, const unsigned* words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"

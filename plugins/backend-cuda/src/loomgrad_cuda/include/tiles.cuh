@@ -68,7 +68,7 @@ template <class T> struct Staging {
 #pragma unroll
     for (int i = 0; i < sizeof words / 4; i++) {
       if constexpr (sizeof(T) == 2) words[i] = narrow_pair(T{}, sums[2 * i], sums[2 * i + 1]);
-      else words[i] = bit_cast<unsigned>(sums[i]);
+      else words[i] = bits_of(sums[i]);
     }
   }
 
