@@ -28,6 +28,7 @@ from loomgrad.backend import (
 from loomgrad_cpu.templates.simd import (
     cycles_per_element,
     group_count,
+    is_heavy,
     shared_loops,
     transpose,
     vector_count,
@@ -50,6 +51,8 @@ def vector_map(kernel: Map | Scatter, target: Target) -> Proposal:
         if wide_enough and len(loads) <= _MOST_TRANSPOSED:
             return Proposal("cpu transpose", (_transposing(kernel, across, loads, target),))
     axis = min(reversed(parallel), key=lambda each: cycles_per_element(kernel.stores, each, width))
+    if not is_heavy(kernel.stores) and upper(extent(axis)) % (2 * width) == 0:
+        width *= 2  # fewer instructions for each cache line leave more lines in flight
     outer, inner = parallel[: parallel.index(axis)], parallel[parallel.index(axis) + 1 :]
     vectors = upper(vector_count([axis], width))
     groups = group_count(max_volume(outer) * vectors, work_in(kernel, kernel.ranges), target)
