@@ -94,10 +94,9 @@ class Dependence:
 def forget_history(versions: Sequence[Version]) -> None:
     if len(versions) == 1 and _is_one_step(versions[0]):  # spares small operations a walk
         operands: Any = versions[0].src[0].src
-        found = [[each for each in dict.fromkeys(operands) if each.dtype.is_float]]
-    else:
-        found = ancestors(versions)
-    for version, sources in zip(versions, found, strict=True):
+        versions[0].lineage, versions[0].src = origins_of(dict.fromkeys(operands)), ()
+        return
+    for version, sources in zip(versions, ancestors(versions), strict=True):
         if sources:
             version.lineage = origins_of(sources)
     for version in versions:
@@ -105,10 +104,11 @@ def forget_history(versions: Sequence[Version]) -> None:
 
 
 def _is_one_step(version: Version) -> bool:
-    """Whether it is float arithmetic on values that have no history."""
+    """Whether it is arithmetic on one or two floats that have no history."""
     if not version.src or (step := version.src[0]).op not in ALU or not step.dtype.is_float:
         return False
-    return all(type(source) is Version and not source.src for source in step.src)
+    first, last = step.src[0], step.src[-1]
+    return len(step.src) <= 2 and type(first) is type(last) is Version and not first.src + last.src
 
 
 def _nearest_live(origins: list[Origin]) -> list[Origin]:

@@ -58,18 +58,17 @@ class Outline:
 
     def add(self, roots: Iterable[UOp]) -> None:
         numbers, entries = self.numbers, self.entries
-        for node in toposort(roots, lambda node: node not in numbers, _needed_sources):
+        is_new = (lambda node: node not in numbers) if numbers else None
+        for node in toposort(roots, is_new, _needed_sources):
             op = node.op
             entry: tuple[Any, ...]
             if isinstance(node, Version):
                 if node.buffer is not None:
                     self.inputs.append(node)
-                    self.sharded |= type(node.device) is tuple
-                    entry = (
-                        Ops.PARAM,
-                        node.dtype,
-                        (self._abstract(node.shape), node.device, node.axis),
-                    )
+                    place: tuple[Any, ...] = self._abstract(node.shape), node.device
+                    if type(node.device) is tuple:
+                        place, self.sharded = (*place, node.axis), True
+                    entry = Ops.PARAM, node.dtype, place
                 elif not node.src:
                     raise DeviceError("this tensor's value was lost when a write to it failed")
                 else:
@@ -127,8 +126,10 @@ class Outline:
             self.binds[bind] = launch_variable(len(self.binds), bind, bind.vmin, bind.vmax)
         return self.binds[bind]
 
-    def scalars(self, varying: Iterable[int]) -> list[Scalar]:
+    def scalars(self, varying: Collection[int]) -> list[Scalar]:
         """The launch arguments, when the literals at these positions are among them."""
+        if not self.binds and not varying:
+            return []
         literals = (self.literals[position] for position in varying)
         values = [each.arg if isinstance(each, UOp) else each for each in literals]
         return [bind.src[1].arg for bind in self.binds] + values

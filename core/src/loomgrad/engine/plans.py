@@ -79,7 +79,7 @@ def plan(
 
     `exact` asks for one with this graph's own literals built in, as suits a recording.
     """
-    numbers = [outline.numbers[output] for output in outputs]
+    numbers = map(outline.numbers.__getitem__, outputs)
     key = tuple(outline.entries), *numbers, *into, compilation_key()
     family = _families.get(key) or _families.put(key, _Family())
     literals = tuple(outline.literals)

@@ -22,7 +22,7 @@ from loomgrad.uop.shapes import capacity
 _WORTH_KEEPING = 1 << 30  # the most bytes that are stored unasked
 _SMALL_CELL = 1 << 20
 _DEEPEST_HISTORY = 8
-_depth_of = attrgetter("depth")
+_buffer_of, _depth_of, _was_seen = map(attrgetter, ("buffer", "depth", "seen"))
 
 
 def version_to_realize(place: Place) -> Version:
@@ -47,10 +47,10 @@ def realize(versions: Iterable[Version]) -> None:
         asked = len(outputs)
         outline, into = outline_with_writes(outputs)
         executable, scalars = plan(outline, outputs, into)
-        given: list[Any] = [each.buffer for each in outline.inputs]
+        given: list[Any] = list(map(_buffer_of, outline.inputs))
         depth = 1 + max([0, *map(_depth_of, outline.inputs)])
         buffers = executable.allocate(list(buffers_in(given)) if outline.sharded else given)
-        results: list[Any] = [buffers[slot] for slot in executable.outputs]
+        results: list[Any] = list(map(buffers.__getitem__, executable.outputs))
         if outline.sharded:
             results = regroup(results, map(Sharding.of, outputs))
         replaced = [weakref.ref(outline.inputs[slot]) for slot in into if slot is not None]
@@ -79,9 +79,9 @@ def outline_with_writes(outputs: list[Version]) -> tuple[Outline, list[int | Non
                 outputs.append(written)
                 outline.add([written])
         checked += 1
-    if any(version.seen for version in outline.passed):
+    if any(map(_was_seen, outline.passed)):
         outputs += [version for version in _met_again(outputs) if version not in listed]
-    homes = [_home_to_overwrite(version) for version in outputs]
+    homes = list(map(_home_to_overwrite, outputs))
     if homes.count(None) == len(homes):
         return outline, [None] * len(homes)
     outline.add(home for home in homes if home is not None)

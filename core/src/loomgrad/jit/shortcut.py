@@ -36,13 +36,14 @@ class Shortcut:
         self._replayer, self._scalars, self._lineages = replayer, scalars, lineages
         self._launch = replayer.launcher()
         results = [template] if isinstance(template, Result) else template
-        self._container = None if isinstance(template, Result) else type(template)
+        self._container: Any = None if isinstance(template, Result) else type(template)
         slots = replayer.executable.outputs
         self._results = list(zip(slots, fresh, results, strict=True))
 
     def __call__(self, args: tuple[Any, ...]) -> Any:
         """The function's result, or None if this call is not like the last."""
-        cells, given = [], []
+        cells: list[Cell] = []
+        given: list[Any] = []
         for arg in args:
             if type(cell := getattr(arg, "_place", None)) is not Cell or cell in cells:
                 return None
@@ -58,11 +59,11 @@ class Shortcut:
         with engine_lock:
             buffers = self._replayer.allocate(given)
             self._launch(buffers, self._scalars)
-        tensors = []
+        tensors, made = [], []
         for slot, (dtype, shape), result in self._results:
-            cell = Cell(Version.holding(buffers[slot], dtype, shape))
+            made.append(cell := Cell(Version.holding(buffers[slot], dtype, shape)))
             cell.flags.requires_grad = result.requires_grad
             tensors.append(result.kind._at(cell))
         for position, lineage in self._lineages.of(cells):
-            tensors[position]._place.version.lineage = lineage
+            made[position].version.lineage = lineage
         return tensors[0] if self._container is None else self._container(tensors)

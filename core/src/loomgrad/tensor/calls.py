@@ -36,8 +36,8 @@ def call_plugin(
     if isinstance(devices := operands[0].device, tuple):
         raise ValueError(f"{name} takes tensors on one device, not one sharded over {devices}")
     trace = active_trace.get()
-    earlier = [] if trace is None or trace.last_call is None else [trace.last_call]
-    sources = tuple(each._node for each in [*operands, *earlier])
+    earlier = [] if trace is None or trace.last_call is None else [trace.last_call._node]
+    sources = *[each._node for each in operands], *earlier
     node = UOp(Ops.CALL, dtype, sources, PluginCall(name, function, shape, len(operands)))
     result = operands[0]._derive(node, *operands[1:]).realize()
     if trace is not None:

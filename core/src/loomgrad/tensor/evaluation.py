@@ -43,8 +43,10 @@ class Evaluation(TensorBase):
         >>> (Tensor([1, 2]) * 2).realize().schedule()
         []
         """
-        places = [self._use(), *[tensor._use() for tensor in lst]]
-        versions = [version_to_realize(each) for each in places if type(each.cell) is not DiskCell]
+        versions = []
+        for tensor in self, *lst:
+            if type((place := tensor._use()).cell) is not DiskCell:
+                versions.append(version_to_realize(place))
         if active_trace.get() is None:
             realize(versions)
         else:  # a recording runs as a whole, once it is complete
