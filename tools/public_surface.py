@@ -73,7 +73,7 @@ def is_public(name: str, member: Any) -> bool:
 def members_of(kind: type, listed: Collection[type] = ()) -> dict[str, Any]:
     """Leaves out what it inherits from the `listed` classes."""
     above = {each for base in kind.__mro__[1:] if base in listed for each in base.__mro__}
-    members = {}
+    members: dict[str, Any] = {}
     for base in (type(kind), *reversed(kind.__mro__)):
         if is_ours(base) and base not in above:
             members |= {name: each for name, each in vars(base).items() if is_public(name, each)}
