@@ -106,3 +106,5 @@ def test_a_few_vectors_times_a_matrix(check):
     check(lambda x, w, u: (x @ w.T).relu() * (x @ u.T), None, (1, 203), (75, 203), (75, 203))
     check(lambda x, w: x @ w.transpose(1, 2), None, (2, 5, 2100), (2, 37, 2100))
     check(lambda x, w, scale: (x * (w * scale)).sum((1, 2)), None, (9, 32), (50, 9, 32), (50, 9, 1))
+    shapes = (3, 8, 32), (50, 3, 8, 32), (50, 3, 1, 1), (50, 3, 8, 1)
+    check(lambda x, w, scale, low: (x * (w * scale - low)).sum((1, 2, 3)), None, *shapes)

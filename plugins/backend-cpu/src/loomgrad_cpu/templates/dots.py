@@ -49,7 +49,7 @@ from loomgrad_cpu.templates.simd import (
 _MOST_VECTORS = 16
 _TILE = 4  # its most rows and columns
 _LONG_SUM = 1 << 14  # which is better split among threads, if the results are few
-_MOST_UNROLLED = 64  # elements, such as a quantised block's
+_SHORT_RUN, _LONGEST_BLOCK = 64, 256
 
 
 def dot_products(kernel: Reduction | Contraction, target: Target) -> Iterator[Proposal]:
@@ -77,6 +77,16 @@ def dot_products(kernel: Reduction | Contraction, target: Target) -> Iterator[Pr
         yield Proposal("cpu dots", (_Dots(kernel, few, many[-1], target).build(),))
 
 
+def _block(reduced: Ranges, width: int, most: int) -> Ranges:
+    """Short ranges at the end, to be unrolled so that a quantised block's layout folds away."""
+    last = extent(reduced[-1])
+    if not isinstance(last, int) or last % width or last > _SHORT_RUN:
+        return ()
+    blocks = (reduced[cut:] for cut in range(1, len(reduced)))
+    fitting = (each for each in blocks if isinstance(size := volume(each), int) and size <= most)
+    return next(fitting, reduced[-1:])
+
+
 class _Dots:
     """A tile's columns lie far apart along `axis`, since memory is fastest in several long runs.
 
@@ -91,6 +101,8 @@ class _Dots:
         self.rows = math.ceil(max_volume(few) / math.ceil(max_volume(few) / _TILE))
         strips, batch = vector_count([axis], width), max_volume(self.outer)
         fitting = min((target.vector_registers - 1) // (self.rows + 1), _TILE) // len(self.terms)
+        self.unrolled = _block(kernel.reduced, width, _LONGEST_BLOCK // self.rows)
+        fitting = min(fitting, 2 * _LONGEST_BLOCK // max_volume(self.unrolled) // len(self.terms))
         self.columns = max(1, min(fitting, upper(strips), batch * upper(strips) // target.cores))
         self.apart = ceil_div(strips, self.columns)
         if isinstance(self.apart, int) and self.apart >= 32:
@@ -134,16 +146,10 @@ class _Dots:
             b.write(sums, place, total.get())
 
     def _sum(self, points: list[Point], totals: list[Accumulator]) -> None:
-        """Short ranges at the end are unrolled, so that a block's scale is decoded once."""
         b, width, reduced = self.b, self.width, self.kernel.reduced
-        cut, size, stride = len(reduced) - 1, as_index(extent(reduced[-1])), width
-        if size.op is Ops.CONST and size.arg % width == 0 and size.arg <= _MOST_UNROLLED:
-            while cut > 1 and reduced[cut - 1].src[0].op is Ops.CONST:
-                if max_volume(reduced[cut - 1 :]) > _MOST_UNROLLED:
-                    break
-                cut -= 1
-            stride = max_volume(reduced[cut:])
-            size = as_index(stride)
+        cut = len(reduced) - max(len(self.unrolled), 1)
+        size = as_index(volume(reduced[cut:]))
+        stride = max(max_volume(self.unrolled), width)
 
         def take(line: UOp, gate: UOp, start: UOp, into: Sequence[Accumulator]) -> None:
             for skip in range(0, stride, width):
