@@ -190,12 +190,13 @@ def _whole_rows(kernel: Reduction, layout: _Layout, target: Target) -> _Plan:
         wanted = min(vectors / _IN_FLIGHT, 2 * threads * target.cores / teams)
         return _Plan(min(power_of_two(wanted), max(threads // side, 1)), threads)
     vectors = max(vectors, max_volume(kernel.columns) // layout.terms.width)
-    most = min(target.max_threads, _MOST_THREADS)
-    if teams >= 2 * target.cores and (not kernel.columns or vectors > most * _IN_FLIGHT):
-        most = max(most // 2, threads)  # a core then has another row to load while one is summed
     # Over just a few waves of threads, the last wave's time counts, so each takes less.
     is_brief = teams * vectors * len(kernel.reductions) <= _MANY_TERMS * target.cores
     share = _IN_FLIGHT // 2 if is_brief and not kernel.columns else _IN_FLIGHT
+    most = min(target.max_threads, _MOST_THREADS)
+    if teams >= 2 * target.cores and (not kernel.columns or vectors > most * _IN_FLIGHT):
+        # With smaller teams, a core has other rows to load while one is summed.
+        most = max(most // 2, threads) if kernel.columns or is_brief else threads
     fewest = min(vectors, 8 if fills_device else threads)
     size = min(power_of_two(max(vectors / share, fewest)), most)
     return _Plan(size, max(size, min(threads, size * power_of_two(teams))))
