@@ -141,7 +141,9 @@ class Arrangement:
         across.sort(key=lambda axis: -spacing(node, axis))
         number = len(self.packs)
         name = kernel_name(self.kernel, f"pack{number}")
-        draft, copy = pack(name, number, node, tuple(across), line, unit)
+        own = [at for at, axis in enumerate(across) if axis in (*self.own[side], *windows)]
+        spare = BLOCK * max_volume(across[own[-1] + 1 :]) if own else 0
+        draft, copy = pack(name, number, node, tuple(across), line, unit, spare)
         self.packs.append(draft)
         self._copied += max_volume((*across, line))
         if unit == BLOCK:

@@ -53,11 +53,10 @@ class Blocks:
             boxes, elements = boxes * -(-size_of(axis) // side), elements * side
 
     def starts(self, number: str) -> dict[UOp, str]:
-        """C++ for where a box starts. One past the last is past the end of the outermost range."""
-        starts, outermost = {}, next(iter(self.sides), None)
+        """C++ for where a box starts along each range."""
+        starts = {}
         for axis, side, boxes, _ in self._digits():
-            wrap = "" if axis is outermost else f" % {ceil_div(size_of(axis), side)}"
-            starts[axis] = f"{number} / {boxes}{wrap} * {side}"
+            starts[axis] = f"{number} / {boxes} % {ceil_div(size_of(axis), side)} * {side}"
         return starts
 
     def place(self, point: Point, nth: UOp, width: int = 1) -> Point:

@@ -9,6 +9,7 @@
 
 constexpr int MATRICES = $matrices, DOWN = $down, ACROSS = $across, PARTS = $parts;
 constexpr int TILE_M = 128, TILE_N = $width, STAGES = $stages, CLUSTER = $cluster;
+constexpr unsigned ROW_BLOCKS = $row_blocks, COLUMN_BLOCKS = $column_blocks;
 constexpr int BLOCKS = TILE_N / 64, PIECES = $pieces;
 constexpr int PERIOD = $period, LAST_DEPTH = $last_depth;  // of every so many steps, one is short
 constexpr bool PUTS_OFF = $puts_off;
@@ -99,6 +100,7 @@ $piece
 }
 
 // A stage's copies are dealt out to the fetchers: A's two blocks, and then this block's share of B.
+// Past the end they fetch the last block again, which is quicker than to be sent zeros.
 DEVICE void produce(Stages ring, unsigned fetcher, const Maps& maps) {
   unsigned rank = blockIdx.x % CLUSTER, copies = 2 + (BLOCKS + CLUSTER - 1 - rank) / CLUSTER;
   if (fetcher >= copies) return;
@@ -112,10 +114,11 @@ DEVICE void produce(Stages ring, unsigned fetcher, const Maps& maps) {
       for (unsigned turn = 0; turn < 2; turn++) {
         unsigned copy = fetcher + turn * FETCHING_WARPS;
         if (copy < 2) {
-          unsigned block = tile.row / 64 + copy;
+          unsigned block = min(tile.row / 64 + copy, ROW_BLOCKS - 1);
           copy_box<1>(ring.address() + copy * BLOCK, maps.a, ring.full(), $a_corner);
         } else if (copy < copies) {
-          unsigned nth = (copy - 2) * CLUSTER + rank, block = tile.column / 64 + nth;
+          unsigned nth = (copy - 2) * CLUSTER + rank;
+          unsigned block = min(tile.column / 64 + nth, COLUMN_BLOCKS - 1);
           copy_box<CLUSTER>(ring.address() + (2 + nth) * BLOCK, maps.b, ring.full(), $b_corner);
         }
       }

@@ -161,6 +161,7 @@ class _Gemm:
         )
         epilogue.add_whole()
         loaded_words = epilogue.add_piece(tiling.pieces)
+        a, b = self.a.overhung(rows.sides), self.b.overhung(columns.sides)
         a_sides, b_sides = rows.sides | steps.sides, columns.sides | steps.sides
         starts = one_by_one(kernel.batch).starts("tile.matrix") | steps.starts("step")
         starts |= rows.starts("block") | columns.starts("block")
@@ -171,12 +172,14 @@ class _Gemm:
             kernel_name(kernel, "wgmma"),
             tiling.blocks(self.target.cores),
             stages * stage_bytes,
-            [self.a.tensor_map(a_sides), self.b.tensor_map(b_sides)],
+            [a.tensor_map(a_sides), b.tensor_map(b_sides)],
             **tiling._replace(pieces=max(1, tiling.pieces))._asdict(),
             puts_off=int(tiling.pieces > 0),
             loaded_words=loaded_words,
             staged_type=type_name(epilogue.dtype),
             stages=stages,
+            row_blocks=rows.count,
+            column_blocks=columns.count,
             steps=steps.count,
             period=-(-size_of(steps.innermost[0]) // BLOCK),
             last_depth=steps.last,

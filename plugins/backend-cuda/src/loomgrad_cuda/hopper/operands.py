@@ -2,6 +2,7 @@
 
 It fetches blocks of 64 lines. A line is 64 neighbours in memory, and the lines are a box over other
 ranges. What lies outside the tensor comes as zeros, which is how a padded image is read in place.
+But a line with such zeros takes four times as long, so none are asked for that are not needed.
 """
 
 from __future__ import annotations
@@ -50,6 +51,8 @@ class _Dimension(NamedTuple):
     size: int
     stride: int
     place: Linear
+    gated: bool
+    """Whether the load needs zeros after it."""
 
 
 class Operand(NamedTuple):
@@ -85,7 +88,7 @@ class Operand(NamedTuple):
             (low, high), window = bounds[axis], windows.get(axis)
             place = Linear.of((window.place if window else axis) - low)
             dimensions[window.position if window else axis] = _Dimension(
-                high - low, strides[axis], place
+                high - low, strides[axis], place, high < size_of(axis)
             )
             offset += low * strides[axis]
         _, *outer = dimensions.values()
@@ -111,10 +114,23 @@ class Operand(NamedTuple):
         return all(axis is not window.position for window in self.windows)
 
     def with_whole_lines(self) -> Operand:
-        """This, read on to the end of a block. Zeros within a line are slow to come."""
+        """This, read on to the end of a block."""
         line = self.dimensions[self.line]
         whole = line._replace(size=-(-line.size // BLOCK) * BLOCK)
         return self._replace(dimensions={**self.dimensions, self.line: whole})
+
+    def overhung(self, sides: Mapping[UOp, int]) -> Operand:
+        """This, read on to the ends of boxes that are not summed, as far as its buffer allows."""
+        dimensions = dict(self.dimensions)
+        last = self.offset + sum((each.size - 1) * each.stride for each in dimensions.values())
+        for axis, side in reversed([*sides.items()]):
+            dimension = dimensions.get(axis)
+            if dimension and not dimension.gated and axis is not self.line:
+                more = -size_of(axis) % side * dimension.place.terms[axis]
+                if last + more * dimension.stride < self.buffer.arg.size:
+                    dimensions[axis] = dimension._replace(size=dimension.size + more)
+                    last += more * dimension.stride
+        return self._replace(dimensions=dimensions)
 
     def boxed(self, sides: Mapping[UOp, int]) -> Operand:
         """With its dimensions in the order of a box's lines. `sides` has the outermost first."""
@@ -123,7 +139,7 @@ class Operand(NamedTuple):
 
     def tensor_map(self, sides: Mapping[UOp, int]) -> TensorMap:
         axes = []
-        for axis, (size, stride, place) in self.boxed(sides).dimensions.items():
+        for axis, (size, stride, place, _) in self.boxed(sides).dimensions.items():
             side = sides.get(axis, 1)
             step = place.terms[axis] if side > 1 else 1
             axes.append((size, stride * _ITEMSIZE, side * step, step))
@@ -134,7 +150,7 @@ class Operand(NamedTuple):
     def corner(self, sides: Mapping[UOp, int], starts: Mapping[UOp, str]) -> str:
         """C++ for a box's coordinates in that map, from C++ for where it starts on each range."""
         coordinates = []
-        for _, _, (terms, constant) in self.boxed(sides).dimensions.values():
+        for _, _, (terms, constant), _ in self.boxed(sides).dimensions.values():
             parts = [f"int({starts[axis]}) * {factor}" for axis, factor in terms.items()]
             coordinates.append(" + ".join([*parts, str(constant)]))
         return f"Corner{{{', '.join(coordinates)}}}"

@@ -39,14 +39,18 @@ def spacing(node: UOp, axis: UOp) -> int:
 
 
 def pack(
-    name: str, number: int, node: UOp, across: Ranges, line: UOp, unit: int
+    name: str, number: int, node: UOp, across: Ranges, line: UOp, unit: int, spare_lines: int
 ) -> tuple[Draft, UOp]:
     """A function that copies `node`, and the load that reads the copy.
 
-    Lines are filled out with zeros to a multiple of `unit`, and a block may overhang the last.
+    Lines are filled out with zeros to a multiple of `unit`, and blocks may overhang the last
+    by `spare_lines` and a little.
     """
     pitch, lines = -(-size_of(line) // unit) * unit, max_volume(across)
-    memory, vectors = scratch(node.dtype, lines * pitch + BLOCK, number), pitch // VECTOR
+    memory, vectors = (
+        scratch(node.dtype, (lines + spare_lines) * pitch + BLOCK, number),
+        pitch // VECTOR,
+    )
 
     # Where the source runs across the lines, so do the threads, in pairs that write whole sectors.
     crosswise = bool(across) and spacing(node, across[-1]) < spacing(node, line)

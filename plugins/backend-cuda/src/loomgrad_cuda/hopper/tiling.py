@@ -20,6 +20,7 @@ _TURNED_STORES, _TURNED_JOIN = 1.5, 3  # how much longer they take
 _HAND_OVER = 1  # for a column of a tile whose stores are put off
 
 _MOST_WAVES_OF_PARTS, _FEWEST_STEPS, _STEPS_AHEAD = 4, 4, 1
+_MOST_PUT_OFF = 150  # instructions; longer pieces let the ring run dry
 _REGISTERS = 176  # of a thread's, for its sums and for what waits to be stored
 
 
@@ -76,7 +77,8 @@ def tilings(work: Work, cores: int) -> Iterator[Tiling]:
                 yield whole
                 held = (width - BLOCK) * work.staged_bytes // 8
                 pieces = [each for each in (4, 2, 1) if each * width // BLOCK <= work.steps]
-                if pieces and whole.tiles > cores and width // 2 + held <= _REGISTERS:
+                fits = width // 2 + held <= _REGISTERS and work.instructions <= _MOST_PUT_OFF
+                if pieces and fits and whole.tiles > cores:
                     yield whole._replace(pieces=pieces[0])
             filling = (waves * cores // whole.tiles for waves in range(_MOST_WAVES_OF_PARTS + 1))
             for parts in sorted({max(1, min(n, work.steps // _FEWEST_STEPS)) for n in filling}):
