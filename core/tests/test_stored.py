@@ -51,6 +51,10 @@ def folder(request, tmp_path):
     return tmp_path
 
 
+def test_ops_are_pickled_by_name_since_their_numbers_change():
+    assert b"SHRINK" in pickle.dumps(Tensor([1, 2, 3])[1:])
+
+
 def test_training_resumes(folder):
     resumed, unbroken = new_training(), new_training()
     nn.state.load_state_dict(resumed, nn.state.safe_load(folder / "training.safetensors"))

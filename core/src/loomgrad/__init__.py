@@ -6,6 +6,7 @@ from loomgrad.dtype import dtypes
 from loomgrad.engine.counters import GlobalCounters
 from loomgrad.helpers import fetch, getenv
 from loomgrad.jit import TinyJit, function
+from loomgrad.plugin import trace as _trace  # noqa: F401 (it listens to rewrites)
 from loomgrad.settings import Context
 from loomgrad.tensor import Tensor
 from loomgrad.uop.node import UOp

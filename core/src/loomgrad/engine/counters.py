@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from loomgrad.dtype import dtypes
-from loomgrad.records.kernels import Kernel
 from loomgrad.uop.op import ALU, Ops
 from loomgrad.uop.ranges import max_volume
+
+if TYPE_CHECKING:
+    from loomgrad.records.kernels import Kernel
 
 
 @dataclass(slots=True)

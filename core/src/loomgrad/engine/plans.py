@@ -1,23 +1,26 @@
-"""The schedule cache: a graph of a known structure is neither scheduled nor compiled again."""
+"""The schedule cache: a graph of a known structure is neither scheduled nor compiled again.
+
+The compiler is imported here when it is first needed, which keeps `import loomgrad` quick.
+"""
 
 from __future__ import annotations
 
 import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from loomgrad.device import Device, engine_lock
 from loomgrad.dtype import Scalar
-from loomgrad.engine.executable import Executable
 from loomgrad.engine.outline import Outline
-from loomgrad.engine.programs import forget_kernels
 from loomgrad.engine.recent import Recent
 from loomgrad.records.steps import Schedule
-from loomgrad.schedule.scheduler import create_schedule
-from loomgrad.schedule.sharding import unshard
 from loomgrad.settings import VIZ, compilation_key
 from loomgrad.uop.lines import inherit_line
 from loomgrad.uop.node import UOp
+
+if TYPE_CHECKING:
+    from loomgrad.engine.executable import Executable
 
 _EXACT_VARIANTS = 2  # sets of literals that get code of their own, before those that differ vary
 _MANY_LITERALS = 200  # past this many distinct ones, all vary, so that kernels repeat
@@ -37,6 +40,8 @@ _families: Recent[object, _Family] = Recent(512)
 
 def clear_caches() -> None:
     """Forgets the schedules and programs in memory, so that their events are emitted again."""
+    from loomgrad.engine.programs import forget_kernels
+
     with engine_lock:
         _families.entries.clear()
         forget_kernels()
@@ -48,6 +53,9 @@ def schedule_for(
     into: Sequence[int | None],
     varying: Sequence[int] = (),
 ) -> Schedule:
+    from loomgrad.schedule.scheduler import create_schedule
+    from loomgrad.schedule.sharding import unshard
+
     nodes, params = outline.graph(varying)
     for node, number in outline.numbers.items() if VIZ.value else ():
         inherit_line(nodes[number], node)
@@ -63,6 +71,8 @@ def _compile(
     into: Sequence[int | None],
     varying: Sequence[int] = (),
 ) -> Executable:
+    from loomgrad.engine.executable import Executable
+
     collecting = gc.isenabled()
     gc.disable()  # nodes make no cycles, and looking for some would take a seventh of the time
     try:

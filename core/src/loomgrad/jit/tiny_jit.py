@@ -6,7 +6,7 @@ import copy
 import functools
 import pickle
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from loomgrad import settings
 from loomgrad.device import Device, engine_lock
@@ -14,11 +14,13 @@ from loomgrad.dtype import dtypes
 from loomgrad.engine.recent import Recent
 from loomgrad.errors import JitError
 from loomgrad.jit.arguments import Arguments, tensors_in
-from loomgrad.jit.recording import Recording, record
-from loomgrad.jit.shortcut import Shortcut
 from loomgrad.plugin.hooks import API_VERSION
-from loomgrad.records.kernels import Kernel
 from loomgrad.tensor.tracing import active_trace
+
+if TYPE_CHECKING:
+    from loomgrad.jit.recording import Recording
+    from loomgrad.jit.shortcut import Shortcut
+    from loomgrad.records.kernels import Kernel
 
 R = TypeVar("R")
 
@@ -130,6 +132,8 @@ class TinyJit(Generic[R]):
                     self._shortcut = recording.shortcut(cells, arguments)
                 self._latest, result = recording, recording.replay(cells, arguments)
                 return result
+        from loomgrad.jit.recording import record  # which loads the compiler
+
         recording, result = record(self._body(), arguments)
         self._latest, recordings[:] = recording, [recording, *recordings[: _MOST_VARIANTS - 1]]
         return result

@@ -5,15 +5,18 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from loomgrad.errors import install_hint
 from loomgrad.plugin.debug import print_event
 from loomgrad.plugin.hooks import hookimpl
 from loomgrad.plugin.host import tools
 from loomgrad.records.events import Began, Ended, Event
-from loomgrad.records.kernels import Kernel
 from loomgrad.settings import DEBUG, VIZ
 from loomgrad.uop import rewrite_log
+
+if TYPE_CHECKING:
+    from loomgrad.records.kernels import Kernel
 
 
 def emit(event: Event) -> None:

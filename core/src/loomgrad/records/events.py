@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-from loomgrad.records.kernels import Kernel
 from loomgrad.records.programs import Program, Source
 from loomgrad.records.steps import Schedule
 from loomgrad.uop.node import UOp
 from loomgrad.uop.rewrite_log import Rewritten
+
+if TYPE_CHECKING:
+    from loomgrad.records.kernels import Kernel
 
 
 @dataclass(frozen=True)

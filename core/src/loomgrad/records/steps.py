@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from loomgrad.records.kernels import Kernel
+if TYPE_CHECKING:
+    from loomgrad.records.kernels import Kernel
 
 
 class Allocation(NamedTuple):

@@ -85,6 +85,9 @@ def _put_channels_last(
         last = _axes_along(index, channels)
         if value in layouts or value not in touching or not _moves_any(value.shape, last):
             continue
+        run = capacity(value.shape[axis] for axis in last) * value.dtype.itemsize
+        if run < touching[value][0][0].target.vector_bytes:  # rows fill the lanes better
+            continue
         layouts[value] = Layout.of(value.shape, last)
         for group, at in touching[value]:
             if group not in reached and not group.has_contraction and not group.is_sequential:

@@ -13,13 +13,13 @@ from loomgrad.schedule.indexing import (
     fresh_index,
     source_index,
 )
-from loomgrad.schedule.layouts import Layout
 from loomgrad.tensor.host_data import view_on_host
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Shape, Slice, Window
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.node import UOp, toposort
 from loomgrad.uop.op import MOVEMENT, Ops
+from loomgrad.uop.ranges import ravel
 from loomgrad.uop.shapes import capacity, upper
 
 
@@ -54,7 +54,7 @@ def overlaps(region: UOp) -> bool:
 def strides_of(region: UOp) -> tuple[int, tuple[int, ...]] | None:
     """Where a view of fixed shape starts in its cell, and its strides, if it has any."""
     axes, index, shape = _index_in_cell(region)
-    form = Linear.of(Layout.of(shape).offset(index).simplify())
+    form = Linear.of(ravel(index, tuple(map(upper, shape))))
     if not set(axes).issuperset(form.terms):
         return None
     return form.constant, tuple(form.terms.get(axis, 0) for axis in axes)

@@ -120,6 +120,9 @@ class Ops(IntEnum):
 
     __str__ = __repr__
 
+    def __reduce_ex__(self, _protocol: object) -> tuple[object, ...]:
+        return getattr, (Ops, self.name)  # the numbers change when an op is added
+
 
 def _between(first: Ops, last: Ops) -> frozenset[Ops]:
     return frozenset(op for op in Ops if first <= op <= last)
