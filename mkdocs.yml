@@ -6,6 +6,9 @@ theme:
   name: readthedocs
   highlightjs: false  # it would be fetched from another host
 
+extra_css:
+  - site.css
+
 hooks:
   - tools/site_pages.py
 
@@ -27,7 +30,7 @@ nav:
       - faults.md
       - debugging.md
       - migrating.md
-  - More devices than one:
+  - Several devices:
       - sharding.md
       - distributed.md
   - Models:
