@@ -9,6 +9,8 @@ PROMPT ?= The best way to learn how a compiler works is
 # Most of what is installed is never imported, and one setuptools can build every package.
 INSTALL := $(BIN)/pip install -q --no-compile
 EDITABLE = $(INSTALL) --no-build-isolation $(addprefix -e ./,$(1))
+# The tests start hundreds of interpreters, which would each compile NumPy and loomgrad again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint docs wheels pin bench
 

@@ -22,7 +22,11 @@ x = Tensor([1, 2, 3])
 print((x * 2).tolist(), (x + 2).tolist())
 """
 ANSWER = "[2, 4, 6] [3, 4, 5]\n"
-FULL_DISK = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({0}, {0}))\n"
+FULL_DISK = """
+import resource, sys
+sys.dont_write_bytecode = True  # Python would leave its own cache cut off
+resource.setrlimit(resource.RLIMIT_FSIZE, ({0}, {0}))
+"""
 
 
 def found_in(cache):
