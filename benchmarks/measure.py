@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import functools
 import importlib
 import statistics
 import time
@@ -18,6 +19,7 @@ from benchmarks.rows import ROWS, Array
 # The greatest error allowed, as a share of the greatest expected value.
 _TOLERANCE = {"CPU": 1e-4, "CUDA": 2e-2}
 _BATCH_SECONDS = 0.004
+_SPIN_SECONDS = 0.15  # for which the last library's threads may still be spinning
 _HUNG_SECONDS = 120
 
 
@@ -28,6 +30,7 @@ class Plan:
     device: str
     seed: int | None
     seconds: float
+    rounds: int
 
 
 @dataclass(frozen=True)
@@ -37,14 +40,20 @@ class Result:
     version: str | None = None
 
 
+@functools.lru_cache(maxsize=1)  # for the row's later turns
+def _prepared(library: Any, row_name: str, plan: Plan) -> tuple[Callable[..., Any], list[Any]]:
+    row = ROWS[row_name]
+    operands = [library.upload(array, plan.device) for array in row.inputs(plan.device, plan.seed)]
+    return library.prepare(library.OPERATIONS[row.operation]), operands
+
+
 def measure(library_name: str, row_name: str, plan: Plan, expected: list[Array]) -> Result | None:
     """None if the library takes no part in the row."""
     faulthandler.dump_traceback_later(_HUNG_SECONDS, exit=True)
     library, row = importlib.import_module(f"benchmarks.libraries.{library_name}"), ROWS[row_name]
     if row.operation not in library.OPERATIONS:
         return None
-    operands = [library.upload(array, plan.device) for array in row.inputs(plan.device, plan.seed)]
-    function = library.prepare(library.OPERATIONS[row.operation])
+    function, operands = _prepared(library, row_name, plan)
     result: Any = None
 
     def run(calls: int) -> float:
@@ -56,6 +65,7 @@ def measure(library_name: str, row_name: str, plan: Plan, expected: list[Array])
         return (time.perf_counter() - start) / calls
 
     seconds = _median(run, plan.seconds)
+    faulthandler.cancel_dump_traceback_later()
     outputs = result if isinstance(result, tuple | list) else [result]
     for output, axis, wanted in zip(outputs, row.sampled_axes, expected, strict=True):
         part = output[(slice(None),) * axis + (sample(output.shape[axis]),)]
@@ -74,6 +84,7 @@ def mismatch(found: Array, wanted: Array, tolerance: float) -> str | None:
 
 def _median(run: Callable[[int], float], seconds: float) -> float:
     """The median time of a call, over batches that are long enough to hide their final wait."""
+    time.sleep(_SPIN_SECONDS)
     run(3)  # compiles and records
     calls = 1
     while calls * run(calls) < _BATCH_SECONDS:

@@ -116,7 +116,8 @@ def test_the_gradient_of_a_sum_of_attention_stores_no_scores():
     def gradient():
         return q.scaled_dot_product_attention(q, q).sum().gradient(q)[0]
 
-    assert classes_of(fused := gradient()).count(Chain) == 3
+    fused = gradient()
+    assert classes_of(fused).count(Chain) == 3
     with Context(NOOPT=1):
         np.testing.assert_allclose(fused.numpy(), gradient().numpy(), atol=2e-5)
 

@@ -69,15 +69,15 @@ def test_classify(example, randomized, tmp_path):
     assert example("classify", tmp_path / "a.png", "--model", tmp_path).splitlines() == expected
 
 
-@pytest.mark.parametrize(("model", "tied_megabytes"), [("resnet50", 0), ("bert", 93.8)])
-def test_size_a_step_on_eight_devices(example, model, tied_megabytes):
+@pytest.mark.parametrize(("model", "idle_megabytes"), [("resnet50", 0), ("bert", 1.2)])
+def test_size_a_step_on_eight_devices(example, model, idle_megabytes):
     first, _, *rows = example("size_a_step", model, "--depth", 1, "--batch", 2).splitlines()
     gradients = float(first.split()[1])
     assert [row.split()[0] for row in rows] == [f"NULL:{number}" for number in range(1, 9)]
     peak, sent, received = np.array([row.split()[1:] for row in rows], float).T
     assert (peak > 3 * gradients).all()  # the weights and Adam's two moments
     assert peak.max() < 1.2 * peak.min()
-    # A ring sends 7/4 of its data. Small tensors go directly, and a tied weight once for each use.
+    # A ring sends 7/4 of its data. Small tensors go directly, and BERT's unused positions never.
     assert (sent == received).all()
-    assert (sent >= 1.75 * gradients).all()
-    assert (sent <= 1.1 * 1.75 * (gradients + tied_megabytes)).all()
+    assert (sent >= 1.75 * (gradients - idle_megabytes)).all()
+    assert (sent <= 1.1 * 1.75 * gradients).all()

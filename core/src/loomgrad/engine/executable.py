@@ -120,7 +120,7 @@ def run_step(step: Ready, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) 
         return
     runtime, (function, buffer_slots, scalar_slots) = step.device.runtime, step.call
     handles = [buffers[slot].handle for slot in buffer_slots]
-    runtime.launch(function, handles, [scalars[slot] for slot in scalar_slots])
+    runtime.launch(function, handles, [scalars[slot] for slot in scalar_slots] if scalars else ())
 
 
 def _run_timed(steps: list[Ready], buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:

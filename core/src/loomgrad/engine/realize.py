@@ -73,7 +73,9 @@ def outline_with_writes(outputs: list[Version]) -> tuple[Outline, list[int | Non
     outline, listed, checked = Outline(), set(outputs), 0
     outline.add(outputs)
     while checked < len(outline.passed):
-        for written in _pending_writes_behind(outline.passed[checked]):
+        passed = outline.passed[checked]
+        writes = passed.generation or passed.companions
+        for written in _pending_writes_behind(passed) if writes else ():
             if written not in listed:
                 listed.add(written)
                 outputs.append(written)

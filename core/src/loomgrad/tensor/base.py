@@ -159,10 +159,10 @@ class TensorBase(metaclass=_TrainingMode):
 
     def _derive(self, node: UOp, *others: object) -> Self:
         """The result of an operation on this tensor and on those of `others` that are tensors."""
-        flag = self._place.flags.requires_grad
+        flag, device = self._place.flags.requires_grad, self._place.cell.version.device
         for other in others:
             if isinstance(other, TensorBase):
-                if other.device != self.device:
+                if other._place.cell.version.device != device:
                     raise RuntimeError(
                         f"operands are on different devices: {self.device} and {other.device}"
                     )
@@ -170,7 +170,7 @@ class TensorBase(metaclass=_TrainingMode):
                 flag = True if flag or theirs else None if None in (flag, theirs) else False
         if node.device is None:
             node = tensors.to_device(node, self.device)
-        return self._of(node, flag if node.dtype.is_float or not flag else False)
+        return self._at(Cell(Version.of(node), flag if node.dtype.is_float or not flag else False))
 
     def _view(self, move: Callable[..., UOp], *args: Any) -> Self:
         """An alias of this tensor through one of the movement builders of `tensors`."""
