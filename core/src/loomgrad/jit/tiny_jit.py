@@ -104,8 +104,9 @@ class TinyJit(Generic[R]):
         vars(self).update(state)
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
-        if self._shortcut is not None and not kwargs and active_trace.get() is None:
-            result: R = self._shortcut(args)
+        shortcut = self._shortcut  # read once, since another thread may drop it
+        if shortcut is not None and not kwargs and active_trace.get() is None:
+            result: R = shortcut(args)
             if result is not None:
                 self.cnt += 1
                 return result
