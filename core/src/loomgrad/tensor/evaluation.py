@@ -44,8 +44,7 @@ class Evaluation(TensorBase):
         []
         """
         versions = []
-        tensor: TensorBase
-        for tensor in self, *lst:
+        for tensor in (self,) + lst:
             if type((place := tensor._use()).cell) is not DiskCell:
                 versions.append(version_to_realize(place))
         if active_trace.get() is None:
