@@ -112,3 +112,11 @@ def test_a_recording_cannot_read_a_file(stored):
     load(stored[0])
     with pytest.raises(JitError, match="DISK"):
         load(stored[1])
+
+
+def test_a_new_file_has_its_room_taken_so_that_a_full_disk_is_an_error_at_once(tmp_path):
+    path = tmp_path / "grown.bin"
+    path.write_bytes(b"ab")
+    tensor = Tensor.empty(1 << 20, dtype="uint8", device=f"DISK:{path}")
+    assert tensor[:3].tolist() == [97, 98, 0]
+    assert path.stat().st_blocks * 512 >= path.stat().st_size == 1 << 20

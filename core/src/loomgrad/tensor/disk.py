@@ -29,6 +29,18 @@ def disk_path(device: object) -> Path | None:
     return None
 
 
+def _lengthen(path: Path, nbytes: int) -> None:
+    """Writes the zeros out: filling a hole through a mapping kills the process on a full disk."""
+    with path.open("ab", buffering=0) as file:
+        before = file.tell()
+        try:
+            while missing := nbytes - file.tell():
+                file.write(bytes(min(missing, 1 << 22)))
+        except OSError as error:
+            file.truncate(before)
+            raise OSError(error.errno, error.strerror, str(path)) from None
+
+
 class MappedFile:
     """A file's bytes, which are read only when they are used."""
 
@@ -77,8 +89,7 @@ class DiskCell(Cell):
         """The start of the file, which is made or lengthened if it has to be."""
         nbytes = math.prod(shape) * dtype.itemsize
         if not path.exists() or path.stat().st_size < nbytes:
-            with path.open("ab") as grown:
-                grown.truncate(nbytes)
+            _lengthen(path, nbytes)
         file = DiskCell.of_file(path).file
         return DiskCell(file, file.bytes[:nbytes].view(dtype.numpy).reshape(shape))
 
