@@ -38,9 +38,14 @@ def downstream(nodes: list[UOp], targets: Collection[UOp]) -> set[UOp]:
     return found
 
 
-def backpropagate(nodes: list[UOp], seed: UOp, targets: Collection[UOp]) -> dict[UOp, UOp]:
-    """The gradients of the `targets` that are in `nodes`, a `history` whose root has `seed`."""
-    leading = downstream(nodes, targets).union(targets)
+def backpropagate(
+    nodes: list[UOp], seed: UOp, targets: Collection[UOp], reached: set[UOp]
+) -> dict[UOp, UOp]:
+    """The gradients of the `targets` that are in `nodes`, a `history` whose root has `seed`.
+
+    `reached` is what is `downstream` of them.
+    """
+    leading = reached.union(targets)
     gradients = {nodes[-1]: seed} if nodes else {}
     for node in reversed(nodes):
         if node not in gradients or not any(source in leading for source in node.src):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
-from typing import Any
 
 from loomgrad.device import engine_lock
 from loomgrad.engine.buffer import Buffer
@@ -13,7 +12,7 @@ from loomgrad.engine.interrupts import Uninterrupted
 from loomgrad.engine.lineage import forget_history, origins_of
 from loomgrad.engine.outline import Outline
 from loomgrad.engine.plans import plan
-from loomgrad.engine.shards import Sharding, Storage, buffers_in, regroup
+from loomgrad.engine.shards import Sharding, Storage, allocate_run
 from loomgrad.engine.storage import Cell, Place, Version, View
 from loomgrad.uop.node import UOp, toposort
 from loomgrad.uop.op import MOVEMENT, Ops
@@ -47,12 +46,10 @@ def realize(versions: Iterable[Version]) -> None:
         asked = len(outputs)
         outline, into = outline_with_writes(outputs)
         executable, scalars = plan(outline, outputs, into)
-        given: list[Any] = list(map(_buffer_of, outline.inputs))
+        given = list(map(_buffer_of, outline.inputs))
         depth = 1 + max([0, *map(_depth_of, outline.inputs)])
-        buffers = executable.allocate(list(buffers_in(given)) if outline.sharded else given)
-        results: list[Any] = list(map(buffers.__getitem__, executable.outputs))
-        if outline.sharded:
-            results = regroup(results, map(Sharding.of, outputs))
+        shardings = map(Sharding.of, outputs) if outline.sharded else None
+        buffers, results = allocate_run(executable.allocate, given, executable.outputs, shardings)
         replaced = [weakref.ref(outline.inputs[slot]) for slot in into if slot is not None]
         _mark_seen(outline.passed)
         del outline  # it must not count as a reader of what is replaced

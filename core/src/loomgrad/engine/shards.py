@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -62,15 +63,23 @@ def store_array(device: Devices, array: npt.NDArray[Any]) -> Storage:
     return Shards(parts, Sharding(len(parts), None, 1))
 
 
-def buffers_in(storages: Iterable[Storage]) -> Iterator[Buffer]:
-    for storage in storages:
-        yield from storage.parts if isinstance(storage, Shards) else (storage,)
+def allocate_run(
+    allocate: Callable[[list[Buffer]], list[Buffer]],
+    given: list[Any],
+    outputs: Iterable[int],
+    shardings: Iterable[Sharding | None] | None,
+) -> tuple[list[Buffer], list[Any]]:
+    """All the buffers of a run on the `given` storage, and the storage of each result.
 
-
-def regroup(buffers: Iterable[Buffer], shardings: Iterable[Sharding | None]) -> list[Storage]:
-    """Undoes `buffers_in`."""
-    remaining = iter(buffers)
-    return [
-        Shards([next(remaining) for _ in range(each.devices)], each) if each else next(remaining)
+    A schedule has a slot for each shard. `shardings` are the results', if anything is sharded.
+    """
+    if shardings is None:
+        buffers = allocate(given)
+        return buffers, list(map(buffers.__getitem__, outputs))
+    parts = (each.parts if isinstance(each, Shards) else (each,) for each in given)
+    buffers = allocate(list(itertools.chain.from_iterable(parts)))
+    results = map(buffers.__getitem__, outputs)
+    return buffers, [
+        Shards(list(itertools.islice(results, each.devices)), each) if each else next(results)
         for each in shardings
     ]

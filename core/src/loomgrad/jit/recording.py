@@ -15,7 +15,7 @@ from loomgrad.engine.outline import Outline
 from loomgrad.engine.plans import plan
 from loomgrad.engine.realize import overwrite, realize
 from loomgrad.engine.replayer import Replayer
-from loomgrad.engine.shards import Sharding, Storage, buffers_in, regroup
+from loomgrad.engine.shards import Sharding, Storage, allocate_run
 from loomgrad.engine.storage import Cell, Version
 from loomgrad.errors import JitError
 from loomgrad.jit.arguments import Arguments, leaves_of, map_leaves, tensors_in
@@ -122,7 +122,6 @@ class Recording:
             starts, dict(zip(self._written, writes, strict=True)), fresh, given
         )
         self._fresh = [(version.dtype, version.shape) for version in fresh]
-        self._outputs = executable.outputs
         self._shardings = list(map(Sharding.of, [*writes, *fresh])) if outline.sharded else None
         return outline
 
@@ -201,11 +200,8 @@ class Recording:
                     scalars[slot] = value
         for constant in self._constants:
             given.append(constant.buffer)
-        shardings, written = self._shardings, len(self._written)
-        buffers = self._replayer.allocate(given if shardings is None else list(buffers_in(given)))
-        results: list[Any] = [buffers[slot] for slot in self._outputs]
-        if shardings is not None:
-            results = regroup(results, shardings)
+        outputs, written = self._replayer.executable.outputs, len(self._written)
+        buffers, results = allocate_run(self._replayer.allocate, given, outputs, self._shardings)
         changed = [cells[position] for position in self._written] if self._written else []
         for position, (dtype, shape) in enumerate(self._fresh, written):
             shape = map_sizes(shape, rebind) if rebind else shape

@@ -57,7 +57,6 @@ def fuse(outputs: list[UOp], wanted: set[UOp], target_of: Callable[[str], Target
     """The kernels that compute `outputs`, each after those that it reads. `wanted` are stored."""
     nodes = toposort(outputs, lambda node: 0 not in node.shape)
     fusion = _Fusion(costs.estimate(toposort(outputs), wanted | set(outputs)), wanted, target_of)
-    fusion.convolves = any(node.op is Ops.UNFOLD for node in nodes)
     fusion.needed_by |= dict.fromkeys(outputs, len(nodes))
     for position in reversed(range(len(nodes))):
         fusion.place(nodes[position], position)
@@ -69,7 +68,7 @@ class _Fusion:
         self, estimates: dict[UOp, costs.Cost], wanted: set[UOp], target_of: Callable[[str], Target]
     ) -> None:
         self.costs, self.wanted, self.target_of = estimates, wanted, target_of
-        self.convolves = False
+        self.convolves = any(node.op is Ops.UNFOLD for node in estimates)
         self.groups: list[Group] = []
         self.uses: dict[UOp, dict[tuple[Group, Index], Use]] = defaultdict(dict)
         self.needed_by: dict[UOp, int] = {}  # the first position that needs the whole buffer

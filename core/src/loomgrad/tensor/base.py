@@ -170,7 +170,7 @@ class TensorBase(metaclass=_TrainingMode):
                 flag = True if flag or theirs else None if None in (flag, theirs) else False
         if node.device is None:
             node = tensors.to_device(node, self.device)
-        return self._at(Cell(Version.of(node), flag if node.dtype.is_float or not flag else False))
+        return self._of(node, flag if node.dtype.is_float or not flag else False)
 
     def _view(self, move: Callable[..., UOp], *args: Any) -> Self:
         """An alias of this tensor through one of the movement builders of `tensors`."""

@@ -127,10 +127,8 @@ class Gradients(Evaluation):
             node: owner for node in versions if (owner := _owner_of_gradient(node)) is not None
         }
         for node, part in _differentiate(nodes, seed, receivers.keys()).items():
-            owner, addition = (
-                receivers[node],
-                self._of(tensors.detach(tensors.split(part, node.axis)), False),
-            )
+            owner, placed = receivers[node], tensors.split(part, node.axis)
+            addition = self._of(tensors.detach(placed), False)
             if self._place.cell.shape.count(1) == len(self._place.cell.shape):
                 addition._bring_along(self)  # or reading a loss would run the model again
             if (total := owner.grad) is None:
@@ -145,12 +143,13 @@ class Gradients(Evaluation):
 
 def _differentiate(nodes: list[UOp], seed: UOp, targets: Collection[UOp]) -> dict[UOp, UOp]:
     """Meeting a value again in a gradient is no reason to store it, so that is forgotten."""
-    passed, known = downstream(nodes, targets).difference(targets), set(nodes)
+    reached, known = downstream(nodes, targets), set(nodes)
+    passed = reached.difference(targets)
     bodies = [node.src[0] for node in passed if node.op is Ops.CUSTOM_GRADIENT]
     for node in (*passed, *toposort(bodies, lambda node: node not in known)):
         if isinstance(node, Version):
             node.seen = False
-    return backpropagate(nodes, seed, targets)
+    return backpropagate(nodes, seed, targets, reached)
 
 
 def _owner_of_gradient(version: Version) -> TensorBase | None:
