@@ -16,6 +16,7 @@ from loomgrad.backend import (
 )
 from loomgrad_cpu.access import Access
 from loomgrad_cpu.arithmetic import elementwise
+from loomgrad_cpu.intrinsics import claim_matrix_registers, intrinsic, release_matrix_registers
 from loomgrad_cpu.ir import Function, Type, Value, constant, element_type, vector
 from loomgrad_cpu.target import LOCAL_BYTES, Processor
 
@@ -43,6 +44,10 @@ def _stored_type(memory: UOp) -> str:
     return "i8" if memory.dtype is dtypes.bool else element_type(memory.dtype)
 
 
+def _is_matrix_instruction(node: UOp) -> bool:
+    return node.op is Ops.INTRINSIC and node.dtype is dtypes.void
+
+
 class _Writer:
     """A scalar index is 64 bits wide, which suits addresses; a vector is as narrow as is safe."""
 
@@ -55,9 +60,13 @@ class _Writer:
         self._arguments((*program.signature.buffers, *program.signature.variables))
         self._memories(program.instructions)
         given = set(self.values)
+        if uses_matrices := any(map(_is_matrix_instruction, program.instructions)):
+            claim_matrix_registers(f)
         for node in program.instructions:
             if node not in given and (value := self._instruction(node)) is not None:
                 self.values[node] = value
+        if uses_matrices:
+            release_matrix_registers(f)
         attributes = 'nounwind "min-legal-vector-width"="512"'
         parameters = "ptr %arguments, i64 %group, ptr %local"
         header = f"define void @{program.signature.name}({parameters}) {attributes}"
@@ -119,19 +128,29 @@ class _Writer:
             return Value(_WORD, "%group")
         if op in (Ops.RANGE, Ops.IF):
             return self._open(node)
-        if op is Ops.END:
+        if _is_matrix_instruction(node):
+            f.call(None, f"llvm.{node.arg.name}", *self._call_arguments(node))
+        elif op is Ops.INTRINSIC:
+            return intrinsic(f, node.arg.name, self._type(node), self._call_arguments(node))
+        elif op is Ops.END:
             self._close(node.src[0])
         elif op is Ops.PREFETCH:
-            memory, offset = (self.values[source] for source in node.src)
-            address = f.let(
-                _POINTER, f"getelementptr {_stored_type(node.src[0])}, {memory}, {offset}"
-            )
-            f.call(
-                None, "llvm.prefetch.p0", address, *(constant(n, dtypes.int32) for n in (0, 3, 1))
-            )
+            hints = (constant(n, dtypes.int32) for n in (0, 3, 1))
+            f.call(None, "llvm.prefetch.p0", *self._call_arguments(node), *hints)
         elif op is not Ops.BARRIER:  # a workgroup is one thread
             raise NotImplementedError(f"the CPU backend cannot render {op.name}")
         return None
+
+    def _call_arguments(self, node: UOp) -> list[Value]:
+        """Its sources, where a memory and the offset that follows it become one address."""
+        found, sources = [], iter(node.src)
+        for source in sources:
+            value = self.values[source]
+            if value.type == _POINTER:
+                place = f"{_stored_type(source)}, {value}, {self.values[next(sources)]}"
+                value = self.f.let(_POINTER, f"getelementptr {place}")
+            found.append(value)
+        return found
 
     def _open(self, node: UOp) -> Value:
         f, block, before = self.f, self.f.fresh(node.op.name.lower()), self.f.block

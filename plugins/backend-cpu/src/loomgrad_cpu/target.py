@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
-from typing import NamedTuple
+import sys
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from loomgrad.backend import THREADS, DeviceError, Ops, Target, dtypes
 
 LOCAL_BYTES = 8 << 20  # each thread's room for packed operands
 
 # For LOOM_CPU_SIMD, which narrows an x86 host: the processor to assume, and its features.
-_NARROWER = {"avx2": ("haswell", "+avx2,+f16c,+fma"), "baseline": ("x86-64", "")}
+_NARROWER = {"avx2": ("haswell", "+avx2,+f16c,+fma"), "baseline": ("x86-64", "+sse2")}
+_ASK_FOR_AMX = 158, 0x1023, 18  # Linux's arch_prctl, ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA
 
 
 class Processor(NamedTuple):
@@ -39,10 +43,22 @@ class Processor(NamedTuple):
         return "AVX2" if self.has("avx2") and self.has("fma") else "baseline"
 
 
+def _host_features() -> str:
+    features = llvm.get_host_cpu_features()
+    if features.get("amx-tile"):  # Linux ends a process that uses AMX without its leave
+        request = map(ctypes.c_long, _ASK_FOR_AMX)
+        if sys.platform != "linux" or ctypes.CDLL(None).syscall(*request) != 0:
+            features.update({name: False for name in features if name.startswith("amx")})
+    extensions: Any = np.show_config("dicts")["SIMD Extensions"]
+    if any("ASIMDDP" in extensions.get(kind, ()) for kind in ("baseline", "found")):
+        features["dotprod"] = True  # LLVM does not look for it
+    return str(features.flatten())
+
+
 @functools.cache
 def host_processor() -> Processor:
     triple = llvm.get_process_triple()
-    host = Processor(triple, llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    host = Processor(triple, llvm.get_host_cpu_name(), _host_features())
     if not (asked := os.environ.get("LOOM_CPU_SIMD", "").lower()):
         return host
     if asked not in _NARROWER or not triple.startswith("x86_64"):
@@ -79,5 +95,6 @@ def target_for(processor: Processor, threads: int) -> Target:
         divisible_memory=True,
         prologue_ops=3,
         attention_width=256,
+        attention_queries=1,
         channels_last=True,
     )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from loomgrad.backend import Contraction, Ranges, Target, max_volume, upper, volume
 from loomgrad_cpu.templates.orientation import DEEPEST_BLOCK, Orientation, Way, orient
 
-MOST_TILE_ROWS = 8
+_MOST_TILE_ROWS = 8
 _MEMORY_CYCLES = 5  # what a vector costs to pack beyond its instructions
 _STREAMING_CYCLES = 2  # for each vector of A, which comes from afar for each block of B
 _KEEPING_CYCLES = 6  # for each vector of sums, at the end of a block of k
@@ -19,6 +19,11 @@ _KEEPING_CYCLES = 6  # for each vector of sums, at the end of a block of k
 class Tile(NamedTuple):
     rows: int
     vectors: int
+
+    @property
+    def height(self) -> int:
+        """The rows for which a packed tile of A has room."""
+        return max(self.rows, _MOST_TILE_ROWS)
 
 
 class Depth(NamedTuple):
@@ -59,8 +64,12 @@ class Blocking(NamedTuple):
 def blockings(kernel: Contraction, target: Target) -> Iterator[Blocking]:
     """The best by estimate, and then some with one choice made differently."""
     itemsize = kernel.product.dtype.itemsize
-    plan = orient(kernel, width := target.vector_bytes // itemsize)
-    tile, *others = _register_tiles(max_volume(plan.kernel.m), upper(plan.columns.vectors), target)
+    plan = orient(kernel, target)
+    m, vectors, width = max_volume(plan.kernel.m), upper(plan.columns.vectors), plan.words.width
+    side = plan.words.side
+    tile, *others = (
+        _matrix_tiles(m, vectors, side) if side > 1 else _register_tiles(m, vectors, target)
+    )
     limits = [DEEPEST_BLOCK * 4 // itemsize >> halvings for halvings in range(3)]
     depths = list(dict.fromkeys(_depth_block(plan.kernel.k, width, each) for each in limits))
     room = target.cache_bytes * 3 // 4
@@ -85,10 +94,20 @@ def _register_tiles(m: int, vectors: int, target: Target) -> list[Tile]:
         return math.ceil(m / tile.rows) * math.ceil(vectors / tile.vectors) * step
 
     tiles = itertools.starmap(
-        Tile, itertools.product(range(1, MOST_TILE_ROWS + 1), range(4, 0, -1))
+        Tile, itertools.product(range(1, _MOST_TILE_ROWS + 1), range(4, 0, -1))
     )
     fitting = (tile for tile in tiles if (tile.rows + 1) * tile.vectors < target.vector_registers)
     return sorted(fitting, key=cycles)
+
+
+def _matrix_tiles(m: int, vectors: int, side: int) -> list[Tile]:
+    """Up to two squares each way, fastest first. Their time goes by the squares that they load."""
+
+    def loads(tile: Tile) -> int:
+        each = tile.rows // side + tile.vectors
+        return math.ceil(m / tile.rows) * math.ceil(vectors / tile.vectors) * each
+
+    return sorted((Tile(down * side, across) for down in (2, 1) for across in (2, 1)), key=loads)
 
 
 def _depth_block(k: Ranges, width: int, deepest: int) -> Depth:
@@ -118,17 +137,16 @@ def _plan_tasks(
     all_panels = math.ceil(upper(plan.columns.vectors) / tile.vectors)
     panel_bytes = tile.vectors * target.vector_bytes
     most_panels = max(1, room // (max(depth.size, 128) * panel_bytes))
-    kept_tile_bytes = depth.blocks * _pitch(depth, width) * MOST_TILE_ROWS
+    kept_tile_bytes = depth.blocks * _pitch(depth, width) * tile.height
     kept_tile_bytes *= kernel.product.dtype.itemsize
     pack_a = 0 if plan.a.way is Way.IN_PLACE else plan.a.cycles + _MEMORY_CYCLES
+    multiplying = plan.words.cycles + _KEEPING_CYCLES / depth.size
 
     def cycles(tasks: Tasks) -> float:
         count = max_volume(kernel.batch) * math.ceil(all_tiles / tasks.tiles)
         count *= math.ceil(all_panels / (tasks.panels * tasks.blocks))
         rows, vectors = tasks.tiles * tile.rows, tasks.panels * tasks.blocks * tile.vectors
-        each = vectors * (
-            rows * (1 / 2 + _KEEPING_CYCLES / depth.size) + plan.b.cycles + _MEMORY_CYCLES
-        )
+        each = vectors * (rows * multiplying + plan.b.cycles + _MEMORY_CYCLES)
         each += rows * (pack_a + tasks.blocks * _STREAMING_CYCLES) / width
         # Cores do not run equally fast, so part of a task is lost waiting for the slowest.
         return (math.ceil(count / target.cores) + (target.cores > 1) / 8) * each

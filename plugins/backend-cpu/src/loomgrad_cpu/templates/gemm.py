@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from loomgrad.backend import (
@@ -20,6 +21,7 @@ from loomgrad.backend import (
     Point,
     Proposal,
     Ranges,
+    Size,
     Target,
     UOp,
     accesses_in,
@@ -35,6 +37,7 @@ from loomgrad.backend import (
     volume,
 )
 from loomgrad_cpu.templates.blocking import Blocking, blockings
+from loomgrad_cpu.templates.matrices import MatrixTile
 from loomgrad_cpu.templates.packing import Block, Columns, Rows
 from loomgrad_cpu.templates.reductions import draft_for
 from loomgrad_cpu.templates.simd import (
@@ -76,6 +79,7 @@ class _Gemm:
     def __init__(self, blocking: Blocking, target: Target) -> None:
         plan, self.tile, self.depth, self.tasks = blocking
         self.kernel, self.columns, self.width = plan.kernel, plan.columns, plan.columns.width
+        self.words = plan.words
         kernel, tile, tasks = self.kernel, self.tile, self.tasks
         self.all_tiles = ceil_div(volume(kernel.m), tile.rows)
         self.all_panels = ceil_div(self.columns.vectors, tile.vectors)
@@ -93,7 +97,8 @@ class _Gemm:
         self.streams = _streams(kernel, self.columns.inner, target)
         self.row_lines = math.ceil(tile.vectors * target.vector_bytes / CACHE_LINE)
         chunks = min(tile.rows * self.row_lines, self.depth.size // 16) if self.streams else 1
-        self.chunk = math.ceil(self.depth.size / max(chunks, 1))  # steps between prefetches
+        self.steps = math.ceil(self.depth.size / self.words.side)
+        self.chunk = math.ceil(self.steps / max(chunks, 1))  # steps between prefetches
         blocks = ceil_div(volume(kernel.k[:-1]), self.depth.runs) * self.depth.pieces
         self.blocks = as_index(blocks).maximum(1).simplify()  # an empty k has an epilogue too
 
@@ -131,25 +136,41 @@ class _Gemm:
             with b.loop(count) as within:
                 top = (first_tile + start + within) * rows
                 kept_row = (start + within) * (rows if self.depth.blocks > 1 else 0)
-                factor_at = partial(a.read, point, block, slot + within, top)
                 with b.loop(panels) as panel:
-                    totals = RegisterTile(b, self.sums.dtype, self.width, *self.tile)
-                    with b.loop(ceil_div(block.size, self.chunk)) as chunk:
-                        if self.streams:
-                            with b.when(is_last):
-                                self._prefetch_results(point, top, first_panel + panel, chunk)
-                        with b.loop(up_to(self.chunk, block.size, chunk * self.chunk)) as rest:
-                            step = chunk * self.chunk + rest
+                    steps = self._steps(point, block, top, first_panel + panel)
+                    corner = (kept_row * self.row_vectors + panel * self.tile.vectors) * self.width
+                    if (unit := self.words.unit) and unit.side > 1:
+                        squares = MatrixTile(b, unit, self.tile)
+                        with steps as step:
+                            a_at = partial(a.square, slot + within, step)
+                            squares.add(a_at, partial(self.packed_b.square, panel, step))
+                        self._keep_squares(squares, corner, block)
+                    else:
+                        totals = RegisterTile(b, self.sums.dtype, self.width, *self.tile)
+                        with steps as step:
+                            factor_at = partial(a.read, point, block, slot + within, top, step)
                             vector_at = partial(self.packed_b.read, panel, step)
-                            totals.add(partial(factor_at, step), vector_at)
-                    self._keep(totals, kept_row, panel, block.number > 0)
+                            totals.add(factor_at, vector_at, self.words.multiply_add)
+                        for (row, vector), total in totals.items():
+                            self._keep(total, corner + self._place_of_sum(row, vector), block)
                 with b.when(is_last):
                     self._finish(point, top, kept_row, first_panel * self.tile.vectors)
+
+    @contextmanager
+    def _steps(self, point: Point, block: Block, top: UOp, panel: UOp) -> Iterator[UOp]:
+        """Loops through a block of k for one tile."""
+        b, steps = self.b, ceil_div(block.size, self.words.side)
+        with b.loop(ceil_div(steps, self.chunk)) as chunk:
+            if self.streams:
+                with b.when(block.number.eq(self.blocks - 1)):
+                    self._prefetch_results(point, top, panel, chunk)
+            with b.loop(up_to(self.chunk, steps, chunk * self.chunk)) as rest:
+                yield (chunk * self.chunk + rest) * self.words.side
 
     def _prefetch_results(self, point: Point, top: UOp, panel: UOp, chunk: UOp) -> None:
         """Asks for one chunk's share of the cache lines under a tile."""
         lines = self.tile.rows * self.row_lines
-        share = math.ceil(lines / math.ceil(self.depth.size / self.chunk))
+        share = math.ceil(lines / math.ceil(self.steps / self.chunk))
         with self.b.loop((lines - chunk * share).minimum(share)) as number:
             line = chunk * share + number
             here = point.at(self.kernel.m, top + line.floordiv(self.row_lines), TRUE)
@@ -158,15 +179,25 @@ class _Gemm:
             for access in here.all(self.streams):
                 prefetch(self.b, access)
 
-    def _place_of_sum(self, row: UOp, vector: UOp) -> UOp:
-        return (row * self.row_vectors + vector) * self.width + lanes(self.width)
+    def _place_of_sum(self, row: Size, vector: Size) -> UOp:
+        return lanes(self.width) + (row * self.row_vectors + vector) * self.width
 
-    def _keep(self, totals: RegisterTile, kept_row: UOp, panel: UOp, continues: UOp) -> None:
-        for (row, vector), total in totals.items():
-            place = self._place_of_sum(kept_row + row, panel * self.tile.vectors + vector)
-            if self.depth.blocks > 1:
-                total += self.b.read(self.sums, place, continues)
-            self.b.write(self.sums, place, total)
+    def _keep(self, total: UOp, place: UOp, block: Block) -> None:
+        if self.depth.blocks > 1:
+            total += self.b.read(self.sums, place, block.number > 0)
+        self.b.write(self.sums, place, total)
+
+    def _keep_squares(self, squares: MatrixTile, corner: UOp, block: Block) -> None:
+        b, (rows, vectors), width = self.b, self.tile, self.width
+        if self.depth.blocks == 1:
+            squares.store(self.sums, corner, self.row_vectors * width)
+            return
+        latest = b.local(self.sums.dtype, rows * vectors * width)
+        squares.store(latest, as_index(0), vectors * width)
+        with b.loop(rows) as row:
+            for vector in range(vectors):
+                total = b.read(latest, (row * vectors + vector) * width + lanes(width))
+                self._keep(total, corner + self._place_of_sum(row, vector), block)
 
     def _finish(self, point: Point, top: UOp, kept_row: UOp, first_vector: UOp) -> None:
         b, kernel = self.b, self.kernel

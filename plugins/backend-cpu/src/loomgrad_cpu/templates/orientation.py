@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from loomgrad.backend import (
     Point,
     Ranges,
     Size,
+    Target,
     UOp,
     accesses_in,
     as_index,
@@ -26,8 +28,9 @@ from loomgrad.backend import (
     volume,
 )
 from loomgrad_cpu.templates.simd import access_cycles, vector_count
+from loomgrad_cpu.templates.words import Words, in_words
 
-DEEPEST_BLOCK = 800  # of k, in float32: deeper ones would leave room for too few columns
+DEEPEST_BLOCK = 800  # of k, in 32-bit words: deeper ones would leave room for too few columns
 _TRANSPOSE_CYCLES = 5
 _MOST_TAPS = 49
 _CHANNEL_BLOCK, _CHANNEL = 910, 911  # numbers for new ranges
@@ -77,31 +80,34 @@ class Reading(NamedTuple):
 
 
 class Orientation(NamedTuple):
-    """`kernel.b` is the operand that lies in the lanes."""
+    """`kernel.b` is the operand that lies in the lanes, and `kernel.k` counts words."""
 
     cycles: float
     kernel: Contraction
+    words: Words
     columns: Runs
     a: Reading
     b: Reading
 
 
-def orient(kernel: Contraction, width: int) -> Orientation:
-    options = []
-    for each in _orders_of_depth(kernel, width):
-        a, b = (_along_depth(operand, each.k, width) for operand in (each.a, each.b))
+def orient(kernel: Contraction, target: Target) -> Orientation:
+    options: list[Orientation] = []
+    along_depth = functools.cache(_along_depth)
+    for each in _orders_of_depth(kernel, target.vector_bytes // kernel.product.dtype.itemsize):
         swapped = dataclasses.replace(each, m=each.n, n=each.m, a=each.b, b=each.a)
-        options += [*_column_choices(each, a, b, width), *_column_choices(swapped, b, a, width)]
+        for grouped, words in (*in_words(each, target), *in_words(swapped, target)):
+            a, b = (along_depth(operand, grouped.k, words) for operand in (grouped.a, grouped.b))
+            options += _column_choices(grouped, words, a, b)
     return min(options, key=lambda option: option.cycles)
 
 
 def _column_choices(
-    kernel: Contraction, a_along_depth: Reading, b_along_depth: Reading, width: int
+    kernel: Contraction, words: Words, a_along_depth: Reading, b_along_depth: Reading
 ) -> Iterator[Orientation]:
-    m, k = max_volume(kernel.m), max_volume(kernel.k)
-    a = _cheaper(a_along_depth, Reading(3 * (access_cycles([kernel.a], kernel.m) + 1), Way.ACROSS))
+    m, k, width = max_volume(kernel.m), max_volume(kernel.k), words.width
+    a = _cheaper(a_along_depth, Reading(3 * _cycles(kernel.a, kernel.m, words), Way.ACROSS))
     is_plain = kernel.a.op is Ops.LOAD and kernel.a.src[2] is TRUE and len(kernel.k) == 1
-    if is_plain and kernel.a.dtype is kernel.product.dtype and stride_of(kernel.a, kernel.k) == 1:
+    if is_plain and kernel.a.dtype is words.dtype and stride_of(kernel.a, kernel.k) == 1:
         a = Reading(1, Way.IN_PLACE)
     turned = Reading(b_along_depth.cycles * (1 + _TRANSPOSE_CYCLES / 2), b_along_depth.way)
     n = kernel.n
@@ -110,24 +116,29 @@ def _column_choices(
         choices.append(Runs(tuple(each for each in n if each is not axis), (axis,), width, True))
     for columns in choices:
         if isinstance(volume(columns.inner[1:]), int):
-            b = _cheaper(Reading(access_cycles([kernel.b], columns.inner) + 1, Way.ACROSS), turned)
+            b = _cheaper(Reading(_cycles(kernel.b, columns.inner, words), Way.ACROSS), turned)
             finish = access_cycles(kernel.stores, columns.inner)
-            each_vector = k * (m / 2 + b.cycles) + m * finish
+            each_vector = k * (m * words.cycles + b.cycles) + m * finish
             cycles = upper(columns.vectors) * each_vector + m * k * a.cycles / width
-            yield Orientation(cycles, kernel, columns, a, b)
+            yield Orientation(cycles, kernel, words, columns, a, b)
 
 
 def _cheaper(*readings: Reading) -> Reading:
     return min(readings, key=lambda reading: reading.cycles)
 
 
-def _along_depth(operand: UOp, k: Ranges, width: int) -> Reading:
+def _cycles(operand: UOp, along: Ranges, words: Words) -> int:
+    """To read and pack a vector of words."""
+    return words.group * access_cycles([operand], along) + 1
+
+
+def _along_depth(operand: UOp, k: Ranges, words: Words) -> Reading:
     last = max_volume(k[-1:])
-    padding = math.ceil(last / width) * width / last
-    by_run = Reading((access_cycles([operand], k[-1:]) + 1) * padding, Way.BY_RUN)
+    padding = math.ceil(last / words.width) * words.width / last
+    by_run = Reading(_cycles(operand, k[-1:] + words.along, words) * padding, Way.BY_RUN)
     if len(k) == 1 or not isinstance(volume(k[1:]), int):
         return by_run
-    return _cheaper(by_run, Reading(access_cycles([operand], k) + 1, Way.FLAT))
+    return _cheaper(by_run, Reading(_cycles(operand, k + words.along, words), Way.FLAT))
 
 
 def _orders_of_depth(kernel: Contraction, width: int) -> Iterator[Contraction]:

@@ -21,13 +21,16 @@ from loomgrad.backend import (
     as_index,
     ceil_div,
     lanes,
+    max_volume,
     volume,
 )
-from loomgrad_cpu.templates.blocking import MOST_TILE_ROWS, Blocking, Depth
+from loomgrad_cpu.templates.blocking import Blocking, Depth
+from loomgrad_cpu.templates.matrices import Square
 from loomgrad_cpu.templates.orientation import Way
 from loomgrad_cpu.templates.simd import CACHE_LINE, prefetch_ahead, transpose, up_to
+from loomgrad_cpu.templates.words import Words
 
-_TILES_PACKED_TOGETHER = 16  # when A is read along m, so that its cache lines are used up
+_ROWS_PACKED_TOGETHER = 128  # when A is read along m, so that its cache lines are used up
 _STEPS_AHEAD = 8  # short runs of memory, far apart, are not prefetched by the processor
 
 
@@ -53,24 +56,41 @@ class Block(NamedTuple):
     def size(self) -> UOp:
         return (self.runs * self.length).simplify()
 
+    def padding(self, side: int) -> UOp:
+        """The steps of zeros that complete its last square."""
+        return (ceil_div(self.size, side) * side - self.size).simplify()
+
     @contextmanager
     def each(
-        self, b: Builder, point: Point, width: int, flat: bool = False, runs_inside: bool = False
+        self,
+        b: Builder,
+        point: Point,
+        vectors: Words | None = None,
+        flat: bool = False,
+        runs_inside: bool = False,
     ) -> Iterator[tuple[Point, UOp]]:
-        """Steps through it `width` at a time. Gives the point, and its place in the block."""
+        """Steps through it by words or by `vectors`. Gives the point, and its place in it."""
+        width, part = (vectors.width, vectors.along) if vectors else (1, ())
         k, length = self.k, self.size if flat else self.length.simplify()
         counts = [as_index(1) if flat else self.runs, ceil_div(length, width)]
         order = -1 if runs_inside else 1
         with b.loop(counts[::order][0]) as first, b.loop(counts[::order][1]) as second:
             run, step = (first, second)[::order]
-            within = step * width + lanes(width)
-            inside = TRUE if width == 1 else within < length
+            group = max_volume(part)
+            within = step * width * group + lanes(width * group)
+            inside = TRUE if width == 1 else within < length * group
             if flat:
-                here = point.at(k, self.run * volume(k[-1:]) + self.start + within, inside)
+                start = self.run * volume(k[-1:]) + self.start
+                here = point.at(k + part, start * group + within, inside)
             else:
                 here = point.at(k[:-1], self.run + run, TRUE)
-                here = here.at(k[-1:], self.start + within, inside)
+                here = here.at(k[-1:] + part, self.start * group + within, inside)
             yield here, run * length + step * width
+
+
+def _prefetch(b: Builder, point: Point, operand: UOp, block: Block, words: Words) -> None:
+    for at in range(words.group):
+        prefetch_ahead(b, point.at(words.part, at, TRUE), operand, block.k[-1], _STEPS_AHEAD)
 
 
 class Columns:
@@ -82,52 +102,61 @@ class Columns:
         kernel, columns = self.plan.kernel, self.plan.columns
         self.by_rows = len(kernel.k) == 1 and self.plan.b.way is Way.ACROSS and not columns.outer
         size = blocking.tasks.panels * self.vectors * self.width * (self.pitch + 1)
-        self.memory = b.local(kernel.product.dtype, size)
+        self.memory = b.local(self.plan.words.dtype, size)
 
     def read(self, panel: UOp, step: UOp, vector: int) -> UOp:
         return self.b.read(self.memory, self._place(panel, vector, step))
 
+    def square(self, panel: UOp, step: UOp, vector: int) -> Square:
+        stride = self.width * (self.vectors if self.by_rows else 1)
+        return Square(self.memory, self._start(panel, vector, step), stride)
+
     def _place(self, panel: UOp, vector: Size, step: UOp) -> UOp:
+        return self._start(panel, vector, step) + lanes(self.width)
+
+    def _start(self, panel: UOp, vector: Size, step: UOp) -> UOp:
         """It is laid out in the order in which it is packed, so that its stores are sequential."""
         if self.by_rows:
             number = (panel * self.pitch + step) * self.vectors + vector
         else:
             number = (panel * self.vectors + vector) * (self.pitch + 1) + step
-        return number * self.width + lanes(self.width)
+        return number * self.width
 
     def pack(self, point: Point, block: Block, first_panel: UOp, panels: UOp) -> None:
         b, width, columns, way = self.b, self.width, self.plan.columns, self.plan.b.way
-        first, count = first_panel * self.vectors, panels * self.vectors
+        first, count, words = first_panel * self.vectors, panels * self.vectors, self.plan.words
         padded = ceil_div(columns.vectors, self.vectors) * self.vectors != columns.vectors
 
         def column(here: Point, vector: UOp, lane: Size) -> UOp:
             exists = first + vector < as_index(columns.vectors) if padded else TRUE
-            value = columns.at(here, first + vector, lane, exists)(self.plan.kernel.b)
-            return value.cast(self.memory.dtype)
+            return words.of(self.plan.kernel.b, columns.at(here, first + vector, lane, exists))
 
         def put(vector: UOp, step: UOp, value: UOp) -> None:
             panel, within = vector.floordiv(self.vectors), vector.floormod(self.vectors)
             b.write(self.memory, self._place(panel, within, step), value)
 
         if self.by_rows:
-            with block.each(b, point, 1) as (here, step), b.loop(panels) as panel:
+            with block.each(b, point) as (here, step), b.loop(panels) as panel:
                 for vector in (panel * self.vectors + at for at in range(self.vectors)):
                     put(vector, step, column(here, vector, lanes(width)))
                 for at in range(0, self.vectors, CACHE_LINE // self.memory.dtype.itemsize // width):
                     start = columns.at(here, first + panel * self.vectors + at, 0, TRUE)
-                    prefetch_ahead(b, start, self.plan.kernel.b, block.k[-1], _STEPS_AHEAD)
+                    _prefetch(b, start, self.plan.kernel.b, block, words)
         elif way is Way.ACROSS:
             # A window's padding mask is costly, and may be the same in every run.
             gated = UOp.sink(*[each.src[2] for each in accesses_in([self.plan.kernel.b])]).ranges
             same = block.k[-1] in gated and gated.isdisjoint(block.k[:-1])
-            with b.loop(count) as vector, block.each(b, point, 1, False, same) as (here, step):
+            with b.loop(count) as vector, block.each(b, point, None, False, same) as (here, step):
                 put(vector, step, column(here, vector, lanes(width)))
         else:
             flat = way is Way.FLAT
-            with b.loop(count) as vector, block.each(b, point, width, flat) as (here, step):
+            with b.loop(count) as vector, block.each(b, point, words, flat) as (here, step):
                 rows = transpose([column(here, vector, lane) for lane in range(width)], width)
                 for number, row in enumerate(rows):
                     put(vector, step + number, row)
+        if (padding := block.padding(words.side)).vmax > 0:
+            with b.loop(count) as vector, b.loop(padding) as step:
+                put(vector, block.size + step, self.memory.const_like(0))
 
 
 class Rows:
@@ -135,12 +164,17 @@ class Rows:
 
     def __init__(self, b: Builder, blocking: Blocking) -> None:
         self.b, self.kernel, self.way = b, blocking.plan.kernel, blocking.plan.a.way
-        self.rows, self.pitch = blocking.tile.rows, blocking.pitch
-        self.width, self.tiles = blocking.plan.columns.width, blocking.tasks.tiles
-        self.strip = min(_TILES_PACKED_TOGETHER, self.tiles) if self.way is Way.ACROSS else 1
+        self.rows, self.height, self.pitch = (
+            blocking.tile.rows,
+            blocking.tile.height,
+            blocking.pitch,
+        )
+        self.words, self.tiles = blocking.plan.words, blocking.tasks.tiles
+        together = _ROWS_PACKED_TOGETHER // self.height if self.way is Way.ACROSS else 1
+        self.strip = min(together, self.tiles)
         self.is_kept = blocking.tasks.blocks > 1
         slots = blocking.depth.blocks * self.tiles if self.is_kept else self.strip
-        self.memory = b.local(self.kernel.product.dtype, slots * MOST_TILE_ROWS * self.pitch)
+        self.memory = b.local(self.words.dtype, slots * self.height * self.pitch)
 
     def slot(self, block: Block, strip: UOp) -> UOp:
         """Where the first tile of a strip is packed."""
@@ -156,24 +190,46 @@ class Rows:
         here = point.at(kernel.m, position, TRUE).at(kernel.k, block.start + step, TRUE)
         return self.b.emit(here(kernel.a))
 
+    def square(self, slot: UOp, step: UOp, row: int) -> Square:
+        stride = self.height if self.way is Way.ACROSS else self.pitch
+        return Square(self.memory, self._place(slot, row, step), stride)
+
     def _place(self, slot: UOp, row: Size, step: UOp) -> UOp:
         """It is laid out as [tile][k][row] or as [tile][row][k], whichever it is read along."""
         if self.way is Way.ACROSS:
-            return (slot * self.pitch + step) * MOST_TILE_ROWS + row
+            return (slot * self.pitch + step) * self.height + row
         return (slot * self.rows + row) * self.pitch + step
 
     def pack(self, point: Point, block: Block, slot: UOp, top: UOp, tiles: UOp) -> None:
-        b, kernel, dtype = self.b, self.kernel, self.memory.dtype
+        b, kernel, words = self.b, self.kernel, self.words
         if self.way is Way.ACROSS:
-            rows = lanes(MOST_TILE_ROWS)
-            with block.each(b, point, 1) as (here, step), b.loop(tiles) as tile:
-                value = here.at(kernel.m, top + tile * self.rows + rows)(kernel.a)
-                b.write(self.memory, self._place(slot + tile, rows, step), value.cast(dtype))
-                start = here.at(kernel.m, top + tile * self.rows, TRUE)
-                prefetch_ahead(b, start, kernel.a, block.k[-1], _STEPS_AHEAD)
+            rows = lanes(self.height)
+            with block.each(b, point) as (here, step), b.loop(tiles) as tile:
+                value = words.of(kernel.a, here.at(kernel.m, top + tile * self.rows + rows))
+                b.write(self.memory, self._place(slot + tile, rows, step), value)
+                _prefetch(
+                    b, here.at(kernel.m, top + tile * self.rows, TRUE), kernel.a, block, words
+                )
+            if words.side > 1:
+                with b.loop(tiles) as tile:
+                    self._turn_squares(block, slot + tile)
         elif self.way is not Way.IN_PLACE:
             with b.loop(self.rows) as row:
-                line = point.at(kernel.m, top + row)
-                with block.each(b, line, self.width, self.way is Way.FLAT) as (here, step):
-                    place = self._place(slot, row, step + lanes(self.width))
-                    b.write(self.memory, place, here(kernel.a).cast(dtype))
+                line, steps = point.at(kernel.m, top + row), lanes(words.width)
+                with block.each(b, line, words, self.way is Way.FLAT) as (here, step):
+                    place = self._place(slot, row, step + steps)
+                    b.write(self.memory, place, words.of(kernel.a, here))
+                if block.padding(words.side).vmax > 0:
+                    place = self._place(slot, row, block.size + steps)
+                    b.write(self.memory, place, self.memory.const_like(0))
+
+    def _turn_squares(self, block: Block, slot: UOp) -> None:
+        """A matrix register's rows run along k, so each square is transposed where it lies."""
+        b, side = self.b, self.words.side
+        with b.loop(ceil_div(block.size, side)) as along, b.loop(self.rows // side) as down:
+            steps = [along * side + at for at in range(side)]
+            places = [self._place(slot, down * side + lanes(side), step) for step in steps]
+            packed = zip(places, steps, strict=True)
+            lines = [b.read(self.memory, place, step < block.size) for place, step in packed]
+            for place, line in zip(places, transpose(lines, side), strict=True):
+                b.write(self.memory, place, line)

@@ -167,7 +167,12 @@ class RegisterTile:
     def __init__(self, b: Builder, dtype: DType, width: int, rows: int, columns: int) -> None:
         self.totals = [[b.register(dtype, 0, width) for _ in range(columns)] for _ in range(rows)]
 
-    def add(self, factor_at: Callable[[int], UOp], vector_at: Callable[[int], UOp]) -> None:
+    def add(
+        self,
+        factor_at: Callable[[int], UOp],
+        vector_at: Callable[[int], UOp],
+        multiply_add: Callable[[UOp, UOp, UOp], UOp] = multiply_add,
+    ) -> None:
         vectors = [vector_at(column) for column in range(len(self.totals[0]))]
         for row, totals in enumerate(self.totals):
             factor = factor_at(row)
