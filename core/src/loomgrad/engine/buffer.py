@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import gc
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from loomgrad.device import Device, OpenDevice, engine_lock
-from loomgrad.engine.counters import DeviceCounters, GlobalCounters
+from loomgrad.engine.counters import Counters, DeviceCounters, GlobalCounters
 from loomgrad.errors import OutOfMemoryError
 from loomgrad.settings import MAX_BUFFER_SIZE
 
@@ -24,29 +25,19 @@ class Pool:
     def __init__(self, name: str) -> None:
         self.device = Device[name]
         self.allocator = self.device.allocator
-        self._idle: dict[int, list[Any]] = defaultdict(list)
+        self.idle: dict[int, list[Any]] = defaultdict(list)
         self._held = self._peak = 0
         self.counters = GlobalCounters.devices.setdefault(name, DeviceCounters())
 
-    def take(self, room: int) -> Any:
-        try:
-            return self._idle[room].pop()
-        except IndexError:
-            with engine_lock:
-                return self._allocate(room)
-
-    def give_back(self, handle: Any, room: int) -> None:
-        self._idle[room].append(handle)
-
     def release_idle(self) -> None:
-        for room, handles in list(self._idle.items()):
+        for room, handles in list(self.idle.items()):
             while handles:
                 self.allocator.free(handles.pop())
                 self._held -= room
-            del self._idle[room]
+            del self.idle[room]
 
-    def _allocate(self, room: int) -> Any:
-        idle = sum(size * len(handles) for size, handles in list(self._idle.items()))
+    def allocate(self, room: int) -> Any:
+        idle = sum(size * len(handles) for size, handles in list(self.idle.items()))
         near_peak = self._held - idle + room > self._peak * 3 // 4  # where idle memory would add up
         if idle > _ALWAYS_CACHED and (near_peak or idle > self._peak):
             self.release_idle()
@@ -74,48 +65,82 @@ def pool_of(device: str) -> Pool:
     return Pool(device)
 
 
-@functools.lru_cache(maxsize=1024)
-def _size_class(nbytes: int) -> int:
-    """Rounds up by at most a sixteenth, so that similar sizes share memory."""
-    unit = 1 << max(nbytes.bit_length() - 5, 8)
-    return max(-(-nbytes // unit), 1) * unit
+@dataclass(frozen=True, slots=True)
+class Room:
+    """A request for `nbytes` that is within the limits, and the `size` that it is rounded to."""
 
+    pool: Pool
+    device: str
+    nbytes: int
+    size: int
 
-class Buffer:
-    """Bytes on a device. `borrowed` is a handle and the object that keeps its memory alive."""
-
-    __slots__ = ("_owner", "_room", "device", "handle", "nbytes", "pool")
-
-    def __init__(
-        self, device: str, nbytes: int, borrowed: tuple[Any, object] | None = None
-    ) -> None:
-        self._room = 0
-        self.pool, self.device, self.nbytes = pool_of(device), device, nbytes
-        if borrowed is not None:
-            self.handle, self._owner = borrowed
-            return
-        target, room = self.pool.device.target, _size_class(nbytes)
-        for limit in (target.max_buffer_bytes, target.computes and MAX_BUFFER_SIZE.value):
-            if limit and nbytes > limit:
-                raise OutOfMemoryError(
-                    f"a buffer of {nbytes:,} bytes is over the limit of {limit:,} on {device}"
-                )
-        room = min(room, target.max_buffer_bytes or room)
-        self.handle = self.pool.take(room)
-        self._room = room
+    def take(self) -> Buffer:
+        pool, nbytes = self.pool, self.nbytes
+        try:
+            handle = pool.idle[self.size].pop()
+        except IndexError:
+            with engine_lock:
+                handle = pool.allocate(self.size)
+        buffer = Buffer()
+        buffer.pool, buffer.device, buffer.nbytes = pool, self.device, nbytes
+        buffer.handle, buffer.size = handle, self.size
         GlobalCounters.mem_used = used = GlobalCounters.mem_used + nbytes
         if used > GlobalCounters.mem_peak:
             GlobalCounters.mem_peak = used
-        own = self.pool.counters
+        own = pool.counters
         own.mem_used = used = own.mem_used + nbytes
         if used > own.mem_peak:
             own.mem_peak = used
+        return buffer
 
-    def __del__(self, counters: type[GlobalCounters] = GlobalCounters) -> None:
-        if self._room:
+
+def room_for(device: str, nbytes: int) -> Room:
+    return _room_for(device, nbytes, MAX_BUFFER_SIZE.value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _room_for(device: str, nbytes: int, cap: int) -> Room:
+    """Rounds up by at most a sixteenth, so that similar sizes share memory."""
+    target = Device[device].target
+    for limit in (target.max_buffer_bytes, target.computes and cap):
+        if limit and nbytes > limit:
+            raise OutOfMemoryError(
+                f"a buffer of {nbytes:,} bytes is over the limit of {limit:,} on {device}"
+            )
+    unit = 1 << max(nbytes.bit_length() - 5, 8)
+    size = max(-(-nbytes // unit), 1) * unit
+    return Room(pool_of(device), device, nbytes, min(size, target.max_buffer_bytes or size))
+
+
+class Buffer:
+    """Bytes on a device, from `Room.take` or `borrow`."""
+
+    __slots__ = ("__weakref__", "device", "handle", "nbytes", "owner", "pool", "size")
+    device: str
+    handle: Any
+    nbytes: int
+    owner: object
+    """What keeps borrowed memory alive."""
+    pool: Pool
+    size: int
+    """What it has of the pool's memory."""
+
+    @staticmethod
+    def new(device: str, nbytes: int) -> Buffer:
+        return room_for(device, nbytes).take()
+
+    @staticmethod
+    def borrow(device: str, nbytes: int, handle: Any, owner: object) -> Buffer:
+        buffer = Buffer()
+        buffer.size, buffer.handle, buffer.owner = 0, handle, owner
+        buffer.pool, buffer.device, buffer.nbytes = pool_of(device), device, nbytes
+        return buffer
+
+    def __del__(self, counters: Counters = GlobalCounters) -> None:
+        if self.size:
             counters.mem_used -= self.nbytes
             self.pool.counters.mem_used -= self.nbytes
-            self.pool.give_back(self.handle, self._room)
+            self.pool.idle[self.size].append(self.handle)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Buffer.from_array, (self.device, self.to_array((self.nbytes,), np.dtype(np.uint8)))
@@ -123,16 +148,15 @@ class Buffer:
     @staticmethod
     def from_array(device: str, array: npt.NDArray[Any]) -> Buffer:
         """A copy of a C-contiguous array's bytes."""
-        buffer = Buffer(device, array.nbytes)
+        buffer = Buffer.new(device, array.nbytes)
         if array.nbytes:
             with engine_lock:
                 buffer.pool.allocator.copy_in(buffer.handle, _bytes_of(array))
         return buffer
 
     def part(self, offset: int, nbytes: int) -> Buffer:
-        return Buffer(
-            self.device, nbytes, (self.pool.allocator.part(self.handle, offset, nbytes), self)
-        )
+        handle = self.pool.allocator.part(self.handle, offset, nbytes)
+        return Buffer.borrow(self.device, nbytes, handle, self)
 
     def to_array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> npt.NDArray[Any]:
         array = np.empty(shape, dtype)
@@ -155,7 +179,7 @@ class Buffer:
         own.copy_in(self.handle, source.to_array((nbytes,), np.dtype(np.uint8)).data)
 
     def clone(self) -> Buffer:
-        twin = Buffer(self.device, self.nbytes)
+        twin = Buffer.new(self.device, self.nbytes)
         twin.copy_from(self, self.nbytes)
         return twin
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from loomgrad.dtype import dtypes
 from loomgrad.uop.op import ALU, Ops
@@ -23,24 +23,27 @@ class DeviceCounters:
     bytes_received: int = 0
 
 
-class GlobalCounters:
+@dataclass(slots=True)
+class Counters:
     """Symbolic sizes count at their upper bounds. Time needs `VIZ=1`, or `DEBUG=2` and above."""
 
-    kernel_count: ClassVar[int] = 0
-    global_ops: ClassVar[int] = 0
-    global_mem: ClassVar[int] = 0
-    time_sum_s: ClassVar[float] = 0.0
-    mem_used: ClassVar[int] = 0
-    mem_peak: ClassVar[int] = 0
-    devices: ClassVar[dict[str, DeviceCounters]] = {}
+    kernel_count: int = 0
+    global_ops: int = 0
+    global_mem: int = 0
+    time_sum_s: float = 0.0
+    mem_used: int = 0
+    mem_peak: int = 0
+    devices: dict[str, DeviceCounters] = field(default_factory=dict)
 
-    @classmethod
-    def reset(cls) -> None:
+    def reset(self) -> None:
         """Zeroes the totals, and restarts `mem_peak` from `mem_used`."""
-        cls.mem_peak = cls.mem_used
-        for each in cls.devices.values():
+        self.mem_peak = self.mem_used
+        for each in self.devices.values():
             each.mem_peak, each.bytes_sent, each.bytes_received = each.mem_used, 0, 0
-        cls.kernel_count, cls.global_ops, cls.global_mem, cls.time_sum_s = 0, 0, 0, 0.0
+        self.kernel_count, self.global_ops, self.global_mem, self.time_sum_s = 0, 0, 0, 0.0
+
+
+GlobalCounters = Counters()  # not a class, whose attributes take ten times as long to set
 
 
 def work_of(kernel: Kernel) -> tuple[int, int]:

@@ -61,7 +61,7 @@ class Executable:
         made: list[Buffer] = []
         for device, nbytes, within in self.allocations[first:]:
             if within is None:
-                made.append(Buffer(device, nbytes))
+                made.append(Buffer.new(device, nbytes))
             else:
                 made.append(made[within[0] - first].part(within[1], nbytes))
         return made
@@ -111,16 +111,17 @@ def _bind(step: Launch, loaded: Loaded) -> Iterator[Bound]:
 
 
 def run_step(step: Ready, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
-    if isinstance(step, Copy):
+    if isinstance(step, Bound):
+        call, handles = step.call, []
+        for slot in call.buffers:
+            handles.append(buffers[slot].handle)
+        values = list(map(scalars.__getitem__, call.scalars)) if scalars else ()
+        step.device.runtime.launch(call.function, handles, values)
+    elif isinstance(step, Copy):
         buffers[step.buffers[0]].copy_from(buffers[step.buffers[1]], step.nbytes)
-        return
-    if isinstance(step, Invoke):
-        given = zip((buffers[slot] for slot in step.buffers), step.sizes, strict=True)
+    else:
+        given = zip(map(buffers.__getitem__, step.buffers), step.sizes, strict=True)
         step.function(*[DeviceMemory(each.pool.device, each.handle, size) for each, size in given])
-        return
-    runtime, (function, buffer_slots, scalar_slots) = step.device.runtime, step.call
-    handles = [buffers[slot].handle for slot in buffer_slots]
-    runtime.launch(function, handles, [scalars[slot] for slot in scalar_slots] if scalars else ())
 
 
 def _run_timed(steps: list[Ready], buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:

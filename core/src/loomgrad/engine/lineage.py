@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final, TypeAlias
 
 from loomgrad.autodiff.backprop import differentiable_sources, history
 from loomgrad.engine.storage import Cell, Place, Version, stands_for
@@ -16,23 +15,15 @@ from loomgrad.uop.node import UOp
 from loomgrad.uop.op import ALU
 
 _MOST_GROUPS = 8
+_PARENTS: Final = 2
 
 
-@dataclass(slots=True, eq=False)
-class Origin:
-    """A version, without the memory that it holds. With no generation, any version of the place.
+Origin: TypeAlias = "tuple[weakref.ref[Place] | None, int | None, list[Origin] | None]"
+"""A version's place, generation and parents. With no generation, any version of the place.
 
-    One with neither place nor generation is a group of origins that have no parents. Lineages
-    share it unopened, so that a model's many weights cost little.
-    """
-
-    place: weakref.ref[Place] | None
-    generation: int | None
-    parents: list[Origin] | None
-
-    @property
-    def holder(self) -> Place | None:
-        return stands_for(self.place, self.generation)
+One with neither place nor generation is a group of origins that have no parents. Lineages share it
+unopened, so that a model's many weights cost little.
+"""
 
 
 def ancestors(roots: Sequence[UOp], counts: Iterable[UOp] | None = None) -> list[list[Version]]:
@@ -56,12 +47,12 @@ def ancestors(roots: Sequence[UOp], counts: Iterable[UOp] | None = None) -> list
 
 def origins_of(versions: Iterable[Version]) -> list[Origin]:
     """The lineage of a value computed from `versions`. It skips what no tensor holds any more."""
-    origins, pruned = [], set()
+    origins: list[Origin] = []
+    pruned = {}
     for version in versions:
         if (lineage := version.lineage) and id(lineage) not in pruned:
-            pruned.add(id(lineage))
-            lineage[:] = _nearest_live(lineage)
-        origins.append(Origin(version.place, version.generation, lineage))
+            lineage[:] = pruned[id(lineage)] = _nearest_live(lineage)
+        origins.append((version.place, version.generation, lineage))
     return origins
 
 
@@ -85,8 +76,8 @@ class Dependence:
             return origins_of(changing)
         steady = [cells[position].version for position in self._steady]
         if (roots := [each.place for each in steady if not each.lineage]) != self._roots:
-            members = [Origin(place, None, None) for place in roots]
-            self._roots, self._group = roots, [Origin(None, None, members)]
+            members: list[Origin] = [(place, None, None) for place in roots]
+            self._roots, self._group = roots, [(None, None, members)]
         others = [each for each in steady if each.lineage] if len(roots) < len(steady) else []
         return self._group + origins_of(others + changing)
 
@@ -116,20 +107,20 @@ def _nearest_live(origins: list[Origin]) -> list[Origin]:
     groups: list[Origin] = []
     pending, opened = list(origins), set()
     while pending:
-        origin = pending.pop()
-        place = origin.holder
-        if place is not None and live.setdefault(place, origin) is origin:
+        place, generation, parents = origin = pending.pop()
+        holder = stands_for(place, generation)
+        if holder is not None and live.setdefault(holder, origin) is origin:
             continue
-        if origin.parents and id(origin.parents) not in opened:
-            opened.add(id(origin.parents))
-            if origin.place is None and origin.generation is None and len(groups) < _MOST_GROUPS:
+        if parents and id(parents) not in opened:
+            opened.add(id(parents))
+            if place is None and generation is None and len(groups) < _MOST_GROUPS:
                 groups.append(origin)
             else:
-                pending += origin.parents
-    roots = [origin for origin in live.values() if not origin.parents]
+                pending += parents
+    roots = [origin for origin in live.values() if not origin[_PARENTS]]
     if len(roots) > _MOST_GROUPS:
-        roots = [Origin(None, None, roots)]
-    return [*[origin for origin in live.values() if origin.parents], *roots, *groups]
+        roots = [(None, None, roots)]
+    return [*[origin for origin in live.values() if origin[_PARENTS]], *roots, *groups]
 
 
 def lost_ancestors(nodes: Iterable[UOp]) -> Iterator[Place]:
@@ -137,9 +128,9 @@ def lost_ancestors(nodes: Iterable[UOp]) -> Iterator[Place]:
     pending = [node.lineage for node in nodes if isinstance(node, Version) and node.lineage]
     opened = set(map(id, pending))
     while pending:
-        for origin in pending.pop():
-            if (place := origin.holder) is not None:
-                yield place
-            if origin.parents and id(origin.parents) not in opened:
-                opened.add(id(origin.parents))
-                pending.append(origin.parents)
+        for place, generation, parents in pending.pop():
+            if (holder := stands_for(place, generation)) is not None:
+                yield holder
+            if parents and id(parents) not in opened:
+                opened.add(id(parents))
+                pending.append(parents)

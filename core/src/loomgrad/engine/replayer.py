@@ -8,7 +8,7 @@ from typing import Any
 
 from loomgrad.device import engine_lock
 from loomgrad.dtype import Scalar
-from loomgrad.engine.buffer import Buffer
+from loomgrad.engine.buffer import Buffer, room_for
 from loomgrad.engine.executable import Bound, Executable, Ready, run_step
 from loomgrad.plugin.protocols import Graph
 from loomgrad.plugin.trace import launches_are_timed
@@ -34,7 +34,9 @@ class Replayer:
             graph = device.runtime.graph(calls) if device and len(calls) > 1 else None
             self._parts += steps if graph is None else [graph]
         self._has_graphs = any(not isinstance(part, tuple) for part in self._parts)
-        self._needs = [need[:2] for need in executable.allocations[schedule.inputs : self._given]]
+        self._needs = [
+            room_for(*need[:2]) for need in executable.allocations[schedule.inputs : self._given]
+        ]
         self._handles: list[Any] | None = None  # as the graphs last saw them
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -43,8 +45,12 @@ class Replayer:
         nodes = [launch.kernel.nodes for launch in self.executable.launches]
         return _restore_replayer, (nodes, schedule)
 
-    def allocate(self, inputs: list[Buffer]) -> list[Buffer]:
-        return [*inputs, *itertools.starmap(Buffer, self._needs), *self._temporaries]
+    def allocate(self, buffers: list[Buffer]) -> list[Buffer]:
+        """Extends a run's inputs to all its buffers."""
+        for room in self._needs:
+            buffers.append(room.take())
+        buffers += self._temporaries
+        return buffers
 
     def run(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
         self.launcher()(buffers, scalars)

@@ -79,7 +79,7 @@ def _time(built: Built, loaded: list[Functions], values: dict[UOp, Scalar]) -> l
     for memory in (each for functions in loaded for s, _ in functions for each in s.buffers):
         if (slot := memory.arg.slot) not in buffers:
             scratch[slot] = max(scratch.get(slot, 0), memory.arg.size * memory.dtype.itemsize)
-    buffers |= {slot: Buffer(built.device, nbytes) for slot, nbytes in scratch.items()}
+    buffers |= {slot: Buffer.new(built.device, nbytes) for slot, nbytes in scratch.items()}
     handles = {slot: buffer.handle for slot, buffer in buffers.items()}
     timers = [_timer(runtime, functions, handles, values) for functions in loaded]
     rounds = [[timer() for timer in timers] for _ in range(_ROUNDS)]

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from loomgrad.engine.lineage import Origin
 
 clock = itertools.count()
+_BUFFER = Ops.BUFFER  # an enum's member takes as long to find as a version to fill in
 
 
 class Version(UOp):
@@ -54,27 +55,15 @@ class Version(UOp):
     lineage: list[Origin] | None
     """What it was computed from, once its expression is forgotten."""
 
-    def __new__(
-        cls, dtype: DType, shape: Shape, device: Devices | None, src: tuple[UOp, ...] = ()
-    ) -> Version:
-        self = object.__new__(cls)
-        self.op, self.dtype, self.src, self.arg, self.tag = Ops.BUFFER, dtype, src, None, None
-        self.shape, self.device, self.facts = shape, device, {}
-        self.buffer = self.place = self.lineage = None
-        self.keeps_history = self.wants_buffer = self.seen = False
-        self.generation, self.depth, self.companions = 0, 0, ()
-        return self
-
     @staticmethod
     def of(expression: UOp) -> Version:
         if VIZ.value:
             note_line(expression)
-        return Version(expression.dtype, expression.shape, expression.device, (expression,))
+        return new_version(expression.dtype, expression.shape, expression.device, (expression,))
 
     @staticmethod
     def holding(buffer: Storage, dtype: DType, shape: Shape) -> Version:
-        version = Version(dtype, shape, buffer.device)
-        version.buffer = buffer
+        version = new_version(dtype, shape, buffer.device, (), buffer)
         if type(buffer) is Shards:
             version.facts[placement_of] = Placement(buffer.sharding.axis)
         return version
@@ -99,6 +88,23 @@ class Version(UOp):
         return Version.holding, (value.buffer, self.dtype, self.shape)
 
 
+def new_version(
+    dtype: DType,
+    shape: Shape,
+    device: Devices | None,
+    src: tuple[UOp, ...] = (),
+    buffer: Storage | None = None,
+) -> Version:
+    self = object.__new__(Version)
+    self.op, self.dtype, self.src = _BUFFER, dtype, src
+    self.shape, self.device, self.facts = shape, device, {}
+    self.arg = self.tag = self.place = self.lineage = None
+    self.keeps_history = self.wants_buffer = self.seen = False
+    self.generation, self.depth, self.companions = 0, 0, ()
+    self.buffer = buffer
+    return self
+
+
 class Flags:
     """What gradients need to know of a place. A view shares its base's until it gets its own."""
 
@@ -119,13 +125,13 @@ class Cell:
     """The storage of a tensor that is not a view."""
 
     __slots__ = (
-        "__weakref__", "_region", "born", "exported", "flags", "generation", "home", "owner",
+        "__weakref__", "_region", "exported", "flags", "generation", "home", "owner",
         "partly_written", "version",
     )  # fmt: skip
     is_detached = False
 
     def __init__(self, version: Version, requires_grad: bool | None = None) -> None:
-        self.version, self.generation, self.born = version, 0, next(clock)
+        self.version, self.generation = version, 0
         version.place, version.keeps_history = weakref.ref(self), requires_grad is True
         self.flags = Flags(requires_grad)
         self.owner: weakref.ref[Any] | None = None
@@ -186,8 +192,8 @@ class View:
     """Movement ops over another place. It has that place's current value, whenever it is read."""
 
     __slots__ = (
-        "__weakref__", "_version", "born", "cell", "detached", "flags", "is_detached", "kept",
-        "owner", "parent", "region",
+        "__weakref__", "_version", "cell", "detached", "flags", "is_detached", "kept", "owner",
+        "parent", "region",
     )  # fmt: skip
 
     def __init__(self, parent: Place, region: UOp, detached: bool = False) -> None:
@@ -196,7 +202,6 @@ class View:
         self.is_detached: bool = detached or parent.is_detached
         """Whether no gradient passes from it to its cell."""
         self.flags: Flags = Flags(False) if detached else parent.flags
-        self.born = next(clock)
         self.owner: weakref.ref[Any] | None = None
         self.kept: Version | None = None
         """Its value, if that was computed without the rest of the cell."""

@@ -105,10 +105,10 @@ class Lineages:
         kinds = [each for each in dict.fromkeys(sets) if each]
         self._kinds = [Dependence([*each - changing], [*each & changing]) for each in kinds]
         self._kind_of = [(at, kinds.index(each)) for at, each in enumerate(sets) if each]
+        self.sources = sets
+        """For each write and then each fresh value, the positions of its inputs."""
 
     def of(self, cells: list[Cell]) -> list[tuple[int, list[Origin]]]:
         """Positions among the writes and then the fresh values, each with its lineage."""
-        if len(self._kind_of) == 1:
-            return [(self._kind_of[0][0], self._kinds[0].lineage(cells))]
         lineages = [kind.lineage(cells) for kind in self._kinds]
         return [(position, lineages[kind]) for position, kind in self._kind_of]

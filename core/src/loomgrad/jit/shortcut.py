@@ -1,4 +1,7 @@
-"""A cheaper replay of a function of its arguments alone, for when Python takes longer than it."""
+"""A cheaper replay of a function of its arguments alone, for when Python takes longer than it.
+
+It is written for the interpreter: plain loops over lists that were made in advance, and few calls.
+"""
 
 from __future__ import annotations
 
@@ -8,15 +11,11 @@ from typing import Any
 from loomgrad import settings
 from loomgrad.device import engine_lock
 from loomgrad.dtype import DType, Scalar, dtypes
+from loomgrad.engine.lineage import origins_of
 from loomgrad.engine.replayer import Replayer
-from loomgrad.engine.storage import Cell, Version
+from loomgrad.engine.storage import Cell, Version, new_version
 from loomgrad.jit.results import Lineages, Result
 from loomgrad.uop.args import Shape
-
-
-def _kind_of(cell: Cell) -> tuple[object, ...]:
-    version, flags = cell.version, cell.flags
-    return version.shape, version.dtype, version.device, flags.requires_grad, flags.is_leaf
 
 
 class Shortcut:
@@ -32,38 +31,61 @@ class Shortcut:
         template: Result | Sequence[Result],
     ) -> None:
         self._stamp, self._default_int = settings.stamp(), dtypes.default_int
-        self._kinds = list(map(_kind_of, cells))
-        self._replayer, self._scalars, self._lineages = replayer, scalars, lineages
-        self._launch = replayer.launcher()
+        self._kinds = [
+            (
+                each.shape,
+                each.dtype,
+                each.version.device,
+                each.flags.requires_grad,
+                each.flags.is_leaf,
+            )
+            for each in cells
+        ]
+        self._replayer, self._launch, self._scalars = replayer, replayer.launcher(), scalars
         results = [template] if isinstance(template, Result) else template
         self._container: Any = None if isinstance(template, Result) else type(template)
-        slots = replayer.executable.outputs
-        self._results = list(zip(slots, fresh, results, strict=True))
+        parts = replayer.executable.outputs, fresh, results, lineages.sources
+        self._results = [
+            (slot, *layout, result.kind._at, result.requires_grad, sources)
+            for slot, layout, result, sources in zip(*parts, strict=True)
+        ]
 
-    def __call__(self, args: tuple[Any, ...]) -> Any:
+    def replay(self, args: tuple[Any, ...]) -> Any:
         """The function's result, or None if this call is not like the last."""
-        cells: list[Cell] = []
-        given: list[Any] = []
-        for arg in args:
-            if type(cell := getattr(arg, "_place", None)) is not Cell or cell in cells:
-                return None
-            cells.append(cell)
-            given.append(cell.version.buffer)
+        versions: list[Version] = []
+        buffers: list[Any] = []
+        kinds = []
+        try:
+            for arg in args:
+                version, flags = arg._place.version, arg._place.flags
+                if version.buffer is None or version in versions:
+                    return None
+                versions.append(version)
+                buffers.append(version.buffer)
+                kinds.append(
+                    (
+                        version.shape,
+                        version.dtype,
+                        version.device,
+                        flags.requires_grad,
+                        flags.is_leaf,
+                    )
+                )
+        except AttributeError:  # a view, or no tensor
+            return None
         if (
-            list(map(_kind_of, cells)) != self._kinds
-            or None in given
+            kinds != self._kinds
             or settings.stamp() != self._stamp
             or dtypes.default_int is not self._default_int
         ):
             return None
         with engine_lock:
-            buffers = self._replayer.allocate(given)
-            self._launch(buffers, self._scalars)
-        tensors, made = [], []
-        for slot, (dtype, shape), result in self._results:
-            made.append(cell := Cell(Version.holding(buffers[slot], dtype, shape)))
-            cell.flags.requires_grad = result.requires_grad
-            tensors.append(result.kind._at(cell))
-        for position, lineage in self._lineages.of(cells):
-            made[position].version.lineage = lineage
+            self._launch(self._replayer.allocate(buffers), self._scalars)
+        tensors = []
+        for slot, dtype, shape, tensor_at, requires_grad, sources in self._results:
+            version = new_version(dtype, shape, buffers[slot].device, (), buffers[slot])
+            version.lineage = origins_of(map(versions.__getitem__, sources))
+            cell = Cell(version)
+            cell.flags.requires_grad = requires_grad
+            tensors.append(tensor_at(cell))
         return tensors[0] if self._container is None else self._container(tensors)

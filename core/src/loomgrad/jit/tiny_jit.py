@@ -106,7 +106,7 @@ class TinyJit(Generic[R]):
     def __call__(self, *args: Any, **kwargs: Any) -> R:
         shortcut = self._shortcut  # read once, since another thread may drop it
         if shortcut is not None and not kwargs and active_trace.get() is None:
-            result: R = shortcut(args)
+            result: R = shortcut.replay(args)
             if result is not None:
                 self.cnt += 1
                 return result

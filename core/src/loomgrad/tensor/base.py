@@ -137,7 +137,7 @@ class TensorBase(metaclass=_TrainingMode):
 
     @classmethod
     def _at(cls, place: Place) -> Self:
-        tensor = cls.__new__(cls)
+        tensor = object.__new__(cls)
         tensor._settle_in(place)
         return tensor
 

@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from loomgrad.dtype import DType, from_numpy
-from loomgrad.engine.storage import Cell, Version
+from loomgrad.engine.storage import Cell, new_version
 from loomgrad.errors import DeviceError, FileFormatError
 from loomgrad.helpers.files import replacing
 from loomgrad.tensor.host_data import view_on_host
@@ -76,7 +76,7 @@ class DiskCell(Cell):
     __slots__ = ("array", "file")
 
     def __init__(self, file: MappedFile, array: npt.NDArray[Any]) -> None:
-        super().__init__(Version(from_numpy(array.dtype), array.shape, f"DISK:{file.path}"))
+        super().__init__(new_version(from_numpy(array.dtype), array.shape, f"DISK:{file.path}"))
         self.file, self.array = file, array
 
     @staticmethod

@@ -147,7 +147,7 @@ class Exchange(NetworkOps):
                 break
         else:
             raise DeviceError(f"device {device} cannot use the memory at {address:#x} in place")
-        buffer = Buffer(device, nbytes, (handle, owner))
+        buffer = Buffer.borrow(device, nbytes, handle, owner)
         stored, dense = buffer.clone() if read_only else buffer, strides == row_major(shape)
         cell = Cell(
             Version.holding(stored, dtype, shape if dense and not skip else (skip + count,))
@@ -222,7 +222,7 @@ def _fixed_shape(sizes: Any) -> tuple[int, ...]:
 
 
 def _dlpack_device(name: str) -> tuple[int, int] | None:
-    probe = Buffer(name, 1)
+    probe = Buffer.new(name, 1)
     with engine_lock:
         found = probe.pool.allocator.export(probe.handle)
     return found and found[:2]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -14,9 +14,15 @@ _ALIGNMENT = 64
 _DLPACK_CPU = 1
 
 
-class Block(NamedTuple):
-    address: int
+class Block(int):
+    """An address, which a launch can pass as it is, and the `data` that lies there."""
+
     data: npt.NDArray[np.uint8]
+
+    def __new__(cls, address: int, data: npt.NDArray[np.uint8]) -> Block:
+        block = super().__new__(cls, address)
+        block.data = data
+        return block
 
 
 def aligned_block(nbytes: int, alignment: int = _ALIGNMENT) -> Block:
@@ -49,10 +55,10 @@ class HostAllocator(Allocator):
         return True
 
     def part(self, handle: Block, offset: int, nbytes: int) -> Block:
-        return Block(handle.address + offset, handle.data[offset : offset + nbytes])
+        return Block(handle + offset, handle.data[offset : offset + nbytes])
 
     def export(self, handle: Block) -> tuple[int, int, int]:
-        return _DLPACK_CPU, 0, handle.address
+        return _DLPACK_CPU, 0, int(handle)
 
     def adopt(self, address: int, nbytes: int) -> Any:
         return Block(address, np.asarray((ctypes.c_uint8 * nbytes).from_address(address)))

@@ -48,18 +48,18 @@ def command_runner() -> Callable[[Any], None]:
     acquire = _python_api("PyThread_acquire_lock", ctypes.c_int, _POINTER, ctypes.c_int)
     release = _python_api("PyThread_release_lock", None, _POINTER)
     pool, workers = (_immortal(aligned_block(8 * words)) for words in (40, _WORKER_WORDS * count))
-    local = [_immortal(aligned_block(LOCAL_BYTES, _HUGE_PAGE)).address for _ in range(count + 1)]
+    local = [_immortal(aligned_block(LOCAL_BYTES, _HUGE_PAGE)) for _ in range(count + 1)]
     functions = [ctypes.cast(function, _POINTER).value for function in (acquire, release)]
-    pool.data.view("uint64")[:] = [0] * 34 + [*functions, workers.address, count, local[-1], _SPINS]
+    pool.data.view("uint64")[:] = [0] * 34 + [*functions, workers, count, local[-1], _SPINS]
     start_thread = _python_api("PyThread_start_new_thread", ctypes.c_ulong, _POINTER, _POINTER)
     for number, fields in enumerate(workers.data.view("uint64").reshape(count, _WORKER_WORDS)):
         lock = _python_api("PyThread_allocate_lock", _POINTER)()
         acquire(lock, 1)
-        fields[:4] = pool.address, lock, local[number], 0
+        fields[:4] = pool, lock, local[number], 0
         start_thread(_library()["work"], fields.ctypes.data)
-    return functools.partial(
-        ctypes.CFUNCTYPE(None, _POINTER, _POINTER)(_library()["run"]), pool.address
-    )
+    run = ctypes.CFUNCTYPE(None)(_library()["run"])
+    run.argtypes = None  # type: ignore[assignment]  # checking them would double a call's cost
+    return functools.partial(run, _POINTER.from_param(pool))
 
 
 if hasattr(os, "register_at_fork"):  # threads do not survive a fork

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -24,7 +25,8 @@ class Function:
         self.scalar_formats = "".join(map(_format_of, signature.variables))
         count = len(signature.buffers) + len(signature.variables)
         self.head = self.library[signature.name], signature.groups, count
-        self.command = struct.Struct(f"={3 + len(signature.buffers)}Q{self.scalar_formats}8x")
+        layout = struct.Struct(f"@{3 + len(signature.buffers)}Q{self.scalar_formats}8x")
+        self.command = functools.partial(layout.pack, *self.head)
 
 
 class CommandList(Graph):
@@ -46,7 +48,7 @@ class CommandList(Graph):
     def replay(self, buffers: Mapping[int, Block], scalars: Mapping[int, Scalar]) -> None:
         for slot, block in buffers.items():
             for word in self._buffer_words[slot]:
-                self._words[word] = block.address
+                self._words[word] = block
         for slot, form, word in self._scalar_words:
             if slot in scalars:
                 struct.pack_into(form, self._words, 8 * word, scalars[slot])
@@ -61,8 +63,7 @@ class HostRuntime(Runtime):
     def launch(
         self, function: Function, buffers: Sequence[Block], scalars: Sequence[Scalar]
     ) -> None:
-        addresses = [block.address for block in buffers]
-        command_runner()(function.command.pack(*function.head, *addresses, *scalars))
+        command_runner()(function.command(*buffers, *scalars))
 
     def graph(self, calls: Sequence[Call]) -> Graph:
         return CommandList(calls)

@@ -73,7 +73,7 @@ nccl.get_unique_id = lambda: nccl.UniqueId.from_buffer(bytearray(NAME))
 driver.cuDeviceGet = lambda index: (0, index)
 driver.cuDevicePrimaryCtxRetain = lambda device: (0, "primary")
 driver.cuCtxPushCurrent, driver.cuCtxPopCurrent = contexts.append, contexts.pop
-HostAllocator.export = lambda self, handle: (2, 0, handle.address)
+HostAllocator.export = lambda self, handle: (2, 0, int(handle))
 
 runpy.run_path("checks.py")
 assert (len(calls), calls["comm_init_rank"], contexts) == (5, 1, [])
