@@ -127,7 +127,11 @@ def without_gates(op):
             lambda x: x[Tensor([1, 2] * 32)],
             r"can read element .* a value from global\d = ",
         ),
-        (Ops.STORE, lambda x: x + 1, r"can write element \d+ of global\d, which has 37, .*lane = "),
+        (
+            Ops.STORE,
+            lambda x: x[:3] + 1,
+            r"can write element \d+ of global\d, which has 3, .*lane = ",
+        ),
     ],
 )
 def test_a_planted_rule_is_caught_before_its_kernel_runs(op, compute, message):

@@ -17,6 +17,7 @@ from loomgrad.uop.pattern import PatternMatcher, UPat
 _F32, _I32 = dtypes.float32, dtypes.int32
 _LN2 = math.log(2)
 _LN2_HIGH = 355 / 512  # few enough bits that its multiples are exact
+_BIAS = 127  # of the exponent
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _TURNS_PER_RADIAN = 0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041FE  # times 2**202
 
@@ -40,42 +41,60 @@ def _expm1_over_x(x: float) -> float:
     return math.expm1(x) / x if x else 1.0
 
 
-def _nearest(x: UOp, scale: float) -> tuple[UOp, UOp]:
-    """The integer nearest to x * scale, as a float and as an int."""
-    shifted = x.alu(Ops.MULACC, scale, _ROUNDER)
-    return shifted - _ROUNDER, shifted.bitcast(_I32) - 0x4B400000
+def _nearest(x: UOp, scale: float, bias: int = _BIAS) -> tuple[UOp, UOp]:
+    """The integer nearest to x * scale as a float, and an int with that plus `bias` at its end."""
+    shifted = x.alu(Ops.MULACC, scale, _ROUNDER + bias)
+    return shifted - (_ROUNDER + bias), shifted.bitcast(_I32)
 
 
-def _two_to(n: UOp) -> UOp:
-    return ((n + 127) << 23).bitcast(_F32)
+def _two_to(biased: UOp) -> UOp:
+    return (biased << 23).bitcast(_F32)
 
 
 def _with_sign_of(size: UOp, x: UOp) -> UOp:
     return (size.bitcast(_I32) | (x.bitcast(_I32) & -(1 << 31))).bitcast(_F32)
 
 
-def _expm1_parts(x: UOp, base_two: bool) -> tuple[UOp, UOp]:
-    """(n, p) such that the power is 2**n * (1 + p)."""
-    whole, n = _nearest(x, 1 if base_two else 1 / _LN2)
-    if base_two:
-        rest = (x - whole) * _LN2
-    else:
-        rest = whole.alu(Ops.MULACC, _LN2_HIGH - _LN2, whole.alu(Ops.MULACC, -_LN2_HIGH, x))
-    return n, rest * _polynomial(rest, [1.0, *_fit(_expm1_over_x, -_LN2 / 2, _LN2 / 2, 5)[1:]])
+def _at_most(x: UOp, bound: float) -> UOp:
+    """Keeps NaN, and is one instruction."""
+    return (x > bound).where(bound, x)
+
+
+def _less_multiple_of_ln2(x: UOp, whole: UOp) -> UOp:
+    return whole.alu(Ops.MULACC, _LN2_HIGH - _LN2, whole.alu(Ops.MULACC, -_LN2_HIGH, x))
+
+
+def _expm1_series(scale: float) -> list[float]:
+    """For expm1(scale * x) / x, while scale * x is within ln(2) / 2 of zero."""
+    series = [1.0, *_fit(_expm1_over_x, -_LN2 / 2, _LN2 / 2, 5)[1:]]
+    return [each * scale**power for power, each in enumerate(series, 1)]
 
 
 def _exp(x: UOp, base_two: bool = False) -> UOp:
     unit = 1 if base_two else _LN2
     vanishes = x < -150 * unit  # left out of the arithmetic, where underflow is slow
-    n, p = _expm1_parts(vanishes.where(0, (x > 129 * unit).where(129 * unit, x)), base_two)
-    half = _two_to(n >> 1)  # two factors reach both the subnormals and infinity
-    return vanishes.where(0, p.alu(Ops.MULACC, half, half) * _two_to(n - (n >> 1)))
+    x = vanishes.where(0, _at_most(x, 129 * unit))
+    whole, twice_biased = _nearest(x, 1 / unit, 2 * _BIAS)
+    rest = x - whole if base_two else _less_multiple_of_ln2(x, whole)
+    near_one = _polynomial(rest, [1.0, *_expm1_series(_LN2 / unit)])
+    half = twice_biased >> 1  # two factors reach both the subnormals and infinity
+    return vanishes.where(0, near_one * _two_to(half) * _two_to(twice_biased - half))
+
+
+def _sigmoid(x: UOp) -> UOp:
+    """Beside 1 a small power is lost, and a large one may overflow, so one factor is enough."""
+    x = _at_most((x < -89).where(-89, x), 20)
+    whole, biased = _nearest(x, -1 / _LN2)
+    near_one = _polynomial(_less_multiple_of_ln2(x, -whole), [1.0, *_expm1_series(-1)])
+    return 1 / near_one.alu(Ops.MULACC, _two_to(biased), 1)
 
 
 def _tanh(x: UOp) -> UOp:
-    size = x.alu(Ops.ABS)
-    n, p = _expm1_parts((size > 10).where(10, size) * 2, base_two=False)
-    expm1 = p.alu(Ops.MULACC, _two_to(n), _two_to(n) - 1)
+    size = _at_most(x.alu(Ops.ABS), 10)
+    whole, biased = _nearest(size, 2 / _LN2)
+    rest = whole.alu(Ops.MULACC, -_LN2 / 2, size)  # its error grows only where tanh is flat
+    power = _two_to(biased)
+    expm1 = _polynomial(rest, _expm1_series(2)).alu(Ops.MULACC, rest * power, power - 1)
     return _with_sign_of(expm1 / (expm1 + 2), x)
 
 
@@ -139,7 +158,7 @@ def _log_erfc_past_one(x: float) -> float:
 def _erf(x: UOp) -> UOp:
     size = x.alu(Ops.ABS)
     near = size * _polynomial(size * size, _fit(_erf_over_x, 0, 1, 6))
-    tail = _polynomial((size > 4).where(4, size) - 1, _fit(_log_erfc_past_one, 0, 3, 8))
+    tail = _polynomial(_at_most(size, 4) - 1, _fit(_log_erfc_past_one, 0, 3, 8))
     return _with_sign_of((size < 1).where(near, 1 - tail.alu(Ops.EXP)), x)
 
 
@@ -166,8 +185,11 @@ def expand_function(ctx: Target, node: UOp) -> UOp | None:
 @function_rules.rule(UPat(Ops.SIGMOID, (_F32, dtypes.float64), name="node"))
 def expand_sigmoid(ctx: Target, node: UOp) -> UOp | None:
     """sigmoid(x) is 1 / (1 + exp(-x))."""
-    native = node.dtype is _F32 and Ops.SIGMOID in ctx.native_functions
-    return None if native else 1 / ((-node.src[0]).alu(Ops.EXP) + 1)
+    if node.dtype is _F32 and Ops.SIGMOID in ctx.native_functions:
+        return None
+    if node.dtype is _F32 and Ops.EXP not in ctx.native_functions:
+        return _sigmoid(node.src[0])
+    return 1 / ((-node.src[0]).alu(Ops.EXP) + 1)
 
 
 @function_rules.rule(UPat(Ops.RECIP, (_F32, dtypes.float64), (UPat.var("x"),)))

@@ -19,6 +19,7 @@ from loomgrad.backend import (
     UOp,
     accesses_in,
     accumulate,
+    can_split,
     ceil_div,
     extent,
     kernel_name,
@@ -40,8 +41,9 @@ from loomgrad_cpu.templates.simd import (
 )
 
 _SHORT = 64  # terms, whose cache lines outlast one strip's pass over them
-_NARROWEST_BAND, _WIDEST_BAND = 256, 1024
-_STEPS_TOGETHER = 4
+_NARROWEST_BAND, _WIDEST_BAND = 256, 2048
+_PART = 512  # terms that are worth a thread's own totals
+_STEPS_TOGETHER = 8
 _MOST_TOTALS = 8192  # they are on the stack
 
 
@@ -60,6 +62,8 @@ def _band_width(kernel: Reduction, axis: UOp, target: Target) -> int:
         return strip
     others = max_volume(kernel.rows) // size
     bands = min(math.ceil(target.cores / others), size // _NARROWEST_BAND)
+    if can_split(kernel) and max_volume(kernel.reduced) >= _PART * target.cores:
+        bands = 1  # the threads will have parts of the reduction, and so longer runs
     return math.ceil(size / max(bands, math.ceil(size / _WIDEST_BAND)) / strip) * strip
 
 
@@ -136,15 +140,18 @@ class _AcrossRows:
         return b.finish()
 
     @contextmanager
-    def _strips(self, point: Point, band: UOp) -> Iterator[tuple[Point, UOp]]:
-        most = self.band // self.width
+    def _strips(self, point: Point, band: UOp, stores: bool = True) -> Iterator[tuple[Point, UOp]]:
+        """A short last strip moves back over the one before, so that only stores need a mask."""
+        most, size = self.band // self.width, extent(self.axis)
         strips = up_to(most, vector_count([self.axis], self.width), band * most)
         with self.b.loop(volume(self.taps)) as tap, self.b.loop(strips) as number:
-            position = (band * most + number) * self.width + lanes(self.width)
-            point, strip = (
-                point.at(self.taps, tap, TRUE).at([self.axis], position),
-                tap * most + number,
-            )
+            start = (band * most + number) * self.width
+            position, inside = start + lanes(self.width), None
+            if isinstance(size, int) and size > self.width and size % self.width:
+                position = start.minimum(size - self.width) + lanes(self.width)
+                inside = position >= start if stores else TRUE
+            point = point.at(self.taps, tap, TRUE).at([self.axis], position, inside)
+            strip = tap * most + number
             for reduction, totals in self.finished.items():
                 point = point.knowing(reduction, totals.at(strip))
             yield point, strip
@@ -155,7 +162,7 @@ class _AcrossRows:
 
         def take(number: UOp, totals: Sequence[_Band]) -> None:
             first = number * together
-            with self._strips(point, band) as (here, strip):
+            with self._strips(point, band, stores=False) as (here, strip):
                 parts = [b.accumulator(each, self.width) for each in reductions]
                 for part, total in zip(parts, totals, strict=True):
                     part.set(total.at(strip))

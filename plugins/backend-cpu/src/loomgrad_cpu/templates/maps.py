@@ -28,7 +28,7 @@ from loomgrad.backend import (
 from loomgrad_cpu.templates.simd import (
     cycles_per_element,
     group_count,
-    is_heavy,
+    is_repeatable,
     shared_loops,
     transpose,
     vector_count,
@@ -39,6 +39,7 @@ from loomgrad_cpu.templates.simd import (
 
 _MOST_TRANSPOSED = 2
 _LONGEST_TABLE = 2048
+_LONG_RUN = 16  # vectors, beside which a longer tail costs little
 
 
 def vector_map(kernel: Map | Scatter, target: Target) -> Proposal:
@@ -51,8 +52,9 @@ def vector_map(kernel: Map | Scatter, target: Target) -> Proposal:
         if wide_enough and len(loads) <= _MOST_TRANSPOSED:
             return Proposal("cpu transpose", (_transposing(kernel, across, loads, target),))
     axis = min(reversed(parallel), key=lambda each: cycles_per_element(kernel.stores, each, width))
-    if not is_heavy(kernel.stores) and upper(extent(axis)) % (2 * width) == 0:
-        width *= 2  # fewer instructions for each cache line leave more lines in flight
+    length, repeatable = upper(extent(axis)), is_repeatable(kernel)
+    if length % (2 * width) == 0 or length >= _LONG_RUN * width:
+        width *= 2  # two registers keep more cache lines, and more of a polynomial, in flight
     outer, inner = parallel[: parallel.index(axis)], parallel[parallel.index(axis) + 1 :]
     vectors = upper(vector_count([axis], width))
     groups = group_count(max_volume(outer) * vectors, work_in(kernel, kernel.ranges), target)
@@ -61,7 +63,7 @@ def vector_map(kernel: Map | Scatter, target: Target) -> Proposal:
     staged = _stage_tables(b, kernel, axis, width) if max_volume(outer) >= 4 * groups else {}
     with shared_loops(b, outer, pieces) as (point, piece), b.loop(volume(ordered)) as turn:
         point = point.at(ordered, turn, TRUE)
-        for vector, position in vectors_along(b, point, axis, width, piece, pieces):
+        for vector, position in vectors_along(b, point, axis, width, repeatable, piece, pieces):
             for load, table in staged.items():
                 vector = vector.knowing(load, b.read(table, position))
             with b.loop(volume(inner)) as step:

@@ -43,6 +43,7 @@ from loomgrad_cpu.templates.simd import (
     cycles_per_element,
     group_count,
     is_heavy,
+    is_repeatable,
     prefetch,
     shared_loops,
     vector_count,
@@ -134,8 +135,8 @@ class _AlongRows:
     ) -> Point:
         b, (*outer, last) = self.b, self.kernel.reduced
         terms, size = [each.src[0] for each in reductions], as_index(extent(last))
-        # Several registers for each sum hide the latency of its additions.
-        registers = 1 if is_heavy(terms) else max(1, 4 // len(reductions))
+        # Several registers for each sum hide the latency of its terms and its additions.
+        registers = max(1, (2 if is_heavy(terms) else 4) // len(reductions))
         while registers > 1 and size.vmax < 4 * registers * self.width:
             registers //= 2
         width = self.width * registers
@@ -190,5 +191,6 @@ class _AlongRows:
     def _store_columns(self, point: Point, stores: list[UOp]) -> None:
         b, (*outer, last) = self.b, self.kernel.columns
         with b.loop(volume(outer)) as line:
-            for here, position in vectors_along(b, point.at(outer, line, TRUE), last, self.width):
+            row, repeatable = point.at(outer, line, TRUE), is_repeatable(self.kernel)
+            for here, position in vectors_along(b, row, last, self.width, repeatable):
                 b.store_all(self._with_kept(here, line * extent(last) + position).all(stores))

@@ -38,7 +38,7 @@ def vector_scan(kernel: Scan, target: Target) -> Proposal:
     with shared_loops(b, outer, strips) as (point, strip):
         total = b.accumulator(prefix, width)
         if axis is along:
-            for here, _ in vectors_along(b, point, along, width):
+            for here, _ in vectors_along(b, point, along, width, repeatable=False):
                 running = scan_lanes(here(terms), prefix.arg, width)
                 before = total.get()
                 total.take(shuffle(running, running, [width - 1] * width, width))

@@ -14,6 +14,7 @@ from loomgrad.backend import (
     Kernel,
     Ops,
     Point,
+    Scatter,
     Size,
     Target,
     UOp,
@@ -108,12 +109,27 @@ def shared_loops(
         yield point, item.floormod(pieces)
 
 
+def is_repeatable(kernel: Kernel) -> bool:
+    """Whether doing a point's stores twice is the same as doing them once."""
+    read = {node.src[0] for node in kernel.nodes if node.op is Ops.LOAD}
+    return not isinstance(kernel, Scatter) and read.isdisjoint(
+        each.src[0] for each in kernel.stores
+    )
+
+
 def vectors_along(
-    b: Builder, point: Point, axis: UOp, width: int, piece: UOp | None = None, pieces: int = 1
+    b: Builder,
+    point: Point,
+    axis: UOp,
+    width: int,
+    repeatable: bool,
+    piece: UOp | None = None,
+    pieces: int = 1,
 ) -> Iterator[tuple[Point, UOp]]:
-    """Yields inside a loop over whole vectors, and then once more for a masked tail, if any.
+    """Yields inside a loop over whole vectors, and then once more for the tail, if any.
 
     Gives the point and the vector's position. With `piece`, only that share of the axis is done.
+    A `repeatable` tail goes back over the vector before it, and so needs no mask.
     """
     size = as_index(extent(axis))
     whole = size.floordiv(width).simplify()
@@ -127,8 +143,10 @@ def vectors_along(
             yield point.at([axis], position, TRUE), position
     if (rest := size.floormod(width).simplify()).vmax > 0:
         with b.when((rest > 0) & (TRUE if piece is None else piece.eq(pieces - 1))):
-            position = whole * width + lanes(width)
-            yield point.at([axis], position, lanes(width) < rest), position
+            position, inside = whole * width + lanes(width), lanes(width) < rest
+            if repeatable and whole.vmin >= pieces:
+                position, inside = size - width + lanes(width), TRUE
+            yield point.at([axis], position, inside), position
 
 
 def vector_count(ranges: Sequence[UOp], width: int) -> Size:
@@ -197,3 +215,17 @@ def transpose(rows: list[UOp], width: int) -> list[UOp]:
         ]
         block *= 2
     return rows
+
+
+def sum_each(vectors: list[UOp]) -> UOp:
+    """The sum of each vector's lanes, side by side. There are as many vectors as lanes."""
+    width, block = len(vectors), 1
+    while block < width:
+        own = [lane + (width if lane & block else 0) for lane in range(width)]
+        other = [pick ^ block for pick in own]
+        vectors = [
+            shuffle(a, b, own, width) + shuffle(a, b, other, width)
+            for a, b in zip(vectors[::2], vectors[1::2], strict=True)
+        ]
+        block *= 2
+    return vectors[0]
