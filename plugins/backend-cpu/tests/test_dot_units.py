@@ -45,7 +45,7 @@ HOST = target_for(host_processor(), threads=3)
 devices = {name: f"CPU:{number}" for number, name in enumerate(["host", *PROCESSORS], 30)}
 
 registers = defaultdict(dict)  # AMX's, for each thread
-BY_NAME = {f"llvm.{unit.intrinsic}": unit for unit in UNITS}
+BY_NAME = {f"llvm.{unit.intrinsic}": unit for unit in UNITS if not unit.offsets_a}
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 3)
@@ -107,7 +107,7 @@ class Machine:
 
         def call(f, kind, intrinsic, *arguments):
             if unit := BY_NAME.get(intrinsic):
-                self.used.add(unit)
+                self.used.add(unit.intrinsic)
             if name == "host" or not intrinsic.startswith(("llvm.x86", "llvm.aarch64")):
                 return real_call(f, kind, intrinsic, *arguments)
             if kind is not None:
@@ -147,18 +147,22 @@ def product(a, b, dtype):
     return a.cast(dtype) @ b.cast(dtype)
 
 
+def name_of(unit):
+    return f"{unit.intrinsic}-{unit.a.name}"
+
+
 def processor_with(unit):
     """The oldest, which has nothing better."""
     return next(name for name in reversed(TARGETS) if unit in units_of(TARGETS[name]))
 
 
-@pytest.mark.parametrize("unit", UNITS, ids=lambda unit: unit.intrinsic)
+@pytest.mark.parametrize("unit", UNITS, ids=name_of)
 def test_each_unit_is_chosen_and_compiles_for_its_processor(unit, monkeypatch):
     name = processor_with(unit)
     with collect_events() as events, monkeypatch.context() as patch:
         machine = Machine(name, patch)
         machine.check((unit.a, unit.b), product, torch.matmul, (37, 131), (131, 45))
-    assert machine.used == {unit}
+    assert machine.used == {unit.intrinsic}
     [kernel] = [event.kernel for event in events if isinstance(event, Built)]
     draft = next(packed_contractions(kernel, TARGETS[name])).functions[0]
     text = LLVMRenderer(PROCESSORS[name]).render(lower(draft, TARGETS[name]))
@@ -166,16 +170,16 @@ def test_each_unit_is_chosen_and_compiles_for_its_processor(unit, monkeypatch):
     assert re.search(instruction, LLVMCompiler(PROCESSORS[name]).assembly(text))
 
 
-@pytest.mark.parametrize("unit", units_of(HOST), ids=lambda unit: unit.intrinsic)
+@pytest.mark.parametrize("unit", units_of(HOST), ids=name_of)
 def test_the_hosts_instructions_do_what_their_models_do(unit, monkeypatch):
     monkeypatch.setattr("loomgrad_cpu.units.UNITS", [unit])
     machine, depth = Machine("host", monkeypatch), 131 + UNITS.index(unit)
     machine.check((unit.a, unit.b), product, torch.matmul, (37, depth), (depth, 45))
-    assert machine.used == {unit}
+    assert machine.used == {unit.intrinsic}
 
 
 @pytest.fixture(
-    params=[("host", "int8"), ("sapphirerapids", "bfloat16"), ("apple-m1", "int8")], ids=str
+    params=[("host", "int8"), ("sapphirerapids", "bfloat16"), ("alderlake", "int8")], ids=str
 )
 def check(request, monkeypatch):
     name, dtype = request.param

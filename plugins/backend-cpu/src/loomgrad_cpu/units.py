@@ -24,6 +24,8 @@ class DotUnit(NamedTuple):
     side: int = 1
     """Above 1, it multiplies square matrices of words, in registers of their own."""
     accumulates: bool = True
+    offsets_a: bool = False
+    """Whether it wants unsigned bytes, and so is given `a + 128`."""
     family: str = ""
     """What the processor's name starts with, if the instruction is not fast on all that have it."""
 
@@ -44,9 +46,11 @@ UNITS = (
     DotUnit("amx-int8", "x86.tdpbuud", 64, _U8, _U8, side=16),
     DotUnit("avx512bf16", "x86.avx512bf16.dpbf16ps.512", 64, _BF16, _BF16, family="znver"),
     DotUnit("avx512vnni", "x86.avx512.vpdpbusd.512", 64, _U8, _I8),
+    DotUnit("avx512vnni", "x86.avx512.vpdpbusd.512", 64, _I8, _I8, offsets_a=True),
     DotUnit("avx512vnni", "x86.avx512.vpdpwssd.512", 64, _I16, _I16),
     DotUnit("avx512bw", "x86.avx512.pmaddw.d.512", 64, _I16, _I16, accumulates=False),
     DotUnit("avxvnni", "x86.avx512.vpdpbusd.256", 32, _U8, _I8),
+    DotUnit("avxvnni", "x86.avx512.vpdpbusd.256", 32, _I8, _I8, offsets_a=True),
     DotUnit("avxvnni", "x86.avx512.vpdpwssd.256", 32, _I16, _I16),
     DotUnit("avx2", "x86.avx2.pmadd.wd", 32, _I16, _I16, accumulates=False),
     DotUnit("sse2", "x86.sse2.pmadd.wd", 16, _I16, _I16, accumulates=False),

@@ -66,10 +66,10 @@ def blockings(kernel: Contraction, target: Target) -> Iterator[Blocking]:
     itemsize = kernel.product.dtype.itemsize
     plan = orient(kernel, target)
     m, vectors, width = max_volume(plan.kernel.m), upper(plan.columns.vectors), plan.words.width
-    side = plan.words.side
-    tile, *others = (
-        _matrix_tiles(m, vectors, side) if side > 1 else _register_tiles(m, vectors, target)
-    )
+    if plan.words.side > 1:
+        tile, *others = _matrix_tiles(m, vectors, plan.words.side)
+    else:
+        tile, *others = register_tiles(m, vectors, target, int(plan.words.is_offset))
     limits = [DEEPEST_BLOCK * 4 // itemsize >> halvings for halvings in range(3)]
     depths = list(dict.fromkeys(_depth_block(plan.kernel.k, width, each) for each in limits))
     room = target.cache_bytes * 3 // 4
@@ -85,18 +85,27 @@ def blockings(kernel: Contraction, target: Target) -> Iterator[Blocking]:
     yield from (each for each in dict.fromkeys(rest) if each != best)
 
 
-def _register_tiles(m: int, vectors: int, target: Target) -> list[Tile]:
-    """Those that fit in the registers beside a row of B and an element of A, fastest first."""
+def step_cycles(tile: Tile, extra: int = 0) -> float:
+    """For one step of k. B comes from the second-level cache."""
+    issuing = max((tile.rows + extra) * tile.vectors, tile.rows + tile.vectors + 2, 8) / 2
+    return issuing + 0.5 + tile.vectors / 4
+
+
+def register_tiles(m: int, vectors: int, target: Target, extra: int = 0) -> list[Tile]:
+    """Those that fit in the registers beside a row of B and an element of A, fastest first.
+
+    Each also has `extra` rows of sums.
+    """
 
     def cycles(tile: Tile) -> float:
-        step = max(tile.rows * tile.vectors, tile.rows + tile.vectors + 2, 8) / 2 + 0.5
-        step += tile.vectors / 4  # B comes from the second-level cache
+        step = step_cycles(tile, extra)
         return math.ceil(m / tile.rows) * math.ceil(vectors / tile.vectors) * step
 
     tiles = itertools.starmap(
         Tile, itertools.product(range(1, _MOST_TILE_ROWS + 1), range(4, 0, -1))
     )
-    fitting = (tile for tile in tiles if (tile.rows + 1) * tile.vectors < target.vector_registers)
+    room = target.vector_registers - extra
+    fitting = (tile for tile in tiles if (tile.rows + extra + 1) * tile.vectors < room)
     return sorted(fitting, key=cycles)
 
 

@@ -40,13 +40,8 @@ from loomgrad_cpu.templates.blocking import Blocking, blockings
 from loomgrad_cpu.templates.matrices import MatrixTile
 from loomgrad_cpu.templates.packing import Block, Columns, Rows
 from loomgrad_cpu.templates.reductions import draft_for
-from loomgrad_cpu.templates.simd import (
-    CACHE_LINE,
-    RegisterTile,
-    prefetch,
-    shared_loops,
-    up_to,
-)
+from loomgrad_cpu.templates.simd import CACHE_LINE, prefetch, shared_loops, up_to
+from loomgrad_cpu.templates.words import WordTile
 
 _FLOPS_FOR_A_CORE = 1 << 19
 
@@ -146,11 +141,10 @@ class _Gemm:
                             squares.add(a_at, partial(self.packed_b.square, panel, step))
                         self._keep_squares(squares, corner, block)
                     else:
-                        totals = RegisterTile(b, self.sums.dtype, self.width, *self.tile)
+                        totals = WordTile(b, self.sums.dtype, self.words, *self.tile)
                         with steps as step:
                             factor_at = partial(a.read, point, block, slot + within, top, step)
-                            vector_at = partial(self.packed_b.read, panel, step)
-                            totals.add(factor_at, vector_at, self.words.multiply_add)
+                            totals.add(factor_at, partial(self.packed_b.read, panel, step))
                         for (row, vector), total in totals.items():
                             self._keep(total, corner + self._place_of_sum(row, vector), block)
                 with b.when(is_last):
