@@ -15,15 +15,17 @@ from loomgrad.codegen.builder import (
 )
 from loomgrad.codegen.calling import entry_name, scalar_packer
 from loomgrad.codegen.cfamily import CFamilyRenderer, CUDAFamilyRenderer
+from loomgrad.codegen.classify import classify
 from loomgrad.codegen.decompose.narrow import bits_of
 from loomgrad.codegen.lowering import aligned_bytes, lower
 from loomgrad.codegen.point import Point
 from loomgrad.codegen.strides import accesses_in, stride_of, transposed_loads
-from loomgrad.codegen.templates.keys import first_key_for_tile, keys_for_tile
+from loomgrad.codegen.templates.keys import first_key_for_tile, keys_for_tile, split_keys, weight_of
 from loomgrad.codegen.templates.loops import store_at
 from loomgrad.codegen.templates.shared import shared_proposals
 from loomgrad.codegen.templates.split import (
     can_split,
+    position_in,
     split_contraction,
     split_passes,
     stores_by_role,
@@ -130,6 +132,7 @@ __all__ = [
     "bits_of",
     "can_split",
     "ceil_div",
+    "classify",
     "conjuncts",
     "dtypes",
     "entry_name",
@@ -144,6 +147,7 @@ __all__ = [
     "max_volume",
     "multiply_add",
     "passes_of",
+    "position_in",
     "reduce_lanes",
     "scalar_packer",
     "scan_lanes",
@@ -151,6 +155,7 @@ __all__ = [
     "shared_proposals",
     "shuffle",
     "split_contraction",
+    "split_keys",
     "split_passes",
     "store",
     "store_at",
@@ -162,4 +167,5 @@ __all__ = [
     "unsigned_of",
     "upper",
     "volume",
+    "weight_of",
 ]

@@ -102,6 +102,38 @@ def test_attention_and_its_gradients(check):
     )
 
 
+def attend(q, k, v, mask=0):
+    return (q @ k.transpose(-1, -2) * 0.3 + mask).softmax(-1) @ v
+
+
+def test_attention_for_a_few_queries(check):
+    check(attend, None, (3, 1, 20), (3, 203, 20), (3, 203, 37), gradients=True)
+    shared = (2, 7, 3, 24), (2, 1, 1101, 24), (2, 1, 1101, 24), (7, 3, 1101)
+    check(attend, None, *shared)
+    turned = (2, 2, 20), (2, 20, 301), (2, 37, 301)
+    check(lambda q, k, v: attend(q, k.transpose(1, 2), v.transpose(1, 2)), None, *turned)
+    for width in 3, 19:  # which the kernel takes for its queries
+        check(
+            lambda q, k, v, n=width: attend(q, k, v.expand(50, n)), None, (1, 8), (50, 8), (50, 1)
+        )
+
+
+@pytest.mark.parametrize("size", [3, 70, 1499])
+def test_a_few_queries_in_a_window_of_a_symbolic_number_of_keys(check, size):
+    """The scores are far below zero, so a part that has no keys must not set their maximum."""
+
+    def ours(q, k, v):
+        end = Variable("end", 3, 1500).bind(size)
+        seen = Tensor.ones(2, end, dtype="bool", device=q.device).tril(size - 2).triu(size - 1001)
+        return seen.where(q @ k[:end].T * 0.3 - 110, -np.inf).softmax(-1) @ v[:end]
+
+    def theirs(q, k, v):
+        behind = torch.arange(size - 2, size)[:, None] - torch.arange(size)
+        return attend(q, k[:size], v[:size], ((behind >= 0) & (behind < 1000)).log())
+
+    check(ours, theirs, (2, 32), (1500, 32), (1500, 32))
+
+
 def test_a_few_vectors_times_a_matrix(check):
     check(lambda x, w, u: (x @ w.T).relu() * (x @ u.T), None, (1, 203), (75, 203), (75, 203))
     check(lambda x, w: x @ w.transpose(1, 2), None, (2, 5, 2100), (2, 37, 2100))

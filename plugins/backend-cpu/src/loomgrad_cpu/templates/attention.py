@@ -227,6 +227,7 @@ class _Chain:
     ) -> None:
         b, kernel, width = self.b, self.kernel, self.width
         tile = b.private(_F32, width * width)
+        across = lanes(width if kernel.width else 1)  # a broadcast value has no width
         with b.loop(ceil_div(volume(kernel.width), width)) as step:
             lines = [
                 self.sums.read(strip, step * width + at, vector) * scale for at in range(width)
@@ -235,8 +236,8 @@ class _Chain:
                 b.write(tile, number * width + lanes(width), row)
             with b.loop(width) as lane:
                 here = point.at(kernel.queries, first + lane)
-                here = here.at(kernel.width, step * width + lanes(width))
-                result = b.read(tile, lane * width + lanes(width))
+                here = here.at(kernel.width, step * width + across)
+                result = b.read(tile, lane * width + across)
                 b.store_all(here.knowing(kernel.result, result).all(stores))
 
 
