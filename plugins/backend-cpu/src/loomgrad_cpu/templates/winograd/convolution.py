@@ -1,0 +1,152 @@
+"""A convolution: each block of tiles is transformed, multiplied and transformed back in cache."""
+
+from __future__ import annotations
+
+import math
+
+from loomgrad.backend import (
+    TRUE,
+    Builder,
+    Draft,
+    Point,
+    Proposal,
+    Size,
+    Target,
+    UOp,
+    as_index,
+    ceil_div,
+    kernel_name,
+    lanes,
+    load,
+    max_volume,
+    position_in,
+    scratch,
+)
+from loomgrad_cpu.templates.blocking import Tile, register_tiles, step_cycles
+from loomgrad_cpu.templates.simd import (
+    CACHE_LINE,
+    RegisterTile,
+    group_count,
+    prefetch,
+    shared_loops,
+    up_to,
+)
+from loomgrad_cpu.templates.winograd.staging import Stage, Stretch
+from loomgrad_cpu.templates.winograd.tiles import TERMS, Terms, Tiling, both_ways, mix_filter, unmix
+from loomgrad_cpu.templates.winograd.windows import Windows
+
+_MOST_TILES = 96
+_FILTER_CYCLES = 250  # to gather, transform and store a vector of filters
+_FAR_CYCLES = 2  # for a vector that is not in a core's own cache
+
+
+class Convolution:
+    """The transformed filters are in scratch memory, in the order in which a block reads them."""
+
+    def __init__(self, windows: Windows, target: Target) -> None:
+        self.windows, self.kernel, self.target = windows, windows.kernel, target
+        self.dtype = self.kernel.product.dtype
+        self.width = target.vector_bytes // self.dtype.itemsize
+        self.channels, self.outputs = max_volume(windows.channels), max_volume(windows.outputs)
+        self.batch = max_volume(self.kernel.batch)
+        padded = (self.channels + self.outputs + 8 * self.width) * self.dtype.itemsize
+        room = target.local_bytes // padded - 8 * self.width  # less the ends of the staged rows
+        most = min(_MOST_TILES, room // (TERMS + 8))  # each tile has 8 staged pixels too
+        options = [self._estimate(each) for each in Tiling.options(windows, max(most, 1))]
+        self.cycles, self.tiling, self.tile = min(options, key=lambda option: option[0])
+        self.cycles = self.cycles if most > 0 else math.inf
+        self.panels = math.ceil(self.outputs / self.width / self.tile.vectors)
+        self.panel_size = self.channels * self.tile.vectors * self.width
+        self.term_size = self.panels * self.panel_size + CACHE_LINE  # spreads the terms over sets
+        self.filters = scratch(self.dtype, self.batch * TERMS * self.term_size)
+
+    def _estimate(self, tiling: Tiling) -> tuple[float, Tiling, Tile]:
+        windows, target, width, tiles = self.windows, self.target, self.width, tiling.tiles
+        given, made = math.ceil(self.channels / width), math.ceil(self.outputs / width)
+        tile = next(each for each in register_tiles(tiles, made, target) if each.rows <= tiles)
+        passes = TERMS * math.ceil(tiles / tile.rows) * math.ceil(made / tile.vectors)
+        block = passes * (self.channels * step_cycles(tile) + 2 * tile.rows * tile.vectors)
+        block += tiles * given * tiling.cycles([windows.image], windows.channels, width, 4)
+        block += tiles * made * tiling.cycles(self.kernel.stores, windows.outputs, width, 2)
+        own, shared = TERMS * tiles * (given + made), TERMS * self.channels * made
+        if (own + shared) * target.vector_bytes > target.cache_bytes:
+            block += shared * _FAR_CYCLES
+        if own * target.vector_bytes > target.cache_bytes:
+            block += 2 * own * _FAR_CYCLES
+        filters = self.batch * self.channels * made * _FILTER_CYCLES / target.cores
+        return math.ceil(self.batch * tiling.blocks / target.cores) * block + filters, tiling, tile
+
+    def proposal(self) -> Proposal:
+        return Proposal("cpu winograd", (self._transform_filters(), self._convolve()))
+
+    def _place(self, point: Point, term: Size, panel: UOp, channel: UOp, vector: Size) -> UOp:
+        start = (point(position_in(self.kernel.batch)) * TERMS + term) * self.term_size
+        return start + panel * self.panel_size + (channel * self.tile.vectors + vector) * self.width
+
+    def _transform_filters(self) -> Draft:
+        windows, width, vectors = self.windows, self.width, self.tile.vectors
+        groups = group_count(self.batch * self.panels, 8 * self.filters.arg.size, self.target)
+        b = Builder(kernel_name(self.kernel, "filters"), groups)
+        taps, nine = b.private(self.dtype, 9 * width), [windows.down.tap, windows.across.tap]
+        with (
+            shared_loops(b, self.kernel.batch, self.panels) as (point, panel),
+            b.loop(self.channels) as channel,
+            b.loop(vectors) as vector,
+        ):
+            here = point.at(windows.channels, channel, TRUE)
+            with b.loop(9) as tap, b.loop(width) as lane:
+                output = ((panel * vectors + vector) * width + lane).minimum(self.outputs - 1)
+                value = here.at(windows.outputs, output, TRUE).at(nine, tap, TRUE)(windows.other)
+                b.write(taps, tap * width + lane, value.cast(self.dtype))
+            square = [b.read(taps, tap * width + lanes(width)) for tap in range(9)]
+            for term, value in enumerate(both_ways(mix_filter, square)):
+                place = self._place(point, term, panel, channel, vector)
+                b.write(self.filters, place + lanes(width), value)
+        return b.finish()
+
+    def _convolve(self) -> Draft:
+        tiling, width, cores = self.tiling, self.width, self.target.cores
+        groups = min(self.batch * tiling.blocks, 16 * cores) if cores > 1 else 1
+        b = Builder(kernel_name(self.kernel), groups)
+        given = Terms(b, self.dtype, width, tiling.tiles, math.ceil(self.channels / width))
+        made = Terms(b, self.dtype, width, tiling.tiles, self.panels * self.tile.vectors)
+        channels = Stretch(self.windows.channels, as_index(0), self.channels, self.channels)
+        with shared_loops(b, self.kernel.batch, tiling.blocks) as (point, block):
+            given.take_tiles(tiling, point, block, self.windows.image, channels)
+            self._multiply(b, point, given, made, tiling.rows_in(block) * tiling.columns)
+            self._finish(b, point, block, made)
+        return b.finish()
+
+    def _multiply(self, b: Builder, point: Point, given: Terms, made: Terms, tiles: UOp) -> None:
+        rows, vectors = self.tile
+        with (
+            b.loop(TERMS) as term,
+            b.loop(self.panels) as panel,
+            b.loop(ceil_div(tiles, rows)) as group,
+        ):
+            top = (group * rows).minimum(tiles - rows).maximum(0)  # the last goes back
+            totals = RegisterTile(b, self.dtype, self.width, rows, vectors)
+            with b.loop(self.channels) as channel:
+                place = self._place(point, term, panel, channel, 0)
+                totals.add(
+                    lambda row: given.element(term, top + row, channel),
+                    lambda at: b.read(self.filters, place + at * self.width + lanes(self.width)),
+                )
+                prefetch(b, load(self.filters, place + self.panel_size))
+            for (row, vector), total in totals.items():
+                made.write(term, top + row, panel * vectors + vector, total)
+
+    def _finish(self, b: Builder, point: Point, block: UOp, made: Terms) -> None:
+        tiling, kernel = self.tiling, self.kernel
+        outputs = Stretch(self.windows.outputs, as_index(0), self.outputs, self.outputs)
+        stage = Stage(b, self.dtype, self.width, 2, tiling.stretch(block, 0), outputs)
+        with b.loop(tiling.rows_in(block)) as row:
+            with b.loop(tiling.columns) as column, b.loop(stage.vectors) as vector:
+                results = made.transformed(unmix, row * tiling.columns + column, vector)
+                for pixel, value in enumerate(results):
+                    stage.write(pixel // 2, 2 * column + pixel % 2, vector, value)
+            image, top = tiling.locate(point, block, row)
+            with b.loop(up_to(2, tiling.height, top)) as line:
+                start = image.at([self.windows.down.position], top + line, TRUE)
+                for here, total in stage.vectors_for(line, start, kernel.stores):
+                    b.store_all(here.knowing(kernel.product, total).all(kernel.stores))
