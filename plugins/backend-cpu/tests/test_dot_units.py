@@ -10,7 +10,9 @@ import itertools
 import re
 import threading
 from collections import defaultdict
+from types import SimpleNamespace
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 import torch
@@ -239,6 +241,19 @@ def test_integers_go_by_their_bounds(monkeypatch):
     assert not machine.used
     check(32768)
     assert machine.used
+
+
+@pytest.mark.parametrize(
+    ("platform", "answer", "used"), [("linux", 0, True), ("linux", -1, False), ("win32", 0, False)]
+)
+def test_amx_needs_the_systems_leave(monkeypatch, platform, answer, used):
+    features = llvm.FeatureMap({"amx-tile": True, "amx-int8": True})
+    with monkeypatch.context() as patch:
+        patch.delenv("LOOM_CPU_SIMD", raising=False)
+        patch.setattr(llvm, "get_host_cpu_features", lambda: features)
+        patch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(syscall=lambda *_: answer))
+        patch.setattr("sys.platform", platform)
+        assert host_processor.__wrapped__().has("amx-int8") is used
 
 
 def test_tc_0_turns_the_units_off(monkeypatch):
