@@ -162,6 +162,9 @@ VIZ = Setting("VIZ", 0, _level(1), "Record a trace for `loomgrad viz`.", "VIZ")
 VIZ_FILE = Setting("VIZ_FILE", "", _PATH, "Where the trace goes; in the cache folder if unset.")
 CACHE_DIR = Setting("CACHE_DIR", "", _PATH, "Where kernels and downloads are kept.")
 CACHELEVEL = Setting("CACHELEVEL", 1, _level(2), "0 turns the disk cache off.", "CACHELEVEL")
+PACK_LIMIT = Setting(
+    "PACK_LIMIT", 1 << 30, _COUNT, "Bytes of weights that a TinyJit may pack once."
+)
 MAX_BUFFER_SIZE = Setting(
     "MAX_BUFFER_SIZE", 0, _COUNT, "The largest allocation in bytes; 0 is no cap.", "MAX_BUFFER_SIZE"
 )
@@ -171,7 +174,7 @@ COMPILATION = (NOOPT, TC, ALLOW_TF32)
 """The settings that change how a graph is compiled."""
 
 
-_PLANNING = (*COMPILATION, BEAM, MAX_BUFFER_SIZE)
+_PLANNING = (*COMPILATION, BEAM, MAX_BUFFER_SIZE, PACK_LIMIT)
 
 
 def values_of(chosen: tuple[Setting[Any], ...]) -> list[Any]:

@@ -53,9 +53,18 @@ def multiply_add(a: UOp, b: UOp, c: UOp) -> UOp:
     return a.alu(Ops.MULACC, b, c) if a.dtype.is_float else a * b + c
 
 
-def scratch(dtype: DType, size: int, number: int = 0) -> UOp:
-    """Global memory that the functions of one proposal share."""
-    return UOp(Ops.GLOBAL, dtype, (), Memory(_FIRST_NUMBER + number, size))
+def scratch(dtype: DType, size: int, number: int = 0, steady: bool = False) -> UOp:
+    """Global memory that the functions of one proposal share.
+
+    If `steady`, one function fills it from steady operands alone, and runs only when they change.
+    """
+    return UOp(Ops.GLOBAL, dtype, (), Memory(_FIRST_NUMBER + number, size, steady))
+
+
+def is_steady(operand: UOp) -> bool:
+    """Whether it is made of stored values that seldom change, such as a model's weights."""
+    given = [node for node in operand.toposort() if node.op in (Ops.GLOBAL, Ops.DEFINE_VAR)]
+    return bool(given) and all(node.op is Ops.GLOBAL and node.arg.steady for node in given)
 
 
 def kernel_name(kernel: Kernel, suffix: str = "") -> str:

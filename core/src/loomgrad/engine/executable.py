@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -13,6 +11,7 @@ from loomgrad.dtype import Scalar
 from loomgrad.engine.buffer import Buffer, DeviceMemory
 from loomgrad.engine.counters import GlobalCounters
 from loomgrad.engine.programs import Loaded, load_kernels
+from loomgrad.engine.weights import Preparation
 from loomgrad.plugin.protocols import Call, Runtime
 from loomgrad.plugin.trace import emit, launches_are_timed
 from loomgrad.records.events import Launched
@@ -36,22 +35,35 @@ Ready: TypeAlias = Bound | Copy | Invoke
 
 
 class Executable:
-    """Slots are those of `allocations`, which starts with the inputs and then the new `outputs`."""
+    """Slots are those of `allocations`: the inputs, the new `outputs`, the copies that the
+    `preparations` make, and then the temporaries."""
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self.launches = [step for step in schedule.steps if isinstance(step, Launch)]
         loaded = load_kernels((step.kernel, step.device) for step in self.launches)
         planned = plan_memory(_with_scratch(schedule, loaded), lambda name: Device[name].target)
-        self.allocations, self.outputs = planned.buffers, planned.outputs
+        self.allocations, self.outputs = planned.buffers, planned.outputs[: len(schedule.outputs)]
         self.steps: list[Ready] = []
+        self.preparations: list[Preparation] = []
         for step in planned.steps:
-            if isinstance(step, Launch):
-                self.steps += _bind(step, loaded[step.kernel, step.device])
-            else:
+            if not isinstance(step, Launch):
                 self.steps.append(step)
+                continue
+            kernel = loaded[step.kernel, step.device]
+            for bound, identity in zip(_bind(step, kernel), kernel.identities, strict=True):
+                if identity:
+                    self.preparations.append(self._preparation(bound, identity))
+                else:
+                    self.steps.append(bound)
         self._flops = sum(step.flops for step in self.steps if isinstance(step, Bound))
         self._nbytes = sum(step.nbytes for step in self.steps if not isinstance(step, Invoke))
+
+    def _preparation(self, step: Bound, identity: bytes) -> Preparation:
+        function, (*sources, copy), _ = step.call
+        alone = step._replace(call=Call(function, tuple(range(len(sources) + 1)), ()))
+        fill = functools.partial(run_step, alone)
+        return Preparation(identity, tuple(sources), self.allocations[copy], fill)
 
     def allocate(self, inputs: list[Buffer]) -> list[Buffer]:
         """All the buffers of one run."""
@@ -85,25 +97,26 @@ class Executable:
 
 
 def _with_scratch(schedule: Schedule, loaded: Mapping[tuple[Kernel, str], Loaded]) -> Schedule:
-    """Gives each launch its scratch as further buffers, so that it is planned with the rest."""
-    buffers, steps = list(schedule.buffers), list(schedule.steps)
+    """Gives each launch its scratch as further buffers, so that it is planned with the rest.
+
+    Steady scratch must last, and so counts as an output.
+    """
+    buffers, steps, outputs = list(schedule.buffers), list(schedule.steps), list(schedule.outputs)
     for number, step in enumerate(steps):
         if isinstance(step, Launch):
-            sizes: dict[int, int] = defaultdict(int)
-            for signature, _ in loaded[step.kernel, step.device].functions:
-                for memory in signature.buffers:
-                    slot, size = memory.arg
-                    sizes[slot] = max(sizes[slot], size * memory.dtype.itemsize)
-            first, scratch = len(buffers), range(len(step.buffers), max(sizes, default=0) + 1)
-            buffers += [Allocation(step.device, sizes[slot]) for slot in scratch]
+            first, scratch = len(buffers), loaded[step.kernel, step.device].scratch
+            buffers += [Allocation(step.device, nbytes) for nbytes, _ in scratch.values()]
+            outputs += [slot for slot, (_, lasts) in enumerate(scratch.values(), first) if lasts]
             steps[number] = step._replace(buffers=(*step.buffers, *range(first, len(buffers))))
-    return dataclasses.replace(schedule, buffers=tuple(buffers), steps=tuple(steps))
+    return Schedule(tuple(buffers), schedule.inputs, tuple(outputs), tuple(steps))
 
 
 def _bind(step: Launch, loaded: Loaded) -> Iterator[Bound]:
-    functions, flops, nbytes = loaded
+    functions, scratch, flops, nbytes, _ = loaded
+    own = [memory.arg.slot for memory in step.kernel.buffers]
+    slots = dict(zip([*own, *scratch], step.buffers, strict=True))
     for number, (signature, function) in enumerate(functions, 1):
-        buffers = tuple(step.buffers[memory.arg.slot] for memory in signature.buffers)
+        buffers = tuple(slots[memory.arg.slot] for memory in signature.buffers)
         scalars = tuple(step.scalars[step.kernel.variables.index(v)] for v in signature.variables)
         counts = (flops, nbytes) if number == len(functions) else (0, 0)
         call = Call(function, buffers, scalars)

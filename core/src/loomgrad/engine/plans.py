@@ -69,28 +69,36 @@ def _compile(
     outline: Outline,
     outputs: Sequence[UOp],
     into: Sequence[int | None],
-    varying: Sequence[int] = (),
+    varying: Sequence[int],
+    steady: Sequence[int],
 ) -> Executable:
     from loomgrad.engine.executable import Executable
+    from loomgrad.engine.weights import with_steady_operands
 
     collecting = gc.isenabled()
     gc.disable()  # nodes make no cycles, and looking for some would take a seventh of the time
     try:
-        return Executable(schedule_for(outline, outputs, into, varying))
+        schedule = schedule_for(outline, outputs, into, varying)
+        return Executable(with_steady_operands(schedule, set(steady)) if steady else schedule)
     finally:
         if collecting:
             gc.enable()
 
 
 def plan(
-    outline: Outline, outputs: Sequence[UOp], into: Sequence[int | None], exact: bool = False
+    outline: Outline,
+    outputs: Sequence[UOp],
+    into: Sequence[int | None],
+    exact: bool = False,
+    steady: tuple[int, ...] = (),
 ) -> tuple[Executable, list[Scalar]]:
     """An executable for the outlined graph, and its launch arguments.
 
-    `exact` asks for one with this graph's own literals built in, as suits a recording.
+    `exact` asks for one with this graph's own literals built in, as suits a recording. Only a
+    recording can have `steady` inputs, whose packed copies it must then keep.
     """
     numbers = map(outline.numbers.__getitem__, outputs)
-    key = tuple(outline.entries), *numbers, *into, compilation_key()
+    key = tuple(outline.entries), *numbers, *into, steady, compilation_key()
     family = _families.get(key) or _families.put(key, _Family())
     literals = tuple(outline.literals)
     if (executable := family.exact.get(literals)) is not None:
@@ -98,13 +106,13 @@ def plan(
     varying: Sequence[int] = range(len(literals))
     if len(literals) <= _MANY_LITERALS or len(set(literals)) <= _MANY_LITERALS:
         if exact or len(family.exact) < _EXACT_VARIANTS:
-            executable = _compile(outline, outputs, into)
+            executable = _compile(outline, outputs, into, (), steady)
             if len(family.exact) < _EXACT_VARIANTS:
                 family.exact[literals] = executable
             return executable, outline.scalars(())
         varying = [at for at in varying if any(old[at] != literals[at] for old in family.exact)]
     if family.general is None or not set(varying).issubset(family.varying):
         varying = sorted({*varying, *family.varying})
-        family.general = _compile(outline, outputs, into, varying)
+        family.general = _compile(outline, outputs, into, varying, steady)
         family.varying = varying
     return family.general, outline.scalars(family.varying)

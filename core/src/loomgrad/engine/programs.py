@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import itertools
 import os
 from collections.abc import Iterable, Sequence
@@ -19,7 +20,7 @@ from loomgrad.plugin.target import Target
 from loomgrad.plugin.trace import emit, phase
 from loomgrad.records.events import Built, Compiled
 from loomgrad.records.kernels import Kernel
-from loomgrad.records.programs import Source
+from loomgrad.records.programs import Scratch, Source, scratch_of
 from loomgrad.settings import BEAM, DEBUG, VIZ, compilation_key
 
 _Key: TypeAlias = tuple[str, str]  # a toolchain and a function's text
@@ -29,8 +30,11 @@ class Loaded(NamedTuple):
     """A kernel's functions, ready to launch."""
 
     functions: Functions
+    scratch: dict[int, Scratch]
     flops: int
     nbytes: int
+    identities: tuple[bytes, ...]
+    """Equal for functions that prepare the same copy of the same operands."""
 
 
 _loaded: Recent[tuple[Kernel, str, object], Loaded] = Recent(4096)
@@ -56,10 +60,15 @@ def load_kernels(wanted: Iterable[tuple[Kernel, str]]) -> dict[tuple[Kernel, str
                 alike[key] = _build(kernel, name)
         new[kernel, name] = dataclasses.replace(alike[key], device=name)
     for (kernel, name), functions in zip(new, _load(list(new.values())), strict=True):
-        found[kernel, name] = _loaded.put(
-            (kernel, name, options), Loaded(functions, *work_of(kernel))
-        )
+        identities = tuple(map(_identity_of, new[kernel, name].sources))
+        scratch = scratch_of(kernel, [signature for signature, _ in functions])
+        loaded = Loaded(functions, scratch, *work_of(kernel), identities)
+        found[kernel, name] = _loaded.put((kernel, name, options), loaded)
     return found
+
+
+def _identity_of(source: Source) -> bytes:
+    return hashlib.sha256(source.text.encode()).digest() if source.signature.prepares else b""
 
 
 def _build(kernel: Kernel, name: str) -> Built:

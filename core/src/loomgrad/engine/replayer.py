@@ -10,6 +10,7 @@ from loomgrad.device import engine_lock
 from loomgrad.dtype import Scalar
 from loomgrad.engine.buffer import Buffer, room_for
 from loomgrad.engine.executable import Bound, Executable, Ready, run_step
+from loomgrad.engine.weights import PackedWeights
 from loomgrad.plugin.protocols import Graph
 from loomgrad.plugin.trace import launches_are_timed
 from loomgrad.records.steps import Schedule
@@ -22,8 +23,11 @@ class Replayer:
     def __init__(self, executable: Executable) -> None:
         self.executable = executable
         schedule = executable.schedule
-        self._results = [slot for slot in executable.outputs if slot >= schedule.inputs]
-        self._given = schedule.inputs + len(self._results)  # results come straight after inputs
+        results = [slot for slot in executable.outputs if slot >= schedule.inputs]
+        made = executable.allocations[schedule.inputs : schedule.inputs + len(results)]
+        self._needs = [room_for(need.device, need.nbytes) for need in made]
+        self.weights = PackedWeights(executable.preparations)
+        self._given = schedule.inputs + len(made) + len(executable.preparations)
         self._temporaries = executable.allocate_from(self._given)
         self._parts: list[Graph | Ready] = []
         for device, run in itertools.groupby(
@@ -34,9 +38,6 @@ class Replayer:
             graph = device.runtime.graph(calls) if device and len(calls) > 1 else None
             self._parts += steps if graph is None else [graph]
         self._has_graphs = any(not isinstance(part, tuple) for part in self._parts)
-        self._needs = [
-            room_for(*need[:2]) for need in executable.allocations[schedule.inputs : self._given]
-        ]
         self._handles: list[Any] | None = None  # as the graphs last saw them
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -49,6 +50,7 @@ class Replayer:
         """Extends a run's inputs to all its buffers."""
         for room in self._needs:
             buffers.append(room.take())
+        buffers += self.weights.copies
         buffers += self._temporaries
         return buffers
 

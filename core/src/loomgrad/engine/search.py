@@ -17,7 +17,7 @@ from loomgrad.plugin.protocols import Call, Runtime
 from loomgrad.plugin.trace import emit
 from loomgrad.records.events import Built, Searched
 from loomgrad.records.kernels import Kernel
-from loomgrad.records.programs import Signature
+from loomgrad.records.programs import Signature, scratch_of
 from loomgrad.uop.node import UOp
 from loomgrad.uop.op import Ops
 
@@ -75,11 +75,8 @@ def _trial_values(kernel: Kernel) -> dict[UOp, Scalar] | None:
 def _time(built: Built, loaded: list[Functions], values: dict[UOp, Scalar]) -> list[float]:
     runtime = Device[built.device].runtime
     buffers = {each.arg.slot: _filled(built, each) for each in built.kernel.buffers}
-    scratch: dict[int, int] = {}
-    for memory in (each for functions in loaded for s, _ in functions for each in s.buffers):
-        if (slot := memory.arg.slot) not in buffers:
-            scratch[slot] = max(scratch.get(slot, 0), memory.arg.size * memory.dtype.itemsize)
-    buffers |= {slot: Buffer.new(built.device, nbytes) for slot, nbytes in scratch.items()}
+    scratch = scratch_of(built.kernel, [each for functions in loaded for each, _ in functions])
+    buffers |= {slot: Buffer.new(built.device, each.nbytes) for slot, each in scratch.items()}
     handles = {slot: buffer.handle for slot, buffer in buffers.items()}
     timers = [_timer(runtime, functions, handles, values) for functions in loaded]
     rounds = [[timer() for timer in timers] for _ in range(_ROUNDS)]
@@ -105,6 +102,7 @@ def _timer(
             runtime.launch(function, [handles[s] for s in slots], [scalars[n] for n in numbers])
 
     launch()
+    calls = [call for call, (each, _) in zip(calls, functions, strict=True) if not each.prepares]
     repeats = min(1 + int(_SECONDS_FOR_A_ROUND / max(runtime.time(launch), 1e-9)), _MOST_REPEATS)
     work = functools.partial(launch, repeats)
     if (graph := runtime.graph(calls * repeats)) is not None:

@@ -22,7 +22,7 @@ from loomgrad.jit.arguments import Arguments, leaves_of, map_leaves, tensors_in
 from loomgrad.jit.margins import Margins
 from loomgrad.jit.results import Lineages, Rebind, Result, describe, rebuild
 from loomgrad.jit.shortcut import Shortcut
-from loomgrad.settings import BEAM, JITBEAM, Context
+from loomgrad.settings import BEAM, JITBEAM, TRAINING, Context
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.tracing import Locator, Trace, active_trace
 from loomgrad.uop.args import Devices, Size
@@ -107,9 +107,11 @@ class Recording:
     ) -> Outline:
         outline, starts = Outline(), list(trace.versions.values())
         outline.add([*starts, *writes, *fresh])
+        given = {guard.cell for guard in self._guards if isinstance(guard.locator.source, int)}
         with engine_lock, Context(BEAM=JITBEAM.value or BEAM.value):
             into: list[int | None] = [*self._written, *[None] * len(fresh)]
-            executable, self._scalars = plan(outline, [*writes, *fresh], into, exact=True)
+            steady = () if outline.sharded else self._weights(trace, given)
+            executable, self._scalars = plan(outline, [*writes, *fresh], into, True, steady)
             self._replayer = Replayer(executable)
         self.kernels = [launch.kernel for launch in executable.launches]
         self._constants = outline.inputs[len(starts) :]
@@ -117,13 +119,25 @@ class Recording:
         self._binds = [*arguments.binds, *[bind for _, binds in trace.host_calls for bind in binds]]
         self._bind_slots = [slots.get(bind) for bind in self._binds]
         self._host_calls = [function for function, _ in trace.host_calls]
-        given = {guard.cell for guard in self._guards if isinstance(guard.locator.source, int)}
         self._lineages = Lineages(
             starts, dict(zip(self._written, writes, strict=True)), fresh, given
         )
         self._fresh = [(version.dtype, version.shape) for version in fresh]
         self._shardings = list(map(Sharding.of, [*writes, *fresh])) if outline.sharded else None
         return outline
+
+    def _weights(self, trace: Trace, given: set[int | None]) -> tuple[int, ...]:
+        """The captured inputs that are likely to stay as they are. In training, none is."""
+        if (
+            TRAINING.value
+            or trace.grads_set
+            or any(self._cells[at].flags.is_parameter for at in self._written)
+        ):
+            return ()
+        changing = given.union(self._written)
+        return tuple(
+            at for at, cell in enumerate(self._cells) if not (at in changing or cell.exported)
+        )
 
     def match(self, arguments: Arguments) -> list[Cell] | None:
         """The input cells for a replay, unless the inputs differ from those that were recorded."""
@@ -200,6 +214,8 @@ class Recording:
                     scalars[slot] = value
         for constant in self._constants:
             given.append(constant.buffer)
+        if self._replayer.executable.preparations:
+            self._replayer.weights.refresh(cells)
         outputs, written = self._replayer.executable.outputs, len(self._written)
         buffers, results = allocate_run(self._replayer.allocate, given, outputs, self._shardings)
         changed = [cells[position] for position in self._written] if self._written else []

@@ -88,6 +88,8 @@ class Target:
     matrix_units: tuple[MatrixUnit, ...] = ()
     computes: bool = True
     """False for a device that only counts: its buffers hold nothing and read as zeros."""
+    packs_weights: bool = False
+    """Whether its contractions gain from knowing which operands are steady."""
 
     def supports(self, dtype: DType) -> bool:
         return dtype in self.native_dtypes or dtype in self.emulated_dtypes

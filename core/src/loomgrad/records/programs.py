@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from loomgrad.dtype import DType
+from loomgrad.records.kernels import Kernel
 from loomgrad.uop.node import UOp
 
 
@@ -25,6 +27,27 @@ class Signature:
     threads: int = 1
     local_bytes: int = 0
     extra: Any = None
+
+    @property
+    def prepares(self) -> bool:
+        """Whether it fills steady scratch memory, and so need not run at each launch."""
+        return any(memory.arg.steady for memory in self.written)
+
+
+class Scratch(NamedTuple):
+    nbytes: int
+    steady: bool
+
+
+def scratch_of(kernel: Kernel, signatures: Iterable[Signature]) -> dict[int, Scratch]:
+    """By slot, the memory that a kernel's functions take besides its own buffers."""
+    own, found = {memory.arg.slot for memory in kernel.buffers}, dict[int, Scratch]()
+    for memory in (each for signature in signatures for each in signature.buffers):
+        slot, size, steady = memory.arg
+        if slot not in own:
+            need = Scratch(size * memory.dtype.itemsize, steady)
+            found[slot] = max(need, found.get(slot, need))
+    return found
 
 
 @dataclass(frozen=True)

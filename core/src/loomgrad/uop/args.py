@@ -87,10 +87,11 @@ class PluginCall(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """A flat array of `size` elements."""
+    """A flat array of `size` elements. A `steady` one seldom changes between launches."""
 
     slot: int
     size: int
+    steady: bool = False
 
 
 class Axis(NamedTuple):

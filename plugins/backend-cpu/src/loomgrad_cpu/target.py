@@ -97,4 +97,5 @@ def target_for(processor: Processor, threads: int) -> Target:
         attention_width=256,
         attention_queries=1,
         channels_last=True,
+        packs_weights=True,
     )

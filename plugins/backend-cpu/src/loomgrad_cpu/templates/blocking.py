@@ -72,7 +72,8 @@ def blockings(kernel: Contraction, target: Target) -> Iterator[Blocking]:
         tile, *others = register_tiles(m, vectors, target, int(plan.words.is_offset))
     limits = [DEEPEST_BLOCK * 4 // itemsize >> halvings for halvings in range(3)]
     depths = list(dict.fromkeys(_depth_block(plan.kernel.k, width, each) for each in limits))
-    room = target.cache_bytes * 3 // 4
+    # Weights that are packed once stream through, a small block ahead of their use.
+    room = target.cache_bytes // 8 if plan.packs_once else target.cache_bytes * 3 // 4
 
     def options(tile: Tile, depths: list[Depth], room: int) -> list[Blocking]:
         found = [(*_plan_tasks(plan, tile, depth, room, target), depth) for depth in depths]
@@ -149,13 +150,14 @@ def _plan_tasks(
     kept_tile_bytes = depth.blocks * _pitch(depth, width) * tile.height
     kept_tile_bytes *= kernel.product.dtype.itemsize
     pack_a = 0 if plan.a.way is Way.IN_PLACE else plan.a.cycles + _MEMORY_CYCLES
+    pack_b = 0 if plan.packs_once else plan.b.cycles
     multiplying = plan.words.cycles + _KEEPING_CYCLES / depth.size
 
     def cycles(tasks: Tasks) -> float:
         count = max_volume(kernel.batch) * math.ceil(all_tiles / tasks.tiles)
         count *= math.ceil(all_panels / (tasks.panels * tasks.blocks))
         rows, vectors = tasks.tiles * tile.rows, tasks.panels * tasks.blocks * tile.vectors
-        each = vectors * (rows * multiplying + plan.b.cycles + _MEMORY_CYCLES)
+        each = vectors * (rows * multiplying + pack_b + _MEMORY_CYCLES)
         each += rows * (pack_a + tasks.blocks * _STREAMING_CYCLES) / width
         # Cores do not run equally fast, so part of a task is lost waiting for the slowest.
         return (math.ceil(count / target.cores) + (target.cores > 1) / 8) * each

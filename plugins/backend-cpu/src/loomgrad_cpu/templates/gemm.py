@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -38,7 +38,7 @@ from loomgrad.backend import (
 )
 from loomgrad_cpu.templates.blocking import Blocking, blockings
 from loomgrad_cpu.templates.matrices import MatrixTile
-from loomgrad_cpu.templates.packing import Block, Columns, Rows
+from loomgrad_cpu.templates.packing import Block, Columns, Rows, pack_all
 from loomgrad_cpu.templates.reductions import draft_for
 from loomgrad_cpu.templates.simd import CACHE_LINE, prefetch, shared_loops, up_to
 from loomgrad_cpu.templates.words import WordTile
@@ -52,10 +52,15 @@ def packed_contractions(kernel: Contraction, target: Target) -> Iterator[Proposa
     target = dataclasses.replace(target, cores=min(target.cores, useful))
     if batch < target.cores and k >= 4096 and k >= 8 * max(m, n):
         parts, joining = split_contraction(kernel, 2 * target.cores)
-        first = _Gemm(next(blockings(parts, target)), target).build()
-        yield Proposal("cpu split gemm", (first, draft_for(joining, target)))
+        first = _drafts(next(blockings(parts, target)), target)
+        yield Proposal("cpu split gemm", (*first, draft_for(joining, target)))
     for blocking in blockings(kernel, target):
-        yield Proposal("cpu gemm", (_Gemm(blocking, target).build(),))
+        yield Proposal("cpu gemm", _drafts(blocking, target))
+
+
+def _drafts(blocking: Blocking, target: Target) -> tuple[Draft, ...]:
+    product = _Gemm(blocking, target).build()
+    return (pack_all(blocking, target), product) if blocking.plan.packs_once else (product,)
 
 
 def _streams(kernel: Contraction, columns: Ranges, target: Target) -> list[UOp]:
@@ -122,7 +127,9 @@ class _Gemm:
         tiles = up_to(self.tasks.tiles, self.all_tiles, first_tile)
         panels = up_to(self.tasks.panels, self.all_panels, first_panel)
         is_last = block.number.eq(self.blocks - 1)
-        self.packed_b.pack(point, block, first_panel, panels)
+        packed = self.packed_b.slot(point, block.number, first_panel)
+        if not self.packed_b.plan.packs_once:
+            self.packed_b.pack(point, block, first_panel, panels)
         with b.loop(ceil_div(tiles, a.strip)) as strip:
             start, slot = strip * a.strip, a.slot(block, strip)
             count = (tiles - start).minimum(a.strip) if a.strip > 1 else as_index(1)
@@ -132,26 +139,30 @@ class _Gemm:
                 top = (first_tile + start + within) * rows
                 kept_row = (start + within) * (rows if self.depth.blocks > 1 else 0)
                 with b.loop(panels) as panel:
-                    steps = self._steps(point, block, top, first_panel + panel)
+                    turn = (start + within) * panels + panel
+                    ahead = partial(self.packed_b.prefetch_next, point, block, first_panel, turn)
+                    steps = self._steps(point, block, top, first_panel + panel, ahead)
                     corner = (kept_row * self.row_vectors + panel * self.tile.vectors) * self.width
                     if (unit := self.words.unit) and unit.side > 1:
                         squares = MatrixTile(b, unit, self.tile)
                         with steps as step:
                             a_at = partial(a.square, slot + within, step)
-                            squares.add(a_at, partial(self.packed_b.square, panel, step))
+                            squares.add(a_at, partial(self.packed_b.square, packed + panel, step))
                         self._keep_squares(squares, corner, block)
                     else:
                         totals = WordTile(b, self.sums.dtype, self.words, *self.tile)
                         with steps as step:
                             factor_at = partial(a.read, point, block, slot + within, top, step)
-                            totals.add(factor_at, partial(self.packed_b.read, panel, step))
+                            totals.add(factor_at, partial(self.packed_b.read, packed + panel, step))
                         for (row, vector), total in totals.items():
                             self._keep(total, corner + self._place_of_sum(row, vector), block)
                 with b.when(is_last):
                     self._finish(point, top, kept_row, first_panel * self.tile.vectors)
 
     @contextmanager
-    def _steps(self, point: Point, block: Block, top: UOp, panel: UOp) -> Iterator[UOp]:
+    def _steps(
+        self, point: Point, block: Block, top: UOp, panel: UOp, ahead: Callable[[UOp], None]
+    ) -> Iterator[UOp]:
         """Loops through a block of k for one tile."""
         b, steps = self.b, ceil_div(block.size, self.words.side)
         with b.loop(ceil_div(steps, self.chunk)) as chunk:
@@ -159,7 +170,8 @@ class _Gemm:
                 with b.when(block.number.eq(self.blocks - 1)):
                     self._prefetch_results(point, top, panel, chunk)
             with b.loop(up_to(self.chunk, steps, chunk * self.chunk)) as rest:
-                yield (chunk * self.chunk + rest) * self.words.side
+                yield (step := (chunk * self.chunk + rest) * self.words.side)
+                ahead(step)
 
     def _prefetch_results(self, point: Point, top: UOp, panel: UOp, chunk: UOp) -> None:
         """Asks for one chunk's share of the cache lines under a tile."""

@@ -22,6 +22,7 @@ from loomgrad.backend import (
     accesses_in,
     as_index,
     extent,
+    is_steady,
     max_volume,
     stride_of,
     upper,
@@ -33,6 +34,7 @@ from loomgrad_cpu.templates.words import Words, in_words
 DEEPEST_BLOCK = 800  # of k, in 32-bit words: deeper ones would leave room for too few columns
 _TRANSPOSE_CYCLES = 5
 _MOST_TAPS = 49
+_FEW_ROWS = 256  # past this, packing takes too little of the time to be worth a copy
 _CHANNEL_BLOCK, _CHANNEL = 910, 911  # numbers for new ranges
 
 
@@ -88,6 +90,7 @@ class Orientation(NamedTuple):
     columns: Runs
     a: Reading
     b: Reading
+    packs_once: bool  # all of B, which is steady
 
 
 def orient(kernel: Contraction, target: Target) -> Orientation:
@@ -110,7 +113,7 @@ def _column_choices(
     if is_plain and kernel.a.dtype is words.dtype and stride_of(kernel.a, kernel.k) == 1:
         a = Reading(1, Way.IN_PLACE)
     turned = Reading(b_along_depth.cycles * (1 + _TRANSPOSE_CYCLES / 2), b_along_depth.way)
-    n = kernel.n
+    n, once = kernel.n, _packs_once(kernel, words)
     choices = [Runs(n[:cut], n[cut:], width) for cut in range(len(n))]
     for axis in _contiguous(n[:-1], [kernel.b], width):  # channels, before a window's taps
         choices.append(Runs(tuple(each for each in n if each is not axis), (axis,), width, True))
@@ -118,9 +121,19 @@ def _column_choices(
         if isinstance(volume(columns.inner[1:]), int):
             b = _cheaper(Reading(_cycles(kernel.b, columns.inner, words), Way.ACROSS), turned)
             finish = access_cycles(kernel.stores, columns.inner)
-            each_vector = k * (m * words.cycles + b.cycles) + m * finish
+            each_vector = k * (m * words.cycles + (0 if once else b.cycles)) + m * finish
             cycles = upper(columns.vectors) * each_vector + m * k * a.cycles / width
-            yield Orientation(cycles, kernel, words, columns, a, b)
+            yield Orientation(cycles, kernel, words, columns, a, b, once)
+
+
+def _packs_once(kernel: Contraction, words: Words) -> bool:
+    """A copy that is wider than the weights would take longer to read than they take to pack."""
+    axes = kernel.batch + kernel.n + kernel.k
+    if not is_steady(kernel.b) or not isinstance(count := volume(axes), int):
+        return False
+    memories = {access.src[0] for access in accesses_in([kernel.b])}
+    stored = sum(memory.arg.size * memory.dtype.itemsize for memory in memories)
+    return max_volume(kernel.m) <= _FEW_ROWS and count * words.dtype.itemsize < 1.5 * stored
 
 
 def _cheaper(*readings: Reading) -> Reading:

@@ -6,6 +6,7 @@ in the inner loop.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -13,24 +14,39 @@ from typing import NamedTuple
 from loomgrad.backend import (
     TRUE,
     Builder,
+    Draft,
     Point,
     Ranges,
     Size,
+    Target,
     UOp,
     accesses_in,
     as_index,
     ceil_div,
     lanes,
+    load,
     max_volume,
+    position_in,
+    scratch,
+    upper,
     volume,
 )
 from loomgrad_cpu.templates.blocking import Blocking, Depth
 from loomgrad_cpu.templates.matrices import Square
 from loomgrad_cpu.templates.orientation import Way
-from loomgrad_cpu.templates.simd import CACHE_LINE, prefetch_ahead, transpose, up_to
+from loomgrad_cpu.templates.simd import (
+    CACHE_LINE,
+    group_count,
+    prefetch,
+    prefetch_ahead,
+    shared_loops,
+    transpose,
+    up_to,
+)
 from loomgrad_cpu.templates.words import Words
 
 _ROWS_PACKED_TOGETHER = 128  # when A is read along m, so that its cache lines are used up
+_PACKED = 1  # the number of its scratch memory, after a split sum's
 _STEPS_AHEAD = 8  # short runs of memory, far apart, are not prefetched by the processor
 
 
@@ -94,30 +110,58 @@ def _prefetch(b: Builder, point: Point, operand: UOp, block: Block, words: Words
 
 
 class Columns:
-    """A block of B, as panels that are each as wide as the register tile."""
+    """B as panels that are each as wide as the register tile: a block, or if packed once, all."""
 
     def __init__(self, b: Builder, blocking: Blocking) -> None:
         self.b, self.plan, self.pitch = b, blocking.plan, blocking.pitch
         self.vectors, self.width = blocking.tile.vectors, self.plan.columns.width
         kernel, columns = self.plan.kernel, self.plan.columns
         self.by_rows = len(kernel.k) == 1 and self.plan.b.way is Way.ACROSS and not columns.outer
-        size = blocking.tasks.panels * self.vectors * self.width * (self.pitch + 1)
-        self.memory = b.local(self.plan.words.dtype, size)
+        self.tasks, self.panel_size = blocking.tasks, self.vectors * self.width * (self.pitch + 1)
+        self.memory = b.local(self.plan.words.dtype, self.tasks.panels * self.panel_size)
+        if self.plan.packs_once:
+            self.blocks, self.panels = (
+                blocking.depth.blocks,
+                math.ceil(upper(columns.vectors) / self.vectors),
+            )
+            size = max_volume(kernel.batch) * self.blocks * self.panels * self.panel_size
+            self.memory = scratch(self.memory.dtype, size, _PACKED, steady=True)
+
+    def slot(self, point: Point, block: UOp, panel: UOp) -> UOp:
+        """Where the first panel of a block is packed."""
+        if not self.plan.packs_once:
+            return as_index(0)
+        batch = point(position_in(self.plan.kernel.batch))
+        return (batch * self.blocks + block) * self.panels + panel
+
+    def prefetch_next(
+        self, point: Point, block: Block, first_panel: UOp, turn: UOp, step: UOp
+    ) -> None:
+        """If it is packed once, each `turn` of a tile asks for a share of the next block."""
+        if self.plan.packs_once:
+            tiles, panels, _ = self.tasks
+            number = (block.number + 1).floormod(self.blocks)
+            panel = first_panel + (block.number + 1).floordiv(self.blocks) * panels
+            start = self.slot(point, number, panel) * self.panel_size + turn * (
+                self.panel_size // tiles
+            )
+            pace = math.ceil(self.vectors * self.width / tiles)
+            prefetch(self.b, load(self.memory, start + step * pace))
 
     def read(self, panel: UOp, step: UOp, vector: int) -> UOp:
         return self.b.read(self.memory, self._place(panel, vector, step))
 
     def square(self, panel: UOp, step: UOp, vector: int) -> Square:
-        stride = self.width * (self.vectors if self.by_rows else 1)
+        stride = self.width * (self.vectors if self.by_rows or self.plan.packs_once else 1)
         return Square(self.memory, self._start(panel, vector, step), stride)
 
     def _place(self, panel: UOp, vector: Size, step: UOp) -> UOp:
         return self._start(panel, vector, step) + lanes(self.width)
 
     def _start(self, panel: UOp, vector: Size, step: UOp) -> UOp:
-        """It is laid out in the order in which it is packed, so that its stores are sequential."""
-        if self.by_rows:
-            number = (panel * self.pitch + step) * self.vectors + vector
+        """It lies in the order in which it is packed, or if that is done once, read."""
+        if self.by_rows or self.plan.packs_once:
+            number = (panel * (self.pitch + 1) + step) * self.vectors + vector
         else:
             number = (panel * self.vectors + vector) * (self.pitch + 1) + step
         return number * self.width
@@ -126,6 +170,7 @@ class Columns:
         b, width, columns, way = self.b, self.width, self.plan.columns, self.plan.b.way
         first, count, words = first_panel * self.vectors, panels * self.vectors, self.plan.words
         padded = ceil_div(columns.vectors, self.vectors) * self.vectors != columns.vectors
+        slot = self.slot(point, block.number, first_panel)
 
         def column(here: Point, vector: UOp, lane: Size) -> UOp:
             exists = first + vector < as_index(columns.vectors) if padded else TRUE
@@ -133,7 +178,7 @@ class Columns:
 
         def put(vector: UOp, step: UOp, value: UOp) -> None:
             panel, within = vector.floordiv(self.vectors), vector.floormod(self.vectors)
-            b.write(self.memory, self._place(panel, within, step), value)
+            b.write(self.memory, self._place(slot + panel, within, step), value)
 
         if self.by_rows:
             with block.each(b, point) as (here, step), b.loop(panels) as panel:
@@ -157,6 +202,22 @@ class Columns:
         if (padding := block.padding(words.side)).vmax > 0:
             with b.loop(count) as vector, b.loop(padding) as step:
                 put(vector, block.size + step, self.memory.const_like(0))
+
+
+def pack_all(blocking: Blocking, target: Target) -> Draft:
+    """The function that packs a steady B. Its text is the same for any number of rows."""
+    kernel = blocking.plan.kernel
+    name = f"pack_{max_volume(kernel.n)}_{max_volume(kernel.k)}"
+    b = Builder(
+        name, group_count(target.cores, max_volume(kernel.batch + kernel.n + kernel.k), target)
+    )
+    packed = Columns(b, blocking)
+    with (
+        shared_loops(b, kernel.batch, packed.panels) as (point, panel),
+        b.loop(packed.blocks) as number,
+    ):
+        packed.pack(point, Block.of(kernel.k, blocking.depth, number), panel, as_index(1))
+    return b.finish()
 
 
 class Rows:

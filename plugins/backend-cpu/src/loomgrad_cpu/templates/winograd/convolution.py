@@ -15,6 +15,7 @@ from loomgrad.backend import (
     UOp,
     as_index,
     ceil_div,
+    is_steady,
     kernel_name,
     lanes,
     load,
@@ -48,7 +49,7 @@ class Convolution:
         self.dtype = self.kernel.product.dtype
         self.width = target.vector_bytes // self.dtype.itemsize
         self.channels, self.outputs = max_volume(windows.channels), max_volume(windows.outputs)
-        self.batch = max_volume(self.kernel.batch)
+        self.batch, self.is_steady = max_volume(self.kernel.batch), is_steady(windows.other)
         padded = (self.channels + self.outputs + 8 * self.width) * self.dtype.itemsize
         room = target.local_bytes // padded - 8 * self.width  # less the ends of the staged rows
         most = min(_MOST_TILES, room // (TERMS + 8))  # each tile has 8 staged pixels too
@@ -58,7 +59,9 @@ class Convolution:
         self.panels = math.ceil(self.outputs / self.width / self.tile.vectors)
         self.panel_size = self.channels * self.tile.vectors * self.width
         self.term_size = self.panels * self.panel_size + CACHE_LINE  # spreads the terms over sets
-        self.filters = scratch(self.dtype, self.batch * TERMS * self.term_size)
+        self.filters = scratch(
+            self.dtype, self.batch * TERMS * self.term_size, steady=self.is_steady
+        )
 
     def _estimate(self, tiling: Tiling) -> tuple[float, Tiling, Tile]:
         windows, target, width, tiles = self.windows, self.target, self.width, tiling.tiles
@@ -73,7 +76,8 @@ class Convolution:
             block += shared * _FAR_CYCLES
         if own * target.vector_bytes > target.cache_bytes:
             block += 2 * own * _FAR_CYCLES
-        filters = self.batch * self.channels * made * _FILTER_CYCLES / target.cores
+        each = _FAR_CYCLES * TERMS if self.is_steady else _FILTER_CYCLES
+        filters = self.batch * self.channels * made * each / target.cores
         return math.ceil(self.batch * tiling.blocks / target.cores) * block + filters, tiling, tile
 
     def proposal(self) -> Proposal:
@@ -86,7 +90,7 @@ class Convolution:
     def _transform_filters(self) -> Draft:
         windows, width, vectors = self.windows, self.width, self.tile.vectors
         groups = group_count(self.batch * self.panels, 8 * self.filters.arg.size, self.target)
-        b = Builder(kernel_name(self.kernel, "filters"), groups)
+        b = Builder(f"filters_{self.outputs}_{self.channels}", groups)
         taps, nine = b.private(self.dtype, 9 * width), [windows.down.tap, windows.across.tap]
         with (
             shared_loops(b, self.kernel.batch, self.panels) as (point, panel),
