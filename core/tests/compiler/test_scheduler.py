@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from loomgrad import Context, Device, Tensor, TinyJit, nn
+from loomgrad import Context, Device, Tensor, TinyJit, Variable, nn
 from loomgrad.backend import Attention, Chain, Contraction, Map, Reduction
 from loomgrad.codegen.classify import classify
 from loomgrad.engine import plans
@@ -189,6 +189,34 @@ def test_an_adam_update_is_one_kernel_in_place():
     large = [each for each in steps if isinstance(each, Launch) and each.kernel.ranges]
     assert [len(each.kernel.stores) for each in large] == [3]
     assert not any(isinstance(each, Copy) for each in steps)
+
+
+def test_an_optimizer_s_small_updates_share_a_launch():
+    weights = [given(size, 3) for size in range(1, 41)] + [given(2048, 1024)]
+    optimizer = nn.optim.SGD(weights, momentum=0.9)
+    for weight in weights:
+        weight.grad = given(*weight.shape)
+    with Tensor.train():
+        optimizer.step()
+        kernels = kernels_of(*optimizer.schedule_step())
+    assert sorted(len(getattr(each, "parts", [each])) for each in kernels) == [1, 40]
+
+
+def test_updates_that_depend_on_each_other_keep_their_order():
+    def step(a, b, c, d, scale):
+        a.assign(a + b * scale)
+        d.assign(d - c.flip(0) + scale)
+        b.assign(b - a.flip(0))
+        c.assign(c + d.flip(0) * b.sum())
+
+    ours, plain = ([Tensor([1, 2, 3 + at]) for at in range(4)] for _ in range(2))
+    jitted = TinyJit(step)
+    for scale in range(4):
+        jitted(*ours, Variable("scale", 0, 9).bind(scale))
+        with Context(NOOPT=1):
+            step(*plain, scale)
+            assert [each.tolist() for each in ours] == [each.tolist() for each in plain]
+    assert any(hasattr(kernel, "parts") for kernel in jitted.jit_cache)
 
 
 def test_a_write_copies_only_if_it_reads_its_target_out_of_step():

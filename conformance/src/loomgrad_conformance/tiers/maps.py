@@ -25,6 +25,11 @@ def _swap(a: Any, b: Any) -> Any:
     return a.assign(first), b.assign(second)
 
 
+def _updates(a: Any, b: Any, c: Any, d: Any, *steps: Any) -> Any:
+    """They share a launch, all but the last, which may need a function of its own."""
+    return a.assign(a - steps[0]), b * steps[1], c.assign(c + 2 * steps[2]), d.T + steps[3]
+
+
 def _write_inside(a: Any, b: Any) -> Any:
     a[1:-1, 3::2] = b * 2
     return a
@@ -76,6 +81,7 @@ def _maps() -> Iterator[Case]:
     yield from case("output-widths", _mixed_widths, whole(7, 75), whole(7, 75))
     yield from case("in-place", lambda a, b: a.assign(a * 2 + b), (23, 45), (45,))
     yield from case("in-place-pair", _swap, (1031,), (1031,))
+    yield from case("bundle", _updates, *[(3,), (7, 9), (20003,), (40, 40)] * 2)
     yield from case("in-place-transposed", lambda a: a.assign(a.T + 1), (67, 67))
     yield from case("in-place-view", _write_inside, (11, 77), (9, 37))
     narrow = (dtypes.uint8, dtypes.int8, dtypes.int16, dtypes.int64, dtypes.bool)

@@ -11,6 +11,7 @@ from pluggy import HookRelay
 from loomgrad.codegen.classify import classify
 from loomgrad.codegen.lowering import lower
 from loomgrad.codegen.proofs import prove_in_bounds
+from loomgrad.codegen.templates.bundles import side_by_side
 from loomgrad.codegen.templates.loops import plain_loops
 from loomgrad.codegen.templates.shared import shared_proposals
 from loomgrad.dtype import dtypes
@@ -19,7 +20,7 @@ from loomgrad.plugin.protocols import Renderer
 from loomgrad.plugin.target import Target
 from loomgrad.plugin.trace import emit
 from loomgrad.records.events import Built, Lowered, Passed
-from loomgrad.records.kernels import Custom, Kernel
+from loomgrad.records.kernels import Bundle, Custom, Kernel
 from loomgrad.records.programs import Draft, Proposal, Source
 from loomgrad.settings import NOOPT, SPEC
 from loomgrad.uop.node import UOp
@@ -32,10 +33,7 @@ def candidates(
 ) -> Iterator[Built]:
     """The ways to run `kernel`, best first. There is at least one, and each is built on demand."""
     _check_dtypes(kernel, device, target)
-    if rules := hooks.loomgrad_rewrites(stage="kernel", target=target):
-        sink = graph_rewrite(UOp.sink(*kernel.stores), rules, target, name="kernel rewrite")
-        kernel = dataclasses.replace(kernel, stores=sink.src)
-    premises, kernel = kernel.premises, classify(kernel)
+    premises, kernel = kernel.premises, _classified(kernel, target, hooks)
     emit(Passed("classify", UOp.sink(*kernel.stores)))
     if SPEC.value and not isinstance(kernel, Custom):
         verify(kernel.nodes, "kernel")
@@ -54,7 +52,19 @@ def candidates(
         yield Built(device, kernel, proposal.template, tuple(sources))
 
 
+def _classified(kernel: Kernel, target: Target, hooks: HookRelay) -> Kernel:
+    if isinstance(kernel, Bundle):
+        return Bundle.of([_classified(part, target, hooks) for part in kernel.parts])
+    if rules := hooks.loomgrad_rewrites(stage="kernel", target=target):
+        sink = graph_rewrite(UOp.sink(*kernel.stores), rules, target, name="kernel rewrite")
+        kernel = dataclasses.replace(kernel, stores=sink.src)
+    return classify(kernel)
+
+
 def _proposals(kernel: Kernel, target: Target, hooks: HookRelay) -> Iterator[Proposal]:
+    if isinstance(kernel, Bundle):
+        yield side_by_side([next(_proposals(part, target, hooks)) for part in kernel.parts])
+        return
     proposal = None
     if not NOOPT.value:
         own = hooks.loomgrad_propose(kernel=kernel, target=target) or ()

@@ -113,7 +113,7 @@ def _with_scratch(schedule: Schedule, loaded: Mapping[tuple[Kernel, str], Loaded
 
 def _bind(step: Launch, loaded: Loaded) -> Iterator[Bound]:
     functions, scratch, flops, nbytes, _ = loaded
-    own = [memory.arg.slot for memory in step.kernel.buffers]
+    own = range(len(step.buffers) - len(scratch))
     slots = dict(zip([*own, *scratch], step.buffers, strict=True))
     for number, (signature, function) in enumerate(functions, 1):
         buffers = tuple(slots[memory.arg.slot] for memory in signature.buffers)

@@ -33,7 +33,7 @@ def with_steady_operands(schedule: Schedule, inputs: Collection[int]) -> Schedul
     for number, step in enumerate(steps):
         if not isinstance(step, Launch) or not Device[step.device].target.packs_weights:
             continue
-        slots = dict(zip(step.kernel.buffers, step.buffers, strict=True))
+        slots = {memory: step.buffers[memory.arg.slot] for memory in step.kernel.buffers}
         found = [memory for memory in operands_of(step.kernel) if slots[memory] in inputs]
         nbytes = sum(schedule.buffers[slots[memory]].nbytes for memory in found)
         if found and nbytes <= room:

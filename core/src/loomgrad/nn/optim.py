@@ -14,7 +14,7 @@ class Optimizer:
     """Trains those of `params` that are not frozen; the others are its `buffers`.
 
     `lr` is a tensor of one element, which a scheduler assigns to. `device` is where it and the
-    other state are kept. `fused` has no effect, since the scheduler merges what it can.
+    other state are kept. `fused` has no effect, since the scheduler merges the updates anyway.
 
     >>> w = Tensor([1.0, 2.0])
     >>> optimizer = SGD([w], lr=0.25)

@@ -6,6 +6,7 @@ values at one point must be computed before any of them is stored.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -165,6 +166,17 @@ class Custom(Kernel):
     """A user's kernel. Its statements run in order, and it may read what it has written."""
 
     name: str
+
+
+@dataclass(frozen=True)
+class Bundle(Kernel):
+    """Independent maps that share a launch. It has the stores of all its `parts`, and no ranges."""
+
+    parts: tuple[Kernel, ...]
+
+    @staticmethod
+    def of(parts: Sequence[Kernel]) -> Bundle:
+        return Bundle((), tuple(each for part in parts for each in part.stores), tuple(parts))
 
 
 def as_stored(operand: UOp) -> UOp:

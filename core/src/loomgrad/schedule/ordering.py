@@ -12,8 +12,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from loomgrad.plugin.trace import emit
-from loomgrad.records.events import Fused
 from loomgrad.records.kernels import Custom, Kernel, Scatter
 from loomgrad.records.steps import Allocation, Copy, Invoke, Launch, Step
 from loomgrad.schedule.fusion import whole_buffer_sources
@@ -53,6 +51,8 @@ class Ordering:
     ) -> None:
         self._nbytes = layouts.nbytes
         self.steps: list[Step] = []
+        self.fused: dict[int, tuple[tuple[UOp, ...], frozenset[UOp]]] = {}
+        """The values that each launch stores and reads, by its position."""
         self.buffers = [Allocation(param.arg.device, self._nbytes(param)) for param in params]
         self.buffer_of = {param: slot for slot, param in enumerate(params)}
         self._outputs = set(outputs)
@@ -139,8 +139,9 @@ class Ordering:
         if task.base is not None and self._replaces.get(root) is not task.base:
             self._copy(self.buffer_of[root], self.buffer_of[task.base], root)
         if task.lowered is not None:
-            self.steps.append(launch := self._launch(task.lowered, device))
-            emit(Fused(launch.kernel, tuple(task.group.stored), frozenset(task.reads)))
+            launch = self._launch(task.lowered, device)
+            self.fused[len(self.steps)] = tuple(task.group.stored), frozenset(task.reads)
+            self.steps.append(launch)
         elif is_transfer(root):
             self._copy(self.buffer_of[root], self.buffer_of[whole_buffer_sources(root)[0]], root)
         elif root.op is Ops.CALL:

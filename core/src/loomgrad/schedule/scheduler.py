@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from loomgrad.plugin.target import Target
 from loomgrad.plugin.trace import emit, phase
-from loomgrad.records.events import Passed, Scheduled
-from loomgrad.records.steps import Allocation, Schedule
+from loomgrad.records.events import Fused, Passed, Scheduled
+from loomgrad.records.steps import Allocation, Launch, Schedule, Step
 from loomgrad.schedule.attention import recognise_attention
+from loomgrad.schedule.bundles import bundle, gather_updates
 from loomgrad.schedule.fusion import fuse, whole_buffer_sources
 from loomgrad.schedule.layouts import Layouts, choose_layouts
 from loomgrad.schedule.ordering import Ordering
@@ -60,7 +62,19 @@ def create_schedule(
             ordering.buffers.append(Allocation(str(value.device), 0))
             slot = len(ordering.buffers) - 1
         slots.append(ordering.buffer_of[value] if slot is None else slot)
-    steps = tuple(ordering.steps)
+    steps = tuple(_bundled(ordering, {*range(len(params)), *slots}, target_of))
     schedule = Schedule(tuple(ordering.buffers), len(params), tuple(slots), steps)
     emit(Scheduled(graph, schedule))
     return schedule
+
+
+def _bundled(
+    ordering: Ordering, lasting: set[int], target_of: Callable[[str], Target]
+) -> Iterator[Step]:
+    for run in gather_updates(ordering.steps, set() if NOOPT.value else lasting, target_of):
+        steps: list[Any] = [ordering.steps[position] for position in run]
+        step = steps[0] if len(steps) == 1 else bundle(steps)
+        if isinstance(step, Launch):
+            stored, reads = zip(*[ordering.fused[position] for position in run], strict=True)
+            emit(Fused(step.kernel, sum(stored, ()), frozenset().union(*reads)))
+        yield step
