@@ -14,11 +14,13 @@ from loomgrad.backend import (
     Target,
 )
 from loomgrad_cpu.templates.attention import streamed_sums
+from loomgrad_cpu.templates.decoding import few_queries, has_few_queries
 from loomgrad_cpu.templates.dots import dot_products
 from loomgrad_cpu.templates.gemm import packed_contractions
 from loomgrad_cpu.templates.maps import vector_map
 from loomgrad_cpu.templates.reductions import vector_reduction
 from loomgrad_cpu.templates.scans import vector_scan
+from loomgrad_cpu.templates.winograd import winograd
 
 
 def propose(kernel: Kernel, target: Target) -> Iterator[Proposal]:
@@ -26,7 +28,10 @@ def propose(kernel: Kernel, target: Target) -> Iterator[Proposal]:
     match kernel:
         case Contraction():
             yield from dot_products(kernel, target)
+            yield from winograd(kernel, target)
             yield from packed_contractions(kernel, target)
+        case Streamed() if has_few_queries(kernel, target):
+            yield from few_queries(kernel, target)
         case Streamed():
             yield streamed_sums(kernel, target)
         case Reduction():

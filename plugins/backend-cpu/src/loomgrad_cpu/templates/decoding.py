@@ -139,31 +139,17 @@ class _Chain:
         self, point: Point, rows: Stretch, tile: UOp, keys: Block, following: Block
     ) -> None:
         """Values are prefetched while keys are multiplied, and the following keys in turn."""
-        kernel, first = self.kernel, self.kernel.products[0]
+        kernel, multiply = self.kernel, self.tile.multiply
         top, tiles = tile * self.tile.rows, self.height // self.tile.rows
-        for product, queries, products in zip(
-            kernel.products, self.queries, self.products, strict=True
-        ):
-            self.tile.multiply(
-                point,
-                lambda row, offset, queries=queries: queries.read(top + row, offset),
-                product.key,
-                Stretch.over(product.depth),
-                keys,
-                products.write,
-                Upcoming(kernel.value, keys, kernel.width, tile, tiles),
-            )
+        upcoming = Upcoming(kernel.value, keys, kernel.width, tile, tiles)
+        for each, queries, into in zip(kernel.products, self.queries, self.products, strict=True):
+            depth = Stretch.over(each.depth)
+            multiply(point, queries.below(top), each.key, depth, keys, into.write, upcoming)
         with self.b.loop(self.tile.rows) as row:
             self._weigh(rows.clamped(point, top + row), top, row, keys)
-        self.tile.multiply(
-            point,
-            self.weights.read,
-            kernel.value,
-            keys,
-            Stretch.over(*kernel.width),
-            lambda row, offset, part: self.sums.add(top + row, offset, part),
-            Upcoming(first.key, following, (first.depth,), tile, tiles),
-        )
+        first, width = kernel.products[0], Stretch.over(*kernel.width)
+        upcoming = Upcoming(first.key, following, (first.depth,), tile, tiles)
+        multiply(point, self.weights, kernel.value, keys, width, self.sums.below(top).add, upcoming)
 
     def _scores(self, point: Point, row: UOp, keys: Block, outside: float) -> Iterator[UOp]:
         """Yields inside a loop, each vector of scores as it replaces the products."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -135,13 +136,19 @@ class Rows:
 
     def __init__(self, b: Builder, rows: int, length: int) -> None:
         self.b, self.length = b, length
-        self.memory = b.local(_F32, rows * length)
+        self.memory, self.first = b.local(_F32, rows * length), as_index(0)
+
+    def below(self, top: UOp) -> Rows:
+        """The same memory, with rows counted from `top`."""
+        lower = copy.copy(self)
+        lower.first = self.first + top
+        return lower
 
     def read(self, row: Size, offset: Size) -> UOp:
-        return self.b.read(self.memory, as_index(row) * self.length + offset)
+        return self.b.read(self.memory, (self.first + row) * self.length + offset)
 
     def write(self, row: Size, offset: Size, value: UOp) -> None:
-        self.b.write(self.memory, as_index(row) * self.length + offset, value)
+        self.b.write(self.memory, (self.first + row) * self.length + offset, value)
 
     def add(self, row: Size, offset: Size, value: UOp) -> None:
         self.write(row, offset, self.read(row, offset) + value)
@@ -179,7 +186,7 @@ class Multiplier:
     def multiply(
         self,
         point: Point,
-        left: Callable[[int, UOp], UOp],
+        left: Rows,
         right: UOp,
         summed: Stretch,
         kept: Stretch,
@@ -189,11 +196,8 @@ class Multiplier:
         """Gives `put` each vector of the product, by row and offset, and prefetches `upcoming`."""
         b, width = self.b, self.width
         across = access_cycles([right], kept.ranges[-1:]) <= access_cycles([right], summed.ranges)
-        count = (
-            even_share(upper(ceil_div(kept.length, width)), self.columns)
-            if across
-            else self.columns
-        )
+        vectors = ceil_div(kept.length, width)
+        count = even_share(max(upper(vectors), 1), self.columns) if across else self.columns
         tiles = ceil_div(kept.length, count * width if across else count)
 
         def tile(number: UOp, columns: list[Point]) -> list[tuple[tuple[int, int], UOp]]:
@@ -201,16 +205,13 @@ class Multiplier:
             size = upcoming.block.run
             runs = ceil_div(summed.length, size) if across else 1
             with b.loop(runs) as run:
-                steps = (
-                    up_to(size, summed.length, run * size)
-                    if across
-                    else ceil_div(summed.length, width)
-                )
+                steps = ceil_div(summed.length, width)
+                steps = up_to(size, summed.length, run * size) if across else steps
                 with b.loop(steps) as step:
                     upcoming.prefetch(b, point, [(number, tiles), (run, runs), (step, steps)])
                     offset = run * size + step if across else step * width + lanes(width)
                     factors = [or_zero(summed.at(each, offset), right) for each in columns]
-                    totals.add(factors.__getitem__, lambda row: left(row, offset))
+                    totals.add(factors.__getitem__, lambda row: left.read(row, offset))
             return totals.items()
 
         if across:
@@ -220,7 +221,7 @@ class Multiplier:
                     put(row, offsets[column], total)
             return
         lines = Rows(b, self.rows, width * width)
-        with b.loop(ceil_div(kept.length, width)) as vector:
+        with b.loop(vectors) as vector:
             with b.loop(width // count) as part:
                 number = vector * (width // count) + part
                 columns = [kept.clamped(point, number * count + at) for at in range(count)]
