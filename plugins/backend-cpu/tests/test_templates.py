@@ -6,13 +6,15 @@ LLVM splits or widens vectors to suit the host, so any host can run them all.
 import dataclasses
 import itertools
 
+import gguf
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
 import loomgrad_cpu
-from loomgrad import Tensor, Variable
+from loomgrad import GlobalCounters, Tensor, Variable
+from loomgrad.nn.ggml import Packed, format_of
 from loomgrad_cpu.templates import propose
 
 # Bytes in a vector, registers, cores, and which of the proposals to take.
@@ -132,6 +134,26 @@ def test_a_few_queries_in_a_window_of_a_symbolic_number_of_keys(check, size):
         return attend(q, k[:size], v[:size], ((behind >= 0) & (behind < 1000)).log())
 
     check(ours, theirs, (2, 32), (1500, 32), (1500, 32))
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows"), [("Q4_0", 1), ("Q4_0", 3), ("Q8_0", 1), ("Q5_1", 1), ("Q4_K", 2), ("Q6_K", 1)]
+)
+def test_a_few_vectors_times_a_quantised_matrix_are_one_kernel(check, kind, rows):
+    kind = gguf.GGMLQuantizationType[kind]
+    elements, nbytes = gguf.GGML_QUANT_SIZES[kind]
+    data = np.random.default_rng(1).integers(0, 256, (37, 512 // elements * nbytes), np.uint8)
+    data[:, 1::2] &= 0xBF  # which keeps float16 scales finite
+
+    def ours(x):
+        packed = Packed(Tensor(data, x.device).realize(), format_of(kind))
+        x.realize()
+        before = GlobalCounters.kernel_count
+        result = (x @ packed.decode().T).realize()
+        assert GlobalCounters.kernel_count == before + 1
+        return result
+
+    check(ours, lambda x: x @ torch.tensor(gguf.dequantize(data, kind)).double().T, (rows, 512))
 
 
 def test_a_few_vectors_times_a_matrix(check):

@@ -21,8 +21,12 @@ def _half(blocks: Tensor, at: int) -> Tensor:
 
 
 def _fields(data: Tensor, bits: int, run: int) -> Tensor:
-    """Unpacks bytes. Each `run` of them gives all its lowest fields, then all its next ones."""
-    shifts = (tensors.positions((8 // bits, 1), 0) * bits).cast(dtypes.int32)  # never stored
+    """Unpacks integers. Each `run` of them gives all its lowest fields, then all its next ones.
+
+    Callers join fields by sums and not by ORs, so that the result's bounds are known.
+    """
+    count = 8 * data.dtype.itemsize // bits
+    shifts = (tensors.positions((count, 1), 0) * bits).cast(dtypes.int32)  # never stored
     runs = data.unflatten(-1, (data.shape[-1] // run, 1, run)).int()
     return runs._derive(runs._node >> shifts & (1 << bits) - 1).flatten(-3)
 
@@ -36,8 +40,7 @@ def _q4_1(blocks: Tensor) -> Tensor:
 
 
 def _five_bits(data: Tensor) -> Tensor:
-    fifth = data[..., :4].bitcast(dtypes.int32) >> Tensor.arange(32, device=data.device) & 1
-    return _fields(data[..., 4:], 4, 16) | fifth << 4
+    return _fields(data[..., 4:], 4, 16) + _fields(data[..., :4].bitcast(dtypes.int32), 1, 1) * 16
 
 
 def _q5_0(blocks: Tensor) -> Tensor:
@@ -68,12 +71,12 @@ def _q4_k(blocks: Tensor) -> Tensor:
 
 
 def _q5_k(blocks: Tensor) -> Tensor:
-    values = _fields(blocks[..., 48:], 4, 32) | _fields(blocks[..., 16:48], 1, 32) << 4
+    values = _fields(blocks[..., 48:], 4, 32) + _fields(blocks[..., 16:48], 1, 32) * 16
     return _scaled_by_parts(blocks, values)
 
 
 def _q6_k(blocks: Tensor) -> Tensor:
-    values = _fields(blocks[..., :128], 4, 64) | _fields(blocks[..., 128:192], 2, 32) << 4
+    values = _fields(blocks[..., :128], 4, 64) + _fields(blocks[..., 128:192], 2, 32) * 16
     scales = blocks[..., 192:208].bitcast(dtypes.int8) * _half(blocks, 208)
     return ((values - 32).unflatten(-1, (16, 16)) * scales[..., None]).flatten(-2)
 

@@ -38,6 +38,7 @@ from loomgrad.uop.shapes import capacity
 
 _LAUNCH_BYTES = 1 << 15  # what one more kernel costs, in bytes moved
 _MOST_USES = 8
+_FEW_ROWS = 4  # that a register tile holds, so that an operand is decoded only once
 _TRIVIAL_OPS = 2  # on one stored value, which the same consumers mostly read anyway
 _MOST_REPEATED_OPS = 80  # bounds the code that recomputing may add, and so the time to compile
 _RECENT_KERNELS = 8  # that are searched for a reduction's sibling
@@ -106,7 +107,7 @@ class _Fusion:
             return None
         if not all(use.group.has_room(node) for use in uses):
             return "its consumer is full"
-        stored_anyway = cost.leads_to is not None or cost.work > uses[0].group.target.prologue_ops
+        stored_anyway = cost.leads_to is not None or self._overloads(uses[0], node)
         if stored_anyway and any(use.operand for use in uses) and _merges_permuted_axes(node):
             return "a contraction reads it in this layout"
         if is_free(node):
@@ -115,7 +116,7 @@ class _Fusion:
             if len(uses) > 1:
                 return "it ends a reduction, and is read in several places"
             return self._try_reduction(node, uses[0])
-        if any(use.operand and cost.work > use.group.target.prologue_ops for use in uses):
+        if any(use.operand and self._overloads(use, node) for use in uses):
             return "it is too much work for a contraction's operand"
         if any(self._burdens(use.group, node) for use in uses):
             return "it is too much work for a contraction's epilogue"
@@ -127,6 +128,12 @@ class _Fusion:
         itemsize = 4 if node.dtype is dtypes.bool else node.dtype.itemsize  # masks are slow to move
         storing = (size + min(count, size * len(uses))) * itemsize + _LAUNCH_BYTES
         return "recomputing it costs more" if (count - size) * cost.as_bytes > storing else None
+
+    def _overloads(self, use: Use, node: UOp) -> bool:
+        """Whether `node` is too much work for an operand. Decoding for a few rows never is."""
+        cost, most = self.costs[node], use.group.target.prologue_ops
+        widens = sum(read.dtype.itemsize for read in cost.reads) < node.dtype.itemsize
+        return cost.work > most and not (most and widens and use.reuse <= _FEW_ROWS)
 
     def _burdens(self, group: Group, node: UOp) -> bool:
         return self.costs[node].own_work > _MOST_REPEATED_OPS and group.has_contraction
@@ -268,7 +275,9 @@ class _Fusion:
             for source in src:
                 needed = replace(use, index=broadcast_index(index, source.shape))
                 if node in self.products:  # a template reads each operand about once
-                    needed = replace(needed, count=capacity(source.shape), operand=True)
+                    count = capacity(source.shape)
+                    reuse = capacity(node.shape) / max(count, 1)
+                    needed = replace(needed, count=count, operand=True, reuse=reuse)
                 yield source, needed
 
     def _use_of_terms(self, reduce: UOp, use: Use) -> Use:

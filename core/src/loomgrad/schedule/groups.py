@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -42,6 +43,8 @@ class Use:
     """Whether it is part of a contraction's operand."""
     passes: frozenset[UOp | None] = frozenset([None])
     """The reductions that would each compute it as they go over a row; None for the stores."""
+    reuse: float = math.inf
+    """How many of a contraction's products each element of that operand enters."""
 
 
 class Windows(NamedTuple):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 from loomgrad.backend import (
     TRUE,
@@ -36,11 +37,12 @@ from loomgrad.backend import (
     upper,
     volume,
 )
+from loomgrad_cpu.templates.quantised import Term
 from loomgrad_cpu.templates.simd import (
     clamped,
     group_count,
     shared_loops,
-    transpose,
+    sum_each,
     vector_count,
     width_for,
     work_in,
@@ -96,13 +98,16 @@ class _Dots:
     def __init__(self, kernel: Reduction, few: Ranges, axis: UOp, target: Target) -> None:
         self.kernel, self.few, self.axis = kernel, few, axis
         self.width = width = width_for(kernel, target)
-        self.terms = [each.src[0] for each in kernel.reductions]
         self.outer = [each for each in kernel.rows if each not in (*few, axis)]
         self.rows = math.ceil(max_volume(few) / math.ceil(max_volume(few) / _TILE))
         strips, batch = vector_count([axis], width), max_volume(self.outer)
-        fitting = min((target.vector_registers - 1) // (self.rows + 1), _TILE) // len(self.terms)
         self.unrolled = _block(kernel.reduced, width, _LONGEST_BLOCK // self.rows)
-        fitting = min(fitting, 2 * _LONGEST_BLOCK // max_volume(self.unrolled) // len(self.terms))
+        products = [each.src[0] for each in kernel.reductions]
+        self.terms = [Term(each, self.unrolled, width, self.rows, target) for each in products]
+        fitting = min((target.vector_registers - 1) // (self.rows + 1), _TILE)
+        fitting = min(fitting, 2 * _LONGEST_BLOCK // max_volume(self.unrolled)) // len(products)
+        if self.rows > 1 and any(term.has_long_decoding for term in self.terms):
+            fitting = 1  # which needs the registers that more columns would take
         self.columns = max(1, min(fitting, upper(strips), batch * upper(strips) // target.cores))
         self.apart = ceil_div(strips, self.columns)
         if isinstance(self.apart, int) and self.apart >= 32:
@@ -122,10 +127,7 @@ class _Dots:
                 here = here.at([self.axis], (strip + column * self.apart) * width + lanes(width))
                 for reduction, sums in zip(kernel.reductions, self.sums, strict=True):
                     lines = [b.read(sums, self._place(row, column, at)) for at in range(width)]
-                    lines = transpose(lines, width)
-                    while half := len(lines) // 2:
-                        lines = [lines[at] + lines[at + half] for at in range(half)]
-                    here = here.knowing(reduction, lines[0])
+                    here = here.knowing(reduction, sum_each(lines))
                 b.store_all(here.all(kernel.stores))
         return b.finish()
 
@@ -150,17 +152,15 @@ class _Dots:
         cut = len(reduced) - max(len(self.unrolled), 1)
         size = as_index(volume(reduced[cut:]))
         stride = max(max_volume(self.unrolled), width)
+        run = min(term.run for term in self.terms)
 
         def take(line: UOp, gate: UOp, start: UOp, into: Sequence[Accumulator]) -> None:
-            for skip in range(0, stride, width):
-                position = start + skip + lanes(width)
-                placed = [
-                    each.at(reduced[:cut], line, TRUE).at(reduced[cut:], position, gate)
-                    for each in points
-                ]
-                terms = [term for here in placed for term in here.all(self.terms)]
-                for total, term in zip(into, terms, strict=True):
-                    total.take(term, gate)
+            lines = [each.at(reduced[:cut], line, TRUE) for each in points]
+            for first in range(0, stride, run):
+                positions = [start + first + at + lanes(width) for at in range(0, run, width)]
+                runs = [[each.at(reduced[cut:], at, gate) for at in positions] for each in lines]
+                for (places, term), total in zip(product(runs, self.terms), into, strict=True):
+                    term.add_to(total, places, gate)
 
         def take_line(line: UOp, into: Sequence[Accumulator]) -> None:
             whole, rest = size.floordiv(stride).simplify(), size.floormod(stride).simplify()

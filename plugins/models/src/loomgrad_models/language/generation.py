@@ -12,7 +12,7 @@ from loomgrad_models.language.decoder import Decoder
 from loomgrad_models.layers import KeyValueCache, Position
 
 # A prompt is fed in pieces whose sizes are powers of two, so that all prompts share their kernels.
-_SHORTEST_PIECE, _LONGEST_PIECE = 16, 256
+_SHORTEST_PIECE, _LONGEST_PIECE = 4, 256
 _SINGLE_STEPS, _STEPS_AHEAD = 4, 8  # the first steps compile, so each token is shown at once
 
 
