@@ -203,19 +203,18 @@ def test_an_optimizer_s_small_updates_share_a_launch():
 
 
 def test_updates_that_depend_on_each_other_keep_their_order():
-    def step(a, b, c, d, scale):
-        a.assign(a + b * scale)
-        d.assign(d - c.flip(0) + scale)
-        b.assign(b - a.flip(0))
-        c.assign(c + d.flip(0) * b.sum())
+    others = [None, None, 0, None, 5, None, 3, None, 9, None]  # whose first element each one reads
 
-    ours, plain = ([Tensor([1, 2, 3 + at]) for at in range(4)] for _ in range(2))
-    jitted = TinyJit(step)
+    def step(values, changes, scale):
+        for value, change, other in zip(values, changes, others, strict=True):
+            value += change * scale + (0 if other is None else values[other][0])
+
+    wanted, changes = ([np.arange(size, dtype=np.int32) + 1 for size in range(2, 12)] for _ in "ab")
+    values, jitted = [Tensor(each) for each in wanted], TinyJit(step)
     for scale in range(4):
-        jitted(*ours, Variable("scale", 0, 9).bind(scale))
-        with Context(NOOPT=1):
-            step(*plain, scale)
-            assert [each.tolist() for each in ours] == [each.tolist() for each in plain]
+        jitted(values, [Tensor(each) for each in changes], Variable("scale", 0, 9).bind(scale))
+        step(wanted, changes, scale)
+        assert [each.tolist() for each in values] == [each.tolist() for each in wanted]
     assert any(hasattr(kernel, "parts") for kernel in jitted.jit_cache)
 
 

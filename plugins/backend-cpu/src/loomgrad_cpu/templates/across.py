@@ -19,6 +19,7 @@ from loomgrad.backend import (
     UOp,
     accesses_in,
     accumulate,
+    as_index,
     can_split,
     ceil_div,
     extent,
@@ -27,12 +28,15 @@ from loomgrad.backend import (
     max_volume,
     passes_of,
     stores_by_role,
+    stride_of,
     upper,
     volume,
 )
 from loomgrad_cpu.templates.simd import (
+    CACHE_LINE,
     group_count,
     is_heavy,
+    prefetch_ahead,
     shared_loops,
     up_to,
     vector_count,
@@ -43,7 +47,7 @@ from loomgrad_cpu.templates.simd import (
 _SHORT = 64  # terms, whose cache lines outlast one strip's pass over them
 _NARROWEST_BAND, _WIDEST_BAND = 256, 2048
 _PART = 512  # terms that are worth a thread's own totals
-_STEPS_TOGETHER = 8
+_STEPS_TOGETHER = 4
 _MOST_TOTALS = 8192  # they are on the stack
 
 
@@ -156,6 +160,15 @@ class _AcrossRows:
                 point = point.knowing(reduction, totals.at(strip))
             yield point, strip
 
+    def _prefetch(self, strip: Point, terms: list[UOp], steps: int) -> None:
+        """Asks for the strip's next turn: the processor follows only a few short runs at once."""
+        start = strip.known[self.axis].substitute({lanes(self.width): as_index(0)})
+        for access in accesses_in(terms):
+            if stride_of(access, [self.axis]) == 1 and self.kernel.reduced[-1] in access.ranges:
+                for skip in range(0, self.width, CACHE_LINE // access.dtype.itemsize):
+                    line = strip.at([self.axis], start + skip, TRUE)
+                    prefetch_ahead(self.b, line, access, self.kernel.reduced[-1], steps)
+
     def _reduce(self, point: Point, band: UOp, reductions: list[UOp]) -> None:
         b, reduced, terms = self.b, self.kernel.reduced, [each.src[0] for each in reductions]
         together = 1 if is_heavy(terms) or self.band == self.width else _STEPS_TOGETHER
@@ -167,9 +180,11 @@ class _AcrossRows:
                 for part, total in zip(parts, totals, strict=True):
                     part.set(total.at(strip))
                 with b.loop(up_to(together, volume(reduced), first)) as step:
-                    placed = here.at(reduced, first + step, TRUE).all(terms)
-                    for part, term in zip(parts, placed, strict=True):
+                    row = here.at(reduced, first + step, TRUE)
+                    for part, term in zip(parts, row.all(terms), strict=True):
                         part.take(term)
+                    if together > 1:
+                        self._prefetch(row, terms, together)
                 for part, total in zip(parts, totals, strict=True):
                     total.put(strip, part.get())
 
