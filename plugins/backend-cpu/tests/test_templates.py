@@ -120,6 +120,15 @@ def test_attention_for_a_few_queries(check):
         )
 
 
+@pytest.mark.parametrize("queries", [1, 19])
+def test_attention_whose_mask_replaces_every_score(check, queries):
+    def ours(q, k, v):
+        seen = Tensor.zeros(queries, 30, dtype="bool", device=q.device)
+        return seen.where(q @ k.T, -9).softmax(-1) @ v
+
+    check(ours, lambda q, k, v: v.mean(0).expand(queries, 8), (queries, 8), (30, 8), (30, 8))
+
+
 @pytest.mark.parametrize("size", [3, 70, 1499])
 def test_a_few_queries_in_a_window_of_a_symbolic_number_of_keys(check, size):
     """The scores are far below zero, so a part that has no keys must not set their maximum."""

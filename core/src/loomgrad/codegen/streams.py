@@ -13,6 +13,7 @@ from loomgrad.uop.op import Ops
 from loomgrad.uop.ranges import extent
 from loomgrad.uop.shapes import upper
 
+_UNUSED = 998  # a number for a range
 # The constants that an op gives back whatever its other operand is, and in how many operands.
 _ABSORBED = {
     Ops.ADD: [(-math.inf, 2)],
@@ -27,7 +28,7 @@ def streamed(ranges: Ranges, stores: tuple[UOp, ...]) -> Streamed:
     nodes = toposort(stores)
     result = next(node for node in nodes if node.op in (Ops.AVERAGE, Ops.WEIGHTED))
     score, value, keys = result.src
-    sums = [node for node in nodes if node.op is Ops.REDUCE]
+    sums = [node for node in nodes if node.op is Ops.REDUCE] or [_empty_product()]
     products = tuple(Product(each, each.src[1], *map(as_stored, each.src[0].src)) for each in sums)
     cuts = list(_cuts(score, keys, -math.inf if result.op is Ops.AVERAGE else 0.0))
 
@@ -55,6 +56,12 @@ def streamed(ranges: Ranges, stores: tuple[UOp, ...]) -> Streamed:
         UOp(Ops.STATISTIC, result.dtype, (score, keys), op) for op in (Ops.MAX, Ops.ADD)
     )
     return Attention(ranges, stores, *fields, result, start, limit, largest, total)
+
+
+def _empty_product() -> UOp:
+    """Stands in where a constant mask has replaced every score, since templates expect one."""
+    zero = UOp.const(dtypes.float32, 0)
+    return UOp(Ops.REDUCE, zero.dtype, (zero.alu(Ops.MUL, zero), UOp.range(2, _UNUSED)), Ops.ADD)
 
 
 def _has_statistic(store: UOp) -> bool:

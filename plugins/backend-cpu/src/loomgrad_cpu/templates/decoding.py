@@ -49,6 +49,7 @@ from loomgrad_cpu.templates.streaming import (
 )
 
 _F32 = dtypes.float32
+_FEW = 8  # queries, or as many as a vector has lanes
 _TILE_ROWS, _TASK_ROWS = 4, 16
 _SHORTEST_RUN = 8  # keys; short, so that two blocks fit in the first cache
 _UNBROKEN_BLOCK = 128  # for keys that lie side by side, and whose channels are far apart already
@@ -56,7 +57,7 @@ _SHORTEST_PART = 256  # keys; for fewer, a second launch does not repay itself
 
 
 def has_few_queries(kernel: Streamed, target: Target) -> bool:
-    return max_volume(kernel.queries) <= target.vector_bytes // _F32.itemsize
+    return max_volume(kernel.queries) <= max(target.vector_bytes // _F32.itemsize, _FEW)
 
 
 def few_queries(kernel: Streamed, target: Target) -> Iterator[Proposal]:
