@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from loomgrad.backend import (
+    TRANSCENDENTAL,
     TRUE,
     Builder,
     Contraction,
@@ -142,7 +143,7 @@ class _Gemm:
                     turn = (start + within) * panels + panel
                     ahead = partial(self.packed_b.prefetch_next, point, block, first_panel, turn)
                     steps = self._steps(point, block, top, first_panel + panel, ahead)
-                    corner = (kept_row * self.row_vectors + panel * self.tile.vectors) * self.width
+                    corner = as_index(self._start_of_sum(kept_row, panel * self.tile.vectors))
                     if (unit := self.words.unit) and unit.side > 1:
                         squares = MatrixTile(b, unit, self.tile)
                         with steps as step:
@@ -185,8 +186,11 @@ class _Gemm:
             for access in here.all(self.streams):
                 prefetch(self.b, access)
 
+    def _start_of_sum(self, row: Size, vector: Size) -> Size:
+        return (row * self.row_vectors + vector) * self.width
+
     def _place_of_sum(self, row: Size, vector: Size) -> UOp:
-        return lanes(self.width) + (row * self.row_vectors + vector) * self.width
+        return lanes(self.width) + self._start_of_sum(row, vector)
 
     def _keep(self, total: UOp, place: UOp, block: Block) -> None:
         if self.depth.blocks > 1:
@@ -207,11 +211,16 @@ class _Gemm:
 
     def _finish(self, point: Point, top: UOp, kept_row: UOp, first_vector: UOp) -> None:
         b, kernel = self.b, self.kernel
+        # A polynomial waits less for its own results with two registers in flight.
+        is_long = any(node.op in TRANSCENDENTAL for node in kernel.nodes)
+        together = 2 if is_long and self.row_vectors % 2 == 0 and not self.columns.outer else 1
+        vectors = up_to(self.row_vectors, self.columns.vectors, first_vector)
         with (
             b.loop(up_to(self.tile.rows, volume(kernel.m), top)) as row,
-            b.loop(up_to(self.row_vectors, self.columns.vectors, first_vector)) as vector,
+            b.loop(ceil_div(vectors, together)) as step,
         ):
-            total = b.read(self.sums, self._place_of_sum(kept_row + row, vector))
+            vector, across = step * together, lanes(together * self.width)
+            total = b.read(self.sums, self._start_of_sum(kept_row + row, vector) + across)
             here = point.at(kernel.m, top + row, TRUE).knowing(kernel.product, total)
-            here = self.columns.at(here, first_vector + vector, lanes(self.width), TRUE)
+            here = self.columns.at(here, first_vector + vector, across, TRUE)
             b.store_all(here.all(kernel.stores))
