@@ -73,7 +73,7 @@ def blockings(kernel: Contraction, target: Target) -> Iterator[Blocking]:
     limits = [DEEPEST_BLOCK * 4 // itemsize >> halvings for halvings in range(3)]
     depths = list(dict.fromkeys(_depth_block(plan.kernel.k, width, each) for each in limits))
     # Weights that are packed once stream through, a small block ahead of their use.
-    room = target.cache_bytes // 8 if plan.packs_once else target.cache_bytes * 3 // 4
+    room = target.cache_bytes // 8 if plan.packs_once else target.cache_bytes // 2
 
     def options(tile: Tile, depths: list[Depth], room: int) -> list[Blocking]:
         found = [(*_plan_tasks(plan, tile, depth, room, target), depth) for depth in depths]
