@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from loomgrad.device import Device, OpenDevice
 from loomgrad.dtype import Scalar
-from loomgrad.engine.buffer import Buffer, DeviceMemory
+from loomgrad.engine.buffer import Buffer, DeviceMemory, room_for
 from loomgrad.engine.counters import GlobalCounters
 from loomgrad.engine.programs import Loaded, load_kernels
 from loomgrad.engine.weights import Preparation
@@ -44,6 +44,10 @@ class Executable:
         loaded = load_kernels((step.kernel, step.device) for step in self.launches)
         planned = plan_memory(_with_scratch(schedule, loaded), lambda name: Device[name].target)
         self.allocations, self.outputs = planned.buffers, planned.outputs[: len(schedule.outputs)]
+        self.rooms = [
+            (room_for(*need[:2]), need.within) for need in planned.buffers[schedule.inputs :]
+        ]
+        """For each buffer after the inputs."""
         self.steps: list[Ready] = []
         self.preparations: list[Preparation] = []
         for step in planned.steps:
@@ -71,11 +75,11 @@ class Executable:
 
     def allocate_from(self, first: int) -> list[Buffer]:
         made: list[Buffer] = []
-        for device, nbytes, within in self.allocations[first:]:
+        for room, within in self.rooms[first - self.schedule.inputs :]:
             if within is None:
-                made.append(Buffer.new(device, nbytes))
+                made.append(room.take())
             else:
-                made.append(made[within[0] - first].part(within[1], nbytes))
+                made.append(made[within[0] - first].part(within[1], room.nbytes))
         return made
 
     def run(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:

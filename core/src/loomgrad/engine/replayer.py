@@ -8,7 +8,7 @@ from typing import Any
 
 from loomgrad.device import engine_lock
 from loomgrad.dtype import Scalar
-from loomgrad.engine.buffer import Buffer, room_for
+from loomgrad.engine.buffer import Buffer
 from loomgrad.engine.executable import Bound, Executable, Ready, run_step
 from loomgrad.engine.weights import PackedWeights
 from loomgrad.plugin.protocols import Graph
@@ -24,10 +24,9 @@ class Replayer:
         self.executable = executable
         schedule = executable.schedule
         results = [slot for slot in executable.outputs if slot >= schedule.inputs]
-        made = executable.allocations[schedule.inputs : schedule.inputs + len(results)]
-        self._needs = [room_for(need.device, need.nbytes) for need in made]
+        self._needs = [room for room, _ in executable.rooms[: len(results)]]
         self.weights = PackedWeights(executable.preparations)
-        self._given = schedule.inputs + len(made) + len(executable.preparations)
+        self._given = schedule.inputs + len(results) + len(executable.preparations)
         self._temporaries = executable.allocate_from(self._given)
         self._parts: list[Graph | Ready] = []
         for device, run in itertools.groupby(

@@ -6,10 +6,12 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loomgrad.dtype import Scalar
-from loomgrad.records.programs import Program, Signature
+
+if TYPE_CHECKING:
+    from loomgrad.records.programs import Program, Signature
 
 
 @dataclass(frozen=True)

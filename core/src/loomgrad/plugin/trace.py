@@ -8,14 +8,13 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from loomgrad.errors import install_hint
-from loomgrad.plugin.debug import print_event
 from loomgrad.plugin.hooks import hookimpl
 from loomgrad.plugin.host import tools
-from loomgrad.records.events import Began, Ended, Event
 from loomgrad.settings import DEBUG, VIZ
 from loomgrad.uop import rewrite_log
 
 if TYPE_CHECKING:
+    from loomgrad.records.events import Event
     from loomgrad.records.kernels import Kernel
 
 
@@ -23,6 +22,8 @@ def emit(event: Event) -> None:
     hook = tools().hook.loomgrad_trace
     hook(event=event)
     if DEBUG.value >= 2:
+        from loomgrad.plugin.debug import print_event
+
         print_event(event, DEBUG.value)
     if VIZ.value and not hook.get_hookimpls():
         warnings.warn(f"VIZ=1 records nothing: {install_hint('plugins/viz')}", stacklevel=1)
@@ -38,6 +39,8 @@ def launches_are_timed() -> bool:
 @contextmanager
 def phase(name: str, kernel: Kernel | None = None) -> Iterator[None]:
     """Brackets the events of a block, or of a decorated function."""
+    from loomgrad.records.events import Began, Ended  # late, to keep `import loomgrad` quick
+
     emit(Began(name, kernel))
     try:
         yield

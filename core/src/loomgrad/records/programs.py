@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loomgrad.dtype import DType
-from loomgrad.records.kernels import Kernel
 from loomgrad.uop.node import UOp
+
+if TYPE_CHECKING:
+    from loomgrad.records.kernels import Kernel
 
 
 @dataclass(frozen=True)
