@@ -5,6 +5,7 @@ LLVM splits or widens vectors to suit the host, so any host can run them all.
 
 import dataclasses
 import itertools
+from functools import partial
 
 import gguf
 import numpy as np
@@ -72,6 +73,25 @@ def test_depthwise_windows_over_channels_last(check):
 
     check(lambda x, w: (windows(x) * w).sum((3, 4)), None, (12, 14, 43), (43, 3, 3))
     check(lambda x, g: (windows(x) * g).sum((0, 1)), None, (12, 14, 83), (10, 12, 83, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("image", "taps", "stride"), [((2, 37, 23, 13), (5, 7), 1), ((1, 11, 9, 301), (4, 5), 2)]
+)
+def test_depthwise_convolutions_with_large_windows(check, image, taps, stride):
+    def twice(convolve):  # what lies between the two has its channels last
+        options = {"groups": image[1], "padding": 2}
+        return lambda x, w: convolve(convolve(x, w, stride=stride, **options), w, **options)
+
+    shapes = image, (image[1], 1, *taps)
+    check(twice(Tensor.conv2d), twice(functional.conv2d), *shapes, gradients=True)
+
+
+def test_a_depthwise_convolution_along_one_axis(check):
+    ours, theirs = (
+        partial(each, groups=19, padding=15) for each in (Tensor.conv2d, functional.conv1d)
+    )
+    check(ours, theirs, (3, 19, 200), (19, 1, 31), gradients=True)
 
 
 def test_long_reductions_across_rows(check):

@@ -15,6 +15,7 @@ from loomgrad.backend import (
 )
 from loomgrad_cpu.templates.attention import streamed_sums
 from loomgrad_cpu.templates.decoding import few_queries, has_few_queries
+from loomgrad_cpu.templates.depthwise import depthwise
 from loomgrad_cpu.templates.dots import dot_products
 from loomgrad_cpu.templates.gemm import packed_contractions
 from loomgrad_cpu.templates.maps import vector_map
@@ -35,6 +36,7 @@ def propose(kernel: Kernel, target: Target) -> Iterator[Proposal]:
         case Streamed():
             yield streamed_sums(kernel, target)
         case Reduction():
+            yield from depthwise(kernel, target)
             yield from dot_products(kernel, target)
             yield vector_reduction(kernel, target)
         case Scan():

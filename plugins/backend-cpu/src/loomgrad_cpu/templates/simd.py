@@ -153,6 +153,11 @@ def vector_count(ranges: Sequence[UOp], width: int) -> Size:
     return ceil_div(volume(ranges), width)
 
 
+def even_share(whole: int, most: int) -> int:
+    """The size of the fewest equal parts that have at most `most` each."""
+    return math.ceil(whole / math.ceil(whole / most))
+
+
 def up_to(most: int, total: Size, start: UOp) -> UOp:
     """The length of a block of `most` at `start`, where the last block may be short."""
     total = as_index(total)

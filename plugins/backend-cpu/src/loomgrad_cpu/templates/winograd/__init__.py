@@ -8,9 +8,9 @@ on its own window alone, so that zeros stay zeros and equal windows give equal r
 from collections.abc import Iterator
 
 from loomgrad.backend import Contraction, Proposal, Target, dtypes, max_volume
+from loomgrad_cpu.templates.windows import windows_of
 from loomgrad_cpu.templates.winograd.convolution import Convolution
 from loomgrad_cpu.templates.winograd.gradient import FilterGradient
-from loomgrad_cpu.templates.winograd.windows import windows_of
 from loomgrad_cpu.units import unit_for
 
 _DIRECT_CYCLES = 0.7  # that the direct sum takes for each vector of products, with its packing
@@ -20,9 +20,11 @@ def winograd(kernel: Contraction, target: Target) -> Iterator[Proposal]:
     """One proposal, if the kernel has this form and the estimate says that it pays."""
     if kernel.product.dtype is not dtypes.float32 or unit_for(kernel, target):
         return
-    if (windows := windows_of(kernel)) is None:
+    if (windows := windows_of(kernel)) is None or not windows.channels:
         return
-    template = (FilterGradient if windows.sums_positions else Convolution)(windows, target)
+    if any((slide.taps, slide.stride) != (3, 1) for slide in (windows.down, windows.across)):
+        return
+    template = (FilterGradient if windows.sums_positions else Convolution)(kernel, windows, target)
     vectors = max_volume(kernel.ranges + kernel.k) / template.width
     if template.cycles < _DIRECT_CYCLES * vectors / target.cores:
         yield template.proposal()

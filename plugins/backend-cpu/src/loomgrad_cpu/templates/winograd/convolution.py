@@ -7,6 +7,7 @@ import math
 from loomgrad.backend import (
     TRUE,
     Builder,
+    Contraction,
     Draft,
     Point,
     Proposal,
@@ -32,9 +33,9 @@ from loomgrad_cpu.templates.simd import (
     shared_loops,
     up_to,
 )
-from loomgrad_cpu.templates.winograd.staging import Stage, Stretch
+from loomgrad_cpu.templates.staging import Stage, Stretch
+from loomgrad_cpu.templates.windows import Windows
 from loomgrad_cpu.templates.winograd.tiles import TERMS, Terms, Tiling, both_ways, mix_filter, unmix
-from loomgrad_cpu.templates.winograd.windows import Windows
 
 _MOST_TILES = 96
 _FILTER_CYCLES = 250  # to gather, transform and store a vector of filters
@@ -44,8 +45,8 @@ _FAR_CYCLES = 2  # for a vector that is not in a core's own cache
 class Convolution:
     """The transformed filters are in scratch memory, in the order in which a block reads them."""
 
-    def __init__(self, windows: Windows, target: Target) -> None:
-        self.windows, self.kernel, self.target = windows, windows.kernel, target
+    def __init__(self, kernel: Contraction, windows: Windows, target: Target) -> None:
+        self.kernel, self.windows, self.target = kernel, windows, target
         self.dtype = self.kernel.product.dtype
         self.width = target.vector_bytes // self.dtype.itemsize
         self.channels, self.outputs = max_volume(windows.channels), max_volume(windows.outputs)

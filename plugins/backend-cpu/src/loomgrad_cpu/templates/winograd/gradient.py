@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from loomgrad.backend import (
     Builder,
+    Contraction,
     Draft,
     Kernel,
     Map,
@@ -25,10 +26,10 @@ from loomgrad.backend import (
 )
 from loomgrad_cpu.templates.blocking import Tile, register_tiles, step_cycles
 from loomgrad_cpu.templates.maps import vector_map
-from loomgrad_cpu.templates.simd import RegisterTile, shared_loops, up_to
-from loomgrad_cpu.templates.winograd.staging import Stretch
-from loomgrad_cpu.templates.winograd.tiles import TERMS, Terms, Tiling, even_share, unmix_filter
-from loomgrad_cpu.templates.winograd.windows import Windows
+from loomgrad_cpu.templates.simd import RegisterTile, even_share, shared_loops, up_to
+from loomgrad_cpu.templates.staging import Stretch
+from loomgrad_cpu.templates.windows import Windows
+from loomgrad_cpu.templates.winograd.tiles import TERMS, Terms, Tiling, unmix_filter
 
 _MOST_TILES = 96
 _SIDES = (128, 64, 32)  # that a task's channels and outputs may each be cut to
@@ -50,8 +51,8 @@ class _Tasks(NamedTuple):
 class FilterGradient:
     """Each part leaves its sums in scratch memory, and a second function joins them."""
 
-    def __init__(self, windows: Windows, target: Target) -> None:
-        self.windows, self.kernel, self.target = windows, windows.kernel, target
+    def __init__(self, kernel: Contraction, windows: Windows, target: Target) -> None:
+        self.kernel, self.windows, self.target = kernel, windows, target
         self.dtype = self.kernel.product.dtype
         self.width = target.vector_bytes // self.dtype.itemsize
         self.channels, self.outputs = max_volume(windows.channels), max_volume(windows.outputs)

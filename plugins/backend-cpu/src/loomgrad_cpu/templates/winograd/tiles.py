@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from loomgrad.backend import TRUE, Builder, DType, Point, Size, UOp, as_index, lanes, max_volume
-from loomgrad_cpu.templates.simd import access_cycles, up_to
-from loomgrad_cpu.templates.winograd.staging import Stage, Stretch, is_turned
-from loomgrad_cpu.templates.winograd.windows import Windows
+from loomgrad_cpu.templates.simd import access_cycles, even_share, up_to
+from loomgrad_cpu.templates.staging import Stage, Stretch, is_turned
+from loomgrad_cpu.templates.windows import Windows
 
 TERMS = 16  # of a transformed tile
 Transform: TypeAlias = Callable[..., list[UOp]]
@@ -44,11 +44,6 @@ def both_ways(transform: Transform, square: Sequence[UOp]) -> list[UOp]:
     side = math.isqrt(len(square))
     columns = [transform(*square[column::side]) for column in range(side)]
     return [value for row in zip(*columns, strict=True) for value in transform(*row)]
-
-
-def even_share(whole: int, most: int) -> int:
-    """The size of the fewest equal parts that have at most `most` each."""
-    return math.ceil(whole / math.ceil(whole / most))
 
 
 class Tiling(NamedTuple):

@@ -91,7 +91,7 @@ class Stage:
             pixels = [self.read(row, block * width + column, vector) for column in range(width)]
             for at, line in enumerate(transpose(pixels, width)):
                 b.write(square, at * width + lanes(width), line)
-            with b.loop(up_to(width, channels.length, vector * width)) as lane:
+            with b.loop((channels.present - vector * width).minimum(width)) as lane:
                 column = block * width + lanes(width)
                 here = columns.at(point, column, column < columns.present)
                 here = channels.at(here, vector * width + lane, TRUE)
