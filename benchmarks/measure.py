@@ -19,7 +19,7 @@ from benchmarks.rows import ROWS, Array
 # The greatest error allowed, as a share of the greatest expected value.
 _TOLERANCE = {"CPU": 1e-4, "CUDA": 2e-2}
 _BATCH_SECONDS = 0.004
-_SPIN_SECONDS = 0.15  # for which the last library's threads may still be spinning
+SPIN_SECONDS = 0.15  # for which the last library's threads may still be spinning
 _HUNG_SECONDS = 120
 
 
@@ -84,7 +84,7 @@ def mismatch(found: Array, wanted: Array, tolerance: float) -> str | None:
 
 def _median(run: Callable[[int], float], seconds: float) -> float:
     """The median time of a call, over batches that are long enough to hide their final wait."""
-    time.sleep(_SPIN_SECONDS)
+    time.sleep(SPIN_SECONDS)
     run(3)  # compiles and records
     calls = 1
     while calls * run(calls) < _BATCH_SECONDS:

@@ -9,6 +9,7 @@ import argparse
 import dataclasses
 import json
 import shutil
+import statistics
 import sys
 import tempfile
 import traceback
@@ -19,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.end_to_end import llama_cpp
-from benchmarks.end_to_end.measure import Outcome, measure, prepare, start
+from benchmarks.end_to_end.measure import Outcome, prepare, start, take_turn, warm_up
 from benchmarks.end_to_end.work import CPU_ONLY, PEERS, Work
 from benchmarks.measure import mismatch
 from benchmarks.report import OURS
@@ -31,7 +32,9 @@ _ALL_PEERS = list(dict.fromkeys(name for names in PEERS.values() for name in nam
 _AGREES = "agrees"
 
 
-def _run(works: list[Work], peers: list[str]) -> Iterator[tuple[Work, str, Outcome | None, str]]:
+def _run(
+    works: list[Work], peers: list[str], rounds: int
+) -> Iterator[tuple[Work, str, Outcome | None, str]]:
     """Each row's outcome in each library, and the check on it. Only the start-ups overlap."""
     runs = [(w, name) for w in works for name in [OURS, *PEERS[w.row]] if name in [OURS, *peers]]
     with ExitStack() as stack:
@@ -40,23 +43,31 @@ def _run(works: list[Work], peers: list[str]) -> Iterator[tuple[Work, str, Outco
         with new_process() as process:
             prepared = {work: process.submit(prepare, work) for work in works}
         wait(started.values())
-        expected = {}
-        for (work, library), process in processes.items():
-            try:
-                with process:
+        for work in works:
+            ready = {}
+            for library in (name for each, name in runs if each is work):
+                try:
                     prepared[work].result()
                     started[work, library].result()
-                    outcome, values = process.submit(measure, work, library).result()
-            except Exception as error:
-                traceback.print_exception(error.__cause__ or error)
-                yield work, library, None, f"failed: {type(error).__name__}"
-                continue
-            check = ""
-            if library == OURS:
-                expected[work] = values
-            elif values is not None and (ours := expected.get(work)) is not None:
-                check = mismatch(ours, values, _TOLERANCE[work.device]) or _AGREES
-            yield work, library, outcome, check
+                    ready[library] = (
+                        processes[work, library].submit(warm_up, work, library).result()
+                    )
+                except Exception as error:
+                    traceback.print_exception(error.__cause__ or error)
+                    yield work, library, None, f"failed: {type(error).__name__}"
+            # They take turns, so that a machine's drift falls on all alike.
+            turns: dict[str, list[float]] = {library: [] for library in ready}
+            for library in [*ready] * rounds:
+                turns[library].append(
+                    processes[work, library].submit(take_turn, work, library).result()
+                )
+            for library, (outcome, values) in ready.items():
+                processes[work, library].shutdown()
+                check = ""
+                if library != OURS and OURS in ready and values is not None:
+                    check = mismatch(ready[OURS][1], values, _TOLERANCE[work.device]) or _AGREES
+                seconds = statistics.median(turns[library])
+                yield work, library, dataclasses.replace(outcome, seconds=seconds), check
 
 
 def _cells(outcome: Outcome | None, ours: Outcome | None) -> list[str]:
@@ -81,9 +92,12 @@ def _arguments() -> argparse.Namespace:
         default=_ALL_PEERS,
         help=f"{','.join(_ALL_PEERS)}, or none",
     )
+    parser.add_argument("--rounds", type=int, default=5, help="turns for each library at each row")
     parser.add_argument("--small", action="store_true", help="shrink the work, to try this program")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("there is nothing to run")
     offered = [row for row in PEERS if row not in CPU_ONLY or arguments.device == "CPU"]
     arguments.rows = list(dict.fromkeys(arguments.rows or offered))
     if not set(arguments.rows) <= set(offered):
@@ -112,7 +126,7 @@ def main() -> int:
         works = [Work(row, device, arguments.small, Path(folder, row)) for row in results]
         for work in works:
             work.folder.mkdir()
-        for work, library, outcome, check in _run(works, arguments.peers):
+        for work, library, outcome, check in _run(works, arguments.peers, arguments.rounds):
             if outcome is not None and check in ("", _AGREES):
                 results[work.row][library] = outcome
             else:

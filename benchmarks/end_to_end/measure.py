@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import math
 import os
 import statistics
 import time
 from dataclasses import dataclass
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
 from benchmarks.end_to_end import llama_cpp, onnx_runtime
 from benchmarks.end_to_end.work import QUANTISED, Work
+from benchmarks.measure import SPIN_SECONDS
 from benchmarks.report import OURS
 from benchmarks.rows import Array
 from benchmarks.running import peak_resident_bytes
 
 _WARM_UP = 3
-_FEWEST_STEPS, _SECONDS = 3, 2
+_TURN_SECONDS = 0.5
 _BURST = 8  # on a GPU, tokens come this many at a time
 _MODULES = {OURS: "ours", "onnxruntime": "onnx_runtime", "llama.cpp": "llama_cpp"}
 _CACHES = ["LOOM_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"]
@@ -28,7 +32,7 @@ _CACHES = ["LOOM_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUD
 class Outcome:
     """`seconds` is the median of a step or a token."""
 
-    seconds: float
+    seconds: float = math.nan
     first_call_seconds: float | None = None
     first_three_seconds: float | None = None
     peak_bytes: int | None = None
@@ -55,24 +59,41 @@ def start(work: Work, library: str) -> None:
     _module(library).start()
 
 
-def measure(work: Work, library: str) -> tuple[Outcome, Array | None]:
+@functools.cache  # for the later turns
+def _prepared(work: Work, library: str) -> Any:
+    module = _module(library)
+    if work.decodes:
+        return module.decoding(work)
+    return module.onnx(work) if work.row == "minilm" else module.training(work, library)
+
+
+def warm_up(work: Work, library: str) -> tuple[Outcome, Array | None]:
     """Also gives numbers that the libraries must agree on: the first three losses, or an output."""
     module, idle = _module(library), peak_resident_bytes()
     if module is llama_cpp:  # which rounds its activations too, so its numbers differ
-        return Outcome(llama_cpp.seconds_a_token(work)), None
-    first_call = first_three = None
-    if work.decodes:
-        values, moments = module.decoding(work)
-        times = (np.diff(moments[_WARM_UP::_BURST]) / _BURST).tolist()
-    else:
-        step = module.onnx(work) if work.row == "minilm" else module.training(work, library)
-        values, times = [], []
-        while len(times) < _WARM_UP + _FEWEST_STEPS or sum(times[_WARM_UP:]) < _SECONDS:
-            begun = time.perf_counter()
-            value = step()
-            times.append(time.perf_counter() - begun)
-            values += [value] * (len(values) < _WARM_UP)
-        first_call, first_three, times = times[0], sum(times[:_WARM_UP]), times[_WARM_UP:]
+        return Outcome(), None
+    step, values, times = _prepared(work, library), [], []
+    for _ in range(1 if work.decodes else _WARM_UP):
+        begun = time.perf_counter()
+        value = step()
+        times.append(time.perf_counter() - begun)
+        values.append(value[0] if work.decodes else value)
+    take_turn(work, library)  # in which memory may still grow
     peak = peak_resident_bytes() - idle if work.device == "CPU" else module.peak_device_bytes()
-    outcome = Outcome(statistics.median(times), first_call, first_three, peak)
-    return outcome, np.asarray(values, np.float64)
+    starts = (None, None) if work.decodes else (times[0], sum(times))
+    return Outcome(math.nan, *starts, peak), np.asarray(values, np.float64)
+
+
+def take_turn(work: Work, library: str) -> float:
+    """The median seconds of a step or a token."""
+    time.sleep(SPIN_SECONDS)
+    if _module(library) is llama_cpp:
+        return llama_cpp.seconds_a_token(work)
+    step, times = _prepared(work, library), list[float]()
+    if work.decodes:
+        return float(np.median(np.diff(step()[1][_WARM_UP::_BURST]))) / _BURST
+    while sum(times) < (0 if work.small else _TURN_SECONDS) or not times:
+        begun = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - begun)
+    return statistics.median(times)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from typing import Any
 
 from benchmarks.end_to_end.work import LEARNING_RATE, PROMPT, QUANTISED, Step, Work
 from loomgrad import GlobalCounters, Tensor, TinyJit, nn
@@ -39,13 +38,18 @@ def training(work: Work, library: str) -> Step:
     return lambda: step(inputs, targets).item()
 
 
-def decoding(work: Work) -> tuple[Any, list[float]]:
-    """Some logits of the prompt, and the time at which each token came."""
+def decoding(work: Work) -> Step:
+    """A step gives some logits of the prompt, and the time at which each token came."""
     quantised = work.row in QUANTISED
     model = load(work.gguf)[0] if quantised else Llama.from_pretrained(work.folder, work.dtype)
-    tokens = Generator(model, capacity=256).generate(PROMPT, work.shape[1])
-    times = [time.perf_counter() for _ in tokens]
-    return model(Tensor([PROMPT]))[0, -1, :1000].numpy(), times
+    generator, logits = (
+        Generator(model, capacity=256),
+        model(Tensor([PROMPT]))[0, -1, :1000].numpy(),
+    )
+    return lambda: (
+        logits,
+        [time.perf_counter() for _ in generator.generate(PROMPT, work.shape[1])],
+    )
 
 
 def onnx(work: Work) -> Step:

@@ -93,8 +93,8 @@ def training(work: Work, library: str) -> Step:
     return step
 
 
-def decoding(work: Work) -> tuple[Any, list[float]]:
-    """Some logits of the prompt, and the time at which each token came."""
+def decoding(work: Work) -> Step:
+    """A step gives some logits of the prompt, and the time at which each token came."""
     # On Hopper PyTorch prefers cuDNN's attention, which plans anew for each length of the keys.
     torch.backends.cuda.enable_cudnn_sdp(False)
     model, times = _load(work), []
@@ -107,9 +107,14 @@ def decoding(work: Work) -> tuple[Any, list[float]]:
         def end(self) -> None:
             pass
 
-    model.generate(prompt, max_new_tokens=work.shape[1], do_sample=False, streamer=Clock())
     logits = model(prompt).logits[0, -1, :1000].float().numpy(force=True)
-    return logits, times[1:]  # the first is the prompt's
+
+    def step() -> tuple[Any, list[float]]:
+        times.clear()
+        model.generate(prompt, max_new_tokens=work.shape[1], do_sample=False, streamer=Clock())
+        return logits, times[1:]  # the first is the prompt's
+
+    return step
 
 
 def peak_device_bytes() -> int:
