@@ -202,6 +202,20 @@ def test_an_optimizer_s_small_updates_share_a_launch():
     assert sorted(len(getattr(each, "parts", [each])) for each in kernels) == [1, 40]
 
 
+def test_the_bundles_of_equal_layers_are_one_kernel():
+    weights = [given(size) for _ in range(60) for size in (5, 6, 6, 7)] + [given(8)]
+    optimizer = nn.optim.Adam(weights)
+    for weight in weights:
+        weight.grad = given(*weight.shape)
+    with Tensor.train():
+        optimizer.step()
+        kernels = kernels_of(*optimizer.schedule_step())
+    bundles = [each for each in kernels if hasattr(each, "parts")]
+    assert sum(len(each.parts) for each in bundles) == 240
+    assert len(bundles) < 16
+    assert len(set(bundles)) == 1
+
+
 def test_updates_that_depend_on_each_other_keep_their_order():
     others = [None, None, 0, None, 5, None, 3, None, 9, None]  # whose first element each one reads
 

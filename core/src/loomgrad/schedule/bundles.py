@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 
@@ -14,6 +16,7 @@ from loomgrad.uop.op import STREAMED, Ops
 from loomgrad.uop.ranges import max_volume
 
 _SMALL = 1 << 20  # elements, past which a launch costs little beside their memory
+_MOST_POINTS = 1 << 24  # that wait, and so keep their operands alive
 _MOST_NODES = 120  # in a part: equal kernels are compiled once, but each part has its own code
 
 
@@ -21,9 +24,35 @@ _MOST_NODES = 120  # in a part: equal kernels are compiled once, but each part h
 class _Waiting:
     """Updates that have been put off, by their positions among the steps."""
 
-    positions: list[int] = field(default_factory=list)
+    target: Target
+    updates: dict[int, Launch] = field(default_factory=dict)
     touched: set[int] = field(default_factory=set)
     written: set[int] = field(default_factory=set)
+    points: int = 0
+
+    def dealt(self) -> Iterator[list[int]]:
+        """Deals equal kernels out like cards, so that the bundles are equal and compile once."""
+        kinds: dict[Kernel, list[int]] = defaultdict(list)
+        for position, update in self.updates.items():
+            kinds[update.kernel].append(position)
+        fewest = math.ceil(len(self.updates) / (room := self._room()))
+        hands = min(
+            range(fewest, 2 * fewest),
+            key=lambda hands: sum(sum(divmod(len(each), hands)) for each in kinds.values()),
+        )
+        rest = [each.pop() for each in kinds.values() for _ in range(len(each) % hands)]
+        dealt = [position for each in kinds.values() for position in each]
+        yield from (dealt[hand::hands] for hand in range(hands if dealt else 0))
+        yield from (rest[start : start + room] for start in range(0, len(rest), room))
+
+    def _room(self) -> int:
+        """How many of the updates are sure to fit in a function's arguments."""
+        users = Counter(slot for update in self.updates.values() for slot in update.buffers)
+        own = max(sum(users[slot] == 1 for slot in each.buffers) for each in self.updates.values())
+        shared = sum(count > 1 for count in users.values())
+        widest = max(len(each.buffers) for each in self.updates.values())
+        most = self.target.max_buffers
+        return max((most - shared) // max(own, 1), most // widest, 1)
 
 
 def gather_updates(
@@ -37,19 +66,18 @@ def gather_updates(
     for position, step in enumerate(steps):
         touched, written = set(step.buffers), _written_by(step)
         for device, others in list(waiting.items()):
-            if touched & others.written or written & others.touched:
-                yield waiting.pop(device).positions
+            if touched & others.written or written & others.touched or others.points > _MOST_POINTS:
+                yield from waiting.pop(device).dealt()
         if not (isinstance(step, Launch) and written <= lasting and _is_small_update(step.kernel)):
             yield [position]
             continue
-        others = waiting.setdefault(step.device, _Waiting())
-        if len(others.touched | touched) > target_of(step.device).max_buffers:
-            yield others.positions
-            others = waiting[step.device] = _Waiting()
-        others.positions.append(position)
+        others = waiting.setdefault(step.device, _Waiting(target_of(step.device)))
+        others.updates[position] = step
         others.touched |= touched
         others.written |= written
-    yield from (each.positions for each in waiting.values())
+        others.points += max_volume(step.kernel.ranges)
+    for others in waiting.values():
+        yield from others.dealt()
 
 
 def _written_by(step: Step) -> set[int]:
