@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from loomgrad.dtype import Scalar, dtypes
 from loomgrad.errors import MismatchError
-from loomgrad.tensor.base import as_size, as_tuple
+from loomgrad.tensor.arguments import as_size, as_tuple
 from loomgrad.tensor.indexing import Indexing
 from loomgrad.tensor.promotion import Operand
 from loomgrad.tensor.tracing import exceeds

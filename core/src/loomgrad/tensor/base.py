@@ -5,25 +5,22 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, cast, overload
-
-import numpy as np
-import numpy.typing as npt
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast, overload
 
 from loomgrad import settings
-from loomgrad.device import Device
-from loomgrad.dtype import DType, DTypeLike, dtypes, from_numpy, to_dtype
+from loomgrad.dtype import DType, DTypeLike, dtypes, to_dtype
 from loomgrad.engine.shards import store_array
 from loomgrad.engine.storage import Cell, Flags, Place, Version, View, clock
-from loomgrad.errors import DeviceError, MismatchError
-from loomgrad.tensor.disk import DiskCell, disk_path
+from loomgrad.errors import MismatchError
+from loomgrad.tensor.arguments import DeviceLike, as_tuple, checked_device
+from loomgrad.tensor.cells import cell_with_file
+from loomgrad.tensor.disk import disk_path
 from loomgrad.tensor.host_data import check_fits, to_array
 from loomgrad.tensor.tracing import active_trace
 from loomgrad.uop import tensors
-from loomgrad.uop.args import Devices, Shape, Size
+from loomgrad.uop.args import Shape
 from loomgrad.uop.node import UOp
-from loomgrad.uop.shapes import product, tidy
+from loomgrad.uop.shapes import product
 
 
 class _TrainingMode(type):
@@ -35,63 +32,6 @@ class _TrainingMode(type):
     @training.setter
     def training(cls, mode: bool) -> None:
         settings.TRAINING.set_in_this_thread(int(mode))
-
-
-DeviceLike: TypeAlias = str | Sequence[str] | None
-
-
-def checked_device(device: DeviceLike, dtype: DType) -> Devices:
-    """The canonical name of each device, once it is known to exist and to hold `dtype`."""
-    if device is not None and not isinstance(device, str):
-        names = tuple(str(checked_device(str(each), dtype)) for each in device)
-        if not names or len(set(names)) < len(names):
-            raise ValueError(f"a tensor is sharded over distinct devices, not {tuple(device)}")
-        return names if len(names) > 1 else names[0]
-    opened = Device[device]
-    if not opened.target.supports(dtype):
-        raise DeviceError(f"device {opened.name} does not support dtype {dtype.name}")
-    return opened.name
-
-
-def as_tuple(first: Any, rest: tuple[Any, ...] = ()) -> tuple[Any, ...]:
-    """Arguments that may be given either as one sequence or one by one."""
-    if not isinstance(first, tuple | list):
-        return first, *rest
-    if rest:
-        raise ValueError(f"give either one sequence or separate values, not {first} and {rest}")
-    return tuple(first)
-
-
-def as_size(size: Any) -> Size:
-    if type(size) is int:
-        return size
-    if isinstance(size, UOp):
-        return tidy(size.cast(dtypes.index))
-    if not hasattr(size, "__index__"):
-        raise TypeError(f"a size must be an integer, not {size!r}")
-    return int(size)
-
-
-def stored_cell(array: npt.NDArray[Any], device: DeviceLike) -> Cell:
-    """A cell with a copy of `array`."""
-    if (path := disk_path(device)) is not None:
-        return DiskCell.holding(path, array)
-    dtype = from_numpy(array.dtype)
-    buffer = store_array(checked_device(device, dtype), np.asarray(array, order="C"))
-    return Cell(Version.holding(buffer, dtype, array.shape))
-
-
-def _cell_with_file(data: object, device: DeviceLike, dtype: DType | None) -> Cell:
-    """The cell of a tensor that is made from a file, or in one."""
-    if not isinstance(data, os.PathLike):
-        scalar = isinstance(data, int | float)
-        array = to_array([data] if scalar else data, dtype)[0]
-        return stored_cell(array.reshape(()) if scalar else array, device)
-    cell = DiskCell.of_file(Path(data))
-    if dtype is not None:
-        whole = cell.array.size - cell.array.size % dtype.itemsize
-        cell = DiskCell(cell.file, cell.array[:whole].view(dtype.numpy))
-    return cell if device is None or disk_path(device) else stored_cell(cell.array, device)
 
 
 class TensorBase(metaclass=_TrainingMode):
@@ -110,7 +50,7 @@ class TensorBase(metaclass=_TrainingMode):
     ) -> None:
         wanted = None if dtype is None else to_dtype(dtype)
         if isinstance(data, os.PathLike) or disk_path(device):
-            self._settle_in(_cell_with_file(data, device, wanted))
+            self._settle_in(cell_with_file(data, device, wanted))
             self.requires_grad = requires_grad
             return
         if type(data) in (bool, int, float):

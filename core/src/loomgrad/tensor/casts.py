@@ -7,7 +7,7 @@ import operator
 from typing import Self
 
 from loomgrad.dtype import DType, DTypeLike, dtypes, to_dtype, unsigned_of
-from loomgrad.tensor.base import checked_device
+from loomgrad.tensor.arguments import checked_device
 from loomgrad.tensor.operators import Operators
 from loomgrad.uop import tensors
 from loomgrad.uop.node import UOp

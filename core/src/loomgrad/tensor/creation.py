@@ -6,7 +6,7 @@ import math
 from typing import Any, Self
 
 from loomgrad.dtype import DTypeLike, Scalar, accumulator_of, dtypes, to_dtype
-from loomgrad.tensor.base import DeviceLike, as_size, as_tuple, checked_device
+from loomgrad.tensor.arguments import DeviceLike, as_size, as_tuple, checked_device
 from loomgrad.tensor.host_data import check_fits
 from loomgrad.tensor.sharding import Sharding
 from loomgrad.tensor.tracing import exceeds

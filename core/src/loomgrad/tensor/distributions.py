@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from loomgrad.dtype import DTypeLike, dtypes, to_dtype, unsigned_of
 from loomgrad.errors import MismatchError
-from loomgrad.tensor.base import DeviceLike
+from loomgrad.tensor.arguments import DeviceLike
 from loomgrad.tensor.creation import as_shape
 from loomgrad.tensor.host_data import check_fits
 from loomgrad.tensor.random import Random

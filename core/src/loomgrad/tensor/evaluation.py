@@ -15,7 +15,9 @@ from loomgrad.engine.realize import realize, version_to_realize
 from loomgrad.engine.storage import Flags, Version, View
 from loomgrad.errors import MismatchError
 from loomgrad.schedule.prepare import holder
-from loomgrad.tensor.base import DeviceLike, TensorBase, checked_device, stored_cell
+from loomgrad.tensor.arguments import DeviceLike, checked_device
+from loomgrad.tensor.base import TensorBase
+from loomgrad.tensor.cells import stored_cell
 from loomgrad.tensor.disk import DiskCell, disk_path
 from loomgrad.tensor.host_data import check_fits
 from loomgrad.tensor.strides import overlaps

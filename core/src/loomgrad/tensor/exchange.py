@@ -15,7 +15,7 @@ from loomgrad.engine.storage import Cell, Version
 from loomgrad.errors import DeviceError
 from loomgrad.helpers import fetch
 from loomgrad.tensor import dlpack
-from loomgrad.tensor.base import DeviceLike, as_tuple, checked_device
+from loomgrad.tensor.arguments import DeviceLike, as_tuple, checked_device
 from loomgrad.tensor.disk import DiskCell, disk_path
 from loomgrad.tensor.network import NetworkOps
 from loomgrad.tensor.strides import row_major, span_of, strided, strides_of

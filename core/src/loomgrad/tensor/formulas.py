@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from loomgrad.dtype import DTypeLike, accumulator_of, least_upper_dtype, to_dtype
 from loomgrad.errors import MismatchError
-from loomgrad.tensor.base import as_tuple
+from loomgrad.tensor.arguments import as_tuple
 from loomgrad.tensor.convolution import Convolution
 from loomgrad.uop.args import Size
 from loomgrad.uop.shapes import capacity, product

@@ -9,7 +9,8 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import numpy as np
 
 from loomgrad.dtype import dtypes
-from loomgrad.tensor.base import TensorBase, as_size
+from loomgrad.tensor.arguments import as_size
+from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.movement import bound_value, check_inside
 from loomgrad.tensor.selection import Selection, check_holds_indices
 from loomgrad.tensor.tracing import exceeds

@@ -9,7 +9,7 @@ from typing import Self
 
 from loomgrad.dtype import Scalar, dtypes, least_upper_dtype
 from loomgrad.errors import MismatchError
-from loomgrad.tensor.base import as_tuple
+from loomgrad.tensor.arguments import as_tuple
 from loomgrad.tensor.host_data import check_fits
 from loomgrad.tensor.movement import Movement
 from loomgrad.uop import tensors

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from loomgrad.errors import MismatchError
-from loomgrad.tensor.base import as_size, as_tuple
+from loomgrad.tensor.arguments import as_size, as_tuple
 from loomgrad.tensor.creation import Creation
 from loomgrad.tensor.tracing import exceeds
 from loomgrad.uop import tensors

@@ -16,7 +16,8 @@ from loomgrad.dtype import (
     least_upper_float,
     to_dtype,
 )
-from loomgrad.tensor.base import TensorBase, checked_device
+from loomgrad.tensor.arguments import checked_device
+from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.host_data import check_fits
 from loomgrad.tensor.joining import Joining
 from loomgrad.uop.node import UOp

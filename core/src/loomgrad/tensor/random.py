@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from loomgrad.device import Device
 from loomgrad.dtype import DTypeLike, dtypes, to_dtype, unsigned_of
-from loomgrad.tensor.base import DeviceLike, checked_device
+from loomgrad.tensor.arguments import DeviceLike, checked_device
 from loomgrad.tensor.creation import as_shape
 from loomgrad.tensor.sorting import Sorting
 from loomgrad.tensor.tracing import call_on_host

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Self
 
-from loomgrad.tensor.base import TensorBase, checked_device
+from loomgrad.tensor.arguments import checked_device
+from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.gradients import Gradients
 from loomgrad.uop import tensors
 
