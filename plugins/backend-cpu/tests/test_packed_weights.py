@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from loomgrad import Context, GlobalCounters, Tensor, TinyJit, Variable, nn
+from loomgrad.engine.realize import realize
 
 RANDOM = np.random.default_rng(0)
 
@@ -102,3 +103,36 @@ def test_no_copy_is_kept_of_arguments_or_of_narrower_weights():
     assert recorded(lambda x, w: x @ w, draw(20, 64), draw(64, 96))[1] == 0
     narrow = draw(64, 96, dtype="int8")
     assert recorded(lambda x: x @ narrow.float(), draw(20, 64))[1] == 0
+
+
+def test_no_copy_is_kept_that_would_be_mostly_padding():
+    w = draw(500, 12, 2)
+    assert recorded(lambda x: x @ w, draw(500, 20, 12))[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("function", "given", "weights"),
+    [(Tensor.matmul, (20, 64), (64, 96)), (Tensor.conv2d, (1, 32, 14, 14), (64, 32, 3, 3))],
+)
+def test_a_copy_that_is_over_the_cap_on_buffers_is_done_without(function, given, weights):
+    w, x = draw(*weights), draw(*given)
+    wanted = function(x, w).numpy()
+    with Context(MAX_BUFFER_SIZE=w.nbytes()):
+        jitted, _ = recorded(lambda x: function(x, w), x)
+        np.testing.assert_array_equal(jitted(x).numpy(), wanted)
+
+
+def test_a_write_that_another_thread_queues_during_a_replay_comes_after_it(monkeypatch):
+    w, x = draw(64, 96), draw(20, 64)
+    jitted, _ = recorded(lambda x: x @ w, x)
+    product = x.numpy() @ w.numpy()
+
+    def realize_and_be_overtaken(versions):
+        realize(versions)
+        w.assign(w * 3)
+
+    w.assign(w * 2)
+    with monkeypatch.context() as patch:
+        patch.setattr("loomgrad.jit.recording.realize", realize_and_be_overtaken)
+        np.testing.assert_array_equal(jitted(x).numpy(), product * 2)
+    np.testing.assert_array_equal(jitted(x).numpy(), product * 6)

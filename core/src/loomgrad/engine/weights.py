@@ -16,7 +16,7 @@ from loomgrad.codegen.classify import classify
 from loomgrad.device import Device
 from loomgrad.dtype import Scalar
 from loomgrad.engine.buffer import Buffer
-from loomgrad.engine.storage import Cell
+from loomgrad.engine.storage import Cell, Version
 from loomgrad.records.kernels import Contraction, Kernel
 from loomgrad.records.steps import Allocation, Launch, Schedule
 from loomgrad.settings import PACK_LIMIT
@@ -69,9 +69,9 @@ class PackedWeights:
         self._seen: list[object] = []
         self.copies: list[Buffer] = []
 
-    def refresh(self, cells: Sequence[Cell]) -> None:
+    def refresh(self, cells: Sequence[Cell], versions: Sequence[Version]) -> None:
         """Brings the copies up to date with a replay's inputs, which are all computed."""
-        states = [_state_of(cells[at]) for at in self._sources]
+        states = [_state_of(cells[at], versions[at]) for at in self._sources]
         if states == self._seen:
             return
         state_at, self._seen = dict(zip(self._sources, states, strict=True)), []
@@ -82,12 +82,12 @@ class PackedWeights:
             del earlier[:1]  # if it is stale, its memory can be used again
             if copy is None:
                 copy = Buffer.new(need.device, need.nbytes)
-                fill([*[cells[at].version.buffer for at in sources], copy], ())
+                fill([*[versions[at].buffer for at in sources], copy], ())
                 _copies[key] = copy
             self.copies.append(copy)
         self._seen = states
 
 
-def _state_of(cell: Cell) -> object:
+def _state_of(cell: Cell, version: Version) -> object:
     """Equal states mean equal contents. Exported memory may change at any time."""
-    return object() if cell.exported else weakref.ref(cell.version)
+    return object() if cell.exported else weakref.ref(version)

@@ -201,11 +201,19 @@ class Recording:
         with engine_lock:
             return self._run(cells, arguments, values)
 
-    def _run(self, cells: list[Cell], arguments: Arguments, values: list[Scalar]) -> Any:
-        given: list[Any] = [cell.version.buffer for cell in cells]
+    def _read(self, cells: list[Cell]) -> list[Any]:
+        """The inputs' buffers. Each cell is read once, since another thread may queue a write."""
+        versions = [cell.version for cell in cells]
+        given = [version.buffer for version in versions]
         if None in given:
-            realize([cell.version for cell in cells])
-            given = [cell.version.buffer for cell in cells]
+            realize(versions)
+            given = [version.buffer for version in versions]
+        if self._replayer.executable.preparations:
+            self._replayer.weights.refresh(cells, versions)
+        return given
+
+    def _run(self, cells: list[Cell], arguments: Arguments, values: list[Scalar]) -> Any:
+        given = self._read(cells)
         scalars, rebind = self._scalars, None
         if values:
             scalars, rebind = list(scalars), functools.partial(self._rebound, values)
@@ -214,8 +222,6 @@ class Recording:
                     scalars[slot] = value
         for constant in self._constants:
             given.append(constant.buffer)
-        if self._replayer.executable.preparations:
-            self._replayer.weights.refresh(cells)
         outputs, written = self._replayer.executable.outputs, len(self._written)
         buffers, results = allocate_run(self._replayer.allocate, given, outputs, self._shardings)
         changed = [cells[position] for position in self._written] if self._written else []

@@ -57,6 +57,9 @@ def packed_contractions(kernel: Contraction, target: Target) -> Iterator[Proposa
         yield Proposal("cpu split gemm", (*first, draft_for(joining, target)))
     for blocking in blockings(kernel, target):
         yield Proposal("cpu gemm", _drafts(blocking, target))
+    if (best := next(blockings(kernel, target))).plan.packs_once:  # the copy may be over a limit
+        each_time = best._replace(plan=best.plan._replace(packs_once=False))
+        yield Proposal("cpu gemm", _drafts(each_time, target))
 
 
 def _drafts(blocking: Blocking, target: Target) -> tuple[Draft, ...]:

@@ -35,6 +35,7 @@ DEEPEST_BLOCK = 800  # of k, in 32-bit words: deeper ones would leave room for t
 _TRANSPOSE_CYCLES = 5
 _MOST_TAPS = 49
 _FEW_ROWS = 256  # past this, packing takes too little of the time to be worth a copy
+_MOST_PADDING = 2  # times: a copy of small matrices would be mostly padding
 _CHANNEL_BLOCK, _CHANNEL = 910, 911  # numbers for new ranges
 
 
@@ -113,7 +114,7 @@ def _column_choices(
     if is_plain and kernel.a.dtype is words.dtype and stride_of(kernel.a, kernel.k) == 1:
         a = Reading(1, Way.IN_PLACE)
     turned = Reading(b_along_depth.cycles * (1 + _TRANSPOSE_CYCLES / 2), b_along_depth.way)
-    n, once = kernel.n, _packs_once(kernel, words)
+    n = kernel.n
     choices = [Runs(n[:cut], n[cut:], width) for cut in range(len(n))]
     for axis in _contiguous(n[:-1], [kernel.b], width):  # channels, before a window's taps
         choices.append(Runs(tuple(each for each in n if each is not axis), (axis,), width, True))
@@ -121,19 +122,23 @@ def _column_choices(
         if isinstance(volume(columns.inner[1:]), int):
             b = _cheaper(Reading(_cycles(kernel.b, columns.inner, words), Way.ACROSS), turned)
             finish = access_cycles(kernel.stores, columns.inner)
+            once = _packs_once(kernel, words, columns)
             each_vector = k * (m * words.cycles + (0 if once else b.cycles)) + m * finish
             cycles = upper(columns.vectors) * each_vector + m * k * a.cycles / width
             yield Orientation(cycles, kernel, words, columns, a, b, once)
 
 
-def _packs_once(kernel: Contraction, words: Words) -> bool:
+def _packs_once(kernel: Contraction, words: Words, columns: Runs) -> bool:
     """A copy that is wider than the weights would take longer to read than they take to pack."""
     axes = kernel.batch + kernel.n + kernel.k
     if not is_steady(kernel.b) or not isinstance(count := volume(axes), int):
         return False
     memories = {access.src[0] for access in accesses_in([kernel.b])}
     stored = sum(memory.arg.size * memory.dtype.itemsize for memory in memories)
-    return max_volume(kernel.m) <= _FEW_ROWS and count * words.dtype.itemsize < 1.5 * stored
+    vectors = max_volume(kernel.batch) * upper(columns.vectors)
+    padded = vectors * words.width * (max_volume(kernel.k) + words.width)
+    narrow = max(count, padded / _MOST_PADDING) * words.dtype.itemsize < 1.5 * stored
+    return narrow and max_volume(kernel.m) <= _FEW_ROWS
 
 
 def _cheaper(*readings: Reading) -> Reading:
