@@ -221,6 +221,15 @@ def test_a_large_all_reduce_goes_round_a_ring(size, sent):
     assert len({total.to(name).data().tobytes() for name in FOUR}) == 1
 
 
+@pytest.mark.parametrize("shape", [(2,), (2, 40), (2, 3, 40)], ids=str)
+def test_reductions_of_one_row_on_each_device(shape):
+    def program(x):
+        return x / (x * x).sum() + x.max() + x.sum(0)
+
+    x = Tensor(normal(*shape))
+    close(program(x.shard(TWO, 0)), program(x))
+
+
 def test_a_weight_that_is_used_twice_has_one_all_reduce():
     def gradient(devices):
         w, rows = Tensor(normal(8, 6), devices), Tensor([1, 7, 1, 0]).shard(devices, 0).realize()

@@ -177,6 +177,8 @@ def _local(node: UOp, src: list[UOp], placement: Placement, number: int, devices
     axis = placement.sources[0]
     if node.op in MOVEMENT:
         return _local_move(node, src[0], placement.axis, devices)
+    if node.op is Ops.REDUCE_AXIS:  # which drops an axis that is left with one element
+        return tensors.reduce(src[0], node.arg.op, node.arg.axes)
     if node.op is Ops.UPDATE and axis is not None:
         region = tensors.empty(src[0].shape, node.dtype)
         axes = axes_through(node.src[1], axis, devices)
