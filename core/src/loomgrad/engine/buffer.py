@@ -137,7 +137,7 @@ class Buffer:
         return buffer
 
     def __del__(self, counters: Counters = GlobalCounters) -> None:
-        if self.size:
+        if getattr(self, "size", 0):  # a Ctrl-C may have come before it was filled in
             counters.mem_used -= self.nbytes
             self.pool.counters.mem_used -= self.nbytes
             self.pool.idle[self.size].append(self.handle)

@@ -35,8 +35,11 @@ Ready: TypeAlias = Bound | Copy | Invoke
 
 
 class Executable:
-    """Slots are those of `allocations`: the inputs, the new `outputs`, the copies that the
-    `preparations` make, and then the temporaries."""
+    """A schedule that is ready to run.
+
+    Slots are those of `allocations`, in this order: the inputs, the new `outputs`, a copy for each
+    of the `preparations`, and the temporaries.
+    """
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule

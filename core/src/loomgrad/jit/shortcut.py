@@ -6,6 +6,7 @@ It is written for the interpreter: plain loops over lists that were made in adva
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 from loomgrad import settings
@@ -16,6 +17,10 @@ from loomgrad.engine.replayer import Replayer
 from loomgrad.engine.storage import Cell, Version, new_version
 from loomgrad.jit.results import Lineages, Result
 from loomgrad.uop.args import Shape
+
+_kind_of = attrgetter(
+    "version.shape", "version.dtype", "version.device", "flags.requires_grad", "flags.is_leaf"
+)
 
 
 class Shortcut:
@@ -31,16 +36,7 @@ class Shortcut:
         template: Result | Sequence[Result],
     ) -> None:
         self._stamp, self._default_int = settings.stamp(), dtypes.default_int
-        self._kinds = [
-            (
-                each.shape,
-                each.dtype,
-                each.version.device,
-                each.flags.requires_grad,
-                each.flags.is_leaf,
-            )
-            for each in cells
-        ]
+        self._kinds = list(map(_kind_of, cells))
         self._replayer, self._launch, self._scalars = replayer, replayer.launcher(), scalars
         results = [template] if isinstance(template, Result) else template
         self._container: Any = None if isinstance(template, Result) else type(template)
@@ -57,20 +53,12 @@ class Shortcut:
         kinds = []
         try:
             for arg in args:
-                version, flags = arg._place.version, arg._place.flags
+                version = arg._place.version
                 if version.buffer is None or version in versions:
                     return None
                 versions.append(version)
                 buffers.append(version.buffer)
-                kinds.append(
-                    (
-                        version.shape,
-                        version.dtype,
-                        version.device,
-                        flags.requires_grad,
-                        flags.is_leaf,
-                    )
-                )
+                kinds.append(_kind_of(arg._place))
         except AttributeError:  # a view, or no tensor
             return None
         if (

@@ -35,15 +35,14 @@ from loomgrad.backend import (
     weight_of,
 )
 from loomgrad_cpu.templates.reductions import draft_for
-from loomgrad_cpu.templates.simd import group_count, shared_loops, up_to
+from loomgrad_cpu.templates.simd import even_share, group_count, shared_loops, up_to
 from loomgrad_cpu.templates.streaming import (
     RUNS,
-    Block,
+    Interval,
+    LocalRows,
     Multiplier,
-    Rows,
-    Stretch,
+    Spread,
     Upcoming,
-    even_share,
     or_zero,
     vectors_in,
 )
@@ -101,26 +100,26 @@ class _Chain:
         self.spreads = all(stride_of(each, [kernel.keys]) != 1 for each in loads)
         self.block = RUNS * max(self.width, _SHORTEST_RUN) if self.spreads else _UNBROKEN_BLOCK
         self.queries = [
-            Rows(b, self.height, self.tile.room_for(max_volume(each))) for each in depths
+            LocalRows(b, self.height, self.tile.room_for(max_volume(each))) for each in depths
         ]
-        self.products = [Rows(b, tile_rows, self.tile.room_for(self.block)) for _ in depths]
+        self.products = [LocalRows(b, tile_rows, self.tile.room_for(self.block)) for _ in depths]
         self.weights = self.products[0]
-        self.sums = Rows(b, self.height, self.tile.room_for(max_volume(kernel.width)))
+        self.sums = LocalRows(b, self.height, self.tile.room_for(max_volume(kernel.width)))
 
     def build(self) -> Draft:
         b, kernel = self.b, self.kernel
         with shared_loops(b, self.outer, self.pieces) as (point, piece):
             first = piece * self.height
-            rows = Stretch(self.rows, first, up_to(self.height, volume(self.rows), first))
+            rows = Interval(self.rows, first, up_to(self.height, volume(self.rows), first))
             with b.loop(self.height) as row:
                 self._start(rows.clamped(point, row), row)
             all_queries = kernel, point, as_index(0), max_volume(kernel.queries)
             start = first_key_for_tile(*all_queries)
             length = (keys_for_tile(*all_queries) - start).maximum(0).simplify()
-            seen = Stretch((kernel.keys,), start, length)
+            seen = Interval((kernel.keys,), start, length)
             with b.loop(blocks := ceil_div(length, self.block)) as number:
                 numbers = number, (number + 1).minimum(blocks - 1)
-                keys, following = (Block.of(seen, at, self.block, self.spreads) for at in numbers)
+                keys, following = (Spread.of(seen, at, self.block, self.spreads) for at in numbers)
                 with b.loop(ceil_div(rows.length, self.tile.rows)) as tile:
                     self._take_block(point, rows, tile, keys, following)
             with b.loop(rows.length) as row:
@@ -137,22 +136,22 @@ class _Chain:
             self.sums.write(row, offset, UOp.const(_F32, 0))
 
     def _take_block(
-        self, point: Point, rows: Stretch, tile: UOp, keys: Block, following: Block
+        self, point: Point, rows: Interval, tile: UOp, keys: Spread, following: Spread
     ) -> None:
         """Values are prefetched while keys are multiplied, and the following keys in turn."""
         kernel, multiply = self.kernel, self.tile.multiply
         top, tiles = tile * self.tile.rows, self.height // self.tile.rows
         upcoming = Upcoming(kernel.value, keys, kernel.width, tile, tiles)
         for each, queries, into in zip(kernel.products, self.queries, self.products, strict=True):
-            depth = Stretch.over(each.depth)
+            depth = Interval.over(each.depth)
             multiply(point, queries.below(top), each.key, depth, keys, into.write, upcoming)
         with self.b.loop(self.tile.rows) as row:
             self._weigh(rows.clamped(point, top + row), top, row, keys)
-        first, width = kernel.products[0], Stretch.over(*kernel.width)
+        first, width = kernel.products[0], Interval.over(*kernel.width)
         upcoming = Upcoming(first.key, following, (first.depth,), tile, tiles)
         multiply(point, self.weights, kernel.value, keys, width, self.sums.below(top).add, upcoming)
 
-    def _scores(self, point: Point, row: UOp, keys: Block, outside: float) -> Iterator[UOp]:
+    def _scores(self, point: Point, row: UOp, keys: Spread, outside: float) -> Iterator[UOp]:
         """Yields inside a loop, each vector of scores as it replaces the products."""
         for offset in vectors_in(self.b, keys.length, self.width):
             here = keys.at(point, offset)
@@ -162,7 +161,7 @@ class _Chain:
             self.weights.write(row, offset, score)
             yield score
 
-    def _weigh(self, point: Point, top: UOp, row: UOp, keys: Block) -> None:
+    def _weigh(self, point: Point, top: UOp, row: UOp, keys: Spread) -> None:
         for _ in self._scores(point, row, keys, 0):
             pass
 
@@ -185,14 +184,17 @@ class _Softmax(_Chain):
 
     def __init__(self, kernel: Attention, target: Target) -> None:
         super().__init__(kernel, target)
-        self.largest, self.total = Rows(self.b, self.height, 1), Rows(self.b, self.height, 1)
+        self.largest, self.total = (
+            LocalRows(self.b, self.height, 1),
+            LocalRows(self.b, self.height, 1),
+        )
 
     def _start(self, point: Point, row: UOp) -> None:
         super()._start(point, row)
         self.largest.write(row, 0, UOp.const(_F32, -math.inf))
         self.total.write(row, 0, UOp.const(_F32, 0))
 
-    def _weigh(self, point: Point, top: UOp, row: UOp, keys: Block) -> None:
+    def _weigh(self, point: Point, top: UOp, row: UOp, keys: Spread) -> None:
         b, width, before = self.b, self.width, self.largest.read(top + row, 0)
         largest, total = b.register(_F32, 0, width), b.register(_F32, 0, width)
         largest.set(before)

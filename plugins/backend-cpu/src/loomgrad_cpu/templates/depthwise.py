@@ -16,9 +16,9 @@ from loomgrad.backend import (
     Point,
     Proposal,
     Reduction,
+    Register,
     Target,
     UOp,
-    as_index,
     ceil_div,
     kernel_name,
     lanes,
@@ -34,15 +34,13 @@ from loomgrad_cpu.templates.simd import (
     shared_loops,
 )
 from loomgrad_cpu.templates.staging import Stage, Stretch
-from loomgrad_cpu.templates.windows import Windows, windows_of
+from loomgrad_cpu.templates.windows import Slide, Windows, windows_of
 
 _TOGETHER = 9  # sums in registers, which is enough to hide the latency of each
 _MOST_VECTORS = 4  # of channels in a patch
 _MOST_COLUMNS = 128
-_LONGEST_SIDE, _WIDEST_STRIDE = (
-    32,
-    4,
-)  # of a window; a flat one may be as long as the square is large
+_LONGEST_SIDE = 32  # of a square window; a flat one may have as many taps
+_WIDEST_STRIDE = 4
 
 
 def depthwise(kernel: Reduction, target: Target) -> Iterator[Proposal]:
@@ -87,12 +85,9 @@ class _Patches:
         self.rows = even_share(down.positions, fitting // down.stride + 1)
         self.pieces = math.ceil(across.positions / self.columns)
         self.patches = math.ceil(down.positions / self.rows) * self.pieces
-        tasks = self.bands * (
-            1 if windows.sums_positions else max_volume(windows.images) * self.patches
-        )
-        self.b = Builder(
-            kernel_name(kernel), group_count(tasks, max_volume(windows.image.ranges), target)
-        )
+        shares = 1 if windows.sums_positions else max_volume(windows.images) * self.patches
+        groups = group_count(self.bands * shares, max_volume(windows.image.ranges), target)
+        self.b = Builder(kernel_name(kernel), groups)
         self.table = self.b.local(self.dtype, max_volume(self.taps) * self.vectors * width)
 
     def _channels(self, band: UOp) -> Stretch:
@@ -109,66 +104,55 @@ class _Patches:
     def _positions(self, patch: UOp) -> tuple[Stretch, Stretch]:
         """Those of a patch's windows, down and across."""
         down, across = self.windows.down, self.windows.across
-        top, left = (
-            patch.floordiv(self.pieces) * self.rows,
-            patch.floormod(self.pieces) * self.columns,
-        )
+        top = patch.floordiv(self.pieces) * self.rows
+        left = patch.floormod(self.pieces) * self.columns
         return (
             Stretch((down.position,), top, self.rows, down.positions),
             Stretch((across.position,), left, self.columns, across.positions),
         )
 
     def _stage_image(self, point: Point, patch: UOp, band: UOp) -> Stage:
-        slides = self.windows.down, self.windows.across
-        rows, columns = (
-            Stretch(
-                (slide.tap,),
-                each.start * slide.stride,
-                slide.span(each.length),
-                slide.span(each.limit),
-            )
-            for slide, each in zip(slides, self._positions(patch), strict=True)
-        )
+        down, across = self._positions(patch)
+        rows, columns = _under(down, self.windows.down), _under(across, self.windows.across)
         stage = Stage(self.b, self.dtype, self.width, rows.length, columns, self._channels(band))
         with self.b.loop(rows.present) as row:
             stage.fill(row, rows.at(point, row, TRUE), self.windows.pixels)
         return stage
 
+    def _pixel(self, image: Stage, row: UOp, column: UOp, tap: tuple[UOp, UOp], vector: UOp) -> UOp:
+        down, across = self.windows.down.stride, self.windows.across.stride
+        return image.read(row * down + tap[0], column * across + tap[1], vector)
+
+    def _registers(self, first: UOp, count: int) -> dict[UOp, Register]:
+        return {first + at: self.b.register(self.dtype, 0, self.width) for at in range(count)}
+
     def sum_taps(self) -> Draft:
-        b, windows, down, across = self.b, self.windows, self.windows.down, self.windows.across
+        b, windows, stores = self.b, self.windows, self.windows.kernel.stores
         with shared_loops(b, windows.images, self.patches * self.bands) as (point, task):
             patch, band = task.floordiv(self.bands), task.floormod(self.bands)
             with b.loop(self.vectors) as vector, b.loop(volume(self.taps)) as tap:
-                b.write(
-                    self.table,
-                    self._place(tap, vector),
-                    self._at_filter(band, tap, vector)(windows.other),
-                )
+                weight = self._at_filter(band, tap, vector)(windows.other)
+                b.write(self.table, self._place(tap, vector), weight)
             image, (rows, columns) = self._stage_image(point, patch, band), self._positions(patch)
             results = Stage(b, self.dtype, self.width, 1, columns, self._channels(band))
             with b.loop(rows.present) as row:
-                with (
-                    b.loop(self.vectors) as vector,
-                    b.loop(ceil_div(columns.present, self.block)) as block,
-                ):
-                    totals = {
-                        block * self.block + at: b.register(self.dtype, 0, self.width)
-                        for at in range(self.block)
-                    }
-                    with b.loop(down.taps) as line, b.loop(across.taps) as step:
-                        weight = b.read(self.table, self._place(line * across.taps + step, vector))
-                        for column, total in totals.items():
-                            pixel = image.read(
-                                row * down.stride + line, column * across.stride + step, vector
-                            )
-                            total.set(multiply_add(pixel, weight, total.get()))
-                    for column, total in totals.items():
-                        results.write(0, column, vector, total.get())
-                for here, value in results.vectors_for(
-                    as_index(0), rows.at(point, row, TRUE), windows.kernel.stores
-                ):
-                    b.store_all(here.knowing(windows.total, value).all(windows.kernel.stores))
+                self._sum_row(image, row, results)
+                for here, value in results.vectors_for(0, rows.at(point, row, TRUE), stores):
+                    b.store_all(here.knowing(windows.total, value).all(stores))
         return b.finish()
+
+    def _sum_row(self, image: Stage, row: UOp, results: Stage) -> None:
+        b, down, across = self.b, self.windows.down, self.windows.across
+        blocks = ceil_div(results.columns.present, self.block)
+        with b.loop(self.vectors) as vector, b.loop(blocks) as block:
+            totals = self._registers(block * self.block, self.block)
+            with b.loop(down.taps) as line, b.loop(across.taps) as step:
+                weight = b.read(self.table, self._place(line * across.taps + step, vector))
+                for column, total in totals.items():
+                    pixel = self._pixel(image, row, column, (line, step), vector)
+                    total.set(multiply_add(pixel, weight, total.get()))
+            for column, total in totals.items():
+                results.write(0, column, vector, total.get())
 
     def sum_positions(self) -> Draft:
         """For accuracy, a row is summed first, then a patch, and then all."""
@@ -188,36 +172,28 @@ class _Patches:
         return b.finish()
 
     def _sum_patch(self, point: Point, patch: UOp, band: UOp) -> None:
-        b, down, across, taps = (
-            self.b,
-            self.windows.down,
-            self.windows.across,
-            max_volume(self.taps),
-        )
+        b, taps, length = self.b, max_volume(self.taps), self.windows.across.taps
         image, (rows, columns) = self._stage_image(point, patch, band), self._positions(patch)
         factors = Stage(b, self.dtype, self.width, 1, columns, self._channels(band))
         together = even_share(taps, _TOGETHER)
         with b.loop(rows.present) as row:
-            factors.fill(as_index(0), rows.at(point, row, TRUE), self.windows.other)
+            factors.fill(0, rows.at(point, row, TRUE), self.windows.other)
             with b.loop(self.vectors) as vector, b.loop(math.ceil(taps / together)) as group:
-                totals = {
-                    group * together + at: b.register(self.dtype, 0, self.width)
-                    for at in range(together)
-                }
+                totals = self._registers(group * together, together)
                 with b.loop(columns.present) as column:
                     factor = factors.read(0, column, vector)
                     for number, total in totals.items():
                         tap = number.minimum(taps - 1)
-                        line, step = tap.floordiv(across.taps), tap.floormod(across.taps)
-                        pixel = image.read(
-                            row * down.stride + line, column * across.stride + step, vector
-                        )
+                        within = tap.floordiv(length), tap.floormod(length)
+                        pixel = self._pixel(image, row, column, within, vector)
                         total.set(multiply_add(pixel, factor, total.get()))
                 for tap, total in totals.items():
                     place, exists = self._place(tap, vector), tap < taps
-                    b.write(
-                        self.table,
-                        place,
-                        total.get() + b.read(self.table, place, exists & (row > 0)),
-                        exists,
-                    )
+                    earlier = b.read(self.table, place, exists & (row > 0))
+                    b.write(self.table, place, earlier + total.get(), exists)
+
+
+def _under(positions: Stretch, slide: Slide) -> Stretch:
+    """The pixels under the windows at `positions`."""
+    _, start, length, limit = positions
+    return Stretch((slide.tap,), start * slide.stride, slide.span(length), slide.span(limit))

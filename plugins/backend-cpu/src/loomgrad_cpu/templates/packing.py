@@ -120,10 +120,8 @@ class Columns:
         self.tasks, self.panel_size = blocking.tasks, self.vectors * self.width * (self.pitch + 1)
         self.memory = b.local(self.plan.words.dtype, self.tasks.panels * self.panel_size)
         if self.plan.packs_once:
-            self.blocks, self.panels = (
-                blocking.depth.blocks,
-                math.ceil(upper(columns.vectors) / self.vectors),
-            )
+            self.blocks = blocking.depth.blocks
+            self.panels = math.ceil(upper(columns.vectors) / self.vectors)
             size = max_volume(kernel.batch) * self.blocks * self.panels * self.panel_size
             self.memory = scratch(self.memory.dtype, size, _PACKED, steady=True)
 
@@ -138,15 +136,13 @@ class Columns:
         self, point: Point, block: Block, first_panel: UOp, turn: UOp, step: UOp
     ) -> None:
         """If it is packed once, each `turn` of a tile asks for a share of the next block."""
-        if self.plan.packs_once:
-            tiles, panels, _ = self.tasks
-            number = (block.number + 1).floormod(self.blocks)
-            panel = first_panel + (block.number + 1).floordiv(self.blocks) * panels
-            start = self.slot(point, number, panel) * self.panel_size + turn * (
-                self.panel_size // tiles
-            )
-            pace = math.ceil(self.vectors * self.width / tiles)
-            prefetch(self.b, load(self.memory, start + step * pace))
+        if not self.plan.packs_once:
+            return
+        following, (tiles, panels, _) = block.number + 1, self.tasks
+        panel = first_panel + following.floordiv(self.blocks) * panels  # after the last block of k
+        start = self.slot(point, following.floormod(self.blocks), panel) * self.panel_size
+        share, pace = self.panel_size // tiles, math.ceil(self.vectors * self.width / tiles)
+        prefetch(self.b, load(self.memory, start + turn * share + step * pace))
 
     def read(self, panel: UOp, step: UOp, vector: int) -> UOp:
         return self.b.read(self.memory, self._place(panel, vector, step))
@@ -207,10 +203,8 @@ class Columns:
 def pack_all(blocking: Blocking, target: Target) -> Draft:
     """The function that packs a steady B. Its text is the same for any number of rows."""
     kernel = blocking.plan.kernel
-    name = f"pack_{max_volume(kernel.n)}_{max_volume(kernel.k)}"
-    b = Builder(
-        name, group_count(target.cores, max_volume(kernel.batch + kernel.n + kernel.k), target)
-    )
+    groups = group_count(target.cores, max_volume(kernel.batch + kernel.n + kernel.k), target)
+    b = Builder(f"pack_{max_volume(kernel.n)}_{max_volume(kernel.k)}", groups)
     packed = Columns(b, blocking)
     with (
         shared_loops(b, kernel.batch, packed.panels) as (point, panel),

@@ -55,7 +55,7 @@ class Stage:
     def _is_turned(self, roots: Sequence[UOp]) -> bool:
         return is_turned(roots, self.columns.ranges[0], self.channels.ranges, self.width)
 
-    def fill(self, row: UOp, point: Point, image: UOp) -> None:
+    def fill(self, row: Size, point: Point, image: UOp) -> None:
         """Computes a row of `image`, with zeros past its ends."""
         b, width = self.b, self.width
 
@@ -77,7 +77,7 @@ class Stage:
                 self.write(row, block * width + at, vector, pixel)
 
     def vectors_for(
-        self, row: UOp, point: Point, stores: Sequence[UOp]
+        self, row: Size, point: Point, stores: Sequence[UOp]
     ) -> Iterator[tuple[Point, UOp]]:
         """Yields once, in loops over a row as suits `stores`: a vector's point, and its values."""
         b, width, columns, channels = self.b, self.width, self.columns, self.channels

@@ -33,6 +33,7 @@ from loomgrad_cpu.templates.simd import (
     CACHE_LINE,
     RegisterTile,
     access_cycles,
+    even_share,
     prefetch,
     sum_each,
     up_to,
@@ -44,7 +45,7 @@ _MOST_COLUMNS = 8
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Interval:
     """`length` points of `ranges`, from `start`."""
 
     ranges: Ranges
@@ -52,8 +53,8 @@ class Stretch:
     length: Size
 
     @staticmethod
-    def over(*ranges: UOp) -> Stretch:
-        return Stretch(ranges, 0, volume(ranges))
+    def over(*ranges: UOp) -> Interval:
+        return Interval(ranges, 0, volume(ranges))
 
     def position(self, offset: UOp) -> UOp:
         return offset + self.start
@@ -68,14 +69,14 @@ class Stretch:
 
 
 @dataclass(frozen=True)
-class Block(Stretch):
+class Spread(Interval):
     """Runs that lie far `apart`, since memory is fastest when it is read in several places."""
 
     run: int
     apart: UOp
 
     @staticmethod
-    def of(lines: Stretch, number: UOp, size: int, spreads: bool) -> Block:
+    def of(lines: Interval, number: UOp, size: int, spreads: bool) -> Spread:
         """Each block continues the runs of the one before, but for the last, which are unbroken.
 
         An odd number are spread: runs that are a power of two apart compete for one bank.
@@ -84,7 +85,7 @@ class Block(Stretch):
         spread = (length - size).floordiv(2 * size) * 2 + 1 if spreads else as_index(0)
         start = (number < spread).where(number * run, number * size) + lines.start
         apart = (number < spread).where(spread * run, run)
-        return Block(lines.ranges, start, up_to(size, length, number * size), run, apart)
+        return Spread(lines.ranges, start, up_to(size, length, number * size), run, apart)
 
     def position(self, offset: UOp) -> UOp:
         return offset // self.run * self.apart + offset % self.run + self.start
@@ -94,7 +95,7 @@ class Upcoming(NamedTuple):
     """`operand` at a block of lines that each go `along`. One share of it is prefetched."""
 
     operand: UOp
-    block: Block
+    block: Spread
     along: Ranges
     share: UOp
     shares: int
@@ -131,14 +132,14 @@ class Upcoming(NamedTuple):
                 prefetch(b, load(memory, here(offset)))
 
 
-class Rows:
+class LocalRows:
     """Local memory with `length` values for each row."""
 
     def __init__(self, b: Builder, rows: int, length: int) -> None:
         self.b, self.length = b, length
         self.memory, self.first = b.local(_F32, rows * length), as_index(0)
 
-    def below(self, top: UOp) -> Rows:
+    def below(self, top: UOp) -> LocalRows:
         """The same memory, with rows counted from `top`."""
         lower = copy.copy(self)
         lower.first = self.first + top
@@ -158,11 +159,6 @@ def vectors_in(b: Builder, length: Size, width: int) -> Iterator[UOp]:
     """Yields inside a loop, the offsets of each vector. The last may pass the end."""
     with b.loop(ceil_div(length, width)) as step:
         yield step * width + lanes(width)
-
-
-def even_share(count: int, most: int) -> int:
-    """The size of the fewest equal pieces of `count` that have at most `most`."""
-    return math.ceil(count / math.ceil(count / most))
 
 
 def or_zero(point: Point, operand: UOp) -> UOp:
@@ -186,10 +182,10 @@ class Multiplier:
     def multiply(
         self,
         point: Point,
-        left: Rows,
+        left: LocalRows,
         right: UOp,
-        summed: Stretch,
-        kept: Stretch,
+        summed: Interval,
+        kept: Interval,
         put: Callable[[Size, UOp, UOp], None],
         upcoming: Upcoming,
     ) -> None:
@@ -220,7 +216,7 @@ class Multiplier:
                 for (column, row), total in tile(number, [kept.at(point, at) for at in offsets]):
                     put(row, offsets[column], total)
             return
-        lines = Rows(b, self.rows, width * width)
+        lines = LocalRows(b, self.rows, width * width)
         with b.loop(vectors) as vector:
             with b.loop(width // count) as part:
                 number = vector * (width // count) + part

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from loomgrad.backend import (
@@ -19,6 +19,8 @@ from loomgrad.backend import (
     max_volume,
     stride_of,
 )
+
+_ZERO = as_index(0)
 
 
 class Slide(NamedTuple):
@@ -65,52 +67,74 @@ class Windows(NamedTuple):
     @property
     def pixels(self) -> UOp:
         """The image, with the ranges of the taps standing for its rows and columns."""
-        return self.image.substitute(
-            {each.position: as_index(0) for each in (self.down, self.across)}
-        )
+        return self.image.substitute({self.down.position: _ZERO, self.across.position: _ZERO})
+
+
+class _Operands(NamedTuple):
+    """One way to take a sum's operands, with the ranges of its result by which of them has each."""
+
+    total: UOp
+    image: UOp
+    other: UOp
+    only_image: Ranges
+    only_other: Ranges = ()
+    channels: Ranges = ()  # of a depthwise sum: a contraction's batch is left to its template
 
 
 def windows_of(kernel: Contraction | Reduction) -> Windows | None:
-    """The batch of a contraction is left out; that of a depthwise reduction is its channels."""
+    """With a stride of 1, positions and taps can stand for each other. The taps are the fewer."""
     summed = kernel.reduced if isinstance(kernel, Reduction) else kernel.k
     if not all(isinstance(extent(axis), int) for axis in kernel.ranges + summed):
         return None
-    found = []
-    for total, image, other, own, shared, outputs in _readings(kernel):
-        for positions, taps in ((own, summed), (summed, own)):
-            slides = list(_slides(image, positions, taps))[-2:]  # a volume has one more
-            used = [axis for slide in slides for axis in slide[:2]]
-            images, rest = (tuple(a for a in each if a not in used) for each in (positions, taps))
-            if slides and len(set(used)) == len(used) and not (shared and rest):
-                down, across = [_STILL, *slides][-2:]
-                parts = down, across, images, shared + rest, outputs, positions is summed
-                found.append(Windows(kernel, total, image, other, *parts))
-    # With a stride of 1, positions and taps can stand for each other.
-    return min(found, key=lambda each: each.down.taps * each.across.taps, default=None)
+    found = (
+        _windows(kernel, operands, summed, sums_positions)
+        for operands in _operands_of(kernel)
+        for sums_positions in (False, True)
+    )
+    return min(filter(None, found), key=lambda it: it.down.taps * it.across.taps, default=None)
 
 
-def _readings(
-    kernel: Contraction | Reduction,
-) -> Iterator[tuple[UOp, UOp, UOp, Ranges, Ranges, Ranges]]:
-    """The sum; each operand as the image, and the other; its own rows, shared ones, the other's."""
+def _operands_of(kernel: Contraction | Reduction) -> Iterator[_Operands]:
     if isinstance(kernel, Contraction):
-        yield kernel.product, kernel.a, kernel.b, kernel.m, (), kernel.n
-        yield kernel.product, kernel.b, kernel.a, kernel.n, (), kernel.m
+        yield _Operands(kernel.product, kernel.a, kernel.b, kernel.m, kernel.n)
+        yield _Operands(kernel.product, kernel.b, kernel.a, kernel.n, kernel.m)
         return
     total, *others = kernel.reductions
     if others or kernel.columns or (total.arg, total.src[0].op) != (Ops.ADD, Ops.MUL):
         return
     for image, other in itertools.permutations(total.src[0].src):
         if image.ranges >= {*kernel.rows, *kernel.reduced}:
-            own = tuple(axis for axis in kernel.rows if axis not in other.ranges)
-            yield total, image, other, own, tuple(a for a in kernel.rows if a not in own), ()
+            own = _without(kernel.rows, other.ranges)
+            yield _Operands(total, image, other, own, channels=_without(kernel.rows, own))
+
+
+def _windows(
+    kernel: Kernel, operands: _Operands, summed: Ranges, sums_positions: bool
+) -> Windows | None:
+    total, image, other, own, outputs, channels = operands
+    positions, taps = (summed, own) if sums_positions else (own, summed)
+    slides = list(_slides(image, positions, taps))[-2:]  # a volume's third stays among the rest
+    used = {axis for slide in slides for axis in (slide.position, slide.tap)}
+    images, rest = _without(positions, used), _without(taps, used)
+    if not slides or len(used) < 2 * len(slides) or (channels and rest):
+        return None
+    down, across = [_STILL, *slides][-2:]
+    channels += rest
+    return Windows(
+        kernel, total, image, other, down, across, images, channels, outputs, sums_positions
+    )
 
 
 def _slides(image: UOp, positions: Ranges, taps: Ranges) -> Iterator[Slide]:
+    """The first load suggests a stride, and the whole expression must then bear it out."""
     for access in accesses_in([image])[:1]:
         for position, tap in itertools.product(positions, taps):
             far, near = stride_of(access, [position]), stride_of(access, [tap])
             if far and near and 0 < (stride := far // near) < max_volume([tap]):
-                moved = {tap: position * stride + tap, position: as_index(0)}
+                moved = {tap: position * stride + tap, position: _ZERO}
                 if image.substitute(moved).simplify() is image:
                     yield Slide(position, tap, stride)
+
+
+def _without(ranges: Ranges, others: Container[UOp]) -> Ranges:
+    return tuple(axis for axis in ranges if axis not in others)

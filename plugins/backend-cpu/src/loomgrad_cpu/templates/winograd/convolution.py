@@ -20,7 +20,6 @@ from loomgrad.backend import (
     kernel_name,
     lanes,
     load,
-    max_volume,
     position_in,
     scratch,
 )
@@ -35,22 +34,27 @@ from loomgrad_cpu.templates.simd import (
 )
 from loomgrad_cpu.templates.staging import Stage, Stretch
 from loomgrad_cpu.templates.windows import Windows
-from loomgrad_cpu.templates.winograd.tiles import TERMS, Terms, Tiling, both_ways, mix_filter, unmix
+from loomgrad_cpu.templates.winograd.tiles import (
+    TERMS,
+    Template,
+    Terms,
+    Tiling,
+    both_ways,
+    mix_filter,
+    unmix,
+)
 
 _MOST_TILES = 96
 _FILTER_CYCLES = 250  # to gather, transform and store a vector of filters
 _FAR_CYCLES = 2  # for a vector that is not in a core's own cache
 
 
-class Convolution:
+class Convolution(Template):
     """The transformed filters are in scratch memory, in the order in which a block reads them."""
 
     def __init__(self, kernel: Contraction, windows: Windows, target: Target) -> None:
-        self.kernel, self.windows, self.target = kernel, windows, target
-        self.dtype = self.kernel.product.dtype
-        self.width = target.vector_bytes // self.dtype.itemsize
-        self.channels, self.outputs = max_volume(windows.channels), max_volume(windows.outputs)
-        self.batch, self.is_steady = max_volume(self.kernel.batch), is_steady(windows.other)
+        super().__init__(kernel, windows, target)
+        self.is_steady = is_steady(windows.other)
         padded = (self.channels + self.outputs + 8 * self.width) * self.dtype.itemsize
         room = target.local_bytes // padded - 8 * self.width  # less the ends of the staged rows
         most = min(_MOST_TILES, room // (TERMS + 8))  # each tile has 8 staged pixels too
@@ -60,9 +64,8 @@ class Convolution:
         self.panels = math.ceil(self.outputs / self.width / self.tile.vectors)
         self.panel_size = self.channels * self.tile.vectors * self.width
         self.term_size = self.panels * self.panel_size + CACHE_LINE  # spreads the terms over sets
-        self.filters = scratch(
-            self.dtype, self.batch * TERMS * self.term_size, steady=self.is_steady
-        )
+        size = self.batch * TERMS * self.term_size
+        self.filters = scratch(self.dtype, size, steady=self.is_steady)
 
     def _estimate(self, tiling: Tiling) -> tuple[float, Tiling, Tile]:
         windows, target, width, tiles = self.windows, self.target, self.width, tiling.tiles

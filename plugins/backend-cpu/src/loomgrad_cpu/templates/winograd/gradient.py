@@ -20,7 +20,6 @@ from loomgrad.backend import (
     kernel_name,
     lanes,
     load,
-    max_volume,
     position_in,
     scratch,
 )
@@ -29,7 +28,7 @@ from loomgrad_cpu.templates.maps import vector_map
 from loomgrad_cpu.templates.simd import RegisterTile, even_share, shared_loops, up_to
 from loomgrad_cpu.templates.staging import Stretch
 from loomgrad_cpu.templates.windows import Windows
-from loomgrad_cpu.templates.winograd.tiles import TERMS, Terms, Tiling, unmix_filter
+from loomgrad_cpu.templates.winograd.tiles import TERMS, Template, Terms, Tiling, unmix_filter
 
 _MOST_TILES = 96
 _SIDES = (128, 64, 32)  # that a task's channels and outputs may each be cut to
@@ -48,15 +47,11 @@ class _Tasks(NamedTuple):
     parts: int
 
 
-class FilterGradient:
+class FilterGradient(Template):
     """Each part leaves its sums in scratch memory, and a second function joins them."""
 
     def __init__(self, kernel: Contraction, windows: Windows, target: Target) -> None:
-        self.kernel, self.windows, self.target = kernel, windows, target
-        self.dtype = self.kernel.product.dtype
-        self.width = target.vector_bytes // self.dtype.itemsize
-        self.channels, self.outputs = max_volume(windows.channels), max_volume(windows.outputs)
-        self.batch = max_volume(self.kernel.batch)
+        super().__init__(kernel, windows, target)
         *_, tiling = Tiling.options(windows, _MOST_TILES)
         options = [self._tasks(tiling, *sides) for sides in itertools.product(_SIDES, repeat=2)]
         self.tasks = min(options, key=self._estimate)
@@ -153,10 +148,8 @@ class FilterGradient:
         windows, kernel = self.windows, self.kernel
         taps = windows.down.tap, windows.across.tap
         axes = kernel.batch, taps, windows.channels, windows.outputs
-        place, starts = (
-            self._place(*map(position_in, axes)),
-            range(0, self.sums.arg.size, self.part_size),
-        )
+        place = self._place(*map(position_in, axes))
+        starts = range(0, self.sums.arg.size, self.part_size)
         first, *rest = (load(self.sums, start + place) for start in starts)
         stores = UOp.sink(*kernel.stores).substitute({kernel.product: sum(rest, first)})
         joining = classify(Kernel(kernel.ranges, stores.simplify().src))

@@ -10,7 +10,19 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from loomgrad.backend import TRUE, Builder, DType, Point, Size, UOp, as_index, lanes, max_volume
+from loomgrad.backend import (
+    TRUE,
+    Builder,
+    Contraction,
+    DType,
+    Point,
+    Size,
+    Target,
+    UOp,
+    as_index,
+    lanes,
+    max_volume,
+)
 from loomgrad_cpu.templates.simd import access_cycles, even_share, up_to
 from loomgrad_cpu.templates.staging import Stage, Stretch, is_turned
 from loomgrad_cpu.templates.windows import Windows
@@ -44,6 +56,18 @@ def both_ways(transform: Transform, square: Sequence[UOp]) -> list[UOp]:
     side = math.isqrt(len(square))
     columns = [transform(*square[column::side]) for column in range(side)]
     return [value for row in zip(*columns, strict=True) for value in transform(*row)]
+
+
+class Template:
+    """The sizes that both templates go by. `cycles` is the estimate for the slowest thread."""
+
+    cycles: float
+
+    def __init__(self, kernel: Contraction, windows: Windows, target: Target) -> None:
+        self.kernel, self.windows, self.target = kernel, windows, target
+        self.dtype, self.batch = kernel.product.dtype, max_volume(kernel.batch)
+        self.width = target.vector_bytes // self.dtype.itemsize
+        self.channels, self.outputs = max_volume(windows.channels), max_volume(windows.outputs)
 
 
 class Tiling(NamedTuple):
