@@ -445,3 +445,28 @@ def test_a_run_of_equal_calls_still_notices_each_change():
         first, _ = step(a, b)
     with pytest.raises(RuntimeError, match="history that is gone"):
         first.sum().gradient(a)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda a, b: a * b, lambda a, b: ((a @ b).relu() @ a, b.sum(0)), lambda a, b: [a[:0] + 1]],
+)
+def test_a_run_of_like_calls_does_not_hide_an_unlike_one(function):
+    def described(results):
+        found = [results] if isinstance(results, Tensor) else results
+        return type(results), [(each.tolist(), each.dtype, each.requires_grad) for each in found]
+
+    a, b, jitted = (
+        Tensor([[1.0, 2.0], [3.0, 4.0]]),
+        Tensor([[5.0, 6.0], [7.0, 8.0]]),
+        TinyJit(function),
+    )
+    frozen, wide = Tensor(a.numpy(), requires_grad=False), Tensor.ones(3, 3).contiguous().realize()
+    others = [(b, a), (a, a), (a.T, b), (a + 1, b), (a.int().realize(), b), (wide, wide.clone())]
+    for arguments in [*others, (frozen, frozen.clone().realize()), (a.to("CPU:1"), b.to("CPU:1"))]:
+        for _ in range(4):
+            jitted(a, b)
+        GlobalCounters.reset()
+        assert described(jitted(a, b)) == described(function(a, b))
+        assert GlobalCounters.kernel_count == 2 * len(jitted.jit_cache)
+        assert described(jitted(*arguments)) == described(function(*arguments))

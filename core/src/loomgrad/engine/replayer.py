@@ -24,10 +24,10 @@ class Replayer:
         self.executable = executable
         schedule = executable.schedule
         results = [slot for slot in executable.outputs if slot >= schedule.inputs]
-        self._needs = [room for room, _ in executable.rooms[: len(results)]]
+        self.needs = [room for room, _ in executable.rooms[: len(results)]]
         self.weights = PackedWeights(executable.preparations)
         self._given = schedule.inputs + len(results) + len(executable.preparations)
-        self._temporaries = executable.allocate_from(self._given)
+        self.temporaries = executable.allocate_from(self._given)
         self._parts: list[Graph | Ready] = []
         for device, run in itertools.groupby(
             executable.steps, lambda step: getattr(step, "device", None)
@@ -47,10 +47,10 @@ class Replayer:
 
     def allocate(self, buffers: list[Buffer]) -> list[Buffer]:
         """Extends a run's inputs to all its buffers."""
-        for room in self._needs:
+        for room in self.needs:
             buffers.append(room.take())
         buffers += self.weights.copies
-        buffers += self._temporaries
+        buffers += self.temporaries
         return buffers
 
     def run(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:

@@ -129,8 +129,9 @@ class TinyJit(Generic[R]):
             return result
         for recording in tuple(recordings):
             if (cells := recording.match(arguments)) is not None:
-                if recording is self._latest:
-                    self._shortcut = recording.shortcut(cells, arguments)
+                if recording is self._latest:  # one that a lazy argument missed still holds
+                    holds = shortcut is not None and shortcut.stamp == settings.stamp()
+                    self._shortcut = shortcut if holds else recording.shortcut(cells, arguments)
                 self._latest, result = recording, recording.replay(cells, arguments)
                 return result
         from loomgrad.jit.recording import record  # which loads the compiler

@@ -8,6 +8,7 @@ from loomgrad.backend import (
     Draft,
     Kernel,
     Map,
+    Ops,
     Point,
     Proposal,
     Scatter,
@@ -26,9 +27,11 @@ from loomgrad.backend import (
     volume,
 )
 from loomgrad_cpu.templates.simd import (
+    clamped,
     cycles_per_element,
     group_count,
     is_repeatable,
+    prefetch,
     shared_loops,
     transpose,
     vector_count,
@@ -39,6 +42,7 @@ from loomgrad_cpu.templates.simd import (
 
 _MOST_TRANSPOSED = 2
 _LONGEST_TABLE = 2048
+_ROWS_AHEAD = 2
 _LONG_RUN = 16  # vectors, beside which a longer tail costs little
 
 
@@ -66,9 +70,24 @@ def vector_map(kernel: Map | Scatter, target: Target) -> Proposal:
         for vector, position in vectors_along(b, point, axis, width, repeatable, piece, pieces):
             for load, table in staged.items():
                 vector = vector.knowing(load, b.read(table, position))
+            if outer and not inner and not ordered:
+                _prefetch_picked_rows(b, kernel, vector, outer[-1], axis, width)
             with b.loop(volume(inner)) as step:
                 store_at(b, kernel, vector.at(inner, step, TRUE))
     return Proposal("cpu map", (b.finish(),))
+
+
+def _prefetch_picked_rows(
+    b: Builder, kernel: Kernel, vector: Point, down: UOp, axis: UOp, width: int
+) -> None:
+    """The processor cannot foresee which rows a gather will pick, but its indices say so."""
+    for access in accesses_in(kernel.stores):
+        picks = [node for node in access.src[1].toposort() if node.op is Ops.LOAD]
+        if any(down in pick.ranges for pick in picks) and stride_of(access, [axis]) == 1:
+            start = vector.at(
+                [axis], vector.known[axis].substitute({lanes(width): as_index(0)}), TRUE
+            )
+            prefetch(b, clamped(start, [down], vector.known[down] + _ROWS_AHEAD)(access))
 
 
 def _stage_tables(b: Builder, kernel: Kernel, axis: UOp, width: int) -> dict[UOp, UOp]:

@@ -35,6 +35,7 @@ from loomgrad.backend import (
 )
 
 _WORK_FOR_A_GROUP = 1 << 16  # operations on elements, below which waking a thread does not pay
+_WORK_FOR_A_SPARE_GROUP = 1 << 19  # cores contend to claim each, and swap data between runs
 _GROUPS_FOR_A_CORE = 4  # more than one, so that a slow core can take fewer
 GATHER_CYCLES = 48
 CACHE_LINE = 64
@@ -73,7 +74,9 @@ def is_heavy(roots: Sequence[UOp]) -> bool:
 def group_count(items: int, work: int, target: Target) -> int:
     if target.cores == 1:
         return 1
-    return max(1, min(items, _GROUPS_FOR_A_CORE * target.cores, work // _WORK_FOR_A_GROUP))
+    first = min(target.cores, work // _WORK_FOR_A_GROUP)
+    balanced = min(_GROUPS_FOR_A_CORE * target.cores, work // _WORK_FOR_A_SPARE_GROUP)
+    return max(1, min(items, max(first, balanced - balanced % target.cores)))
 
 
 def work_in(kernel: Kernel, ranges: Iterable[UOp]) -> int:
