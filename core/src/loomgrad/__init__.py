@@ -1,6 +1,8 @@
 """A lazy tensor library with tinygrad's interface, and a compiler behind it."""
 
-from loomgrad import nn
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from loomgrad.device import Device
 from loomgrad.dtype import dtypes
 from loomgrad.engine.counters import GlobalCounters
@@ -10,6 +12,17 @@ from loomgrad.plugin import trace as _trace  # noqa: F401 (it listens to rewrite
 from loomgrad.settings import Context
 from loomgrad.tensor import Tensor
 from loomgrad.uop.node import UOp
+
+if TYPE_CHECKING:
+    from loomgrad import nn
+else:
+
+    def __getattr__(name: str) -> Any:
+        """`nn` and its file formats load at their first use, which keeps this import quick."""
+        if name != "nn":
+            raise AttributeError(f"module 'loomgrad' has no attribute {name!r}")
+        return importlib.import_module("loomgrad.nn")
+
 
 Variable = UOp.variable
 

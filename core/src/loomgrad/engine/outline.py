@@ -14,14 +14,14 @@ from loomgrad.uop.op import SIZED, Ops
 from loomgrad.uop.shapes import map_sizes, tidy
 
 _TRANSPARENT = (Ops.DETACH, Ops.CUSTOM_GRADIENT)
+_NEEDED = {Ops.CUSTOM_GRADIENT: 1, Ops.BIND: 0}  # how many of their sources; of others, all
+_SPECIAL = frozenset({Ops.CONST, Ops.BIND, Ops.DEFINE_VAR, *SIZED})
 
 
 def _needed_sources(node: UOp) -> tuple[UOp, ...]:
-    if node.op is Ops.BUFFER:
-        return () if node.buffer is not None else node.src  # type: ignore[attr-defined]
-    return (
-        node.src[:1] if node.op is Ops.CUSTOM_GRADIENT else () if node.op is Ops.BIND else node.src
-    )
+    if type(node) is Version:
+        return () if node.buffer is not None else node.src
+    return node.src[: _NEEDED.get(node.op)]
 
 
 def launch_variable(slot: int, like: UOp, low: Scalar, high: Scalar) -> UOp:
@@ -84,6 +84,8 @@ class Outline:
             elif op in _TRANSPARENT:
                 numbers[node] = numbers[node.src[0]]
                 continue
+            elif op not in _SPECIAL:
+                entry = op, node.dtype, node.arg, *map(numbers.__getitem__, node.src)
             elif (
                 op is Ops.CONST and node.dtype is not dtypes.index and node.dtype is not dtypes.bool
             ):

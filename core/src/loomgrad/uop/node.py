@@ -248,9 +248,11 @@ def toposort(
             if node not in seen:
                 seen.add(node)
                 if wanted is None or wanted(node):
-                    path.append(node)
-                    pending.append(iter(sources(node)))
-                    break
+                    if below := sources(node):
+                        path.append(node)
+                        pending.append(iter(below))
+                        break
+                    order.append(node)
         else:
             pending.pop()
             if path:
@@ -267,9 +269,12 @@ def _constant(dtype: DType, value: Scalar, _sign_of_zero: str) -> UOp:
     return UOp(Ops.CONST, dtype, (), dtype.convert(value))
 
 
+_PLACED = frozenset({Ops.COPY, Ops.PARAM})
+
+
 def _device_of(op: Ops, src: tuple[UOp, ...], arg: Any) -> Devices | None:
     """None stands for a value that any device can compute."""
-    if op is Ops.COPY or op is Ops.PARAM:
+    if op in _PLACED:
         named: Devices = arg if op is Ops.COPY else arg.device
         return named
     for source in src:
