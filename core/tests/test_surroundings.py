@@ -149,6 +149,31 @@ def test_a_forked_child_computes_and_keeps_its_writes(run_fresh):
     assert done.stdout.split() == ["5", "5", "5", "4.0"]
 
 
+def test_a_fork_waits_for_a_thread_that_makes_nodes_inside_the_engine(run_fresh):
+    done = run_fresh(
+        """
+        import os, threading, time
+        from loomgrad import UOp
+        from loomgrad.device import engine_lock
+
+        inside = threading.Event()
+
+        def compiling():
+            with engine_lock:
+                inside.set()
+                time.sleep(0.1)
+                UOp.variable("new", 0, 1)
+
+        threading.Thread(target=compiling).start()
+        inside.wait()
+        if not (child := os.fork()):
+            os._exit(UOp.variable("newer", 0, 7).vmax)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        """
+    )
+    assert done.stdout == "7\n"
+
+
 def test_peak_memory():
     gc.collect()
     GlobalCounters.reset()

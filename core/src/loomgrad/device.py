@@ -18,6 +18,7 @@ from loomgrad.errors import DeviceError, PluginError, install_hint
 from loomgrad.plugin import host
 from loomgrad.plugin.protocols import Allocator, Compiler, DeviceInfo, Renderer, Runtime
 from loomgrad.plugin.target import REQUIRED_DTYPES, Target
+from loomgrad.uop.node import interning_lock
 
 _ALIASES = {"NV": "CUDA"}
 _WELL_KNOWN = ("CUDA", "AMD", "METAL", "WEBGPU", "CL", "NULL")  # asked for, even if not installed
@@ -25,11 +26,13 @@ _WELL_KNOWN = ("CUDA", "AMD", "METAL", "WEBGPU", "CL", "NULL")  # asked for, eve
 # Held while the engine opens a device, compiles or runs. A forked child starts with it free.
 engine_lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=engine_lock.acquire,
-        after_in_parent=engine_lock.release,
-        after_in_child=engine_lock._at_fork_reinit,  # type: ignore[attr-defined]
-    )
+    # A fork takes the last one first. It must take them as the engine does, or each would wait.
+    for _lock in (interning_lock, engine_lock):
+        os.register_at_fork(
+            before=_lock.acquire,
+            after_in_parent=_lock.release,
+            after_in_child=_lock._at_fork_reinit,  # type: ignore[attr-defined]
+        )
 
 
 def hardware_of(backend: str) -> Sequence[DeviceInfo]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -25,13 +24,7 @@ T = TypeVar("T")
 
 # A WeakValueDictionary would take twice as long to make a node.
 _interned: dict[tuple[Any, ...], weakref.ref[UOp]] = {}
-_interning = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_interning.acquire,
-        after_in_parent=_interning.release,
-        after_in_child=_interning._at_fork_reinit,  # type: ignore[attr-defined]
-    )
+interning_lock = threading.RLock()
 
 
 class UOp(Operators):
@@ -72,11 +65,11 @@ class UOp(Operators):
         # Variables are made at import too, which is too early to read a setting.
         if op is not Ops.DEFINE_VAR and UOp.verify_new and SPEC.value:
             UOp.verify_new(node)
-        with _interning:
+        with interning_lock:
             if (entry := _interned.get(key)) is not None and (rival := entry()) is not None:
                 return rival
             _interned[key] = weakref.ref(
-                node, functools.partial(_forget, _interned, _interning, key)
+                node, functools.partial(_forget, _interned, interning_lock, key)
             )
         return node
 
