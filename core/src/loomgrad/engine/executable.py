@@ -37,8 +37,8 @@ Ready: TypeAlias = Bound | Copy | Invoke
 class Executable:
     """A schedule that is ready to run.
 
-    Slots are those of `allocations`, in this order: the inputs, the new `outputs`, a copy for each
-    of the `preparations`, and the temporaries.
+    Its slots are in this order: the inputs, the new `outputs`, a copy for each of the
+    `preparations`, and the temporaries.
     """
 
     def __init__(self, schedule: Schedule) -> None:
@@ -46,7 +46,7 @@ class Executable:
         self.launches = [step for step in schedule.steps if isinstance(step, Launch)]
         loaded = load_kernels((step.kernel, step.device) for step in self.launches)
         planned = plan_memory(_with_scratch(schedule, loaded), lambda name: Device[name].target)
-        self.allocations, self.outputs = planned.buffers, planned.outputs[: len(schedule.outputs)]
+        self.outputs = planned.outputs[: len(schedule.outputs)]
         self.rooms = [
             (room_for(*need[:2]), need.within) for need in planned.buffers[schedule.inputs :]
         ]
@@ -70,7 +70,8 @@ class Executable:
         function, (*sources, copy), _ = step.call
         alone = step._replace(call=Call(function, tuple(range(len(sources) + 1)), ()))
         fill = functools.partial(run_step, alone)
-        return Preparation(identity, tuple(sources), self.allocations[copy], fill)
+        room, _ = self.rooms[copy - self.schedule.inputs]
+        return Preparation(identity, tuple(sources), room, fill)
 
     def allocate(self, inputs: list[Buffer]) -> list[Buffer]:
         """All the buffers of one run."""

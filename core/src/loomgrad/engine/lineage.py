@@ -48,10 +48,11 @@ def ancestors(roots: Sequence[UOp], counts: Iterable[UOp] | None = None) -> list
 def origins_of(versions: Iterable[Version]) -> list[Origin]:
     """The lineage of a value computed from `versions`. It skips what no tensor holds any more."""
     origins: list[Origin] = []
-    pruned = {}
+    pruned = set()
     for version in versions:
         if (lineage := version.lineage) and id(lineage) not in pruned:
-            lineage[:] = pruned[id(lineage)] = _nearest_live(lineage)
+            pruned.add(id(lineage))
+            lineage[:] = _nearest_live(lineage)
         origins.append((version.place, version.generation, lineage))
     return origins
 

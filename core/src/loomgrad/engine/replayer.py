@@ -8,7 +8,7 @@ from typing import Any
 
 from loomgrad.device import engine_lock
 from loomgrad.dtype import Scalar
-from loomgrad.engine.buffer import Buffer
+from loomgrad.engine.buffer import Buffer, Room
 from loomgrad.engine.executable import Bound, Executable, Ready, run_step
 from loomgrad.engine.weights import PackedWeights
 from loomgrad.plugin.protocols import Graph
@@ -45,13 +45,8 @@ class Replayer:
         nodes = [launch.kernel.nodes for launch in self.executable.launches]
         return _restore_replayer, (nodes, schedule)
 
-    def allocate(self, buffers: list[Buffer]) -> list[Buffer]:
-        """Extends a run's inputs to all its buffers."""
-        for room in self.needs:
-            buffers.append(room.take())
-        buffers += self.weights.copies
-        buffers += self.temporaries
-        return buffers
+    def allocate(self, inputs: list[Buffer]) -> list[Buffer]:
+        return [*inputs, *map(Room.take, self.needs), *self.weights.copies, *self.temporaries]
 
     def run(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
         self.launcher()(buffers, scalars)

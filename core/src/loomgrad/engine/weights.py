@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 from loomgrad.codegen.classify import classify
 from loomgrad.device import Device
 from loomgrad.dtype import Scalar
-from loomgrad.engine.buffer import Buffer
+from loomgrad.engine.buffer import Buffer, Room
 from loomgrad.engine.storage import Cell, Version
 from loomgrad.records.kernels import Contraction, Kernel
-from loomgrad.records.steps import Allocation, Launch, Schedule
+from loomgrad.records.steps import Launch, Schedule
 from loomgrad.settings import PACK_LIMIT
 from loomgrad.uop.node import UOp
 
@@ -56,7 +56,7 @@ class Preparation(NamedTuple):
 
     identity: bytes
     sources: tuple[int, ...]
-    copy: Allocation
+    room: Room
     fill: Callable[[list[Any], Sequence[Scalar]], None]
 
 
@@ -76,12 +76,12 @@ class PackedWeights:
             return
         state_at, self._seen = dict(zip(self._sources, states, strict=True)), []
         earlier, self.copies = self.copies, []
-        for identity, sources, need, fill in self._preparations:
+        for identity, sources, room, fill in self._preparations:
             key = identity, *map(state_at.__getitem__, sources)
             copy = _copies.get(key)
             del earlier[:1]  # if it is stale, its memory can be used again
             if copy is None:
-                copy = Buffer.new(need.device, need.nbytes)
+                copy = room.take()
                 fill([*[versions[at].buffer for at in sources], copy], ())
                 _copies[key] = copy
             self.copies.append(copy)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from loomgrad.backend import Contraction, Ranges, Target, max_volume, upper, volume
 from loomgrad_cpu.templates.orientation import DEEPEST_BLOCK, Orientation, Way, orient
+from loomgrad_cpu.templates.simd import even_share
 
 _MOST_TILE_ROWS = 8
 _MEMORY_CYCLES = 5  # what a vector costs to pack beyond its instructions
@@ -123,13 +124,13 @@ def _matrix_tiles(m: int, vectors: int, side: int) -> list[Tile]:
 def _depth_block(k: Ranges, width: int, deepest: int) -> Depth:
     outer, last = max_volume(k[:-1]), max_volume(k[-1:])
     if last > deepest:
-        length = math.ceil(last / math.ceil(last / deepest) / width) * width
+        length = math.ceil(even_share(last, deepest) / width) * width
         pieces = math.ceil(last / length)
         return Depth(1, length, pieces, outer * pieces)
     most = deepest // last if isinstance(volume(k[-1:]), int) else 1
     taps = max_volume(k[1:-1])
     most -= most % taps if most > taps else 0
-    runs = most if taps > 1 and outer > most else math.ceil(outer / math.ceil(outer / most))
+    runs = most if taps > 1 and outer > most else even_share(outer, most)
     return Depth(runs, last, 1, math.ceil(outer / runs))
 
 
