@@ -48,4 +48,5 @@ nav:
       - backend-guide.md
       - conformance.md
       - contributing.md
+      - changelog.md
       - Licence: licence.md

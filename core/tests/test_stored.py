@@ -3,77 +3,270 @@
 `python core/tests/test_stored.py VERSION` adds a release's files to `stored/`, for good.
 """
 
+import json
 import pickle
+import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from loomgrad import Tensor, TinyJit, nn
+import loomgrad_distributed as distributed
+from loomgrad import Tensor, TinyJit, Variable, nn
+from loomgrad.nn import optim
+from loomgrad_conformance.runner import run_suite
+from loomgrad_viz.trace import read_trace
 
 RELEASES = Path(__file__).with_name("stored")
+CASE = "ops/add/float32"
+OPTIMIZERS = {
+    "sgd": lambda params: optim.SGD(params, lr=0.1),
+    "momentum": lambda params: optim.SGD(params, lr=0.1, momentum=0.9, nesterov=True),
+    "lars": lambda params: optim.LARS(params, lr=5.0),
+    "muon": optim.Muon,
+    "adam": lambda params: optim.Adam(params, lr=0.25),
+    "adamw": lambda params: optim.AdamW(params, lr=0.25),
+    "lamb": lambda params: optim.LAMB(params, lr=0.25),
+    "group": lambda params: optim.OptimizerGroup(optim.SGD(params[:1]), optim.Adam(params[1:])),
+}
 
 
-def new_training():
-    model = nn.Linear(2, 1, bias=False)
-    model.weight.assign(Tensor([[1.0, 2.0]])).realize()
-    return {"model": model, "optimizer": nn.optim.Adam([model.weight], lr=0.25)}
+def new_training(optimizer, dtype="float32"):
+    """A frozen tensor stands between the trained ones, and shifts the numbers of their state."""
+    model = {
+        "first": Tensor([[1.0, 2.0], [0.5, -1.0]], dtype=dtype),
+        "frozen": Tensor([2.0, -1.0], requires_grad=False),
+        "second": Tensor([[0.25, 1.0], [3.0, -2.0]], dtype=dtype),
+    }
+    return {"model": model, "optimizer": OPTIMIZERS[optimizer](nn.state.get_parameters(model))}
 
 
 @Tensor.train()
-def train(training):
-    training["optimizer"].zero_grad()
-    training["model"](Tensor([3.0, -4.0])).square().sum().backward()
-    training["optimizer"].step()
-    return training["model"].weight.flatten().tolist()
+def train(training, steps=2):
+    first, frozen, second = training["model"].values()
+    for _ in range(steps):
+        training["optimizer"].zero_grad()
+        (frozen @ first @ second).square().sum().backward()
+        training["optimizer"].step()
+    return first.cat(second).numpy()
 
 
-def store(folder):
-    train(training := new_training())
-    nn.state.safe_save(nn.state.get_state_dict(training), folder / "training.safetensors")
+def new_layers(seed):
+    Tensor.manual_seed(seed)
+    norms = [nn.BatchNorm(2), nn.GroupNorm(1, 2), nn.LayerNorm(2), nn.RMSNorm(2)]
+    return [nn.Embedding(5, 2), nn.Conv2d(2, 2, 1), *norms, nn.Linear(2, 1)]
 
+
+def run_layers(layers):
+    return Tensor([[[4, 0], [1, 2]], [[3, 3], [2, 0]]]).sequential(layers).numpy()
+
+
+class Counter:
+    def __init__(self):
+        self.weight = Tensor([1.0, 2.0])
+        self.optimizer = optim.Adam([self.weight], lr=0.25)
+
+    @TinyJit
+    def step(self, x):
+        self.optimizer.zero_grad()
+        loss = (self.weight * x).square().sum().backward()
+        self.optimizer.step()
+        return loss
+
+
+def recorded(function, *arguments):
+    for _ in range(3):
+        function(*arguments)
+    return function
+
+
+def python(folder, code):
+    subprocess.run([sys.executable, "-c", code], cwd=folder, check=True)
+
+
+def store_state_dicts(folder):
+    trainings = {name: new_training(name) for name in OPTIMIZERS}
+    trainings["narrow"] = new_training("adam", "bfloat16")
+    for name, training in trainings.items():
+        train(training)
+        nn.state.safe_save(nn.state.get_state_dict(training), folder / f"{name}.safetensors")
+    with Tensor.train():
+        run_layers(layers := new_layers(1))
+    nn.state.safe_save(nn.state.get_state_dict(layers), folder / "layers.safetensors")
+
+
+def store_pickles(folder):
     base, weight = Tensor([1, 2, 3], dtype="int16"), Tensor([3.0], requires_grad=True)
     weight.square().sum().backward()
-    (folder / "tensors.pickle").write_bytes(pickle.dumps((base, base[1:], weight)))
+    total, table = Tensor([0.0, 0.0]), Tensor([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+    counter, length = Counter(), Variable("length", 1, 3)
+    with Tensor.train():
+        step = recorded(counter.step, Tensor([1.0, 1.0]))
+    train(training := new_training("adam"))
+    pickled = {
+        "tensors": (base, base[1:], weight),
+        "training": training,
+        "jit": recorded(TinyJit(lambda x: total.assign(total + x @ x).sum()), Tensor([1.0, 1.0])),
+        "jit_random": recorded(TinyJit(lambda x: x + Tensor.rand(4)), Tensor([0.0])),
+        "jit_variable": recorded(
+            TinyJit(lambda rows, n, scale: {"sum": [table[rows][:n].sum(0) * scale]}),
+            *(Tensor([0, 1, 2]), length.bind(2), 10),
+        ),
+        "jit_step": (step, counter.weight),
+    }
+    for name, value in pickled.items():
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(value))
 
-    total = Tensor([0.0, 0.0])
-    add = TinyJit(lambda x: total.assign(total + x @ x).sum())
-    for _ in range(3):
-        add(Tensor([1.0, 1.0]))
-    (folder / "jit.pickle").write_bytes(pickle.dumps(add))
+
+def as_one_rank(function, folder):
+    """A process joins a job only once, so each call gets its own."""
+    call = f"runpy.run_path({__file__!r})[{function.__name__!r}](pathlib.Path())"
+    python(folder, f"import pathlib, runpy, loomgrad_distributed as d; d.init(); {call}")
 
 
-@pytest.fixture(params=["now", *sorted(each.name for each in RELEASES.glob("*"))])
-def folder(request, tmp_path):
-    if request.param != "now":
-        return RELEASES / request.param
-    store(tmp_path)
-    return tmp_path
+def store_checkpoint(folder):
+    as_one_rank(save_checkpoint, folder)
+
+
+def save_checkpoint(folder):
+    train(training := new_training("adam"))
+    Tensor.manual_seed(42)
+    Tensor.rand(4)
+    distributed.save_checkpoint(folder / "checkpoint.safetensors", training, step=2)
+
+
+def store_tool_files(folder):
+    python(
+        folder,
+        "from loomgrad import Context, Tensor\n"
+        "with Context(VIZ=1, VIZ_FILE='trace.jsonl'): (Tensor([1.0, 2.0]) * 3).sum().item()",
+    )
+    trace, installed = folder / "trace.jsonl", Path(nn.__file__).parents[2]
+    trace.write_text(trace.read_text().replace(str(installed), "site-packages"))
+    report = run_suite("CPU", patterns=[CASE], jobs=1)
+    (folder / "report.json").write_text(report.to_json())
+    (folder / "known-failures.toml").write_text(f'version = 1\n[failures]\n"{CASE}" = "slow"\n')
+
+
+def stored_by(store):
+    """A fixture that gives each release's folder, and one that `store` has just written."""
+
+    @pytest.fixture(scope="module", params=["now", *sorted(p.name for p in RELEASES.glob("*"))])
+    def folder(request, tmp_path_factory):
+        if request.param != "now":
+            return RELEASES / request.param
+        store(fresh := tmp_path_factory.mktemp("stored"))
+        return fresh
+
+    return folder
+
+
+STORES = store_state_dicts, store_pickles, store_checkpoint, store_tool_files
+state_dicts, pickles, checkpoint, tool_files = map(stored_by, STORES)
+
+
+def unpickled(folder, name):
+    return pickle.loads((folder / f"{name}.pickle").read_bytes())
 
 
 def test_ops_are_pickled_by_name_since_their_numbers_change():
     assert b"SHRINK" in pickle.dumps(Tensor([1, 2, 3])[1:])
 
 
-def test_training_resumes(folder):
-    resumed, unbroken = new_training(), new_training()
-    nn.state.load_state_dict(resumed, nn.state.safe_load(folder / "training.safetensors"))
-    train(unbroken)
-    assert train(resumed) == pytest.approx(train(unbroken))
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_training_resumes(state_dicts, name):
+    resumed = new_training(name)
+    nn.state.load_state_dict(resumed, nn.state.safe_load(state_dicts / f"{name}.safetensors"))
+    np.testing.assert_allclose(train(resumed), train(new_training(name), 4), rtol=1e-5)
 
 
-def test_pickled_tensors_keep_their_views_and_gradients(folder):
-    base, tail, weight = pickle.loads((folder / "tensors.pickle").read_bytes())
+def test_training_of_narrow_weights_resumes(state_dicts):
+    resumed, unbroken = new_training("adam", "bfloat16"), new_training("adam", "bfloat16")
+    nn.state.load_state_dict(resumed, nn.state.safe_load(state_dicts / "narrow.safetensors"))
+    np.testing.assert_allclose(train(resumed), train(unbroken, 4), atol=2**-6)
+
+
+def test_layers_load(state_dicts):
+    loaded, original = new_layers(2), new_layers(1)
+    nn.state.load_state_dict(loaded, nn.state.safe_load(state_dicts / "layers.safetensors"))
+    with Tensor.train():
+        run_layers(original)
+    np.testing.assert_allclose(run_layers(loaded), run_layers(original), rtol=1e-5)
+    assert loaded[2].num_batches_tracked.item() == 1
+
+
+def test_pickled_tensors_keep_their_views_and_gradients(pickles):
+    base, tail, weight = unpickled(pickles, "tensors")
     tail[0] = 7
     assert (base.tolist(), base.dtype.name) == ([1, 7, 3], "int16")
     assert (weight.requires_grad, weight.grad.tolist()) == (True, [6])
 
 
-def test_a_pickled_recording_replays_with_its_state(folder):
-    add = pickle.loads((folder / "jit.pickle").read_bytes())
-    assert add(Tensor([1.0, 2.0])).item() == 2 * (6 + 5)
+def test_a_pickled_optimizer_goes_on(pickles):
+    resumed = unpickled(pickles, "training")
+    np.testing.assert_allclose(train(resumed), train(new_training("adam"), 4), rtol=1e-5)
+
+
+def test_a_pickled_recording_replays_with_its_state(pickles):
+    assert unpickled(pickles, "jit")(Tensor([1.0, 2.0])).item() == 2 * (6 + 5)
+
+
+def test_a_pickled_recording_draws_from_the_stream(pickles):
+    noisy = unpickled(pickles, "jit_random")
+    Tensor.manual_seed(42)
+    got = [noisy(Tensor([1.0])).tolist() for _ in range(2)]
+    Tensor.manual_seed(42)
+    assert got == [(1 + Tensor.rand(4)).tolist() for _ in range(2)]
+
+
+def test_a_pickled_recording_takes_variables(pickles):
+    total, length = unpickled(pickles, "jit_variable"), Variable("length", 1, 3)
+    assert total(Tensor([2, 2, 0]), length.bind(3), 10)["sum"][0].tolist() == [110, 140]
+
+
+@Tensor.train()
+def test_a_pickled_training_step_goes_on(pickles):
+    (step, weight), unbroken = unpickled(pickles, "jit_step"), Counter()
+    recorded(unbroken.step, x := Tensor([1.0, 1.0]))
+    assert step(x).item() == pytest.approx(unbroken.step(x).item())
+    assert weight.tolist() == pytest.approx(unbroken.weight.tolist())
+
+
+def test_a_distributed_checkpoint_resumes(checkpoint):
+    as_one_rank(resume_from_checkpoint, checkpoint)
+
+
+def resume_from_checkpoint(checkpoint):
+    resumed = new_training("adam")
+    assert distributed.load_checkpoint(checkpoint / "checkpoint.safetensors", resumed) == {
+        "step": 2
+    }
+    assert (Tensor.rand(3) * 2**23).tolist() == [731542, 6444107, 2674988]
+    np.testing.assert_allclose(train(resumed), train(new_training("adam"), 4), rtol=1e-5)
+
+
+def test_a_trace_opens(tool_files):
+    trace = read_trace(tool_files / "trace.jsonl")
+    assert len(trace.launches) == 1
+    assert trace.phases[trace.build_of[0]].kernel is not None
+
+
+def test_a_report_keeps_its_fields(tool_files):
+    stored = json.loads((tool_files / "report.json").read_text())
+    now = json.loads(run_suite("CPU", patterns=[CASE], jobs=1).to_json())
+    assert stored.keys() <= now.keys()
+    assert stored["outcomes"][0].keys() <= now["outcomes"][0].keys()
+    assert [each["id"] for each in stored["outcomes"]] == [each["id"] for each in now["outcomes"]]
+
+
+def test_known_failures_are_read(tool_files):
+    known = tool_files / "known-failures.toml"
+    report = run_suite("CPU", patterns=[CASE], jobs=1, known_failures=known)
+    assert "listed as a known failure" in report.outcomes[0].detail
 
 
 if __name__ == "__main__":
     (RELEASES / sys.argv[1]).mkdir(parents=True)
-    store(RELEASES / sys.argv[1])
+    for store in STORES:
+        store(RELEASES / sys.argv[1])
