@@ -6,7 +6,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from torch.nn import functional
 
-from loomgrad import Tensor, dtypes
+from loomgrad import Context, Tensor, Variable, dtypes
 
 INF, NAN = np.inf, np.nan
 MAGNITUDES = [0, 1e-30, 1e-8, 1e-3, 0.49, 0.5, 0.999, 1, 1.001, 2.5, 3, 6, 30, 89, 1e4, 1e20, 3e38]
@@ -202,8 +202,60 @@ def test_integer_powers():
     assert (Tensor([1, -1, -1, 2, 0]) ** Tensor([-3, -3, -2, -1, 0])).tolist() == [1, -1, 1, 0, 1]
     assert (2 ** Tensor([0, 10])).tolist() == [1, 1024]
     assert (Tensor([4, 7]) ** 0).tolist() == [1, 1]
-    assert_array_equal((Tensor([4, 7]) ** 0.5).numpy(), np.array([2, 3], "int32"), strict=True)
-    assert (0.5 ** Tensor([1, 2])).tolist() == [0.5, 0.25]
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint8", "int64"])
+def test_a_power_is_a_float_if_either_operand_is(dtype):
+    whole = np.array([2, 7, 30])
+    x = Tensor(whole.astype(dtype))
+    for got, want in [
+        (x**0.5, whole**0.5),
+        (x**-1.0, 1 / whole),
+        (x**7.0, whole**7.0),
+        (x ** np.float32(1.5), whole**1.5),
+        (x ** Tensor([0.5, -2.0, 0.25]), whole ** np.array([0.5, -2, 0.25])),
+        (0.5**x, 0.5**whole),
+    ]:
+        assert got.dtype is dtypes.float32
+        assert_allclose(got.numpy(), want, 1e-5)
+
+
+SCALAR_USES = {
+    "add": lambda x, c: c + x,
+    "sub": lambda x, c: c - x,
+    "mul": lambda x, c: x * c,
+    "div": lambda x, c: x / c,
+    "reflected div": lambda x, c: c / x,
+    "floor div": lambda x, c: c // x,
+    "mod": lambda x, c: c % x,
+    "fmod": lambda x, c: x.fmod(c),
+    "reflected pow": lambda x, c: c**x,
+    "maximum": lambda x, c: x.maximum(c),
+    "clamp": lambda x, c: x.clamp(max_=c),
+    "lerp": lambda x, c: x.lerp(0, c),
+    "leaky_relu": lambda x, c: x.leaky_relu(c),
+    "less": lambda x, c: x < c,
+    "equal": lambda x, c: x == c,
+}
+
+
+@pytest.mark.parametrize("dtype", ["half", "bfloat16"])
+@pytest.mark.parametrize("use", SCALAR_USES)
+def test_a_scalar_keeps_float32_precision_beside_a_narrow_float(use, dtype):
+    x = Tensor([-60000, -3, 0.01, 1, 1.5, 2048, 60000], dtype=dtype)
+    for scalar in (100000, 2049, 1.0004, 1e-8, 0.5):
+        got, wide = SCALAR_USES[use](x, scalar), SCALAR_USES[use](x.float(), scalar)
+        assert got.dtype is (x.dtype if wide.dtype.is_float else dtypes.bool)
+        assert_array_equal(got.numpy(), wide.cast(got.dtype).numpy(), f"with {scalar}")
+
+
+def test_a_scalar_keeps_its_precision_in_gradients_variables_and_a_narrow_default():
+    x, seed = Tensor([3.0], dtype="half"), Tensor([49152.0], dtype="half")
+    assert (x / 98304).gradient(x, gradient=seed)[0].item() == 0.5
+    assert (seed / Variable("count", 1, 1 << 20).bind(98304)).item() == 0.5
+    with Context(DEFAULT_FLOAT="HALF"):
+        halved = Tensor([100000]) * 0.5
+    assert (halved.dtype, halved.item()) == (dtypes.half, float(np.float16(50000)))
 
 
 @pytest.mark.parametrize(

@@ -157,10 +157,15 @@ class Pointwise(Views):
                 dtype = least_upper_dtype(dtype, kind)
         dtype = least_upper_float(dtype) if to_float else dtype
         arrays: list[Any] = [
-            each if isinstance(each, Views) else self.of(np.array(each, dtype.numpy))
-            for each in operands
+            each if isinstance(each, Views) else self._scalar(each, dtype) for each in operands
         ]
         return [each if each.dtype is dtype else each.cast(dtype) for each in arrays]
+
+    def _scalar(self, value: Any, dtype: DType) -> Self:
+        """A Python scalar keeps float32 precision beside a narrow float."""
+        if dtype.is_narrow_float:
+            return self.of(np.array(value, np.float32)).labelled(dtype)
+        return self.of(np.array(value, dtype.numpy))
 
     def _binary(self, name: str, *operands: Any) -> Self:
         first, second = self._promote(*operands, to_float=name in ("truediv", "logaddexp"))

@@ -56,6 +56,8 @@ def cases() -> Iterator[Case]:
     for dtype, step in ((dtypes.float16, 2.0**-11), (dtypes.bfloat16, 2.0**-8)):
         case = functools.partial(_rounds_each_operation, dtype, step)
         yield Case(f"dtypes/rounds-each-operation/{dtype.name}", case, (dtype,))
+    for dtype in _NARROW:
+        yield Case(f"dtypes/scalars/{dtype.name}", functools.partial(scalars, dtype), (dtype,))
     tiny = listed([1 + 2.0**-40, 1e200, -1e-200])
     yield from expression("dtypes/precision", lambda a: a * 3 - 3, tiny, over=[dtypes.float64])
 
@@ -96,6 +98,17 @@ def _write_alternate(a: Any, b: Any) -> Any:
 def _rounds_each_operation(dtype: DType, step: float, _: Random) -> None:
     one = Tensor(np.ones(9, dtype.numpy))
     agree((one + step) - one, Array.of(np.zeros(9, dtype.numpy)), exact=True)
+
+
+def scalars(dtype: DType, _: Random) -> None:
+    """A Python scalar is not rounded to a narrow float, so it may be outside that one's range."""
+    values = np.array([-96, 1.5, 64, 0.25, 0], np.float32)
+    x, large = Tensor(values.astype(dtype.numpy)), 2.0**12 + 1
+    got = x * 1.06, x / large * large, x + 1.06, x < 1e-9
+    small = (values / np.float32(large)).astype(dtype.numpy).astype(np.float32)
+    floats = values * np.float32(1.06), small * np.float32(large), values + np.float32(1.06)
+    expected = [each.astype(dtype.numpy) for each in floats]
+    agree(got, [Array.of(each) for each in (*expected, values < 1e-9)], exact=True)
 
 
 def _bit_patterns(dtype: DType, random: Random, count: int) -> Values:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Self
 
 import numpy as np
@@ -21,14 +22,16 @@ _LARGEST_MULTIPLIED_POWER = 8
 
 class Arithmetic(Promotion):
     def _binary(self, op: Ops, x: Operand, reverse: bool = False) -> Self:
-        a, b = self._pair(x, reverse)
-        return self._derive(a.alu(op, b), x)
+        return self._apply(lambda a, b: a.alu(op, b), x, reverse=reverse)
 
     def _bitwise(self, op: Ops, x: Operand, reverse: bool) -> Self:
         a, b = self._pair(x, reverse)
         if a.dtype.is_float:
             raise RuntimeError(f"bitwise operations need integers or bools, not {a.dtype.name}")
         return self._derive(a.alu(op, b), x)
+
+    def _pair(self, x: Operand, reverse: bool) -> list[UOp]:
+        return self._promote(x, self) if reverse else self._promote(self, x)
 
     def add(self, x: Operand, reverse: bool = False) -> Self:
         """The sum.
@@ -62,10 +65,10 @@ class Arithmetic(Promotion):
         """
         if rounding_mode not in (None, "trunc", "floor"):
             raise RuntimeError(f"rounding_mode is 'trunc', 'floor' or None, not {rounding_mode!r}")
-        a, b = self._pair(x, reverse, to_float=rounding_mode is None)
         if rounding_mode is None:
-            return self._derive(a / b, x)
-        return self._derive(_divide(a, b, floor=rounding_mode == "floor")[0], x)
+            return self._apply(operator.truediv, x, reverse=reverse, to_float=True)
+        floor = rounding_mode == "floor"
+        return self._apply(lambda a, b: _divide(a, b, floor)[0], x, reverse=reverse)
 
     def idiv(self, x: Operand, reverse: bool = False) -> Self:
         """The quotient, rounded toward zero.
@@ -81,7 +84,7 @@ class Arithmetic(Promotion):
         >>> Tensor([-7, 7]).mod(3).tolist()
         [2, 1]
         """
-        return self._derive(_divide(*self._pair(x, reverse), floor=True)[1], x)
+        return self._apply(lambda a, b: _divide(a, b, floor=True)[1], x, reverse=reverse)
 
     def fmod(self, x: Operand) -> Self:
         """The remainder, with the dividend's sign.
@@ -89,23 +92,21 @@ class Arithmetic(Promotion):
         >>> Tensor([-7, 7]).fmod(3).tolist()
         [-1, 1]
         """
-        return self._derive(_divide(*self._pair(x), floor=False)[1], x)
+        return self._apply(lambda a, b: _divide(a, b, floor=False)[1], x)
 
     def pow(self, x: Operand, reverse: bool = False) -> Self:
-        """The power. An integer tensor to a float power is rounded to its own dtype.
+        """The power. It is exact for integers, and a float if either operand is one.
 
         >>> Tensor([2, -3]).pow(3).tolist()
         [8, -27]
         """
-        base, exponent = self._pair(x, reverse)
         given = self._as_operand(x) if isinstance(x, np.generic) else x
         known = given if isinstance(given, int | float) and not reverse else None
-        if not base.dtype.is_float:
-            return self._derive(_integer_power(base, exponent, known), x)
-        power = _float_power(base, exponent, known)
-        if self.dtype.is_int and not reverse:
-            power = power.alu(Ops.ROUND).cast(self.dtype)
-        return self._derive(power, x)
+
+        def power(base: UOp, exponent: UOp) -> UOp:
+            return (_float_power if base.dtype.is_float else _integer_power)(base, exponent, known)
+
+        return self._apply(power, x, reverse=reverse)
 
     def abs(self) -> Self:
         """The absolute value.

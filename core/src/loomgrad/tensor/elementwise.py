@@ -8,6 +8,7 @@ from typing import Self
 from loomgrad.dtype import signed_of
 from loomgrad.tensor.casts import Casts
 from loomgrad.tensor.promotion import Operand
+from loomgrad.uop.node import UOp
 from loomgrad.uop.op import Ops
 from loomgrad.uop.spec import verify
 
@@ -149,10 +150,12 @@ class Elementwise(Casts):
         """
         if op is Ops.WHERE:
             return self.where(*src)
-        first, *others = self._promote(self, *src)
-        node = first.alu(op, *others)
-        verify([node], "tensor")
-        return self._derive(node, *src)
+
+        def checked(first: UOp, *others: UOp) -> UOp:
+            verify([node := first.alu(op, *others)], "tensor")
+            return node
+
+        return self._apply(checked, *src)
 
     def ufix(self, x: Operand) -> Self:
         """`x` as a tensor on this device. A scalar gets the dtype it would have as an operand.
@@ -160,4 +163,4 @@ class Elementwise(Casts):
         >>> Tensor([1.0], dtype="half").ufix(2).dtype
         dtypes.half
         """
-        return x if isinstance(x, type(self)) else self._derive(self._pair(x)[1])
+        return x if isinstance(x, type(self)) else self._derive(self._promote(self, x)[1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -41,6 +42,29 @@ def _result_dtype(operands: list[Any]) -> DType:
     return dtype
 
 
+def _working_dtype(operands: list[Any], result: DType) -> DType:
+    """float32 where a narrow `result` would round a scalar, or the integers beside one.
+
+    Otherwise the narrow operation gives the same value, with fewer nodes to fuse.
+    """
+    if not result.is_narrow_float or all(isinstance(each, TensorBase) for each in operands):
+        return result
+    exact = all(
+        each.dtype is result if isinstance(each, TensorBase | UOp) else result.convert(each) == each
+        for each in operands
+    )
+    return result if exact else dtypes.float32
+
+
+def _as_node(operand: TensorBase | UOp | Scalar, dtype: DType) -> UOp:
+    if isinstance(operand, TensorBase):
+        return operand._node.cast(dtype)
+    if isinstance(operand, UOp):
+        return operand.cast(dtype)
+    check_fits(operand, dtype)
+    return UOp.const(dtype, operand)
+
+
 class Promotion(Joining):
     def cast(self, dtype: DTypeLike) -> Self:
         """An independent copy in `dtype`. Floats truncate to integers, and integers wrap.
@@ -62,21 +86,31 @@ class Promotion(Joining):
         dtype = least_upper_float(x.dtype)
         return self if dtype is self.dtype else self.cast(dtype)
 
-    def _promote(self, *operands: Operand, to_float: bool = False) -> list[UOp]:
+    def _promote(self, *operands: Operand) -> list[UOp]:
         """The operands as nodes of their common dtype."""
         given = [self._as_operand(each) for each in operands]
         dtype = _result_dtype(given)
-        dtype = least_upper_float(dtype) if to_float else dtype
-        nodes = []
-        for each in given:
-            if isinstance(each, TensorBase):
-                nodes.append(each._node.cast(dtype))
-            elif isinstance(each, UOp):
-                nodes.append(each.cast(dtype))
-            else:
-                check_fits(each, dtype)
-                nodes.append(UOp.const(dtype, each))
-        return nodes
+        return [_as_node(each, dtype) for each in given]
+
+    def _apply(
+        self,
+        function: Callable[..., UOp],
+        *others: Operand,
+        reverse: bool = False,
+        to_float: bool = False,
+    ) -> Self:
+        """`function` of the nodes of this tensor and `others`. A float result is rounded once."""
+        given = [self, *map(self._as_operand, others)]
+        if not to_float and all(
+            isinstance(each, TensorBase) and each.dtype is self.dtype for each in given
+        ):
+            dtype = working = self.dtype
+        else:
+            dtype = least_upper_float(_result_dtype(given)) if to_float else _result_dtype(given)
+            working = _working_dtype(given, dtype)
+        nodes = [_as_node(each, working) for each in given]
+        node = function(*(nodes[::-1] if reverse else nodes))
+        return self._derive(node.cast(dtype) if node.dtype is working else node, *others)
 
     def _as_floats(self, *others: Operand) -> tuple[list[Self], DType]:
         """`_as_float` for several operands, and the dtype that their result is rounded to."""
@@ -93,11 +127,3 @@ class Promotion(Joining):
         if isinstance(x, np.generic):
             return x.item()  # type: ignore[no-any-return]
         return x if isinstance(x, TensorBase | int | float | UOp) else type(self)(x, self.device)
-
-    def _pair(self, x: Operand, reverse: bool = False, to_float: bool = False) -> tuple[UOp, UOp]:
-        if isinstance(x, TensorBase) and not to_float:
-            a, b = self._node, x._node
-            if a.dtype is b.dtype:
-                return (b, a) if reverse else (a, b)
-        a, b = self._promote(*((x, self) if reverse else (self, x)), to_float=to_float)
-        return a, b
