@@ -184,6 +184,41 @@ def test_attention(compare, heads, mask, options):
     )
 
 
+def _left_padded(queries, keys):
+    """The first sequence's first two queries may attend to nothing."""
+    return np.tri(queries, keys, dtype=bool) & (np.arange(keys) >= [[2], [0]])[:, None, None]
+
+
+@pytest.mark.parametrize(("queries", "keys", "order"), [(1, 37, 1), (19, 23, 1), (3, 4, 2)])
+@pytest.mark.parametrize("kind", ["bool", "int64", "bias"])
+def test_a_query_that_may_attend_to_nothing_gives_zeros(compare, kind, queries, keys, order):
+    allowed = _left_padded(queries, keys)
+    bias = np.where(allowed, np.linspace(-1, 1, keys), -np.inf)
+
+    def theirs(q, k, v, mask):
+        scores = q @ k.transpose(-1, -2) / 4 + (mask if kind == "bias" else 0)
+        flags = torch.tensor(allowed)
+        return (scores.masked_fill(~flags, -1e30).softmax(-1) * flags) @ v
+
+    mask = bias if kind == "bias" else (allowed * 3).astype(kind)
+    shapes = (2, 2, queries, 16), (2, 1, keys, 16), (2, 1, keys, 8)
+    compare(Tensor.scaled_dot_product_attention, theirs, *shapes, mask, order=order)
+
+
+def test_dropout_keeps_a_wholly_masked_query_finite():
+    x = Tensor.ones(2, 1, 5, 4).contiguous()
+    with Tensor.train():
+        result = x.scaled_dot_product_attention(x, x, Tensor(_left_padded(5, 5)), 0.5)
+    assert np.isfinite(result.sum().gradient(x)[0].numpy()).all()
+    assert_array_equal(result.numpy()[0, 0, :2], 0)
+
+
+def test_a_mask_hides_no_nan_of_a_query_that_attends():
+    q, k = Tensor([[np.nan] * 2] * 2), Tensor.ones(3, 2)
+    result = q.scaled_dot_product_attention(k, k, Tensor([[0, 0, 0], [0, 1, 0]]))
+    assert_array_equal(result.numpy(), [[0, 0], [np.nan, np.nan]])
+
+
 def test_attention_over_a_symbolic_length():
     x = Tensor(np.random.default_rng(0).standard_normal((2, 9, 4)).astype(np.float32))
 

@@ -45,10 +45,12 @@ class Array(Reductions):
         scores = (self @ key.transpose(-1, -2))._divided(math.sqrt(self.shape[-1]))
         if is_causal:
             attn_mask = self.of(np.tri(*scores.shape[-2:], dtype=bool))
-        if attn_mask is not None:
-            is_flags = attn_mask.dtype is dtypes.bool
-            scores = attn_mask.where(scores, -math.inf) if is_flags else scores + attn_mask
-        return scores.softmax() @ value
+        if attn_mask is None:
+            return scores.softmax() @ value
+        is_bias = attn_mask.dtype.is_float
+        scores = scores + attn_mask if is_bias else attn_mask.where(scores, -math.inf)
+        attends = self.of((scores.node.value != -math.inf).any(-1, keepdims=True))
+        return attends.where(attends.where(scores, 0).softmax(), 0) @ value
 
     def _windows(
         self, kernel: tuple[int, ...], stride: Any, dilation: Any, padding: Any, fill: float = 0

@@ -93,7 +93,8 @@ class NetworkOps(Losses):
     ) -> Self:
         """`softmax(query @ keyᵀ / sqrt(width) + mask) @ value`, over the last two axes.
 
-        A bool mask is true where a query may attend. With `enable_gqa`, each head of `key` and
+        A bool or integer mask is nonzero where a query may attend, and a float mask is added.
+        A query that may attend to nothing gives zeros. With `enable_gqa`, each head of `key` and
         `value`, on axis -3, serves a run of query heads.
 
         >>> query, key = Tensor.zeros(2, 4), Tensor.zeros(2, 4)
@@ -102,6 +103,9 @@ class NetworkOps(Losses):
         """
         if is_causal and attn_mask is not None:
             raise RuntimeError("attention takes attn_mask or is_causal, not both")
+        if attn_mask is not None and min(self.ndim, key.ndim, value.ndim) < 2:
+            shapes = f"{self.shape}, {key.shape} and {value.shape}"
+            raise MismatchError(f"masked attention needs matrices, not shapes {shapes}")
         if enable_gqa:
             key, value = key._for_heads_of(self), value._for_heads_of(self)
         dtype = least_upper_float(least_upper_dtype(self.dtype, key.dtype, value.dtype))
@@ -109,18 +113,42 @@ class NetworkOps(Losses):
         scores = scores * (1 / math.sqrt(max(self.shape[-1], 1)))
         if is_causal:
             scores = scores._derive((scores._above_diagonal() <= 0).where(scores._node, -math.inf))
-        elif attn_mask is not None and attn_mask.dtype is dtypes.bool:
-            scores = attn_mask.where(scores, -math.inf)
         elif attn_mask is not None:
-            scores = scores + attn_mask
+            scores, attends = _masked(scores, attn_mask)
         weights = scores.softmax(-1)
-        result = (weights.dropout(dropout_p) if dropout_p else weights).cast(dtype).dot(value)
+        weights = (weights.dropout(dropout_p) if dropout_p else weights).cast(dtype)
+        result = weights.dot(value)
+        if attn_mask is not None:
+            # A row of -inf has NaN weights. Replacing its scores would keep the fused kernels from
+            # skipping masked blocks, so the NaN is dropped from the result and from each gradient.
+            result = attends.where(result, 0)
+            result = result._with_gradient(_masked_gradient, weights, value.cast(dtype), attends)
         return result._with_gradient(_written_out, result)
 
     def _for_heads_of(self, query: Self) -> Self:
         if min(self.ndim, query.ndim) < 3 or query.shape[-3] % self.shape[-3]:
             raise MismatchError(f"the heads of {self.shape} cannot serve those of {query.shape}")
         return self.repeat_interleave(query.shape[-3] // self.shape[-3], -3)
+
+
+def _masked(scores: T, mask: T) -> tuple[T, T]:
+    """The masked scores, and a column that says whether each query may attend to any key."""
+    if not mask.dtype.is_float:
+        return mask.where(scores, -math.inf), mask.any(-1, keepdim=True)
+    attends = mask.ne(-math.inf).any(-1, keepdim=True)
+    return _gradient_only_where(attends, scores + mask), attends
+
+
+def _gradient_only_where(kept: T, x: T) -> T:
+    return x._with_gradient(lambda g, _, __, kept: (kept.where(g, 0), None), x, kept)
+
+
+def _masked_gradient(g: T, _: T, weights: T, value: T, attends: T) -> tuple[T, T, None]:
+    """The gradients of `weights @ value` in the rows that attend, in the axes of that product."""
+    g = _gradient_only_where(attends, g).unsqueeze(-1)
+    of_weights = g._sum_of_products(value.transpose(-1, -2).unsqueeze(-3), [-2])
+    of_value = g._sum_of_products(attends.where(weights, 0).unsqueeze(-2), [-3])
+    return _gradient_only_where(attends, of_weights), of_value.transpose(-1, -2), None
 
 
 def _written_out(g: T, *_: T) -> tuple[T]:
