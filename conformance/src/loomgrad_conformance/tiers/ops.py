@@ -55,7 +55,7 @@ def cases() -> Iterator[Case]:
     yield from _reductions()
     yield from _movement()
     yield from _selection()
-    yield from plain("ops", creation, random_stream, large_angles)
+    yield from plain("ops", creation, random_stream, random_integers, large_angles)
 
 
 def _case(name: str, function: Expression, *inputs: Input, **options: Any) -> Iterator[Case]:
@@ -104,6 +104,10 @@ def _binary() -> Iterator[Case]:
     yield from _case("div", operator.truediv, (19,), positive)
     yield from _case("pow", operator.pow, positive, (19,), over=FLOATS)
     yield from _case("pow/constants", lambda a: a**2 + a**0.5 + a**-3 + 2**a, positive, over=_WIDE)
+    counts = indices(19, below=9)
+    yield from _case(
+        "pow/integers", lambda a, i: (i**0.5, i**a, 1.5**i), positive, counts, over=FLOAT32
+    )
     yield from _case("logaddexp", lambda a, b: a.logaddexp(b), _SHAPE, (19,), over=_WIDE)
     yield from _case(
         "maximum/ties", lambda a, b: a.maximum(b), whole(*_SHAPE), whole(19), over=FLOAT32
@@ -219,3 +223,15 @@ def random_stream(random: Random) -> None:
     draws = [3057668, 7134733, 7639241, 7391442], [731542, 6444107, 2674988]
     expected = [Array.of(np.array(each, np.float32) / 2**23) for each in draws]
     agree([Tensor.rand(len(each)) for each in draws], expected, exact=True)
+
+
+def random_integers(random: Random) -> None:
+    """A wide range scales a fraction of 64 random bits, with no 64-bit arithmetic."""
+    span = int(random.integers(1 << 17, 1 << 32))
+    Tensor.manual_seed(42)
+    major, minor = (Tensor.randint(67, high=1 << 32, dtype=dtypes.uint32) for _ in range(2))
+    Tensor.manual_seed(42)
+    got = Tensor.randint(67, high=span, dtype=dtypes.uint32)
+    pairs = zip(major.tolist(), minor.tolist(), strict=True)
+    expected = [(high << 32 | low) * span >> 64 for high, low in pairs]
+    agree(got, Array.of(np.array(expected, np.uint32)), exact=True)

@@ -1,17 +1,21 @@
-"""Distributions and weight initialisers, each made from one call of `rand`."""
+"""Distributions and weight initialisers, made from the random stream."""
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, Self
 
-from loomgrad.dtype import DTypeLike, dtypes, to_dtype, unsigned_of
+from loomgrad.dtype import DType, DTypeLike, dtypes, to_dtype, unsigned_of
 from loomgrad.errors import MismatchError
 from loomgrad.tensor.arguments import DeviceLike
 from loomgrad.tensor.creation import as_shape
 from loomgrad.tensor.host_data import check_fits
 from loomgrad.tensor.random import Random
+from loomgrad.uop.node import UOp
 from loomgrad.uop.shapes import capacity
+
+_MOST_FROM_A_FLOAT = 1 << 16  # values to choose among, so that each has 128 of a float's 2²³
 
 
 class Distributions(Random):
@@ -30,18 +34,33 @@ class Distributions(Random):
         requires_grad: bool | None = None,
         **kw: Any,
     ) -> Self:
-        """Uniform from `low` to `high`.
+        """Uniform from `low` to `high`. With an integer dtype it is `randint`.
 
         >>> Tensor.manual_seed(42)
         >>> round(Tensor.uniform(4, low=10, high=20)[0].item(), 3)
         13.645
         """
         kind = to_dtype(dtype or dtypes.default_float)
-        draw = cls.rand if kind.is_narrow_float else cls._draws
-        scaled = draw(*shape, **kw)._as_float() * (high - low)
-        if kind.is_int:  # the distance from `low` may not fit a signed dtype
-            scaled = scaled.cast(unsigned_of(kind))
-        return (scaled.cast(kind) + low).cast(kind).requires_grad_(requires_grad)
+        if kind.is_int:
+            value = cls._integers(shape, math.ceil(low), math.ceil(high), kind, **kw)
+        else:
+            draw = cls.rand if kind.is_narrow_float else cls._draws
+            scaled = draw(*shape, **kw)._as_float() * (high - low)
+            value = (scaled.cast(kind) + low).cast(kind)
+        return value.requires_grad_(requires_grad)
+
+    @classmethod
+    def _integers(cls, shape: tuple[Any, ...], low: int, high: int, kind: DType, **kw: Any) -> Self:
+        if low >= high:
+            raise ValueError(f"there are no integers from {low} up to {high}")
+        for end in (low, high - 1):
+            check_fits(end, kind)
+        span = high - low  # which may not fit a signed dtype
+        if span <= _MOST_FROM_A_FLOAT:
+            return (cls._draws(*shape, **kw) * span).cast(unsigned_of(kind)).cast(kind) + low
+        word = dtypes.uint32 if span <= 1 << 32 else dtypes.uint64
+        below, draws = functools.partial(_below, span), 1 if span > word.max else 2
+        return cls._from_bits(below, draws, word, as_shape(shape), kind, **kw) + low
 
     @classmethod
     def randint(
@@ -56,10 +75,6 @@ class Distributions(Random):
         kind = to_dtype(dtype)
         if not (kind.is_int and hasattr(low, "__index__") and hasattr(high, "__index__")):
             raise TypeError(f"randint needs integers, not {kind.name} from {low!r} to {high!r}")
-        if low >= high:
-            raise ValueError(f"there are no integers from {low} up to {high}")
-        for end in (low, high - 1):
-            check_fits(int(end), kind)
         return cls.uniform(*shape, low=int(low), high=int(high), dtype=kind, **kw)
 
     @classmethod
@@ -73,7 +88,10 @@ class Distributions(Random):
         [0, 1, 3, 2]
         """
         check_fits(max(n - 1, 0), to_dtype(dtype))
-        return cls._draws(n, device=device, **kw).argsort().cast(dtype)
+        order = cls._draws(n, device=device, **kw).argsort()
+        if n > _MOST_FROM_A_FLOAT:  # equal draws are common, and a sort leaves those in order
+            order = order.gather(0, cls._draws(n, device=device, **kw).argsort())
+        return order.cast(dtype)
 
     @classmethod
     def randn(
@@ -179,6 +197,28 @@ class Distributions(Random):
         ends = (weights > 0).where(weights.cumsum(-1), 0).cummax(-1).contiguous()
         draws = self._draws(num_samples, *self.shape[:-1], device=self.device).transpose(0, -1)
         return ends._count_up_to(draws * ends[..., -1:]).minimum(self.shape[-1] - 1)
+
+
+def _below(span: int, major: UOp, minor: UOp | None = None) -> UOp:
+    """floor(span * f), where two words are the bits of the fraction f. Its bias is under 2⁻³².
+
+    A span of all of a word's values needs no second word.
+    """
+    if minor is None:
+        return major
+    middle = major * span
+    carry = middle + _high_product(minor, span) < middle
+    return _high_product(major, span) + carry.cast(major.dtype)
+
+
+def _high_product(x: UOp, factor: int) -> UOp:
+    """The upper word of `x * factor`, by half words, since a device may have no wider integer."""
+    half = 4 * x.dtype.itemsize
+    mask = (1 << half) - 1
+    x0, x1, y0, y1 = x & mask, x >> half, factor & mask, factor >> half
+    first = x1 * y0 + (x0 * y0 >> half)
+    second = x0 * y1 + (first & mask)
+    return x1 * y1 + (first >> half) + (second >> half)
 
 
 def _fan_in(shape: tuple[Any, ...]) -> int:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-import threading
-import time
+from collections.abc import Callable
 from typing import Any, Self
 
 from loomgrad.device import Device
-from loomgrad.dtype import DTypeLike, dtypes, to_dtype, unsigned_of
+from loomgrad.dtype import DType, DTypeLike, dtypes, to_dtype, unsigned_of
 from loomgrad.tensor.arguments import DeviceLike, checked_device
 from loomgrad.tensor.creation import as_shape
 from loomgrad.tensor.sorting import Sorting
+from loomgrad.tensor.stream import stream
 from loomgrad.tensor.tracing import call_on_host
 from loomgrad.uop import tensors
+from loomgrad.uop.args import Shape
 from loomgrad.uop.node import UOp
 from loomgrad.uop.shapes import capacity
 
@@ -24,51 +24,30 @@ _KEY_PARITY = 0x1BD11BDA
 _STATE = [UOp.variable(name, 0, _WORD.max, _WORD) for name in ("device_key", "seed", "counter")]
 
 
-class _Stream:
-    """The state lives on the host, so that values follow the order of calls, not of evaluation."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self.seed(time.time_ns())
-
-    def seed(self, seed: int) -> tuple[()]:
-        self._seed = seed % 2**32
-        self._devices: dict[str, tuple[int, int]] = {}
-        return ()
-
-    def draw(self, device: str, words: int) -> tuple[int, int, int]:
-        with self._lock:
-            if device not in self._devices:
-                digest = hashlib.sha256(len(self._devices).to_bytes(4, "big")).digest()
-                self._devices[device] = int.from_bytes(digest[-4:], "big"), 0
-            key, counter = self._devices[device]
-            self._devices[device] = key, (counter + words) % 2**32
-        return key, self._seed, counter
-
-
-_stream = _Stream()
-
-
 def random_state() -> dict[str, Any]:
     """Where the random stream stands, as data for JSON. The default device is left unnamed."""
     default = Device.DEFAULT
-    devices = {"" if name == default else name: [*at] for name, at in _stream._devices.items()}
-    return {"seed": _stream._seed, "devices": devices}
+    with stream.lock:
+        devices = {"" if name == default else name: [*at] for name, at in stream.devices.items()}
+        return {"seed": stream.seed, "devices": devices, "children": stream.children}
 
 
 def set_random_state(state: dict[str, Any]) -> None:
     """Has the random stream go on from what `random_state` gave."""
-    _stream.seed(state["seed"])
-    for name, (key, counter) in state["devices"].items():
-        _stream._devices[name or Device.DEFAULT] = key, counter
+    devices = {name or Device.DEFAULT: (*at,) for name, at in state["devices"].items()}
+    with stream.lock:
+        stream.restart(state["seed"])
+        stream.devices, stream.children = devices, state.get("children", 0)
 
 
+# Pickled recordings name these two functions.
 def _seed_stream(seed: int) -> tuple[()]:
-    return _stream.seed(seed)
+    stream.restart(seed)
+    return ()
 
 
 def _draw_words(device: str, words: int) -> tuple[int, int, int]:
-    return _stream.draw(device, words)
+    return stream.draw(device, words)
 
 
 def threefry(x0: UOp, x1: UOp, key0: UOp, key1: UOp) -> tuple[UOp, UOp]:
@@ -85,10 +64,27 @@ def threefry(x0: UOp, x1: UOp, key0: UOp, key1: UOp) -> tuple[UOp, UOp]:
 
 def _word_at(position: UOp, words: int, state: list[UOp]) -> UOp:
     """The first words of all the blocks come before the second words."""
-    half = -(-words // 2)
+    (key, seed, counter), half = state, -(-words // 2)
     is_first = position < half
-    block = is_first.where(position, position - half).cast(_WORD) + state[2]
-    return is_first.where(*threefry(block, block + half, state[0], state[1]))
+    offset = is_first.where(position, position - half)
+    block = offset.cast(_WORD) + counter
+    key = key + (block < counter).cast(_WORD)  # the counter carries into the key, as on the host
+    if half > 1 << 32:
+        key = key + offset.floordiv(1 << 32).cast(_WORD)
+    return is_first.where(*threefry(block, block + half, key, seed))
+
+
+def _random_bits(count: int, dtype: DType, device: DeviceLike) -> UOp:
+    """The stream's next `count` unsigned integers, as an expression that is on no device yet."""
+    width = 8 * dtype.itemsize
+    words = -(-count * width // 32)
+    state = call_on_host(functools.partial(_draw_words, Device[device].name, words), _STATE)
+    element = tensors.iota(count)
+    if width == 64:
+        low, high = (_word_at(element * 2 + at, words, state).cast(dtype) for at in (0, 1))
+        return low | (high << 32)
+    word = _word_at(element.floordiv(32 // width), words, state)
+    return (word >> element.floormod(32 // width).cast(_WORD) * width).cast(dtype)
 
 
 class Random(Sorting):
@@ -120,28 +116,33 @@ class Random(Sorting):
         sizes, kind = as_shape(shape), to_dtype(dtype or dtypes.default_float)
         if not kind.is_float:
             raise ValueError(f"rand gives floats, not {kind.name}: use randint")
+        wide = max(kind, dtypes.float32)
+
+        def fraction(bits: UOp) -> UOp:
+            top = bits >> 8 * kind.itemsize - kind.mantissa_bits
+            return top.cast(wide) * 2.0**-kind.mantissa_bits
+
+        return cls._from_bits(fraction, 1, unsigned_of(kind), sizes, kind, device, contiguous, **kw)
+
+    @classmethod
+    def _from_bits(
+        cls,
+        convert: Callable[..., UOp],
+        draws: int,
+        word: DType,
+        sizes: Shape,
+        kind: DType,
+        device: DeviceLike = None,
+        contiguous: bool = True,
+        **kw: Any,
+    ) -> Self:
+        """A tensor of `kind`, each of whose elements is `convert` of `draws` random `word`s."""
         if not all(isinstance(size, int) for size in sizes):
             raise ValueError(f"rand needs a fixed shape, not {sizes}")
-        device, count, width = checked_device(device, kind), capacity(sizes), 8 * kind.itemsize
+        device, count = checked_device(device, kind), capacity(sizes)
         if not count:
             return cls.zeros(sizes, device=device, dtype=kind, **kw)
-        words = -(-count * width // 32)
-        state = call_on_host(functools.partial(_draw_words, Device[device].name, words), _STATE)
-        element = tensors.iota(count)
-        if width == 64:
-            low, high = (
-                _word_at(element * 2 + at, words, state).cast(dtypes.uint64) for at in (0, 1)
-            )
-            bits = low | (high << 32)
-        else:
-            word = _word_at(element.floordiv(32 // width), words, state)
-            bits = (word >> element.floormod(32 // width).cast(_WORD) * width).cast(
-                unsigned_of(kind)
-            )
-        wide = max(kind, dtypes.float32)
-        value = ((bits >> width - kind.mantissa_bits).cast(wide) * 2.0**-kind.mantissa_bits).cast(
-            kind
-        )
+        value = convert(*[_random_bits(count, word, device) for _ in range(draws)]).cast(kind)
         node = tensors.reshape(tensors.to_device(value, device), sizes)
         return cls._create(tensors.contiguous(node) if contiguous else node, device, **kw)
 

@@ -1,0 +1,60 @@
+"""Where the random stream stands.
+
+The state lives on the host, so that values follow the order of calls, not of evaluation.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+import time
+
+_WORDS = 1 << 32
+
+
+def _digest(number: int) -> int:
+    return int.from_bytes(hashlib.sha256(number.to_bytes(4, "big")).digest()[-4:], "big")
+
+
+class Stream:
+    """A seed, and a key and a counter for each device that has drawn."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._forking = threading.local()
+        self.restart(time.time_ns())
+
+    def restart(self, seed: int) -> None:
+        with self.lock:
+            self.seed, self.children = seed % _WORDS, 0
+            self.devices: dict[str, tuple[int, int]] = {}
+
+    def draw(self, device: str, words: int) -> tuple[int, int, int]:
+        """The key, seed and counter of the next `words`. The counter carries into the key."""
+        with self.lock:
+            key, counter = self.devices.get(device) or (_digest(len(self.devices)), 0)
+            carry, following = divmod(counter + words, _WORDS)
+            self.devices[device] = (key + carry) % _WORDS, following
+            return key, self.seed, counter
+
+    def number_child(self) -> None:
+        """The lock is not held across the fork, which waits for the engine's locks after this."""
+        with self.lock:
+            self.children += 1
+            self._forking.child = self.children
+
+    def become_child(self) -> None:
+        """Each child of one parent gets another seed, and a lock that no lost thread holds."""
+        self.lock = threading.RLock()
+        self.seed, self.children = _digest(self.seed) ^ _scattered(self._forking.child), 0
+
+
+def _scattered(number: int) -> int:
+    """An odd factor maps words one to one."""
+    return number * 0x9E3779B9 % _WORDS
+
+
+stream = Stream()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=stream.number_child, after_in_child=stream.become_child)
