@@ -1,6 +1,7 @@
 """Kernel text and runtime code, run on the host. Nothing here is a result from a Mac."""
 
 import os
+import subprocess
 import sys
 
 import numpy as np
@@ -19,6 +20,7 @@ from loomgrad.backend import (
     lower,
     scratch,
 )
+from loomgrad.extend import OutOfMemoryError
 from loomgrad_conformance.runner import assert_conforms
 from loomgrad_conformance.simulator import find_clang
 from loomgrad_metal.compiler import MetalCompiler
@@ -172,6 +174,110 @@ def test_a_failed_batch_is_reported_once(gpu):
     with pytest.raises(DeviceError, match=r"Metal reports: .*outside its buffer"):
         gpu.runtime.synchronize()
     gpu.runtime.synchronize()
+
+
+def fail_the_open_batch(gpu, error):
+    def abort():
+        raise error
+
+    gpu.runtime.queue._commands.work.insert(0, abort)
+    gpu.runtime.queue.commit()
+
+
+def moving():
+    """Copies its second buffer to its first."""
+    b = Builder("move")
+    b.write(scratch(dtypes.int32, 1), 0, b.read(scratch(dtypes.int32, 1, 1), 0))
+    return b
+
+
+def test_what_a_failed_batch_wrote_is_never_read(gpu):
+    move, add = gpu.load(moving()), gpu.load(adding())
+    source, earlier, written, derived, copied, spare = (gpu.upload(ZERO + n) for n in range(1, 7))
+    gpu.runtime.launch(move, [earlier, source], [])
+    gpu.runtime.queue.commit()
+    gpu.runtime.launch(move, [written, source], [])
+    fail_the_open_batch(gpu, DeviceError("a page fault"))
+    gpu.runtime.launch(move, [derived, written], [])
+    gpu.allocator.copy(copied, derived, 4)
+    for lost in (written, derived, copied) * 2:
+        for use, *arguments in (
+            (gpu.download, lost, ZERO),
+            (gpu.runtime.launch, move, [spare, lost], []),
+            (gpu.runtime.launch, add, [lost], [1]),
+            (gpu.allocator.copy, spare, lost, 4),
+            (gpu.allocator.copy, spare, lost, 3),
+        ):
+            with pytest.raises(DeviceError, match=r"a page fault.*are lost"):
+                use(*arguments)
+    gpu.runtime.synchronize()
+    gpu.runtime.launch(add, [spare], [10])
+    assert [gpu.download(each, ZERO) for each in (source, earlier, spare)] == [1, 1, 16]
+
+
+def test_a_failure_that_a_full_queue_finds_stops_the_next_use(gpu):
+    add, total = gpu.load(adding()), gpu.upload(ZERO)
+    gpu.runtime.launch(add, [total], [1])
+    fail_the_open_batch(gpu, DeviceError("a timeout"))
+    with pytest.raises(DeviceError, match="a timeout"):
+        for _ in range(3200):
+            gpu.runtime.launch(add, [total], [1])
+    with pytest.raises(DeviceError, match="a timeout"):
+        gpu.download(total, ZERO)
+
+
+def test_lost_memory_serves_again_with_new_contents(gpu):
+    move, source = gpu.load(moving()), gpu.upload(ZERO + 7)
+    lost = uploaded, copied, reused = [gpu.upload(ZERO) for _ in range(3)]
+    for each in lost:
+        gpu.runtime.launch(move, [each, source], [])
+    fail_the_open_batch(gpu, DeviceError("a page fault"))
+    gpu.allocator.copy_in(uploaded, (ZERO + 7).view(np.uint8).data)
+    gpu.allocator.copy(copied, source, 4)
+    gpu.allocator.reuse(reused)
+    gpu.runtime.launch(move, [reused, source], [])
+    assert [gpu.download(each, ZERO) for each in lost] == [7, 7, 7]
+
+
+def test_a_batch_that_runs_out_of_memory_has_the_cache_freed(gpu):
+    gpu.runtime.launch(gpu.load(adding()), [total := gpu.upload(ZERO)], [1])
+    fail_the_open_batch(gpu, MemoryError("Insufficient Memory"))
+    with pytest.raises(OutOfMemoryError, match="Insufficient Memory"):
+        gpu.download(total, ZERO)
+    with pytest.raises(MemoryError, match="a command buffer ran out"):
+        gpu.allocator.allocate(4)
+    assert gpu.download(gpu.upload(ZERO + 2), ZERO) == 2
+
+
+def test_tensors_keep_within_the_working_set(gpu):
+    script = """if True:
+        import pytest
+        from loomgrad import Device, Tensor
+        from loomgrad.extend import OutOfMemoryError, simulate
+        simulate("METAL")
+        Device["METAL"].runtime.queue.gpu.recommendedMaxWorkingSetSize = lambda: 10_000
+        for count in (1000, 1500, 2000):  # each fits only once the cache has let go of the last
+            assert Tensor(bytes([1] * 4 * count), "METAL").tolist() == [1] * 4 * count
+        kept = Tensor(bytes(6000), "METAL").realize()
+        with pytest.raises(OutOfMemoryError, match="working set is limited to 10,000 bytes"):
+            Tensor(bytes(6000), "METAL").realize()
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("dtype", [dtypes.int32, dtypes.uint32, dtypes.int64], ids=str)
+def test_the_compiler_never_sees_what_feeds_a_remainder(gpu, dtype):
+    x = (np.arange(-32, 32) * 33_554_393).astype(dtype.numpy)
+    memory, b, texts = scratch(dtype, 64), Builder("remainders", 1, 64), []
+    value, index = b.read(memory, b.thread), (b.thread * 100_003 // 65536 % 7).cast(dtype)
+    b.write(memory, b.thread, (value >> 16).alu(Ops.MOD, value.const_like(6)) + index)
+    function = gpu.load(b, lambda text: texts.append(text) or text)
+    assert "%" not in texts[0] and texts[0].count("remainder_of<") == 2
+    assert "volatile T hidden = a;" in MetalCompiler().header
+    gpu.runtime.launch(function, [handle := gpu.upload(x)], [])
+    expected = np.fmod(x >> 16, 6) + np.arange(64) * 100_003 // 65536 % 7
+    assert gpu.download(handle, x).tolist() == expected.tolist()
 
 
 def test_too_many_threads_for_a_pipeline(gpu):

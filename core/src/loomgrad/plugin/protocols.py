@@ -65,6 +65,12 @@ class Allocator(ABC):
     @abstractmethod
     def free(self, handle: Any) -> None: ...
 
+    def reuse(self, handle: Any) -> None:  # noqa: B027 (few allocators know what memory holds)
+        """Hears that cached memory goes to a new tensor, so that its contents no longer matter.
+
+        It may be called from any thread, and must not raise or wait.
+        """
+
     @abstractmethod
     def copy_in(self, handle: Any, data: memoryview) -> None:
         """Writes bytes at the start of the memory. `data` may change once this returns."""

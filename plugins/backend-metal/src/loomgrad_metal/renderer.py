@@ -93,6 +93,11 @@ class MetalRenderer(CFamilyRenderer):
         call = super().function(op, dtypes.float64, operands).removeprefix("__builtin_")
         return f"precise::{call}" if op in TRANSCENDENTAL or op is Ops.SQRT else call
 
+    def arithmetic(self, op: Ops, dtype: DType, operands: Sequence[str], wraps: bool) -> str:
+        if op is Ops.REMAINDER:
+            return f"remainder_of<{self.type_names[dtype]}>({', '.join(operands)})"
+        return super().arithmetic(op, dtype, operands, wraps)
+
     def move_vector(self, access: UOp, offset: str, array: str, gate: str) -> str | None:
         memory, count = access.src[0], access.arg.lanes
         width = min(count & -count, 4, 16 // memory.dtype.itemsize)

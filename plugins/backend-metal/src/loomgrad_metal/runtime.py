@@ -17,7 +17,7 @@ from loomgrad.backend import (
     scalar_packer,
 )
 from loomgrad_metal.allocator import Buffer
-from loomgrad_metal.driver import Queue
+from loomgrad_metal.queue import Queue
 
 
 class Function:
@@ -47,6 +47,7 @@ class Function:
         self.pipeline, self.local_bytes = pipeline, signature.local_bytes
         self.sizes = (signature.groups, 1, 1), (signature.threads, 1, 1)
         self.pack_scalars = scalar_packer(signature)
+        self.written = [signature.buffers.index(each) for each in signature.written]
 
 
 class MetalGraph(TrackedGraph):
@@ -73,6 +74,11 @@ class MetalRuntime(Runtime):
         self, function: Function, buffers: Sequence[Buffer], scalars: Sequence[Scalar]
     ) -> None:
         encoder = self.queue.encoder("compute")  # serial, so each launch sees the last one's stores
+        if self.queue.failures:
+            for buffer in buffers:  # those that it writes too, since it may write only a part
+                self.queue.check_written_by(buffer.writer)
+        for slot in function.written:
+            buffers[slot].writer = self.queue.batch
         encoder.setComputePipelineState_(function.pipeline)
         for slot, buffer in enumerate(buffers):
             encoder.setBuffer_offset_atIndex_(buffer.memory, 0, slot)
@@ -84,7 +90,7 @@ class MetalRuntime(Runtime):
         encoder.dispatchThreadgroups_threadsPerThreadgroup_(*function.sizes)
 
     def synchronize(self) -> None:
-        self.queue.wait_for(self.queue.batch)
+        self.queue.synchronize()
 
     def time(self, work: Callable[[], object]) -> float:
         self.synchronize()

@@ -16,6 +16,12 @@ INLINE ushort to_bfloat16(float x) {
   return (ushort)(x != x ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16);
 }
 
+// Apple's compiler gets (x >> 16) % 3 and its like wrong, so it must not see how `a` was made.
+template <typename T> INLINE T remainder_of(T a, T b) {
+  volatile T hidden = a;
+  return hidden % b;
+}
+
 // `memory` points to vectors of `width` elements, in any address space.
 template <int count, int width, typename T, typename Pointer>
 INLINE void load_vectors(thread T* lanes, Pointer memory, bool gate) {

@@ -21,12 +21,14 @@ from loomgrad_metal.target import target_for
 
 _APPLE7, _METAL_3, _SHARED_STORAGE = 1007, 3 << 16, 0
 _MOST_THREADS, _SHARED_BYTES, _MEMORY_BYTES = 1024, 32 << 10, 4 << 30
+_INTERNAL_ERROR, _OUT_OF_MEMORY = 1, 8
 _MOST_INLINE_BYTES, _MOST_UNFINISHED = 4096, 64
 _Size = tuple[int, int, int]
 
 
 def _error(cause: Exception) -> Any:
-    return SimpleNamespace(localizedDescription=lambda: str(cause))
+    code = _OUT_OF_MEMORY if isinstance(cause, MemoryError) else _INTERNAL_ERROR
+    return SimpleNamespace(localizedDescription=lambda: str(cause), code=lambda: code)
 
 
 class CompileOptions(Object):
@@ -169,7 +171,7 @@ class CommandBuffer(Object):
         try:
             for command in self.work:
                 command()
-        except DeviceError as error:
+        except (DeviceError, MemoryError) as error:
             self.failure = _error(error)
         self.work, self.times = [], (start, time.perf_counter())
 
@@ -212,7 +214,7 @@ class Device(Object):
         return self.apple_silicon and family == _APPLE7
 
     def recommendedMaxWorkingSetSize(self) -> int:
-        return _MEMORY_BYTES
+        return 2 * _MEMORY_BYTES
 
     def maxBufferLength(self) -> int:
         return _MEMORY_BYTES
@@ -258,6 +260,7 @@ def modules() -> tuple[Any, Any]:
     """Stand-ins for PyObjC's `Metal` and `objc`."""
     metal = SimpleNamespace(
         MTLCopyAllDevices=lambda: [Device(apple_silicon=True), Device(apple_silicon=False)],
+        MTLCommandBufferErrorOutOfMemory=_OUT_OF_MEMORY,
         MTLCompileOptions=SimpleNamespace(new=CompileOptions),
         MTLGPUFamilyApple7=_APPLE7,
         MTLLanguageVersion3_0=_METAL_3,
