@@ -1,8 +1,11 @@
 """The renderer at the limits of an adapter, with no adapter."""
 
+import re
+from unittest import mock
+
 import pytest
 
-from loomgrad.backend import Builder, DeviceError, dtypes, lanes, lower, scratch
+from loomgrad.backend import Builder, DeviceError, Ops, dtypes, lanes, lower, scratch
 from loomgrad_webgpu.renderer import WGSLRenderer, grid_of
 from loomgrad_webgpu.target import target_for
 
@@ -86,3 +89,33 @@ def test_a_kernels_name_stays_a_comment():
     b = Builder("two\nlines\u2028*/")
     b.write(OUTPUT, 0, OUTPUT.const_like(1))
     assert render(b).splitlines()[0] == "// two_lines___"
+
+
+def test_the_compiler_never_sees_what_feeds_a_remainder():
+    b = Builder("remainders", 1024)
+    value = b.read(OUTPUT, b.group)
+    index = (b.group * 100_003 // 65536 % 7).cast(dtypes.int32)
+    b.write(OUTPUT, b.group, (value >> 16).alu(Ops.MOD, value.const_like(6)) + index)
+    dividends = re.findall(r"(\S+) [%/] ", render(b))
+    assert len(dividends) == 2 and all("(arguments.zeros.x))" in each for each in dividends)
+
+
+@pytest.mark.parametrize(
+    ("api", "vendor", "name", "buffers", "subgroup_size"),
+    [
+        ("Metal", 0, "Apple M2 Pro", 29, 32),
+        ("Metal", 0, "Intel(R) UHD Graphics 630", 29, 1),
+        ("Vulkan", 0x10DE, "NVIDIA T4", 31, 32),
+        ("Vulkan", 0x8086, "Intel(R) Arc(TM) A770", 31, 1),
+    ],
+)
+def test_the_target_of_a_mocked_adapter(monkeypatch, api, vendor, name, buffers, subgroup_size):
+    from loomgrad_webgpu import probes
+
+    context = mock.MagicMock()
+    context.info = {"backend_type": api, "vendor_id": vendor, "device": name, "adapter_type": ""}
+    context.device.limits = LEAST_LIMITS | {"max-storage-buffers-per-shader-stage": 31}
+    context.device.features = {"subgroup"}
+    monkeypatch.setattr(probes, "_run", lambda _, text, words: [32] * words)
+    target = probes.target_of(context)
+    assert (target.max_buffers, target.subgroup_size) == (buffers, subgroup_size)

@@ -97,8 +97,11 @@ def integer_operation(op: Ops, dtype: DType, operands: Sequence[str]) -> str:
         return integer_operation(Ops.SUB, dtype, (literal(0, dtype), a))
     if op is Ops.MULACC:
         return _wrap(f"{a} * {operands[1]} + {b}", dtype)
-    if op is Ops.REMAINDER and dtype.min < 0:  # Vulkan leaves `%` undefined below zero
-        return f"{a} - {a} / {b} * {b}"
+    if op is Ops.REMAINDER:
+        # Apple's compiler gets (x >> 16) % 3 wrong, so it must not see how the dividend was made.
+        a = f"({a} ^ {type_name(dtype)}(arguments.zeros.x))"
+        if dtype.min < 0:  # Vulkan leaves `%` undefined below zero
+            return f"{a} - {a} / {b} * {b}"
     if op is Ops.XOR and dtype is dtypes.bool:
         return f"{a} != {b}"
     text = f"{a} {_INFIX[op]} {f'u32({b})' if op in (Ops.SHL, Ops.SHR) else b}"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from loomgrad_webgpu.driver import STORAGE, Context, Dispatch
 from loomgrad_webgpu.target import WebGPUTarget, target_for
 
@@ -35,6 +37,7 @@ def target_of(context: Context) -> WebGPUTarget:
         return target_for(
             context.info["adapter_type"],
             context.device.limits,
+            on_metal=context.info["backend_type"] == "Metal",
             int64="shader-int64" in context.device.features,
             subgroup_size=_subgroup_size(context),
             max_iterations=_max_iterations(context),
@@ -56,8 +59,14 @@ def _max_iterations(context: Context) -> int | None:
     return None if done == _ROUNDS else done - _DRIVERS_OWN_ROUNDS
 
 
+def _has_steady_width(info: dict[str, Any]) -> bool:
+    if info["backend_type"] == "Metal":  # where wgpu gives every vendor as 0
+        return bool(info["device"].startswith("Apple "))
+    return info["vendor_id"] in _STEADY_VENDORS
+
+
 def _subgroup_size(context: Context) -> int:
     """WebGPU promises neither a width nor that a subgroup's threads are neighbours."""
-    if "subgroup" in context.device.features and context.info["vendor_id"] in _STEADY_VENDORS:
+    if "subgroup" in context.device.features and _has_steady_width(context.info):
         return min(32, *_run(context, _SUBGROUP_SIZES, _THREADS))
     return 1

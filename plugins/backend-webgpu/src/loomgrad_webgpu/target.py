@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from loomgrad.backend import REQUIRED_DTYPES, Ops, Target, dtypes
 
 _CORES = {"DiscreteGPU": 64, "IntegratedGPU": 16}  # WebGPU does not tell, so these are typical
+_METAL_BUFFERS = 31 - 2  # of Metal's slots, the uniform takes one and wgpu's table of sizes another
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ def target_for(
     kind: str,
     limits: Mapping[str, int],
     *,
+    on_metal: bool = False,
     int64: bool = False,
     subgroup_size: int = 1,
     max_iterations: int | None = None,
@@ -32,6 +34,7 @@ def target_for(
     )
     nbytes = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**31 - 1)
     local_bytes = limits["max-compute-workgroup-storage-size"]
+    buffers = limits["max-storage-buffers-per-shader-stage"]
     return WebGPUTarget(
         "wgsl",
         native_dtypes=REQUIRED_DTYPES | ({dtypes.int64, dtypes.uint64} if int64 else set()),
@@ -45,7 +48,7 @@ def target_for(
         local_bytes=local_bytes,
         cores=_CORES.get(kind, 4),
         cache_bytes=local_bytes,
-        max_buffers=min(limits["max-storage-buffers-per-shader-stage"], 128),
+        max_buffers=min(buffers, _METAL_BUFFERS if on_metal else 128),
         max_buffer_bytes=nbytes // 256 * 256,
         attention_width=128 if local_bytes >= 32 << 10 else 64,
         attention_queries=1 if subgroup_size >= 16 else 2,
