@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import re
+import subprocess
 from unittest import mock
 
 import pytest
@@ -13,6 +15,7 @@ from loomgrad.extend import Built, clear_caches, collect_events
 from loomgrad.plugin import host
 from loomgrad_amd.renderer import HIPRenderer
 from loomgrad_amd.target import target_for
+from loomgrad_conformance.simulator import find_clang
 
 pytestmark = pytest.mark.usefixtures("hiprtc")
 
@@ -21,6 +24,7 @@ CHIPS = {
     "gfx1100": (target_for("gfx1100", 32, 48, 64 << 10), 0x41),
     "gfx1201": (target_for("gfx1201", 32, 32, 64 << 10), 0x4E),
     "gfx942": (target_for("gfx942:sramecc+:xnack-", 64, 304, 64 << 10), 0x4C),
+    "gfx90a": (target_for("gfx90a:sramecc+:xnack-", 64, 104, 64 << 10), 0x3F),
 }
 _AMDGPU = 224
 
@@ -84,6 +88,26 @@ def test_kernels_become_code_objects_for_the_chip(sample, chip):
     for unit in target.matrix_units:
         if sample == f"{unit.operand.name} product":
             assert any(f"{unit.name}(" in source.text for source in sources)
+
+
+def test_the_matrix_units_of_gfx950_compile(clang):
+    """By the simulator's clang, since hipRTC 6.3 is older than the chip."""
+    from loomgrad_amd.compiler import HEADER
+
+    units = target_for("gfx950", 64, 256, 160 << 10).matrix_units
+    calls = "".join(f"{unit.name}(d, d, d, d);" for unit in units)
+    text = f"""
+        #define __device__ __attribute__((device))
+        #define __shared__ __attribute__((shared))
+        __device__ int __shfl_xor(int, int);
+        #include "{HEADER}"
+        __attribute__((global)) void f(float* d) {{ {calls} }}
+    """
+    flags = "-xhip --offload-arch=gfx950 --cuda-device-only -nogpuinc -nogpulib -O1 -S -o- -"
+    command = [*find_clang(), *flags.split()]
+    done = subprocess.run(command, input=text, capture_output=True, text=True)
+    shapes = re.findall(r"v_mfma_f32_(\w+)", done.stdout)
+    assert shapes == ["16x16x16_f16", "16x16x16_bf16", "16x16x4_f32"], done.stderr
 
 
 def test_a_failed_compile_gives_the_compilers_words():

@@ -43,6 +43,20 @@ def test_the_matrix_units_of_waves_of_32(clang, device):
     assert len(report.having("passed")) == 3
 
 
+def test_gfx90a_keeps_float16_subnormals_on_its_matrix_units(clang):
+    run("""
+        from loomgrad.extend import Built, collect_events
+        rng = np.random.default_rng(0)
+        a = (rng.integers(-9, 9, (64, 48)) * 2.0**-24).astype(np.float16)
+        b = rng.integers(-9, 9, (48, 80)).astype(np.float16)
+        with collect_events() as events:
+            product = Tensor(a, "AMD:3").matmul(Tensor(b, "AMD:3"), dtype="float32").numpy()
+        assert np.array_equal(product, a.astype(np.float32) @ b.astype(np.float32))
+        (built,) = (each for each in events if isinstance(each, Built))
+        assert "mfma_widened_float16(" in built.sources[0].text
+    """)
+
+
 def test_graphs_take_new_buffers_and_scalars_and_are_released(clang):
     run("""
         @TinyJit
@@ -83,12 +97,12 @@ def test_gpus_copy_to_each_other_and_temporaries_share_an_arena(clang):
 
 def test_what_users_are_told(clang):
     run("""
-        chips = [Device[f"AMD:{index}"].target for index in range(3)]
+        chips = [Device[f"AMD:{index}"].target for index in range(4)]
         assert [(each.arch[:7], each.subgroup_size, len(each.matrix_units)) for each in chips] == [
-            ("gfx1100", 32, 2), ("gfx1201", 32, 2), ("gfx942:", 64, 3)
+            ("gfx1100", 32, 2), ("gfx1201", 32, 2), ("gfx942:", 64, 3), ("gfx90a", 64, 3)
         ]
-        with pytest.raises(DeviceError, match="no device AMD:3"):
-            Device["AMD:3"]
+        with pytest.raises(DeviceError, match="no device AMD:4"):
+            Device["AMD:4"]
         allocator = Device["AMD"].allocator
         for nbytes in (1 << 40, 1 << 70):
             with pytest.raises(MemoryError):
@@ -124,13 +138,28 @@ def test_missing_rocm_is_explained(clang):
 
 def test_no_driver_is_explained(monkeypatch, tmp_path):
     monkeypatch.setattr(loomgrad_amd, "_DRIVER", str(tmp_path / "kfd"))
+    monkeypatch.setattr(loomgrad_amd, "_WSL_DRIVER", str(tmp_path / "dxg"))
     with pytest.raises(DeviceError, match="there is no AMD GPU driver"):
         loomgrad_amd.loomgrad_devices()
 
 
+def test_a_mocked_wsl_driver_is_found(bindings, monkeypatch, tmp_path):
+    (node := tmp_path / "dxg").touch()
+    monkeypatch.setattr(loomgrad_amd, "_DRIVER", str(tmp_path / "kfd"))
+    monkeypatch.setattr(loomgrad_amd, "_WSL_DRIVER", str(node))
+    monkeypatch.setattr("os.environ", environment := {})
+    monkeypatch.setattr("loomgrad_amd.driver.devices", lambda: [dict(environment)])
+    assert loomgrad_amd.loomgrad_devices() == [{"HSA_ENABLE_DXG_DETECTION": "1"}]
+
+
+def test_gfx950_has_the_units_of_gfx942():
+    newer, older = (target_for(chip, 64, 8, 64 << 10) for chip in ("gfx950:xnack-", "gfx942"))
+    assert newer.matrix_units == older.matrix_units != ()
+
+
 @pytest.mark.parametrize(
     ("arch", "wave"),
-    [("gfx1030", 32), ("gfx90a", 64), ("gfx1170", 32), ("gfx1250", 32), ("gfx1100", 64)],
+    [("gfx1030", 32), ("gfx906", 64), ("gfx1170", 32), ("gfx1250", 32), ("gfx1100", 64)],
 )
 def test_other_chips_and_wave_widths_get_no_matrix_units(arch, wave):
     assert target_for(arch, wave, 8, 64 << 10).matrix_units == ()

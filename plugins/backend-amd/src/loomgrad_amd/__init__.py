@@ -5,6 +5,7 @@ Looking for devices imports this module everywhere, so each hook imports only wh
 
 from __future__ import annotations
 
+import importlib.util
 import os
 
 from loomgrad.backend import (
@@ -21,14 +22,20 @@ from loomgrad.backend import (
 API_VERSION = 1
 
 _DRIVER = "/dev/kfd"
+_WSL_DRIVER = "/dev/dxg"
 
 
 @hookimpl
 def loomgrad_devices() -> list[DeviceInfo]:
-    if not os.path.exists(_DRIVER):  # far quicker than loading ROCm
-        raise DeviceError(f"there is no AMD GPU driver ({_DRIVER} does not exist)")
-    if not os.access(_DRIVER, os.R_OK | os.W_OK):
-        raise DeviceError(f"this user may not open {_DRIVER}: join the group that owns it")
+    node = next(filter(os.path.exists, (_DRIVER, _WSL_DRIVER)), None)  # quicker than loading ROCm
+    if node is None:
+        raise DeviceError(f"there is no AMD GPU driver ({_DRIVER} and {_WSL_DRIVER} do not exist)")
+    if not os.access(node, os.R_OK | os.W_OK):
+        raise DeviceError(f"this user may not open {node}: join the group that owns it")
+    if node == _WSL_DRIVER:
+        os.environ.setdefault("HSA_ENABLE_DXG_DETECTION", "1")  # or ROCm does not load librocdxg
+    if importlib.util.find_spec("rocm") is None:
+        raise DeviceError("hip-python is not installed: it exists only for x86-64 Linux")
     from loomgrad_amd.driver import devices
 
     return devices()

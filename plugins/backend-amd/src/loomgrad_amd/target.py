@@ -32,9 +32,10 @@ def _units(chip: str) -> list[MatrixUnit]:
         return [_unit("wmma_gfx11", dtype, 32, 16, whole, alternating) for dtype in narrow]
     if re.fullmatch(r"gfx120\w", chip):
         return [_unit("wmma_gfx12", dtype, 32, 8, _runs_of(8), _runs_of(8)) for dtype in narrow]
-    if chip == "gfx942":
-        shares = {**dict.fromkeys(narrow, 4), dtypes.float32: 1}
-        return [_unit("mfma", d, 64, n, _runs_of(n), _runs_of(4)) for d, n in shares.items()]
+    if chip in ("gfx90a", "gfx942", "gfx950"):
+        half = "mfma_widened" if chip == "gfx90a" else "mfma"
+        units = (half, dtypes.float16, 4), ("mfma", dtypes.bfloat16, 4), ("mfma", dtypes.float32, 1)
+        return [_unit(name, dtype, 64, n, _runs_of(n), _runs_of(4)) for name, dtype, n in units]
     return []
 
 

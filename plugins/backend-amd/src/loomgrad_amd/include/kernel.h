@@ -69,3 +69,12 @@ DEFINE_UNIT(wmma_gfx12_bfloat16, Shorts<8>, 8, wmma_f32_16x16x16_bf16_w32_gfx12)
 DEFINE_UNIT(mfma_float16, Halves<4>, 4, mfma_f32_16x16x16f16, 0, 0, 0)
 DEFINE_UNIT(mfma_bfloat16, Shorts<4>, 4, mfma_f32_16x16x16bf16_1k, 0, 0, 0)
 DEFINE_UNIT(mfma_float32, float, 4, mfma_f32_16x16x4f32, 0, 0, 0)
+
+// On gfx90a the float16 instruction takes operands under 2^-14, such as small gradients, as zero.
+DEVICE void mfma_widened_float16(float* d, const _Float16* a, const _Float16* b, const float* c) {
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    float left = a[i], right = b[i];
+    mfma_float32(d, &left, &right, i ? d : c);
+  }
+}

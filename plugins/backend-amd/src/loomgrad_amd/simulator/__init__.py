@@ -1,4 +1,4 @@
-"""Three AMD GPUs on the host, which run the same kernel text through the same runtime code."""
+"""Four AMD GPUs on the host, which run the same kernel text through the same runtime code."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _BUILTINS = Path(__file__).with_name("builtins.h")
 
 def host_compiler(target: Target) -> Compiler:
     chip = target.arch.partition(":")[0].removeprefix("gfx")
-    flags = "-xc++", f"-DCHIP={chip}", "-include", _BUILTINS.name
+    flags = "-xc++", f"-DCHIP=0x{chip}", "-include", _BUILTINS.name
     return ClangCompiler(Dialect((_BUILTINS, HEADER), r"^(loom_\w*)\(", flags))
 
 

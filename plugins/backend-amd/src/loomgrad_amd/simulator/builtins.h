@@ -1,4 +1,4 @@
-// Stands in on the host for what hipRTC has built in. CHIP is 1100, 1201 or 942.
+// Stands in on the host for what hipRTC has built in. CHIP is the chip's number, in hex.
 // The matrix layouts follow AMD's Matrix Instruction Calculator and its GPUOpen guide to RDNA 4,
 // not the Target.
 
@@ -17,7 +17,9 @@
 
 struct Index { unsigned x; };
 
-constexpr int WAVE = CHIP == 942 ? 64 : 32;
+enum Family { RDNA3, RDNA4, CDNA };
+constexpr Family FAMILY = CHIP < 0x1000 ? CDNA : CHIP < 0x1200 ? RDNA3 : RDNA4;
+constexpr int WAVE = FAMILY == CDNA ? 64 : 32;
 
 static inline void* checked_alignment(const void* pointer, int bytes) {
   if ((__UINTPTR_TYPE__)pointer % bytes) simulator_fault("a vector access is misaligned");
@@ -31,12 +33,12 @@ static inline int __shfl_xor(int word, int mask) {
 template <class V> static float element(V vector, int i) {
   if constexpr (__is_same(V, float)) return vector;
   else if constexpr (__is_same(decltype(+vector[0]), int)) return simulator_from_bfloat16(vector[i]);
-  else return vector[i];
+  else return CHIP == 0x90a && __builtin_fabsf(vector[i]) < 0x1p-14f ? 0.0f : vector[i];
 }
 
-template <int chip, int depth, class Operand, class Sums>
+template <Family family, int depth, class Operand, class Sums>
 static Sums matrix_instruction(Operand a, Operand b, Sums c) {
-  if (chip != CHIP) simulator_fault("this chip does not have that matrix instruction");
+  if (family != FAMILY) simulator_fault("this chip does not have that matrix instruction");
   constexpr int held = __is_same(Operand, float) ? 1 : sizeof a / 2;
   int lane = simulator_thread % WAVE, wrapped = lane & 15, group = lane >> 4;
   SimulatorOperands* operands = simulator_operands();
@@ -45,22 +47,22 @@ static Sums matrix_instruction(Operand a, Operand b, Sums c) {
     operands->b[held * group + i][wrapped] = element(b, i);
   }
   simulator_share_operands();
-  if (chip == 1100)
+  if (family == RDNA3)
     for (int k = 0; k < 16; k++)
       if (__builtin_memcmp(&operands->a[wrapped][k], &operands->a[wrapped][16 + k], 4) ||
           __builtin_memcmp(&operands->b[k][wrapped], &operands->b[16 + k][wrapped], 4))
         simulator_fault("lanes 16 to 31 must repeat the operands of lanes 0 to 15");
   for (int gpr = 0; gpr < 256 / WAVE; gpr++) {
-    int row = chip == 1100 ? 2 * gpr + group : chip == 1201 ? 8 * group + gpr : 4 * group + gpr;
+    int row = family == RDNA3 ? 2 * gpr + group : (family == RDNA4 ? 8 : 4) * group + gpr;
     c[gpr] = simulator_dot(operands, row, wrapped, depth, c[gpr]);
   }
   return c;
 }
 
-#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32 matrix_instruction<1100, 16>
-#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32 matrix_instruction<1100, 16>
-#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12 matrix_instruction<1201, 16>
-#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12 matrix_instruction<1201, 16>
-#define __builtin_amdgcn_mfma_f32_16x16x16f16(a, b, c, ...) matrix_instruction<942, 16>(a, b, c)
-#define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a, b, c, ...) matrix_instruction<942, 16>(a, b, c)
-#define __builtin_amdgcn_mfma_f32_16x16x4f32(a, b, c, ...) matrix_instruction<942, 4>(a, b, c)
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32 matrix_instruction<RDNA3, 16>
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32 matrix_instruction<RDNA3, 16>
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12 matrix_instruction<RDNA4, 16>
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12 matrix_instruction<RDNA4, 16>
+#define __builtin_amdgcn_mfma_f32_16x16x16f16(a, b, c, ...) matrix_instruction<CDNA, 16>(a, b, c)
+#define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a, b, c, ...) matrix_instruction<CDNA, 16>(a, b, c)
+#define __builtin_amdgcn_mfma_f32_16x16x4f32(a, b, c, ...) matrix_instruction<CDNA, 4>(a, b, c)

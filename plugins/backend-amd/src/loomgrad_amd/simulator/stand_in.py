@@ -23,7 +23,7 @@ from loomgrad_conformance.simulator import Block, GuardedAllocator, SimulatedRun
 Int = NewType("Int", int)  # an argument of 32 bits; the others have 64
 
 VERSION = 60_399_999
-CHIPS = ("gfx1100", 32), ("gfx1201", 32), ("gfx942:sramecc+:xnack-", 64)
+CHIPS = ("gfx1100", 32), ("gfx1201", 32), ("gfx942:sramecc+:xnack-", 64), ("gfx90a", 64)
 _MULTIPROCESSORS, _SHARED_BYTES, _MEMORY_BYTES = 4, 64 << 10, 4 << 30
 _ARCH_NAME_OFFSET = 1160  # in hipDeviceProp_t; the bindings cannot set strings
 _Status, _Kind = hip.hipError_t, hip.hipMemcpyKind
