@@ -1,15 +1,19 @@
 """What users are told, with stand-ins for the driver's calls."""
 
+import importlib.metadata
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from cuda.bindings import driver as cu
+from cuda.bindings import nvrtc
 
 import loomgrad_cuda
-from loomgrad.backend import DeviceError
+from loomgrad.backend import Call, DeviceError, Signature
 from loomgrad.device import OpenDevice
-from loomgrad_cuda import driver
+from loomgrad_cuda import driver, graph
 from loomgrad_cuda.allocator import CUDAAllocator
 
 OK = cu.CUresult.CUDA_SUCCESS
@@ -74,10 +78,66 @@ def test_no_driver_is_found_out_without_the_bindings():
     assert done.stdout == "there is no NVIDIA driver (libabsent.so cannot be loaded) False\n"
 
 
-def test_an_old_driver(stand_in):
-    stand_in.cuDriverGetVersion = lambda: (OK, 12040)
-    with pytest.raises(DeviceError, match=r"too old: it has CUDA 12\.4, but CUDA 13"):
+@pytest.fixture
+def install(stand_in, monkeypatch):
+    """Mocks the versions. As in the bindings, an NVRTC that is loaded comes before the newest."""
+
+    def mock_versions(driver_version, bindings, has_nvrtc_12):
+        def files(package):
+            if not has_nvrtc_12:
+                raise importlib.metadata.PackageNotFoundError(package)
+            return [SimpleNamespace(name="libnvrtc.so.12", locate=lambda: "wheel/nvrtc")]
+
+        loaded = []
+        stand_in.cuDriverGetVersion = lambda: (OK, driver_version)
+        monkeypatch.setattr("cuda.bindings.__version__", bindings)
+        monkeypatch.setattr(importlib.metadata, "files", files)
+        monkeypatch.setattr(loomgrad_cuda.ctypes, "CDLL", loaded.append)
+        monkeypatch.setattr(nvrtc, "nvrtcVersion", lambda: (0, 13 - ("wheel/nvrtc" in loaded), 0))
+        return loaded
+
+    return mock_versions
+
+
+@pytest.mark.parametrize(
+    ("versions", "cause"),
+    [
+        ((12020, "12.9.4", True), r"12\.2, but 12\.3"),
+        ((12040, "13.0.3", True), r"12\.4, but CUDA 13.*cuda-bindings 13\.0\.3.*\[cu12\]"),
+        ((12080, "12.9.4", False), r"12\.8, but CUDA 13.*NVRTC 13.*\[cu12\]"),
+    ],
+)
+def test_an_old_driver(install, versions, cause):
+    install(*versions)
+    with pytest.raises(DeviceError, match=f"too old: it has CUDA {cause}"):
         OpenDevice("CUDA")
+
+
+@pytest.mark.parametrize(("version", "needs_nvrtc_12"), [(12040, True), (13000, False)])
+def test_the_bindings_of_cuda_12_serve_either_driver(install, version, needs_nvrtc_12):
+    loaded = install(version, "12.9.4", True)
+    assert OpenDevice("CUDA").target.arch == "sm_90a"
+    assert ("wheel/nvrtc" in loaded) == needs_nvrtc_12
+
+
+@pytest.mark.parametrize("major", [12, 13])
+def test_graph_edges_keep_their_data_with_either_bindings(monkeypatch, major):
+    edges, bindings = [], mock.MagicMock()
+
+    def with_data(graph, sources, targets, data, count):
+        edges.extend(data)
+
+    if major == 12:
+        bindings.cuGraphAddDependencies = lambda graph, sources, targets, count: None
+        bindings.cuGraphAddDependencies_v2 = with_data
+    else:
+        bindings.cuGraphAddDependencies = with_data
+        del bindings.cuGraphAddDependencies_v2
+    monkeypatch.setattr(graph, "cu", bindings)
+    monkeypatch.setattr(graph, "check", lambda result: result)
+    function = SimpleNamespace(signature=Signature("f", (), (), frozenset()), handle=0)
+    graph.CUDAGraph(mock.MagicMock(), [Call(function, (), ())] * 3).replay({}, {})
+    assert edges == [bindings.CUgraphEdgeData()] * 2
 
 
 def test_a_driver_with_no_gpu(stand_in):

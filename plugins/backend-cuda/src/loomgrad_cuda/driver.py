@@ -11,8 +11,8 @@ from cuda.bindings import driver as cu
 
 from loomgrad.backend import DeviceError, DeviceInfo, ForkGuard, Target
 from loomgrad_cuda.target import target_for
+from loomgrad_cuda.versions import match_driver
 
-_OLDEST_DRIVER = 13000
 _OLDEST_CAPABILITY = (7, 5)
 fork_guard = ForkGuard("CUDA")
 
@@ -34,11 +34,7 @@ def devices() -> list[DeviceInfo]:
 
 @functools.cache
 def _devices() -> list[DeviceInfo]:
-    if (version := check(cu.cuDriverGetVersion())) < _OLDEST_DRIVER:
-        raise DeviceError(
-            f"the NVIDIA driver is too old: it has CUDA {version // 1000}.{version % 1000 // 10},"
-            " but CUDA 13 (driver release 580) or later is needed"
-        )
+    match_driver(check(cu.cuDriverGetVersion()))
     check(cu.cuInit(0))
     fork_guard.arm()
     return [_describe(index) for index in range(check(cu.cuDeviceGetCount()))]
@@ -66,7 +62,7 @@ def target_of(index: int) -> Target:
     if (capability := _capability(index)) < _OLDEST_CAPABILITY:
         raise DeviceError(
             f"GPU {index} has compute capability {capability[0]}.{capability[1]},"
-            " but CUDA 13 needs 7.5 or later"
+            " but 7.5 or later is needed"
         )
     shared_bytes = _attribute(index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
     return target_for(capability, _attribute(index, "MULTIPROCESSOR_COUNT"), shared_bytes)

@@ -63,8 +63,10 @@ class CUDAGraph(TrackedGraph):
         for number, node in zip(numbers, nodes, strict=True):
             node.update(*self.arguments(number))
             node.handle = check(cu.cuGraphAddKernelNode(graph, None, 0, node.parameters))
+        # In CUDA 12, the call that takes an edge's data has a name of its own.
+        add_edges = getattr(cu, "cuGraphAddDependencies_v2", cu.cuGraphAddDependencies)
         for earlier, later in itertools.pairwise(nodes):
-            check(cu.cuGraphAddDependencies(graph, [earlier.handle], [later.handle], [edge], 1))
+            check(add_edges(graph, [earlier.handle], [later.handle], [edge], 1))
         executable = check(cu.cuGraphInstantiate(graph, 0))
         self._context.release_with(self, cu.cuGraphExecDestroy, executable)
         return frozenset(numbers), executable
