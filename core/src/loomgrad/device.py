@@ -49,6 +49,15 @@ def hardware_of(backend: str) -> Sequence[DeviceInfo]:
     return found
 
 
+def _priorities(backend: str) -> dict[str, int | None]:
+    """By the name of each piece of the backend's hardware, in order."""
+    found, index = {}, 0
+    for info in hardware_of(backend):
+        found[_canonical(f"{backend}:{index}")] = info.priority
+        index += info.partitions
+    return found
+
+
 class OpenDevice:
     """One device's target, and the objects that its backend's hooks gave."""
 
@@ -128,12 +137,23 @@ class _Devices:
     def default(self) -> OpenDevice:
         return self[None]
 
+    def default_peers(self) -> list[str]:
+        """The devices of the default's backend that rank with it, itself included.
+
+        A default that was asked for with an index above 0 has no others.
+        """
+        default = self.DEFAULT
+        if settings.DEVICE.value and ":" in default:
+            return [default]
+        priorities = _priorities(default.partition(":")[0])
+        return [name for name, priority in priorities.items() if priority == priorities[default]]
+
     def get_available_devices(self) -> Iterator[str]:
         """The backends that work here, best first."""
         working = []
         for name in host.backend_entries():
             try:
-                working.append((hardware_of(name)[0].priority or 0, name))
+                working.append((max(info.priority or 0 for info in hardware_of(name)), name))
             except DeviceError:
                 continue
         return (name for _, name in sorted(working, reverse=True))
@@ -147,9 +167,9 @@ class _Devices:
         for ceiling, name in sorted(_ceilings(), reverse=True):
             if ceiling > rank:  # listing hardware can be slow, so ask only those that could win
                 with suppress(DeviceError):
-                    priority = hardware_of(name)[0].priority
-                    if priority is not None and priority > rank:
-                        best, rank = name, priority
+                    for device, priority in _priorities(name).items():
+                        if priority is not None and priority > rank:
+                            best, rank = device, priority
         if best is None:
             raise DeviceError(
                 f"there is no device to compute on: {install_hint('plugins/backend-cpu')}"
