@@ -15,7 +15,7 @@ from loomgrad.dtype import dtypes
 from loomgrad.plugin.target import Target
 from loomgrad.schedule.costs import is_contraction
 from loomgrad.schedule.prepare import is_widening
-from loomgrad.schedule.scores import Factors, attend, elementwise_under, last_axes, leaves_of
+from loomgrad.schedule.scores import Factors, attend, has_more_ops, last_axes, leaves_of
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Shape, Statistic
 from loomgrad.uop.node import UOp, toposort
@@ -99,7 +99,7 @@ class _Softmax:
         """What replaces each sum that it ends in; nothing, if its scores must be stored."""
         last = (len(self.shape) - 1,)
         along_keys = (self.largest.arg, self.total.arg) == ((Ops.MAX, last), (Ops.ADD, last))
-        if not along_keys or len(self.shape) < 2:
+        if not along_keys or len(self.shape) < 2 or has_more_ops(self.scores, _MOST_SCORE_OPS):
             return {}
         products = self._products_in(self.scores)
         if len(products) != 1 or upper(self.shape[-2]) < self.target.attention_queries:
@@ -207,7 +207,7 @@ class _Softmax:
             if (
                 self.leaf not in leaves
                 or not self.inner.isdisjoint(beside)
-                or len(elementwise_under(weighing.weights)) > _MOST_SCORE_OPS
+                or has_more_ops(weighing.weights, _MOST_SCORE_OPS)
                 or len(stored) + _SPARE_BUFFERS > self.target.max_buffers
             ):
                 return False

@@ -17,6 +17,7 @@ BYTES_PER_OP = 0.125  # CPUs and GPUs alike do about eight operations in the tim
 _OPS = {**dict.fromkeys(TRANSCENDENTAL, 12), Ops.GATHER: 12, Ops.PAD: 1}  # others are 1 or free
 _MOST_WORK = 1000
 _MOST_READS = 16
+MOST_NODES = 400  # in a kernel
 _UNROLLED_PRODUCT, _UNROLLED = 4, 9  # the longest reductions that are written out term by term
 
 OWN_KERNEL = frozenset({Ops.UPDATE, Ops.SCATTER, Ops.SCAN, Ops.CUSTOM, Ops.CALL, Ops.ROW_STATISTIC})
@@ -26,14 +27,17 @@ class Cost(NamedTuple):
     """`reads` are the stored values of full size that it takes; broadcast ones are in cache.
 
     `leads_to` is the source on the way to a reduction that feeds this value alone, element for
-    element, so that this value could be its epilogue. `own_work` is `work` with what several
-    values need shared out among them, as it is when one kernel computes them all.
+    element, so that this value could be its epilogue. That `reduction`, which may be the value
+    itself, is `steps` away. `own_work` is `work` with what several values need shared out among
+    them, as it is when one kernel computes them all.
     """
 
     work: int = 0
     reads: frozenset[UOp] = frozenset()
     leads_to: UOp | None = None
     own_work: float = 0
+    reduction: UOp | None = None
+    steps: int = 0
 
     @property
     def as_bytes(self) -> float:
@@ -81,21 +85,21 @@ def estimate(nodes: list[UOp], stored: Collection[UOp]) -> dict[UOp, Cost]:
     consumers = Counter(source for node in nodes for source in set(node.src))
     costs: dict[UOp, Cost] = {}
     as_source: dict[UOp, Cost] = {}
-    epilogues: set[UOp] = set()
+    epilogues: dict[UOp, Cost] = {}
     for node in nodes:
         cost = costs[node] = _cost(node, as_source, epilogues)
         fixed = node.op is Ops.PARAM or node.op in OWN_KERNEL or is_transfer(node) or node in stored
-        ends_reduction = cost.leads_to is not None or is_loop(node)
+        ends_reduction = cost.reduction is not None
         if consumers[node] > 1 and not is_free(node):
             fixed = fixed or ends_reduction or cost.as_bytes > 3 * node.dtype.itemsize
-        if ends_reduction and not fixed and consumers[node] == 1:
-            epilogues.add(node)
+        if ends_reduction and not fixed and consumers[node] == 1 and cost.steps < MOST_NODES:
+            epilogues[node] = cost
         shared = cost._replace(own_work=cost.own_work / max(consumers[node], 1))
-        as_source[node] = Cost(0, frozenset([node])) if fixed or is_loop(node) else shared
+        as_source[node] = Cost(0, frozenset([node])) if fixed or cost.reduction is node else shared
     return costs
 
 
-def _cost(node: UOp, as_source: dict[UOp, Cost], epilogues: set[UOp]) -> Cost:
+def _cost(node: UOp, as_source: dict[UOp, Cost], epilogues: dict[UOp, Cost]) -> Cost:
     size = capacity(node.shape)
     work = _OPS.get(node.op, 0 if is_free(node) else 1)
     own_work: float = work
@@ -112,4 +116,7 @@ def _cost(node: UOp, as_source: dict[UOp, Cost], epilogues: set[UOp]) -> Cost:
     if node.op is Ops.REDUCE_AXIS:
         terms = capacity(reduced_shape(node))
         work, own_work = (work + len(reads) * 4) * terms, (own_work + len(reads) * 4) * terms
-    return Cost(min(work, _MOST_WORK), reads, leads_to, own_work)
+    reduction, steps = node if is_loop(node) else None, 0
+    if leads_to is not None:
+        reduction, steps = epilogues[leads_to].reduction, epilogues[leads_to].steps + 1
+    return Cost(min(work, _MOST_WORK), reads, leads_to, own_work, reduction, steps)

@@ -18,7 +18,7 @@ from loomgrad.plugin.target import Target
 from loomgrad.plugin.trace import emit
 from loomgrad.records.events import FusionRefused
 from loomgrad.schedule import costs
-from loomgrad.schedule.groups import UNROLLED_NUMBERS, Group, Use
+from loomgrad.schedule.groups import UNROLLED_NUMBERS, Group, Use, inputs_of
 from loomgrad.schedule.indexing import (
     Index,
     broadcast_index,
@@ -76,6 +76,7 @@ class _Fusion:
         self.products: set[UOp] = set()  # the terms of contractions
         self.unstorable: set[UOp] = set()  # those, and the scores of attention
         self.statistics: dict[UOp, list[UOp]] = defaultdict(list)  # by the ATTEND that saves them
+        self.under: dict[tuple[UOp, Index], tuple[UOp, Index]] = {}  # `_reduction_under`'s answers
 
     def place(self, node: UOp, position: int) -> None:
         uses = list(self.uses.pop(node, {}).values())
@@ -112,7 +113,7 @@ class _Fusion:
             return "a contraction reads it in this layout"
         if is_free(node):
             return None
-        if cost.leads_to is not None or costs.is_loop(node):
+        if cost.reduction is not None:
             if len(uses) > 1:
                 return "it ends a reduction, and is read in several places"
             return self._try_reduction(node, uses[0])
@@ -144,17 +145,21 @@ class _Fusion:
         )
         return (places - 1) * self.costs[node].work > _MOST_REPEATED_OPS
 
-    def _reduction_under(self, node: UOp, use: Use) -> tuple[UOp, Use]:
-        """The reduction that `node` could be the epilogue of, and where `use` would need it."""
-        while (source := self.costs[node].leads_to) is not None:
-            moves = node.op in MOVEMENT
-            index = source_index(node, use.index)[0] if moves else use.index
-            node, use = source, replace(use, index=broadcast_index(index, source.shape))
-        return node, use
+    def _reduction_under(self, node: UOp, index: Index) -> tuple[UOp, Index]:
+        """The reduction that `node` could be the epilogue of, and where `index` would need it."""
+        path, place = [], (node, index)
+        while place not in self.under and (source := self.costs[node].leads_to) is not None:
+            path.append(place)
+            moved = source_index(node, index)[0] if node.op in MOVEMENT else index
+            place = node, index = source, broadcast_index(moved, source.shape)
+        found = self.under.get(place, place)
+        self.under |= dict.fromkeys(path, found)
+        return found
 
     def _try_reduction(self, node: UOp, use: Use) -> str | None:
         """Claims the reduction now: if it were refused later, its epilogue would be cut off."""
-        reduce, use = self._reduction_under(node, use)
+        reduce, index = self._reduction_under(node, use.index)
+        use = replace(use, index=index)
         if (reason := use.group.refusal(reduce, use)) is None:
             use.group.admit(reduce, use)
         return reason
@@ -164,8 +169,9 @@ class _Fusion:
         needed = self.needed_by.get(node, math.inf)
         first = min((use.group.position for use in uses), default=math.inf)
         hosts = [use for use in uses if use.group.position == first < needed]
-        ends_reduction = self.costs[node].leads_to is not None or costs.is_loop(node)
-        siblings = self._siblings(node, min(first, needed)) if ends_reduction else ()
+        reduce = self.costs[node].reduction
+        ends_reduction = reduce is not None
+        siblings = () if reduce is None else self._siblings(node, reduce, min(first, needed))
         for use in itertools.chain(hosts if len(hosts) == 1 else (), siblings):
             if (
                 use.group.has_room(node)
@@ -179,11 +185,8 @@ class _Fusion:
                 return
         self._start_group(node, position)
 
-    def _siblings(self, node: UOp, before: float) -> Iterator[Use]:
+    def _siblings(self, node: UOp, reduce: UOp, before: float) -> Iterator[Use]:
         """Places for a reduction's result in kernels that reduce what it reads, in the same way."""
-        reduce = node
-        while (source := self.costs[reduce].leads_to) is not None:
-            reduce = source
         if costs.is_contraction(reduce) or not all(isinstance(size, int) for size in node.shape):
             return
         terms = reduce.src[0]
@@ -228,6 +231,8 @@ class _Fusion:
         group = use.group
         group.nodes += use.copies
         group.frontier.discard(node)
+        if self.costs[node].reduction is node:  # holds room for what must be computed with it
+            group.frontier.update(each for each in inputs_of(node) if each.device is not None)
         if _is_hoisted(use, self.costs[node]):
             use = replace(use, count=min(use.count, capacity(node.shape)))
         for source, needed in self._source_uses(node, use):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from loomgrad.plugin.target import Target
-from loomgrad.schedule.costs import OWN_KERNEL, is_contraction, reduced_shape
+from loomgrad.schedule.costs import MOST_NODES, OWN_KERNEL, is_contraction, is_loop, reduced_shape
 from loomgrad.schedule.indexing import (
     Index,
     broadcast_index,
@@ -15,12 +15,12 @@ from loomgrad.schedule.indexing import (
     fresh_index,
     ranges_in,
 )
+from loomgrad.schedule.scores import leaves_of
 from loomgrad.uop.node import UOp
 from loomgrad.uop.op import Ops
 from loomgrad.uop.ranges import extent, max_volume
 from loomgrad.uop.shapes import capacity, product
 
-MOST_NODES = 400
 REDUCED_NUMBERS, DEPTH_NUMBERS, UNROLLED_NUMBERS = 100, 198, 200  # the numbers of new ranges
 _LONG_ROW = 1 << 15  # past this, rows that are too few to fill the device are reduced in parts
 
@@ -66,6 +66,7 @@ class Group:
     index: Index
     stored: dict[UOp, Index] = field(default_factory=dict)
     reductions: set[UOp] = field(default_factory=set)
+    has_contraction: bool = False
     rows: frozenset[UOp] = frozenset()
     reduced: Index = ()
     nodes: int = 0
@@ -94,17 +95,14 @@ class Group:
     def is_sequential(self) -> bool:
         return self.root.op in (Ops.SCAN, Ops.SCATTER)
 
-    @property
-    def has_contraction(self) -> bool:
-        return any(map(is_contraction, self.reductions))
-
     def is_like(self, node: UOp) -> bool:
         """Whether it has a point for each element of `node`."""
         return self.root.op not in OWN_KERNEL and product(self.root.shape) == capacity(node.shape)
 
     def has_room(self, node: UOp) -> bool:
-        spare = 3  # for a contraction's second operand, and a template's scratch
-        arguments = len(self.frontier) + len(self.stored) + len(node.src)
+        spare = min(max(self.target.max_buffers - 5, 0), 3)  # for a template's scratch
+        statistics = 2 if node.op is Ops.ATTEND else 0
+        arguments = len(self.frontier) + len(self.stored) + len(inputs_of(node)) + statistics
         return self.nodes < MOST_NODES and arguments + spare <= self.target.max_buffers
 
     def refusal(self, reduce: UOp, use: Use) -> str | None:
@@ -115,8 +113,8 @@ class Group:
             return "its consumer would compute elements more than once"
         if self.reductions:
             alike = self._is_row(use) and reduced_shape(reduce) == tuple(map(extent, self.reduced))
-            together = self.reductions | {reduce}
-            if not alike or (len(together) > 1 and any(map(is_contraction, together))):
+            is_new = reduce not in self.reductions
+            if not alike or (is_new and (self.has_contraction or is_contraction(reduce))):
                 return "its consumer has another reduction"
         elif points < max_volume(self.ranges):
             if is_contraction(reduce):
@@ -137,6 +135,7 @@ class Group:
                 columns if mirrored else fresh_index(reduced_shape(reduce), REDUCED_NUMBERS)
             )
         self.reductions.add(reduce)
+        self.has_contraction |= is_contraction(reduce)
 
     def attention_indices(self, attend: UOp, index: Index) -> list[Index]:
         """Where an ATTEND that is needed at `index` reads each of its sources."""
@@ -160,6 +159,13 @@ class Group:
 
     def _is_row(self, use: Use) -> bool:
         return bool(self.reductions) and _rows(use.index) == self.rows
+
+
+def inputs_of(node: UOp) -> tuple[UOp, ...]:
+    """What a kernel that computes `node` may have to read. Products and scores are never stored."""
+    if node.op is Ops.ATTEND:
+        return *(leaf for leaf in leaves_of(node.src[0]) if leaf.device is not None), *node.src[1:]
+    return node.src[0].src if is_loop(node) and is_contraction(node) else node.src
 
 
 def _rows(index: Index) -> frozenset[UOp]:

@@ -37,7 +37,21 @@ def last_axes(x: UOp, *order: int) -> UOp:
 
 
 def elementwise_under(scores: UOp) -> list[UOp]:
-    return toposort([scores], lambda node: node.op in ELEMENTWISE and node.shape == scores.shape)
+    return toposort([scores], lambda node: _is_within(node, scores))
+
+
+def has_more_ops(scores: UOp, most: int) -> bool:
+    """Whether over `most` nodes are `elementwise_under` it. The walk ends there."""
+    found, pending = set[UOp](), [scores]
+    while pending and len(found) <= most:
+        if (node := pending.pop()) not in found and _is_within(node, scores):
+            found.add(node)
+            pending += node.src
+    return len(found) > most
+
+
+def _is_within(node: UOp, scores: UOp) -> bool:
+    return node.op in ELEMENTWISE and node.shape == scores.shape
 
 
 def leaves_of(scores: UOp) -> list[UOp]:
