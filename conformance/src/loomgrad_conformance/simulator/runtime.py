@@ -93,6 +93,11 @@ class SimulatedRuntime(Runtime):
                 f"{signature.name} asks for {signature.threads} threads and {signature.local_bytes}"
                 f" local bytes, but the limits are {target.max_threads} and {target.local_bytes}"
             )
+        if signature.groups > target.max_groups or len(signature.buffers) > target.max_buffers:
+            raise DeviceError(
+                f"{signature.name} asks for {signature.groups} groups and {len(signature.buffers)}"
+                f" buffers, but the limits are {target.max_groups} and {target.max_buffers}"
+            )
         return Function(binary, signature)
 
     def launch(

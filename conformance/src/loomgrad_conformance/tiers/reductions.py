@@ -36,6 +36,7 @@ _LAYOUTS: dict[str, tuple[tuple[int, ...], Any]] = {
 def cases() -> Iterator[Case]:
     yield from _plain()
     yield from _fused()
+    yield from _many()
     yield from _norms()
     yield from _pools()
 
@@ -96,6 +97,33 @@ def _fused() -> Iterator[Case]:
     yield from case("offset-variance", lambda a: a.var(1), normal(5, 1031, mean=300), over=FLOAT32)
     tall = normal(17000, 16, mean=300)
     yield from case("offset-variance-tall", lambda a: a.var(0), tall, over=FLOAT32, quick=False)
+
+
+def _many() -> Iterator[Case]:
+    """Each reduction in a kernel asks for local memory, and for scratch memory if it is split."""
+
+    def case(name: str, function: Expression, *inputs: Input, **options: Any) -> Iterator[Case]:
+        return _case(f"many/{name}", function, *inputs, **{"over": FLOATS, **options})
+
+    def column_sums(*xs: Any) -> Any:
+        return sum(x.sum(0) for x in xs)
+
+    def shifted_sums(x: Any) -> Any:
+        return sum((x + shift).abs().sum(-1) for shift in range(16))
+
+    def statistics(x: Any) -> Any:
+        return x.sum(0), x.max(0), x.min(0), (x > 0).sum(0), (x > 3).any(0), x.square().sum(0)
+
+    def passes(x: Any) -> Any:
+        return x.layernorm(0).softmax(0) - x.min(0, True)
+
+    positive = uniform(260, 512, low=0, high=1)
+    yield from case("column-sums", column_sums, *[positive] * 13, over=FLOATS[1:2])
+    yield from case("row-sums", shifted_sums, (5, 1031))
+    yield from case("statistics", statistics, (260, 136))
+    yield from case("passes", passes, (260, 136), over=FLOAT32)
+    yield from case("split", column_sums, *[uniform(9001, 3, low=0, high=1)] * 20, over=FLOAT32)
+    yield from case("split-statistics", statistics, (9001, 4), over=FLOAT32)
 
 
 def _rms_norm(x: Any, weight: Any) -> Any:

@@ -6,6 +6,7 @@ from loomgrad.codegen.decompose.access import access_rules
 from loomgrad.codegen.decompose.functions import function_rules
 from loomgrad.codegen.decompose.integers import integer_rules
 from loomgrad.codegen.decompose.narrow import emulate, widening_rules
+from loomgrad.codegen.limits import within_groups
 from loomgrad.codegen.linearize import linearize
 from loomgrad.dtype import dtypes
 from loomgrad.plugin.target import Target
@@ -23,6 +24,7 @@ LOCAL_ALIGNMENT = 64
 
 def lower(draft: Draft, target: Target, rules: PatternMatcher | None = None) -> Program:
     """`rules` are the backend's own, and come last."""
+    draft = within_groups(draft, target.max_groups)
     sink = UOp.sink(*draft.statements).simplify()
     sink = graph_rewrite(sink, _lowering_rules, target, name="lower")
     if any(node.dtype in target.emulated_dtypes for node in sink.toposort()):

@@ -12,12 +12,10 @@ from typing import NamedTuple, TypeAlias
 from loomgrad.codegen.pipeline import candidates
 from loomgrad.device import Device, OpenDevice
 from loomgrad.engine import disk_cache
-from loomgrad.engine.buffer import room_for
 from loomgrad.engine.counters import work_of
 from loomgrad.engine.interrupts import Uninterrupted
 from loomgrad.engine.recent import Recent
 from loomgrad.engine.search import Functions, fastest
-from loomgrad.errors import OutOfMemoryError
 from loomgrad.plugin.target import Target
 from loomgrad.plugin.trace import emit, phase
 from loomgrad.records.events import Built, Compiled
@@ -77,21 +75,9 @@ def _build(kernel: Kernel, name: str) -> Built:
     device = Device[name]
     ways = candidates(kernel, name, device.target, device.hooks, device.renderer)
     width = max(BEAM.value, 1) if device.target.computes else 1
-    first = next(ways)
-    fitting = filter(_scratch_fits, itertools.chain([first], ways))
-    built = fastest(list(itertools.islice(fitting, width)) or [first], _load)
+    built = fastest(list(itertools.islice(ways, width)), _load)
     emit(built)
     return built
-
-
-def _scratch_fits(built: Built) -> bool:
-    """Whether each buffer that it adds is within the limits on a buffer's size."""
-    try:
-        for need in scratch_of(built.kernel, [each.signature for each in built.sources]).values():
-            room_for(built.device, need.nbytes)
-    except OutOfMemoryError:
-        return False
-    return True
 
 
 def _load(kernels: Sequence[Built]) -> list[Functions]:

@@ -90,6 +90,8 @@ class Target:
     """False for a device that only counts: its buffers hold nothing and read as zeros."""
     packs_weights: bool = False
     """Whether its contractions gain from knowing which operands are steady."""
+    max_groups: int = 2**31 - 1
+    """Workgroups in one launch. Where a draft has more, each takes several in turn."""
 
     def supports(self, dtype: DType) -> bool:
         return dtype in self.native_dtypes or dtype in self.emulated_dtypes

@@ -43,20 +43,15 @@ from loomgrad.uop.shapes import ceil_div
 K = TypeVar("K", bound=Streamed)
 
 _F32 = dtypes.float32
-_SIDES = (64, 32, 16)
+_SIDES, _SMALL_SIDES = (64, 32, 16), (8, 4)
 _FEWEST_BLOCKS = 8  # in a part of the keys
 
 
 def streamed_proposals(kernel: Attention | Chain, target: Target) -> Iterator[Proposal]:
     if isinstance(kernel, Attention):
         yield from decoding_attention(kernel, target)
-    operands = [each for product in kernel.products for each in (product.query, product.key)]
-    unit = unit_for([*operands, kernel.value], _F32, target)
-    suffix, queries = f" ({unit.name})" if unit else "", max_volume(kernel.queries)
-    for side in _SIDES:
-        plan = _Plan(side, unit, target, _subgroups_across(kernel, side, unit, target))
-        if not plan.fits(kernel) or (side > _SIDES[-1] and side >= 2 * queries):
-            continue
+    for plan in _plans(kernel, target):
+        side, suffix = plan.side, f" ({plan.unit.name})" if plan.unit else ""
         if isinstance(kernel, Chain):
             yield Proposal(f"streamed chain{suffix}", (_Chain(kernel, plan).draft(),))
             continue
@@ -67,6 +62,22 @@ def streamed_proposals(kernel: Attention | Chain, target: Target) -> Iterator[Pr
             drafts = _Attention(partial, plan).draft(), draft_for(joining, target)
             yield Proposal(f"split streamed attention{suffix}", drafts)
         yield Proposal(f"streamed attention{suffix}", (_Attention(kernel, plan).draft(),))
+
+
+def _plans(kernel: Streamed, target: Target) -> list[_Plan]:
+    """Those of the first kind that the target has room for."""
+    operands = [each for product in kernel.products for each in (product.query, product.key)]
+    offered = unit_for([*operands, kernel.value], _F32, target)
+    queries = max_volume(kernel.queries)
+    for unit, sides in (offered, _SIDES), (None, _SIDES), (None, _SMALL_SIDES):
+        plans = [
+            _Plan(side, unit, target, _subgroups_across(kernel, side, unit, target))
+            for side in sides
+            if side == sides[-1] or side < 2 * queries
+        ]
+        if fitting := [plan for plan in plans if plan.fits(kernel)]:
+            return fitting
+    return []
 
 
 def _columns(ranges: Ranges) -> int:
@@ -110,7 +121,10 @@ class _Plan(NamedTuple):
         depths = [_columns((product.depth,)) for product in kernel.products]
         lines = [*depths, max(*depths, _columns(kernel.width)), self.side]
         nbytes = self.side * sum(each * self.dtype.itemsize + PADDING_BYTES for each in lines)
-        if isinstance(kernel, Attention):  # its products, and what its rows' threads exchange
+        if isinstance(kernel, Attention):
+            if self.threads < self.side:  # each query needs a thread
+                return False
+            # Its products, and what its rows' threads exchange.
             nbytes += self.side * (4 * self.side + PADDING_BYTES) + 16 * self.threads
         return nbytes + 512 <= self.target.local_bytes and self.threads <= self.target.max_threads
 

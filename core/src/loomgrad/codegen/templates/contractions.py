@@ -56,7 +56,8 @@ def tiled_contractions(kernel: Contraction, target: Target) -> Iterator[Proposal
     """For each tile, from the best: the split of k that the formula asks for, and another."""
     k = max_volume(kernel.k)
     fewest = k // _LONGEST_SUM
-    for plan in _plans(kernel, target):
+    offered = unit_for((kernel.a, kernel.b), kernel.product.dtype, target)
+    for plan in _plans(kernel, offered, target) or _plans(kernel, None, target):
         unit = plan.unit
         name = "tiled contraction" if unit is None else f"matrix-unit contraction ({unit.name})"
         room = _THREADS_FOR_A_CORE * target.cores // (plan.groups(kernel) * plan.threads)
@@ -72,8 +73,7 @@ def tiled_contractions(kernel: Contraction, target: Target) -> Iterator[Proposal
                 yield Proposal(f"split {name}", drafts)
 
 
-def _plans(kernel: Contraction, target: Target) -> list[_Plan]:
-    unit = unit_for((kernel.a, kernel.b), kernel.product.dtype, target)
+def _plans(kernel: Contraction, unit: MatrixUnit | None, target: Target) -> list[_Plan]:
     itemsize = (unit.operand if unit else kernel.product.dtype).itemsize
     plans = []
     for m, n in ((m, n) for m in _SIDES for n in _SIDES if max(m, n) <= 4 * min(m, n)):

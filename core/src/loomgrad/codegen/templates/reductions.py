@@ -17,10 +17,12 @@ from loomgrad.codegen.templates.split import split_passes, stores_by_role
 from loomgrad.codegen.templates.variance import shifted_variance
 from loomgrad.codegen.templates.walks import Walk
 from loomgrad.codegen.templates.workgroups import (
+    LocalPool,
     aligned_width,
     at_vector,
     combine_threads,
     load_first,
+    local_bytes,
     power_of_two,
     scattered,
     usual_threads,
@@ -73,6 +75,7 @@ class _Plan(NamedTuple):
     threads: int
     in_flight: int = _IN_FLIGHT
     parts: int = 1
+    takes_turns: bool = False
 
     def groups(self, layout: _Layout) -> int:
         return -(-layout.teams * self.size // self.threads)
@@ -203,7 +206,18 @@ def _whole_rows(kernel: Reduction, layout: _Layout, target: Target) -> _Plan:
 
 
 def _build(kernel: Reduction, layout: _Layout, plan: _Plan, target: Target) -> Draft:
+    """Short of LOCAL memory, reductions take turns in it, and then teams shrink. One needs none."""
+    while local_bytes(draft := _draft(kernel, layout, plan, target)) > target.local_bytes:
+        if plan.takes_turns:
+            threads = plan.threads // 2 if plan.size > 2 else usual_threads(target)
+            plan = plan._replace(size=plan.size // 2, threads=threads)
+        plan = plan._replace(takes_turns=True)
+    return draft
+
+
+def _draft(kernel: Reduction, layout: _Layout, plan: _Plan, target: Target) -> Draft:
     b = Builder(kernel_name(kernel), plan.groups(layout), plan.threads)
+    pool = LocalPool(b) if plan.takes_turns else None
     teams = plan.threads // plan.size
     if layout.across:
         team, member, stride = b.thread % teams, b.thread // teams, teams
@@ -217,7 +231,9 @@ def _build(kernel: Reduction, layout: _Layout, plan: _Plan, target: Target) -> D
         shares = _reduce(b, point, reductions, layout, plan, member)
         for reduction, share in zip(reductions, shares, strict=True):
             value = reduce_lanes(share, reduction.arg, layout.terms.width)
-            total = combine_threads(b, value, reduction.arg, plan.size, stride, target, wanted)
+            total = combine_threads(
+                b, value, reduction.arg, plan.size, stride, target, wanted, pool
+            )
             point = point.knowing(reduction, total)
     if by_column:
         walk = layout.terms._replace(ranges=kernel.columns)

@@ -14,6 +14,7 @@ from loomgrad.codegen.builder import (
     scratch,
     shuffle,
 )
+from loomgrad.codegen.lowering import LOCAL_ALIGNMENT
 from loomgrad.codegen.point import Point
 from loomgrad.codegen.strides import accesses_in
 from loomgrad.codegen.templates.reductions import draft_for
@@ -61,7 +62,9 @@ def chunked_scans(kernel: Scan, target: Target) -> Iterator[Proposal]:
     """A few long rows are cut in parts, each of which starts from the totals of those before it."""
     length, rows = max_volume(kernel.ranges[-1:]), max_volume(kernel.ranges[:-1])
     width = aligned_width(kernel.stores, kernel.ranges[-1], target, ragged=rows == 1)
-    threads = min(usual_threads(target), power_of_two(length / width))
+    if (most_threads := _most_threads(kernel, target)) == 1:
+        return
+    threads = min(most_threads, power_of_two(length / width))
     steps = -(-length // (width * threads))
     most = max(1, min(steps, steps * rows // (4 * target.cores)))  # cores come before depth
     for turns in dict.fromkeys(min(each, most) for each in _IN_FLIGHT):
@@ -76,6 +79,16 @@ def chunked_scans(kernel: Scan, target: Target) -> Iterator[Proposal]:
         totals, summing = totals_of_parts(kernel, per_part * plan.chunk)
         drafts = draft_for(summing, target), _in_parts(kernel, plan, target, per_part, totals)
         yield Proposal("split scan", drafts)
+
+
+def _most_threads(kernel: Scan, target: Target) -> int:
+    """Beyond a subgroup, each turn takes up to two LOCAL arrays, as do the earlier totals."""
+    threads, arrays = usual_threads(target), 2 * (_IN_FLIGHT[0] + 1)
+    while threads > target.subgroup_size and (
+        arrays * max(threads * kernel.prefix.dtype.itemsize, LOCAL_ALIGNMENT) > target.local_bytes
+    ):
+        threads //= 2
+    return threads
 
 
 def _in_parts(

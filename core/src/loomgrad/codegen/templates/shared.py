@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from loomgrad.codegen.templates.attention import streamed_proposals
 from loomgrad.codegen.templates.contractions import tiled_contractions
@@ -21,33 +22,31 @@ from loomgrad.records.kernels import (
     Scan,
     Scatter,
 )
-from loomgrad.records.programs import Draft, Proposal, Source
-from loomgrad.uop.node import toposort
-from loomgrad.uop.op import Ops
-
-_LEAST_LOCAL_BYTES = 16 << 10
+from loomgrad.records.programs import Proposal
 
 
 def shared_proposals(kernel: Kernel, target: Target) -> Iterator[Proposal]:
     """Best first. None where plain loops do as well, or the target has no workgroups."""
-    if target.max_threads == 1 or target.local_bytes < _LEAST_LOCAL_BYTES:
-        return
-    for proposal in _by_class(kernel, target):
-        if all(_buffers(each) <= target.max_buffers for each in proposal.functions):
-            yield proposal
+    if target.max_threads > 1:
+        yield from _by_class(kernel, _in_whole_teams(target))
 
 
-def _buffers(function: Draft | Source) -> int:
-    """Scratch memory adds to the kernel's own, and may be too much for the target."""
-    if isinstance(function, Source):
-        return len(function.signature.buffers)
-    return sum(node.op is Ops.GLOBAL for node in toposort(function.statements))
+def _in_whole_teams(target: Target) -> Target:
+    """The templates divide workgroups by powers of two, and into subgroups."""
+    threads = 1 << target.max_threads.bit_length() - 1
+    if threads < target.subgroup_size:
+        return replace(target, max_threads=threads, subgroup_size=threads, matrix_units=())
+    return replace(target, max_threads=threads)
 
 
 def _by_class(kernel: Kernel, target: Target) -> Iterator[Proposal]:
     match kernel:
         case Contraction():
             yield from tiled_contractions(kernel, target)
+            sums = Reduction(
+                kernel.ranges, kernel.stores, kernel.ranges, kernel.k, (kernel.product,)
+            )
+            yield from team_reductions(sums, target)  # which need no room for tiles
         case Attention() | Chain():
             yield from streamed_proposals(kernel, target)
         case Reduction():

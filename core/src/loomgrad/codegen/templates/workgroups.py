@@ -6,13 +6,15 @@ import math
 from collections.abc import Sequence
 
 from loomgrad.codegen.builder import Accumulator, Builder, lanes
+from loomgrad.codegen.lowering import aligned_bytes
 from loomgrad.codegen.point import Point
 from loomgrad.codegen.strides import accesses_in, stride_of
 from loomgrad.dtype import DType, dtypes
 from loomgrad.plugin.target import Target
+from loomgrad.records.programs import Draft
 from loomgrad.uop.args import Size
 from loomgrad.uop.linear import Linear
-from loomgrad.uop.node import TRUE, UOp, as_index
+from loomgrad.uop.node import TRUE, UOp, as_index, toposort
 from loomgrad.uop.op import Ops
 from loomgrad.uop.ranges import extent, max_volume, volume
 from loomgrad.uop.shapes import ceil_div
@@ -90,8 +92,34 @@ def exchange(b: Builder, value: UOp, distance: int) -> UOp:
     return b.effect(Ops.SUBGROUP_XOR, value.dtype, value, arg=distance)
 
 
+def local_bytes(draft: Draft) -> int:
+    return sum(aligned_bytes(node) for node in toposort(draft.statements) if node.op is Ops.LOCAL)
+
+
+class LocalPool:
+    """Hands out LOCAL arrays for exchanges that follow each other, and reuses equal ones."""
+
+    def __init__(self, b: Builder) -> None:
+        self.b = b
+        self.arrays: dict[tuple[DType, int], UOp] = {}
+
+    def local(self, dtype: DType, size: int) -> UOp:
+        if (dtype, size) in self.arrays:
+            self.b.barrier()  # the last exchange may still be reading it
+        else:
+            self.arrays[dtype, size] = self.b.local(dtype, size)
+        return self.arrays[dtype, size]
+
+
 def combine_threads(
-    b: Builder, value: UOp, op: Ops, count: int, stride: int, target: Target, wanted: UOp = TRUE
+    b: Builder,
+    value: UOp,
+    op: Ops,
+    count: int,
+    stride: int,
+    target: Target,
+    wanted: UOp = TRUE,
+    pool: LocalPool | None = None,
 ) -> UOp:
     """Reduces `value` over teams of `count` threads, `stride` apart, for the members `wanted`."""
     end, width = count * stride, int(value.shape[0]) if value.shape else 1  # type: ignore[arg-type]
@@ -102,7 +130,7 @@ def combine_threads(
     while stride < end:
         radix, run = min(end // stride, _RADIX), b.thread // stride
         dtype = dtypes.uint32 if value.dtype is dtypes.bool else value.dtype
-        memory = b.local(dtype, b.threads // stride * teams * width)
+        memory = (pool or b).local(dtype, b.threads // stride * teams * width)
         offset = (run * teams + team) * width + lanes(width)
         b.write(memory, offset, value.cast(dtype), b.thread % stride < teams)
         b.barrier()
