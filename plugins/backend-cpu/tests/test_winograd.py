@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import itertools
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 from torch.nn import functional
 
 import loomgrad_cpu
-from loomgrad import Tensor
+from loomgrad import Context, Tensor, TinyJit
 from loomgrad.extend import Built, clear_caches, collect_events
 from loomgrad_cpu.templates import propose
 
@@ -89,6 +90,76 @@ def test_a_result_depends_on_its_own_window_alone(machine):
     untouched[1:4, 2:5] = untouched[6:9, 7:10] = False
     assert (y.numpy()[..., untouched] == 0).all()
     assert np.isnan(y.numpy()[..., 6:9, 7:10]).all()
+
+
+def _spike(*values):
+    def spoil(array, random):
+        array.flat[random.choice(array.size - 1, len(values), replace=False)] = values
+        array.flat[-1] = values[0]  # beside the zeros that fill the last tile
+
+    return spoil
+
+
+def _alternate(array, random):
+    """The transforms overflow, and no product does."""
+    array[-1, -1] = 3e38 * (-1) ** np.arange(array.shape[-1])
+
+
+def _plain_loops(function, *arrays):
+    with Context(NOOPT=1):
+        return [each.numpy() for each in function(*(Tensor(each, "CPU") for each in arrays))]
+
+
+def _assert_alike(found, wanted):
+    """Infinities and NaN must be in the same places. Each channel has a scale of its own."""
+    finite = np.where(np.isfinite(wanted), np.abs(wanted), 0)
+    scale = finite.max((2, 3), keepdims=True).astype(np.float64) + 1e-3
+    np.testing.assert_allclose(found / scale, wanted / scale, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("sizes", [(64, 32, 3), (16, 16, 1)])
+def test_extreme_operands_give_what_the_direct_sum_does(machine, sizes):
+    def with_gradients(x, w, seed):
+        y = x.conv2d(w, padding=1, groups=2)
+        return y, *y.gradient(x, w, gradient=seed)
+
+    machine(*sizes)
+    random, templates = np.random.default_rng(0), set()
+    shapes = (3, 38, 11, 21), (42, 19, 3, 3), (3, 42, 11, 21)
+    spoilers = _spike(np.inf), _spike(-np.inf, np.inf, np.nan), _alternate
+    for spoil, which in itertools.product(spoilers, range(3)):
+        arrays = [random.uniform(-1e-3, 1e-3, shape).astype(np.float32) for shape in shapes]
+        spoil(arrays[which], random)
+        found = with_gradients(*(Tensor(each, "CPU") for each in arrays))
+        templates |= templates_for(*found)
+        for result, wanted in zip(found, _plain_loops(with_gradients, *arrays), strict=True):
+            _assert_alike(result.numpy(), wanted)
+    assert templates >= BOTH
+
+
+def test_products_that_overflow_do_not_cancel(machine):
+    machine()
+    w = np.zeros((8, 8, 3, 3), np.float32)
+    w[..., 0], w[..., 2] = 1e20, -1e20
+    y = Tensor(np.full((1, 8, 6, 6), 1e20, np.float32), "CPU").conv2d(Tensor(w, "CPU"))
+    assert "cpu winograd" in templates_for(y)
+    assert not np.isfinite(y.numpy()).any()
+
+
+def test_packed_filters_may_become_extreme_and_recover(machine):
+    machine()
+    random = np.random.default_rng(0)
+    x, plain = (random.random(shape, np.float32) for shape in [(1, 9, 7, 8), (40, 9, 3, 3)])
+    spoiled, w = plain.copy(), Tensor(plain, "CPU").realize()
+    spoiled[37, 4, 1, 2] = -np.inf
+    convolve = TinyJit(lambda x: x.conv2d(w))
+    with collect_events() as events:
+        for weights in plain, plain, plain, spoiled, plain:
+            w.assign(Tensor(weights, "CPU")).realize()
+            (wanted,) = _plain_loops(lambda x, w: [x.conv2d(w)], x, weights)
+            _assert_alike(convolve(Tensor(x, "CPU")).numpy(), wanted)
+    built = [event for event in events if isinstance(event, Built)]
+    assert any(it.template == "cpu winograd" and it.sources[0].signature.prepares for it in built)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import Any
 
 from loomgrad.backend import dtypes
 from loomgrad_conformance.cases import FLOATS, Case, Expression, expression
-from loomgrad_conformance.inputs import Input, indices, spiked, weights
+from loomgrad_conformance.inputs import Input, indices, spiked, uniform, weights
 
 _THREE = FLOATS[:3]
 
@@ -153,6 +153,13 @@ def _convolutions() -> Iterator[Case]:
         over = FLOATS if name == "padded" else _THREE if name == "aligned" else FLOATS[:2]
         quick = name != "aligned"
         yield from _case(f"conv/{name}", convolve, x, w, over=over, gradients=True, quick=quick)
+    infinite = (
+        spiked(2, 32, 15, 15, value=math.inf, count=3),
+        uniform(64, 32, 3, 3, low=0.1, high=1),
+    )
+    yield from _case(
+        "conv/infinity", lambda x, w: x.conv2d(w, padding=1), *infinite, over=FLOATS[:1]
+    )
     block = (2, 8, 9, 16), weights(8, 8, 3, 3, terms=72), (8,)
     yield from _case("conv/block", lambda x, w, b: (x.conv2d(w, b, padding=1) + x).relu(), *block)
     yield from _case("conv/prologue", lambda x, w, b: (x + 1).conv2d(w, b, padding=1), *block)

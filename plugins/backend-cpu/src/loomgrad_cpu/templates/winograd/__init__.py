@@ -3,6 +3,7 @@
 A tile takes 16 multiplications for each pair of channels, where the direct sum takes 36. Larger
 tiles would take fewer, but lose a digit and mix neighbouring windows: with these, a result depends
 on its own window alone, so that zeros stay zeros and equal windows give equal results.
+Infinities and NaN are where the direct sum has them: see `extremes`.
 """
 
 from collections.abc import Iterator

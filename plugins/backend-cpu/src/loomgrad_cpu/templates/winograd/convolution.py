@@ -34,6 +34,7 @@ from loomgrad_cpu.templates.simd import (
 )
 from loomgrad_cpu.templates.staging import Stage, Stretch
 from loomgrad_cpu.templates.windows import Windows
+from loomgrad_cpu.templates.winograd.extremes import Peak, may_overflow
 from loomgrad_cpu.templates.winograd.tiles import (
     TERMS,
     Template,
@@ -50,7 +51,10 @@ _FAR_CYCLES = 2  # for a vector that is not in a core's own cache
 
 
 class Convolution(Template):
-    """The transformed filters are in scratch memory, in the order in which a block reads them."""
+    """The transformed filters are in scratch memory, in the order in which a block reads them.
+
+    After them comes the peak of each panel's filters.
+    """
 
     def __init__(self, kernel: Contraction, windows: Windows, target: Target) -> None:
         super().__init__(kernel, windows, target)
@@ -64,7 +68,8 @@ class Convolution(Template):
         self.panels = math.ceil(self.outputs / self.width / self.tile.vectors)
         self.panel_size = self.channels * self.tile.vectors * self.width
         self.term_size = self.panels * self.panel_size + CACHE_LINE  # spreads the terms over sets
-        size = self.batch * TERMS * self.term_size
+        self.peaks_start = self.batch * TERMS * self.term_size
+        size = self.peaks_start + self.batch * self.panels * self.width
         self.filters = scratch(self.dtype, size, steady=self.is_steady)
 
     def _estimate(self, tiling: Tiling) -> tuple[float, Tiling, Tile]:
@@ -91,25 +96,30 @@ class Convolution(Template):
         start = (point(position_in(self.kernel.batch)) * TERMS + term) * self.term_size
         return start + panel * self.panel_size + (channel * self.tile.vectors + vector) * self.width
 
+    def _place_of_peak(self, point: Point, panel: UOp) -> UOp:
+        number = point(position_in(self.kernel.batch)) * self.panels + panel
+        return number * self.width + self.peaks_start + lanes(self.width)
+
     def _transform_filters(self) -> Draft:
         windows, width, vectors = self.windows, self.width, self.tile.vectors
         groups = group_count(self.batch * self.panels, 8 * self.filters.arg.size, self.target)
         b = Builder(f"filters_{self.outputs}_{self.channels}", groups)
-        taps, nine = b.private(self.dtype, 9 * width), [windows.down.tap, windows.across.tap]
-        with (
-            shared_loops(b, self.kernel.batch, self.panels) as (point, panel),
-            b.loop(self.channels) as channel,
-            b.loop(vectors) as vector,
-        ):
-            here = point.at(windows.channels, channel, TRUE)
-            with b.loop(9) as tap, b.loop(width) as lane:
-                output = ((panel * vectors + vector) * width + lane).minimum(self.outputs - 1)
-                value = here.at(windows.outputs, output, TRUE).at(nine, tap, TRUE)(windows.other)
-                b.write(taps, tap * width + lane, value.cast(self.dtype))
-            square = [b.read(taps, tap * width + lanes(width)) for tap in range(9)]
-            for term, value in enumerate(both_ways(mix_filter, square)):
-                place = self._place(point, term, panel, channel, vector)
-                b.write(self.filters, place + lanes(width), value)
+        taps = b.private(self.dtype, 9 * width)
+        with shared_loops(b, self.kernel.batch, self.panels) as (point, panel):
+            peak = Peak(b, width)
+            with b.loop(self.channels) as channel, b.loop(vectors) as vector:
+                here = point.at(windows.channels, channel, TRUE)
+                with b.loop(9) as tap, b.loop(width) as lane:
+                    output = ((panel * vectors + vector) * width + lane).minimum(self.outputs - 1)
+                    place = here.at(windows.outputs, output, TRUE).at(self.taps, tap, TRUE)
+                    b.write(taps, tap * width + lane, place(windows.other).cast(self.dtype))
+                square = [b.read(taps, tap * width + lanes(width)) for tap in range(9)]
+                for value in square:
+                    peak.take(value)
+                for term, value in enumerate(both_ways(mix_filter, square)):
+                    start = self._place(point, term, panel, channel, vector)
+                    b.write(self.filters, start + lanes(width), value)
+            b.write(self.filters, self._place_of_peak(point, panel), peak.vector())
         return b.finish()
 
     def _convolve(self) -> Draft:
@@ -120,8 +130,14 @@ class Convolution(Template):
         made = Terms(b, self.dtype, width, tiling.tiles, self.panels * self.tile.vectors)
         channels = Stretch(self.windows.channels, as_index(0), self.channels, self.channels)
         with shared_loops(b, self.kernel.batch, tiling.blocks) as (point, block):
-            given.take_tiles(tiling, point, block, self.windows.image, channels)
+            image, filters = Peak(b, width), Peak(b, width)
+            given.take_tiles(tiling, point, block, self.windows.image, channels, image)
+            with b.loop(self.panels) as panel:
+                filters.take(b.read(self.filters, self._place_of_peak(point, panel)))
+            is_extreme = b.emit(may_overflow(image, filters, 9 * self.channels))
             self._multiply(b, point, given, made, tiling.rows_in(block) * tiling.columns)
+            with b.when(is_extreme):
+                self._sum_directly(b, point, block, made)
             self._finish(b, point, block, made)
         return b.finish()
 
@@ -143,6 +159,18 @@ class Convolution(Template):
                 prefetch(b, load(self.filters, place + self.panel_size))
             for (row, vector), total in totals.items():
                 made.write(term, top + row, panel * vectors + vector, total)
+
+    def _sum_directly(self, b: Builder, point: Point, block: UOp, made: Terms) -> None:
+        """Leaves each result in a corner of its tile's terms, which `unmix` at most negates."""
+        windows = self.windows
+        made.clear()
+        with b.loop(made.vectors) as vector, b.loop(9 * self.channels) as step:
+            point = point.at((*windows.channels, *self.taps), step, TRUE)
+            weights = self.gather_other(b, point, vector * self.width)
+            for here, tile, down, right in self.tiling.pixels(b, point, block):
+                pixel = here(windows.image).cast(self.dtype)
+                signed = down.eq(right).where(pixel, -pixel)
+                made.add(12 * down + 3 * right, tile, vector, signed, weights)
 
     def _finish(self, b: Builder, point: Point, block: UOp, made: Terms) -> None:
         tiling, kernel = self.tiling, self.kernel

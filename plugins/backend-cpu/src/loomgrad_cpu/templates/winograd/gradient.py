@@ -7,19 +7,24 @@ import math
 from typing import NamedTuple
 
 from loomgrad.backend import (
+    TRUE,
     Builder,
     Contraction,
     Draft,
     Kernel,
     Map,
+    Point,
     Proposal,
+    Size,
     Target,
     UOp,
+    as_index,
     ceil_div,
     classify,
     kernel_name,
     lanes,
     load,
+    max_volume,
     position_in,
     scratch,
 )
@@ -28,6 +33,7 @@ from loomgrad_cpu.templates.maps import vector_map
 from loomgrad_cpu.templates.simd import RegisterTile, even_share, shared_loops, up_to
 from loomgrad_cpu.templates.staging import Stretch
 from loomgrad_cpu.templates.windows import Windows
+from loomgrad_cpu.templates.winograd.extremes import Peak, may_overflow
 from loomgrad_cpu.templates.winograd.tiles import TERMS, Template, Terms, Tiling, unmix_filter
 
 _MOST_TILES = 96
@@ -89,8 +95,8 @@ class FilterGradient(Template):
     def proposal(self) -> Proposal:
         return Proposal("cpu winograd gradient", (self._sum_parts(), *self._join().functions))
 
-    def _place(self, batch: UOp, tap: UOp | int, channel: UOp, output: UOp) -> UOp:
-        return ((batch * self.channels + channel) * 9 + tap) * self.pitch + output
+    def _place(self, batch: Size, tap: Size, channel: UOp, output: UOp) -> UOp:
+        return ((as_index(batch) * self.channels + channel) * 9 + tap) * self.pitch + output
 
     def _sum_parts(self) -> Draft:
         windows, width, (tiling, _, channels, outputs, parts) = self.windows, self.width, self.tasks
@@ -105,18 +111,43 @@ class FilterGradient(Template):
             top, left = square.floordiv(across) * channels, square.floormod(across) * outputs
             down = Stretch(windows.channels, top, channels, self.channels)
             along = Stretch(windows.outputs, left, outputs, self.outputs)
-            with b.loop(up_to(share, tiling.blocks, part * share)) as turn:
+            blocks, peaks = (
+                up_to(share, tiling.blocks, part * share),
+                (Peak(b, width), Peak(b, width)),
+            )
+            with b.loop(blocks) as turn:
                 block = part * share + turn
-                images.take_tiles(tiling, point, block, windows.image, down)
-                results.take_tiles(tiling, point, block, windows.other, along)
+                images.take_tiles(tiling, point, block, windows.image, down, peaks[0])
+                results.take_tiles(tiling, point, block, windows.other, along, peaks[1])
                 tiles = tiling.rows_in(block) * tiling.columns
                 self._multiply(b, images, results, sums, down.present, tiles, turn > 0)
-            batch = point(position_in(self.kernel.batch))
+            first = self._place(point(position_in(self.kernel.batch)), 0, top, left)
+            corner = part * self.part_size + first + lanes(width)
             with b.loop(down.present) as channel, b.loop(sums.vectors) as vector:
                 for tap, value in enumerate(sums.transformed(unmix_filter, channel, vector)):
-                    place = self._place(batch, tap, top + channel, left + vector * width)
-                    b.write(self.sums, part * self.part_size + place + lanes(width), value)
+                    b.write(self.sums, corner + self._place(0, tap, channel, vector * width), value)
+            is_extreme = may_overflow(*peaks, max_volume(self.kernel.k))
+            with b.when(is_extreme), b.loop(blocks) as turn:
+                self._sum_directly(b, point, part * share + turn, down, along, sums)
+                with b.loop(down.present) as channel, b.loop(9) as term, b.loop(sums.vectors) as at:
+                    place = corner + self._place(0, term, channel, at * width)
+                    earlier = b.read(self.sums, place, turn > 0)
+                    b.write(self.sums, place, earlier + sums.read(term, channel, at))
         return b.finish()
+
+    def _sum_directly(
+        self, b: Builder, point: Point, block: UOp, down: Stretch, along: Stretch, sums: Terms
+    ) -> None:
+        """Leaves one block's sums in the first nine terms, by tap."""
+        sums.clear()
+        for here, *_ in self.tasks.tiling.pixels(b, point, block):
+            with b.loop(sums.vectors) as vector:
+                result = self.gather_other(b, here, along.start + vector * self.width)
+                with b.loop(down.present) as channel, b.loop(9) as tap:
+                    pixel = down.at(here, channel, TRUE).at(self.taps, tap, TRUE)(
+                        self.windows.image
+                    )
+                    sums.add(tap, channel, vector, pixel.cast(self.dtype), result)
 
     def _multiply(
         self,
@@ -146,8 +177,7 @@ class FilterGradient(Template):
 
     def _join(self) -> Proposal:
         windows, kernel = self.windows, self.kernel
-        taps = windows.down.tap, windows.across.tap
-        axes = kernel.batch, taps, windows.channels, windows.outputs
+        axes = kernel.batch, self.taps, windows.channels, windows.outputs
         place = self._place(*map(position_in, axes))
         starts = range(0, self.sums.arg.size, self.part_size)
         first, *rest = (load(self.sums, start + place) for start in starts)

@@ -22,10 +22,12 @@ from loomgrad.backend import (
     as_index,
     lanes,
     max_volume,
+    multiply_add,
 )
 from loomgrad_cpu.templates.simd import access_cycles, even_share, up_to
-from loomgrad_cpu.templates.staging import Stage, Stretch, is_turned
+from loomgrad_cpu.templates.staging import Stretch, is_turned
 from loomgrad_cpu.templates.windows import Windows
+from loomgrad_cpu.templates.winograd.extremes import Peak, WatchedStage
 
 TERMS = 16  # of a transformed tile
 Transform: TypeAlias = Callable[..., list[UOp]]
@@ -68,6 +70,15 @@ class Template:
         self.dtype, self.batch = kernel.product.dtype, max_volume(kernel.batch)
         self.width = target.vector_bytes // self.dtype.itemsize
         self.channels, self.outputs = max_volume(windows.channels), max_volume(windows.outputs)
+        self.taps = windows.down.tap, windows.across.tap
+
+    def gather_other(self, b: Builder, point: Point, first: UOp) -> UOp:
+        """A vector of the other operand, from output `first` on. It stops at the last output."""
+        vector = b.private(self.dtype, self.width)
+        with b.loop(self.width) as lane:
+            here = point.at(self.windows.outputs, (first + lane).minimum(self.outputs - 1), TRUE)
+            b.write(vector, lane, here(self.windows.other).cast(self.dtype))
+        return b.read(vector, lanes(self.width))
 
 
 class Tiling(NamedTuple):
@@ -126,6 +137,16 @@ class Tiling(NamedTuple):
         number, each = block.floordiv(self.pieces) * self.rows + row, math.ceil(self.height / 2)
         return point.at(self.windows.images, number.floordiv(each), TRUE), number.floormod(each) * 2
 
+    def pixels(self, b: Builder, point: Point, block: UOp) -> Iterator[tuple[Point, UOp, UOp, UOp]]:
+        """Yields once, in loops over a block's results: a point, its tile, and its place there."""
+        columns = self.stretch(block, 0)
+        with b.loop(self.rows_in(block)) as row:
+            image, top = self.locate(point, block, row)
+            with b.loop(up_to(2, self.height, top)) as line, b.loop(columns.present) as column:
+                here = image.at([self.windows.down.position], top + line, TRUE)
+                tile = row * self.columns + column.floordiv(2)
+                yield columns.at(here, column, TRUE), tile, line, column.floormod(2)
+
     def cycles(self, roots: Sequence[UOp], channels: Sequence[UOp], width: int, side: int) -> float:
         """What it takes to move and transform a vector of a tile that has `side` rows of pixels."""
         across, columns = self.windows.across.position, 2 * self.columns + side - 2
@@ -158,18 +179,25 @@ class Terms:
     def write(self, term: Size, row: UOp, vector: UOp, value: UOp) -> None:
         self.b.write(self._memory, self._place(term, row, vector) + lanes(self.width), value)
 
+    def add(self, term: Size, row: UOp, vector: UOp, a: UOp, b: UOp) -> None:
+        self.write(term, row, vector, multiply_add(a, b, self.read(term, row, vector)))
+
+    def clear(self) -> None:
+        with self.b.loop(TERMS * self._size) as vector:
+            self.write(0, as_index(0), vector, UOp.const(self.dtype, 0))
+
     def transformed(self, transform: Transform, row: UOp, vector: UOp) -> list[UOp]:
         return both_ways(transform, [self.read(term, row, vector) for term in range(TERMS)])
 
     def take_tiles(
-        self, tiling: Tiling, point: Point, block: UOp, operand: UOp, channels: Stretch
+        self, tiling: Tiling, point: Point, block: UOp, operand: UOp, channels: Stretch, peak: Peak
     ) -> None:
-        """Fills a row with each of the block's tiles of `operand`."""
+        """Fills a row with each of the block's tiles of `operand`, which `peak` sees too."""
         b, windows = self.b, tiling.windows
         side, transform = (4, mix_image) if operand is windows.image else (2, mix_results)
         if operand is windows.image:
             point = point.at([windows.down.tap, windows.across.tap], 0, TRUE)
-        stage = Stage(b, self.dtype, self.width, side, tiling.stretch(block, side - 2), channels)
+        stage = WatchedStage(b, peak, side, tiling.stretch(block, side - 2), channels)
         with b.loop(tiling.rows_in(block)) as row:
             image, top = tiling.locate(point, block, row)
             with b.loop(side) as line:
