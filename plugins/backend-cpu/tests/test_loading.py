@@ -50,3 +50,39 @@ for count in range(1, 8):
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it fills Linux's address space")
+@pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
+def test_full_memory_is_a_memory_error_and_the_program_goes_on(limit):
+    script = f"""
+import ctypes, resource
+from loomgrad import Device
+from loomgrad_cpu import compiler
+text, llvm = {FUNCTION!r}, Device["CPU"].compiler
+binary = llvm.compile(text)
+loaded = [compiler.link(binary, "f") for _ in range(3)]
+steps = (llvm.compile, text), (llvm.assembly, text), (compiler.link, binary, "f")
+libc = ctypes.CDLL(None)
+libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+blocks, count, refused = (ctypes.c_void_p * 100_000)(), 0, 0
+size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.{limit}, (size + (20 << 20),) * 2)
+for nbytes in (1 << 20, 1 << 14, *range(1024, 0, -16)):
+    while block := libc.malloc(nbytes):
+        blocks[count] = block
+        count += 1
+for step, *arguments in steps:
+    try:
+        step(*arguments)
+    except MemoryError:
+        refused += 1
+loaded.pop()
+while count := count - 1:
+    libc.free(blocks[count])
+kind = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float, ctypes.c_int64)
+loaded.append(compiler.link(llvm.compile(text), "f"))
+print(refused, kind(loaded[-1]["f"])(2, 0))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "3 25.0\n"), done.stderr

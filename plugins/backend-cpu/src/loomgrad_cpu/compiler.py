@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
+import mmap
+import weakref
 from typing import Any
 
 import llvmlite
@@ -13,6 +15,17 @@ from loomgrad.backend import CompileError, Compiler
 from loomgrad_cpu.target import Processor, host_processor
 
 _LIBRARIES_IN_A_LINKER = 1024  # it keeps some kilobytes for each, even once that is unloaded
+_BASE_BYTES = 8 << 20  # LLVM takes under 1 MiB for a small kernel
+_BYTES_PER_INPUT_BYTE = 128  # and up to about 40 for each character of a large one
+
+
+def _require_memory(input_bytes: int = 0) -> None:
+    """LLVM aborts the process when an allocation fails, so first see that it will have enough."""
+    nbytes = _BASE_BYTES + _BYTES_PER_INPUT_BYTE * input_bytes
+    try:
+        mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY).close()  # no page is touched
+    except OSError:
+        raise MemoryError(f"LLVM needs {nbytes:,} free bytes to build or load a kernel") from None
 
 
 def _has_jit_link(processor: Processor) -> bool:
@@ -22,6 +35,7 @@ def _has_jit_link(processor: Processor) -> bool:
 
 class LLVMCompiler(Compiler):
     def __init__(self, processor: Processor) -> None:
+        _require_memory()
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         self.processor = processor
@@ -35,6 +49,7 @@ class LLVMCompiler(Compiler):
         return f"llvmlite {llvmlite.__version__} {llvm.llvm_version_info} {self.processor}"
 
     def _module(self, text: str) -> Any:
+        _require_memory(len(text))
         try:
             module = llvm.parse_assembly(text, llvm.create_context())  # the global one only grows
             module.triple, module.data_layout = self.machine.triple, str(self.machine.target_data)
@@ -67,10 +82,26 @@ def _linker(_generation: int) -> Any:
     return llvm.create_lljit_compiler(use_jit_link=_has_jit_link(host_processor()))
 
 
-def link(binary: bytes, *names: str) -> Any:
-    """Maps `names` to their addresses. The code stays loaded for as long as the result lives."""
-    library = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
+class Library(dict[str, int]):
+    """Addresses by name. Their code stays loaded for as long as this lives."""
+
+
+def link(binary: bytes, *names: str) -> Library:
+    _require_memory(len(binary))
+    builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
     for name in names:
-        library.export_symbol(name)
+        builder.export_symbol(name)
     number = next(_library_numbers)
-    return library.link(_linker(number // _LIBRARIES_IN_A_LINKER), f"kernel{number}")
+    tracker = builder.link(_linker(number // _LIBRARIES_IN_A_LINKER), f"kernel{number}")
+    library = Library({name: tracker[name] for name in names})
+    weakref.finalize(library, _unload, tracker).atexit = False
+    return library
+
+
+def _unload(tracker: Any) -> None:
+    try:
+        _require_memory()
+    except MemoryError:  # unloading allocates too, so these few pages have to stay
+        tracker.detach()
+    else:
+        tracker.close()

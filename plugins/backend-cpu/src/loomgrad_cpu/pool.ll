@@ -2,7 +2,8 @@
 ; never waits for a worker that is asleep or was not given a core.
 ;
 ; A kernel is `void(ptr arguments, i64 group, ptr local_memory)`. Workers sleep on Python's own
-; locks, which exist on every system and need no GIL. `PAUSE` stands for the processor's spin hint.
+; locks, which exist on every system and need no GIL. `PAUSE` stands for the processor's spin hint,
+; and `REFETCH` for what it needs before it runs code that another thread has loaded.
 
 %Worker = type { ptr, ptr, ptr, i64, [4 x i64] }  ; pool, lock, local memory, is asleep
 %Pool = type {
@@ -38,6 +39,7 @@ run:
   %group = select i1 %from_front, i64 %first, i64 %last
   %kernel = load ptr, ptr %kernel_at
   %arguments = load ptr, ptr %arguments_at
+  REFETCH
   call void %kernel(ptr %arguments, i64 %group, ptr %local)
   atomicrmw sub ptr %unfinished, i64 1 release
   br label %look

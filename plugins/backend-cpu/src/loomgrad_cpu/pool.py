@@ -11,12 +11,13 @@ from typing import Any
 
 from loomgrad_cpu.allocator import aligned_block
 from loomgrad_cpu.compiler import LLVMCompiler, link
-from loomgrad_cpu.target import LOCAL_BYTES, host_processor, thread_count
+from loomgrad_cpu.target import LOCAL_BYTES, Processor, host_processor, thread_count
 
 _SPINS = 10_000  # a few hundred microseconds: enough to bridge the Python between two launches
-_PAUSES = {
-    "x86_64": "call void @llvm.x86.sse2.pause()",
-    "aarch64": "call void @llvm.aarch64.hint(i32 1)",
+_ISB = "call void @llvm.aarch64.isb(i32 15)"
+_PAUSE_AND_REFETCH = {
+    "x86_64": ("call void @llvm.x86.sse2.pause()", ""),
+    "aarch64": (_ISB, _ISB),  # `yield` takes no time on most cores
 }
 _WORKER_WORDS = 8
 _HUGE_PAGE = 2 << 20  # a packed block that lies in one fills the cache's sets evenly
@@ -33,18 +34,23 @@ def _python_api(name: str, *types: Any) -> Any:
     return ctypes.PYFUNCTYPE(*types)((name, ctypes.pythonapi))
 
 
+def pool_ir(processor: Processor) -> str:
+    machine = processor.triple.split("-")[0].replace("arm64", "aarch64")
+    pause, refetch = _PAUSE_AND_REFETCH.get(machine, ("", ""))
+    text = Path(__file__).with_name("pool.ll").read_text("utf-8")
+    return text.replace("  PAUSE", f"  {pause}").replace("  REFETCH", f"  {refetch}")
+
+
 @functools.cache
 def _library() -> Any:
     processor = host_processor()
-    pause = _PAUSES.get(processor.triple.split("-")[0].replace("arm64", "aarch64"), "")
-    text = Path(__file__).with_name("pool.ll").read_text("utf-8").replace("  PAUSE", f"  {pause}")
-    return _immortal(link(LLVMCompiler(processor).compile(text), "work", "run"))
+    return _immortal(link(LLVMCompiler(processor).compile(pool_ir(processor)), "work", "run"))
 
 
 @functools.cache
 def command_runner() -> Callable[[Any], None]:
     """The function that runs a list of commands on this process's pool, with the GIL released."""
-    count = thread_count() - 1
+    library, count = _library(), thread_count() - 1
     acquire = _python_api("PyThread_acquire_lock", ctypes.c_int, _POINTER, ctypes.c_int)
     release = _python_api("PyThread_release_lock", None, _POINTER)
     pool, workers = (_immortal(aligned_block(8 * words)) for words in (40, _WORKER_WORDS * count))
@@ -56,8 +62,8 @@ def command_runner() -> Callable[[Any], None]:
         lock = _python_api("PyThread_allocate_lock", _POINTER)()
         acquire(lock, 1)
         fields[:4] = pool, lock, local[number], 0
-        start_thread(_library()["work"], fields.ctypes.data)
-    run = ctypes.CFUNCTYPE(None)(_library()["run"])
+        start_thread(library["work"], fields.ctypes.data)
+    run = ctypes.CFUNCTYPE(None)(library["run"])
     run.argtypes = None  # type: ignore[assignment]  # checking them would double a call's cost
     return functools.partial(run, _POINTER.from_param(pool))
 

@@ -12,6 +12,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from loomgrad.backend import THREADS, DeviceError, Ops, Target, dtypes
+from loomgrad_cpu.quota import cpu_quota
 
 LOCAL_BYTES = 8 << 20  # each thread's room for packed operands
 
@@ -73,7 +74,8 @@ def host_processor() -> Processor:
 @functools.cache
 def thread_count() -> int:
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return THREADS.value or usable or 1
+    # Workers spin, so more of them than the quota pays for would have the process throttled.
+    return THREADS.value or max(int(min(usable or 1, cpu_quota())), 1)
 
 
 def target_for(processor: Processor, threads: int) -> Target:
