@@ -25,6 +25,29 @@ def test_two_ranks_on_a_stand_in_for_nccl(launch, tmp_path):
     assert launch(2, "nccl_stand_in.py", tmp_path, *checks).stdout.split() == checks
 
 
+def test_long_arrays_travel_in_pieces_through_a_mock_of_mpi_s_limit(launch, tmp_path):
+    program = """if True:
+        import runpy
+        from mpi4py import MPI
+        from loomgrad_distributed import host
+
+        class Narrow(MPI.Intracomm):
+            pass
+
+        def limited(call):
+            def checked(*arguments):
+                assert all(getattr(each, "nbytes", 0) <= 56 for each in arguments)
+                return call(*arguments)
+            return checked
+
+        for name in ("Allreduce", "Reduce_scatter_block", "Allgather", "Bcast"):
+            setattr(Narrow, name, limited(getattr(MPI.Intracomm, name)))
+        MPI.COMM_WORLD, host._MESSAGE_BYTES = Narrow(MPI.COMM_WORLD), 56
+        checks = runpy.run_path("checks.py")
+        assert type(checks["distributed"].world.job().ranks.communicator) is Narrow"""
+    assert launch(3, "-c", program, tmp_path, "values").stdout == "values\n"
+
+
 def test_nccl_on_a_gpu(launch, tmp_path, monkeypatch):
     if "CUDA" not in Device.get_available_devices():
         pytest.skip("there is no NVIDIA GPU")
@@ -77,13 +100,14 @@ def test_each_rank_takes_a_device_and_its_share_of_the_cores(launch, monkeypatch
     monkeypatch.delenv("LOOM_THREADS", raising=False)
     program = """if True:
         import os, loomgrad_distributed as distributed
-        from loomgrad import Device, backend
-        os.sched_getaffinity = lambda _: set(range(12))
-        distributed.world.hardware_of = lambda _: ["one GPU", "another"]
+        from loomgrad import Device, backend, device
+        from loomgrad_cpu import quota
+        os.sched_getaffinity, quota.cpu_quota = lambda _: set(range(12)), lambda: 99
+        device.hardware_of = lambda _: [backend.DeviceInfo("", each) for each in (90, None, 90)]
         words = *distributed.init(), Device.DEFAULT, backend.THREADS.value
         os.write(1, f"{' '.join(map(str, words))}\\n".encode())"""
     lines = sorted(launch(3, "-c", program).stdout.splitlines())
-    assert lines == ["0 3 0 3 CPU 4", "1 3 1 3 CPU:1 4", "2 3 2 3 CPU 4"]
+    assert lines == ["0 3 0 3 CPU 4", "1 3 1 3 CPU:2 4", "2 3 2 3 CPU 4"]
 
 
 def test_another_mpi_s_launcher_is_noticed(launch, monkeypatch):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
 from loomgrad.extend import DeviceMemory
 from loomgrad_distributed.ranks import Ranks
@@ -13,23 +14,42 @@ from loomgrad_distributed.ranks import Ranks
 if TYPE_CHECKING:
     from loomgrad_distributed.steps import Collective
 
+_MESSAGE_BYTES = 256 << 20
+_Bytes: TypeAlias = npt.NDArray[np.uint8]
+
 
 def run(
     step: Collective, ranks: Ranks, result: DeviceMemory, operands: Sequence[DeviceMemory]
 ) -> None:
-    allocator, mpi, dtype = result.device.allocator, ranks.communicator, step.dtype.numpy
+    allocator = result.device.allocator
     sent, start = np.empty(sum(each.nbytes for each in operands), np.uint8), 0
     for each in operands:
         allocator.copy_out(sent[start : start + each.nbytes].data, each.handle)
         start += each.nbytes
     received = sent if step.kind == "broadcast" else np.empty(result.nbytes, np.uint8)
-    match step.kind:
-        case "all_reduce":
-            mpi.Allreduce(sent.view(dtype), received.view(dtype))
-        case "reduce_scatter":
-            mpi.Reduce_scatter_block(sent.view(dtype), received.view(dtype))
-        case "all_gather":
-            mpi.Allgather(sent, received)
-        case "broadcast":
-            mpi.Bcast(received, step.root)
+    if sent.size:
+        _exchange(step, ranks, sent, received)
     allocator.copy_in(result.handle, received.data)
+
+
+def _exchange(step: Collective, ranks: Ranks, sent: _Bytes, received: _Bytes) -> None:
+    """In pieces, since Open MPI 5 takes counts and displacements as 32-bit integers."""
+    mpi, dtype = ranks.communicator, step.dtype.numpy
+    # A row for each rank where the array is gathered or scattered, and otherwise one.
+    length = min(len(sent), len(received))
+    sent, received = sent.reshape(-1, length), received.reshape(-1, length)
+    width = max(_MESSAGE_BYTES // max(len(sent), len(received)) // 8, 1) * 8  # whole elements
+    for start in range(0, length, width):
+        place = received[:, start : start + width]
+        source, target = map(np.ascontiguousarray, (sent[:, start : start + width], place))
+        match step.kind:
+            case "all_reduce":
+                mpi.Allreduce(source.view(dtype), target.view(dtype))
+            case "reduce_scatter":
+                mpi.Reduce_scatter_block(source.view(dtype), target.view(dtype))
+            case "all_gather":
+                mpi.Allgather(source, target)
+            case "broadcast":
+                mpi.Bcast(target, step.root)
+        if target is not place:
+            place[:] = target

@@ -39,7 +39,8 @@ def run(
     except ImportError as error:
         raise DistributedError(
             "collectives on CUDA need NCCL: pip install './plugins/distributed[nccl]' in a clone"
-            " of loomgrad, or have them go through the host with init(nccl=False)"
+            " of loomgrad (nccl-cu12 for CUDA 12), or have them go through the host with"
+            " init(nccl=False)"
         ) from error
     _, gpu, target = _place(result)
     driver.cuCtxPushCurrent(_context(driver, gpu))

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from loomgrad import Device
-from loomgrad.backend import THREADS
-from loomgrad.extend import hardware_of
+from loomgrad_distributed.cores import share_cores
 from loomgrad_distributed.ranks import DistributedError, Ranks
 
 _LAUNCHED = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -64,10 +63,9 @@ def init(timeout: float = 1800.0, nccl: bool = True) -> World:
             )
     _job = Job(Ranks(everyone, timeout), nccl)
     _end_together(_job.ranks)
-    _share_cores(machine)
-    if ":" not in (backend := Device.DEFAULT):
-        # Slurm may show each rank one GPU of its own, which then has the number 0.
-        Device.DEFAULT = f"{backend}:{machine.rank % len(hardware_of(backend))}"
+    share_cores(machine)
+    devices = Device.default_peers()  # Slurm may show each rank one GPU of its own
+    Device.DEFAULT = devices[machine.rank % len(devices)]
     return World(everyone.rank, everyone.size, machine.rank, machine.size)
 
 
@@ -97,11 +95,3 @@ def _end_together(ranks: Ranks) -> None:
     if ranks.size > 1:
         sys.excepthook = show_and_abort
         atexit.register(ranks.finish)
-
-
-def _share_cores(machine: Any) -> None:
-    """Ranks that the launcher has bound to the same cores, or to none, divide them."""
-    bound = hasattr(os, "sched_getaffinity")
-    cores = os.sched_getaffinity(0) if bound else set(range(os.cpu_count() or 1))
-    sharers = sum(not cores.isdisjoint(theirs) for theirs in machine.allgather(cores))
-    THREADS.value = THREADS.value or max(len(cores) // sharers, 1)
