@@ -1,5 +1,6 @@
 """Small models with random weights, saved as transformers saves real ones."""
 
+import json
 import runpy
 import sys
 from pathlib import Path
@@ -81,6 +82,18 @@ def small(tmp_path_factory, randomized, byte_tokenizer):
 @pytest.fixture(scope="session")
 def small_gpt2(small):
     return small("gpt2", tie_word_embeddings=False)
+
+
+@pytest.fixture(scope="session")
+def update_json():
+    """Sets keys of a JSON file, which need not exist."""
+
+    def update(path, **changes):
+        path.write_text(
+            json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes)
+        )
+
+    return update
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,7 @@ from tokenizers import pre_tokenizers
 from loomgrad import Tensor
 from loomgrad_models.diffusion import NoiseSchedule, StableDiffusion
 from loomgrad_models.errors import ModelError
+from loomgrad_models.folder import Folder
 
 NOISE = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
 PROMPT = "A  cat's 2 hats, né!"
@@ -124,9 +125,24 @@ def test_text_to_image(tmp_path, randomized, close, example, xl):
 
 
 @pytest.mark.parametrize("spacing", ["linspace", "leading", "trailing"])
-def test_noise_levels(spacing):
-    reference = diffusers.EulerDiscreteScheduler(**NOISE, timestep_spacing=spacing, steps_offset=1)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"beta_schedule": "linear", "final_sigmas_type": "sigma_min"},
+        {"use_karras_sigmas": True},
+        {"use_karras_sigmas": True, "sigma_min": 0.002, "sigma_max": 80.0},
+        {"use_exponential_sigmas": True},
+    ],
+)
+def test_noise_levels(tmp_path, spacing, options):
+    settings = NOISE | options | {"timestep_spacing": spacing, "steps_offset": 1}
+    reference = diffusers.EulerDiscreteScheduler(**settings)
+    reference.save_pretrained(tmp_path)
     reference.set_timesteps(7)
     expected = np.stack([reference.timesteps, reference.sigmas[:-1], reference.sigmas[1:]], 1)
-    steps = NoiseSchedule(timestep_spacing=spacing, steps_offset=1).steps(7)
-    np.testing.assert_allclose(steps, expected, rtol=1e-4)
+    steps = Folder(tmp_path).json("scheduler_config.json", NoiseSchedule).steps(7)
+    # diffusers finds a sigma's timestep from logarithms in float32.
+    searched = "use_karras_sigmas" in options or "use_exponential_sigmas" in options
+    np.testing.assert_allclose(np.array(steps)[:, 0], expected[:, 0], 1e-4, 1e-3 * searched)
+    np.testing.assert_allclose(np.array(steps)[:, 1:], expected[:, 1:], rtol=1e-4)

@@ -60,6 +60,9 @@ def test_efficientnet(pair, close):
     model, reference = pair(EfficientNet, transformers.EfficientNetForImageClassification(config))
     images = normal(2, 3, 36, 36)
     close(model(Tensor(images.numpy())), reference(images).logits)
+    ends = [block.projection for block in reference.efficientnet.encoder.blocks]
+    found = [(block.dropout, block.narrow.normalization.momentum) for block in model.blocks]
+    assert found == [(each.dropout.p, each.project_bn.momentum) for each in ends]
 
 
 def test_bert_with_padding_and_token_types(pair, close):

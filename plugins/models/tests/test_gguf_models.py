@@ -46,7 +46,7 @@ def write(path, model, tokenizer, kind, leave_out=None, extra=None):
         data = gguf.quantize(weight.numpy(), stored_as)
         weight.copy_(torch.tensor(gguf.dequantize(data, stored_as)))
         if family == "llama" and ("q_proj" in name or "k_proj" in name):
-            halves = data.reshape(-1, 2, config.head_dim // 2, data.shape[-1])
+            halves = data.reshape(-1, 2, config.head_dim // 2, *data.shape[1:])
             data = halves.swapaxes(1, 2).reshape(data.shape)
         if (name := names.get_name(name, (".weight", ".bias"))) != leave_out:
             writer.add_tensor(name, data, raw_dtype=stored_as)
@@ -55,6 +55,10 @@ def write(path, model, tokenizer, kind, leave_out=None, extra=None):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def with_tensor(name):
+    return lambda writer: writer.add_tensor(name, np.ones(8, np.float32))
 
 
 LLAMA3 = {
@@ -95,6 +99,15 @@ def test_packed_weights_on_two_devices(small, byte_tokenizer, tmp_path, close):
     close(model(Tensor([PROMPT], model.device)), reference(torch.tensor([PROMPT])).logits)
 
 
+def test_any_layer_may_have_a_bias(small, byte_tokenizer, tmp_path, close):
+    reference = small("llama", attention_bias=True, mlp_bias=True)[1]
+    first, second = reference.model.layers
+    for layer in first.self_attn.o_proj, first.mlp.up_proj, second.self_attn.k_proj:
+        layer.bias = None
+    model = load(write(tmp_path / "a.gguf", reference, byte_tokenizer, Kind.F32))[0]
+    close(model(Tensor([PROMPT])), reference(torch.tensor([PROMPT])).logits)
+
+
 def test_weights_stay_packed(small, byte_tokenizer, tmp_path):
     reference = small("llama", hidden_size=512, intermediate_size=2048)[1]
     path = write(tmp_path / "a.gguf", reference, byte_tokenizer, Kind.Q4_0)
@@ -112,6 +125,12 @@ def test_weights_stay_packed(small, byte_tokenizer, tmp_path):
         ({"extra": lambda writer: writer.add_key_length(16)}, "blk.0.attn_q.weight .* has shape"),
         ({"extra": lambda writer: writer.add_tokenizer_pre("falcon")}, "'falcon'"),
         ({"extra": lambda writer: writer.add_string("llama.rope.scaling.type", "yarn")}, "'yarn'"),
+        ({"extra": lambda writer: writer.add_causal_attention(False)}, "attention.causal"),
+        ({"extra": lambda writer: writer.add_attention_scale(0.5)}, "attention.scale = 0.5"),
+        ({"extra": lambda writer: writer.add_sliding_window(8)}, "sliding_window of 8"),
+        ({"extra": lambda writer: writer.add_remove_extra_whitespaces(True)}, "extra_whitespaces"),
+        ({"extra": with_tensor("blk.0.attn_q_norm.weight")}, "tensor blk.0.attn_q_norm.weight"),
+        ({"extra": with_tensor("output.bias")}, "tensor output.bias"),
     ],
 )
 def test_errors_name_the_cause(small, byte_tokenizer, tmp_path, damage, cause):

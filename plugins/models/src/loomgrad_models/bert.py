@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, Literal
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
 
 from loomgrad import Tensor, nn
+from loomgrad_models.config import Count, Depth, Probability, TransformersConfig
 from loomgrad_models.errors import ModelError
-from loomgrad_models.layers import ACTIVATIONS, Activation, Attention, FeedForward, check_heads
-from loomgrad_models.pretrained import Config, Count, Depth, Pretrained, Renames, renamed
+from loomgrad_models.layers import (
+    ACTIVATIONS,
+    Activation,
+    Attention,
+    FeedForward,
+    check_heads,
+    embedded,
+)
+from loomgrad_models.pretrained import Pretrained, Renames
+
+_OTHER_HEADS = r"(pooler|classifier|qa_outputs|cls\.seq_relationship)\..*"
 
 
-class BertConfig(Config, frozen=True):
+class BertConfig(TransformersConfig, frozen=True):
+    _harmless = r"(classifier|pooler|sbert)_\w+|embedding_size"
+
     model_type: Literal["bert"] = "bert"
     vocab_size: Count = 30522
     hidden_size: Count = 768
@@ -18,13 +31,19 @@ class BertConfig(Config, frozen=True):
     num_attention_heads: Count = 12
     intermediate_size: Count = 3072
     hidden_act: Activation = "gelu"
-    hidden_dropout_prob: float = 0.1
+    hidden_dropout_prob: Probability = 0.1
     max_position_embeddings: Count = 512
     type_vocab_size: Count = 2
     layer_norm_eps: float = 1e-12
     position_embedding_type: Literal["absolute"] = "absolute"
     is_decoder: Literal[False] = False
     tie_word_embeddings: Literal[True] = True
+    attention_probs_dropout_prob: Probability = 0.0
+    pad_token_id: int | None = None
+
+    @classmethod
+    def _completed(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        return {"attention_probs_dropout_prob": 0.1, "pad_token_id": 0} | settings
 
     def __post_init__(self) -> None:
         check_heads(self.hidden_size, self.num_attention_heads)
@@ -35,7 +54,9 @@ class Block:
 
     def __init__(self, config: BertConfig) -> None:
         width, self.dropout = config.hidden_size, config.hidden_dropout_prob
-        self.attention = Attention(width, config.num_attention_heads)
+        self.attention = Attention(
+            width, config.num_attention_heads, dropout=config.attention_probs_dropout_prob
+        )
         self.attention_norm = nn.LayerNorm(width, config.layer_norm_eps)
         self.mlp = FeedForward(width, config.intermediate_size, config.hidden_act)
         self.mlp_norm = nn.LayerNorm(width, config.layer_norm_eps)
@@ -65,6 +86,8 @@ class Bert(Pretrained):
         r"^head_norm": "cls.predictions.transform.LayerNorm",
         r"^head_bias": "cls.predictions.bias",
     }
+    _older_names: ClassVar[Renames] = {r"^bert\.": "", r"\.gamma$": ".weight", r"\.beta$": ".bias"}
+    _harmless = rf"{_OTHER_HEADS}|cls\.predictions\..*"
 
     def __init__(self, config: BertConfig) -> None:
         width, self.config = config.hidden_size, config
@@ -82,19 +105,22 @@ class Bert(Pretrained):
         if length > most:
             raise ModelError(f"the text has {length} tokens, past the context length of {most}")
         types = self.token_type.weight[0] if token_types is None else self.token_type(token_types)
-        x = self.norm(self.word(tokens) + types + self.position.weight[:length])
+        words = embedded(self.word, tokens, self.config.pad_token_id)
+        x = self.norm(words + types + self.position.weight[:length])
         x = x.dropout(self.config.hidden_dropout_prob)
         for block in self.blocks:
             x = block(x, None if mask is None else mask[:, None, None] != 0)
         return x
 
-    def _standardize(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-        older = {r"^bert\.": "", r"\.gamma$": ".weight", r"\.beta$": ".bias"}
-        return {renamed(name, older): tensor for name, tensor in stored.items()}
-
 
 class MaskedBert(Bert):
     """BERT with the head that it was trained with, which gives the logits of each token."""
+
+    _ties: ClassVar[Mapping[str, str]] = {
+        "cls.predictions.decoder.weight": "embeddings.word_embeddings.weight",
+        "cls.predictions.decoder.bias": "cls.predictions.bias",
+    }
+    _harmless = _OTHER_HEADS
 
     def __init__(self, config: BertConfig) -> None:
         super().__init__(config)

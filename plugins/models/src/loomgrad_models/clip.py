@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
+
+import msgspec
 
 from loomgrad import Tensor, nn
+from loomgrad_models.config import Count, Depth, Probability, TransformersConfig
 from loomgrad_models.errors import ModelError
 from loomgrad_models.layers import Activation, Attention, FeedForward, check_heads
-from loomgrad_models.pretrained import Config, Count, Depth, Pretrained, Renames
+from loomgrad_models.pretrained import Pretrained, Renames
 
 
-class _TowerConfig(Config, frozen=True):
+class _TowerConfig(TransformersConfig, frozen=True):
+    _harmless = "dropout|tie_word_embeddings"  # older files have them, and nothing reads them
+
     hidden_size: Count = 512
     intermediate_size: Count = 2048
     num_hidden_layers: Depth = 12
@@ -28,6 +33,16 @@ class ClipTextConfig(_TowerConfig, frozen=True):
     max_position_embeddings: Count = 77
     eos_token_id: int = 49407
     projection_dim: Count = 512
+    attention_dropout: Probability = 0.0
+    is_causal: Literal[True] = True
+    model_type: Literal["clip_text_model"] = "clip_text_model"
+
+    @classmethod
+    def _completed(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        if settings.get("model_type") != "clip":
+            return settings
+        shared = {"projection_dim": settings.get("projection_dim", 512)}
+        return _tower_of(settings, "text_config") | shared
 
 
 class ClipVisionConfig(_TowerConfig, frozen=True):
@@ -37,13 +52,28 @@ class ClipVisionConfig(_TowerConfig, frozen=True):
     num_channels: Count = 3
     image_size: Count = 224
     patch_size: Count = 32
+    attention_dropout: Probability = 0.0
 
 
-class ClipConfig(Config, frozen=True):
+class ClipConfig(TransformersConfig, frozen=True):
+    _harmless = "logit_scale_init_value|tie_word_embeddings"
+
     model_type: Literal["clip"] = "clip"
     text_config: ClipTextConfig = ClipTextConfig()
     vision_config: ClipVisionConfig = ClipVisionConfig()
     projection_dim: Count = 512
+
+    @classmethod
+    def _completed(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        return settings | {
+            key: _tower_of(settings, key) for key in ("text_config", "vision_config")
+        }
+
+
+def _tower_of(settings: dict[str, Any], key: str) -> dict[str, Any]:
+    """Older files have a tower's settings twice, and then those under `<key>_dict` count."""
+    older = settings.get(f"{key}_dict")
+    return msgspec.convert((settings.get(key) or {}) if older is None else older, dict[str, Any])
 
 
 _RENAMES: Renames = {
@@ -54,10 +84,12 @@ _RENAMES: Renames = {
 
 
 class Block:
-    def __init__(self, config: _TowerConfig, causal: bool) -> None:
+    def __init__(self, config: ClipTextConfig | ClipVisionConfig, causal: bool) -> None:
         width, self.causal = config.hidden_size, causal
         self.layer_norm1 = nn.LayerNorm(width, config.layer_norm_eps)
-        self.self_attn = Attention(width, config.num_attention_heads)
+        self.self_attn = Attention(
+            width, config.num_attention_heads, dropout=config.attention_dropout
+        )
         self.layer_norm2 = nn.LayerNorm(width, config.layer_norm_eps)
         self.mlp = FeedForward(width, config.intermediate_size, config.hidden_act)
 
@@ -72,6 +104,8 @@ class ClipText(Pretrained):
 
     config_type = ClipTextConfig
     renames: ClassVar[Renames] = _RENAMES
+    _older_names: ClassVar[Renames] = {r"^text_model\.": ""}
+    _harmless = r"vision_model\..*|(text|visual)_projection\.weight|logit_scale"
 
     def __init__(self, config: ClipTextConfig) -> None:
         width, self.config = config.hidden_size, config
@@ -100,9 +134,6 @@ class ClipText(Pretrained):
         end = self.config.eos_token_id
         ends = (tokens if end == 2 else (tokens == end).int()).argmax(1)
         return self(tokens)[Tensor.arange(tokens.shape[0]), ends]
-
-    def _standardize(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {name.removeprefix("text_model."): tensor for name, tensor in stored.items()}
 
 
 class ProjectedClipText(ClipText):

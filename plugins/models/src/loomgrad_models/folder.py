@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import json
 import os
+from http import HTTPStatus
 from pathlib import Path, PureWindowsPath
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import msgspec
 from tokenizers import Tokenizer
 
 from loomgrad import Tensor, nn
 from loomgrad.extend import refuse_lfs_pointer
+from loomgrad_models.config import Config
 from loomgrad_models.errors import ModelError, summary
 
 T = TypeVar("T")
+
+_CHECK_THE_NAME = "check the name, and your access if the model is gated"
 
 
 class _ShardIndex(msgspec.Struct):
@@ -50,9 +54,12 @@ class Folder:
             return path
         if os.path.isdir(self.source):
             raise ModelError(f"{self} has no {name}")
-        raise ModelError(
+        raise self._unfetched(name, _CHECK_THE_NAME)
+
+    def _unfetched(self, name: str, advice: str) -> ModelError:
+        return ModelError(
             f"{self} is not a folder, and its {name} could not be fetched from the Hugging Face"
-            " hub: check the name, the connection, and your access if the model is gated"
+            f" hub: {advice}"
         )
 
     def _download(self, name: str) -> Path | None:
@@ -61,19 +68,44 @@ class Folder:
 
         try:
             return Path(huggingface_hub.hf_hub_download(self.source, name, subfolder=self.part))
-        except (errors.EntryNotFoundError, errors.RepositoryNotFoundError):
+        except errors.LocalEntryNotFoundError as error:
+            if self._is_known_absent(name, error.__cause__):
+                return None
+            advice = "check the connection, or set HF_HUB_OFFLINE=1 to use only the cached files"
+            raise self._unfetched(name, advice) from error
+        except errors.EntryNotFoundError:
             return None
+        except errors.RepositoryNotFoundError as error:
+            raise self._unfetched(name, _CHECK_THE_NAME) from error
         except errors.HFValidationError:
             raise ModelError(f"{self} is neither a model's folder nor a name on the hub") from None
         except Exception as error:  # the types are those of whichever HTTP client it uses
             raise ModelError(f"cannot fetch {name} of {self}: {summary(error)}") from error
+
+    def _is_known_absent(self, name: str, cause: BaseException | None) -> bool:
+        """Tells a file that does not exist from one that a fault kept from being fetched."""
+        import huggingface_hub
+
+        if huggingface_hub.constants.HF_HUB_OFFLINE:  # the cache then stands for the folder
+            return True
+        answer = (
+            cause.response if isinstance(cause, huggingface_hub.errors.HfHubHTTPError) else None
+        )
+        if answer is not None and answer.status_code == HTTPStatus.NOT_FOUND:  # a mirror's way
+            return True
+        path = f"{self.part}/{name}" if self.part else name
+        cached = huggingface_hub.try_to_load_from_cache(self.source, path)
+        return cached is huggingface_hub._CACHED_NO_EXIST
 
     def json(self, name: str, schema: type[T]) -> T:
         """A JSON file, checked against `schema`."""
         path = self.file(name)
         try:
             # Python's own parser, since these files are written by it and may hold Infinity.
-            return msgspec.convert(json.loads(path.read_bytes()), schema, strict=False)
+            stored = json.loads(path.read_bytes())
+            if isinstance(schema, type) and issubclass(schema, Config):
+                return cast(T, schema._parse(stored))
+            return msgspec.convert(stored, schema, strict=False)
         except (OSError, ValueError, RecursionError) as error:
             raise ModelError(f"cannot use {path}: {summary(error)}") from error
 
@@ -95,4 +127,6 @@ class Folder:
             return nn.state.safe_load(self.file(whole))
         files = self.json(index, _ShardIndex).weight_map
         shards = {file: nn.state.safe_load(self.file(file)) for file in sorted({*files.values()})}
-        return {name: shards[file][name] for name, file in files.items() if name in shards[file]}
+        listed = {name: shards[file][name] for name, file in files.items() if name in shards[file]}
+        # A tensor that the index leaves out is part of the model all the same.
+        return {name: each for shard in shards.values() for name, each in shard.items()} | listed

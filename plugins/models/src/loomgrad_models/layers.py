@@ -38,6 +38,14 @@ def positions(start: Position, count: Position, beside: Tensor) -> Tensor:
     return Tensor.arange(start, start + count, device=beside.device)
 
 
+def embedded(table: Callable[[Tensor], Tensor], tokens: Tensor, padding: int | None) -> Tensor:
+    """The tokens' vectors, of which that of `padding` gets no gradient."""
+    x = table(tokens)
+    if padding is None or not (Tensor.training or x.requires_grad):
+        return x
+    return (tokens == padding)[..., None].where(x.detach(), x)
+
+
 class KeyValueCache:
     """One layer's keys and values for up to `capacity` positions, allocated at the first write."""
 
@@ -58,26 +66,38 @@ class KeyValueCache:
 
 
 def causal_attention(
-    queries: Tensor, keys: Tensor, values: Tensor, start: Position, cache: KeyValueCache | None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    start: Position,
+    cache: KeyValueCache | None,
+    dropout: float = 0.0,
 ) -> Tensor:
     """Each position attends to itself and to those before it, in `cache` too."""
     if cache is None:
-        return queries.scaled_dot_product_attention(keys, values, is_causal=True, enable_gqa=True)
+        return queries.scaled_dot_product_attention(
+            keys, values, dropout_p=dropout, is_causal=True, enable_gqa=True
+        )
     count = queries.shape[2]
     keys, values = cache.extend(start, keys, values)
     mask = None
     if count > 1:
         mask = positions(start, count, keys)[:, None] >= positions(0, start + count, keys)
-    return queries.scaled_dot_product_attention(keys, values, mask, enable_gqa=True)
+    return queries.scaled_dot_product_attention(keys, values, mask, dropout, enable_gqa=True)
 
 
 class Attention:
     """Multi-head attention from a sequence to itself, or to a `context` of `context_width`."""
 
     def __init__(
-        self, width: int, heads: int, context_width: int | None = None, bias: bool = True
+        self,
+        width: int,
+        heads: int,
+        context_width: int | None = None,
+        bias: bool = True,
+        dropout: float = 0.0,
     ) -> None:
-        self.heads = heads
+        self.heads, self.dropout = heads, dropout
         self.q_proj = nn.Linear(width, width, bias)
         self.k_proj = nn.Linear(context_width or width, width, bias)
         self.v_proj = nn.Linear(context_width or width, width, bias)
@@ -94,18 +114,21 @@ class Attention:
 
     def attend(self, x: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
         queries = split_heads(self.q_proj(x), self.heads)
-        return self.out_proj(join_heads(queries.scaled_dot_product_attention(keys, values, mask)))
+        mixed = queries.scaled_dot_product_attention(keys, values, mask, self.dropout)
+        return self.out_proj(join_heads(mixed))
 
     def causal(self, x: Tensor, start: Position = 0, cache: KeyValueCache | None = None) -> Tensor:
         queries = split_heads(self.q_proj(x), self.heads)
-        mixed = causal_attention(queries, *self.keys_and_values(x), start, cache)
+        mixed = causal_attention(queries, *self.keys_and_values(x), start, cache, self.dropout)
         return self.out_proj(join_heads(mixed))
 
 
 class FeedForward:
-    def __init__(self, width: int, hidden: int, activation: Activation) -> None:
+    def __init__(
+        self, width: int, hidden: int, activation: Activation, dropout: float = 0.0
+    ) -> None:
         self.fc1, self.fc2 = nn.Linear(width, hidden), nn.Linear(hidden, width)
-        self.activation = activation
+        self.activation, self.dropout = activation, dropout
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.fc2(ACTIVATIONS[self.activation](self.fc1(x)))
+        return self.fc2(ACTIVATIONS[self.activation](self.fc1(x)).dropout(self.dropout))

@@ -1,33 +1,31 @@
-"""What all models share: a typed configuration, and loading weights by name."""
+"""What all models share: loading a configuration, and weights by name."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Self, TypeAlias
 
-import msgspec
+import numpy as np
 
 from loomgrad import Tensor, nn
 from loomgrad.dtype import DTypeLike
+from loomgrad_models.checkpoint import Checkpoint
+from loomgrad_models.config import Config
 from loomgrad_models.errors import ModelError, summary
 from loomgrad_models.folder import Folder
+from loomgrad_models.quantization import ACTIVATION_SCALES, Quantization, take_weight
 
-T = TypeVar("T")
-Count: TypeAlias = Annotated[int, msgspec.Meta(gt=0, le=1 << 24)]
-# A configuration's layers are all built before any weight is looked for, so they are bounded.
-Depth: TypeAlias = Annotated[int, msgspec.Meta(gt=0, le=256)]
-Repeats: TypeAlias = Annotated[int, msgspec.Meta(gt=0, le=16)]
-Stages: TypeAlias = Annotated[tuple[T, ...], msgspec.Meta(min_length=1, max_length=8)]
 Renames: TypeAlias = Mapping[str, str | Callable[[re.Match[str]], str]]
 
+_ROWS_COMPARED = 4096  # at a time, which bounds the memory
 
-class Config(msgspec.Struct, frozen=True):
-    """The fields of a config.json that a model uses, with Hugging Face's names and defaults.
 
-    A field with a `Literal` type refuses the variants of an architecture that are not implemented.
-    """
+class _Storage(Config, frozen=True):
+    _harmless = ".*"  # the rest of the file is the model's own
+
+    quantization_config: Quantization | None = None
 
 
 class Pretrained:
@@ -37,6 +35,12 @@ class Pretrained:
     weights_stem: ClassVar[str] = "model"
     renames: ClassVar[Renames] = {}
     """Regular expressions that, applied in order, turn a tensor's path into its name in files."""
+    _older_names: ClassVar[Renames] = {}
+    """The same, from the other names that some files use."""
+    _ties: ClassVar[Mapping[str, str]] = {}
+    """For each name under which files may repeat a tied tensor, that tensor's own name."""
+    _harmless: ClassVar[str] = ""
+    """Matches the tensors that change none of this model's results, such as other tasks' heads."""
 
     def __init__(self, config: Any) -> None:
         raise NotImplementedError
@@ -48,29 +52,35 @@ class Pretrained:
         dtype: DTypeLike = "float32",
         devices: Sequence[str] = (),
     ) -> Self:
-        """Loads a folder or a model of the Hugging Face hub: over `devices`, or the default one."""
+        """Loads a folder or a model of the Hugging Face hub: over `devices`, or the default one.
+
+        A tensor or a setting that changes the results and cannot be applied is a `ModelError`.
+        """
         folder = source if isinstance(source, Folder) else Folder(source)
         config = folder.json("config.json", cls.config_type)
+        quantization = folder.json("config.json", _Storage).quantization_config
+        if folder.find("adapter_config.json"):
+            raise ModelError(f"{folder} has an adapter_config.json: merge the adapter first")
+        stored = folder.tensors(cls.weights_stem).items()
+        checkpoint = Checkpoint(folder, ((renamed(k, cls._older_names), v) for k, v in stored))
+        if getattr(config, "tie_word_embeddings", False):
+            _merge_ties(checkpoint.left, cls._ties)
         try:
-            model = cls(config)
+            model = cls(cls._fitted(config, checkpoint))
         except (ArithmeticError, LookupError, ValueError) as error:
             raise ModelError(f"{folder} describes no possible model: {summary(error)}") from error
         if devices:
             model.shard_(devices)
-        stored = model._standardize(folder.tensors(cls.weights_stem))
         targets = {
             renamed(path, cls.renames): target
             for path, target in nn.state.get_state_dict(model).items()
             if target.is_floating_point()  # a BatchNorm's counter matters to no result
         }
-        check_shapes(folder, {name: each.shape for name, each in stored.items()}, targets)
+        weights = {name: take_weight(checkpoint, name, quantization) for name in targets}
+        checkpoint.finish(f"{cls._harmless}|{ACTIVATION_SCALES}" if quantization else cls._harmless)
         for name, target in targets.items():
-            value = stored.pop(name)
-            if not value.is_floating_point():
-                raise ModelError(
-                    f"the tensor {name} of {folder} is quantised to {value.dtype.name}:"
-                    " quantised weights are read only from GGUF files"
-                )
+            value = cls._rearranged(name, weights[name].decode())
+            checkpoint.check_shape(name, value.shape, target.shape)
             target.replace(value.shard_like(target).cast(dtype)).realize()
         return model
 
@@ -78,9 +88,15 @@ class Pretrained:
         """Divides the weights, and so the work of each layer, among `devices`."""
         raise ModelError(f"{type(self).__name__} cannot be divided among devices, as Llama can")
 
-    def _standardize(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Evens out the differences between the checkpoints of this architecture."""
-        return stored
+    @classmethod
+    def _fitted(cls, config: Any, checkpoint: Checkpoint[Tensor]) -> Any:
+        """The configuration, corrected where the tensors overrule it."""
+        return config
+
+    @classmethod
+    def _rearranged(cls, name: str, tensor: Tensor) -> Tensor:
+        """A stored tensor in the layout that the model has it in."""
+        return tensor
 
 
 def renamed(name: str, renames: Renames) -> str:
@@ -89,19 +105,15 @@ def renamed(name: str, renames: Renames) -> str:
     return name
 
 
-def check_shapes(
-    source: object, stored: Mapping[str, tuple[int, ...]], targets: Mapping[str, Tensor]
-) -> None:
-    """Files may hold heads that a model does not use, but must agree with it on all else."""
-    for name, target in targets.items():
-        if name not in stored:
-            raise ModelError(f"{source} lacks the tensor {name}")
-        if stored[name] != target.shape:
-            raise ModelError(
-                f"the tensor {name} of {source} has shape {stored[name]}, but its configuration"
-                f" calls for {target.shape}"
-            )
-    unnumbered = {re.sub(r"\.\d+\.", ".", name) for name in targets}
-    for name in stored:
-        if name not in targets and re.sub(r"\.\d+\.", ".", name) in unnumbered:
-            raise ModelError(f"{source} has more layers than its configuration says: {name}")
+def _merge_ties(stored: dict[str, Tensor], ties: Mapping[str, str]) -> None:
+    """Leaves each tied tensor under its own name only. A repeat that differs from it stays."""
+    for repeat, own in ties.items():
+        if repeat in stored and (own not in stored or _are_equal(stored[repeat], stored[own])):
+            stored.setdefault(own, stored.pop(repeat))
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape or not first.ndim:
+        return False
+    parts = [slice(at, at + _ROWS_COMPARED) for at in range(0, len(first), _ROWS_COMPARED)]
+    return all(np.array_equal(first[part].numpy(), second[part].numpy()) for part in parts)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import ClassVar, Literal
 
 from loomgrad import Tensor, nn
+from loomgrad_models.config import Config, Count, Repeats, Stages
 from loomgrad_models.diffusion.blocks import (
     Downsample,
     ResidualBlock,
@@ -13,12 +14,14 @@ from loomgrad_models.diffusion.blocks import (
     as_sequence,
 )
 from loomgrad_models.layers import Attention
-from loomgrad_models.pretrained import Config, Count, Pretrained, Renames, Repeats, Stages, renamed
+from loomgrad_models.pretrained import Pretrained, Renames
 
 _EPS = 1e-6
 
 
 class AutoencoderConfig(Config, frozen=True):
+    _harmless = "sample_size"
+
     in_channels: Count = 3
     out_channels: Count = 3
     block_out_channels: Stages[Count] = (128, 256, 512, 512)
@@ -30,6 +33,11 @@ class AutoencoderConfig(Config, frozen=True):
     act_fn: Literal["silu"] = "silu"
     shift_factor: None = None
     latents_mean: None = None
+    down_block_types: tuple[Literal["DownEncoderBlock2D"], ...] = ()
+    up_block_types: tuple[Literal["UpDecoderBlock2D"], ...] = ()
+    use_quant_conv: Literal[True] = True
+    use_post_quant_conv: Literal[True] = True
+    mid_block_add_attention: Literal[True] = True
 
 
 class Middle:
@@ -103,6 +111,10 @@ class Autoencoder(Pretrained):
         r"\.([qkv])_proj": r".to_\1",
         r"\.out_proj": ".to_out.0",
     }
+    _older_names: ClassVar[Renames] = {
+        r"\.(q|k|v)(uery|ey|alue)\.": r".to_\1.",
+        r"\.proj_attn\.": ".to_out.0.",
+    }
 
     def __init__(self, config: AutoencoderConfig) -> None:
         self.config, channels = config, config.latent_channels
@@ -117,7 +129,3 @@ class Autoencoder(Pretrained):
     def decode(self, latents: Tensor) -> Tensor:
         unscaled = (latents / self.config.scaling_factor).cast(self.post_quant_conv.weight.dtype)
         return self.decoder(self.post_quant_conv(unscaled))
-
-    def _standardize(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-        older = {r"\.(q|k|v)(uery|ey|alue)\.": r".to_\1.", r"\.proj_attn\.": ".to_out.0."}
-        return {renamed(name, older): tensor for name, tensor in stored.items()}

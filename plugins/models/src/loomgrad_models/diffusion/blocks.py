@@ -11,8 +11,15 @@ class ResidualBlock:
     """Two convolutions. Between them, in the UNet, the embedded time shifts each channel."""
 
     def __init__(
-        self, inputs: int, outputs: int, groups: int, eps: float, time_width: int | None = None
+        self,
+        inputs: int,
+        outputs: int,
+        groups: int,
+        eps: float,
+        time_width: int | None = None,
+        dropout: float = 0.0,
     ) -> None:
+        self.dropout = dropout
         self.norm1 = nn.GroupNorm(groups, inputs, eps)
         self.conv1 = nn.Conv2d(inputs, outputs, 3, padding=1)
         self.time_emb_proj = nn.Linear(time_width, outputs) if time_width else None
@@ -24,7 +31,7 @@ class ResidualBlock:
         change = self.conv1(self.norm1(x).silu())
         if self.time_emb_proj and time is not None:
             change = change + self.time_emb_proj(time.silu())[:, :, None, None]
-        change = self.conv2(self.norm2(change).silu())
+        change = self.conv2(self.norm2(change).silu().dropout(self.dropout))
         return change + (self.conv_shortcut(x) if self.conv_shortcut else x)
 
 

@@ -33,6 +33,8 @@ class StableDiffusion:
         self.xl = "XL" in index.name
         self._blank_is_zeros = self.xl and index.force_zeros_for_empty_prompt
         self.schedule = Folder(source, "scheduler").json("scheduler_config.json", NoiseSchedule)
+        if not self.xl:  # older files say 0 by mistake, and diffusers corrects them too
+            self.schedule = msgspec.structs.replace(self.schedule, steps_offset=1)
         self.unet = UNet.from_pretrained(Folder(source, "unet"), dtype)
         self.encoders: list[tuple[PromptTokenizer, ClipText]] = []
         for suffix, kind in [("", ClipText), ("_2", ProjectedClipText)][: 1 + self.xl]:

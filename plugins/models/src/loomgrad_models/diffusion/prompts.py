@@ -2,34 +2,26 @@
 
 from __future__ import annotations
 
-import msgspec
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from loomgrad_models.errors import ModelError, summary
 from loomgrad_models.folder import Folder
+from loomgrad_models.tokenizer_settings import TokenizerSettings
 
 _START, _END = "<|startoftext|>", "<|endoftext|>"
 _WORDS = r"'(?:[stmd]|re|ve|ll)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 
 
-class _Token(msgspec.Struct):
-    content: str
-
-
-class _Settings(msgspec.Struct):
-    pad_token: str | _Token = _END
-
-
 class PromptTokenizer:
-    """Gives every prompt `length` tokens: a start, the text, an end, and padding."""
+    """Gives every prompt the same length: a start, the text, an end, and padding."""
 
     def __init__(self, folder: Folder, length: int) -> None:
-        self.length = length
+        settings = TokenizerSettings.from_folder(folder)
+        self.length = int(min(length, settings.model_max_length or length))
         self._tokenizer = folder.tokenizer() if folder.find("tokenizer.json") else _build(folder)
-        settings = "special_tokens_map.json"
-        settings = settings if folder.find(settings) else "tokenizer_config.json"
-        pad = folder.json(settings, _Settings).pad_token
-        marks = [_START, _END, pad if isinstance(pad, str) else pad.content]
+        settings.add_tokens_to(self._tokenizer, folder)
+        usual = {"bos_token": _START, "eos_token": _END, "pad_token": _END}
+        marks = [settings.named.get(name, default) for name, default in usual.items()]
         self._tokenizer.add_special_tokens([AddedToken(mark, normalized=False) for mark in marks])
         self._start, self._end, self._pad = map(self._tokenizer.get_vocab().__getitem__, marks)
 

@@ -7,6 +7,7 @@ import re
 from typing import ClassVar, Literal
 
 from loomgrad import Tensor, nn
+from loomgrad_models.config import Config, Count, One, Probability, Repeats, Stages
 from loomgrad_models.diffusion.blocks import (
     Downsample,
     ResidualBlock,
@@ -15,13 +16,17 @@ from loomgrad_models.diffusion.blocks import (
     as_sequence,
 )
 from loomgrad_models.layers import Attention
-from loomgrad_models.pretrained import Config, Count, Pretrained, Renames, Repeats, Stages
+from loomgrad_models.pretrained import Pretrained, Renames
 
 _Down = Literal["DownBlock2D", "CrossAttnDownBlock2D"]
 _Up = Literal["UpBlock2D", "CrossAttnUpBlock2D"]
 
 
 class UNetConfig(Config, frozen=True):
+    _harmless = (
+        "conv_(in|out)_kernel|use_linear_projection|upcast_attention|addition_embed_type_num_heads"
+    )
+
     sample_size: Count = 64
     in_channels: Count = 4
     out_channels: Count = 4
@@ -47,6 +52,12 @@ class UNetConfig(Config, frozen=True):
     class_embed_type: None = None
     num_class_embeds: None = None
     time_cond_proj_dim: None = None
+    dropout: Probability = 0.0
+    mid_block_type: Literal["UNetMidBlock2DCrossAttn"] = "UNetMidBlock2DCrossAttn"
+    mid_block_scale_factor: One = 1.0
+    resnet_out_scale_factor: One = 1.0
+    time_embedding_type: Literal["positional"] = "positional"
+    attention_type: Literal["default"] = "default"
 
     def __post_init__(self) -> None:
         lists = self.down_block_types, self.up_block_types, self.attention_head_dim
@@ -126,7 +137,9 @@ class Level:
     def __init__(self, config: UNetConfig, level: int, inputs: list[int], attentions: int) -> None:
         width, time_width = config.block_out_channels[level], 4 * config.block_out_channels[0]
         self.resnets = [
-            ResidualBlock(each, width, config.norm_num_groups, config.norm_eps, time_width)
+            ResidualBlock(
+                each, width, config.norm_num_groups, config.norm_eps, time_width, config.dropout
+            )
             for each in inputs
         ]
         self.attentions = [SpatialTransformer(config, level) for _ in range(attentions)]
@@ -207,9 +220,8 @@ class UNet(Pretrained):
         waves = sinusoids(framing, self.config.addition_time_embed_dim or 0).flatten(1)
         return pooled_text.cat(waves.cast(pooled_text.dtype), dim=1)
 
-    def _standardize(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-        # Stable Diffusion 1 holds these linear layers as 1×1 convolutions.
-        return {
-            name: tensor.flatten(1) if re.search(r"proj_(in|out)\.weight$", name) else tensor
-            for name, tensor in stored.items()
-        }
+    @classmethod
+    def _rearranged(cls, name: str, tensor: Tensor) -> Tensor:
+        """Stable Diffusion 1 holds these linear layers as 1×1 convolutions."""
+        is_convolution = tensor.ndim == 4 and re.search(r"proj_(in|out)\.weight$", name)
+        return tensor.flatten(1) if is_convolution else tensor

@@ -1,11 +1,12 @@
 """Models that continue text, and what it takes to run them."""
 
 from loomgrad_models.language.decoder import Decoder
-from loomgrad_models.language.generation import Generator, Sampler
+from loomgrad_models.language.generation import Generator
 from loomgrad_models.language.gpt2 import GPT2, GPT2Config
 from loomgrad_models.language.llama import Llama, LlamaConfig
 from loomgrad_models.language.loading import load
 from loomgrad_models.language.vocabulary import Vocabulary
+from loomgrad_models.sampling import Sampler
 
 __all__ = [
     "GPT2",

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
 
 from loomgrad import Tensor, nn
+from loomgrad_models.checkpoint import Checkpoint
 from loomgrad_models.layers import KeyValueCache, Position, positions
 from loomgrad_models.pretrained import Pretrained
 
@@ -15,6 +19,14 @@ class Decoder(Pretrained):
     blocks: Sequence[Callable[[Tensor, Position, KeyValueCache | None], Tensor]]
     context_length: int
     vocabulary_size: int
+    _harmless = r"(score|classifier|qa_outputs|multiple_choice_head|v_head)\..*"
+
+    @classmethod
+    def _fitted(cls, config: Any, checkpoint: Checkpoint[Tensor]) -> Any:
+        """A stored head that differs from the embedding is used, even if it is said to be tied."""
+        if "lm_head.weight" in checkpoint.left:
+            return msgspec.structs.replace(config, tie_word_embeddings=False)
+        return config
 
     @property
     def device(self) -> str | tuple[str, ...]:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import math
+import threading
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from loomgrad import Device, Tensor, TinyJit, Variable
 from loomgrad_models.errors import ModelError
 from loomgrad_models.language.decoder import Decoder
 from loomgrad_models.layers import KeyValueCache, Position
+from loomgrad_models.sampling import Sampler, read_tokens
+from loomgrad_models.watch import WeightWatch
 
 # A prompt is fed in pieces whose sizes are powers of two, so that all prompts share their kernels.
 _SHORTEST_PIECE, _LONGEST_PIECE = 4, 256
@@ -25,48 +27,35 @@ def _steps_ahead(device: str | tuple[str, ...]) -> int:
     return _STEPS_AHEAD if Device[device].target.max_threads > 1 else 1
 
 
-@dataclass(frozen=True)
-class Sampler:
-    """Draws a token from logits, on their device. `Tensor.manual_seed` makes it repeatable.
+class _Step:
+    """One pass through the model, with all that its recording reads and no per-token state."""
 
-    >>> Sampler(temperature=0)(Tensor([0.5, 2.0, 1.0])).item()
-    1
-    """
+    def __init__(self, model: Decoder, capacity: int, sampler: Sampler) -> None:
+        self.model, self.sampler, self.device = model, sampler, model.device
+        self.caches = [KeyValueCache(capacity) for _ in model.blocks]
 
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float | None = None
+    @TinyJit
+    def run(self, tokens: Tensor, start: Position, last: Position) -> Tensor:
+        """Caches `tokens` from `start` on, and chooses the successor of the one at `last`."""
+        with Tensor.train(False):
+            hidden = self.model.hidden(tokens, start, self.caches)
+            return self.sampler(self.model.logits(hidden[:, last]))
 
-    def __post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf:
-            raise ModelError(f"the temperature must be 0 or more, not {self.temperature}")
-        if self.top_k is not None and self.top_k < 1:
-            raise ModelError(f"top-k must be 1 or more, not {self.top_k}")
-        if self.top_p is not None and not 0 < self.top_p <= 1:
-            raise ModelError(f"top-p must be above 0 and at most 1, not {self.top_p}")
 
-    def __call__(self, logits: Tensor) -> Tensor:
-        """The tokens drawn along the last axis, which is kept, with a size of 1."""
-        if self.temperature == 0:
-            return logits.argmax(-1, keepdim=True)
-        if self.top_k is None and self.top_p is None:
-            return self._probabilities(logits).multinomial()
-        best, tokens = logits.topk(min(self.top_k or logits.shape[-1], logits.shape[-1]))
-        weights = self._probabilities(best)
-        if self.top_p is not None:
-            weights = (weights.cumsum(-1) - weights < self.top_p).where(weights, 0)
-        return tokens.gather(-1, weights.multinomial())
+class _Latest(NamedTuple):
+    """The text that was continued last, its new length, and its last token on the device."""
 
-    def _probabilities(self, logits: Tensor) -> Tensor:
-        # With the maximum taken off first, no temperature is small enough to overflow.
-        below = logits.float() - logits.max(-1, keepdim=True)
-        return (below < 0).where(below / self.temperature, 0).softmax(-1)
+    text: list[int]
+    length: int
+    token: Tensor
 
 
 class Generator:
     """Continues prompts, with a cache of keys and values for `capacity` tokens.
 
     What a prompt shares with the text before it is not computed again, which suits a conversation.
+    Streams and threads may share a generator, and its weights and `sampler` may change: the cache
+    is then filled again as far as needed.
     """
 
     def __init__(
@@ -74,11 +63,23 @@ class Generator:
     ) -> None:
         if capacity is not None and capacity < 1:
             raise ModelError(f"the context must hold 1 token or more, not {capacity}")
-        self.model, self.sampler = model, sampler or Sampler()
-        self.capacity = min(capacity or model.context_length, model.context_length)
-        self._caches = [KeyValueCache(self.capacity) for _ in model.blocks]
+        self.sampler = sampler or Sampler()
+        self._capacity = min(capacity or model.context_length, model.context_length)
+        self._position = Variable("start", 0, self._capacity - 1)
+        self._lock = threading.Lock()  # over all that follows; never held while a stream waits
+        self._step = _Step(model, self._capacity, self.sampler)
+        self._weights = WeightWatch(model)
+        self._formats: list[object] = []
         self._cached: list[int] = []
-        self._device = model.device
+        self._latest: _Latest | None = None
+
+    @property
+    def model(self) -> Decoder:
+        return self._step.model
+
+    @property
+    def capacity(self) -> int:
+        return self._capacity
 
     def generate(
         self, prompt: Sequence[int], max_tokens: int, stop: Collection[int] = ()
@@ -94,53 +95,65 @@ class Generator:
             raise ModelError(
                 f"token {unknown[0]} is not among the model's {self.model.vocabulary_size}"
             )
-        return self._continue(list(prompt), max_tokens, stop)
+        return self._continue(list(prompt), min(max_tokens, self.capacity - len(prompt) + 1), stop)
 
-    def _continue(self, prompt: list[int], max_tokens: int, stop: Collection[int]) -> Iterator[int]:
-        shared = 0
-        while shared < min(len(prompt) - 1, len(self._cached)):
-            if prompt[shared] != self._cached[shared]:
-                break
+    def _continue(self, text: list[int], count: int, stop: Collection[int]) -> Iterator[int]:
+        ahead, done = _steps_ahead(self._step.device), 0
+        while done < count:
+            sampler, steps = self.sampler, 1 if done < _SINGLE_STEPS else min(ahead, count - done)
+            with self._lock:
+                self._follow_changes(sampler, is_new_stream=done == 0)
+                tokens = self._choose(text, steps)
+            for token in tokens:
+                if token in stop:
+                    return
+                text.append(token)
+                done += 1
+                yield token
+                if self.sampler is not sampler:
+                    break
+
+    def _follow_changes(self, sampler: Sampler, is_new_stream: bool) -> None:
+        if self._weights.have_changed(rescan=is_new_stream):
+            self._cached, self._latest = [], None
+            if (formats := self._weights.formats()) != self._formats:
+                self._step, self._formats = _Step(self.model, self.capacity, sampler), formats
+        if sampler is not self._step.sampler and sampler != self._step.sampler:
+            self._step.sampler = sampler
+            self._step.run.reset()
+
+    def _choose(self, text: list[int], count: int) -> list[int]:
+        """The `count` tokens after `text`.
+
+        Each is fed back on the device, so that a step need not wait for it to be read. `_cached`
+        grows only once they are, so that it stays true after an error or an interrupt.
+        """
+        latest, self._latest = self._latest, None
+        if latest and latest.text is text and latest.length == len(text):
+            chosen = [self._step.run(latest.token, self._position.bind(len(text) - 1), 0)]
+        else:
+            chosen = [self._feed(text)]
+        for start in range(len(text), len(text) + count - 1):
+            chosen.append(self._step.run(chosen[-1], self._position.bind(start), 0))
+        tokens = read_tokens(chosen)
+        self._cached += text[len(self._cached) :] + tokens[:-1]
+        self._latest = _Latest(text, len(text) + count, chosen[-1])
+        return tokens
+
+    def _feed(self, text: list[int]) -> Tensor:
+        """Runs the part of `text` that the cache lacks, and chooses the token that follows."""
+        shared, most = 0, min(len(text) - 1, len(self._cached))
+        while shared < most and text[shared] == self._cached[shared]:
             shared += 1
         del self._cached[shared:]
-        if (count := min(max_tokens, self.capacity - len(prompt) + 1)) < 1:
-            return
-        for at in range(shared, len(prompt), _LONGEST_PIECE):
-            first = self._feed(prompt[at : at + _LONGEST_PIECE])
-        last = None
-        for token in self._tokens_from(first, count):
-            self._cached += [] if last is None else [last]
-            if (last := token) in stop:
-                return
-            yield token
-
-    def _tokens_from(self, chosen: Tensor, count: int) -> Iterator[int]:
-        """Each token is fed back on the device, so that a step need not wait for it to be read."""
-        ahead = _steps_ahead(self._device)
-        start, unread = Variable("start", 0, self.capacity - 1), [chosen]
-        first = len(self._cached)
-        for done in range(1, count + 1):
-            if done <= _SINGLE_STEPS or len(unread) == ahead or done == count:
-                yield from (int(each.item()) for each in unread)
-                unread = []
-            if done < count:
-                unread.append(chosen := self._step(chosen, start.bind(first + done - 1), 0))
-
-    def _feed(self, tokens: list[int]) -> Tensor:
-        """Adds `tokens` to the cache, and chooses the one that follows."""
-        start, count = len(self._cached), len(tokens)
-        size = 1 if count == 1 else max(power_of_two_from(count), _SHORTEST_PIECE)
-        size = min(size, self.capacity - start)
-        # The padding comes after every real token, so none attends to it before it is overwritten.
-        chosen = self._step(
-            Tensor([tokens + [0] * (size - count)], self._device),
-            Variable("start", 0, self.capacity - size).bind(start),
-            Variable("last", 0, size - 1).bind(count - 1) if size > 1 else 0,
-        )
-        self._cached += tokens
+        for start in range(shared, len(text), _LONGEST_PIECE):
+            count = len(piece := text[start : start + _LONGEST_PIECE])
+            size = 1 if count == 1 else max(power_of_two_from(count), _SHORTEST_PIECE)
+            size = min(size, self.capacity - start)
+            # Padding comes after every real token, so none attends to it before it is overwritten.
+            chosen = self._step.run(
+                Tensor([piece + [0] * (size - count)], self._step.device),
+                Variable("start", 0, self.capacity - size).bind(start),
+                Variable("last", 0, size - 1).bind(count - 1) if size > 1 else 0,
+            )
         return chosen
-
-    @TinyJit
-    def _step(self, tokens: Tensor, start: Position, last: Position) -> Tensor:
-        hidden = self.model.hidden(tokens, start, self._caches)
-        return self.sampler(self.model.logits(hidden[:, last]))

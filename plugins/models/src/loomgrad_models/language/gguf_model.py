@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -12,11 +12,13 @@ from loomgrad import Tensor, nn
 from loomgrad.dtype import DTypeLike
 from loomgrad.helpers import get_child
 from loomgrad.nn.gguf import Packed, gguf_load_packed
+from loomgrad_models.checkpoint import Checkpoint
+from loomgrad_models.config import Config, One
 from loomgrad_models.errors import ModelError, summary
-from loomgrad_models.language.gguf_vocabulary import vocabulary_of
+from loomgrad_models.language.gguf_vocabulary import keys_under, vocabulary_of
 from loomgrad_models.language.llama import Llama, LlamaConfig
 from loomgrad_models.language.vocabulary import Vocabulary
-from loomgrad_models.pretrained import Renames, check_shapes, renamed
+from loomgrad_models.pretrained import Renames, renamed
 
 _RENAMES: Renames = {
     r"^embed_tokens": "token_embd",
@@ -29,6 +31,32 @@ _RENAMES: Renames = {
     r"self_attn\.(\w)_proj": r"attn_\1",
     r"mlp\.(\w+)_proj": r"ffn_\1",
 }
+
+
+class _Settings(Config, frozen=True):
+    """The keys under the name of the architecture."""
+
+    _harmless = (
+        r"vocab_size|tensor_data_layout|pooling_type|attention\.value_length"
+        r"|rope\.scaling\.(finetuned|original_context_length)"
+    )
+
+    embedding_length: int
+    feed_forward_length: int
+    block_count: int
+    context_length: int
+    heads: int = msgspec.field(name="attention.head_count")
+    eps: float = msgspec.field(name="attention.layer_norm_rms_epsilon")
+    key_heads: int | None = msgspec.field(name="attention.head_count_kv", default=None)
+    head_width: int | None = msgspec.field(name="attention.key_length", default=None)
+    window: int | None = msgspec.field(name="attention.sliding_window", default=None)
+    causal: Literal[True] = msgspec.field(name="attention.causal", default=True)
+    rotated: int | None = msgspec.field(name="rope.dimension_count", default=None)
+    theta: float | None = msgspec.field(name="rope.freq_base", default=None)
+    scaling: str = msgspec.field(name="rope.scaling.type", default="linear")
+    factor: float | None = msgspec.field(name="rope.scaling.factor", default=None)
+    older_factor: float | None = msgspec.field(name="rope.scale_linear", default=None)
+    attention_factor: One = msgspec.field(name="rope.scaling.attn_factor", default=1.0)
 
 
 class PackedLinear:
@@ -52,19 +80,22 @@ class PackedEmbedding(PackedLinear):
 
 def load_gguf(path: str, dtype: DTypeLike, devices: Sequence[str]) -> tuple[Llama, Vocabulary]:
     metadata, stored = gguf_load_packed(path)
+    checkpoint = Checkpoint(path, stored.items())
     try:
-        config, vocabulary = _config(path, metadata, stored), vocabulary_of(path, metadata)
+        config = _config(metadata, checkpoint)
     except KeyError as error:
         raise ModelError(f"{path} lacks {error.args[0]}") from None
-    except msgspec.ValidationError as error:
+    except ValueError as error:
         raise ModelError(f"cannot use {path}: {summary(error)}") from error
-    model = Llama(config).shard_(devices) if devices else Llama(config)
-    tensors = nn.state.get_state_dict(model)
+    vocabulary, model = vocabulary_of(path, metadata), Llama(config)
+    _add_biases(model, checkpoint)
+    tensors = nn.state.get_state_dict(model.shard_(devices) if devices else model)
     names = {place: renamed(place, _RENAMES) for place in tensors}
-    shapes = {name: each.shape for name, each in stored.items()}
-    check_shapes(path, shapes, {names[place]: tensors[place] for place in tensors})
+    weights = {place: checkpoint.take(name) for place, name in names.items()}
+    checkpoint.finish()
     for place, target in tensors.items():
-        packed = stored[names[place]]
+        packed = weights[place]
+        checkpoint.check_shape(names[place], packed.shape, target.shape)
         data = packed.data
         if config.model_type == "llama" and (".q_proj" in place or ".k_proj" in place):
             # The file puts each pair of channels that is rotated together side by side.
@@ -81,6 +112,14 @@ def load_gguf(path: str, dtype: DTypeLike, devices: Sequence[str]) -> tuple[Llam
     return model, vocabulary
 
 
+def _add_biases(model: Llama, checkpoint: Checkpoint[Packed]) -> None:
+    """No setting says which layers have a bias: any in a block may."""
+    layers: dict[str, Any] = nn.state.get_state_dict(model.blocks, "blocks.", nn.Linear)
+    for place, layer in layers.items():
+        if renamed(f"{place}.bias", _RENAMES) in checkpoint.left:
+            layer.bias = Tensor.zeros(len(layer.weight))
+
+
 def _install(model: Llama, place: str, packed: Packed, dtype: DTypeLike) -> None:
     above, _, name = place.rpartition(".")
     owner = get_child(model, above) if above else model
@@ -91,43 +130,39 @@ def _install(model: Llama, place: str, packed: Packed, dtype: DTypeLike) -> None
         setattr(owner, name, PackedLinear(packed, dtype, old.bias))
 
 
-def _config(path: str, metadata: Mapping[str, Any], stored: Mapping[str, Packed]) -> LlamaConfig:
+def _config(metadata: Mapping[str, Any], checkpoint: Checkpoint[Packed]) -> LlamaConfig:
     family = metadata["general.architecture"]
     if family not in ("llama", "qwen2"):
-        raise ModelError(f"{path} has the architecture {family!r}; GGUF files need llama or qwen2")
-    if metadata.get("split.count", 1) > 1:
-        raise ModelError(f"{path} is one part of a split model: merge the parts first")
-    scaling = metadata.get(f"{family}.rope.scaling.type", "linear")
-    older_factor = metadata.get(f"{family}.rope.scale_linear")
-    factor = metadata.get(f"{family}.rope.scaling.factor", older_factor)
-    divisors = (
-        stored["rope_freqs.weight"].decode().tolist() if "rope_freqs.weight" in stored else []
-    )
+        raise ValueError(f"it has the architecture {family!r}; GGUF files need llama or qwen2")
+    if metadata.get("split.count", 1) not in (0, 1):
+        raise ValueError("it is one part of a split model: merge the parts first")
+    stored = _Settings._parse(keys_under(f"{family}.", metadata))
+    has_divisors = "rope_freqs.weight" in checkpoint.left
+    divisors = checkpoint.take("rope_freqs.weight").decode().tolist() if has_divisors else []
     fields = {
         "model_type": family,
         "vocab_size": len(metadata["tokenizer.ggml.tokens"]),
-        "hidden_size": metadata[f"{family}.embedding_length"],
-        "intermediate_size": metadata[f"{family}.feed_forward_length"],
-        "num_hidden_layers": metadata[f"{family}.block_count"],
-        "num_attention_heads": metadata[f"{family}.attention.head_count"],
-        "num_key_value_heads": metadata.get(f"{family}.attention.head_count_kv"),
-        "head_dim": metadata.get(f"{family}.attention.key_length"),
-        "max_position_embeddings": metadata[f"{family}.context_length"],
-        "rms_norm_eps": metadata[f"{family}.attention.layer_norm_rms_epsilon"],
-        "attention_bias": "blk.0.attn_output.bias" in stored,
-        "mlp_bias": "blk.0.ffn_up.bias" in stored,
-        "tie_word_embeddings": "output.weight" not in stored,
+        "hidden_size": stored.embedding_length,
+        "intermediate_size": stored.feed_forward_length,
+        "num_hidden_layers": stored.block_count,
+        "num_attention_heads": stored.heads,
+        "num_key_value_heads": stored.key_heads,
+        "head_dim": stored.head_width,
+        "max_position_embeddings": stored.context_length,
+        "sliding_window": stored.window,
+        "rms_norm_eps": stored.eps,
+        "tie_word_embeddings": "output.weight" not in checkpoint.left,
         "rope_parameters": {
-            "rope_type": "default" if scaling == "none" else scaling,
-            "rope_theta": metadata.get(f"{family}.rope.freq_base"),
-            "factor": factor or 1.0,
+            "rope_type": "default" if stored.scaling == "none" else stored.scaling,
+            "rope_theta": stored.theta,
+            "factor": stored.factor or stored.older_factor or 1.0,
             "divisors": divisors,
         },
     }
     config = msgspec.convert(fields, LlamaConfig)
-    rotated = 2 * len(divisors) or metadata.get(f"{family}.rope.dimension_count", config.head_width)
-    if rotated != config.head_width:
-        raise ModelError(
-            f"{path} rotates {rotated} channels of heads that have {config.head_width}"
-        )
+    for rotated in (stored.rotated, 2 * len(divisors)):
+        if rotated and rotated != config.head_width:
+            raise ValueError(
+                f"it rotates {rotated} channels of heads that have {config.head_width}"
+            )
     return config

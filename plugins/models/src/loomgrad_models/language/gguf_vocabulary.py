@@ -3,51 +3,111 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-import msgspec
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
 from tokenizers import pre_tokenizers as splitters
 
+from loomgrad_models.config import Config
 from loomgrad_models.errors import ModelError, summary
 from loomgrad_models.language.vocabulary import Vocabulary
+from loomgrad_models.tokenizer_settings import set_frame
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
-_TURN_ENDS = {"<|eot_id|>", "<|im_end|>", "<|end_of_text|>", "<|endoftext|>"}
+_TURN_ENDS = (
+    "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|end_of_text|>",
+    "<|endoftext|>", "<EOT>",
+)  # fmt: skip
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,DIGITS}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
+_CASED_WORDS = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+"
+
+
+class _PreTokenizer(NamedTuple):
+    """How a family cuts a text into the pieces within which byte pairs are merged."""
+
+    pieces: str | None = None
+    """A regular expression, in place of GPT-2's."""
+    single_digits: bool = False
+    composes: bool = False
+    """Whether the text is first brought into Unicode's form NFC."""
+    ignore_merges: bool = False
+    """Whether a piece that is a token is taken whole."""
+    adds_bos: bool = False
+
+
+_LLAMA3 = _PreTokenizer(
+    rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}", ignore_merges=True, adds_bos=True
 )
+_QWEN2 = _PreTokenizer(rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}", composes=True)
+_PRE_TOKENIZERS = {
+    **dict.fromkeys(["default", "gpt-2"], _PreTokenizer()),
+    **dict.fromkeys(["llama3", "llama-v3", "llama-bpe", "falcon3"], _LLAMA3),
+    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _QWEN2),
+    "smollm": _PreTokenizer(single_digits=True),
+    "tekken": _LLAMA3._replace(pieces=rf"{_CASED_WORDS}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"),
+}
 
 
-class _Stored(msgspec.Struct):
+class _Stored(Config, frozen=True):
     """The keys under `tokenizer.ggml`. The model "llama" is SentencePiece, "gpt2" is byte pairs."""
+
+    _harmless = r"\w+_token_id|token_type_count|add_sep_token"
 
     model: Literal["gpt2", "llama"]
     tokens: list[str]
-    pre: Literal["default", "gpt-2", "llama-bpe", "llama3", "qwen2", "smollm"] = "default"
-    token_type: list[int] = []
-    merges: list[str] = []
-    scores: list[float] = []
+    pre: str = "default"
+    token_type: tuple[int, ...] = ()
+    merges: tuple[str, ...] = ()
+    scores: tuple[float, ...] = ()
     bos_token_id: int | None = None
     eos_token_id: int | None = None
     eot_token_id: int | None = None
+    eom_token_id: int | None = None
+    unknown_token_id: int | None = None
+    padding_token_id: int | None = None
+    seperator_token_id: int | None = None  # so it is spelt in the files
+    mask_token_id: int | None = None
     add_bos_token: bool | None = None
+    add_eos_token: bool = False
     add_space_prefix: bool = True
+
+    def __post_init__(self) -> None:
+        if self.pre not in _PRE_TOKENIZERS:
+            raise ValueError(f"the pre-tokenizer {self.pre!r} is not supported")
+
+    def known(self, *tokens: int | None) -> list[int]:
+        """Leaves out absent tokens, which some files give a number past the last."""
+        return [each for each in tokens if each is not None and 0 <= each < len(self.tokens)]
 
 
 def vocabulary_of(path: str, metadata: Mapping[str, Any]) -> Vocabulary:
+    keys = keys_under("tokenizer.ggml.", metadata)
+    if metadata.get("general.architecture") == "qwen2":  # older files do not name theirs
+        keys.setdefault("pre", "qwen2")
     try:
-        keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
-        stored = msgspec.convert(keys, _Stored)
+        stored = _Stored._parse(keys)
         tokenizer = _tokenizer(stored)
     except Exception as error:  # the only type that tokenizers raises
         raise ModelError(f"cannot use the tokenizer in {path}: {summary(error)}") from error
-    ends = {stored.eos_token_id, stored.eot_token_id, *map(tokenizer.token_to_id, _TURN_ENDS)}
-    stop = frozenset(token for token in ends if token is not None)
-    template = metadata.get("tokenizer.chat_template")
-    return Vocabulary(tokenizer, stored.bos_token_id, stored.eos_token_id, stop, template)
+    ends = stored.eos_token_id, stored.eot_token_id, stored.eom_token_id
+    stop = frozenset(stored.known(*ends, *map(tokenizer.token_to_id, _TURN_ENDS)))
+    ids = {
+        "unk_token": stored.unknown_token_id,
+        "pad_token": stored.padding_token_id,
+        "sep_token": stored.seperator_token_id,
+        "mask_token": stored.mask_token_id,
+    }
+    named = {name: stored.tokens[at] for name, given in ids.items() for at in stored.known(given)}
+    bos, eos = (at if stored.known(at) else None for at in (stored.bos_token_id, ends[0]))
+    return Vocabulary(tokenizer, bos, eos, stop, metadata.get("tokenizer.chat_template"), named)
+
+
+def keys_under(prefix: str, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    return {key[len(prefix) :]: value for key, value in metadata.items() if key.startswith(prefix)}
 
 
 def _tokenizer(stored: _Stored) -> Tokenizer:
@@ -60,29 +120,25 @@ def _tokenizer(stored: _Stored) -> Tokenizer:
             if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]
     )
-    usual = stored.model == "llama" or stored.pre.startswith("llama")
+    usual = stored.model == "llama" or _PRE_TOKENIZERS[stored.pre].adds_bos
     adds_bos = usual if stored.add_bos_token is None else stored.add_bos_token
-    if adds_bos and stored.bos_token_id is not None:
-        tokenizer.post_processor = processors.TemplateProcessing(
-            "begin $A", special_tokens=[("begin", stored.bos_token_id)]
-        )
+    before = stored.known(stored.bos_token_id) if adds_bos else []
+    set_frame(tokenizer, before, stored.known(stored.eos_token_id) if stored.add_eos_token else [])
     return tokenizer
 
 
 def _byte_pairs(stored: _Stored, ids: dict[str, int]) -> Tokenizer:
     merges = [(left, right) for left, right in (pair.split(" ") for pair in stored.merges)]
-    llama3 = "llama" in stored.pre
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=llama3))
-    own_words = llama3 or stored.pre == "qwen2"
+    pre = _PRE_TOKENIZERS[stored.pre]
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=pre.ignore_merges))
     steps: list[splitters.PreTokenizer] = [
-        splitters.ByteLevel(add_prefix_space=False, use_regex=not own_words)
+        splitters.ByteLevel(add_prefix_space=False, use_regex=pre.pieces is None)
     ]
-    if own_words:
-        words = Regex(_WORDS.replace("DIGITS", "3" if llama3 else "1"))
-        steps.insert(0, splitters.Split(words, "isolated"))
-    if stored.pre == "smollm":
+    if pre.pieces:
+        steps.insert(0, splitters.Split(Regex(pre.pieces), "isolated"))
+    if pre.single_digits:
         steps.insert(0, splitters.Digits(individual_digits=True))
-    if stored.pre == "qwen2":
+    if pre.composes:
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer, tokenizer.decoder = splitters.Sequence(steps), decoders.ByteLevel()
     return tokenizer
@@ -91,7 +147,7 @@ def _byte_pairs(stored: _Stored, ids: dict[str, int]) -> Tokenizer:
 def _sentence_piece(stored: _Stored, ids: dict[str, int]) -> Tokenizer:
     """SentencePiece joins whichever two neighbours make the token with the best score."""
     count = len(stored.tokens)  # the format makes scores and types optional
-    scores, kinds = stored.scores or [0.0] * count, stored.token_type or [_NORMAL] * count
+    scores, kinds = stored.scores or (0.0,) * count, stored.token_type or (_NORMAL,) * count
     described = zip(scores, stored.tokens, kinds, strict=True)
     merges = [
         (token[:cut], token[cut:])
@@ -99,7 +155,11 @@ def _sentence_piece(stored: _Stored, ids: dict[str, int]) -> Tokenizer:
         for cut in range(1, len(token))
         if kind == _NORMAL and token[:cut] in ids and token[cut:] in ids
     ]
-    tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
+    # A character with no token and no tokens for its bytes would otherwise vanish.
+    unknown = [stored.tokens[at] for at in stored.known(stored.unknown_token_id)]
+    unknown += [token for token, kind in zip(stored.tokens, kinds, strict=True) if kind == _UNKNOWN]
+    pairs = models.BPE(ids, merges, unk_token=next(iter(unknown), None), byte_fallback=True)
+    tokenizer = Tokenizer(pairs)
     prefix = _SPACE if stored.add_space_prefix else ""
     tokenizer.normalizer = normalizers.Sequence(
         [normalizers.Prepend(prefix), normalizers.Replace(" ", _SPACE)]

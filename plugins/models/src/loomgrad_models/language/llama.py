@@ -3,30 +3,34 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
-from typing import ClassVar, Literal, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, Self
 
 from loomgrad import Tensor, nn
+from loomgrad_models.config import Count, Depth, One, Positive, Probability, TransformersConfig
 from loomgrad_models.errors import ModelError
 from loomgrad_models.language.decoder import Decoder
-from loomgrad_models.language.rotary import Positive, RopeConfig, rotation
+from loomgrad_models.language.rotary import RopeConfig, rotation
 from loomgrad_models.layers import (
     KeyValueCache,
     Position,
     causal_attention,
     check_heads,
+    embedded,
     join_heads,
     positions,
     split_heads,
 )
-from loomgrad_models.pretrained import Config, Count, Depth, Renames
+from loomgrad_models.pretrained import Renames
 
 # The first of each pair of layers is split on its outputs and the second on its inputs, so that
 # heads and hidden units stay on their device, and a block needs two all-reduces.
 _SPLIT_AXES = {r"(q|k|v|gate|up)_proj|embed_tokens|lm_head": 0, r"(o|down)_proj\.weight": 1}
 
 
-class LlamaConfig(Config, frozen=True):
+class LlamaConfig(TransformersConfig, frozen=True):
+    _harmless = "max_window_layers"
+
     model_type: Literal["llama", "qwen2"] = "llama"
     vocab_size: Count = 32000
     hidden_size: Count = 4096
@@ -45,8 +49,28 @@ class LlamaConfig(Config, frozen=True):
     rope_scaling: RopeConfig | None = None  # the older name of rope_parameters
     hidden_act: Literal["silu"] = "silu"
     use_sliding_window: Literal[False] = False
+    sliding_window: int | None = None
+    layer_types: tuple[Literal["full_attention"], ...] | None = None
+    is_causal: Literal[True] = True
+    partial_rotary_factor: One = 1.0
+    attention_dropout: Probability = 0.0
+    pad_token_id: int | None = None
+
+    @classmethod
+    def _completed(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        if settings.get("model_type") == "qwen2":  # whose window needs use_sliding_window
+            settings = {"max_position_embeddings": 32768} | settings | {"sliding_window": None}
+        key = "original_max_position_embeddings"
+        outer = {key: settings.pop(key)} if key in settings else {}
+        for name in ("rope_parameters", "rope_scaling"):
+            if (rope := settings.pop(name, None)) and isinstance(rope, dict):
+                rope = {key: settings.get("max_position_embeddings", 2048)} | rope | outer
+            settings[name] = rope or None
+        return settings
 
     def __post_init__(self) -> None:
+        if 0 < (self.sliding_window or 0) < self.max_position_embeddings:
+            raise ValueError(f"a sliding_window of {self.sliding_window} tokens is not supported")
         check_heads(self.num_attention_heads, self.key_heads)
         if self.head_width not in range(2, 1 << 16, 2):
             raise ValueError(f"a head's width must be even and under 65,536, not {self.head_width}")
@@ -65,7 +89,7 @@ class GroupedQueryAttention:
 
     def __init__(self, config: LlamaConfig, rotate: Callable[[Tensor, Tensor], Tensor]) -> None:
         self.heads, self.key_heads = config.num_attention_heads, config.key_heads
-        self.rotate = rotate
+        self.rotate, self.dropout = rotate, config.attention_dropout
         width, head = config.hidden_size, config.head_width
         bias = config.attention_bias or config.model_type == "qwen2"
         self.q_proj = nn.Linear(width, self.heads * head, bias)
@@ -78,7 +102,8 @@ class GroupedQueryAttention:
         queries = self.rotate(split_heads(self.q_proj(x), self.heads), places)
         keys = self.rotate(split_heads(self.k_proj(x), self.key_heads), places)
         values = split_heads(self.v_proj(x), self.key_heads)
-        return self.o_proj(join_heads(causal_attention(queries, keys, values, start, cache)))
+        mixed = causal_attention(queries, keys, values, start, cache, self.dropout)
+        return self.o_proj(join_heads(mixed))
 
 
 class GatedFeedForward:
@@ -106,6 +131,7 @@ class Block:
 class Llama(Decoder):
     config_type = LlamaConfig
     renames: ClassVar[Renames] = {r"^blocks": "layers", r"^(?!lm_head)": "model."}
+    _ties: ClassVar[Mapping[str, str]] = {"lm_head.weight": "model.embed_tokens.weight"}
 
     def __init__(self, config: LlamaConfig) -> None:
         width, tied = config.hidden_size, config.tie_word_embeddings
@@ -113,6 +139,7 @@ class Llama(Decoder):
         rotate = rotation(rope.frequencies(config.head_width, config.rope_theta))
         self.context_length = config.max_position_embeddings
         self.vocabulary_size, self.key_heads = config.vocab_size, config.key_heads
+        self.padding = config.pad_token_id and config.pad_token_id % config.vocab_size
         self.embed_tokens = nn.Embedding(config.vocab_size, width)
         self.blocks = [Block(config, rotate) for _ in range(config.num_hidden_layers)]
         self.norm = nn.RMSNorm(width, config.rms_norm_eps)
@@ -131,7 +158,7 @@ class Llama(Decoder):
         return self
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        return self.embed_tokens(tokens)
+        return embedded(self.embed_tokens, tokens, self.padding)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.norm(hidden) @ (self.lm_head or self.embed_tokens).weight.T

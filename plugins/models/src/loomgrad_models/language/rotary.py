@@ -5,14 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Annotated, Literal, TypeAlias
-
-import msgspec
+from typing import Literal, TypeAlias
 
 from loomgrad import Tensor
-from loomgrad_models.pretrained import Config, Count
+from loomgrad_models.config import Config, Count, One, Positive
 
-Positive: TypeAlias = Annotated[float, msgspec.Meta(gt=0)]
 _Scaling: TypeAlias = Literal["default", "linear", "llama3"]
 
 
@@ -24,7 +21,7 @@ class RopeConfig(Config, frozen=True):
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     original_max_position_embeddings: Count = 8192
-    partial_rotary_factor: Annotated[float, msgspec.Meta(ge=1, le=1)] = 1.0
+    partial_rotary_factor: One = 1.0
     divisors: tuple[Positive, ...] = ()
     """What each frequency is divided by, which is how GGUF files state Llama 3's scaling."""
 

@@ -2,39 +2,21 @@
 
 from __future__ import annotations
 
-import datetime
-import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NoReturn
+from dataclasses import dataclass, field
 
 import msgspec
-from jinja2 import TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
-from loomgrad_models.errors import ModelError, summary
+from loomgrad_models.errors import ModelError
 from loomgrad_models.folder import Folder
+from loomgrad_models.language.chat import render_chat
+from loomgrad_models.tokenizer_settings import TokenizerSettings
 
 
 class _TokenIds(msgspec.Struct):
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
-
-
-class _AddedToken(msgspec.Struct):
-    content: str
-
-
-class _NamedTemplate(msgspec.Struct):
-    name: str
-    template: str
-
-
-class _TokenizerConfig(msgspec.Struct):
-    bos_token: str | _AddedToken | None = None
-    eos_token: str | _AddedToken | None = None
-    chat_template: str | list[_NamedTemplate] | None = None
 
 
 @dataclass(frozen=True)
@@ -46,29 +28,31 @@ class Vocabulary:
     eos: int | None = None
     stop: frozenset[int] = frozenset()
     chat_template: str | None = None
+    named_tokens: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """What the template may call `pad_token`, `unk_token` and so on."""
 
     @staticmethod
     def from_folder(folder: Folder) -> Vocabulary:
-        tokenizer = folder.tokenizer()
-        has_settings = folder.find("generation_config.json")
-        ids = folder.json("generation_config.json" if has_settings else "config.json", _TokenIds)
-        ends = [ids.eos_token_id] if isinstance(ids.eos_token_id, int) else ids.eos_token_id or []
-        named = _TokenizerConfig()
-        if folder.find("tokenizer_config.json"):
-            named = folder.json("tokenizer_config.json", _TokenizerConfig)
+        tokenizer, settings = folder.tokenizer(), TokenizerSettings.from_folder(folder)
+        settings.add_tokens_to(tokenizer, folder)
+        files = [name for name in ("generation_config.json", "config.json") if folder.find(name)]
+        stated = [folder.json(name, _TokenIds) for name in files]
+        begin = next((ids.bos_token_id for ids in stated if ids.bos_token_id is not None), None)
+        end = next((ids.eos_token_id for ids in stated if ids.eos_token_id is not None), None)
+        ends = [end] if isinstance(end, int) else end or []
 
-        def id_of(token: str | _AddedToken | None, default: int | None) -> int | None:
-            text = token.content if isinstance(token, _AddedToken) else token
-            return tokenizer.token_to_id(text) if text else default
+        def id_of(name: str, default: int | None) -> int | None:
+            if name in settings.named:
+                return tokenizer.token_to_id(settings.named[name])
+            return default if 0 <= (default or 0) < tokenizer.get_vocab_size() else None
 
-        template = named.chat_template
+        bos, eos = id_of("bos_token", begin), id_of("eos_token", next(iter(ends), None))
+        settings.configure(tokenizer, bos, eos)
+        template = settings.default_template()
         if path := folder.find("chat_template.jinja"):
             template = path.read_text("utf-8-sig", errors="replace")
-        elif isinstance(template, list):
-            template = next((each.template for each in template if each.name == "default"), None)
-        bos = id_of(named.bos_token, ids.bos_token_id)
-        eos = id_of(named.eos_token, next(iter(ends), None))
-        return Vocabulary(tokenizer, bos, eos, frozenset(ends), template)
+        stop = frozenset(ends if ends or eos is None else [eos])
+        return Vocabulary(tokenizer, bos, eos, stop, template, settings.named)
 
     def encode(self, text: str) -> list[int]:
         """A prompt's tokens. An empty text is the token that begins a text."""
@@ -78,22 +62,10 @@ class Vocabulary:
         """The tokens of a conversation, up to where the assistant's next reply starts."""
         if self.chat_template is None:
             raise ModelError("this model has no chat template: use `loomgrad generate`")
-        jinja = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        jinja.filters["tojson"] = lambda x, **options: json.dumps(x, ensure_ascii=False, **options)
-        try:
-            text = jinja.from_string(self.chat_template).render(
-                messages=messages,
-                add_generation_prompt=True,
-                bos_token="" if self.bos is None else self.tokenizer.id_to_token(self.bos),
-                eos_token="" if self.eos is None else self.tokenizer.id_to_token(self.eos),
-                tools=None,
-                raise_exception=_refuse,
-                strftime_now=datetime.datetime.now().strftime,
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise ModelError(f"the model's chat template failed: {summary(error)}") from error
+        ids = {"bos_token": self.bos, "eos_token": self.eos}
+        texts = {name: self.tokenizer.id_to_token(at) for name, at in ids.items() if at is not None}
+        ends = {name: text for name, text in texts.items() if text}
+        text = render_chat(self.chat_template, messages, {**self.named_tokens, **ends})
         return self._tokens(text, False)
 
     def _tokens(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -115,7 +87,3 @@ class Vocabulary:
                 before, held, piece = held, [], ""
         if piece:
             yield piece
-
-
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import msgspec
 
 from loomgrad import Tensor, nn
-from loomgrad_models.pretrained import Config
+from loomgrad_models.config import TransformersConfig
 
 
-class ClassifierConfig(Config, frozen=True):
+class ClassifierConfig(TransformersConfig, frozen=True):
     id2label: dict[int, str] = msgspec.field(default_factory=lambda: {0: "0", 1: "1"})
 
     @property
@@ -30,11 +30,12 @@ class ConvNorm:
         padding: Sequence[int] | None = None,
         groups: int = 1,
         eps: float = 1e-5,
+        momentum: float = 0.1,
     ) -> None:
         self.convolution = nn.Conv2d(
             inputs, outputs, size, stride, padding or size // 2, groups=groups, bias=False
         )
-        self.normalization = nn.BatchNorm(outputs, eps)
+        self.normalization = nn.BatchNorm(outputs, eps, momentum=momentum)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.normalization(self.convolution(x))

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import ClassVar, Literal
 
 from loomgrad import Tensor, nn
-from loomgrad_models.pretrained import Config, Count, Depth, Pretrained, Renames, Stages
+from loomgrad_models.config import Config, Count, Depth, Stages, TransformersConfig
+from loomgrad_models.pretrained import Pretrained, Renames
 from loomgrad_models.vision.common import ClassifierConfig, ConvNorm
 
 
@@ -73,9 +74,12 @@ class ResNet(Pretrained):
         return self.fc(x.mean((2, 3)))
 
 
-class TimmConfig(Config, frozen=True):
+class TimmConfig(TransformersConfig, frozen=True):
     architecture: Literal["resnet18", "resnet34", "resnet50", "resnet101", "resnet152"]
     num_classes: Count = 1000
+    global_pool: Literal["avg"] = "avg"
+    model_args: Config | None = None
+    """Each would change the architecture, so each is refused."""
 
 
 class TimmResNet(ResNet):
