@@ -6,6 +6,7 @@ import pickle
 import signal
 import struct
 import tarfile
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -75,7 +76,7 @@ def refusals(load, path, variants):
     """How many are refused. The others give tensors that can be read."""
     count = 0
     for data in variants:
-        path.unlink(missing_ok=True)  # tensors may still map the last one
+        path.unlink(missing_ok=True)  # tensors may still read the last one
         path.write_bytes(data)
         try:
             loaded = load(path)
@@ -138,6 +139,27 @@ def claiming_4_gigabytes():
     return data
 
 
+class Calls:
+    """Pickles as a call."""
+
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
+
+def repeated_calls(function, argument):
+    return saved([Calls(function, argument) for _ in range(3000)])
+
+
+def overlapping_zip():
+    data = bytearray(zipped({"a": bytes(9000), "b": b""}, 0))
+    struct.pack_into("<II", data, data.rindex(b"PK\1\2") + 20, 9000, 9000)
+    return data
+
+
+EXPANDED = torch.zeros(1).expand(1 << 27)
 ENTRY = '{"w": {"dtype": "F32", "shape": %s, "data_offsets": [0, 4]}}'
 ABSURD = {
     "header too large": (state.safe_load, struct.pack("<Q", 1 << 62) + b"{}"),
@@ -147,6 +169,23 @@ ABSURD = {
     "100 deep": (state.torch_load, checkpoint(b"})" + pickle.TUPLE1 * 10**6 + b"Ns")),
     "1,048,576 items": (state.torch_load, checkpoint(b"})" + b"2\x86" * 60 + b"Ns")),
     "claims the shape": (state.torch_load, saved(torch.zeros(1).expand(1 << 40))),
+    "has no len": (state.torch_load, saved(Calls(torch.Size, EXPANDED))),
+    "not iterable": (state.torch_load, saved(Calls(set, EXPANDED))),
+    "items for each": (state.torch_load, repeated_calls(set, list(range(3000)))),
+    "copies or hashes": (state.torch_load, saved([{key: 1} for key in [(0,) * 3000] * 3000])),
+    "not a plain number": (state.torch_load, saved(Calls(np.dtype, [("a", "f4")]))),
+    "over 8 times": (state.torch_load, checkpoint(b"N0" * 10**6 + b"N")),
+    "data/0 is damaged": (state.torch_load, SAMPLES["torch"][1].replace(b"\0\0\xa0@", bytes(4))),
+    "members claim": (state.zip_extract, overlapping_zip()),
+    "limit is 65,536": (state.tar_extract, tarred(FILES, pax_headers={"note": "a" * 70000})),
+    "bytes of tensors": (
+        state.gguf_load,
+        gguf(tensors=[(b"%d" % n, (24,), 0, 0) for n in range(9)]),
+    ),
+    "4 bytes for 2": (state.safe_load, safetensors_file(ENTRY % [2])),
+    "whole numbers": (state.safe_load, safetensors_file(ENTRY % [-1, -1])),
+    "starts at 4": (state.safe_load, safetensors_file((ENTRY % [1]).replace("0, 4", "4, 8"))),
+    "'a' twice": (state.safe_load, safetensors_file('{"a": 1, "a": 2}')),
     "negated view": (state.torch_load, saved(torch.ones(2)._neg_view())),
     "1,100 times": (state.zip_extract, claiming_4_gigabytes()),
     "claims -1,024 bytes": (
@@ -174,6 +213,56 @@ def test_absurd_claims(tmp_path, cause):
     (path := tmp_path / "odd").write_bytes(data)
     with pytest.raises(FileFormatError, match=f"odd as .*{cause}"):
         load(path)
+
+
+def unpacked(path, how):
+    if how == "zip_extract":
+        return {name: bytes(each.data()) for name, each in state.zip_extract(path).items()}
+    with Context(CACHE_DIR=path.parent / "cache"):
+        return {each.name: each.read_bytes() for each in fetch(path, extract=True).iterdir()}
+
+
+@pytest.mark.parametrize("how", ["zip_extract", "fetch"])
+@pytest.mark.parametrize(
+    "method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
+)
+def test_a_zip_member_is_held_to_its_size_and_its_checksum(tmp_path, method, how):
+    files = {"empty": b"", "zeros": bytes(1 << 23)}
+    (path := tmp_path / "a.zip").write_bytes(data := zipped(files, method))
+    assert unpacked(path, how) == files
+    for field, value in (16, 1), (24, (1 << 23) + 1), (24, 10):  # its CRC-32, and its size
+        wrong = bytearray(data)
+        struct.pack_into("<I", wrong, data.rindex(b"PK\1\2") + field, value)
+        path.write_bytes(wrong)
+        tracemalloc.start()
+        try:
+            with pytest.raises(FileFormatError, match=r"a\.zip"):
+                unpacked(path, how)
+            assert value != 10 or tracemalloc.get_traced_memory()[1] < 1 << 22
+        finally:
+            tracemalloc.stop()
+
+
+def test_a_fetched_tar_is_whole_or_refused(tmp_path):
+    files = {"a": b"alpha", "model.pt": SAMPLES["torch"][1]}
+    (path := tmp_path / "a.tar").write_bytes(data := tarred(files))
+    assert unpacked(path, "fetch") == files
+    for wrong, cause in [
+        (data.replace(b"model.pt", b"modem.pt"), "header at byte 1,024"),
+        (gzip.compress(data, 0).replace(b"alpha", b"aloha"), "CRC"),
+    ]:
+        path.write_bytes(wrong)
+        with pytest.raises(FileFormatError, match=cause):
+            unpacked(path, "fetch")
+
+
+def test_a_checkpoint_without_checksums_loads():
+    torch.serialization.set_crc32_options(False)
+    try:
+        data = saved(WEIGHTS)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert state.torch_load(Tensor(data))["w"].tolist() == WEIGHTS["w"].tolist()
 
 
 @pytest.mark.parametrize("kind", SAMPLES)

@@ -2,13 +2,16 @@
 
 import os
 import pickle
+import random
+import tracemalloc
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from loomgrad import GlobalCounters, Tensor, TinyJit, dtypes
+from loomgrad import Device, GlobalCounters, Tensor, TinyJit, dtypes
 from loomgrad.extend import FileFormatError, JitError
+from loomgrad.tensor.host_data import view_on_host
 
 VALUES = np.arange(24, dtype=np.int32).reshape(4, 6)
 
@@ -120,3 +123,43 @@ def test_a_new_file_has_its_room_taken_so_that_a_full_disk_is_an_error_at_once(t
     tensor = Tensor.empty(1 << 20, dtype="uint8", device=f"DISK:{path}")
     assert tensor[:3].tolist() == [97, 98, 0]
     assert path.stat().st_blocks * 512 >= path.stat().st_size == 1 << 20
+
+
+def _random_view(tensor, chance):
+    for _ in range(4):
+        axis, step = chance.randrange(tensor.ndim), chance.choice([1, 1, 2, -1, -3])
+        part = (slice(None),) * axis + (slice(tensor.shape[axis] // 4, None, step),)
+        width = int(np.gcd(tensor.numel(), chance.choice([1, 2, 6, 20])))
+        tensor = chance.choice(
+            [tensor.transpose(axis, -1), tensor[part], tensor.reshape(-1, width)]
+        )
+    return tensor
+
+
+def test_any_view_is_read_and_written_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr("loomgrad.tensor.file_arrays._SMALLEST_PIECE", 16)
+    monkeypatch.setattr("loomgrad.tensor.file_arrays._LARGEST_PIECE", 200)
+    positions = np.arange(720, dtype=np.int32)
+    disk = Tensor(positions, f"DISK:{tmp_path}/values").reshape(6, 10, 12)
+    for seed in range(150):
+        view = _random_view(disk.assign(positions.reshape(disk.shape)), random.Random(seed))
+        picked = view_on_host(positions, view._place.region)
+        assert_array_equal(view.numpy(), picked, strict=True)
+        view.assign(-picked)
+        want = np.where(np.isin(positions, picked), -positions, positions)
+        assert_array_equal(np.fromfile(tmp_path / "values", np.int32), want)
+
+
+@pytest.mark.parametrize("is_host", [True, False])
+def test_a_large_tensor_moves_without_a_copy_on_the_host(tmp_path, monkeypatch, is_host):
+    values = np.arange(1_000_003, dtype=np.int32)
+    tensor = Tensor(values, f"DISK:{tmp_path}/values")[3:]
+    if not is_host:
+        monkeypatch.setattr(Device["CPU"].allocator, "export", lambda _: None)
+    tracemalloc.start()
+    try:
+        moved, peak = tensor.to("CPU"), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.5 * values.nbytes
+    assert_array_equal(moved.numpy(), values[3:])

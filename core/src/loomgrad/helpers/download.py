@@ -11,7 +11,7 @@ from typing import Any
 
 from loomgrad.engine.disk_cache import cache_folder
 from loomgrad.errors import DownloadError, FileFormatError
-from loomgrad.helpers.files import check_unpacked_size, refuse_lfs_pointer, replacing
+from loomgrad.helpers.files import refuse_lfs_pointer, replacing
 from loomgrad.helpers.terminal import tqdm
 
 _TIMEOUT_SECONDS = 30
@@ -92,6 +92,8 @@ def _gunzip(url: str, path: Path) -> None:
 
     packed = path.rename(f"{path}.gz")
     try:
+        if not packed.stat().st_size:  # which the library takes for empty contents
+            raise EOFError("it is empty")
         with gzip.open(packed) as source, path.open("wb") as target:
             shutil.copyfileobj(source, target)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -99,6 +101,8 @@ def _gunzip(url: str, path: Path) -> None:
 
 
 def _unpacked(url: str, archive: Path, fresh: bool) -> Path:
+    from loomgrad.helpers.archives import extract
+
     folder = Path(f"{archive}.extracted")
     if fresh and folder.is_dir():
         shutil.rmtree(folder)
@@ -106,28 +110,8 @@ def _unpacked(url: str, archive: Path, fresh: bool) -> Path:
         try:
             with replacing(folder) as partial:
                 partial.mkdir()
-                _extract(archive, partial)
+                extract(archive, partial)
         except Exception as error:  # each decompressor has types of its own
             refuse_lfs_pointer(archive)
             raise FileFormatError(f"cannot unpack {url}: {error}") from error
     return folder
-
-
-def _extract(archive: Path, folder: Path) -> None:
-    import tarfile
-    import zipfile
-
-    size, unpacked = archive.stat().st_size, 0
-    if zipfile.is_zipfile(archive):
-        with zipfile.ZipFile(archive) as zipped:
-            check_unpacked_size(sum(each.file_size for each in zipped.infolist()), size)
-            zipped.extractall(folder)
-        return
-
-    def checked(member: tarfile.TarInfo, path: str) -> tarfile.TarInfo | None:
-        nonlocal unpacked
-        check_unpacked_size(unpacked := unpacked + max(member.size, tarfile.BLOCKSIZE), size)
-        return tarfile.data_filter(member, path)
-
-    with tarfile.open(archive) as tarred:
-        tarred.extractall(folder, filter=checked)

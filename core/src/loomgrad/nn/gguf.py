@@ -36,7 +36,7 @@ def gguf_load_packed(tensor: Loadable) -> tuple[dict[str, Any], dict[str, Packed
     """As `gguf_load`, but with every tensor left as it is stored, and not yet read."""
     source, found = Source(tensor), {}
     with source.parsing("GGUF"):
-        header = _Header(source)
+        header, total = _Header(source), 0
         for name, (shape, kind, offset) in header.tensors.items():
             stored = format_of(kind, f"the tensor {name} of {source.name}")
             *rows, width = shape or (1,)
@@ -44,6 +44,8 @@ def gguf_load_packed(tensor: Loadable) -> tuple[dict[str, Any], dict[str, Packed
                 raise ValueError(f"the rows of {name} are not whole blocks of {stored.name}")
             row_bytes = width // stored.block_elements * stored.block_bytes
             data = source.part(header.data_start + offset, math.prod(rows) * row_bytes)
+            # Tensors that overlap would each be loaded, to many times the file's size.
+            total = _within(total + data.nbytes, source.size, "bytes of tensors")
             if stored.dtype is not None:
                 found[name] = Packed(source.tensor_over(data, stored.dtype, shape))
             else:
@@ -56,8 +58,9 @@ class _Header:
     """The gguf library's reader sets no limits, and makes an array of each element of a list."""
 
     def __init__(self, source: Source) -> None:
-        self._bytes, self._position, self._elements = source.part(0, source.bytes.size).data, 0, 0
-        if bytes(self._take(4)) != b"GGUF":
+        self._stream, self._position, self._elements = source.stream(), 0, 0
+        self._size = source.size
+        if self._take(4) != b"GGUF":
             raise ValueError("it does not start as one does")
         (version,) = self._numbers("I")
         if version not in (2, 3):
@@ -80,11 +83,12 @@ class _Header:
             self.tensors[name] = shape[::-1], kind, offset
         self.data_start = self._position + -self._position % alignment
 
-    def _take(self, nbytes: int) -> memoryview:
-        start, self._position = self._position, self._position + nbytes
-        if self._position > len(self._bytes):
-            raise EOFError(f"it is cut off at byte {len(self._bytes):,}, before {self._position:,}")
-        return self._bytes[start : _within(self._position, _MAX_HEADER_BYTES, "bytes of header")]
+    def _take(self, nbytes: int) -> bytes:
+        self._position += nbytes
+        if self._position > self._size:
+            raise EOFError(f"it is cut off at byte {self._size:,}, before {self._position:,}")
+        _within(self._position, _MAX_HEADER_BYTES, "bytes of header")
+        return self._stream.read(nbytes)
 
     def _numbers(self, letter: str, count: int = 1) -> tuple[Any, ...]:
         return struct.unpack(f"<{count}{letter}", self._take(count * struct.calcsize(f"<{letter}")))

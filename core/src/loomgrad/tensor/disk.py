@@ -1,25 +1,22 @@
-"""Tensors whose storage is a mapped file. They are viewed, read and written on the host."""
+"""Tensors whose storage is a file. They are viewed, read and written on the host."""
 
 from __future__ import annotations
 
 import math
-import mmap
 import os
-import weakref
 from pathlib import Path
 from typing import Any, NoReturn
 
-import numpy as np
 import numpy.typing as npt
 
 from loomgrad.dtype import DType, from_numpy
 from loomgrad.engine.storage import Cell, new_version
-from loomgrad.errors import DeviceError, FileFormatError
+from loomgrad.errors import DeviceError
 from loomgrad.helpers.files import replacing
-from loomgrad.tensor.host_data import view_on_host
+from loomgrad.tensor.file_arrays import FileArray
+from loomgrad.tensor.file_bytes import FileBytes, is_open, own_change
+from loomgrad.tensor.host_data import move_on_host, moves_of
 from loomgrad.uop.node import UOp
-
-_mapped: weakref.WeakSet[MappedFile] = weakref.WeakSet()
 
 
 def disk_path(device: object) -> Path | None:
@@ -30,8 +27,8 @@ def disk_path(device: object) -> Path | None:
 
 
 def _lengthen(path: Path, nbytes: int) -> None:
-    """Writes the zeros out: filling a hole through a mapping kills the process on a full disk."""
-    with path.open("ab", buffering=0) as file:
+    """Writes the zeros out, so that a full disk is an error now and not halfway through a write."""
+    with path.open("ab", buffering=0) as file, own_change(os.fstat(file.fileno())):
         before = file.tell()
         try:
             while missing := nbytes - file.tell():
@@ -41,48 +38,22 @@ def _lengthen(path: Path, nbytes: int) -> None:
             raise OSError(error.errno, error.strerror, str(path)) from None
 
 
-class MappedFile:
-    """A file's bytes, which are read only when they are used."""
-
-    def __init__(self, path: Path, writable: bool) -> None:
-        self.path, self.resolved = path, path.resolve()
-        with path.open("r+b" if writable else "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-            self._map = mmap.mmap(file.fileno(), size, access=access) if size else None
-        self.bytes = np.frombuffer(self._map or bytearray(), np.uint8)
-        _mapped.add(self)
-
-    def is_all(self, data: npt.NDArray[np.uint8]) -> bool:
-        return (data.ctypes.data, data.size) == (self.bytes.ctypes.data, self.bytes.size)
-
-    def release_pages(self) -> None:
-        """Stops counting what has been read as this process's memory."""
-        if self._map is not None and hasattr(mmap, "MADV_DONTNEED"):
-            self._map.madvise(mmap.MADV_DONTNEED)
-
-    def check_whole(self) -> None:
-        """Touching mapped bytes that the file no longer has would kill the process."""
-        if self._map is not None and (size := self._map.size()) < self.bytes.size:
-            raise FileFormatError(
-                f"{self.path} has shrunk from {self.bytes.size:,} to {size:,} bytes"
-                " since it was opened"
-            )
-
-
 class DiskCell(Cell):
-    """`array` lies within `file`. Its version has no value, so no graph can hold it."""
+    """Its version has no value, so no graph can hold it."""
 
-    __slots__ = ("array", "file")
+    __slots__ = ("array",)
 
-    def __init__(self, file: MappedFile, array: npt.NDArray[Any]) -> None:
-        super().__init__(new_version(from_numpy(array.dtype), array.shape, f"DISK:{file.path}"))
-        self.file, self.array = file, array
+    def __init__(self, array: FileArray) -> None:
+        device = f"DISK:{array.source.path}"
+        super().__init__(new_version(from_numpy(array.dtype), array.shape, device))
+        self.array = array
 
     @staticmethod
-    def of_file(path: Path) -> DiskCell:
-        file = MappedFile(path, os.access(path, os.W_OK))
-        return DiskCell(file, file.bytes)
+    def of_file(path: Path, dtype: DType, shape: tuple[int, ...] | None = None) -> DiskCell:
+        """The start of the file, or with no `shape` all of its whole elements."""
+        file = FileBytes(path, os.access(path, os.W_OK))
+        shape = (file.size // dtype.itemsize,) if shape is None else shape
+        return DiskCell(FileArray.dense(file, 0, dtype.numpy, shape))
 
     @staticmethod
     def empty(path: Path, shape: tuple[int, ...], dtype: DType) -> DiskCell:
@@ -90,13 +61,12 @@ class DiskCell(Cell):
         nbytes = math.prod(shape) * dtype.itemsize
         if not path.exists() or path.stat().st_size < nbytes:
             _lengthen(path, nbytes)
-        file = DiskCell.of_file(path).file
-        return DiskCell(file, file.bytes[:nbytes].view(dtype.numpy).reshape(shape))
+        return DiskCell.of_file(path, dtype, shape)
 
     @staticmethod
     def holding(path: Path, array: npt.NDArray[Any]) -> DiskCell:
         """A new file with the elements of `array`."""
-        if path.resolve() in [file.resolved for file in _mapped]:
+        if is_open(path):
             raise DeviceError(
                 f"cannot put a new tensor in {path}, which another tensor is stored in: move that"
                 " one with .to(device) to compute with it, or assign() to it to change the file"
@@ -110,20 +80,18 @@ class DiskCell(Cell):
             f"cannot compute with a tensor on {self.version.device}: move it with .to(device)"
         )
 
-    def elements(self, region: UOp) -> npt.NDArray[Any]:
-        """What a view holds. It shares the file's memory unless it reshapes strided elements."""
-        self.file.check_whole()
-        return view_on_host(self.array, region)
+    def view(self, region: UOp) -> FileArray:
+        """What a view holds. It is in the file, unless the view reshapes strided elements."""
+        array, moves = self.array.after(moves_of(region))
+        return array.holding(move_on_host(array.read(), moves)) if moves else array
 
     def store(self, region: UOp, values: npt.NDArray[Any]) -> None:
-        if not self.array.flags.writeable:
+        file = self.array.source
+        if not (isinstance(file, FileBytes) and file.writable):
             raise DeviceError(
-                f"cannot write to a tensor in {self.file.path}, which is open only for reading:"
+                f"cannot write to a tensor in {file.path}, which is open only for reading:"
                 " move it with .to(device) first"
             )
-        target = self.elements(region)
-        if target.flags.writeable and np.may_share_memory(target, self.array):
-            target[...] = values
-        else:
-            positions = np.arange(self.array.size).reshape(self.array.shape)
-            self.array.flat[view_on_host(positions, region)] = np.broadcast_to(values, target.shape)
+        array, moves = self.array.after(moves_of(region))
+        with file.writing():
+            array.write(file, values, moves)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -17,8 +16,9 @@ from loomgrad.errors import MismatchError
 from loomgrad.schedule.prepare import holder
 from loomgrad.tensor.arguments import DeviceLike, checked_device
 from loomgrad.tensor.base import TensorBase
-from loomgrad.tensor.cells import stored_cell
+from loomgrad.tensor.cells import loaded_cell, stored_cell
 from loomgrad.tensor.disk import DiskCell, disk_path
+from loomgrad.tensor.file_arrays import FileArray
 from loomgrad.tensor.host_data import check_fits
 from loomgrad.tensor.strides import overlaps
 from loomgrad.tensor.tracing import active_trace, refuse_while_recording
@@ -26,10 +26,6 @@ from loomgrad.uop import tensors
 from loomgrad.uop.args import Devices
 from loomgrad.uop.node import UOp
 from loomgrad.uop.shapes import broadcast
-
-T = TypeVar("T")
-
-_WORTH_RELEASING = 1 << 18  # bytes read from a file
 
 
 def _canonical(device: DeviceLike) -> Devices:
@@ -60,12 +56,12 @@ class Evaluation(TensorBase):
         """Has the pending writes to `written` computed whenever this tensor's value is."""
         self._use().read().companions = tuple(weakref.ref(each._place.cell) for each in written)
 
-    def _elements(self) -> npt.NDArray[Any]:
-        """The elements in their own dtype. On disk, they may be the file's own memory."""
+    def _read(self) -> npt.NDArray[Any]:
+        """A copy of the elements, in their own dtype."""
         refuse_while_recording("read a tensor's value")
         shape, place = self._static_shape("read"), self._place
         if isinstance(place.cell, DiskCell):
-            return place.cell.elements(place.region)
+            return place.cell.view(place.region).read()
         with engine_lock:
             version = version_to_realize(place)
             realize([version])
@@ -74,17 +70,13 @@ class Evaluation(TensorBase):
             assert version.buffer is not None
             return version.buffer.to_array(shape, self.dtype.numpy)
 
-    def _read(self) -> npt.NDArray[Any]:
-        """A copy of the elements, in their own dtype."""
-        return self._copied(np.ndarray.copy) if self._on_disk else self._elements()
-
-    def _copied(self, copy: Callable[[npt.NDArray[Any]], T]) -> T:
-        """`copy` of the elements, which it must not keep."""
+    def _file_array(self) -> FileArray:
+        """Where the elements of a tensor on disk are."""
+        refuse_while_recording("read a tensor's value")
+        self._static_shape("read")
         cell = self._place.cell
-        result = copy(elements := self._elements())
-        if isinstance(cell, DiskCell) and elements.nbytes >= _WORTH_RELEASING:
-            cell.file.release_pages()
-        return result
+        assert isinstance(cell, DiskCell)
+        return cell.view(self._place.region)
 
     @property
     def _on_disk(self) -> bool:
@@ -212,13 +204,12 @@ class Evaluation(TensorBase):
         """
         device = self.device if device is None else device
         if self._on_disk and device == self.device:
-            cell = self._use().cell
-            assert isinstance(cell, DiskCell)
-            snapshot = self._read()
-            snapshot.flags.writeable = False
-            return self._at(DiskCell(cell.file, snapshot))
-        if self._on_disk or disk_path(device):
-            return self._at(self._copied(lambda elements: stored_cell(elements, device)))
+            array = self._file_array()
+            return self._at(DiskCell(array.holding(array.read())))
+        if self._on_disk:
+            return self._at(loaded_cell(self._file_array(), device))
+        if disk_path(device):
+            return self._at(stored_cell(self._read(), device))
         return self._derive(tensors.to_device(self._node, checked_device(device, self.dtype)))
 
     def to(self, device: DeviceLike) -> Self:

@@ -49,18 +49,13 @@ class Exchange(NetworkOps):
         place, target = self._place, to_dtype(dtype)
         if not isinstance(place.cell, DiskCell):
             return super().bitcast(target)
-        array = place.cell.elements(place.region)
-        if target.itemsize != array.itemsize:
-            if not array.ndim or array.shape[-1] * array.itemsize % target.itemsize:
-                raise RuntimeError(
-                    f"the last axis of {self.dtype.name} {self.shape}"
-                    f" is not a whole number of {target.name} elements"
-                )
-            array = array if array.strides[-1] == array.itemsize else array.copy()
-        array = array.view(target.numpy)
-        if array.size and not np.may_share_memory(array, place.cell.array):
-            array.flags.writeable = False  # a write to a copy would be lost
-        return self._at(DiskCell(place.cell.file, array))
+        array, old = place.cell.view(place.region), self.dtype.itemsize
+        if target.itemsize != old and (not array.shape or array.shape[-1] * old % target.itemsize):
+            raise RuntimeError(
+                f"the last axis of {self.dtype.name} {self.shape}"
+                f" is not a whole number of {target.name} elements"
+            )
+        return self._at(DiskCell(array.bitcast(target.numpy)))
 
     @classmethod
     def from_uop(cls, y: UOp, **kw: Any) -> Self:

@@ -64,10 +64,24 @@ def _from_floats_or_huge_ints(
         return array.astype(dtype.numpy), dtype
 
 
+def moves_of(region: UOp) -> list[UOp]:
+    """The movement ops that lead from a cell to a view, in order."""
+    return toposort([region], lambda node: node.op in MOVEMENT)
+
+
+def bound_argument(move: UOp) -> Any:
+    """The argument of a movement op, with each variable at its bound value."""
+    return map_sizes(move.arg, _value_of) if move.op in SIZED else move.arg
+
+
 def view_on_host(array: npt.NDArray[Any], region: UOp) -> npt.NDArray[Any]:
     """Applies the movement ops of `region` to a host array, with no copy where NumPy needs none."""
-    for move in toposort([region], lambda node: node.op in MOVEMENT):
-        arg = map_sizes(move.arg, _value_of) if move.op in SIZED else move.arg
+    return move_on_host(array, moves_of(region))
+
+
+def move_on_host(array: npt.NDArray[Any], moves: list[UOp]) -> npt.NDArray[Any]:
+    for move in moves:
+        arg = bound_argument(move)
         if move.op is Ops.RESHAPE:
             array = array.reshape(arg)
         elif move.op is Ops.PERMUTE:

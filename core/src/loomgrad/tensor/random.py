@@ -14,7 +14,7 @@ from loomgrad.tensor.sorting import Sorting
 from loomgrad.tensor.stream import stream
 from loomgrad.tensor.tracing import call_on_host
 from loomgrad.uop import tensors
-from loomgrad.uop.args import Shape
+from loomgrad.uop.args import Devices, Shape
 from loomgrad.uop.node import UOp
 from loomgrad.uop.shapes import capacity
 
@@ -74,7 +74,7 @@ def _word_at(position: UOp, words: int, state: list[UOp]) -> UOp:
     return is_first.where(*threefry(block, block + half, key, seed))
 
 
-def _random_bits(count: int, dtype: DType, device: DeviceLike) -> UOp:
+def _random_bits(count: int, dtype: DType, device: Devices) -> UOp:
     """The stream's next `count` unsigned integers, as an expression that is on no device yet."""
     width = 8 * dtype.itemsize
     words = -(-count * width // 32)

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import io
+import operator
 import pickle
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from loomgrad.dtype import DType, dtypes, from_numpy
-from loomgrad.nn.state.archives import open_zip, zip_member
+from loomgrad.nn.state.archives import open_zip, verify, zip_member
 from loomgrad.nn.state.pickles import check_pickle
-from loomgrad.nn.state.sources import Loadable, Source
+from loomgrad.nn.state.sources import MAX_AXES, Loadable, Source
 from loomgrad.tensor import Tensor
+from loomgrad.tensor.file_arrays import FileArray
 
 _LEGACY_MARK = 0x1950A86A20F9469CFC6C
+_VERIFIED_BYTES = 1 << 25  # smallest first: a checksum takes about as long as loading does
+_PICKLE_RATIO = 8
 _STORAGE_KINDS = {
     "Bool": dtypes.bool,
     "Byte": dtypes.uint8,
@@ -44,10 +47,18 @@ class _Storage(NamedTuple):
     kind: _Kind
 
 
+class _SomeTensor:
+    """Stands for a tensor, and supports nothing."""
+
+    __slots__ = ()
+
+
 class _NumpyType:
     """Stands for a NumPy dtype, whose own state a pickle could use to forge objects."""
 
     def __init__(self, name: str, *_: object) -> None:
+        if not (isinstance(name, str) and name.isalnum()):  # NumPy would build any nested record
+            raise ValueError("it has a NumPy dtype that is not a plain number's")
         self.dtype = from_numpy(np.dtype(name)).numpy
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -57,16 +68,10 @@ class _NumpyType:
 class _Unpickler(pickle.Unpickler):
     """Builds tensors and plain data. A pickle may change what it names, so each name is fresh."""
 
-    def __init__(self, file: IO[bytes], build: Callable[..., Tensor | None]) -> None:
+    def __init__(self, file: IO[bytes], build: Callable[..., object]) -> None:
         super().__init__(file, encoding="utf-8")
         self.storages: dict[str, _Kind] = {}
-        self._file, self._build = file, build
-
-    def load(self) -> Any:
-        start = self._file.tell()
-        check_pickle(self._file)
-        self._file.seek(start)
-        return super().load()
+        self._build = build
 
     def persistent_load(self, pid: Any) -> _Storage:
         _, kind, key, _device, _count, *view = pid
@@ -93,8 +98,8 @@ class _Unpickler(pickle.Unpickler):
             "torch._utils._rebuild_tensor_v3": tensor,
             "torch._utils._rebuild_parameter": lambda data, *_: data,
             "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
-            "torch.Size": tuple,
-            "torch.device": lambda *parts: ":".join(map(str, parts)),
+            "torch.Size": _size,
+            "torch.device": _device_name,
             "collections.OrderedDict": OrderedDict,
             "collections.Counter": lambda *counts: Counter(*counts),
             "builtins.bytes": lambda: b"",
@@ -113,6 +118,16 @@ class _Unpickler(pickle.Unpickler):
         return allowed[f"{module}.{name}"]
 
 
+def _size(sizes: Sequence[int]) -> tuple[int, ...]:
+    if len(sizes) > MAX_AXES:
+        raise ValueError(f"a torch.Size has {len(sizes):,} axes, and the limit is {MAX_AXES}")
+    return tuple(map(operator.index, sizes))
+
+
+def _device_name(kind: str, index: int | None = None) -> str:
+    return kind + ("" if index is None else f":{index:d}")
+
+
 def _torch_dtype(name: str) -> DType | None:
     name = {"float8_e4m3fn": "fp8e4m3"}.get(name, name.replace("float8_", "fp8"))
     return next((dtype for dtype in dtypes.all if dtype.name == name), None)
@@ -125,7 +140,7 @@ def torch_load(t: Loadable) -> Any:
     """
     source = Source(t)
     with source.parsing("a PyTorch checkpoint"):
-        pickled, storages = (_zipped if source.part(0, 2).tobytes() == b"PK" else _legacy)(source)
+        pickled, storages = (_zipped if source.read(0, 2) == b"PK" else _legacy)(source)
 
         def build(key: str, kind: _Kind, *layout: Any) -> Tensor:
             return source.tensor_over(storages[key], kind.dtype, *layout)
@@ -133,38 +148,51 @@ def torch_load(t: Loadable) -> Any:
         return _Unpickler(io.BytesIO(pickled), build).load()
 
 
-def _zipped(source: Source) -> tuple[bytes, dict[str, npt.NDArray[np.uint8]]]:
+def _rehearse(file: IO[bytes]) -> tuple[Any, dict[str, _Kind]]:
+    """Checks a pickle, and loads it with inert objects for tensors; gives its storages too.
+
+    So one that would iterate over a tensor, or write to it, fails before there is any.
+    """
+    start = file.tell()
+    check_pickle(file)
+    file.seek(start)
+    reader = _Unpickler(file, lambda *_: _SomeTensor())
+    return reader.load(), reader.storages
+
+
+def _zipped(source: Source) -> tuple[bytes, dict[str, FileArray]]:
     with open_zip(source) as archive:
         members = {each.filename.partition("/")[2]: each for each in archive.infolist()}
         if "data.pkl" not in members:
             raise ValueError("it is a zip archive with no data.pkl")
-        if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
-            raise ValueError("it is big-endian")
-        return archive.read(members["data.pkl"]), {
-            name.removeprefix("data/"): zip_member(source, archive, member)
-            for name, member in members.items()
-            if name.startswith("data/")
-        }
+        if (size := members["data.pkl"].file_size) > max(_PICKLE_RATIO * source.size, 1 << 20):
+            raise ValueError(f"its pickle of {size:,} bytes is over {_PICKLE_RATIO} times its size")
+        found = {name: zip_member(source, archive, member) for name, member in members.items()}
+    if members["data.pkl"].CRC:  # PyTorch can be told to leave all checksums 0
+        budget = _VERIFIED_BYTES
+        for name, member in sorted(members.items(), key=lambda item: item[1].file_size):
+            budget -= member.file_size
+            if budget >= 0 or not name.startswith("data/"):
+                verify(found[name], member)
+    if "byteorder" in found and found["byteorder"].read().tobytes() != b"little":
+        raise ValueError("it is big-endian")
+    _rehearse(io.BytesIO(pickled := found["data.pkl"].read().tobytes()))
+    return pickled, {name[5:]: data for name, data in found.items() if name.startswith("data/")}
 
 
-def _legacy(source: Source) -> tuple[bytes, dict[str, npt.NDArray[np.uint8]]]:
+def _legacy(source: Source) -> tuple[bytes, dict[str, FileArray]]:
     """Five pickles, then the storages. Their places are known only after a first reading."""
     stream = source.stream()
-
-    def reader() -> _Unpickler:
-        return _Unpickler(stream, lambda *_: None)
-
-    if reader().load() != _LEGACY_MARK:
+    if _rehearse(stream)[0] != _LEGACY_MARK:
         raise ValueError("it does not start as one does")
-    reader().load()  # the protocol's version
-    if not reader().load()["little_endian"]:
+    _rehearse(stream)  # the protocol's version
+    if not _rehearse(stream)[0]["little_endian"]:
         raise ValueError("it is big-endian")
-    start, main = stream.tell(), reader()
-    main.load()
-    pickled, storages = source.part(start, stream.tell() - start).tobytes(), {}
-    keys, position = reader().load(), stream.tell()
+    start, kinds = stream.tell(), _rehearse(stream)[1]
+    pickled, storages = source.read(start, stream.tell() - start), {}
+    keys, position = _rehearse(stream)[0], stream.tell()
     for key in keys:
-        count = int.from_bytes(source.part(position, 8).tobytes(), "little")
-        storages[key] = source.part(position + 8, count * main.storages[key].dtype.itemsize)
-        position += 8 + storages[key].size
+        count = int.from_bytes(source.read(position, 8), "little")
+        storages[key] = source.part(position + 8, count * kinds[key].dtype.itemsize)
+        position += 8 + storages[key].nbytes
     return pickled, storages

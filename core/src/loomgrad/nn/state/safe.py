@@ -1,9 +1,13 @@
-"""The safetensors format, written and checked by its own library."""
+"""The safetensors format, written by its own library.
+
+That library maps a file to read it, which is SIGBUS if the file shrinks, so it is read here.
+"""
 
 from __future__ import annotations
 
 import json
 import os
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -27,6 +31,7 @@ _DTYPES = {
     "F64": dtypes.float64,
 }
 _METADATA = "__metadata__"
+_MAX_HEADER_BYTES = 10**8
 
 
 def safe_save(
@@ -64,14 +69,47 @@ def safe_save(
 
 
 def _header(source: Source) -> tuple[int, dict[str, Any]]:
-    import safetensors
+    """Where the data starts, and a header whose tensors cover that data exactly."""
+    if (length := int.from_bytes(source.read(0, 8), "little")) > _MAX_HEADER_BYTES:
+        raise ValueError(f"header too large: {length:,} bytes, of at most {_MAX_HEADER_BYTES:,}")
+    try:
+        header = json.loads(source.read(8, length).decode(), object_pairs_hook=_unique)
+    except RecursionError:
+        raise ValueError("its header is nested past the recursion limit") from None
+    if not isinstance(header, dict):
+        raise ValueError("its header is not a JSON object")
+    texts = header.get(_METADATA) or {}
+    if not isinstance(texts, dict) or not all(isinstance(each, str) for each in texts.values()):
+        raise ValueError("its metadata is not all text")
+    covered = 0
+    spans = [(*_span(name, entry), name) for name, entry in header.items() if name != _METADATA]
+    for begin, end, name in sorted(spans):
+        if begin != covered:
+            raise ValueError(f"the data of {name} starts at {begin:,}, and not at {covered:,}")
+        covered = end
+    if 8 + length + covered != source.size:
+        raise ValueError(f"it has {source.size:,} bytes, and claims {8 + length + covered:,}")
+    return 8 + length, header
 
-    if source.file is not None and source.file.is_all(source.bytes):
-        safetensors.safe_open(source.file.resolved, "numpy")
-    else:
-        safetensors.deserialize(source.bytes.tobytes())  # type: ignore[no-untyped-call]
-    length = int.from_bytes(source.part(0, 8).tobytes(), "little")
-    return 8 + length, json.loads(source.part(8, length).tobytes())
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError(f"it has {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} twice")
+    return found
+
+
+def _span(name: str, entry: dict[str, Any]) -> tuple[int, int]:
+    (begin, end), shape, count = entry["data_offsets"], entry["shape"], 1
+    numbers = (begin, end, *shape)
+    if not isinstance(shape, list) or any(type(each) is not int or each < 0 for each in numbers):
+        raise ValueError(f"the shape and the offsets of {name} are not all whole numbers")
+    for size in shape:
+        if (count := count * size) >> 64:
+            raise ValueError(f"the size of {name} overflows 64 bits")
+    dtype = _DTYPES.get(entry["dtype"])  # the metadata is of use even where a dtype is unknown
+    if end < begin or (dtype is not None and end - begin != count * dtype.itemsize):
+        raise ValueError(f"{name} has {end - begin:,} bytes for {count:,} of {entry['dtype']}")
+    return begin, end
 
 
 def safe_load_metadata(t: Loadable) -> tuple[Tensor, int, dict[str, Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import operator
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,17 +12,21 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-import numpy.typing as npt
 
 from loomgrad.dtype import DType, dtypes
 from loomgrad.errors import FileFormatError, LoomError
-from loomgrad.helpers.files import refuse_lfs_pointer
+from loomgrad.helpers.files import check_unpacked_size, refuse_lfs_pointer
 from loomgrad.tensor import Tensor
-from loomgrad.tensor.disk import DiskCell, MappedFile
+from loomgrad.tensor.disk import DiskCell
+from loomgrad.tensor.file_arrays import FileArray
+from loomgrad.tensor.file_bytes import ByteArray, Bytes, FileBytes, MemoryBytes
 
 Loadable: TypeAlias = Tensor | str | os.PathLike[str]
 
 _MAX_REPEATED = 1 << 28  # the elements of a view that has more of them than its data has bytes
+MAX_AXES = 64
+_MAX_SIZES = 1 << 59  # their product, zeros aside
+_BUFFER_BYTES = 1 << 14
 
 
 class Source:
@@ -29,49 +34,60 @@ class Source:
 
     def __init__(self, given: Loadable) -> None:
         if not isinstance(given, Tensor):
-            file = MappedFile(Path(given), writable=False)
-            given = Tensor._at(DiskCell(file, file.bytes))
+            given = Tensor._at(DiskCell(FileArray.whole(FileBytes(Path(given), writable=False))))
         if given.ndim != 1 or given.dtype is not dtypes.uint8:
             raise ValueError(f"a file is a 1-D uint8 tensor, not {given.dtype.name} {given.shape}")
-        self.tensor, cell = given, given._place.cell
-        self.file = cell.file if isinstance(cell, DiskCell) else None
-        self.name = str(self.file.path) if self.file else f"the tensor of {len(given):,} bytes"
-        self.bytes = np.ascontiguousarray(given._elements()).view()
-        self.bytes.flags.writeable = False
+        if given._on_disk:
+            array = given._file_array()
+            array = array if array.is_dense else array.holding(array.read())
+        else:
+            array = FileArray.whole(MemoryBytes(given._read(), None))
+        self.tensor, self.size, self.path = given, array.nbytes, array.source.path
+        self.name = str(self.path or f"the tensor of {self.size:,} bytes")
+        self._array, self._copied = array, 0
 
     def stream(self) -> io.BufferedReader:
-        return io.BufferedReader(TensorIO(self))
+        return io.BufferedReader(TensorIO(self), _BUFFER_BYTES)
 
-    def part(self, start: int, nbytes: int) -> npt.NDArray[np.uint8]:
-        if self.file is not None:
-            self.file.check_whole()
-        if not 0 <= start <= start + nbytes <= self.bytes.size:
-            raise EOFError(f"it is cut off at byte {self.bytes.size:,}, before {start + nbytes:,}")
-        return self.bytes[start : start + nbytes]
+    def part(self, start: int, nbytes: int) -> FileArray:
+        """Some of the bytes, which are not read yet."""
+        if not 0 <= start <= start + nbytes <= self.size:
+            raise EOFError(f"it is cut off at byte {self.size:,}, before {start + nbytes:,}")
+        return FileArray.dense(_ReadOnly(self._array), start, np.uint8, (nbytes,))
+
+    def read(self, start: int, nbytes: int) -> bytes:
+        return self.part(start, nbytes).read().tobytes()
 
     def tensor_over(
         self,
-        data: npt.NDArray[np.uint8],
+        data: FileArray,
         dtype: DType = dtypes.uint8,
         shape: Sequence[int] | None = None,
         strides: Sequence[int] | None = None,
         offset: int = 0,
     ) -> Tensor:
         """A tensor of elements in `data`: lazy and on disk if this source is."""
-        shape = (data.size,) if shape is None else shape
-        steps = None if strides is None else [stride * dtype.itemsize for stride in strides]
-        array: npt.NDArray[Any]
-        if 0 in shape:
-            array = np.empty(shape, dtype.numpy)
-        elif not data.size or offset < 0:
-            raise EOFError(f"a tensor of shape {shape} lies outside its data")
-        elif math.prod(shape) > max(data.size, _MAX_REPEATED):
-            raise ValueError(f"a tensor claims the shape {shape} for {data.size:,} bytes")
-        else:  # NumPy checks that every element is within the buffer
-            array = np.ndarray(shape, dtype.numpy, data, offset * dtype.itemsize, steps)
-        if self.file is None:
-            return Tensor(array, self.tensor.device)
-        return Tensor._at(DiskCell(self.file, array))
+        shape = data.shape if shape is None else shape
+        if len(shape) > MAX_AXES:
+            raise ValueError(f"a tensor claims {len(shape):,} axes, and the limit is {MAX_AXES}")
+        shape = tuple(map(operator.index, shape))
+        if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > _MAX_SIZES:
+            raise ValueError(f"a tensor claims the shape {shape}")
+        start = data.offset + operator.index(offset) * dtype.itemsize
+        array = FileArray.dense(data.source, start, dtype.numpy, shape)
+        if array.nbytes:
+            if math.prod(shape) > max(data.nbytes, _MAX_REPEATED):
+                raise ValueError(f"a tensor claims the shape {shape} for {data.nbytes:,} bytes")
+            if strides is not None:
+                steps = tuple(operator.index(stride) * dtype.itemsize for stride in strides)
+                array = array._replace(strides=steps)
+            if array.span.start < data.offset or array.span.stop > data.offset + data.nbytes:
+                raise EOFError(f"a tensor of shape {shape} lies outside its data")
+        if self.path is not None:
+            return Tensor._at(DiskCell(array))
+        self._copied += array.nbytes
+        check_unpacked_size(self._copied, self.size)
+        return Tensor(array.read(), self.tensor.device)
 
     @contextmanager
     def parsing(self, kind: str) -> Iterator[None]:
@@ -81,12 +97,20 @@ class Source:
         except LoomError:
             raise
         except Exception as error:
-            if self.file is not None:
-                refuse_lfs_pointer(self.file.path)
+            if self.path is not None:
+                refuse_lfs_pointer(self.path, self.read(0, min(self.size, 64)))
             cause = str(error) or type(error).__name__
             if isinstance(error, LookupError):  # its text is a bare key or index
                 cause = f"it refers to a part that it lacks ({cause})"
             raise FileFormatError(f"cannot read {self.name} as {kind}: {cause}") from error
+
+
+class _ReadOnly(Bytes):
+    def __init__(self, array: FileArray) -> None:
+        self._array, self.path, self.size = array, array.source.path, array.nbytes
+
+    def read_into(self, target: ByteArray, offset: int) -> None:
+        self._array.source.read_into(target, self._array.offset + offset)
 
 
 class TensorIO(io.RawIOBase):
@@ -107,7 +131,7 @@ class TensorIO(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        size = self._source.bytes.size
+        size = self._source.size
         origin = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: size}[whence]
         self._position = min(max(origin + offset, 0), size)
         return self._position
@@ -115,5 +139,5 @@ class TensorIO(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         target, start = memoryview(buffer).cast("B"), self._position
         count = self.seek(len(target), os.SEEK_CUR) - start
-        target[:count] = self._source.part(start, count).data
+        target[:count] = self._source.read(start, count)
         return count
