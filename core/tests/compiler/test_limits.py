@@ -135,6 +135,16 @@ def test_attention_leaves_room_for_what_its_scores_read(built_for, most):
     assert any("attention" in each.template for each in built_for(work, max_buffers=most))
 
 
+@pytest.mark.parametrize("most", [4, 5, 6, 8])
+def test_sibling_reductions_stay_within_the_buffers(built_for, most):
+    def work():
+        x = empty(64, 64)
+        return [(x + shift).max(0) for shift in range(12)]
+
+    widest = max(len(each.kernel.buffers) for each in built_for(work, max_buffers=most))
+    assert 2 < widest <= most
+
+
 def test_what_cannot_fit_is_refused_by_its_limit(built_for):
     with pytest.raises(DeviceError, match=r"needs 4 buffers, over the limit of 3 \(max_buffers\)"):
         built_for(lambda: [empty(5, dtype=dtypes.bool).where(empty(5), empty(5))], max_buffers=3)

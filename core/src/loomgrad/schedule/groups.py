@@ -100,7 +100,8 @@ class Group:
         return self.root.op not in OWN_KERNEL and product(self.root.shape) == capacity(node.shape)
 
     def has_room(self, node: UOp) -> bool:
-        spare = min(max(self.target.max_buffers - 5, 0), 3)  # for a template's scratch
+        own = int(node not in self.frontier)  # if it would be stored here without being read
+        spare = min(max(self.target.max_buffers - 5, own), 3)  # the rest is for scratch memory
         statistics = 2 if node.op is Ops.ATTEND else 0
         arguments = len(self.frontier) + len(self.stored) + len(inputs_of(node)) + statistics
         return self.nodes < MOST_NODES and arguments + spare <= self.target.max_buffers
