@@ -88,6 +88,11 @@ def test_writes_reach_the_file_but_not_earlier_copies(stored, path):
     assert moved.tolist() == read.tolist() == VALUES.tolist()
 
 
+def test_a_bitcast_of_repeated_elements_cannot_be_written(stored):
+    with pytest.raises(RuntimeError, match="overlap"):
+        stored[:1].expand(2, 6).bitcast("uint32").assign([[1], [2]])
+
+
 def test_empty_makes_or_lengthens_a_file_and_never_shortens_it(path):
     assert Tensor.empty(2, device=f"disk:{path}", dtype="int32").tolist() == [0, 1]
     assert path.stat().st_size == 96

@@ -23,18 +23,13 @@ def check_unpacked_size(unpacked: int, packed: int) -> None:
         )
 
 
-def refuse_lfs_pointer(path: Path, start: bytes | None = None) -> None:
-    """Raises `FileFormatError` for the note that a clone without Git LFS has in a file's place.
-
-    The file is opened unless its first bytes are given.
-    """
-    if start is None:
-        with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
-    if start.startswith(_LFS_POINTER):
-        raise FileFormatError(
-            f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` there"
-        )
+def refuse_lfs_pointer(path: Path) -> None:
+    """Raises `FileFormatError` for the note that a clone without Git LFS has in a file's place."""
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise FileFormatError(
+                f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` there"
+            )
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from loomgrad.tensor.file_arrays import FileArray
 from loomgrad.tensor.host_data import to_array
 
 _CHUNK_BYTES = 1 << 19  # stays in the processor's cache between the read and the copy
+_SMALL_BYTES = 1 << 15  # for which one more copy costs less than avoiding it
 
 
 def stored_cell(array: npt.NDArray[Any], device: DeviceLike) -> Cell:
@@ -35,7 +36,7 @@ def stored_cell(array: npt.NDArray[Any], device: DeviceLike) -> Cell:
 def loaded_cell(array: FileArray, device: DeviceLike) -> Cell:
     """A cell with a copy of `array`. Where it can, that takes no other memory of its size."""
     dtype = from_numpy(array.dtype)
-    if not disk_path(device) and array.nbytes > _CHUNK_BYTES and array.is_dense:
+    if not disk_path(device) and array.nbytes > _SMALL_BYTES and array.is_dense:
         name = checked_device(device, dtype)
         if isinstance(name, str) and Device[name].target.divisible_memory:
             _fill(buffer := Buffer.new(name, array.nbytes), array)

@@ -92,6 +92,8 @@ class DiskCell(Cell):
                 f"cannot write to a tensor in {file.path}, which is open only for reading:"
                 " move it with .to(device) first"
             )
+        if self.array.nbytes > len(self.array.span):  # a bitcast of a view that repeats
+            raise RuntimeError(f"cannot write to this view of {file.path}: its elements overlap")
         array, moves = self.array.after(moves_of(region))
         with file.writing():
             array.write(file, values, moves)

@@ -63,9 +63,11 @@ class FileArray(NamedTuple):
     @property
     def span(self) -> range:
         """The bytes from its lowest element to the end of its highest."""
-        reaches = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)]
-        low, high = (sum(pick(reach, 0) for reach in reaches) for pick in (min, max))
-        return range(self.offset + low, self.offset + high + self.dtype.itemsize)
+        low, high = self.offset, self.offset + self.dtype.itemsize
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            reach = (size - 1) * stride
+            low, high = (low + reach, high) if reach < 0 else (low, high + reach)
+        return range(low, high)
 
     def after(self, moves: list[UOp]) -> tuple[FileArray, list[UOp]]:
         """The view that the first of some movement ops make, and the rest, which need a copy."""

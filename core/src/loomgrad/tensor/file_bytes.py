@@ -73,7 +73,8 @@ class FileBytes(Bytes):
         self.size = self._stamp.size
         self._whole: ByteArray | None = None
         if writable or self.size > _SMALL_BYTES:
-            _await_next_tick(max(self._stamp.modified, self._stamp.changed))
+            _await_next_tick(self._stamp.modified)
+            _await_next_tick(self._stamp.changed)
         else:
             self._whole = self.read(0, self.size)
             self._close()

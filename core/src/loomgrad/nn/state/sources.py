@@ -7,7 +7,7 @@ import math
 import operator
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -26,7 +26,7 @@ Loadable: TypeAlias = Tensor | str | os.PathLike[str]
 _MAX_REPEATED = 1 << 28  # the elements of a view that has more of them than its data has bytes
 MAX_AXES = 64
 _MAX_SIZES = 1 << 59  # their product, zeros aside
-_BUFFER_BYTES = 1 << 14
+_BYTE = np.dtype(np.uint8)
 
 
 class Source:
@@ -44,19 +44,23 @@ class Source:
             array = FileArray.whole(MemoryBytes(given._read(), None))
         self.tensor, self.size, self.path = given, array.nbytes, array.source.path
         self.name = str(self.path or f"the tensor of {self.size:,} bytes")
-        self._array, self._copied = array, 0
+        self._bytes, self._copied = _ReadOnly(array), 0
 
     def stream(self) -> io.BufferedReader:
-        return io.BufferedReader(TensorIO(self), _BUFFER_BYTES)
+        return io.BufferedReader(TensorIO(self))
+
+    def _require(self, start: int, nbytes: int) -> None:
+        if not 0 <= start <= start + nbytes <= self.size:
+            raise EOFError(f"it is cut off at byte {self.size:,}, before {start + nbytes:,}")
 
     def part(self, start: int, nbytes: int) -> FileArray:
         """Some of the bytes, which are not read yet."""
-        if not 0 <= start <= start + nbytes <= self.size:
-            raise EOFError(f"it is cut off at byte {self.size:,}, before {start + nbytes:,}")
-        return FileArray.dense(_ReadOnly(self._array), start, np.uint8, (nbytes,))
+        self._require(start, nbytes)
+        return FileArray(self._bytes, start, _BYTE, (nbytes,), (1,))
 
     def read(self, start: int, nbytes: int) -> bytes:
-        return self.part(start, nbytes).read().tobytes()
+        self._require(start, nbytes)
+        return self._bytes.read(start, nbytes).tobytes()
 
     def tensor_over(
         self,
@@ -81,7 +85,7 @@ class Source:
             if strides is not None:
                 steps = tuple(operator.index(stride) * dtype.itemsize for stride in strides)
                 array = array._replace(strides=steps)
-            if array.span.start < data.offset or array.span.stop > data.offset + data.nbytes:
+            if (span := array.span).start < data.offset or span.stop > data.offset + data.nbytes:
                 raise EOFError(f"a tensor of shape {shape} lies outside its data")
         if self.path is not None:
             return Tensor._at(DiskCell(array))
@@ -98,7 +102,8 @@ class Source:
             raise
         except Exception as error:
             if self.path is not None:
-                refuse_lfs_pointer(self.path, self.read(0, min(self.size, 64)))
+                with suppress(OSError):  # the file may be gone by now
+                    refuse_lfs_pointer(self.path)
             cause = str(error) or type(error).__name__
             if isinstance(error, LookupError):  # its text is a bare key or index
                 cause = f"it refers to a part that it lacks ({cause})"
