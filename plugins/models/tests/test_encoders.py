@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from loomgrad import Tensor
+from loomgrad import Tensor, dtypes
 from loomgrad_models.bert import Bert
 from loomgrad_models.clip import Clip
 from loomgrad_models.errors import ModelError
@@ -33,7 +33,7 @@ def normal(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(1))
 
 
-def test_resnet_with_bottlenecks(pair, close):
+def test_resnet_with_bottlenecks(pair, close, tmp_path):
     config = transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[16, 32], depths=[1, 2], id2label=dict(enumerate("abc"))
     )
@@ -41,6 +41,9 @@ def test_resnet_with_bottlenecks(pair, close):
     images = normal(2, 3, 30, 34)
     close(model(Tensor(images.numpy())), reference(images).logits)
     assert model.labels == ["a", "b", "c"]
+    narrow = ResNet.from_pretrained(tmp_path, "bfloat16")
+    assert narrow.stem.normalization.running_var.dtype is dtypes.float32
+    assert narrow(Tensor(images.numpy()).bfloat16()).dtype is dtypes.bfloat16
 
 
 def test_efficientnet(pair, close):

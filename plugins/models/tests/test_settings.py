@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from loomgrad import Tensor, nn
+from loomgrad.helpers import get_child
 from loomgrad_models import bert, clip, diffusion, language, speech, vision
 from loomgrad_models.errors import ModelError
 from loomgrad_models.folder import Folder
@@ -159,6 +160,6 @@ def test_the_unet_has_dropout_where_diffusers_has(tmp_path):
     reference = diffusers.UNet2DConditionModel(**blocks, **sizes, layers_per_block=1, dropout=0.25)
     reference.save_config(tmp_path)
     model = diffusion.UNet(Folder(tmp_path).json("config.json", diffusion.UNetConfig))
-    found = nn.state.get_state_dict(model, tensor_type=diffusion.blocks.ResidualBlock)
     rates = {name: each.p for name, each in reference.named_modules() if getattr(each, "p", 0)}
-    assert {f"{name}.dropout": each.dropout for name, each in found.items()} == rates
+    assert len(rates) == 5
+    assert {name: get_child(model, name) for name in rates} == rates

@@ -81,7 +81,13 @@ class Pretrained:
         for name, target in targets.items():
             value = cls._rearranged(name, weights[name].decode())
             checkpoint.check_shape(name, value.shape, target.shape)
-            target.replace(value.shard_like(target).cast(dtype)).realize()
+            value = value.shard_like(target)
+            cast = value.cast(dtype)
+            # Running statistics take many small updates, which 16 bits would round away.
+            stays_wide = (
+                name.endswith((".running_mean", ".running_var")) and cast.element_size() < 4
+            )
+            target.replace(value.float() if stays_wide else cast).realize()
         return model
 
     def shard_(self, devices: Sequence[str]) -> Self:

@@ -114,10 +114,10 @@ def load_gguf(path: str, dtype: DTypeLike, devices: Sequence[str]) -> tuple[Llam
 
 def _add_biases(model: Llama, checkpoint: Checkpoint[Packed]) -> None:
     """No setting says which layers have a bias: any in a block may."""
-    layers: dict[str, Any] = nn.state.get_state_dict(model.blocks, "blocks.", nn.Linear)
-    for place, layer in layers.items():
-        if renamed(f"{place}.bias", _RENAMES) in checkpoint.left:
-            layer.bias = Tensor.zeros(len(layer.weight))
+    for place, weight in nn.state.get_state_dict(model.blocks, "blocks.").items():
+        layer = place.removesuffix(".weight")
+        if weight.ndim == 2 and renamed(f"{layer}.bias", _RENAMES) in checkpoint.left:
+            get_child(model, layer).bias = Tensor.zeros(len(weight))
 
 
 def _install(model: Llama, place: str, packed: Packed, dtype: DTypeLike) -> None:
