@@ -16,7 +16,7 @@ from loomgrad.uop.node import UOp
 from loomgrad.uop.op import Ops
 
 # A strided array is read in pieces, each with the gaps between its elements.
-_LARGEST_PIECE = 1 << 20
+_LARGEST_PIECE = 1 << 22
 _SMALLEST_PIECE = 1 << 16  # reading this much costs about what one more piece does
 _MOST_WASTE = 16
 
