@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Literal
 
 import msgspec
@@ -75,7 +74,7 @@ class PackedLinear:
 
 class PackedEmbedding(PackedLinear):
     def __call__(self, x: Tensor) -> Tensor:
-        return replace(self.packed, data=self.packed.data[x]).decode().cast(self.dtype)
+        return Packed(self.packed.data[x], self.packed.format).decode().cast(self.dtype)
 
 
 def load_gguf(path: str, dtype: DTypeLike, devices: Sequence[str]) -> tuple[Llama, Vocabulary]:
@@ -104,7 +103,7 @@ def load_gguf(path: str, dtype: DTypeLike, devices: Sequence[str]) -> tuple[Llam
         blocks = packed.shape[-1] // (packed.format.block_elements if packed.format else 1)
         cuts_blocks = devices and target.uop.axis == target.ndim - 1 and blocks % len(devices)
         data = data.shard(devices) if cuts_blocks else data.shard_like(target)
-        packed = replace(packed, data=data.realize())
+        packed = Packed(data.realize(), packed.format)
         if target.ndim == 1:
             target.replace(packed.decode().cast(dtype)).realize()
         else:
