@@ -11,6 +11,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 from loomgrad import Device, GlobalCounters, Tensor, TinyJit, dtypes, nn
+from loomgrad.extend import JitError
 from loomgrad.tensor import copying
 
 LAYOUTS = [
@@ -112,6 +113,41 @@ def test_shared_memory_through_the_jit():
         source[0] = n
         add()
         assert seen[0] == sum(range(n + 1))
+
+
+@pytest.mark.parametrize("view", [lambda t: t, lambda t: t[1:], lambda t: t.reshape(3, 1).T])
+@pytest.mark.parametrize("exported", [False, True])
+def test_an_expression_does_not_see_a_later_write_from_outside(exported, view):
+    array = np.from_dlpack(tensor := Tensor([1.0, 2, 3])) if exported else np.float32([1, 2, 3])
+    tensor = tensor if exported else Tensor.from_dlpack(array)
+    part, expected = view(tensor), view(array).copy()
+    squares, copied = part * part, part.clone()
+    array[:] = 0
+    assert_array_equal(squares.sum().gradient(part)[0].numpy(), 2 * expected)
+    assert_array_equal([squares.numpy(), copied.numpy()], [expected**2, expected])
+    assert not part.numpy().any()
+
+
+def test_two_imports_of_one_array_keep_program_order():
+    def shift(array):
+        Tensor.from_dlpack(array[1:]).assign(Tensor.from_dlpack(array[:-1]) * 1)
+
+    shift(array := np.arange(999, dtype=np.float32))
+    assert array[1:].tolist() == list(range(998))
+    head, tail = Tensor.from_dlpack(array[:-1]), Tensor.from_dlpack(array[1:])
+    step = TinyJit(lambda: tail.assign(head))
+    step()
+    with pytest.raises(JitError, match="another import"):
+        step()
+
+
+def test_the_device_is_done_with_borrowed_memory_before_a_call_returns(monkeypatch):
+    waits, double = [], TinyJit(lambda x: x * 2)
+    monkeypatch.setattr(Device["CPU"].runtime, "synchronize", lambda: waits.append(None))
+    for _ in range(6):
+        waits.clear()
+        double(Tensor.from_dlpack(grid()))
+        assert waits
 
 
 def test_exporting_keeps_history():

@@ -11,7 +11,7 @@ from loomgrad import Context, Tensor, TinyJit
 from loomgrad.engine.interrupts import Uninterrupted
 from loomgrad.extend import clear_caches
 
-# Python drops an interrupt that arrives in a finalizer, and says so.
+# Unlike a real signal, the hook below also fires as a generator is closed, where it is dropped.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 
 
@@ -124,3 +124,12 @@ def test_the_first_is_held_back_and_the_second_is_not():
             reached.append(count)
     assert reached == [1]
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_no_python_code_runs_as_buffers_and_nodes_die():
+    """A Ctrl-C that is raised in a finalizer is printed and dropped."""
+    doomed, calls = [(Tensor([1.0]) * 2).realize(), Tensor([1.0]).exp() + 12345], []
+    sys.setprofile(lambda frame, event, _: calls.append(frame.f_code) if event == "call" else None)
+    doomed.clear()
+    sys.setprofile(None)
+    assert not calls

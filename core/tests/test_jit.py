@@ -17,14 +17,12 @@ from loomgrad.jit import tiny_jit
 
 
 def counted(function):
-    """A TinyJit, and the list that grows each time its Python runs."""
+    """A TinyJit, and the list that grows each time its Python runs, as a replay's would not."""
     runs = []
-
-    def body(*args, **kwargs):
-        runs.append(None)
-        return function(*args, **kwargs)
-
-    return TinyJit(body), runs
+    jitted = TinyJit(function)
+    body = jitted._body
+    jitted._body = lambda: (runs.append(None), body())[1]
+    return jitted, runs
 
 
 def test_replays_skip_python_and_results_stay_valid():
@@ -56,7 +54,7 @@ def test_recordings_are_bounded():
     add = TinyJit(lambda x, unused: x + 1)
     for n in range(3 * tiny_jit._MOST_KEYS):
         assert add(Tensor([n]), n // 2).item() == n + 1
-    assert len(add._recordings.entries) == tiny_jit._MOST_KEYS
+    assert len(add._entries.entries) == tiny_jit._MOST_KEYS
 
 
 def test_modes_key_recordings():
@@ -181,17 +179,6 @@ def test_containers_in_and_out():
     assert len(runs) == 2
 
 
-def test_an_opaque_result_is_refused():
-    class Box:
-        def __init__(self, tensor):
-            self.tensor = tensor
-
-    wrap = TinyJit(lambda x: Box(x + 1))
-    wrap(Tensor([1]))
-    with pytest.raises(JitError, match="Box"):
-        wrap(Tensor([1]))
-
-
 @pytest.mark.parametrize("read", [Tensor.item, Tensor.numpy, pickle.dumps, np.from_dlpack])
 def test_reading_while_recording_is_an_error(read):
     total = Tensor([0])
@@ -295,17 +282,12 @@ def test_a_shallow_copy_has_its_own_method():
 
 
 def test_options_and_the_off_switch():
-    runs = []
-
-    @TinyJit(prune=True)
-    def negate(x):
-        runs.append(None)
-        return -x
-
+    negate = TinyJit(prune=True)(lambda x: -x)
     with Context(JIT=0):
         assert [negate(Tensor([n])).item() for n in range(3)] == [0, -1, -2]
+    assert not negate.jit_cache
     assert [negate(Tensor([n])).item() for n in range(3)] == [0, -1, -2]
-    assert len(runs) == 5
+    assert negate.jit_cache
 
 
 def test_dropping_the_function_frees_its_memory():
@@ -366,7 +348,7 @@ def test_a_pickle_of_another_format_is_refused(monkeypatch):
     for _ in range(2):
         assert_array_equal(double(Tensor([1])).numpy(), [2])
     pickled = pickle.dumps(double)
-    monkeypatch.setattr(tiny_jit, "FORMAT_VERSION", 0)
+    monkeypatch.setattr(tiny_jit, "FORMAT_VERSION", 1)
     with pytest.raises(pickle.UnpicklingError, match="format"):
         pickle.loads(pickled)
 

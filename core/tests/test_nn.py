@@ -85,7 +85,6 @@ def test_embedding():
     ours, theirs = twins("Embedding", 5, 3)
     indices = [[0, 4], [4, 2]]
     check_gradients(ours, theirs, ours(Tensor(indices)), theirs(torch.tensor(indices)))
-    assert ours(Tensor([-1, 5])).tolist() == [[0, 0, 0]] * 2
 
 
 def test_lstm_cell():

@@ -44,7 +44,7 @@ PROGRAMS = {
     "slice": (lambda x: x[:, 1:4].flip(1), 0, None),
     "cat": (lambda x: x.cat(x * 2), None, 1),
     "windows": (lambda x: x.unfold(1, 3, 1).sum(-1), 0, None),
-    "rows": (lambda x: x[picks(x, 3, 0, 9, 3)], None, 1),
+    "rows": (lambda x: x[picks(x, 3, 0, -2, 3)], None, 1),
     "gather": (lambda x: x.gather(1, picks(x, [5], [0], [2], [2])), 0, None),
     "sort": (lambda x: x.sort(1)[0], 0, None),
     "write": (written, 0, 1),

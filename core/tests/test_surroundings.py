@@ -180,3 +180,33 @@ def test_peak_memory():
     before = GlobalCounters.mem_used
     Tensor(bytes(1000))
     assert (GlobalCounters.mem_used, GlobalCounters.mem_peak) == (before, before + 1000)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("module", ["loomgrad.jit.margins", "loomgrad.nn.layers"])
+def test_a_fork_waits_for_a_thread_that_imports_late(run_fresh, module):
+    done = run_fresh(f"""
+        import os, signal, sys, threading, time
+        import loomgrad
+
+        importing = threading.Event()
+
+        def linger(event, arguments):
+            if event == "import" and arguments[0] == {module!r} and not importing.is_set():
+                importing.set()
+                time.sleep(0.2)
+
+        def work():
+            double = loomgrad.TinyJit(lambda x: x * 2)
+            return [double(loomgrad.nn.Linear(1, 1).weight).item() for _ in range(2)]
+
+        sys.addaudithook(linger)
+        threading.Thread(target=work).start()
+        importing.wait()
+        if not (child := os.fork()):
+            signal.alarm(60)
+            work()
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
+    """)
+    assert done.stdout.strip() == "0"

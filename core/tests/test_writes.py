@@ -1,6 +1,8 @@
 """Writes and aliasing give what eager execution in program order gives."""
 
 import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -189,3 +191,23 @@ def test_random_sequences_of_writes(seed):
         else:
             assert_array_equal(tensors[i].numpy(), arrays[i])
     assert [each.tolist() for each in tensors] == [each.tolist() for each in arrays]
+
+
+@pytest.mark.parametrize(
+    "index", [int, lambda row: Tensor([row]), lambda row: Tensor.arange(4) == row]
+)
+def test_threads_that_write_different_rows_lose_nothing(index):
+    table, interval = Tensor.zeros(4, 40).contiguous().realize(), sys.getswitchinterval()
+
+    def fill(row):
+        for column in range(40):
+            table[index(row), column : column + 1] = 1.0
+            table.realize()
+
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(fill, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert table.sum().item() == 160

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from loomgrad.device import Device
+from loomgrad.device import Device, engine_lock
 from loomgrad.dtype import dtypes
 from loomgrad.engine.counters import GlobalCounters
 from loomgrad.helpers import fetch, getenv
@@ -21,7 +21,8 @@ else:
         """`nn` and its file formats load at their first use, which keeps this import quick."""
         if name != "nn":
             raise AttributeError(f"module 'loomgrad' has no attribute {name!r}")
-        return importlib.import_module("loomgrad.nn")
+        with engine_lock:  # a fork waits for it, or the child would find the import locked
+            return importlib.import_module("loomgrad.nn")
 
 
 Variable = UOp.variable

@@ -42,6 +42,10 @@ class JitError(LoomError, RuntimeError):
     """A function did something that cannot be recorded."""
 
 
+class JitWarning(UserWarning):
+    """A TinyJit runs its function at each call, since a replay would not do the same."""
+
+
 class MismatchError(LoomError, AssertionError):
     """Operands do not fit each other or the operation. tinygrad asserts in these cases."""
 

@@ -234,8 +234,6 @@ SCALAR_USES = {
     "clamp": lambda x, c: x.clamp(max_=c),
     "lerp": lambda x, c: x.lerp(0, c),
     "leaky_relu": lambda x, c: x.leaky_relu(c),
-    "less": lambda x, c: x < c,
-    "equal": lambda x, c: x == c,
 }
 
 
@@ -245,8 +243,14 @@ def test_a_scalar_keeps_float32_precision_beside_a_narrow_float(use, dtype):
     x = Tensor([-60000, -3, 0.01, 1, 1.5, 2048, 60000], dtype=dtype)
     for scalar in (100000, 2049, 1.0004, 1e-8, 0.5):
         got, wide = SCALAR_USES[use](x, scalar), SCALAR_USES[use](x.float(), scalar)
-        assert got.dtype is (x.dtype if wide.dtype.is_float else dtypes.bool)
+        assert got.dtype is x.dtype
         assert_array_equal(got.numpy(), wide.cast(got.dtype).numpy(), f"with {scalar}")
+
+
+def test_a_comparison_takes_a_scalar_as_a_narrow_float_would_store_it():
+    x = Tensor([0.1, 60000, np.inf], dtype="half")
+    assert (x == 0.1).tolist() == (x <= 0.1).tolist() == [True, False, False]
+    assert (x > 100000).tolist() == [False, False, True]
 
 
 def test_a_scalar_keeps_its_precision_in_gradients_variables_and_a_narrow_default():

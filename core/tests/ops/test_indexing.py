@@ -18,7 +18,7 @@ INDICES = [
     np.s_[[]],
     np.s_[:, [[0], [-1]], [1, 2]],
     np.s_[[0, 1], :, [4, 2]],
-    np.s_[1, :, np.array([3, 0], np.uint8)],
+    np.s_[1:, :, np.array([3, 0], np.uint8)],
     np.s_[:, 1, [0, 4]],
     np.s_[ROWS],
     np.s_[ROWS, :, [1, 3]],
@@ -82,13 +82,13 @@ def test_write_to_overlapping_elements_is_refused(index):
     assert base.tolist() == [1, 2]
 
 
-def test_out_of_range_reads_zero_and_writes_nothing():
+def test_out_of_range_can_read_zero_and_write_nothing():
     x, index = Tensor([INF, 2.0]), Tensor([1, 2, -3, 2**40], dtype="int64")
-    assert x[index.tolist()].tolist() == [2, 0, 0, 0]
-    assert x[index].tolist() == x.gather(0, index).tolist() == [2, 0, 0, 0]
-    assert x.scatter(0, index, 5).tolist() == [INF, 5]
+    assert x.gather(0, index, strict=False).tolist() == [2, 0, 0, 0]
+    assert x.scatter(0, index, 5, strict=False).tolist() == [INF, 5]
     src = Tensor([9.0, 0, 0, 0])
-    assert x.scatter_reduce(0, index, src, "amax")[1].gradient(src)[0].tolist() == [1, 0, 0, 0]
+    largest = x.scatter_reduce(0, index, src, "amax", strict=False)
+    assert largest[1].gradient(src)[0].tolist() == [1, 0, 0, 0]
 
 
 def test_fixed_size_selections_can_be_recorded():

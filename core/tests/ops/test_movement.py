@@ -137,7 +137,7 @@ def test_views_alias_and_copies_do_not(name):
 
 
 def test_one_hot():
-    assert_array_equal(Tensor([1, 5, -1]).one_hot(3).numpy(), [[0, 1, 0], [0, 0, 0], [0, 0, 0]])
+    assert_array_equal(Tensor([1, 0]).one_hot(3).numpy(), [[0, 1, 0], [1, 0, 0]])
     assert Tensor([1], dtype="uint8").one_hot(300).sum().item() == 1
 
 

@@ -9,9 +9,9 @@ from contextlib import suppress
 import numpy as np
 
 from loomgrad.backend import DType, dtypes
-from loomgrad_conformance.inputs import whole
+from loomgrad_conformance.inputs import Random, whole
 from loomgrad_conformance.programs.oracle import Oracle, UnfitError
-from loomgrad_conformance.programs.program import LARGEST_N, PARAMETER, Program, Statement
+from loomgrad_conformance.programs.program import HOLDERS, LARGEST_N, PARAMETER, Program, Statement
 from loomgrad_conformance.programs.statements import Proposer
 from loomgrad_conformance.reference.tape import Values
 
@@ -68,6 +68,8 @@ def generate(seed: int, supports: Callable[[DType], bool]) -> Program:
     alive = [name for name in oracle.scope if name[0] == "v"]
     results = tuple(name for name in alive if name not in read or random.random() < 0.15)
     program = dataclasses.replace(program, statements=tuple(statements), results=results)
+    if jit and random.random() < 0.75:
+        program = _with_python_state(program, oracle, random)
     while True:  # a statement that fitted the first call may not fit a later one
         try:
             Oracle(program).run()
@@ -75,3 +77,33 @@ def generate(seed: int, supports: Callable[[DType], bool]) -> Program:
             program = program.without([unfit.statement])
         else:
             return program
+
+
+def _with_python_state(program: Program, oracle: Oracle, random: Random) -> Program:
+    """Has it read a number that changes, and rebind state to its values of the same form."""
+    scope = oracle.scope
+    tensors = [name for name in scope if name[0] in "asv"]
+    numeric = [name for name in tensors if scope[name].dtype is not dtypes.bool]
+    added = [Statement(f"v{1000 + at} = {name} + k") for at, name in enumerate(numeric)]
+    statements = [each for each in added if random.random() < 0.2 or each.names[1][0] == "s"]
+    sources = {name: name for name in tensors} | {
+        each.names[0]: each.names[1] for each in statements
+    }
+    rebound = {}
+    for name in (each for each in program.state if each != PARAMETER):
+        form = scope[name].shape, scope[name].dtype
+        alike = [
+            new
+            for new, like in sources.items()
+            if (scope[like].shape, scope[like].dtype) == form and not oracle.facts(like).tracked
+        ]
+        if alike:
+            rebound[name] = alike[random.integers(len(alike))]
+    return dataclasses.replace(
+        program,
+        statements=(*program.statements, *statements),
+        results=(*program.results, *[each.names[0] for each in statements]),
+        holder=HOLDERS[random.integers(len(HOLDERS))],
+        numbers=tuple(np.cumsum(random.random(len(program.sizes)) < 0.3).tolist()),
+        rebound=rebound,
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -70,6 +71,8 @@ class Oracle:
             name: self._input(name, each[call]) for name, each in self.program.arguments.items()
         }
         self.scope = {**self.state, **given, "n": self.program.sizes[call]}
+        if self.program.holder:
+            self.scope["k"] = self.program.numbers[call]
 
     def step(self, statement: Statement) -> None:
         """Runs a statement, or raises UnfitError and changes nothing."""
@@ -149,6 +152,9 @@ class Oracle:
                 *given.items(),
             ]:
                 expectations.append(self._expect(f"{name} of call {call}", array))
+            for name, new in program.rebound.items():
+                self.state[name] = copy = self.scope[new].clone()
+                self._facts[copy.cell] = dataclasses.replace(self.facts(new), is_input=True)
         return expectations + [
             self._expect(f"{name} at the end", x) for name, x in self.state.items()
         ]

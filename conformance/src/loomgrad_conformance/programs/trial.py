@@ -64,7 +64,7 @@ def _run(program: Program, function: str, expectations: Iterator[Expectation]) -
     if PARAMETER in state:
         state[PARAMETER].requires_grad_()
     scope: dict[str, Any] = {**state, "Tensor": Tensor, "TinyJit": TinyJit}
-    exec(function, scope)
+    exec("\n".join([*program.setup(), function]), scope)
     unread: list[Tensor] = []
 
     def read() -> None:
@@ -75,10 +75,11 @@ def _run(program: Program, function: str, expectations: Iterator[Expectation]) -
 
     for call, size in enumerate(program.sizes):
         given = [Tensor(each[call]) for each in program.arguments.values()]
+        exec("\n".join(program.before(call)), scope)
         unread += [*scope["f"](Variable("n", 1, LARGEST_N).bind(size), *given), *given]
         if not program.lazy:
             read()
-    unread += state.values()
+    unread += eval(program.final_state(), scope)
     read()
 
 

@@ -175,11 +175,12 @@ class Views:
         """The positions that `gather` reads."""
         grid = list(np.indices(index.shape))
         picks = index.numpy().astype(np.int64)
+        picks = np.where(picks < 0, picks + self.shape[dim], picks)
         inside = (picks >= 0) & (picks < self.shape[dim])
         grid[dim] = np.where(inside, picks, 0)
         return np.where(inside, self.index[tuple(grid)], -1)
 
-    def gather(self, dim: int, index: Self) -> Self:
+    def gather(self, dim: int, index: Self, strict: bool = True) -> Self:
         return self._pick(lambda _: self._along(dim, index))
 
     def scatter(self, dim: int, index: Self, src: Self) -> Self:

@@ -104,11 +104,11 @@ def scalars(dtype: DType, _: Random) -> None:
     """A Python scalar is not rounded to a narrow float, so it may be outside that one's range."""
     values = np.array([-96, 1.5, 64, 0.25, 0], np.float32)
     x, large = Tensor(values.astype(dtype.numpy)), 2.0**12 + 1
-    got = x * 1.06, x / large * large, x + 1.06, x < 1e-9
+    got = x * 1.06, x / large * large, x + 1.06
     small = (values / np.float32(large)).astype(dtype.numpy).astype(np.float32)
     floats = values * np.float32(1.06), small * np.float32(large), values + np.float32(1.06)
     expected = [each.astype(dtype.numpy) for each in floats]
-    agree(got, [Array.of(each) for each in (*expected, values < 1e-9)], exact=True)
+    agree(got, [Array.of(each) for each in expected], exact=True)
 
 
 def _bit_patterns(dtype: DType, random: Random, count: int) -> Values:

@@ -188,7 +188,9 @@ def _selection() -> Iterator[Case]:
         "gather", lambda x, i: x.gather(1, i), (3, 5, 7), indices(2, 9, 7, below=5), over=_SOME
     )
     outside = indices(67, low=-(2**31), below=2**31)
-    yield from _case("gather/outside", lambda x, i: x.gather(0, i), (5,), outside, over=FLOAT32)
+    yield from _case(
+        "gather/outside", lambda x, i: x.gather(0, i, strict=False), (5,), outside, over=FLOAT32
+    )
     scattered = (5, 7), indices(9, 7, below=5), (9, 7)
     yield from _case(
         "scatter/sum", lambda x, i, y: x.scatter_reduce(0, i, y, "sum"), *scattered, over=FLOAT32

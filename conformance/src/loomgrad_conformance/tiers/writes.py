@@ -37,7 +37,9 @@ def cases() -> Iterator[Case]:
     for step in (new_inputs, accumulator, swapped_state, written_argument, long_chain):
         for mode, name in ((1, "graph"), (2, "launches")):
             yield Case(f"writes/jit/{step.__name__}/{name}", _replayed(step, mode))
-    yield from plain("writes/jit", result_fed_back, key_value_cache, random_draws)
+    yield from plain(
+        "writes/jit", result_fed_back, key_value_cache, random_draws, index_out_of_range
+    )
 
 
 def earlier_reader(a: Any, b: Any) -> Any:
@@ -172,3 +174,24 @@ def random_draws(random: Random) -> None:
     got, expected = draws(TinyJit(step)), draws(step)
     require(got == expected, f"replays drew {got}, and plain calls {expected}")
     require(len({tuple(each) for each in got}) == _CALLS, f"draws repeat: {got}")
+
+
+def index_out_of_range(random: Random) -> None:
+    """A kernel finds it, also in a replay. It touches no memory, and later calls are right."""
+
+    def step(table: Tensor, rows: Tensor) -> Tensor:
+        table[rows] = 1
+        return table[rows]
+
+    recorded, values = TinyJit(step), whole(*_SHAPE)(random, dtypes.int32)
+    for last in (19, -1, 18, 2**31 - 1, -20, 0):
+        table, rows = Tensor(values), (Tensor([3] * 299 + [last]) + 0).realize()
+        expected, is_valid = values.copy(), -19 <= last < 19
+        expected[[3, last] if is_valid else 3] = 1
+        try:
+            recorded(table, rows).numpy()
+        except IndexError:
+            require(not is_valid, f"row {last} of 19 was refused")
+        else:
+            require(is_valid, f"row {last} of 19 was no error")
+        agree(table, Array.of(expected), exact=True)

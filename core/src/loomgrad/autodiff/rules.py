@@ -190,6 +190,7 @@ RULES: dict[Ops, GradientRule] = {
     Ops.BUFFER: _unchanged,
     Ops.CONTIGUOUS: _unchanged,
     Ops.SPLIT: _unchanged,
+    Ops.CHECK: _unchanged,
     Ops.COPY: lambda g, node: (tensors.to_device(g, node.src[0].device),),
     Ops.RESHAPE: lambda g, node: (tensors.reshape(g, node.src[0].shape),),
     Ops.EXPAND: lambda g, node: (tensors.sum_to(g, node.src[0].shape),),

@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import gc
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from loomgrad.device import Device, OpenDevice, engine_lock
-from loomgrad.engine.counters import Counters, DeviceCounters, GlobalCounters
+from loomgrad.engine.counters import DeviceCounters, GlobalCounters, count_freed, freed
 from loomgrad.errors import OutOfMemoryError
 from loomgrad.settings import MAX_BUFFER_SIZE
 
@@ -30,11 +32,11 @@ class Pool:
         self.counters = GlobalCounters.devices.setdefault(name, DeviceCounters())
 
     def release_idle(self) -> None:
+        count_freed()
         for room, handles in list(self.idle.items()):
             while handles:
                 self.allocator.free(handles.pop())
                 self._held -= room
-            del self.idle[room]
 
     def allocate(self, room: int) -> Any:
         idle = sum(size * len(handles) for size, handles in list(self.idle.items()))
@@ -75,20 +77,22 @@ class Room:
     size: int
 
     def take(self) -> Buffer:
+        if freed:
+            count_freed()
         pool, nbytes = self.pool, self.nbytes
+        idle, own = pool.idle[self.size], pool.counters
         try:
-            handle = pool.idle[self.size].pop()
+            pool.allocator.reuse(handle := idle.pop())
         except IndexError:
             with engine_lock:
                 handle = pool.allocate(self.size)
         buffer = Buffer()
-        buffer.pool, buffer.device, buffer.nbytes = pool, self.device, nbytes
-        buffer.handle, buffer.size = handle, self.size
-        GlobalCounters.mem_used = used = GlobalCounters.mem_used + nbytes
+        buffer.pool, buffer.device, buffer.nbytes, buffer.handle = pool, self.device, nbytes, handle
+        buffer.release = functools.partial(freed.append, (idle, handle, own, nbytes))
+        GlobalCounters.allocated = used = GlobalCounters.allocated + nbytes
         if used > GlobalCounters.mem_peak:
             GlobalCounters.mem_peak = used
-        own = pool.counters
-        own.mem_used = used = own.mem_used + nbytes
+        own.allocated = used = own.allocated + nbytes
         if used > own.mem_peak:
             own.mem_peak = used
         return buffer
@@ -115,15 +119,15 @@ def _room_for(device: str, nbytes: int, cap: int) -> Room:
 class Buffer:
     """Bytes on a device, from `Room.take` or `borrow`."""
 
-    __slots__ = ("__weakref__", "device", "handle", "nbytes", "owner", "pool", "size")
+    __slots__ = ("__weakref__", "device", "handle", "nbytes", "owner", "pool", "release")
     device: str
     handle: Any
     nbytes: int
     owner: object
     """What keeps borrowed memory alive."""
     pool: Pool
-    size: int
-    """What it has of the pool's memory."""
+    release: Callable[[], object]
+    __del__ = property(attrgetter("release"))  # no Python code runs, and so no signal's handler
 
     @staticmethod
     def new(device: str, nbytes: int) -> Buffer:
@@ -132,15 +136,9 @@ class Buffer:
     @staticmethod
     def borrow(device: str, nbytes: int, handle: Any, owner: object) -> Buffer:
         buffer = Buffer()
-        buffer.size, buffer.handle, buffer.owner = 0, handle, owner
+        buffer.release, buffer.handle, buffer.owner = tuple, handle, owner
         buffer.pool, buffer.device, buffer.nbytes = pool_of(device), device, nbytes
         return buffer
-
-    def __del__(self, counters: Counters = GlobalCounters) -> None:
-        if getattr(self, "size", 0):  # a Ctrl-C may have come before it was filled in
-            counters.mem_used -= self.nbytes
-            self.pool.counters.mem_used -= self.nbytes
-            self.pool.idle[self.size].append(self.handle)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Buffer.from_array, (self.device, self.to_array((self.nbytes,), np.dtype(np.uint8)))

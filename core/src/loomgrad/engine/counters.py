@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from loomgrad.dtype import dtypes
 from loomgrad.uop.op import ALU, Ops
@@ -13,26 +14,50 @@ if TYPE_CHECKING:
     from loomgrad.records.kernels import Kernel
 
 
+freed: deque[tuple[list[Any], Any, DeviceCounters, int]] = deque()
+"""For each buffer that has died: the idle list for its handle, that handle, and its bytes."""
+
+
+def count_freed() -> None:
+    """Returns dead buffers to their pools. Done as they die, it would swallow a Ctrl-C."""
+    while freed:
+        try:
+            idle, handle, device, nbytes = freed.popleft()
+        except IndexError:  # another thread came first
+            return
+        idle.append(handle)
+        device.allocated -= nbytes
+        GlobalCounters.allocated -= nbytes
+
+
 @dataclass(slots=True)
-class DeviceCounters:
+class _Memory:
+    allocated: int = 0
+    """`mem_used`, and the buffers in `freed`."""
+    mem_peak: int = 0
+
+    @property
+    def mem_used(self) -> int:
+        count_freed()
+        return self.allocated
+
+
+@dataclass(slots=True)
+class DeviceCounters(_Memory):
     """One device's memory, and the bytes that it has exchanged with other devices."""
 
-    mem_used: int = 0
-    mem_peak: int = 0
     bytes_sent: int = 0
     bytes_received: int = 0
 
 
 @dataclass(slots=True)
-class Counters:
+class Counters(_Memory):
     """Symbolic sizes count at their upper bounds. Time needs `VIZ=1`, or `DEBUG=2` and above."""
 
     kernel_count: int = 0
     global_ops: int = 0
     global_mem: int = 0
     time_sum_s: float = 0.0
-    mem_used: int = 0
-    mem_peak: int = 0
     devices: dict[str, DeviceCounters] = field(default_factory=dict)
 
     def reset(self) -> None:

@@ -95,6 +95,16 @@ def forget_history(versions: Sequence[Version]) -> None:
         version.src = ()
 
 
+def spend_losses(cell: Cell) -> None:
+    """A parameter is being stepped. Its losses drop their history, which holds their batches."""
+    losses = [loss for reference in cell.losses if (loss := reference()) is not None]
+    losses, cell.losses = [loss for loss in losses if not loss.is_spent], ()
+    for loss in losses:
+        loss.is_spent = True
+    if computed := [loss for loss in losses if loss.buffer is not None and loss.src]:
+        forget_history(computed)
+
+
 def _is_one_step(version: Version) -> bool:
     """Whether it is arithmetic on one or two floats that have no history."""
     if not version.src or (step := version.src[0]).op not in ALU or not step.dtype.is_float:

@@ -8,17 +8,17 @@ from typing import Any
 from loomgrad.dtype import Scalar, accumulator_of, dtypes
 from loomgrad.engine.storage import Version
 from loomgrad.errors import DeviceError, MismatchError
-from loomgrad.uop.args import Param, Size, Slice, Var
+from loomgrad.uop.args import Check, Param, Size, Slice, Var
 from loomgrad.uop.node import UOp, toposort
 from loomgrad.uop.op import SIZED, Ops
 from loomgrad.uop.shapes import map_sizes, tidy
 
-_TRANSPARENT = (Ops.DETACH, Ops.CUSTOM_GRADIENT)
+_TRANSPARENT = (Ops.DETACH, Ops.CUSTOM_GRADIENT, Ops.CHECK)
 _NEEDED = {Ops.CUSTOM_GRADIENT: 1, Ops.BIND: 0}  # how many of their sources; of others, all
 _SPECIAL = frozenset({Ops.CONST, Ops.BIND, Ops.DEFINE_VAR, *SIZED})
 
 
-def _needed_sources(node: UOp) -> tuple[UOp, ...]:
+def needed_sources(node: UOp) -> tuple[UOp, ...]:
     if type(node) is Version:
         return () if node.buffer is not None else node.src
     return node.src[: _NEEDED.get(node.op)]
@@ -53,13 +53,15 @@ class Outline:
         self.literals: list[UOp | int] = []
         self.passed: list[Version] = []
         """The versions that are not computed yet."""
+        self.flags: dict[UOp, Check] = {}
+        """Those of the CHECK nodes."""
         self.numbers: dict[UOp, int] = {}
         self.sharded = False
 
     def add(self, roots: Iterable[UOp]) -> None:
         numbers, entries = self.numbers, self.entries
         is_new = (lambda node: node not in numbers) if numbers else None
-        for node in toposort(roots, is_new, _needed_sources):
+        for node in toposort(roots, is_new, needed_sources):
             op = node.op
             entry: tuple[Any, ...]
             if isinstance(node, Version):
@@ -83,6 +85,8 @@ class Outline:
                     entry = Ops.CONTIGUOUS, node.dtype, None, source
             elif op in _TRANSPARENT:
                 numbers[node] = numbers[node.src[0]]
+                if op is Ops.CHECK:
+                    self.flags[node.src[1]] = node.arg
                 continue
             elif op not in _SPECIAL:
                 entry = op, node.dtype, node.arg, *map(numbers.__getitem__, node.src)
@@ -101,6 +105,12 @@ class Outline:
             numbers[node] = len(entries)
             entries.append(entry)
 
+    def add_flags(self) -> list[Version]:
+        """An output for each flag."""
+        outputs = list(map(Version.of, self.flags))
+        self.add(outputs)
+        return outputs
+
     def _without_start(self, part: Slice, whole: Size) -> Slice:
         if start_bounds(part, whole) is None:
             return part
@@ -115,7 +125,7 @@ class Outline:
 
     def _abstract_size(self, size: Size) -> Size:
         assert isinstance(size, UOp)
-        leaves = toposort([size], sources=_needed_sources)
+        leaves = toposort([size], sources=needed_sources)
         named = {
             leaf: self._variable(leaf) for leaf in leaves if leaf.op in (Ops.BIND, Ops.DEFINE_VAR)
         }

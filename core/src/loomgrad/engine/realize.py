@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 
 from loomgrad.device import engine_lock
-from loomgrad.engine.buffer import Buffer
+from loomgrad.engine.checks import PendingChecks, pending_checks
 from loomgrad.engine.interrupts import Uninterrupted
-from loomgrad.engine.lineage import forget_history, origins_of
-from loomgrad.engine.outline import Outline
+from loomgrad.engine.lineage import forget_history
+from loomgrad.engine.outline import Outline, needed_sources
 from loomgrad.engine.plans import plan
 from loomgrad.engine.shards import Sharding, Storage, allocate_run
 from loomgrad.engine.storage import Cell, Place, Version, View
@@ -21,7 +22,10 @@ from loomgrad.uop.shapes import capacity
 _WORTH_KEEPING = 1 << 30  # the most bytes that are stored unasked
 _SMALL_CELL = 1 << 20
 _DEEPEST_HISTORY = 8
-_buffer_of, _depth_of, _was_seen = map(attrgetter, ("buffer", "depth", "seen"))
+_COPIES = frozenset({Ops.BUFFER, Ops.COPY, Ops.SPLIT, Ops.CONTIGUOUS, Ops.DETACH, Ops.RESHAPE})
+_buffer_of, _checks_of, _depth_of, _was_seen = map(
+    attrgetter, ("buffer", "checks", "depth", "seen")
+)
 
 
 def version_to_realize(place: Place) -> Version:
@@ -52,6 +56,8 @@ def realize(versions: Iterable[Version]) -> None:
         buffers, results = allocate_run(executable.allocate, given, executable.outputs, shardings)
         replaced = [weakref.ref(outline.inputs[slot]) for slot in into if slot is not None]
         _mark_seen(outline.passed)
+        if outline.flags or any(map(_checks_of, outline.inputs)):
+            _note_checks(outline, outputs, results)
         del outline  # it must not count as a reader of what is replaced
         if not replaced:
             executable.run(buffers, scalars)
@@ -62,8 +68,28 @@ def realize(versions: Iterable[Version]) -> None:
             overwrite(replaced, outputs, lambda: executable.run(buffers, scalars))
 
 
+def _note_checks(outline: Outline, outputs: list[Version], results: list[Storage]) -> None:
+    """Tells each output which flags, and which inputs that have some, it depends on."""
+    stored = dict(zip(outline.flags, results[len(results) - len(outline.flags) :], strict=True))
+    reached: dict[UOp, frozenset[UOp]] = {
+        node: frozenset([node]) for node in (*stored, *filter(_checks_of, outline.inputs))
+    }
+    for node in outline.numbers:
+        for source in needed_sources(node):
+            if (found := reached.get(source)) is not None:
+                reached[node] = reached[node] | found if node in reached else found
+
+    @functools.cache
+    def checks(sources: frozenset[UOp]) -> PendingChecks | None:
+        flags = [(stored[flag], outline.flags[flag]) for flag in stored if flag in sources]
+        return pending_checks(flags, [each for each in sources if isinstance(each, Version)])
+
+    for output in outputs:
+        output.checks = checks(reached.get(output, frozenset()))
+
+
 def outline_with_writes(outputs: list[Version]) -> tuple[Outline, list[int | None]]:
-    """Extends `outputs` with what should be computed along with them.
+    """Extends `outputs` with what should be computed along with them, and last with the flags.
 
     Also says, for each, which input's buffer it must be written into.
     """
@@ -80,6 +106,8 @@ def outline_with_writes(outputs: list[Version]) -> tuple[Outline, list[int | Non
         checked += 1
     if any(map(_was_seen, outline.passed)):
         outputs += [version for version in _met_again(outputs) if version not in listed]
+    if outline.flags:
+        outputs += outline.add_flags()
     homes = list(map(_home_to_overwrite, outputs))
     if homes.count(None) == len(homes):
         return outline, [None] * len(homes)
@@ -98,8 +126,9 @@ def _pending_writes_behind(version: Version) -> Iterator[Version]:
     ):
         yield cell.version
     for reference in version.companions:
-        if (cell := reference()) is not None and cell.version.buffer is None:
-            yield cell.version
+        value = companion.version if isinstance(companion := reference(), Cell) else companion
+        if value is not None and value.buffer is None:
+            yield value
 
 
 def _home_to_overwrite(version: Version) -> Version | None:
@@ -142,38 +171,27 @@ def _mark_seen(versions: list[Version]) -> None:
 
 
 def _settle(outputs: list[Version], buffers: list[Storage], asked: int, depth: int) -> None:
-    """Values that nobody asked for keep their history for a while: nobody expects it to go."""
+    """Values that were stored unasked keep their history, since a gradient may yet need it."""
     finished = []
     for position, (version, buffer) in enumerate(zip(outputs, buffers, strict=True)):
         version.buffer = buffer
+        if version.dtype.is_int:
+            version.extremes = _extremes_of_copy(version)
         if isinstance(cell := version.holder, Cell):
             cell.home, cell.partly_written = None, False
         unasked = position >= asked and not version.generation and version.dtype.is_float
-        if unasked and depth <= _DEEPEST_HISTORY:
+        if unasked and not version.is_spent and depth <= _DEEPEST_HISTORY:
             version.depth = depth
         elif not version.keeps_history:
             finished.append(version)
     forget_history(finished)
 
 
-def export(cell: Cell) -> Buffer:
-    """Fixes a cell's address for others to use. What was built from it keeps the value it had."""
-    with engine_lock:
-        realize([cell.version])
-        buffer = cell.version.buffer
-        assert isinstance(buffer, Buffer)
-        if not cell.exported:
-            old, new = weakref.ref(cell.version), Version.holding(buffer, cell.dtype, cell.shape)
-            if cell.version.src:  # history that it was told to keep
-                new.src, new.keeps_history = (cell.version,), True
-            elif not cell.flags.is_leaf:
-                new.lineage = origins_of([cell.version])
-            with Uninterrupted():
-                cell.advance(new)
-                cell.exported = True
-                overwrite([old], [], lambda: None)
-        buffer.pool.device.synchronize()
-        return buffer
+def _extremes_of_copy(version: Version) -> tuple[int, int] | tuple[()]:
+    node = version.src[0]
+    while node.op in _COPIES and node.src and not getattr(node, "extremes", ()):
+        node = node.src[0]
+    return node.extremes if isinstance(node, Version) and 0 not in version.shape else ()
 
 
 def overwrite(

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import weakref
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from loomgrad.dtype import DType
+from loomgrad.engine.checks import PendingChecks, raise_if_failed
 from loomgrad.engine.shards import Shards, Storage
 from loomgrad.settings import VIZ
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Devices, Shape
 from loomgrad.uop.lines import note_line
-from loomgrad.uop.node import UOp
+from loomgrad.uop.node import UOp, toposort
 from loomgrad.uop.op import Ops
 from loomgrad.uop.placement import Placement, placement_of
 
@@ -32,9 +35,12 @@ class Version(UOp):
 
     __slots__ = (
         "buffer",
+        "checks",
         "companions",
         "depth",
+        "extremes",
         "generation",
+        "is_spent",
         "keeps_history",
         "lineage",
         "place",
@@ -42,13 +48,18 @@ class Version(UOp):
         "wants_buffer",
     )
     buffer: Storage | None
-    companions: tuple[weakref.ref[Cell], ...]
-    """Cells whose pending writes share work with it, and so are computed when it is."""
+    checks: PendingChecks | None
+    extremes: tuple[int, int] | tuple[()]
+    """The least and greatest element, of integers that came from the host."""
+    companions: tuple[weakref.ref[Cell | Version], ...]
+    """Values, or cells with pending writes, that share work with it and are computed when it is."""
     place: weakref.ref[Place] | None
     generation: int
     depth: int
     """How many computed versions in a row, up to this one, have kept their history unasked."""
     keeps_history: bool
+    is_spent: bool
+    """Whether it is a loss whose gradient has been applied, and so has no use for its history."""
     wants_buffer: bool
     seen: bool
     """Whether it has been computed before, on the way to something else."""
@@ -85,6 +96,7 @@ class Version(UOp):
 
         value = self if self.buffer is not None else Version.of(tensors.detach(self))
         realize([value])
+        raise_if_failed(value)
         return Version.holding, (value.buffer, self.dtype, self.shape)
 
 
@@ -98,9 +110,9 @@ def new_version(
     self = object.__new__(Version)
     self.op, self.dtype, self.src = _BUFFER, dtype, src
     self.shape, self.device, self.facts = shape, device, {}
-    self.arg = self.tag = self.place = self.lineage = None
-    self.keeps_history = self.wants_buffer = self.seen = False
-    self.generation, self.depth, self.companions = 0, 0, ()
+    self.arg = self.tag = self.place = self.lineage = self.checks = None
+    self.keeps_history = self.wants_buffer = self.seen = self.is_spent = False
+    self.generation, self.depth, self.companions, self.extremes = 0, 0, (), ()
     self.buffer = buffer
     return self
 
@@ -125,7 +137,7 @@ class Cell:
     """The storage of a tensor that is not a view."""
 
     __slots__ = (
-        "__weakref__", "_region", "exported", "flags", "generation", "home", "owner",
+        "__weakref__", "_region", "exported", "flags", "generation", "home", "losses", "owner",
         "partly_written", "version",
     )  # fmt: skip
     is_detached = False
@@ -138,6 +150,8 @@ class Cell:
         self.home: Version | None = None
         """While a write is pending, the last computed version, whose buffer it can take."""
         self.partly_written = False
+        self.losses: Sequence[weakref.ref[Version]] = ()
+        """Those whose gradients it has received since it was last written."""
         self.exported = False
         self._region: UOp | None = None
 
@@ -170,7 +184,7 @@ class Cell:
         return self.version
 
     def write(self, region: UOp, value: UOp) -> None:
-        """Queues a write. Its history is kept if the cell needs gradients and is not a leaf."""
+        """Queues a write, under `engine_lock`. It has history if a non-leaf needs gradients."""
         old, whole = self.version, region is self.region
         new = tensors.expand(value, old.shape) if whole else tensors.update(old, region, value)
         placed = tensors.split(new, old.axis)
@@ -212,6 +226,12 @@ class View:
     def shape(self) -> Shape:
         return self.region.shape
 
+    def forget(self) -> None:
+        """Has the next read start from the cell."""
+        place: Place = self
+        while isinstance(place, View):
+            place._version, place = None, place.parent
+
     def read(self) -> Version:
         stale: list[View] = []
         place: Place = self
@@ -242,3 +262,18 @@ def stands_for(place: weakref.ref[Place] | None, generation: int | None) -> Plac
     if live and (generation in (live.cell.generation, None) or live.flags.is_parameter):
         return live
     return None
+
+
+def retype(dtypes: Mapping[Cell, DType]) -> None:
+    """Casts these cells in place, so that their views follow."""
+    # Views are many and short-lived, so they are searched for here rather than listed when made.
+    any_viewed = any(cell._region is not None for cell in dtypes)
+    views = [each for each in gc.get_objects() if type(each) is View] if any_viewed else []
+    for cell, dtype in dtypes.items():
+        cell.advance(Version.of(tensors.detach(cell.version).cast(dtype)))
+        cell.home, cell.partly_written, cell._region = None, False, None
+    for view in views:
+        if view.cell in dtypes:
+            moves, view.region = toposort([view.region])[1:], view.cell.region
+            for move in moves:
+                view.region = move.replace(dtype=view.cell.dtype, src=(view.region,))

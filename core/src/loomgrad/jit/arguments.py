@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Hashable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from loomgrad.dtype import DType
+from loomgrad import settings
+from loomgrad.device import Device
+from loomgrad.dtype import DType, dtypes
 from loomgrad.engine.outline import start_bounds
 from loomgrad.engine.storage import View, clock
 from loomgrad.tensor.base import TensorBase
@@ -19,6 +23,14 @@ from loomgrad.uop.node import UOp, toposort
 from loomgrad.uop.op import SIZED, Ops
 from loomgrad.uop.shapes import map_sizes, tidy
 
+_KEYED_SETTINGS = (settings.TRAINING, settings.DEFAULT_FLOAT, *settings.COMPILATION)
+_ATOMS = frozenset({type(None), bool, int, str, bytes})
+
+
+def surroundings() -> tuple[object, ...]:
+    """The settings that change what a function computes."""
+    return Device.canonicalize(None), dtypes.default_int, *settings.values_of(_KEYED_SETTINGS)
+
 
 def _is_record(value: object) -> bool:
     return isinstance(value, SimpleNamespace) or (
@@ -26,10 +38,20 @@ def _is_record(value: object) -> bool:
     )
 
 
+def is_keyed(value: object) -> bool:
+    """Whether an argument's contents are in the key, rather than the argument itself."""
+    return isinstance(value, list | tuple | dict | set | bytearray | np.ndarray) or _is_record(
+        value
+    )
+
+
 def _fields(record: Any) -> dict[str, Any]:
-    if isinstance(record, SimpleNamespace):
-        return vars(record)
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    """With the attributes that `__post_init__` or a user added."""
+    declared = getattr(record, "__dataclass_fields__", ()) and dataclasses.fields(record)
+    slots = {
+        each.name: getattr(record, each.name) for each in declared if hasattr(record, each.name)
+    }
+    return slots | getattr(record, "__dict__", {})
 
 
 def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
@@ -53,6 +75,27 @@ def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
             object.__setattr__(tree, name, value)  # it may be frozen
         return tree
     return change(tree)
+
+
+def _swap_leaves(tree: Any, change: Callable[[Any], Any], seen: set[int]) -> Any:
+    """As `map_leaves`, but in place: the function may change a container, or also capture it."""
+    if isinstance(tree, tuple):
+        items = [_swap_leaves(each, change, seen) for each in tree]
+        return tree if all(map(operator.is_, items, tree)) else tuple.__new__(type(tree), items)
+    put: Callable[..., None]
+    if isinstance(tree, list | dict):
+        put = tree.__setitem__
+        pairs = list(tree.items() if isinstance(tree, dict) else enumerate(tree))
+    elif _is_record(tree):
+        pairs, put = list(_fields(tree).items()), functools.partial(object.__setattr__, tree)
+    else:
+        return change(tree)
+    if id(tree) not in seen:
+        seen.add(id(tree))
+        for name, old in pairs:
+            if (new := _swap_leaves(old, change, seen)) is not old:
+                put(name, new)
+    return tree
 
 
 def leaves_of(tree: Any) -> list[Any]:
@@ -111,29 +154,38 @@ class Arguments:
         self.tensors: list[TensorBase] = []
         self.binds: dict[UOp, UOp] = {}
         """Each bound variable, and the one that stands for it in the key."""
+        self.objects: list[object] = []
+        """All else that they hold and that could change."""
         self._positions: dict[int, int] = {}
-        self.key = *map(self._key_of, args), self._key_of(kwargs) if kwargs else None
+        self.key = *map(self._key_of, args), self._key_of_items(kwargs) if kwargs else None
 
     def _key_of(self, value: Any) -> object:
         if isinstance(value, TensorBase):
             return self._key_of_tensor(value)
-        if isinstance(value, (list, tuple)):
-            return type(value), *map(self._key_of, value)
-        if isinstance(value, dict):
-            return dict, *[(key, self._key_of(each)) for key, each in value.items()]
+        if type(value) in _ATOMS or isinstance(value, DType):
+            return type(value), value
         if isinstance(value, UOp):
             return self._unbound(value)
         if isinstance(value, float):
             return type(value), value.hex()
-        if isinstance(value, np.ndarray | np.generic):
-            return value.dtype, value.shape, value.tobytes()
         if isinstance(value, slice):
             return slice, self._key_of((value.start, value.stop, value.step))
+        if not isinstance(value, tuple | np.generic):
+            self.objects.append(value)
+        if isinstance(value, (list, tuple)):
+            return type(value), *map(self._key_of, value)
+        if isinstance(value, dict):
+            return self._key_of_items(value)
+        if isinstance(value, np.ndarray | np.generic):
+            return value.dtype, value.shape, value.tobytes()
         if isinstance(value, set | bytearray):
             return type(value), frozenset(value) if isinstance(value, set) else bytes(value)
         if _is_record(value):
-            return type(value), self._key_of(_fields(value))
+            return type(value), self._key_of_items(_fields(value))
         return (type(value), value) if isinstance(value, Hashable) else _Identity(value)
+
+    def _key_of_items(self, items: dict[Any, Any]) -> object:
+        return dict, *[(key, self._key_of(each)) for key, each in items.items()]
 
     def _key_of_tensor(self, tensor: TensorBase) -> object:
         count, place = len(self.tensors), tensor._place
@@ -156,20 +208,33 @@ class Arguments:
         named = {node: self._unbound(node) for node in size.toposort() if node.op is Ops.BIND}
         return tidy(size.substitute(named))  # type: ignore[arg-type]
 
-    def with_own_binds(self) -> Arguments:
+    def bound_values(self) -> list[int]:
+        return [bind.src[1].arg for bind in self.binds]
+
+    def own_binds(self) -> dict[UOp, UOp]:
         """Tags bound variables, by which a recording tells them from equal ones that it captures.
 
         Those in the shape of a tensor argument stay as they are, so that they still match it.
         """
         in_shapes = Arguments(tuple(self.tensors), {}).binds
-        own = {bind: bind.replace(tag=next(clock)) for bind in self.binds if bind not in in_shapes}
-        if not own:
-            return self
-        args, kwargs = map_leaves(
-            (self.args, self.kwargs),
-            lambda leaf: leaf.substitute(own) if isinstance(leaf, UOp) else leaf,
-        )
-        return Arguments(args, kwargs)
+        return {
+            bind: bind if bind in in_shapes else bind.replace(tag=next(clock))
+            for bind in self.binds
+        }
+
+    def swap(
+        self, tensors: dict[TensorBase, TensorBase], binds: dict[UOp, UOp]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments with these replacements. Containers that can change are changed."""
+
+        def change(leaf: Any) -> Any:
+            if isinstance(leaf, slice) and binds:
+                return slice(*map(change, (leaf.start, leaf.stop, leaf.step)))
+            if isinstance(leaf, UOp):
+                return leaf.substitute(binds)
+            return tensors.get(leaf, leaf) if isinstance(leaf, TensorBase) else leaf
+
+        return _swap_leaves((self.args, dict(self.kwargs)), change, set())  # type: ignore[no-any-return]
 
     def stand_ins(self) -> dict[TensorBase, TensorBase]:
         """An alias of each tensor, by which a recording tells it from the same tensor captured."""

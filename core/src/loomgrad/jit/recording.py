@@ -2,32 +2,38 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-from loomgrad.device import Device, engine_lock
+from loomgrad.device import engine_lock
 from loomgrad.dtype import Scalar
 from loomgrad.engine.buffer import Buffer
+from loomgrad.engine.checks import pending_checks, raise_if_failed
 from loomgrad.engine.interrupts import Uninterrupted
 from loomgrad.engine.outline import Outline
 from loomgrad.engine.plans import plan
 from loomgrad.engine.realize import overwrite, realize
 from loomgrad.engine.replayer import Replayer
 from loomgrad.engine.shards import Sharding, Storage, allocate_run
-from loomgrad.engine.storage import Cell, Version
-from loomgrad.errors import JitError
-from loomgrad.jit.arguments import Arguments, leaves_of, map_leaves, tensors_in
+from loomgrad.engine.sharing import refuse_hidden_aliases, wait_for
+from loomgrad.engine.storage import Cell, Version, View, new_version
+from loomgrad.jit.arguments import Arguments, tensors_in
 from loomgrad.jit.margins import Margins
 from loomgrad.jit.results import Lineages, Rebind, Result, describe, rebuild
 from loomgrad.jit.shortcut import Shortcut
 from loomgrad.settings import BEAM, JITBEAM, TRAINING, Context
 from loomgrad.tensor.base import TensorBase
-from loomgrad.tensor.tracing import Locator, Trace, active_trace
-from loomgrad.uop.args import Devices, Size
+from loomgrad.tensor.checks import check_input
+from loomgrad.tensor.tracing import Locator, Successors, Trace
+from loomgrad.uop.args import Check, Devices, IndexRange, Size
 from loomgrad.uop.node import UOp, toposort
 from loomgrad.uop.shapes import map_sizes, tidy
+
+_version_of, _is_exported = attrgetter("version"), attrgetter("exported")
 
 
 class _Guard(NamedTuple):
@@ -41,44 +47,30 @@ class _Guard(NamedTuple):
     axis: int | None
 
 
-def record(function: Callable[..., Any], arguments: Arguments) -> tuple[Recording, Any]:
-    """Traces `function`, then runs the recording for this call's result."""
-    arguments = arguments.with_own_binds()
-    recording = Recording(*_trace(function, arguments), arguments)
-    with engine_lock:
-        return recording, recording.first_run(arguments)
-
-
-def _trace(function: Callable[..., Any], arguments: Arguments) -> tuple[Trace, Any]:
-    trace = Trace()
-    aliases = arguments.stand_ins()
-    for tensor, alias in aliases.items():
-        trace.note_argument(tensor, alias)
-    args, kwargs = map_leaves(
-        (arguments.args, arguments.kwargs),
-        lambda leaf: aliases[leaf] if isinstance(leaf, TensorBase) else leaf,
-    )
-    token = active_trace.set(trace)
-    try:
-        result = function(*args, **kwargs)
-        for tensor in tensors_in([result, [tensor._grad for tensor in trace.grads_set]]):
-            tensor._use()
-    finally:
-        active_trace.reset(token)
-    for leaf in leaves_of(result):
-        held = () if isinstance(leaf, TensorBase) else tensors_in(getattr(leaf, "__dict__", ()))
-        if any(tensor._born > trace.start for tensor in held):
-            raise JitError(
-                f"a replay cannot rebuild the {type(leaf).__name__} that the function returns:"
-                " return its tensors in tuples, lists, dicts or dataclasses"
-            )
-    return trace, result
+class DisturbedError(Exception):
+    """Another thread changed or computed tensors while the function used them."""
 
 
 class Recording:
-    def __init__(self, trace: Trace, result: Any, arguments: Arguments) -> None:
-        self._cells: list[Cell] = list(trace.versions)  # only until the first run
-        positions = {cell: position for position, cell in enumerate(self._cells)}
+    """Make it and give it its first run with `engine_lock` held throughout."""
+
+    _checks: Sequence[Check] = ()  # format 1 has neither
+    _index_ranges: Sequence[tuple[int, IndexRange]] = ()
+
+    def __init__(
+        self,
+        trace: Trace,
+        result: Any,
+        arguments: Arguments,
+        binds: dict[UOp, UOp],
+        changing: Collection[TensorBase],
+    ) -> None:
+        """`binds` stood for the arguments' own. The `changing` tensors are new at each call."""
+        left = [result, [tensor._grad for tensor in trace.grads_set], list(trace.repointed)]
+        for tensor in tensors_in(left[:2]):
+            trace.note_use(tensor)
+        self._starts = dict(trace.versions)  # only until the first run
+        positions = {cell: position for position, cell in enumerate(trace.versions)}
         self._guards = [
             _Guard(locator, None, None, None, None, None)
             if cell is None
@@ -88,42 +80,44 @@ class Recording:
             for locator, cell, region, flag in trace.inputs
         ]
         self._pinned = trace.pinned
-        changed = [cell for cell in self._cells if cell.version is not trace.versions[cell]]
-        self._written = [positions[cell] for cell in changed]
-        left = [result, [tensor._grad for tensor in trace.grads_set], list(trace.repointed)]
+        self._written = sorted(map(positions.__getitem__, trace.writes))
         self._template, fresh = describe([*left, trace.last_call], positions)
         self._effects = list(trace.grads_set.values()), list(trace.repointed.values())
-        outline = self._compile(trace, [cell.version for cell in changed], fresh, arguments)
+        self._binds = [*binds.values(), *[bind for _, made in trace.host_calls for bind in made]]
+        self._index_ranges = [(positions[cell], each) for cell, each in trace.index_ranges]
+        given = {
+            guard.cell
+            for guard in self._guards
+            if isinstance(source := guard.locator.source, int) or source in changing
+        }
+        outline = self._compile(trace, fresh, given)
         regions = toposort([tensor._place.region for tensor in tensors_in(left)])
-        self._margins = Margins([*outline.numbers, *regions], trace.margins, list(arguments.binds))
+        self._margins = Margins([*outline.numbers, *regions], trace.margins, list(binds.values()))
         self._is_plain = self._only_makes_tensors(arguments)
-        with Uninterrupted():  # nothing has run, so the first replay starts where the trace did
-            for cell in changed:
-                cell.advance(trace.versions[cell])
-                cell.home, cell.partly_written = None, False
 
-    def _compile(
-        self, trace: Trace, writes: list[Version], fresh: list[Version], arguments: Arguments
-    ) -> Outline:
-        outline, starts = Outline(), list(trace.versions.values())
+    def _compile(self, trace: Trace, fresh: list[Version], given: set[int | None]) -> Outline:
+        outline, cells, starts = Outline(), list(trace.versions), list(trace.versions.values())
+        writes = [cells[position].version for position in self._written]
         outline.add([*starts, *writes, *fresh])
-        given = {guard.cell for guard in self._guards if isinstance(guard.locator.source, int)}
-        with engine_lock, Context(BEAM=JITBEAM.value or BEAM.value):
-            into: list[int | None] = [*self._written, *[None] * len(fresh)]
+        if _is_disturbed(trace, outline):
+            raise DisturbedError
+        self._checks, flags = list(outline.flags.values()), outline.add_flags()
+        outputs = [*writes, *fresh, *flags]
+        with Context(BEAM=JITBEAM.value or BEAM.value):
+            into: list[int | None] = [*self._written, *[None] * (len(fresh) + len(flags))]
             steady = () if outline.sharded else self._weights(trace, given)
-            executable, self._scalars = plan(outline, [*writes, *fresh], into, True, steady)
+            executable, self._scalars = plan(outline, outputs, into, True, steady)
             self._replayer = Replayer(executable)
         self.kernels = [launch.kernel for launch in executable.launches]
         self._constants = outline.inputs[len(starts) :]
         slots = {bind: slot for slot, bind in enumerate(outline.binds)}
-        self._binds = [*arguments.binds, *[bind for _, binds in trace.host_calls for bind in binds]]
         self._bind_slots = [slots.get(bind) for bind in self._binds]
         self._host_calls = [function for function, _ in trace.host_calls]
         self._lineages = Lineages(
             starts, dict(zip(self._written, writes, strict=True)), fresh, given
         )
         self._fresh = [(version.dtype, version.shape) for version in fresh]
-        self._shardings = list(map(Sharding.of, [*writes, *fresh])) if outline.sharded else None
+        self._shardings = list(map(Sharding.of, outputs)) if outline.sharded else None
         return outline
 
     def _weights(self, trace: Trace, given: set[int | None]) -> tuple[int, ...]:
@@ -131,24 +125,45 @@ class Recording:
         if (
             TRAINING.value
             or trace.grads_set
-            or any(self._cells[at].flags.is_parameter for at in self._written)
+            or any(each.flags.is_parameter for each in trace.writes)
         ):
             return ()
         changing = given.union(self._written)
         return tuple(
-            at for at, cell in enumerate(self._cells) if not (at in changing or cell.exported)
+            at for at, cell in enumerate(trace.versions) if not (at in changing or cell.exported)
         )
 
-    def match(self, arguments: Arguments) -> list[Cell] | None:
+    def captured(self) -> set[TensorBase]:
+        """The tensors that it reads, beside the arguments and gradients."""
+        locators = [guard.locator for guard in self._guards]
+        return {source for source, of_grad in locators if not (of_grad or isinstance(source, int))}
+
+    def capturing(self, successors: Successors) -> Recording:
+        """A copy that has captured these tensors instead."""
+
+        def moved(locator: Locator) -> Locator:
+            is_given = isinstance(locator.source, int)
+            return locator if is_given else locator._replace(source=locator.find((), successors))
+
+        twin = copy.copy(self)
+        twin._guards = [guard._replace(locator=moved(guard.locator)) for guard in self._guards]
+        twin._effects = list(map(moved, self._effects[0])), list(map(moved, self._effects[1]))
+        twin._pinned = {at: successors.get(each, each) for at, each in self._pinned.items()}
+        return twin
+
+    def match(self, arguments: Arguments, successors: Successors) -> list[Cell] | None:
         """The input cells for a replay, unless the inputs differ from those that were recorded."""
         tensors = arguments.tensors
-        if self._pinned and any(tensors[at] is not each for at, each in self._pinned.items()):
-            return None
+        for at, each in self._pinned.items():
+            if tensors[at] is not successors.get(each, each):
+                return None
         if arguments.binds and not self._margins.hold(arguments.binds):
             return None
         cells: list[Cell] = []
         for (source, of_grad), position, region, requires_grad, device, axis in self._guards:
             tensor: Any = tensors[source] if type(source) is int else source  # Locator.find, inline
+            if successors and type(source) is not int:
+                tensor = successors.get(tensor, tensor)
             tensor = tensor._grad if of_grad else tensor
             if tensor is None or position is None:
                 if tensor is not None or position is not None:
@@ -178,28 +193,58 @@ class Recording:
             and len(whole) == len(results)
             and whole == list(range(count, count + len(self._fresh)))
             and not (self._written or self._binds or self._host_calls or self._constants)
-            and not (any(self._effects) or self._pinned or self._shardings)
+            and not (any(self._effects) or self._pinned or self._shardings or self._checks)
         )
 
-    def shortcut(self, cells: list[Cell], arguments: Arguments) -> Shortcut | None:
+    def shortcut(
+        self,
+        cells: list[Cell],
+        arguments: Arguments,
+        suspects: Callable[[], Sequence[object]] | None,
+    ) -> Shortcut | None:
         """A quicker way to repeat a replay, for a function that is called with whole tensors."""
         if not self._is_plain or arguments.kwargs:
             return None
         if [getattr(each, "_place", None) for each in arguments.args] != cells:
             return None
         parts = self._replayer, self._scalars, self._lineages, self._fresh, self._template[0]
-        return Shortcut(cells, *parts)
+        return Shortcut(cells, *parts, self._index_ranges, suspects)
 
-    def first_run(self, arguments: Arguments) -> Any:
-        cells, self._cells = self._cells, []
-        return self._run(cells, arguments, [bind.src[1].arg for bind in self._binds])
+    def first_run(
+        self,
+        arguments: Arguments,
+        made: Sequence[Any],
+        aliases: dict[TensorBase, TensorBase],
+        start: int,
+    ) -> None:
+        """Runs it instead of what was traced. The tensors `made` since `start` get the results."""
+        starts, tensors = vars(self).pop("_starts"), arguments.tensors
+        cells, values = list(starts), [bind.src[1].arg for bind in self._binds]
+        made = [each for each in made if isinstance(each, TensorBase)]
+        with Uninterrupted():
+            for cell in map(cells.__getitem__, self._written):
+                cell.advance(starts[cell])
+                cell.home, cell.partly_written = None, False
+            del starts
+            # Their lazy values would count as readers of what the run overwrites.
+            for locator in self._effects[0]:
+                locator.find(tensors, {})._grad = None
+            for tensor in made:
+                if tensor._born > start:
+                    tensor._place = Cell(new_version(tensor.dtype, tensor.shape, tensor.device))
+            results = tensors_in(self._run(cells, arguments, values, {}))
+            for tensor, result in zip(made, results, strict=True):
+                if tensor._born > start:
+                    tensor._settle_in(result._place)
+            for tensor, alias in aliases.items():
+                alias._settle_in(View(tensor._place, tensor._place.region))
 
-    def replay(self, cells: list[Cell], arguments: Arguments) -> Any:
-        values = [bind.src[1].arg for bind in arguments.binds] if arguments.binds else []
+    def replay(self, cells: list[Cell], arguments: Arguments, successors: Successors) -> Any:
+        values: list[Any] = arguments.bound_values() if arguments.binds else []
         for call in self._host_calls:
             values += call()
         with engine_lock:
-            return self._run(cells, arguments, values)
+            return self._run(cells, arguments, values, successors)
 
     def _read(self, cells: list[Cell]) -> list[Any]:
         """The inputs' buffers. Each cell is read once, since another thread may queue a write."""
@@ -212,8 +257,15 @@ class Recording:
             self._replayer.weights.refresh(cells, versions)
         return given
 
-    def _run(self, cells: list[Cell], arguments: Arguments, values: list[Scalar]) -> Any:
-        given = self._read(cells)
+    def _run(
+        self, cells: list[Cell], arguments: Arguments, values: list[Scalar], successors: Successors
+    ) -> Any:
+        given, shared = self._read(cells), list(filter(_is_exported, cells))
+        flags: list[tuple[Storage, Check]] = []
+        for position, allowed in self._index_ranges:
+            flags += check_input(cells[position].version, allowed)
+        if len(shared) > 1:
+            refuse_hidden_aliases(shared, [cells[position] for position in self._written])
         scalars, rebind = self._scalars, None
         if values:
             scalars, rebind = list(scalars), functools.partial(self._rebound, values)
@@ -229,6 +281,9 @@ class Recording:
             shape = map_sizes(shape, rebind) if rebind else shape
             changed.append(Cell(Version.holding(results[position], dtype, shape)))
         lineages = self._lineages.of(cells)
+        if self._checks:
+            flags += zip(results[len(changed) :], self._checks, strict=True)
+        checks = pending_checks(flags, list(map(_version_of, cells)))
         if written:
             with Uninterrupted():
                 self._run_in_place(changed[:written], results, buffers, scalars)
@@ -236,7 +291,13 @@ class Recording:
             self._replayer.run(buffers, scalars)
         for position, lineage in lineages:
             changed[position].version.lineage = lineage
-        return self._leave_behind(cells + changed[written:], arguments.tensors, rebind)
+        for cell in changed if checks else ():
+            cell.version.checks = checks
+        if shared:
+            wait_for(shared)
+            for cell in shared:
+                raise_if_failed(cell.version)
+        return self._leave_behind(cells + changed[written:], arguments.tensors, rebind, successors)
 
     def _run_in_place(
         self, cells: list[Cell], homes: list[Storage], buffers: list[Buffer], scalars: list[Scalar]
@@ -247,8 +308,6 @@ class Recording:
         results = [cell.version for cell in cells]
         # A second Ctrl-C leaves the step half done, and not lost: weights can still be saved.
         overwrite(replaced, results, lambda: self._replayer.run(buffers, scalars), Exception)
-        for device in {cell.version.device for cell in cells if cell.exported}:
-            Device[device].synchronize()
 
     def _rebound(self, values: list[Scalar], size: Size) -> Size:
         assert isinstance(size, UOp)
@@ -258,12 +317,28 @@ class Recording:
         }
         return tidy(size.substitute(binds))
 
-    def _leave_behind(self, cells: list[Cell], tensors: list[TensorBase], rebind: Rebind) -> Any:
+    def _leave_behind(
+        self, cells: list[Cell], tensors: list[TensorBase], rebind: Rebind, successors: Successors
+    ) -> Any:
         if not any(self._effects):
             return rebuild(self._template[0], cells, rebind)
         result, grads, replacements, _ = rebuild(self._template, cells, rebind)
         for locator, grad in zip(self._effects[0], grads, strict=True):
-            locator.find(tensors).grad = grad  # type: ignore[union-attr]
+            locator.find(tensors, successors).grad = grad
         for locator, replacement in zip(self._effects[1], replacements, strict=True):
-            locator.find(tensors).replace(replacement, allow_shape_mismatch=True)  # type: ignore[union-attr]
+            locator.find(tensors, successors).replace(replacement, True)  # type: ignore[attr-defined]
         return result
+
+
+def _is_disturbed(trace: Trace, outline: Outline) -> bool:
+    """Whether the traced graph has a value of an input that the function did not give it."""
+    for cell, writes in trace.writes.items():
+        is_alone = cell.generation == trace.versions[cell].generation + len(writes)
+        if not is_alone or any(each.buffer is not None for each in writes):
+            return True
+    for version in (*outline.inputs, *outline.passed):
+        if (place := None if version.place is None else version.place()) is not None:
+            start = None if place.cell in trace.writes else trace.versions.get(place.cell)
+            if start is not None and version.generation != start.generation:
+                return True
+    return trace.is_disturbed

@@ -75,7 +75,7 @@ def rebuild(template: Any, cells: list[Cell], rebind: Rebind) -> Any:
 
     def build(leaf: Any) -> Any:
         if not isinstance(leaf, Result):
-            return leaf
+            return rebind(leaf) if rebind and isinstance(leaf, UOp) else leaf
         if leaf not in built:
             built[leaf] = leaf.over(cells, rebind)
         return built[leaf]

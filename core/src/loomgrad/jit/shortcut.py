@@ -21,11 +21,13 @@ from loomgrad.engine.lineage import origins_of
 from loomgrad.engine.replayer import Replayer
 from loomgrad.engine.storage import Cell, new_version
 from loomgrad.jit.results import Lineages, Result
-from loomgrad.uop.args import Shape
+from loomgrad.uop.args import IndexRange, Shape
 
 _REPLAY = """
 def replay(arguments):
     if len(arguments) != count or stamp() != settings or dtypes.default_int is not default_int:
+        return None
+    if suspects is not None and suspects():
         return None
     {checks}
     with engine_lock:
@@ -36,15 +38,18 @@ def replay(arguments):
 """
 _CHECK = """
     place = getattr(arguments[{0}], "_place", None)
-    if type(place) is not Cell:
+    if type(place) is not Cell or place.exported:
         return None
     version{0}, flags = place.version, place.flags
     if (
         (buffer{0} := version{0}.buffer) is None or version{0} in ({earlier})
         or version{0}.shape != shape{0} or version{0}.dtype is not dtype{0}
-        or version{0}.device != device{0}
+        or version{0}.device != device{0} or version{0}.checks
         or flags.requires_grad is not requires_grad{0} or flags.is_leaf != is_leaf{0}
     ):
+        return None"""
+_INDEX_CHECK = """
+    if not includes{0}(version{1}.extremes):
         return None"""
 _RESULT = """
     version = new_version(dtype{0}, shape{0}, buffer{0}.device, (), buffer{0})
@@ -76,15 +81,22 @@ class Shortcut:
         lineages: Lineages,
         fresh: Sequence[tuple[DType, Shape]],
         template: Result | Sequence[Result],
+        index_ranges: Sequence[tuple[int, IndexRange]],
+        suspects: Callable[[], Sequence[object]] | None,
     ) -> None:
         self.stamp, slots = settings.stamp(), replayer.executable.outputs
         self._names: dict[str, Any] = {**_NAMES, "settings": self.stamp, "count": len(cells)}
         self._names |= {"default_int": dtypes.default_int, "container": type(template)}
+        self._names["suspects"] = suspects
         results = [template] if isinstance(template, Result) else template
         made = zip(slots, replayer.needs, fresh, results, lineages.sources, strict=True)
         tensors = _listed("tensor{}", slots)
+        checks = list(itertools.starmap(self._check, enumerate(cells)))
+        for number, (slot, allowed) in enumerate(index_ranges):
+            self._name(number, includes=allowed.includes)
+            checks.append(_INDEX_CHECK.format(number, slot))
         text = _REPLAY.format(
-            checks="".join(itertools.starmap(self._check, enumerate(cells))),
+            checks="".join(checks),
             allocations="; ".join(f"buffer{slot} = take{slot}()" for slot in slots),
             launch=self._launch(replayer, scalars, len(cells) + len(slots)),
             results="".join(itertools.starmap(self._result, made)),

@@ -4,38 +4,54 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 import pickle
+import warnings
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from loomgrad import settings
-from loomgrad.device import Device, engine_lock
-from loomgrad.dtype import dtypes
+from loomgrad.device import engine_lock
 from loomgrad.engine.recent import Recent
-from loomgrad.errors import JitError
-from loomgrad.jit.arguments import Arguments, tensors_in
+from loomgrad.errors import JitError, JitWarning
+from loomgrad.jit.arguments import Arguments, surroundings, tensors_in
 from loomgrad.plugin.hooks import API_VERSION
-from loomgrad.tensor.tracing import active_trace
+from loomgrad.tensor.tracing import Hazard, active_trace
+from loomgrad.uop.lines import users_line
 
 if TYPE_CHECKING:
-    from loomgrad.jit.recording import Recording
     from loomgrad.jit.shortcut import Shortcut
+    from loomgrad.jit.variant import Variant
     from loomgrad.records.kernels import Kernel
 
 R = TypeVar("R")
 
-FORMAT_VERSION = 1  # of pickles, which also hold nodes and so depend on API_VERSION
-_KEYED = (settings.TRAINING, settings.DEFAULT_FLOAT, *settings.COMPILATION)
+FORMAT_VERSION = 2  # of pickles, which also hold nodes and so depend on API_VERSION
 _MOST_KEYS = 32
-_MOST_VARIANTS = 4  # recordings of one key, which differ in their captured tensors
+_MOST_VARIANTS = 4
+_NEVER_REPEATS = 12  # calls in a row with new arguments
+_REPLAYS_PER_RECORDING = 8  # that make up for its cost
+_LONGEST_PAUSE = 1024
+
+
+@dataclass
+class _Entry:
+    """The recordings for one key, which differ in their captured tensors or Python state."""
+
+    variants: list[Variant] = field(default_factory=list)
+    debt: float = 0
+    """The recordings that replays have not yet made up for."""
+    pause: float = 0
+    """The calls to run plainly before recording again."""
 
 
 class TinyJit(Generic[R]):
-    """Makes a function of tensors replay its kernels.
+    """Makes a function of tensors replay its kernels. Each call gives what the function would.
 
     For each set of shapes, dtypes and Python arguments, the first call runs the function, the
-    second records it, and later ones replay. Tensors that it uses are read at their current
-    values, and its writes, gradients and random draws happen again. Other Python state is frozen.
+    second records it, and later ones replay. It is recorded again when Python state that it read
+    has changed. If it cannot be replayed, it is run at each call, and a `JitWarning` says why.
 
     >>> from loomgrad import Tensor
     >>> double = TinyJit(lambda x: x * 2)
@@ -52,7 +68,7 @@ class TinyJit(Generic[R]):
     ) -> None:
         self.fxn = fxn
         self._attribute = f"_jit_{id(self)}"
-        self._is_method = False
+        self._is_method = self._has_warned = False
         self._owner: int | None = None  # tells a method's object from a shallow copy of it
         if fxn is not None:
             functools.update_wrapper(self, fxn, updated=())
@@ -60,15 +76,15 @@ class TinyJit(Generic[R]):
 
     def reset(self) -> None:
         """Forgets the recordings."""
-        self.cnt = 0
-        self._recordings: Recent[Hashable, list[Recording]] = Recent(_MOST_KEYS)
-        self._latest: Recording | None = None
+        self.cnt = self._new_keys = 0
+        self._entries: Recent[Hashable, _Entry] = Recent(_MOST_KEYS)
+        self._latest: Variant | None = None
         self._shortcut: Shortcut | None = None  # of the latest
 
     @property
     def jit_cache(self) -> list[Kernel]:
         """The kernels of the recording that ran last."""
-        return [] if self._latest is None else self._latest.kernels
+        return [] if self._latest is None else self._latest.recording.kernels
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = f"_{owner.__name__}_{name}_jit"
@@ -78,9 +94,9 @@ class TinyJit(Generic[R]):
         if instance is None or self.fxn is None:
             return self
         own: dict[Any, TinyJit[R]] = vars(instance)
-        if (bound := own.get(self._attribute)) is None or bound._owner not in (None, id(instance)):
+        if (bound := own.get(self._attribute)) is None or bound._owner != id(instance):
+            # One that was copied or unpickled with its object has no guards on that object.
             bound = own[self._attribute] = TinyJit()
-        if bound.fxn is None:
             bound.fxn, bound._owner = self.fxn.__get__(instance, owner), id(instance)
             bound._is_method = True
         return bound
@@ -92,15 +108,24 @@ class TinyJit(Generic[R]):
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Keeps the recordings and the tensors that they use, but not the function."""
-        entries = {key: each for key, each in self._recordings.entries.items() if each}
-        if not entries and not self._is_method:
-            raise JitError("a TinyJit can be pickled only once it has recorded: call it twice")
-        state = {"_restored": entries, "_is_method": self._is_method, "cnt": self.cnt}
+        """Keeps the recordings that hold now and their tensors, but not the function."""
+        entries = self._entries.entries
+        frozen = {key: [each.frozen() for each in entry.variants] for key, entry in entries.items()}
+        kept = {key: found for key, each in frozen.items() if (found := list(filter(None, each)))}
+        if not kept and not self._is_method:
+            raise JitError(
+                "a TinyJit can be pickled only once it has recorded for the present Python state,"
+                " so call it twice; and only if it keeps state by `assign`, not by `self.h = ...`"
+            )
+        state = {"_restored": kept, "_is_method": self._is_method, "cnt": self.cnt}
         return _unpickled, (FORMAT_VERSION, API_VERSION), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._recordings.entries.update(state.pop("_restored"))
+        from loomgrad.jit.variant import Variant  # unpickling has loaded the compiler
+
+        for key, found in state.pop("_restored").items():  # format 1 has bare recordings
+            variants = [each if isinstance(each, Variant) else Variant(each) for each in found]
+            self._entries.put(key, _Entry(variants))
         vars(self).update(state)
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
@@ -116,29 +141,71 @@ class TinyJit(Generic[R]):
         if active_trace.get() is not None or (self.fxn and not settings.JIT.value):
             return self._body()(*args, **kwargs)
         arguments = Arguments(args, kwargs)
-        key = arguments.key, _surroundings()
+        key = arguments.key, surroundings()
         with engine_lock:
-            recordings = self._recordings.get(key)
+            entry = self._entries.get(key)
         self._shortcut = None
-        if recordings is None:
-            result = self._body()(*args, **kwargs)
-            if found := tensors_in(result):
-                found[0].realize(*found[1:])
-            with engine_lock:
-                self._recordings.put(key, [])
-            return result
-        for recording in tuple(recordings):
-            if (cells := recording.match(arguments)) is not None:
-                if recording is self._latest:  # one that a lazy argument missed still holds
+        if entry is None:
+            return self._first_call(key, arguments)
+        self._new_keys = 0
+        for variant in tuple(entry.variants):
+            if (match := variant.match(arguments)) is not None:
+                if variant is self._latest:  # one that a lazy argument missed still holds
                     holds = shortcut is not None and shortcut.stamp == settings.stamp()
-                    self._shortcut = shortcut if holds else recording.shortcut(cells, arguments)
-                self._latest, result = recording, recording.replay(cells, arguments)
+                    self._shortcut = shortcut if holds else variant.shortcut(match, arguments)
+                entry.debt = max(entry.debt - 1 / _REPLAYS_PER_RECORDING, 0)
+                self._latest, result = variant, variant.replay(match, arguments)
                 return result
-        from loomgrad.jit.recording import record  # which loads the compiler
+        if entry.pause <= 0:
+            return self._record(entry, arguments)
+        if entry.pause < math.inf:
+            failure = entry.variants[0].failure if entry.variants else None
+            self._warn(failure or Hazard("depends on state that keeps changing", users_line()))
+        entry.pause -= 1
+        return self._run(arguments)
 
-        recording, result = record(self._body(), arguments)
-        self._latest, recordings[:] = recording, [recording, *recordings[: _MOST_VARIANTS - 1]]
+    def _first_call(self, key: Hashable, arguments: Arguments) -> R:
+        result = self._run(arguments)
+        with engine_lock:
+            self._entries.put(key, _Entry())
+        self._new_keys += 1
+        if self._new_keys == _NEVER_REPEATS:
+            action = "gets shapes or Python arguments that never repeat (pass numbers as tensors)"
+            self._warn(Hazard(action, users_line()))
         return result
+
+    def _run(self, arguments: Arguments) -> R:
+        result = self._body()(*arguments.args, **arguments.kwargs)
+        if found := tensors_in(result):
+            found[0].realize(*found[1:])
+        return result
+
+    def _record(self, entry: _Entry, arguments: Arguments) -> R:
+        with engine_lock:  # a fork waits for it, or the child would find the import locked
+            from loomgrad.jit.variant import record  # which loads the compiler
+
+        result: R
+        result, outcome = record(self._body(), arguments)
+        entry.debt += 1
+        if isinstance(outcome, Hazard):
+            entry.pause = math.inf
+            self._warn(outcome)
+            return result
+        if entry.debt > _MOST_VARIANTS - 1:
+            entry.pause = min(4 ** (entry.debt - _MOST_VARIANTS + 2), _LONGEST_PAUSE)
+            entry.debt = min(entry.debt, 2 * _MOST_VARIANTS)
+        if outcome is not None:
+            self._latest, entry.variants = outcome, [outcome, *entry.variants[: _MOST_VARIANTS - 1]]
+        return result
+
+    def _warn(self, hazard: Hazard) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            name = getattr(self.fxn, "__name__", type(self.fxn).__name__)
+            message = (
+                f"TinyJit runs {name} at each call instead of replaying it: it {hazard.action}"
+            )
+            warnings.warn_explicit(message, JitWarning, *hazard.line[:2])
 
     def _body(self) -> Callable[..., R]:
         if self.fxn is None:
@@ -149,15 +216,10 @@ class TinyJit(Generic[R]):
         return self.fxn
 
 
-def _unpickled(*versions: int) -> TinyJit[Any]:
-    if versions != (FORMAT_VERSION, API_VERSION):
+def _unpickled(version: int, api_version: int) -> TinyJit[Any]:
+    if version > FORMAT_VERSION or api_version != API_VERSION:
         raise pickle.UnpicklingError(
-            f"this TinyJit was pickled in format {versions}, and this loomgrad reads"
-            f" {FORMAT_VERSION, API_VERSION}: record it again"
+            f"this TinyJit was pickled in format {version, api_version}, and this loomgrad reads"
+            f" up to {FORMAT_VERSION, API_VERSION}: record it again"
         )
     return TinyJit()
-
-
-def _surroundings() -> tuple[object, ...]:
-    """The settings that change what a function computes."""
-    return Device.canonicalize(None), dtypes.default_int, *settings.values_of(_KEYED)

@@ -140,19 +140,23 @@ class ConvTranspose1d(ConvTranspose2d):
 
 
 class Embedding:
-    """Looks up rows of `weight`. An index that is out of range gives zeros.
+    """Looks up rows of `weight`. Negative indices count from the end.
+
+    One that is out of range is an `IndexError`, or gives zeros if not `strict`.
 
     >>> Embedding(10, 4)(Tensor([[1, 2, 3]])).shape
     (1, 3, 4)
     """
 
-    def __init__(self, vocab_size: int, embed_size: int) -> None:
-        self.weight = Tensor.glorot_uniform(vocab_size, embed_size)
+    strict = True  # for those that 0.1.0 pickled
+
+    def __init__(self, vocab_size: int, embed_size: int, strict: bool = True) -> None:
+        self.weight, self.strict = Tensor.glorot_uniform(vocab_size, embed_size), strict
 
     def __call__(self, idx: Tensor) -> Tensor:
         if not idx.dtype.is_int:
             raise TypeError(f"an Embedding takes integer indices, not {idx.dtype.name}")
-        return self.weight._rows(idx)
+        return self.weight._rows(self.weight._index_along(0, idx, self.strict))
 
 
 class LSTMCell:

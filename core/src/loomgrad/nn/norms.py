@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from loomgrad.device import is_dtype_supported
-from loomgrad.dtype import accumulator_of, dtypes
+from loomgrad.dtype import accumulator_of, dtypes, least_upper_dtype, least_upper_float
 from loomgrad.errors import MismatchError
 from loomgrad.tensor import Tensor
 
@@ -60,8 +60,15 @@ class BatchNorm(_Affine):
         self.running_mean: Tensor | None = None
         self.running_var: Tensor | None = None
         if track_running_stats:
-            self.running_mean = Tensor.zeros(sz, requires_grad=False)
-            self.running_var = Tensor.ones(sz, requires_grad=False)
+            wide = accumulator_of(dtypes.default_float)
+            self.running_mean = Tensor.zeros(sz, dtype=wide, requires_grad=False)
+            self.running_var = Tensor.ones(sz, dtype=wide, requires_grad=False)
+
+    def _adapt_state(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        for name in stored.keys() & {"running_mean", "running_var"}:
+            if stored[name].dtype.is_narrow_float and self.running_mean is not None:
+                stored[name] = stored[name].shard_like(self.running_mean).float()
+        return stored
 
     def __call__(self, x: Tensor) -> Tensor:
         _check_channels(self, x, self.sz)
@@ -70,7 +77,11 @@ class BatchNorm(_Affine):
             return self._by_batch(x, axes)
         if not Tensor.training:
             scale = (self.running_var + self.eps).rsqrt()
-            return x.batchnorm(self.weight, self.bias, self.running_mean, scale)
+            result = x.batchnorm(self.weight, self.bias, self.running_mean, scale)
+            given = [each.dtype for each in (x, self.weight, self.bias) if each is not None]
+            return result.cast(least_upper_float(least_upper_dtype(*given)))
+        if 0 in x.shape:
+            return self._scale_channels(x)
         # These are layernorm's own expressions, so the two share one computation.
         wide = x.detach()._as_float()
         mean = wide.mean(axes, keepdim=True)
@@ -78,11 +89,14 @@ class BatchNorm(_Affine):
         count = x.numel() // self.sz
         unbiased = variance if count == 1 else variance * count / (count - 1)
         for running, batch in ((self.running_mean, mean), (self.running_var, unbiased)):
-            kept = running.cast(accumulator_of(running.dtype)) * (1 - self.momentum)
-            running.assign((kept + batch.flatten() * self.momentum).cast(running.dtype))
+            if running.dtype.is_narrow_float:  # as when a whole model is cast
+                running.replace(running.float())
+            new = running * (1 - self.momentum) + batch.flatten() * self.momentum
+            running.assign(new.cast(running.dtype))
         self.num_batches_tracked += 1
         result = self._by_batch(x, axes)
-        result._bring_along(self.running_mean, self.running_var, self.num_batches_tracked)
+        written = self.running_mean, self.running_var, self.num_batches_tracked
+        result._bring_along(*[each._place.cell for each in written])
         return result
 
     def _by_batch(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:

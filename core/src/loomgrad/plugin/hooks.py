@@ -86,8 +86,9 @@ class BackendHooks:
     def loomgrad_propose(self, kernel: Kernel, target: Target) -> Iterable[Proposal] | None:
         """The backend's own ways to run a classified kernel, best first.
 
-        Those of the core's shared templates follow them. Only the first is taken unless `BEAM`
-        asks for more, so a generator's alternatives cost nothing. `NOOPT=1` skips this hook.
+        Those of the core's shared templates follow them. Only the first that is within the target's
+        limits is taken unless `BEAM` asks for more, so a generator's alternatives cost nothing.
+        `NOOPT=1` skips this hook.
         """
 
     @_hookspec(firstresult=True)

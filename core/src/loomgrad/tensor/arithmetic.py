@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Self
 
@@ -15,13 +16,16 @@ from loomgrad.dtype import (
 from loomgrad.tensor.promotion import Operand, Promotion
 from loomgrad.uop import tensors
 from loomgrad.uop.node import UOp
-from loomgrad.uop.op import Ops
+from loomgrad.uop.op import COMPARISON, Ops
 
 _LARGEST_MULTIPLIED_POWER = 8
 
 
 class Arithmetic(Promotion):
     def _binary(self, op: Ops, x: Operand, reverse: bool = False) -> Self:
+        is_rounded = op in COMPARISON and self.dtype.is_narrow_float and isinstance(x, int | float)
+        if is_rounded and math.isfinite(stored := self.dtype.convert(x)):  # type: ignore[arg-type]
+            x = stored  # so that an element which was set to a scalar equals it, as in PyTorch
         return self._apply(lambda a, b: a.alu(op, b), x, reverse=reverse)
 
     def _bitwise(self, op: Ops, x: Operand, reverse: bool) -> Self:

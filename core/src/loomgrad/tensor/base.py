@@ -7,9 +7,12 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast, overload
 
+import numpy.typing as npt
+
 from loomgrad import settings
 from loomgrad.dtype import DType, DTypeLike, dtypes, to_dtype
 from loomgrad.engine.shards import store_array
+from loomgrad.engine.sharing import snapshot
 from loomgrad.engine.storage import Cell, Flags, Place, Version, View, clock
 from loomgrad.errors import MismatchError
 from loomgrad.tensor.arguments import DeviceLike, as_tuple, checked_device
@@ -21,6 +24,15 @@ from loomgrad.uop import tensors
 from loomgrad.uop.args import Shape
 from loomgrad.uop.node import UOp
 from loomgrad.uop.shapes import product
+
+
+def _extremes(array: npt.NDArray[Any]) -> tuple[int, int] | tuple[()]:
+    """They spare a kernel's check if it serves as an index, as a huge array seldom does."""
+    if not 0 < array.size <= 1 << 20:
+        return ()
+    if array.size > 32:
+        return int(array.min()), int(array.max())
+    return min(values := array.ravel().tolist()), max(values)  # NumPy's calls would take longer
 
 
 class _TrainingMode(type):
@@ -50,6 +62,8 @@ class TensorBase(metaclass=_TrainingMode):
     ) -> None:
         wanted = None if dtype is None else to_dtype(dtype)
         if isinstance(data, os.PathLike) or disk_path(device):
+            if (trace := active_trace.get()) is not None:
+                trace.refuse("opens a file")
             self._settle_in(cell_with_file(data, device, wanted))
             self.requires_grad = requires_grad
             return
@@ -68,6 +82,8 @@ class TensorBase(metaclass=_TrainingMode):
             array, wanted = to_array(data, wanted)
             buffer = store_array(checked_device(device, wanted), array)
             version = Version.holding(buffer, wanted, array.shape)
+            if wanted.is_int:
+                version.extremes = _extremes(array)
         self._settle_in(Cell(version))
         if requires_grad is not None:
             self.requires_grad = requires_grad
@@ -95,7 +111,12 @@ class TensorBase(metaclass=_TrainingMode):
     @property
     def _node(self) -> UOp:
         """The current value."""
-        return self._use().read()
+        place = self._use()
+        return snapshot(place) if place.cell.exported and not self._is_input() else place.read()
+
+    def _is_input(self) -> bool:
+        """Whether a recording reads it, which runs before anything outside can change it."""
+        return (trace := active_trace.get()) is not None and self._place.cell in trace.versions
 
     def _derive(self, node: UOp, *others: object) -> Self:
         """The result of an operation on this tensor and on those of `others` that are tensors."""

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from loomgrad.engine.checks import failures_of
 from loomgrad.engine.storage import Cell, Flags, View
 from loomgrad.tensor.disk import DiskCell
 from loomgrad.tensor.exchange import Exchange
@@ -55,6 +56,8 @@ class Copying(Exchange):
         fixed = sizes == cell.shape and all(isinstance(size, int) for size in self.shape)
         if buffer is None or not fixed or capacity(sizes) > _MOST_SHOWN or active_trace.get():
             return f"{text}>"
+        if failures_of(cell.version):
+            return f"{text}, failed>"
         values = view_on_host(buffer.to_array(sizes, self.dtype.numpy), self._place.region)
         shown = values.astype(np.float32) if self.dtype.is_narrow_float else values
         gap = "\n" if values.ndim > 1 else " "

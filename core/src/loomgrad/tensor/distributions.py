@@ -9,13 +9,17 @@ from typing import Any, Self
 from loomgrad.dtype import DType, DTypeLike, dtypes, to_dtype, unsigned_of
 from loomgrad.errors import MismatchError
 from loomgrad.tensor.arguments import DeviceLike
+from loomgrad.tensor.checks import checked
 from loomgrad.tensor.creation import as_shape
 from loomgrad.tensor.host_data import check_fits
 from loomgrad.tensor.random import Random
+from loomgrad.uop.args import BadValue
 from loomgrad.uop.node import UOp
 from loomgrad.uop.shapes import capacity
 
 _MOST_FROM_A_FLOAT = 1 << 16  # values to choose among, so that each has 128 of a float's 2²³
+
+_BAD_WEIGHTS = BadValue("cannot draw from weights that are negative, NaN, infinite or all zero")
 
 
 class Distributions(Random):
@@ -90,7 +94,7 @@ class Distributions(Random):
         check_fits(max(n - 1, 0), to_dtype(dtype))
         order = cls._draws(n, device=device, **kw).argsort()
         if n > _MOST_FROM_A_FLOAT:  # equal draws are common, and a sort leaves those in order
-            order = order.gather(0, cls._draws(n, device=device, **kw).argsort())
+            order = order._gather(0, cls._draws(n, device=device, **kw).argsort())
         return order.cast(dtype)
 
     @classmethod
@@ -185,6 +189,8 @@ class Distributions(Random):
     def multinomial(self, num_samples: int = 1, replacement: bool = False) -> Self:
         """Positions drawn in proportion to these weights: a vector, or each row of a matrix.
 
+        Weights that are negative, not finite or all zero are a `ValueError`.
+
         >>> Tensor([0.0, 3.0, 0.0]).multinomial(2, replacement=True).tolist()
         [1, 1]
         """
@@ -194,9 +200,12 @@ class Distributions(Random):
             raise MismatchError(f"drawing {num_samples} samples needs replacement=True")
         weights = self.detach()._as_float()
         # A blocked sum may not be monotonic, and a weight of 0 must never own an interval.
-        ends = (weights > 0).where(weights.cumsum(-1), 0).cummax(-1).contiguous()
+        sums = (weights >= 0).where(weights, math.inf).cumsum(-1)
+        ends = weights.ne(0).where(sums, 0).cummax(-1).contiguous()
+        invalid = ~((ends[..., -1] > 0) & (ends[..., -1] < math.inf))
         draws = self._draws(num_samples, *self.shape[:-1], device=self.device).transpose(0, -1)
-        return ends._count_up_to(draws * ends[..., -1:]).minimum(self.shape[-1] - 1)
+        drawn = ends._count_up_to(draws * ends[..., -1:]).minimum(self.shape[-1] - 1)
+        return drawn._derive(checked(drawn._node, invalid._node, _BAD_WEIGHTS))
 
 
 def _below(span: int, major: UOp, minor: UOp | None = None) -> UOp:

@@ -10,8 +10,11 @@ import numpy.typing as npt
 
 from loomgrad.device import Device, engine_lock
 from loomgrad.dtype import dtypes, least_upper_dtype, unsigned_of
+from loomgrad.engine.checks import raise_if_failed
+from loomgrad.engine.lineage import spend_losses
 from loomgrad.engine.realize import realize, version_to_realize
-from loomgrad.engine.storage import Flags, Version, View
+from loomgrad.engine.sharing import wait_for
+from loomgrad.engine.storage import Cell, Flags, Version, View
 from loomgrad.errors import MismatchError
 from loomgrad.schedule.prepare import holder
 from loomgrad.tensor.arguments import DeviceLike, checked_device
@@ -52,9 +55,9 @@ class Evaluation(TensorBase):
                 version.wants_buffer = True
         return self
 
-    def _bring_along(self, *written: TensorBase) -> None:
-        """Has the pending writes to `written` computed whenever this tensor's value is."""
-        self._use().read().companions = tuple(weakref.ref(each._place.cell) for each in written)
+    def _bring_along(self, *companions: Cell | Version) -> None:
+        """Has these computed whenever this tensor's value is, if anything still needs them."""
+        self._use().read().companions = tuple(map(weakref.ref, companions))
 
     def _read(self) -> npt.NDArray[Any]:
         """A copy of the elements, in their own dtype."""
@@ -68,6 +71,7 @@ class Evaluation(TensorBase):
             if version is place.cell.version and holder(place.region) is not place.cell.region:
                 realize([version := Version.of(tensors.detach(place.read()))])
             assert version.buffer is not None
+            raise_if_failed(version)
             return version.buffer.to_array(shape, self.dtype.numpy)
 
     def _file_array(self) -> FileArray:
@@ -167,10 +171,28 @@ class Evaluation(TensorBase):
             value = tensors.detach(value)
         elif isinstance(source, TensorBase) and source.requires_grad and not cell.flags.is_leaf:
             cell.flags.requires_grad = self.dtype.is_float or cell.flags.requires_grad
-        cell.write(place.region, tensors.to_device(value, self.device))
-        if cell.exported:  # others can see its memory at any time
-            self.realize()
-            Device[self.device].synchronize()
+        with engine_lock:
+            if cell.losses:
+                spend_losses(cell)
+            cell.write(place.region, tensors.to_device(value, self.device))
+            if (trace := active_trace.get()) is not None:
+                trace.note_write(cell)
+        if cell.exported and not self._is_input():  # others can see its memory at any time
+            realize([cell.version])
+            wait_for([cell])
+            raise_if_failed(cell.version)
+
+    def _move_in(self, value: Self) -> None:
+        """`assign(value).realize()`, with no copy where it can have the memory of `value`."""
+        place, cell = self._use(), self._place.cell
+        if place.region is not cell.region or cell.exported or active_trace.get() is not None:
+            self.assign(value).realize()
+            return
+        with engine_lock:
+            computed = value.realize()._place.cell.version
+            assert computed.buffer is not None
+            cell.advance(Version.holding(computed.buffer, cell.dtype, cell.shape))
+            cell.home, cell.partly_written, cell.version.checks = None, False, computed.checks
 
     def replace(self, x: TensorBase, allow_shape_mismatch: bool = False) -> Self:
         """Makes this object stand for `x`. Its old storage, and views of that, are untouched.

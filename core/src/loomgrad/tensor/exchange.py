@@ -10,7 +10,7 @@ import numpy.typing as npt
 from loomgrad.device import Device, engine_lock
 from loomgrad.dtype import DTypeLike, dtypes, to_dtype
 from loomgrad.engine.buffer import Buffer
-from loomgrad.engine.realize import export
+from loomgrad.engine.sharing import export
 from loomgrad.engine.storage import Cell, Version
 from loomgrad.errors import DeviceError
 from loomgrad.helpers import fetch
@@ -19,7 +19,7 @@ from loomgrad.tensor.arguments import DeviceLike, as_tuple, checked_device
 from loomgrad.tensor.disk import DiskCell, disk_path
 from loomgrad.tensor.network import NetworkOps
 from loomgrad.tensor.strides import row_major, span_of, strided, strides_of
-from loomgrad.tensor.tracing import refuse_while_recording
+from loomgrad.tensor.tracing import active_trace, refuse_while_recording
 from loomgrad.uop.node import UOp
 
 _ALIGNMENT = 16
@@ -103,7 +103,7 @@ class Exchange(NetworkOps):
         """A tensor that shares the memory of another library's array, whatever its strides.
 
         Read-only host memory is copied instead. `device` chooses among the devices that can use
-        the memory. An expression reads shared memory when it is computed, not when it is built.
+        the memory. An expression copies what it reads of shared memory, except in a replay.
 
         >>> array = np.zeros(2, np.int32)
         >>> shared = Tensor.from_dlpack(array)
@@ -129,6 +129,8 @@ class Exchange(NetworkOps):
     def _adopt(cls, layout: dlpack.Layout, device: str | None, owner: object) -> Self:
         _, address, dtype, shape, strides, read_only = layout
         device = Device[checked_device(device, dtype)].name
+        if (trace := active_trace.get()) is not None:
+            trace.refuse("imports another library's memory")
         if 0 in shape:
             return cls.empty(shape, device=device, dtype=dtype)
         if not address or address % dtype.itemsize:
@@ -148,6 +150,8 @@ class Exchange(NetworkOps):
             Version.holding(stored, dtype, shape if dense and not skip else (skip + count,))
         )
         cell.exported = not read_only
+        if read_only:
+            Device[device].synchronize()  # the copy must be done before the memory is let go
         if dense and not skip:
             return cls._at(cell)
         return cls._at(cell)[skip:]._view(strided, shape, strides)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Self
 
 from loomgrad.autodiff.backprop import backpropagate, downstream, history
+from loomgrad.device import engine_lock
 from loomgrad.engine.lineage import forget_history, lost_ancestors
-from loomgrad.engine.storage import Place, Version
+from loomgrad.engine.storage import Cell, Place, Version, View
 from loomgrad.errors import MismatchError
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.evaluation import Evaluation
@@ -109,7 +111,7 @@ class Gradients(Evaluation):
         for node, part in _differentiate(nodes, seed, wanted.keys()).items():
             place, part = wanted[node], tensors.split(part, node.axis)  # type: ignore[index]
             totals[place] = totals[place] + part if place in totals else part
-        zeros = {each._place: tensors.full_like(each._node, 0) for each in targets}
+        zeros = {each._place: tensors.full_like(each._place.read(), 0) for each in targets}
         found = [totals.get(each._place, zeros[each._place]) for each in targets]
         return [self._of(node, self.requires_grad) for node in found]
 
@@ -126,19 +128,35 @@ class Gradients(Evaluation):
         receivers: dict[UOp, Any] = {
             node: owner for node in versions if (owner := _owner_of_gradient(node)) is not None
         }
+        scalars = [each for each in versions if each.src and set(each.shape) <= {1}]
+        losses = [each for each in scalars if isinstance(each.holder, Cell)]
+        references = list(map(weakref.ref, losses))
+        for owner in receivers.values():
+            if (cell := owner._place.cell).flags.is_leaf:
+                cell.losses = [*[each for each in cell.losses if each() is not None], *references]
+            if (parameter := _parameter_viewed_by(owner)) is not None and parameter.grad is None:
+                owner.grad = None  # or a tied view's would pile up, since no optimizer clears it
         for node, part in _differentiate(nodes, seed, receivers.keys()).items():
             owner, placed = receivers[node], tensors.split(part, node.axis)
             addition = self._of(tensors.detach(placed), False)
-            if self._place.cell.shape.count(1) == len(self._place.cell.shape):
-                addition._bring_along(self)  # or reading a loss would run the model again
-            if (total := owner.grad) is None:
-                owner.grad = addition
-            else:
-                total._write(total._node + addition._node, None)
+            addition._bring_along(*losses)  # or reading a loss would run the model again
+            with engine_lock:  # other threads may add to it too
+                if (total := owner.grad) is None:
+                    owner.grad = addition
+                else:
+                    total._write(total._node + addition._node, None)
         for version in versions:
             version.keeps_history = False
         forget_history([each for each in versions if each.buffer and each.src and not each.depth])
         return self
+
+
+def _parameter_viewed_by(tensor: TensorBase) -> TensorBase | None:
+    place = tensor._place
+    while isinstance(place, View) and place.flags is place.parent.flags:
+        place = place.parent
+    is_view = place is not tensor._place and place.flags.is_parameter
+    return place.owner() if is_view and place.owner else None
 
 
 def _differentiate(nodes: list[UOp], seed: UOp, targets: Collection[UOp]) -> dict[UOp, UOp]:

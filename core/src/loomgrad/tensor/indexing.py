@@ -8,11 +8,13 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from loomgrad.device import engine_lock
 from loomgrad.dtype import dtypes
 from loomgrad.tensor.arguments import as_size
 from loomgrad.tensor.base import TensorBase
+from loomgrad.tensor.checks import index_into
 from loomgrad.tensor.movement import bound_value, check_inside
-from loomgrad.tensor.selection import Selection, check_holds_indices
+from loomgrad.tensor.selection import Selection
 from loomgrad.tensor.tracing import exceeds
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Size, Slice
@@ -32,7 +34,7 @@ class _Picked(NamedTuple, Generic[T]):
 
 class Indexing(Selection):
     def __getitem__(self, indices: Any) -> Self:
-        """NumPy's indexing. Integers, slices and None give a view; tensors and masks give a copy.
+        """PyTorch's indexing. Integers, slices and None give a view; tensors and masks give a copy.
 
         >>> t = Tensor([[1, 2], [3, 4]])
         >>> t[::-1, 0].tolist(), t[t > 1].tolist()
@@ -59,7 +61,8 @@ class Indexing(Selection):
             shape = tensors.permute(tensors.gather(view._node, picks), order).shape
             values = tensors.expand(self._value_to_write(value, shape, convert=True), shape)
             values = tensors.permute(values, sorted(range(len(order)), key=order.__getitem__))
-            view._write(tensors.scatter(view._node, values, picks), value)
+            with engine_lock:  # the rest is written back too, which must not undo a thread's write
+                view._write(tensors.scatter(view._node, values, picks), value)
         elif not (isinstance(value, TensorBase) and _same_elements(value, view)):
             # The same elements come back at the end of `t[i] += x`, which has written already.
             view._write(view._value_to_write(value, view.shape, convert=True), value)
@@ -76,7 +79,9 @@ class Indexing(Selection):
         _check_mask(mask, self.shape, axis)
         view = self[(*filled[:axis], *[slice(None)] * mask.ndim, *filled[axis + 1 :])]
         chosen = mask.reshape(mask.shape + (1,) * (len(filled) - axis - 1))._node
-        view._write(chosen.where(self._value_to_write(value, (), convert=True), view._node), value)
+        filler = self._value_to_write(value, (), convert=True)
+        with engine_lock:
+            view._write(chosen.where(filler, view._node), value)
         return True
 
     def __iter__(self) -> Iterator[Self]:
@@ -112,9 +117,8 @@ class Indexing(Selection):
         except ValueError as error:
             raise IndexError(f"index tensors do not fit each other: {error}") from None
         others = [axis for axis in range(len(shape)) if axis not in pickers]
-        # As in NumPy, the picked axes stay in place only if nothing came between their indices.
-        picking = [at for at, each in enumerate(given) if isinstance(each, TensorBase | int | UOp)]
-        before = min(pickers) if picking[-1] - picking[0] < len(picking) else 0
+        # The picked axes stay in place only if no axis of the view lies between them.
+        before = min(pickers) if max(pickers) - min(pickers) < len(pickers) else 0
         order = [
             *range(rank, rank + before),
             *range(rank),
@@ -125,7 +129,7 @@ class Indexing(Selection):
     def _picks_of(self, index: Any, axis: int) -> list[UOp]:
         """The positions that an index tensor names, on each axis that it takes from `axis` on."""
         if not _is_mask(index):
-            return [_from_the_end(index._node, self.shape[axis])]
+            return [index_into(index, self.shape[axis])]
         _check_mask(index, self.shape, axis)
         return [column._node for column in index.reshape(index.shape or 1).nonzero().T]
 
@@ -139,8 +143,6 @@ class Indexing(Selection):
             fits |= not array.size and array.dtype.kind != "b"
             entry = type(self)(array, self.device, dtypes.int32 if fits else None)
         if isinstance(entry, TensorBase):
-            if not _is_mask(entry):
-                check_holds_indices(entry.dtype)
             if entry.device != self.device:
                 raise RuntimeError(
                     f"an index on {entry.device} cannot index a tensor on {self.device}"
@@ -177,16 +179,6 @@ def _fill_ellipsis(entries: list[Any], shape: tuple[Size, ...]) -> list[Any]:
         raise IndexError(f"too many indices for shape {shape}")
     at = dots[0] if dots else len(entries)
     return entries[:at] + [slice(None)] * missing + entries[at + 1 :]
-
-
-def _from_the_end(index: UOp, size: Size) -> UOp:
-    if index.dtype.kind == "unsigned":
-        return index
-    fits = not isinstance(size, int) or size <= dtypes.int32.max
-    index = index.cast(max(index.dtype, dtypes.int32 if fits else dtypes.int64))
-    return (index < 0).where(
-        index + (size if isinstance(size, int) else size.cast(index.dtype)), index
-    )
 
 
 def _element_of(entry: Size, size: Size) -> Slice:

@@ -103,7 +103,7 @@ class LinearAlgebra(Formulas):
         # Rounding lets the turns change lengths a little, by the same factor in both parts.
         work = work * work[..., rows:].square().sum(-1, keepdim=True).rsqrt()
         values, order = work[..., :rows].square().sum(-1).sqrt().sort(descending=True)
-        work = work.gather(-2, order.unsqueeze(-1).expand(work.shape)).contiguous()
+        work = work._gather(-2, order.unsqueeze(-1).expand(work.shape)).contiguous()
         # Dividing by the values would fail for rank-deficient input, and QR does not.
         q, r = work[..., :rows]._swapped()._householder(kept)
         flipped = (r.diagonal(0, -2, -1) < 0).pad((0, kept - columns)).unsqueeze(-2)

@@ -6,6 +6,7 @@ from typing import Self, TypeVar
 
 from loomgrad.dtype import dtypes
 from loomgrad.errors import MismatchError
+from loomgrad.tensor.checks import class_labels
 from loomgrad.tensor.pooling import Pooling
 from loomgrad.uop import tensors
 from loomgrad.uop.shapes import product
@@ -24,28 +25,62 @@ class Losses(Pooling):
             return self.mean() if weights is None else self.sum() / weights.sum()
         return self.sum() if reduction == "sum" else self
 
-    def _of_classes(self, labels: Self, axis: int) -> Self:
-        """The element that each label names along `axis`; 0 for one that is out of range."""
+    def _labels(self, labels: Self, axis: int, ignored: int | None) -> Self:
+        """`labels` as integers, checked against the classes that this tensor has on `axis`."""
         if not self.ndim or labels.shape != self.shape[:axis] + self.shape[axis + 1 :]:
             raise MismatchError(
                 f"labels {labels.shape} do not fit {self.shape} with classes on axis {axis}"
             )
         whole = labels if labels.dtype.is_int else labels.int()
-        return self.gather(axis, whole.unsqueeze(axis)).squeeze(axis)
+        return whole._derive(class_labels(whole, self.shape[axis], ignored))
 
-    def _smoothed_loss(self, labels: Self, axis: int, smoothing: float) -> Self:
+    def _of_classes(self, labels: Self, axis: int) -> Self:
+        """The element that each label names along `axis`; 0 for one that is out of range."""
+        return self._gather(axis, labels.unsqueeze(axis)).squeeze(axis)
+
+    def _class_weights(self, weight: Self | None, axis: int) -> Self | None:
+        if weight is not None and weight.shape != (self.shape[axis],):
+            raise MismatchError(f"{self.shape[axis]} classes cannot have weights {weight.shape}")
+        return None if weight is None else weight._as_float()
+
+    def _reduced_by_label(
+        self, labels: Self, ignored: int | None, weight: Self | None, reduction: str
+    ) -> Self:
+        """Leaves ignored labels out. A mean divides by the total weight of the others."""
+        if ignored is None or not labels.dtype.min <= ignored <= labels.dtype.max:
+            return self._reduced_loss(reduction, None if weight is None else weight._rows(labels))
+        counted = labels.ne(ignored)
+        weights = counted if weight is None else counted.where(weight._rows(labels), 0)
+        return counted.where(self, 0)._reduced_loss(reduction, weights)
+
+    def _cross_entropy(
+        self,
+        targets: Self,
+        axis: int,
+        smoothing: float,
+        ignored: int | None,
+        weight: Self | None,
+        reduction: str,
+    ) -> Self:
         """The cross entropy of these logits, for class numbers or for probabilities."""
         if not 0 <= smoothing <= 1:
             raise MismatchError(f"label_smoothing must be from 0 to 1, not {smoothing}")
-        x = self._as_float()
-        logs = x.log_softmax(axis)
-        if labels.shape == self.shape:
-            loss = -(labels * logs).sum(axis)
+        x, weight = self._as_float(), self._class_weights(weight, axis)
+        weighted = logs = x.log_softmax(axis)
+        if weight is not None:
+            weighted = logs * weight.reshape(-1, *[1] * (self.ndim - axis - 1))
+        if targets.shape == self.shape:
+            loss, labels = -(targets * weighted).sum(axis), None
         else:
-            whole = labels if labels.dtype.is_int else labels.int()
-            loss = -logs._of_classes(whole, axis)
-            loss = loss._with_gradient(_class_loss_gradient, x, whole, axis=axis)
-        return loss * (1 - smoothing) - logs.mean(axis) * smoothing if smoothing else loss
+            labels = self._labels(targets, axis, ignored)
+            loss = -logs._of_classes(labels, axis)
+            loss = loss._with_gradient(_class_loss_gradient, x, labels, axis=axis)
+            loss = loss if weight is None else loss * weight._rows(labels)
+        if smoothing:
+            loss = loss * (1 - smoothing) - weighted.mean(axis) * smoothing
+        if labels is None:
+            return loss._reduced_loss(reduction)._rounded_like(self)
+        return loss._reduced_by_label(labels, ignored, weight, reduction)._rounded_like(self)
 
     def binary_crossentropy(self, Y: Self, reduction: str = "mean") -> Self:
         """The cross entropy of these probabilities and targets `Y`. Logarithms stop at -100.
@@ -75,7 +110,9 @@ class Losses(Pooling):
     def sparse_categorical_crossentropy(
         self, Y: Self, ignore_index: int = -1, label_smoothing: float = 0.0, reduction: str = "mean"
     ) -> Self:
-        """The cross entropy of logits, classes last, and class numbers. -1 ignores nothing.
+        """The cross entropy of logits, classes last, and class numbers.
+
+        Labels equal to `ignore_index` are left out, also of a mean's count.
 
         >>> round(Tensor([[0.0, 0.0]]).sparse_categorical_crossentropy(Tensor([1])).item(), 4)
         0.6931
@@ -83,25 +120,27 @@ class Losses(Pooling):
         labels = Y.reshape(self.shape[:-1]) if Y.numel() == product(self.shape[:-1]) else Y
         if labels.shape == self.shape:
             raise MismatchError(f"logits of shape {self.shape} need labels of {self.shape[:-1]}")
-        loss = self._smoothed_loss(labels, self._axis(-1), label_smoothing)
-        if ignore_index == -1:
-            return loss._reduced_loss(reduction)._rounded_like(self)
-        counted = labels._differs_from(ignore_index)
-        return counted.where(loss, 0)._reduced_loss(reduction, counted)._rounded_like(self)
+        axis = self._axis(-1)
+        return self._cross_entropy(labels, axis, label_smoothing, ignore_index, None, reduction)
 
-    def _differs_from(self, label: int | None) -> Self:
-        if label is None or not self.dtype.min <= label <= self.dtype.max:
-            return self.ones_like(dtype="bool", requires_grad=False)
-        return self.ne(label)
-
-    def cross_entropy(self, Y: Self, reduction: str = "mean", label_smoothing: float = 0.0) -> Self:
+    def cross_entropy(
+        self,
+        Y: Self,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        ignore_index: int | None = -100,
+        weight: Self | None = None,
+    ) -> Self:
         """The cross entropy of logits, classes on axis 1, and class numbers or probabilities.
 
-        >>> round(Tensor([[0.0, 0.0]]).cross_entropy(Tensor([1])).item(), 4)
+        Labels equal to `ignore_index` are left out, also of a mean's count. `weight` has an
+        element for each class.
+
+        >>> round(Tensor([[0.0, 0.0], [5.0, 1.0]]).cross_entropy(Tensor([1, -100])).item(), 4)
         0.6931
         """
-        loss = self._smoothed_loss(Y, int(self.ndim > 1), label_smoothing)
-        return loss._reduced_loss(reduction)._rounded_like(self)
+        axis = int(self.ndim > 1)
+        return self._cross_entropy(Y, axis, label_smoothing, ignore_index, weight, reduction)
 
     def nll_loss(
         self,
@@ -115,18 +154,16 @@ class Losses(Pooling):
         >>> Tensor([[-1.0, -2.0], [-3.0, -4.0]]).nll_loss(Tensor([0, 1])).item()
         2.5
         """
-        loss = -self._as_float()._of_classes(Y, int(self.ndim > 1))
-        counted = Y._differs_from(ignore_index)
-        weights = counted if weight is None else counted.where(weight._as_float()._rows(Y.int()), 0)
-        return (
-            counted.where(loss * weights, 0)._reduced_loss(reduction, weights)._rounded_like(self)
-        )
+        axis = int(self.ndim > 1)
+        labels, weight = self._labels(Y, axis, ignore_index), self._class_weights(weight, axis)
+        loss = -self._as_float()._of_classes(labels, axis)
+        loss = loss if weight is None else loss * weight._rows(labels)
+        return loss._reduced_by_label(labels, ignore_index, weight, reduction)._rounded_like(self)
 
 
 def _class_loss_gradient(g: T, _: T, x: T, labels: T, axis: int) -> tuple[T, None]:
     """The softmax less 1 at the label, which spares the sum in `log_softmax`'s own gradient."""
-    counted = x.ones_like(dtype=dtypes.bool, requires_grad=False)._of_classes(labels, axis)
-    g, label = counted.where(g, 0).unsqueeze(axis), labels.unsqueeze(axis)._node
+    g, label = g.unsqueeze(axis), labels.unsqueeze(axis)._node
     position = tensors.positions(x.shape, axis).cast(wide := max(label.dtype, dtypes.int32))
     is_label = labels._derive(label.cast(wide).eq(position))
     return x.log_softmax(axis).exp() * g - is_label.where(g, 0), None

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import Self
 
-from loomgrad.dtype import DType, Scalar, accumulator_of, dtypes
+from loomgrad.dtype import Scalar, accumulator_of, dtypes
 from loomgrad.errors import MismatchError
 from loomgrad.tensor.base import TensorBase
+from loomgrad.tensor.checks import class_labels, index_into
 from loomgrad.tensor.normalization import Normalization
 from loomgrad.tensor.reductions import position_dtype
 from loomgrad.tensor.tracing import exceeds, refuse_while_recording
@@ -21,39 +22,50 @@ _COMBINERS = {"sum": Ops.ADD, "prod": Ops.MUL, "mean": Ops.ADD, "amax": Ops.MAX,
 
 
 class Selection(Normalization):
-    def _picks_along(self, dim: int, index: TensorBase) -> list[UOp]:
+    def _picks_along(self, dim: int, index: UOp) -> list[UOp]:
         """Indices for every axis: `index` on `dim`, and each element's own position elsewhere."""
         axis = self._axis(dim)
         sizes = enumerate(zip(index.shape, self.shape, strict=False))
-        if index.ndim != self.ndim or any(exceeds(a, b) for each, (a, b) in sizes if each != axis):
+        if len(index.shape) != self.ndim or any(
+            exceeds(a, b) for at, (a, b) in sizes if at != axis
+        ):
             raise MismatchError(
                 f"an index of shape {index.shape} does not fit {self.shape} along axis {dim}"
             )
-        check_holds_indices(index.dtype)
         return [
-            index._node if each == axis else tensors.positions(index.shape, each)
+            index if each == axis else tensors.positions(index.shape, each)
             for each in range(self.ndim)
         ]
 
-    def gather(self, dim: int, index: Self) -> Self:
-        """The elements that `index` names along `dim`; 0 where it is out of range.
+    def _index_along(self, dim: int, index: Self, strict: bool) -> Self:
+        """`index` counted from the start, and checked if `strict`."""
+        return index._derive(index_into(index, self.size(dim) if self.ndim else 1, strict))
 
-        >>> Tensor([[1, 2], [3, 4]]).gather(1, Tensor([[1], [7]])).tolist()
+    def gather(self, dim: int, index: Self, strict: bool = True) -> Self:
+        """The elements that `index` names along `dim`. Negative indices count from the end.
+
+        One that is out of range is an `IndexError`, or reads as 0 if not `strict`.
+
+        >>> Tensor([[1, 2], [3, 4]]).gather(1, Tensor([[-1], [7]]), strict=False).tolist()
         [[2], [0]]
         """
+        return self._gather(dim, self._index_along(dim, index, strict))
+
+    def _gather(self, dim: int, index: Self) -> Self:
+        """`gather` with no check: an index that is negative or too large reads as 0."""
         if not self.ndim and not index.ndim:
-            return self.reshape(1).gather(dim, index.reshape(1)).reshape(())
-        return self._derive(tensors.gather(self._node, self._picks_along(dim, index)), index)
+            return self.reshape(1)._gather(dim, index.reshape(1)).reshape(())
+        return self._derive(tensors.gather(self._node, self._picks_along(dim, index._node)), index)
 
     def _rows(self, index: TensorBase) -> Self:
-        """`self[index]`, except that a negative index is out of range and reads as 0."""
+        """`self[index]` with no check, as in `_gather`."""
         return self._derive(tensors.gather(self._node, [index._node]), index)
 
     def _scatter(self, dim: int, index: Self, src: Self | Scalar, combine: Ops | None) -> Self:
         if not self.ndim and not index.ndim:
             src = src.reshape(1) if isinstance(src, TensorBase) else src
             return self.reshape(1)._scatter(dim, index.reshape(1), src, combine).reshape(())
-        picks = self._picks_along(dim, index)
+        picks = self._picks_along(dim, index._node)
         if isinstance(src, TensorBase) and src.ndim:
             sizes = zip(index.shape, src.shape, strict=False)
             if src.ndim != index.ndim or any(exceeds(a, b) for a, b in sizes):
@@ -62,22 +74,38 @@ class Selection(Normalization):
         values = self._value_to_write(src, index.shape)
         return self._derive(tensors.scatter(self._node, values, picks, combine), index, src)
 
-    def scatter(self, dim: int, index: Self, src: Self | Scalar, reduce: str | None = None) -> Self:
+    def scatter(
+        self,
+        dim: int,
+        index: Self,
+        src: Self | Scalar,
+        reduce: str | None = None,
+        strict: bool = True,
+    ) -> Self:
         """A copy with `src` where `gather` would read: put there, or by "add" or "multiply".
 
-        Of several values that are put in one place the last wins. An index out of range is skipped.
+        Of several values that are put in one place the last wins. An index that is out of range is
+        an `IndexError`, or is skipped if not `strict`.
 
         >>> Tensor([0, 0, 0]).scatter(0, Tensor([2, 0, 2]), Tensor([1, 2, 3])).tolist()
         [2, 0, 3]
         """
         if reduce is None:
-            return self._scatter(dim, index, src, None)
+            return self._scatter(dim, self._index_along(dim, index, strict), src, None)
         if reduce not in ("add", "multiply"):
             raise ValueError(f"scatter's reduce is 'add', 'multiply' or None, not {reduce!r}")
-        return self.scatter_reduce(dim, index, src, "sum" if reduce == "add" else "prod")
+        return self.scatter_reduce(
+            dim, index, src, "sum" if reduce == "add" else "prod", True, strict
+        )
 
     def scatter_reduce(
-        self, dim: int, index: Self, src: Self | Scalar, reduce: str, include_self: bool = True
+        self,
+        dim: int,
+        index: Self,
+        src: Self | Scalar,
+        reduce: str,
+        include_self: bool = True,
+        strict: bool = True,
     ) -> Self:
         """`scatter`, with the "sum", "prod", "mean", "amax" or "amin" of what meets in a place.
 
@@ -86,6 +114,7 @@ class Selection(Normalization):
         """
         if reduce not in _COMBINERS:
             raise ValueError(f"reduce is one of {', '.join(_COMBINERS)}, not {reduce!r}")
+        index = self._index_along(dim, index, strict)
         combine, start = _COMBINERS[reduce], self.cast(accumulator_of(self.dtype))
         if not include_self:
             start = start._scatter(dim, index, identity_of(combine, start.dtype), None)
@@ -149,11 +178,6 @@ class Selection(Normalization):
             num_classes = max(self.max().item() + 1, 0)
         if num_classes < 0:
             raise ValueError(f"one_hot cannot have {num_classes} classes")
-        labels = self.unsqueeze(-1)._node.cast(accumulator_of(self.dtype))
+        labels = class_labels(self.unsqueeze(-1), num_classes).cast(accumulator_of(self.dtype))
         hot = labels.eq(tensors.iota(num_classes).cast(labels.dtype))
         return self._derive(hot.cast(dtypes.default_int))
-
-
-def check_holds_indices(dtype: DType) -> None:
-    if not dtype.is_int:
-        raise IndexError(f"an index tensor must hold integers, not {dtype.name}")

@@ -53,7 +53,7 @@ class Sorting(Arranging):
         [[10, 20, 30], [1, 2, 0]]
         """
         positions = self.argsort(dim, descending)
-        return self.gather(dim, positions), positions
+        return self._gather(dim, positions), positions
 
     def topk(
         self, k: int, dim: int = -1, largest: bool = True, sorted_: bool = True
@@ -66,7 +66,7 @@ class Sorting(Arranging):
         if exceeds(0, k) or exceeds(k, self.size(dim) if self.ndim else 1):
             raise ValueError(f"cannot take the top {k} on axis {dim} of {self.shape}")
         positions = self._leading_positions(dim, largest, k)
-        return self.gather(dim, positions), positions
+        return self._gather(dim, positions), positions
 
     def unique(
         self, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
@@ -86,7 +86,7 @@ class Sorting(Arranging):
         found = [values._rows(starts)]
         if return_inverse:
             places = is_first.cast(order.dtype).cumsum() - 1
-            found.append(order.scatter(0, order, places).reshape(self.shape))
+            found.append(order._scatter(0, order, places, None).reshape(self.shape))
         if return_counts:
             found.append(starts.pad((0, 1), value=count)[1:] - starts)
         return tuple(found) if len(found) > 1 else found[0]
@@ -97,7 +97,7 @@ class Sorting(Arranging):
         count = values.zeros_like(dtype=dtypes.int32)
         for bit in reversed(range(upper(length).bit_length())):
             more = count + (1 << bit)
-            count = ((more <= length) & (self.gather(-1, more - 1) <= values)).where(more, count)
+            count = ((more <= length) & (self._gather(-1, more - 1) <= values)).where(more, count)
         return count
 
 

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from loomgrad.engine.realize import realize
-from loomgrad.engine.storage import Cell, Version, clock
+from loomgrad.engine.storage import Cell, Place, Version, View, clock
 from loomgrad.errors import JitError
 from loomgrad.tensor.disk import DiskCell
-from loomgrad.uop.args import Size
+from loomgrad.uop.args import IndexRange, Size
+from loomgrad.uop.lines import Line
 from loomgrad.uop.node import UOp
 from loomgrad.uop.simplify import evaluate
 
 if TYPE_CHECKING:
     from loomgrad.tensor.base import TensorBase
+
+Successors: TypeAlias = "Mapping[TensorBase, TensorBase]"
+"""For captured tensors, those that the function would now find in their places."""
 
 active_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
@@ -26,9 +30,17 @@ class Locator(NamedTuple):
     source: int | TensorBase
     grad: bool = False
 
-    def find(self, arguments: Sequence[TensorBase]) -> TensorBase | None:
-        tensor = arguments[self.source] if isinstance(self.source, int) else self.source
-        return tensor._grad if self.grad else tensor
+    def find(self, arguments: Sequence[TensorBase], successors: Successors) -> TensorBase:
+        """The tensor, and never its `.grad`."""
+        source = self.source
+        return arguments[source] if isinstance(source, int) else successors.get(source, source)
+
+
+class Hazard(NamedTuple):
+    """Why a function is run rather than replayed."""
+
+    action: str
+    line: Line
 
 
 class Input(NamedTuple):
@@ -41,8 +53,10 @@ class Input(NamedTuple):
 
 
 class Trace:
-    def __init__(self) -> None:
+    def __init__(self, refuse: Callable[[str], None]) -> None:
         self.start = next(clock)
+        self.refuse = refuse
+        """Takes what the function does that a replay would not, and has it run at each call."""
         self.arguments: dict[TensorBase, int] = {}
         """The position of each tensor that the caller passed."""
         self.originals: dict[TensorBase, TensorBase] = {}
@@ -52,6 +66,10 @@ class Trace:
         self.inputs: list[Input] = []
         self.versions: dict[Cell, Version] = {}
         """What each input's cell held at the start."""
+        self.writes: dict[Cell, list[Version]] = {}
+        """What the function itself wrote to those cells. Other threads may write to them too."""
+        self.is_disturbed = False
+        """Whether another thread pointed an input at other storage between two uses of it."""
         self.grads_set: dict[TensorBase, Locator] = {}
         self.repointed: dict[TensorBase, Locator] = {}
         self.host_calls: list[tuple[Callable[[], Sequence[int]], Sequence[UOp]]] = []
@@ -60,7 +78,9 @@ class Trace:
         """The result of the latest plugin's call, which comes after all those before it."""
         self.margins: set[UOp] = set()
         """Symbolic sizes that a check found not to be negative."""
-        self._noted: set[TensorBase] = set()
+        self.index_ranges: dict[tuple[Cell, IndexRange], None] = {}
+        """Inputs that serve whole as indices, which are checked before each run."""
+        self._noted: dict[TensorBase, Place | None] = {}
         self._grads_noted: set[TensorBase] = set()
 
     def locator_of(self, tensor: TensorBase) -> Locator | None:
@@ -70,13 +90,28 @@ class Trace:
         return Locator(tensor) if tensor._born < self.start else None
 
     def note_use(self, tensor: TensorBase) -> None:
-        if tensor._born < self.start and tensor not in self._noted:
+        if tensor._born > self.start:
+            return
+        if tensor not in self._noted:
             self.note_input(Locator(tensor), tensor)
+        elif self._noted[tensor] not in (None, tensor._place):
+            self.is_disturbed = True
 
     def note_input(self, locator: Locator, tensor: TensorBase) -> None:
-        place = tensor._place
-        self._noted.add(tensor)
+        place = self._noted[tensor] = tensor._place
         self._add(Input(locator, place.cell, place.region, place.flags.requires_grad))
+        if isinstance(place, View):
+            place.forget()  # a value that it has kept would be taken for a constant
+
+    def note_write(self, cell: Cell) -> None:
+        if cell in self.versions:
+            self.writes.setdefault(cell, []).append(cell.version)
+
+    def finish_plainly(self, results: Sequence[TensorBase]) -> None:
+        """Computes what the function would have, had it not been traced."""
+        tensors = [*results, *[self.last_call] * (self.last_call is not None)]
+        cells = [*self.writes, *[each._place.cell for each in tensors if each is not None]]
+        realize([cell.version for cell in cells])
 
     def note_argument(self, tensor: TensorBase, alias: TensorBase) -> None:
         self.arguments[tensor], self.originals[alias] = len(self.arguments), tensor
@@ -86,8 +121,8 @@ class Trace:
         if isinstance(found.cell, DiskCell):
             refuse_while_recording(f"use a tensor on {found.cell.version.device}", self)
         if found.cell is not None and found.cell not in self.versions:
-            realize([found.cell.version])
-            self.versions[found.cell] = found.cell.version
+            self.versions[found.cell] = version = found.cell.version
+            realize([version])
         self.inputs.append(found)
 
     def original_of(self, tensor: TensorBase) -> TensorBase:
@@ -119,7 +154,7 @@ class Trace:
         if (locator := self.locator_of(tensor)) is not None:
             if tensor in self.arguments:
                 self.pinned[self.arguments[tensor]] = tensor
-            self._noted.add(tensor)
+            self._noted[tensor] = None
             self.repointed[tensor] = locator
 
 

@@ -86,6 +86,46 @@ class PluginCall(NamedTuple):
     operands: int
 
 
+class IndexRange(NamedTuple):
+    """What an index or a class label may be. A symbolic `size` is None."""
+
+    size: int | None
+    counts_back: bool
+    ignored: int | None = None
+
+    def error(self, flag: int) -> Exception:
+        """A flag is a negative value, or one more than any other, clipped to 32 bits."""
+        clipped = " or beyond" if flag in (-(2**31), 2**31 - 1) else ""
+        return self._error(f"{flag - (flag > 0)}{clipped}")
+
+    def includes(self, extremes: tuple[int, ...]) -> bool:
+        """Whether all values from the first to the second are allowed. False if none is given."""
+        size = self.size or 0
+        return bool(extremes) and -size * self.counts_back <= extremes[0] and extremes[1] < size
+
+    def require(self, values: tuple[int, ...]) -> None:
+        for value in values if self.size is not None else ():
+            if value != self.ignored and not self.includes((value, value)):
+                raise self._error(value)
+
+    def _error(self, value: object) -> Exception:
+        if self.counts_back:
+            axis = "its axis" if self.size is None else f"an axis of size {self.size}"
+            return IndexError(f"index {value} is out of range for {axis}")
+        return IndexError(f"label {value} is out of range for {self.size or 'the'} classes")
+
+
+class BadValue(NamedTuple):
+    message: str
+
+    def error(self, flag: int) -> Exception:
+        return ValueError(self.message)
+
+
+Check: TypeAlias = IndexRange | BadValue
+"""The `arg` of a CHECK: it makes the error for a flag that is not zero."""
+
+
 class Memory(NamedTuple):
     """A flat array of `size` elements. A `steady` one seldom changes between launches."""
 

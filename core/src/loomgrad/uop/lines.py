@@ -45,7 +45,7 @@ def inherit_line(new: UOp, old: UOp) -> None:
 
 def note_line(root: UOp) -> None:
     """Gives the running line to the new nodes under `root`. Constants are shared, and get none."""
-    line = _differentiated.get() or _users_line()
+    line = _differentiated.get() or users_line()
     pending = [root]
     while pending:
         node = pending.pop()
@@ -65,7 +65,8 @@ def differentiating(node: UOp) -> Iterator[None]:
         _differentiated.reset(token)
 
 
-def _users_line() -> Line:
+def users_line() -> Line:
+    """The innermost running line outside the core."""
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_OUR_FILES):
         frame = frame.f_back

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
+from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Iterable, Mapping
+from itertools import starmap
 from operator import attrgetter
 from typing import Any, ClassVar, TypeVar
 
@@ -68,9 +70,9 @@ class UOp(Operators):
         with interning_lock:
             if (entry := _interned.get(key)) is not None and (rival := entry()) is not None:
                 return rival
-            _interned[key] = weakref.ref(
-                node, functools.partial(_forget, _interned, interning_lock, key)
-            )
+            # It must not be Python code, in which a Ctrl-C would be raised and then dropped.
+            forget = functools.partial(next, starmap(_remove_dead_weakref, [(_interned, key)]))
+            _interned[key] = weakref.ref(node, forget)
         return node
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -217,13 +219,6 @@ class UOp(Operators):
     def render(self) -> str:
         """This expression in infix form."""
         return render(self)
-
-
-def _forget(table: dict[Any, Any], lock: Any, key: object, entry: object) -> None:
-    """Takes all that it needs as arguments, since nodes also die as the interpreter shuts down."""
-    with lock:
-        if table.get(key) is entry:
-            del table[key]
 
 
 def toposort(

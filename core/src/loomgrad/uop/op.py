@@ -82,6 +82,7 @@ class Ops(IntEnum):
     SPLIT = auto()  # (x), the axis that its devices share out, or None for each to have it all
     CONTIGUOUS = auto()  # (x): gets a buffer of its own
     DETACH = auto()  # (x)
+    CHECK = auto()  # (x, flag), Check: x, whose results are an error unless the flag is zero
     CUSTOM_GRADIENT = auto()  # (value, *inputs), the rule that gives the inputs' gradients
 
     # Kernels and programs.

@@ -160,7 +160,7 @@ SHAPE_RULES: dict[Ops, Callable[[Sources, Any], Shape]] = {
         (Ops.SCAN, Ops.SCATTER, Ops.UPDATE, Ops.COPY, Ops.CONTIGUOUS, Ops.DETACH), _of_first_source
     ),
     **dict.fromkeys(
-        (Ops.BUFFER, Ops.SPLIT, Ops.CUSTOM_GRADIENT, Ops.SUBGROUP_XOR), _of_first_source
+        (Ops.BUFFER, Ops.SPLIT, Ops.CHECK, Ops.CUSTOM_GRADIENT, Ops.SUBGROUP_XOR), _of_first_source
     ),
     Ops.PERMUTE: _permuted,
     Ops.SHRINK: _sliced,

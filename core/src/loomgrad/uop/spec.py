@@ -56,6 +56,7 @@ def _node(op: Ops | Iterable[Ops], *src: UPat, more: bool = False) -> UPat:
 @_passing.rule(
     _node(Ops.BUFFER, more=True),
     _node(Ops.BIND, UPat(Ops.DEFINE_VAR), UPat(Ops.CONST)),
+    _node(Ops.CHECK, _any, UPat(dtype=dtypes.uint32)),
     _node((Ops.DETACH, Ops.CUSTOM_GRADIENT, Ops.END), _any, more=True),
     _node(Ops.REDUCE, _any, _index, more=True),  # while its ranges are being split or merged
 )

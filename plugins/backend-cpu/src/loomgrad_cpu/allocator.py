@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from loomgrad.backend import Allocator
+from loomgrad_cpu.headroom import require_memory
 
 _ALIGNMENT = 64
 _DLPACK_CPU = 1
@@ -34,9 +35,11 @@ def aligned_block(nbytes: int, alignment: int = _ALIGNMENT) -> Block:
 class HostAllocator(Allocator):
     def allocate(self, nbytes: int) -> Block:
         try:
-            return aligned_block(nbytes)
+            block = aligned_block(nbytes)
         except ValueError as error:  # NumPy's word for a size past the address space
             raise MemoryError from error
+        require_memory("for Python beside the tensors")
+        return block
 
     def free(self, handle: Block) -> None:
         """The memory goes with the last reference to its block."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import mmap
 import weakref
 from typing import Any
 
@@ -12,20 +11,15 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from loomgrad.backend import CompileError, Compiler
+from loomgrad_cpu.headroom import require_memory
 from loomgrad_cpu.target import Processor, host_processor
 
 _LIBRARIES_IN_A_LINKER = 1024  # it keeps some kilobytes for each, even once that is unloaded
-_BASE_BYTES = 8 << 20  # LLVM takes under 1 MiB for a small kernel
-_BYTES_PER_INPUT_BYTE = 128  # and up to about 40 for each character of a large one
+_BYTES_PER_INPUT_BYTE = 128  # LLVM takes up to about 40
 
 
 def _require_memory(input_bytes: int = 0) -> None:
-    """LLVM aborts the process when an allocation fails, so first see that it will have enough."""
-    nbytes = _BASE_BYTES + _BYTES_PER_INPUT_BYTE * input_bytes
-    try:
-        mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY).close()  # no page is touched
-    except OSError:
-        raise MemoryError(f"LLVM needs {nbytes:,} free bytes to build or load a kernel") from None
+    require_memory("for LLVM to build or load a kernel", _BYTES_PER_INPUT_BYTE * input_bytes)
 
 
 def _has_jit_link(processor: Processor) -> bool:

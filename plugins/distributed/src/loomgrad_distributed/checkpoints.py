@@ -39,10 +39,16 @@ def load_checkpoint(
     ranks = job().ranks
     record = ranks.on_first(
         "reads a checkpoint",
-        lambda: None if missing_ok and not os.path.exists(path) else _read(path, _named(state)),
+        lambda: None if missing_ok and not os.path.exists(path) else _read(path, state),
     )
     if record is None:
         return {}
+    if ranks.rank:  # an optimizer's state may have grown, as it now has on rank 0
+        outline = {
+            name: Tensor.zeros(shape) if values is None else Tensor(values)
+            for name, (shape, values) in record["outline"].items()
+        }
+        nn.state.adapt_state_dict(state, outline)
     broadcast_state(state)
     if ranks.rank < len(record["random"]):  # a job that has grown has ranks with none
         set_random_state(record["random"][ranks.rank])
@@ -57,7 +63,7 @@ def _named(state: object) -> dict[str, Tensor]:
     return {name: tensor for tensor, name in names.items()}
 
 
-def _read(path: str | os.PathLike[str], targets: dict[str, Tensor]) -> dict[str, Any]:
+def _read(path: str | os.PathLike[str], state: object) -> dict[str, Any]:
     file, _, header = nn.state.safe_load_metadata(path)
     try:
         record: dict[str, Any] = json.loads(header["__metadata__"][_KEY])
@@ -67,6 +73,11 @@ def _read(path: str | os.PathLike[str], targets: dict[str, Tensor]) -> dict[str,
     if version != _VERSION:
         raise FileFormatError(f"{path} has format {version}, and this loomgrad reads {_VERSION}")
     stored = nn.state.safe_load(file)
+    record["outline"] = {
+        name: (each.shape, each.tolist() if name.endswith(("version", "slots")) else None)
+        for name, each in stored.items()
+    }
+    stored, targets = nn.state.adapt_state_dict(state, stored), _named(state)
     for name in targets | stored:
         theirs, ours = _described(stored.get(name)), _described(targets.get(name))
         if theirs != ours:

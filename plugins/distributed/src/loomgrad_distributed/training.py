@@ -27,20 +27,21 @@ class DataParallel(nn.optim.OptimizerGroup):
     def schedule_step(self) -> list[Tensor]:
         if Tensor.training:  # otherwise the optimizer refuses
             # The forward pass is computed once, for the gradients and a BatchNorm's statistics.
-            gradients = [each.grad for each in self.params if each.grad is not None]
+            trained = [*self.params, *[each for each in self.buffers if each.requires_grad]]
+            gradients = [each.grad for each in trained if each.grad is not None]
             Tensor.realize(*self.params, *self.buffers, *gradients)
-            average_gradients(self.params, self.bucket_bytes)
+            average_gradients(trained, self.bucket_bytes)
         return super().schedule_step()
 
 
 def broadcast_state(state: object, root: int = 0) -> None:
     """Gives each tensor that `state` holds the value that it has on rank `root`."""
-    tensors = list(dict.fromkeys(nn.state.get_parameters(state)))
+    tensors = nn.state.get_parameters(state)
     meet(f"broadcasts {len(tensors)} tensors")
     if tensors:
         Tensor.realize(*tensors)
     for tensor in tensors:
-        tensor.replace(broadcast(tensor.detach(), root).requires_grad_(None))
+        nn.state.load_state_dict([tensor], {"0": broadcast(tensor.detach(), root)}, verbose=False)
 
 
 def average_gradients(params: Iterable[Tensor], bucket_bytes: int = _BUCKET_BYTES) -> None:

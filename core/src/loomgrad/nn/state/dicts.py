@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import types
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+from loomgrad.dtype import DType
+from loomgrad.engine.storage import Cell, retype
 from loomgrad.helpers import tqdm
 from loomgrad.jit import TinyJit
+from loomgrad.nn.optim.optimizer import held_tensors
 from loomgrad.tensor import Tensor
-
-_OPAQUE = (types.ModuleType, TinyJit)  # what these hold is not part of a model
+from loomgrad.tensor.strides import overlaps
+from loomgrad.tensor.ties import without_ties
+from loomgrad.tensor.tracing import active_trace
+from loomgrad.uop.shapes import capacity
 
 
 def _children(obj: object) -> Iterable[tuple[object, object]]:
-    if isinstance(obj, _OPAQUE):
+    if isinstance(obj, types.ModuleType):
         return ()
     if isinstance(obj, tuple) and hasattr(obj, "_fields"):
         return zip(obj._fields, obj, strict=True)
-    if isinstance(obj, list | tuple):
+    if isinstance(obj, list | tuple | deque):
         return enumerate(obj)
     if isinstance(obj, Mapping):
         return obj.items()
@@ -31,10 +37,14 @@ def _children(obj: object) -> Iterable[tuple[object, object]]:
     return [*getattr(obj, "__dict__", {}).items(), *slots]
 
 
-def _walk(obj: object, prefix: str, kind: type, above: set[int]) -> Iterator[tuple[str, Any]]:
-    if isinstance(obj, kind):
-        yield prefix.strip("."), obj
-    elif id(obj) not in above:  # a layer may point back to its model
+def _walk(obj: object, prefix: str, kind: Any, above: set[int]) -> Iterator[tuple[str, Any]]:
+    """Every object on the way, with its path. It does not enter those of `kind`."""
+    while isinstance(obj, TinyJit):  # it stands for the layer that it wraps
+        obj = getattr(obj.fxn, "__self__", obj.fxn)
+    if id(obj) in above:  # a layer may point back to its model
+        return
+    yield prefix, obj
+    if not isinstance(obj, kind):
         above.add(id(obj))
         for name, child in _children(obj):
             yield from _walk(child, f"{prefix}{name}.", kind, above)
@@ -48,17 +58,38 @@ def get_state_dict(obj: object, prefix: str = "", tensor_type: type = Tensor) ->
     >>> list(get_state_dict({"layers": [nn.Linear(2, 3)]}))
     ['layers.0.weight', 'layers.0.bias']
     """
-    return dict(_walk(obj, prefix, tensor_type, set()))
+    found: dict[str, Any] = {}
+    for path, each in _walk(obj, prefix, tensor_type, set()):
+        if isinstance(each, tensor_type) and found.setdefault(path.strip("."), each) is not each:
+            raise ValueError(f"two tensors have the name {path.strip('.')!r}: rename one")
+    return found
 
 
 def get_parameters(obj: object) -> list[Tensor]:
-    """Every tensor that `obj` holds, frozen or not.
+    """Every tensor that `obj` holds, frozen or not. Tied weights are listed once.
 
     >>> from loomgrad import nn
-    >>> [tensor.shape for tensor in get_parameters(nn.Linear(2, 3))]
+    >>> layer = nn.Linear(2, 3)
+    >>> [tensor.shape for tensor in get_parameters([layer, layer.weight.T])]
     [(3, 2), (3,)]
     """
-    return list(get_state_dict(obj).values())
+    return without_ties(
+        each for _, each in _walk(obj, "", Tensor, set()) if isinstance(each, Tensor)
+    )
+
+
+def adapt_state_dict(model: object, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Lets each optimizer and layer of `model` make room for its entries, and rename or widen them.
+
+    `load_state_dict` does this first. Afterwards the keys of the two can be compared.
+    """
+    entries = dict(state_dict)
+    for path, each in list(_walk(model, "", Tensor, set())):
+        if hasattr(type(each), "_adapt_state"):
+            names = [name for name in entries if name.startswith(path)]
+            own = each._adapt_state({name[len(path) :]: entries.pop(name) for name in names})
+            entries |= {path + name: value for name, value in own.items()}
+    return entries
 
 
 def load_state_dict(
@@ -69,32 +100,76 @@ def load_state_dict(
     consume: bool = False,
     realize: bool = True,
 ) -> list[Tensor]:
-    """Gives each tensor of `model` a copy of the value of its name, and returns those tensors.
+    """Writes to each tensor of `model` the value of its name, and returns those tensors.
 
-    A tensor keeps its device or sharding, and takes the value's dtype. Extra keys are ignored, and
-    so are missing ones unless `strict`. After an error in the keys or shapes, the model is
-    unchanged. `consume` removes each value from `state_dict` once it is used.
+    A tensor keeps its views, and its device or sharding. It takes the value's dtype, unless an
+    optimizer holds it. Extra keys are ignored, and so are missing ones unless `strict`. After an
+    error in the keys or shapes, the weights are unchanged. `consume` removes each value from
+    `state_dict` once it is used.
 
     >>> model = {"w": Tensor.zeros(2)}
     >>> _ = load_state_dict(model, {"w": Tensor([1.0, 2.0])})
     >>> model["w"].tolist()
     [1.0, 2.0]
     """
-    targets = get_state_dict(model)
-    found = {name: target for name, target in targets.items() if name in state_dict}
-    given = set(found.values())  # a tensor with two names needs a value for only one
-    if strict and (missing := [name for name, target in targets.items() if target not in given]):
+    entries, targets = adapt_state_dict(model, state_dict), get_state_dict(model)
+    found = {name: target for name, target in targets.items() if name in entries}
+    whole = _cells_covered(found)
+    given = set(found.values())  # a tied weight needs a value under only one of its names
+    missing = [
+        k for k, each in targets.items() if each not in given and each._place.cell not in whole
+    ]
+    if strict and missing:
         raise KeyError(f"the state dict lacks {len(missing)} keys: {', '.join(missing[:8])}")
     for name, target in found.items():
-        shape = state_dict[name].shape
+        shape = entries[name].shape
         if shape != target.shape and {shape, target.shape} != {(), (1,)}:
             raise ValueError(
                 f"{name} has shape {target.shape} in the model, but {shape} in the state dict"
             )
+    cells = {target._place.cell for target in found.values()}
+    # A value may be one of the targets, as when weights are swapped.
+    entries |= {k: each.clone() for k, each in entries.items() if each._place.cell in cells}
+    retype(_new_dtypes(whole, entries))
     # A bar is shown only on a terminal, and only if loading takes a while.
-    for name in tqdm(list(found), "loading", disable=None if verbose else True, delay=1):
-        target, value = found[name], state_dict.pop(name) if consume else state_dict[name]
-        target.replace(value.detach().reshape(target.shape).shard_like(target).requires_grad_(None))
-        if realize:
-            target.realize()
+    for name in tqdm(found, "loading", disable=None, delay=1) if verbose else found:
+        _load(found[name], entries.pop(name), realize)
+        if consume:
+            state_dict.pop(name, None)
     return list(found.values())
+
+
+def _cells_covered(targets: Mapping[str, Tensor]) -> dict[Cell, list[str]]:
+    """The storage that these tensors cover whole, with their names."""
+    names: dict[Cell, list[str]] = defaultdict(list)
+    for name, target in targets.items():
+        names[target._place.cell].append(name)
+
+    def is_covered(cell: Cell) -> bool:
+        shapes = {targets[name]._place.region: targets[name].shape for name in names[cell]}
+        return sum(map(capacity, shapes.values())) >= capacity(cell.shape)
+
+    return {cell: each for cell, each in names.items() if is_covered(cell)}
+
+
+def _new_dtypes(cells: dict[Cell, list[str]], entries: Mapping[str, Tensor]) -> dict[Cell, DType]:
+    wanted = {cell: max(entries[name].dtype for name in names) for cell, names in cells.items()}
+    changed = {cell: dtype for cell, dtype in wanted.items() if dtype is not cell.dtype}
+    if not changed or active_trace.get() is not None:
+        return {}
+    held = {tensor._place.cell for tensor in held_tensors()}
+    return {
+        cell: dtype
+        for cell, dtype in changed.items()
+        if type(cell) is Cell and not cell.exported and cell not in held
+    }
+
+
+def _load(target: Tensor, value: Tensor, realize: bool) -> None:
+    value = value.detach().reshape(target.shape).shard_like(target)
+    if target._on_disk or overlaps(target._place.region):  # neither can be written
+        target.replace(value.requires_grad_(None))
+    elif realize:
+        target._move_in(value if value.dtype is target.dtype else value.cast(target.dtype))
+    else:
+        target.assign(value.cast(target.dtype))

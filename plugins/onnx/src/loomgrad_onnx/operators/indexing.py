@@ -14,10 +14,6 @@ Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
-def _wrapped(indices: Tensor, size: int) -> Tensor:
-    return (indices < 0).where(indices + size, indices)
-
-
 @implements("Gather")
 def gather(x: Tensor, indices: Value, *, axis: int = 0) -> Tensor:
     if isinstance(indices, np.ndarray):
@@ -31,7 +27,7 @@ def gather(x: Tensor, indices: Value, *, axis: int = 0) -> Tensor:
 
 @implements("GatherElements")
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return x.gather(axis, _wrapped(indices, x.shape[axis]))
+    return x.gather(axis, indices)
 
 
 @implements("GatherND")
@@ -46,7 +42,6 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Tensor:
-    indices = _wrapped(indices, x.shape[axis])
     if reduction == "none":
         return x.scatter(axis, indices, updates)
     return x.scatter_reduce(axis, indices, updates, _REDUCTIONS[reduction])
@@ -59,11 +54,9 @@ def scatter_nd(
     depth, count = indices.shape[-1], math.prod(indices.shape[:-1])
     rows, width = math.prod(x.shape[:depth]), math.prod(x.shape[depth:])
     row = Tensor.zeros(count, dtype=dtypes.int64)
-    inside = Tensor.ones(count, dtype=dtypes.bool)
-    for axis, size in enumerate(x.shape[:depth]):
-        at = _wrapped(indices.reshape(count, depth)[:, axis], size)
-        row, inside = row * size + at, inside & (at >= 0) & (at < size)
-    targets = inside.where(row, rows).unsqueeze(1).expand(count, width)
+    for axis, size in enumerate(x.shape[:depth]):  # indexing wraps and checks each coordinate
+        row = row * size + Tensor.arange(size)[indices.reshape(count, depth)[:, axis]]
+    targets = row.unsqueeze(1).expand(count, width)
     matrix, updates = x.reshape(rows, width), updates.reshape(count, width)
     return scatter_elements(matrix, targets, updates, reduction=reduction).reshape(x.shape)
 
@@ -95,7 +88,9 @@ def reverse_sequence(
 @implements("OneHot")
 def one_hot(indices: Tensor, depth: float, values: Tensor, *, axis: int = -1) -> Tensor:
     classes = along(Tensor.arange(int(depth)), axis, indices.ndim + 1)
-    hot = _wrapped(indices.long(), int(depth)).unsqueeze(axis) == classes
+    hot = (indices < 0).where(indices.long() + int(depth), indices.long()).unsqueeze(
+        axis
+    ) == classes
     return hot.where(values[1], values[0])
 
 

@@ -1,0 +1,196 @@
+"""A recording, with the Python state for which it holds and the Python effects that it repeats."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from loomgrad.device import engine_lock
+from loomgrad.engine.checks import PendingChecks
+from loomgrad.engine.interrupts import Uninterrupted
+from loomgrad.engine.storage import Cell
+from loomgrad.jit.arguments import Arguments, surroundings
+from loomgrad.jit.python.bytecode import Scope
+from loomgrad.jit.python.guards import Guards, Replacements
+from loomgrad.jit.python.observer import Observer
+from loomgrad.jit.python.outcome import Difference, Outcome
+from loomgrad.jit.python.snapshot import Node, Snapshot
+from loomgrad.jit.recording import DisturbedError, Recording
+from loomgrad.jit.shortcut import Shortcut
+from loomgrad.tensor.base import TensorBase
+from loomgrad.tensor.checks import check_input
+from loomgrad.tensor.tracing import Hazard, Trace, active_trace
+from loomgrad.uop.lines import users_line
+from loomgrad.uop.node import UOp, toposort
+from loomgrad.uop.op import SIZED
+from loomgrad.uop.shapes import map_sizes
+
+T = TypeVar("T")
+
+
+class Match(NamedTuple):
+    cells: list[Cell]
+    replaced: Replacements
+    tensors: dict[TensorBase, TensorBase]
+    """The captured tensors among those that are replaced."""
+
+
+class Variant:
+    """One that was unpickled has no guards, since it has no function either."""
+
+    def __init__(self, recording: Recording, outcome: Outcome | None = None) -> None:
+        self.recording, self.outcome = recording, outcome
+        self.guards: Guards | None = None
+        self.bound_values: list[int] | None = None
+        """Those of the variables among the arguments, if it is for these alone."""
+        self.carries_state = False
+        """Whether it rebinds a tensor that it reads, or needs its arguments' containers."""
+
+    def match(self, arguments: Arguments) -> Match | None:
+        if self.bound_values is not None and self.bound_values != arguments.bound_values():
+            return None
+        replaced = {} if self.guards is None else self.guards.match(arguments.objects)
+        if replaced is None:
+            return None
+        tensors = _tensors_among(replaced) if replaced else {}
+        cells = self.recording.match(arguments, tensors)
+        return None if cells is None else Match(cells, replaced, tensors)
+
+    def replay(self, match: Match, arguments: Arguments) -> Any:
+        if (outcome := self.outcome) is None:
+            return self.recording.replay(match.cells, arguments, match.tensors)
+        replaced = {guard.number: value for guard, value in match.replaced.items()}
+        with Uninterrupted():
+            made = self.recording.replay(match.cells, arguments, match.tensors)
+            return outcome.repeat(made, arguments.tensors, replaced)
+
+    def shortcut(self, match: Match, arguments: Arguments) -> Shortcut | None:
+        if self.outcome is not None or match.replaced:
+            return None
+        suspects = None if self.guards is None else self.guards.suspects
+        return self.recording.shortcut(match.cells, arguments, suspects)
+
+    @property
+    def failure(self) -> Hazard | None:
+        """The Python state that last kept it from matching."""
+        return None if self.guards is None else self.guards.failure
+
+    def frozen(self) -> Variant | None:
+        """A copy to pickle, for the Python state of this moment; None if there can be none."""
+        replaced = {} if self.guards is None else self.guards.match(None)
+        if replaced is None or self.carries_state:
+            return None
+        outcome = self.outcome and self.outcome.without_effects()
+        for guard, value in replaced.items() if outcome else ():
+            if guard.number in outcome.found:  # type: ignore[union-attr]
+                outcome.constants[outcome.found[guard.number]] = value  # type: ignore[union-attr]
+        twin = Variant(self.recording.capturing(_tensors_among(replaced)), outcome)
+        twin.bound_values = self.bound_values
+        return twin
+
+
+def _tensors_among(replaced: Replacements) -> dict[TensorBase, TensorBase]:
+    return {guard.value: value for guard, value in replaced.items() if guard.layout}
+
+
+def record(
+    function: Callable[..., Any], arguments: Arguments
+) -> tuple[Any, Variant | Hazard | None]:
+    """Calls `function`. Also gives its variant, or why it can have none; None if it may later."""
+    snapshot, settings = Snapshot(users_line()), surroundings()
+    trace = Trace(snapshot.refuse)
+    observer, aliases, binds = Observer(snapshot), arguments.stand_ins(), arguments.own_binds()
+    for tensor, alias in aliases.items():
+        trace.note_argument(tensor, alias)
+
+    def leave() -> None:
+        observer.stop()
+        active_trace.set(None)
+        arguments.swap(_inverse(aliases), _inverse(binds))
+
+    try:
+        args, kwargs = arguments.swap(aliases, binds)
+        roots = snapshot.add_roots(function, arguments.objects)
+        active_trace.set(trace)
+        result = observer.call(function, args, kwargs)
+        if surroundings() != settings:
+            snapshot.refuse("changes a setting")
+        difference = Difference(snapshot, list(aliases.values()), result)
+        leave()
+    except BaseException:  # unlike `finally`, this also serves a Ctrl-C that comes while leaving
+        leave()
+        raise
+    outcome, made = difference.outcome, difference.made
+    is_direct = not outcome.has_effects and _is_flat(result, made)
+    carried = set(_tensors_under(difference.rebound, snapshot))
+    with engine_lock:
+        try:
+            recording = Recording(trace, result if is_direct else made, arguments, binds, carried)
+        except DisturbedError:
+            _check_now(trace)
+            trace.finish_plainly([each for each in made if isinstance(each, TensorBase)])
+            return result, snapshot.hazard
+        start = trace.start
+        del trace  # or it would count as a reader of what the run overwrites
+        recording.first_run(arguments, made, aliases, start)
+    if snapshot.hazard is not None or not difference.is_its_own:
+        return result, snapshot.hazard
+    variant, inputs = Variant(recording, None if is_direct else outcome), recording.captured()
+    variant.guards = Guards(snapshot, roots, inputs)
+    variant.carries_state = bool(carried & inputs) or any(
+        node.is_keyed and node.number in outcome.found for node in roots
+    )
+    if _needs_values(arguments, binds, snapshot, observer):
+        variant.bound_values = arguments.bound_values()
+    return result, variant
+
+
+def _check_now(trace: Trace) -> None:
+    for cell, allowed in trace.index_ranges:
+        for failure in PendingChecks(check_input(trace.versions[cell], allowed), ()).read():
+            raise failure.check.error(failure.flag)
+
+
+def _inverse(mapping: dict[T, T]) -> dict[T, T]:
+    return {value: key for key, value in mapping.items()}
+
+
+def _is_flat(result: Any, made: Sequence[object]) -> bool:
+    """Whether the result is a new tensor, or a plain sequence of them, and all that was made."""
+    given = result if type(result) in (list, tuple) else [result]
+    return list(map(id, given)) == list(map(id, made)) and all(
+        isinstance(each, TensorBase) and vars(each).keys() <= {"_place", "_born"} for each in made
+    )
+
+
+def _tensors_under(nodes: Sequence[Node], snapshot: Snapshot) -> list[TensorBase]:
+    seen, pending = set(nodes), list(nodes)
+    while pending:
+        node = pending.pop()
+        held = [*[node.attributes[name] for name in node.read], *node.items]
+        found = {snapshot.nodes[id(each)] for each in held if id(each) in snapshot.nodes}
+        pending += [each for each in found - seen if each.is_replaceable]
+        seen |= found
+    return [node.value for node in seen if node.layout]
+
+
+def _needs_values(
+    arguments: Arguments, binds: dict[UOp, UOp], snapshot: Snapshot, observer: Observer
+) -> bool:
+    """Whether the function took a variable's value, or has one that equals an untagged argument."""
+    if any((Scope.ATTRIBUTE, name) in snapshot.uses for name in ("val", "unbind")):
+        return bool(binds)
+    if not (untagged := {bind for bind, own in binds.items() if bind is own}):
+        return False
+    return not untagged.isdisjoint(
+        observer.bound.union(*map(_nodes_in, snapshot.symbolic_values()))
+    )
+
+
+def _nodes_in(value: UOp) -> set[UOp]:
+    """The nodes of a size, or of the sizes in a region."""
+    sizes = [value] if value.device is None else []
+    for node in toposort(sizes):
+        if node.op in SIZED:
+            map_sizes(node.arg, sizes.append)  # type: ignore[arg-type]
+    return set(toposort(sizes))

@@ -1,0 +1,6 @@
+"""Optimizers. A step is a set of ordinary writes, computed together."""
+
+from loomgrad.nn.optim.algorithms import LAMB, LARS, SGD, Adam, AdamW, Muon
+from loomgrad.nn.optim.optimizer import Optimizer, OptimizerGroup
+
+__all__ = ["LAMB", "LARS", "SGD", "Adam", "AdamW", "Muon", "Optimizer", "OptimizerGroup"]

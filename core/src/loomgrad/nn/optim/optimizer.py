@@ -1,0 +1,231 @@
+"""What all optimizers share: which tensors they train, their state, and the step itself."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from loomgrad.dtype import DType, accumulator_of, dtypes
+from loomgrad.engine.interrupts import Uninterrupted
+from loomgrad.nn.optim import resuming
+from loomgrad.tensor import Tensor
+from loomgrad.tensor.ties import without_ties
+
+_living: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+
+
+def held_tensors() -> Iterator[Tensor]:
+    """The weights and the state of every optimizer that there is."""
+    for optimizer in list(_living.values()):
+        for value in vars(optimizer).values():
+            group = value.values() if isinstance(value, dict) else value
+            found = group if isinstance(value, list | dict) else [value]
+            yield from (each for each in found if isinstance(each, Tensor))
+
+
+class Optimizer:
+    """Trains those of `params` that are not frozen. The others are its `buffers` until unfrozen.
+
+    `lr` is a tensor of one element, which a scheduler assigns to. `device` is where it and the
+    other state are kept. `fused` has no effect, since the scheduler merges the updates anyway.
+
+    >>> from loomgrad.nn.optim import SGD
+    >>> w = Tensor([1.0, 2.0])
+    >>> optimizer = SGD([w], lr=0.25)
+    >>> with Tensor.train():
+    ...     optimizer.zero_grad()
+    ...     loss = (w * w).sum().backward()
+    ...     optimizer.step()
+    >>> loss.item(), w.tolist()
+    (5.0, [0.5, 1.0])
+    """
+
+    def __init__(
+        self, params: Iterable[Tensor], lr: float, fused: bool = False, device: str | None = None
+    ) -> None:
+        if isinstance(params, Tensor):
+            raise TypeError("an optimizer takes a list of tensors, not one tensor")
+        check_not_negative(lr=lr)
+        given = without_ties(params)
+        for tensor in given:
+            if tensor.requires_grad is not False:
+                _make_trainable(tensor)
+        self.params = [tensor for tensor in given if tensor.requires_grad]
+        self.buffers = [tensor for tensor in given if not tensor.requires_grad]
+        if not self.params:
+            raise ValueError("an optimizer needs at least one float tensor that is not frozen")
+        self.device = device or self.params[0].device
+        self._offloaded = device is not None
+        self.lr = self._scalar(lr)
+        self.remainders: dict[int, Tensor] = {}
+        """For each narrow parameter, what rounding has so far left out of its updates."""
+        self._order = sorted(range(len(given)), key=lambda at: not given[at].requires_grad)
+        """Where each of `params` and then of `buffers` stood among the tensors that were given."""
+        self._first_slots = [len(self.params), *self._order]
+        self.version: Tensor | None = None
+        self.slots: Tensor | None = None
+        """The number of `params` and then `_order`, once unfreezing has changed them."""
+        _living[id(self)] = self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Fills in what a pickle of format 1 lacks."""
+        count = len(state["params"])
+        order = list(range(count + len(state["buffers"])))
+        added = {"_order": order, "_first_slots": [count, *order], "version": None, "slots": None}
+        vars(self).update({"remainders": {}} | added | state)
+        _living[id(self)] = self
+
+    def _scalar(self, value: float) -> Tensor:
+        dtype = max(dtypes.float32, *[tensor.dtype for tensor in self.params])
+        return Tensor([value], self.device, dtype, requires_grad=False)
+
+    def _home(self, parameter: Tensor) -> tuple[str, DType]:
+        """Where, and in what dtype, a parameter's state is kept and its update is computed."""
+        return self.device if self._offloaded else parameter.device, accumulator_of(parameter.dtype)
+
+    def _zeros(self, parameter: Tensor) -> Tensor:
+        device, dtype = self._home(parameter)
+        return parameter.zeros_like(device=device, dtype=dtype, requires_grad=False)
+
+    def zero_grad(self) -> None:
+        """Sets each parameter's gradient to None."""
+        self._adopt_unfrozen()
+        for tensor in self.params:
+            tensor.grad = None
+
+    def step(self) -> None:
+        """Updates each parameter that has a gradient."""
+        Tensor.realize(*self.schedule_step())
+
+    def schedule_step(self) -> list[Tensor]:
+        """Queues the writes of a step, and gives the tensors that `step` would realize."""
+        if not Tensor.training:
+            raise RuntimeError("an optimizer steps only in training: use `with Tensor.train():`")
+        with Uninterrupted():
+            self._adopt_unfrozen()
+            if all(tensor.grad is None for tensor in self.params):
+                raise RuntimeError("no parameter has a gradient: call backward() before step()")
+            state = self._begin_step()
+            for position, tensor in enumerate(self.params):
+                if (gradient := tensor.grad) is not None:
+                    self._update(position, tensor, gradient)
+            self._note_format()
+        state += [tensor for each in self._lists().values() for tensor in each]
+        state += [tensor for each in self._extras().values() for tensor in each.values()]
+        return [*state, *self.params, *self.buffers]
+
+    def _update(self, position: int, tensor: Tensor, gradient: Tensor) -> None:
+        home = self._home(tensor)
+        value, gradient = moved(tensor, *home), moved(gradient, *home)
+        if not tensor.dtype.is_narrow_float:
+            new = self._updated(position, value, gradient)
+        else:
+            if position not in self.remainders:
+                self.remainders[position] = self._zeros(tensor)
+            exact = value + (remainder := self.remainders[position])
+            is_current = (
+                exact.cast(tensor.dtype).cast(value.dtype) == value
+            )  # unless it was set since
+            new = self._updated(position, is_current.where(exact, value), gradient)
+            remainder.assign(new - new.cast(tensor.dtype).cast(value.dtype))
+        tensor.assign(moved(new, tensor.device, tensor.dtype))
+
+    def _begin_step(self) -> list[Tensor]:
+        """Advances the state that all parameters share, and lists it."""
+        return []
+
+    def _updated(self, position: int, value: Tensor, gradient: Tensor) -> Tensor:
+        """The next value of the parameter at `position`."""
+        raise NotImplementedError(f"{type(self).__name__} does not say how to update a parameter")
+
+    def _lists(self) -> dict[str, list[Tensor]]:
+        """The state that every parameter has, by the name of its attribute."""
+        return {}
+
+    def _extras(self) -> dict[str, dict[int, Tensor]]:
+        """The state that only some have, each under its position in `params`."""
+        return {"remainders": self.remainders}
+
+    def _new_extra(self, name: str, parameter: Tensor) -> Tensor:
+        """What one of the `_extras` is before the parameter's first step."""
+        return self._zeros(parameter)
+
+    def _adopt_unfrozen(self) -> None:
+        for tensor in (*self.params, *self.buffers):
+            if tensor.requires_grad is None:
+                _make_trainable(tensor)
+        for tensor in [each for each in self.buffers if each.requires_grad]:
+            self._adopt(tensor)
+
+    def _adopt(self, tensor: Tensor) -> None:
+        """Moves one of the `buffers` to the end of `params`, with new state."""
+        at = list(map(id, self.buffers)).index(id(tensor))
+        self._order.insert(len(self.params), self._order.pop(len(self.params) + at))
+        self.params.append(self.buffers.pop(at))
+        for state in self._lists().values():
+            state.append(self._zeros(tensor))
+        self.slots = Tensor([len(self.params), *self._order], self.device, "int32", False)
+
+    def _note_format(self) -> None:
+        """A state dict that needs no more than format 1 stays in it."""
+        if self.version is None and (self.slots is not None or any(self._extras().values())):
+            self.version = Tensor([resuming.FORMAT_VERSION], self.device, "int32", False)
+
+    def _adapt_state(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        return resuming.adapt(self, stored)
+
+    def _first_state(self, position: int) -> dict[str, Tensor]:
+        """The entries of a parameter that has never been stepped."""
+        return {f"{name}.{position}": self._zeros(self.params[position]) for name in self._lists()}
+
+
+class OptimizerGroup(Optimizer):
+    """Several optimizers that step as one. Index it to reach one of them."""
+
+    def __init__(self, *optimizers: Optimizer) -> None:
+        self.optimizers = optimizers
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({k: each for k, each in state.items() if k not in ("params", "buffers")})
+
+    @property
+    def params(self) -> list[Tensor]:  # type: ignore[override]
+        return [tensor for each in self.optimizers for tensor in each.params]
+
+    @property
+    def buffers(self) -> list[Tensor]:  # type: ignore[override]
+        return [tensor for each in self.optimizers for tensor in each.buffers]
+
+    def __getitem__(self, position: int) -> Optimizer:
+        return self.optimizers[position]
+
+    def zero_grad(self) -> None:
+        for each in self.optimizers:
+            each.zero_grad()
+
+    def schedule_step(self) -> list[Tensor]:
+        with Uninterrupted():
+            return [tensor for each in self.optimizers for tensor in each.schedule_step()]
+
+    def _adapt_state(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        return stored
+
+
+def _make_trainable(tensor: Tensor) -> None:
+    if tensor.requires_grad or tensor.dtype.is_float:
+        tensor._make_leaf()
+    else:
+        tensor.requires_grad = False
+
+
+def moved(tensor: Tensor, device: str, dtype: DType) -> Tensor:
+    tensor = tensor.detach()
+    tensor = tensor if tensor.device == device else tensor.to(device)
+    return tensor if tensor.dtype is dtype else tensor.cast(dtype)
+
+
+def check_not_negative(**options: float) -> None:
+    for name, value in options.items():
+        if not value >= 0:
+            raise ValueError(f"{name} must be 0 or more, not {value}")

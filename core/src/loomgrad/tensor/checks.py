@@ -1,0 +1,124 @@
+"""Checks of the values in a tensor: at once if the host knows them, and otherwise by a kernel."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, cast
+
+from loomgrad.dtype import accumulator_of, dtypes
+from loomgrad.engine.buffer import Buffer
+from loomgrad.engine.outline import Outline
+from loomgrad.engine.plans import plan
+from loomgrad.engine.recent import Recent
+from loomgrad.engine.shards import Storage
+from loomgrad.engine.storage import Version
+from loomgrad.tensor.tracing import active_trace
+from loomgrad.uop import tensors
+from loomgrad.uop.args import Check, IndexRange, Size
+from loomgrad.uop.node import UOp
+from loomgrad.uop.op import MOVEMENT, Ops
+from loomgrad.uop.shapes import lower
+
+if TYPE_CHECKING:
+    from loomgrad.engine.executable import Executable
+    from loomgrad.tensor.base import TensorBase
+
+_KEEPS_ELEMENTS = (Ops.RESHAPE, Ops.PERMUTE, Ops.EXPAND)
+_ADDS_NO_VALUES = (MOVEMENT - {Ops.PAD}) | {Ops.COPY, Ops.CONTIGUOUS, Ops.DETACH, Ops.SPLIT}
+
+_input_checks: Recent[object, Executable] = Recent(256)
+
+
+def checked(value: UOp, flags: UOp, check: Check) -> UOp:
+    """`value`, of which every result fails when it is read if any of the `flags` is not zero."""
+    return UOp(Ops.CHECK, value.dtype, (value, _any_flag(flags)), check)
+
+
+def _any_flag(flags: UOp) -> UOp:
+    words = flags.cast(dtypes.int32).bitcast(dtypes.uint32)
+    return tensors.reshape(tensors.reduce(words, Ops.MAX, range(len(flags.shape))), ())
+
+
+def index_into(index: TensorBase, size: Size, strict: bool = True) -> UOp:
+    """`index` counted from the start of an axis. If `strict`, it is an error to be outside."""
+    if not index.dtype.is_int:
+        raise IndexError(f"an index tensor must hold integers, not {index.dtype.name}")
+    node = _in_range(index, size, counts_back=True) if strict else index._node
+    if node.dtype.kind == "unsigned":
+        return node
+    fits = not isinstance(size, int) or size <= dtypes.int32.max
+    node = node.cast(max(node.dtype, dtypes.int32 if fits else dtypes.int64))
+    return (node < 0).where(node + (size if isinstance(size, int) else size.cast(node.dtype)), node)
+
+
+def class_labels(labels: TensorBase, classes: Size, ignored: int | None = None) -> UOp:
+    """`labels`, each of which must name one of the `classes` or be the `ignored` one."""
+    return _in_range(labels, classes, False, ignored)
+
+
+def _in_range(index: TensorBase, size: Size, counts_back: bool, ignored: int | None = None) -> UOp:
+    node, place = index._node, index._place
+    if 0 in node.shape:
+        return node
+    allowed = IndexRange(size if isinstance(size, int) else None, counts_back, ignored)
+    region = place.region
+    while region.op in _KEEPS_ELEMENTS:
+        region = region.src[0]
+    # Views of one tensor then share a flag, and a broadcast index is checked only once.
+    elements = (
+        place.cell.version if region is place.cell.region and not place.cell.exported else node
+    )
+    low, high = _known_bounds(elements)
+    if (-lower(size) if counts_back else 0) <= low and high < lower(size):
+        return node
+    if isinstance(elements, Version):
+        trace = active_trace.get()
+        if trace is None or trace.versions.get(place.cell) is not elements:
+            allowed.require(elements.extremes)
+        elif type(elements.device) is str and UOp not in map(type, (size, *elements.shape)):
+            trace.index_ranges[place.cell, allowed] = None  # see `check_input`
+            return node
+    return checked(node, _flags(elements, size, allowed), allowed)
+
+
+def check_input(index: Version, allowed: IndexRange) -> list[tuple[Storage, Check]]:
+    """Checks a replay's input, by a kernel only if the host cannot. Gives that kernel's flag."""
+    if allowed.includes(index.extremes):
+        return []
+    allowed.require(index.extremes)
+    key = index.shape, index.dtype, index.device, allowed
+    if (executable := _input_checks.get(key)) is None:
+        outline, flag = Outline(), _any_flag(_flags(index, cast(int, allowed.size), allowed))
+        outline.add([flag])
+        executable = _input_checks.put(key, plan(outline, [flag], [None], exact=True)[0])
+    executable.run(buffers := executable.allocate([cast(Buffer, index.buffer)]), ())
+    return [(buffers[executable.outputs[0]], allowed)]
+
+
+def _flags(index: UOp, size: Size, allowed: IndexRange) -> UOp:
+    """Zero where an element is allowed, and elsewhere a code from which its value can be told."""
+    index = index.cast(accumulator_of(index.dtype))
+    dtype, is_signed = index.dtype, index.dtype.kind != "unsigned"
+    end = min(size, int(dtype.max)) if isinstance(size, int) else size.cast(dtype)
+    outside = index >= end
+    code = index.alu(Ops.MIN, dtypes.int32.max - 1) + 1
+    if is_signed:
+        outside |= index < (-end if allowed.counts_back else 0)
+        code = (index < 0).where(index.maximum(dtypes.int32.min), code)
+    if allowed.ignored is not None and dtype.min <= allowed.ignored <= dtype.max:
+        outside &= index.ne(allowed.ignored)
+    return outside.where(code, 0)
+
+
+def _known_bounds(node: UOp) -> tuple[int, int]:
+    """Bounds that hold at every replay too, which may bring other values in its inputs."""
+    trace, widest = active_trace.get(), (int(node.dtype.min), int(node.dtype.max))
+    while node.device is not None:
+        if isinstance(node, Version):
+            if trace is not None and node.holder in trace.versions:
+                return widest
+            if node.buffer is not None or not node.src:
+                return node.extremes or widest
+        elif node.op not in _ADDS_NO_VALUES:
+            return widest
+        node = node.src[0]
+    return int(node.vmin), int(node.vmax)
