@@ -74,7 +74,10 @@ class PackedLinear:
 
 class PackedEmbedding(PackedLinear):
     def __call__(self, x: Tensor) -> Tensor:
-        return Packed(self.packed.data[x], self.packed.format).decode().cast(self.dtype)
+        rows, stored = self.packed.data[x], self.packed.format
+        if stored is not None:
+            rows = stored.decode(rows.unflatten(-1, (-1, stored.block_bytes))).flatten(-2)
+        return rows.cast(self.dtype)
 
 
 def load_gguf(path: str, dtype: DTypeLike, devices: Sequence[str]) -> tuple[Llama, Vocabulary]:
