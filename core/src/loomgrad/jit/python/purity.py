@@ -17,7 +17,7 @@ _TRUSTED = frozenset({
 _WATCHED = ("loomgrad.nn", "loomgrad.helpers", "numpy.random")
 _PURE = frozenset({
     "builtins", "abc", "bisect", "cmath", "collections", "decimal", "functools", "heapq",
-    "itertools", "json", "math", "operator", "re", "sre", "statistics", "struct", "types",
+    "itertools", "json", "math", "msgspec", "operator", "re", "sre", "statistics", "struct", "types",
     "unicodedata", "weakref",
 })  # fmt: skip
 _IMPURE_BUILTINS = frozenset({

@@ -20,7 +20,7 @@ from loomgrad.uop.shapes import capacity
 
 
 def _children(obj: object) -> Iterable[tuple[object, object]]:
-    if isinstance(obj, types.ModuleType):
+    if isinstance(obj, types.ModuleType | Tensor):
         return ()
     if isinstance(obj, tuple) and hasattr(obj, "_fields"):
         return zip(obj._fields, obj, strict=True)
