@@ -35,6 +35,7 @@ from loomgrad.records.events import (
 from loomgrad.records.steps import Copy, Invoke, Launch, Schedule
 from loomgrad.settings import VIZ, VIZ_FILE
 from loomgrad.tensor.calls import call_plugin
+from loomgrad.tensor.checks import require
 from loomgrad.tensor.random import random_state, set_random_state
 from loomgrad.uop.lines import Line, line_of
 from loomgrad.uop.printing import listing, render_node
@@ -82,6 +83,7 @@ __all__ = [
     "listing",
     "refuse_lfs_pointer",
     "render_node",
+    "require",
     "rule_counts",
     "set_random_state",
     "simulate",

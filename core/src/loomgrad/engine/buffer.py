@@ -19,6 +19,7 @@ from loomgrad.errors import OutOfMemoryError
 from loomgrad.settings import MAX_BUFFER_SIZE
 
 _ALWAYS_CACHED = 256 << 20
+_free: Callable[[Any], None] = freed.append
 
 
 class Pool:
@@ -77,25 +78,33 @@ class Room:
     size: int
 
     def take(self) -> Buffer:
-        if freed:
-            count_freed()
-        pool, nbytes = self.pool, self.nbytes
-        idle, own = pool.idle[self.size], pool.counters
         try:
-            pool.allocator.reuse(handle := idle.pop())
+            room, handle = entry = freed.pop()
+        except IndexError:
+            room = entry = None
+        if room is self:  # as in any loop, and the counters stay as they are
+            self.pool.allocator.reuse(handle)
+        else:
+            freed.extend([entry] if entry else ())
+            entry = self, (handle := self._from_pool())
+        buffer = Buffer()
+        buffer.pool, buffer.device, buffer.nbytes = self.pool, self.device, self.nbytes
+        buffer.handle, buffer.release = handle, functools.partial(_free, entry)
+        return buffer
+
+    def _from_pool(self) -> Any:
+        count_freed()
+        pool, own = self.pool, self.pool.counters
+        try:
+            pool.allocator.reuse(handle := pool.idle[self.size].pop())
         except IndexError:
             with engine_lock:
                 handle = pool.allocate(self.size)
-        buffer = Buffer()
-        buffer.pool, buffer.device, buffer.nbytes, buffer.handle = pool, self.device, nbytes, handle
-        buffer.release = functools.partial(freed.append, (idle, handle, own, nbytes))
-        GlobalCounters.allocated = used = GlobalCounters.allocated + nbytes
-        if used > GlobalCounters.mem_peak:
-            GlobalCounters.mem_peak = used
-        own.allocated = used = own.allocated + nbytes
-        if used > own.mem_peak:
-            own.mem_peak = used
-        return buffer
+        for counters in (GlobalCounters, own):
+            counters.allocated = used = counters.allocated + self.nbytes
+            if used > counters.mem_peak:
+                counters.mem_peak = used
+        return handle
 
 
 def room_for(device: str, nbytes: int) -> Room:

@@ -11,23 +11,24 @@ from loomgrad.uop.op import ALU, Ops
 from loomgrad.uop.ranges import max_volume
 
 if TYPE_CHECKING:
+    from loomgrad.engine.buffer import Room
     from loomgrad.records.kernels import Kernel
 
 
-freed: deque[tuple[list[Any], Any, DeviceCounters, int]] = deque()
-"""For each buffer that has died: the idle list for its handle, that handle, and its bytes."""
+freed: deque[tuple[Room, Any]] = deque()
+"""What each buffer that has died was made for, and its handle."""
 
 
 def count_freed() -> None:
     """Returns dead buffers to their pools. Done as they die, it would swallow a Ctrl-C."""
     while freed:
         try:
-            idle, handle, device, nbytes = freed.popleft()
+            room, handle = freed.popleft()
         except IndexError:  # another thread came first
             return
-        idle.append(handle)
-        device.allocated -= nbytes
-        GlobalCounters.allocated -= nbytes
+        room.pool.idle[room.size].append(handle)
+        room.pool.counters.allocated -= room.nbytes
+        GlobalCounters.allocated -= room.nbytes
 
 
 @dataclass(slots=True)

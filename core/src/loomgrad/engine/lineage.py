@@ -65,22 +65,19 @@ class Dependence:
 
     def __init__(self, steady: list[int], changing: list[int]) -> None:
         self._steady, self._changing = steady, changing
-        self._roots: list[weakref.ref[Place] | None] = []
-        self._group: list[Origin] = []
+        self._of_steady: list[Origin] = []
 
     def __reduce__(self) -> tuple[object, ...]:
         return Dependence, (self._steady, self._changing)
 
-    def lineage(self, cells: Sequence[Cell]) -> list[Origin]:
-        changing = [cells[position].version for position in self._changing]
-        if not self._steady:
-            return origins_of(changing)
-        steady = [cells[position].version for position in self._steady]
-        if (roots := [each.place for each in steady if not each.lineage]) != self._roots:
-            members: list[Origin] = [(place, None, None) for place in roots]
-            self._roots, self._group = roots, [(None, None, members)]
-        others = [each for each in steady if each.lineage] if len(roots) < len(steady) else []
-        return self._group + origins_of(others + changing)
+    def lineage(self, cells: Sequence[Cell], is_as_before: bool) -> list[Origin]:
+        """`is_as_before` says that the steady cells have the versions that they had last time."""
+        if not is_as_before:
+            steady = [cells[position].version for position in self._steady]
+            roots: list[Origin] = [(each.place, None, None) for each in steady if not each.lineage]
+            group: list[Origin] = [(None, None, roots)] if roots else []
+            self._of_steady = group + origins_of(each for each in steady if each.lineage)
+        return self._of_steady + origins_of([cells[at].version for at in self._changing])
 
 
 def forget_history(versions: Sequence[Version]) -> None:

@@ -15,6 +15,7 @@ from loomgrad.engine.outline import Outline, needed_sources
 from loomgrad.engine.plans import plan
 from loomgrad.engine.shards import Sharding, Storage, allocate_run
 from loomgrad.engine.storage import Cell, Place, Version, View
+from loomgrad.engine.value_ranges import range_of
 from loomgrad.uop.node import UOp, toposort
 from loomgrad.uop.op import MOVEMENT, Ops
 from loomgrad.uop.shapes import capacity
@@ -22,7 +23,6 @@ from loomgrad.uop.shapes import capacity
 _WORTH_KEEPING = 1 << 30  # the most bytes that are stored unasked
 _SMALL_CELL = 1 << 20
 _DEEPEST_HISTORY = 8
-_COPIES = frozenset({Ops.BUFFER, Ops.COPY, Ops.SPLIT, Ops.CONTIGUOUS, Ops.DETACH, Ops.RESHAPE})
 _buffer_of, _checks_of, _depth_of, _was_seen = map(
     attrgetter, ("buffer", "checks", "depth", "seen")
 )
@@ -174,9 +174,9 @@ def _settle(outputs: list[Version], buffers: list[Storage], asked: int, depth: i
     """Values that were stored unasked keep their history, since a gradient may yet need it."""
     finished = []
     for position, (version, buffer) in enumerate(zip(outputs, buffers, strict=True)):
+        if version.dtype.is_int and 0 not in version.shape:
+            version.value_range = range_of(version)
         version.buffer = buffer
-        if version.dtype.is_int:
-            version.extremes = _extremes_of_copy(version)
         if isinstance(cell := version.holder, Cell):
             cell.home, cell.partly_written = None, False
         unasked = position >= asked and not version.generation and version.dtype.is_float
@@ -185,13 +185,6 @@ def _settle(outputs: list[Version], buffers: list[Storage], asked: int, depth: i
         elif not version.keeps_history:
             finished.append(version)
     forget_history(finished)
-
-
-def _extremes_of_copy(version: Version) -> tuple[int, int] | tuple[()]:
-    node = version.src[0]
-    while node.op in _COPIES and node.src and not getattr(node, "extremes", ()):
-        node = node.src[0]
-    return node.extremes if isinstance(node, Version) and 0 not in version.shape else ()
 
 
 def overwrite(

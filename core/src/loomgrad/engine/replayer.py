@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from operator import attrgetter, is_not
 from typing import Any
 
 from loomgrad.device import engine_lock
@@ -15,6 +16,8 @@ from loomgrad.plugin.protocols import Graph
 from loomgrad.plugin.trace import launches_are_timed
 from loomgrad.records.steps import Schedule
 from loomgrad.settings import JIT
+
+_handle_of = attrgetter("handle")
 
 
 class Replayer:
@@ -59,11 +62,12 @@ class Replayer:
 
     def _run_graphs(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
         seen, self._handles = self._handles, None
-        handles = [buffer.handle for buffer in (buffers[: self._given] if seen else buffers)]
-        if seen:
-            changed = {slot: new for slot, new in enumerate(handles) if new is not seen[slot]}
-        else:
-            changed = dict(enumerate(handles))
+        handles = list(map(_handle_of, buffers[: self._given] if seen else buffers))
+        slots = itertools.count()
+        moved = (
+            itertools.compress(slots, map(is_not, handles, seen)) if seen else range(len(handles))
+        )
+        changed = {slot: handles[slot] for slot in moved}
         values = dict(enumerate(scalars))
         for part in self._parts:
             if isinstance(part, tuple):

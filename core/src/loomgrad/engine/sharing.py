@@ -31,6 +31,7 @@ def export(cell: Cell) -> Buffer:
             with Uninterrupted():
                 cell.advance(new)
                 cell.exported = True
+                cell.note_rearranged()
                 overwrite([old], [], lambda: None)
         wait_for([cell])
         return buffer

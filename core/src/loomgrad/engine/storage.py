@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from loomgrad.dtype import DType
@@ -13,7 +13,7 @@ from loomgrad.engine.checks import PendingChecks, raise_if_failed
 from loomgrad.engine.shards import Shards, Storage
 from loomgrad.settings import VIZ
 from loomgrad.uop import tensors
-from loomgrad.uop.args import Devices, Shape
+from loomgrad.uop.args import Devices, Shape, ValueRange
 from loomgrad.uop.lines import note_line
 from loomgrad.uop.node import UOp, toposort
 from loomgrad.uop.op import Ops
@@ -38,19 +38,18 @@ class Version(UOp):
         "checks",
         "companions",
         "depth",
-        "extremes",
         "generation",
         "is_spent",
         "keeps_history",
         "lineage",
         "place",
         "seen",
+        "value_range",
         "wants_buffer",
     )
     buffer: Storage | None
     checks: PendingChecks | None
-    extremes: tuple[int, int] | tuple[()]
-    """The least and greatest element, of integers that came from the host."""
+    value_range: ValueRange | None
     companions: tuple[weakref.ref[Cell | Version], ...]
     """Values, or cells with pending writes, that share work with it and are computed when it is."""
     place: weakref.ref[Place] | None
@@ -112,7 +111,7 @@ def new_version(
     self.shape, self.device, self.facts = shape, device, {}
     self.arg = self.tag = self.place = self.lineage = self.checks = None
     self.keeps_history = self.wants_buffer = self.seen = self.is_spent = False
-    self.generation, self.depth, self.companions, self.extremes = 0, 0, (), ()
+    self.generation, self.depth, self.companions, self.value_range = 0, 0, (), None
     self.buffer = buffer
     return self
 
@@ -133,12 +132,37 @@ class Flags:
         return self.is_leaf and self.requires_grad is True
 
 
+class Memo:
+    """What was worked out from some cells. A change to any of them sets `value` to None."""
+
+    __slots__ = ("__weakref__", "value")
+
+    def __init__(self, cells: Iterable[Cell] = (), of_values: bool = False) -> None:
+        self.value: Any = None
+        own = weakref.ref(self)
+        for cell in cells:
+            if of_values:
+                cell.value_watchers = [own, *filter(_holds, cell.value_watchers)]
+            else:
+                cell.watchers = [own, *filter(_holds, cell.watchers)]
+
+
+def _holds(reference: weakref.ref[Memo]) -> bool:
+    return reference() is not None
+
+
+def _forget(watchers: Sequence[weakref.ref[Memo]]) -> None:
+    for reference in watchers:
+        if (memo := reference()) is not None:
+            memo.value = None
+
+
 class Cell:
     """The storage of a tensor that is not a view."""
 
     __slots__ = (
         "__weakref__", "_region", "exported", "flags", "generation", "home", "losses", "owner",
-        "partly_written", "version",
+        "partly_written", "value_watchers", "version", "watchers",
     )  # fmt: skip
     is_detached = False
 
@@ -154,6 +178,10 @@ class Cell:
         """Those whose gradients it has received since it was last written."""
         self.exported = False
         self._region: UOp | None = None
+        self.watchers: Sequence[weakref.ref[Memo]] = ()
+        """They hold while its tensors keep their places and flags."""
+        self.value_watchers: Sequence[weakref.ref[Memo]] = ()
+        """They hold while it also keeps its version."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         flags = Flags(
@@ -193,7 +221,16 @@ class Cell:
         self.home = old if old.buffer is not None else self.home
         self.partly_written = new.op in (Ops.UPDATE, Ops.SCATTER)
 
+    def note_rearranged(self) -> None:
+        """Call it when one of its tensors gets another place, other flags or another dtype."""
+        if watchers := [*self.watchers, *self.value_watchers]:
+            self.watchers = self.value_watchers = ()
+            _forget(watchers)
+
     def advance(self, version: Version) -> None:
+        if watchers := self.value_watchers:
+            self.value_watchers = ()
+            _forget(watchers)
         self.generation += 1
         self.version, version.place, version.generation = (
             version,
@@ -272,6 +309,7 @@ def retype(dtypes: Mapping[Cell, DType]) -> None:
     for cell, dtype in dtypes.items():
         cell.advance(Version.of(tensors.detach(cell.version).cast(dtype)))
         cell.home, cell.partly_written, cell._region = None, False, None
+        cell.note_rearranged()
     for view in views:
         if view.cell in dtypes:
             moves, view.region = toposort([view.region])[1:], view.cell.region

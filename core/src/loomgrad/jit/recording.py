@@ -6,8 +6,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from loomgrad.device import engine_lock
 from loomgrad.dtype import Scalar
@@ -16,12 +15,14 @@ from loomgrad.engine.checks import pending_checks, raise_if_failed
 from loomgrad.engine.interrupts import Uninterrupted
 from loomgrad.engine.outline import Outline
 from loomgrad.engine.plans import plan
-from loomgrad.engine.realize import overwrite, realize
+from loomgrad.engine.realize import overwrite
 from loomgrad.engine.replayer import Replayer
 from loomgrad.engine.shards import Sharding, Storage, allocate_run
 from loomgrad.engine.sharing import refuse_hidden_aliases, wait_for
 from loomgrad.engine.storage import Cell, Version, View, new_version
+from loomgrad.engine.value_ranges import range_of
 from loomgrad.jit.arguments import Arguments, tensors_in
+from loomgrad.jit.inputs import Inputs, TensorGuard
 from loomgrad.jit.margins import Margins
 from loomgrad.jit.results import Lineages, Rebind, Result, describe, rebuild
 from loomgrad.jit.shortcut import Shortcut
@@ -29,22 +30,11 @@ from loomgrad.settings import BEAM, JITBEAM, TRAINING, Context
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.checks import check_input
 from loomgrad.tensor.tracing import Locator, Successors, Trace
-from loomgrad.uop.args import Check, Devices, IndexRange, Size
+from loomgrad.uop.args import Check, Size
 from loomgrad.uop.node import UOp, toposort
 from loomgrad.uop.shapes import map_sizes, tidy
 
-_version_of, _is_exported = attrgetter("version"), attrgetter("exported")
-
-
-class _Guard(NamedTuple):
-    """What must be found for a replay to be right. `cell` is a position among the input cells."""
-
-    locator: Locator
-    cell: int | None
-    region: UOp | None  # None for an argument, whose region is in the recording's key
-    requires_grad: bool | None
-    device: Devices | None
-    axis: int | None
+_Guard = TensorGuard  # its name in pickles of format 1
 
 
 class DisturbedError(Exception):
@@ -54,8 +44,7 @@ class DisturbedError(Exception):
 class Recording:
     """Make it and give it its first run with `engine_lock` held throughout."""
 
-    _checks: Sequence[Check] = ()  # format 1 has neither
-    _index_ranges: Sequence[tuple[int, IndexRange]] = ()
+    _stamp: object = None  # of the constants that the packed weights and the lineages are for
 
     def __init__(
         self,
@@ -72,9 +61,9 @@ class Recording:
         self._starts = dict(trace.versions)  # only until the first run
         positions = {cell: position for position, cell in enumerate(trace.versions)}
         self._guards = [
-            _Guard(locator, None, None, None, None, None)
+            TensorGuard(locator, None, None, None, None, None)
             if cell is None
-            else _Guard(
+            else TensorGuard(
                 locator, positions[cell], region, flag, cell.version.device, cell.version.axis
             )
             for locator, cell, region, flag in trace.inputs
@@ -90,10 +79,27 @@ class Recording:
             for guard in self._guards
             if isinstance(source := guard.locator.source, int) or source in changing
         }
+        self._changing = sorted(at for at in given if at is not None)
+        self._inputs = Inputs(self._guards, self._written, self._changing)
+        self._ranges = [
+            (len(self._written) + at, range_of(version, trace.versions))
+            for at, version in enumerate(fresh)
+            if version.dtype.is_int and 0 not in version.shape
+        ]
         outline = self._compile(trace, fresh, given)
         regions = toposort([tensor._place.region for tensor in tensors_in(left)])
         self._margins = Margins([*outline.numbers, *regions], trace.margins, list(binds.values()))
         self._is_plain = self._only_makes_tensors(arguments)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_inputs", "_stamp")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        lacked_by_format_1 = dict.fromkeys(("_changing", "_checks", "_index_ranges", "_ranges"), ())
+        vars(self).update(lacked_by_format_1 | state)
+        self._inputs = Inputs(self._guards, self._written, self._changing)
 
     def _compile(self, trace: Trace, fresh: list[Version], given: set[int | None]) -> Outline:
         outline, cells, starts = Outline(), list(trace.versions), list(trace.versions.values())
@@ -159,29 +165,7 @@ class Recording:
                 return None
         if arguments.binds and not self._margins.hold(arguments.binds):
             return None
-        cells: list[Cell] = []
-        for (source, of_grad), position, region, requires_grad, device, axis in self._guards:
-            tensor: Any = tensors[source] if type(source) is int else source  # Locator.find, inline
-            if successors and type(source) is not int:
-                tensor = successors.get(tensor, tensor)
-            tensor = tensor._grad if of_grad else tensor
-            if tensor is None or position is None:
-                if tensor is not None or position is not None:
-                    return None
-                continue
-            place = tensor._place
-            if region is not None and (
-                place.region is not region
-                or place.flags.requires_grad is not requires_grad
-                or place.cell.version.device != device
-                or (type(device) is tuple and place.cell.version.axis != axis)
-            ):
-                return None
-            if position == len(cells):
-                cells.append(place.cell)
-            elif cells[position] is not place.cell:
-                return None
-        return cells if len(set(cells)) == len(cells) else None
+        return self._inputs.find(tensors, successors)
 
     def _only_makes_tensors(self, arguments: Arguments) -> bool:
         """Whether it reads only its arguments, and each result is all of a new cell, in order."""
@@ -246,21 +230,13 @@ class Recording:
         with engine_lock:
             return self._run(cells, arguments, values, successors)
 
-    def _read(self, cells: list[Cell]) -> list[Any]:
-        """The inputs' buffers. Each cell is read once, since another thread may queue a write."""
-        versions = [cell.version for cell in cells]
-        given = [version.buffer for version in versions]
-        if None in given:
-            realize(versions)
-            given = [version.buffer for version in versions]
-        if self._replayer.executable.preparations:
-            self._replayer.weights.refresh(cells, versions)
-        return given
-
     def _run(
         self, cells: list[Cell], arguments: Arguments, values: list[Scalar], successors: Successors
     ) -> Any:
-        given, shared = self._read(cells), list(filter(_is_exported, cells))
+        given, checked, shared, stamp = self._inputs.read(cells, successors)
+        is_as_before, self._stamp = stamp is self._stamp and not self._inputs.has_gradients, None
+        if self._replayer.executable.preparations and (shared or not is_as_before):
+            self._replayer.weights.refresh(cells, [cell.version for cell in cells])
         flags: list[tuple[Storage, Check]] = []
         for position, allowed in self._index_ranges:
             flags += check_input(cells[position].version, allowed)
@@ -280,10 +256,12 @@ class Recording:
         for position, (dtype, shape) in enumerate(self._fresh, written):
             shape = map_sizes(shape, rebind) if rebind else shape
             changed.append(Cell(Version.holding(results[position], dtype, shape)))
-        lineages = self._lineages.of(cells)
+        lineages = self._lineages.of(cells, is_as_before)
+        self._stamp = stamp
         if self._checks:
             flags += zip(results[len(changed) :], self._checks, strict=True)
-        checks = pending_checks(flags, list(map(_version_of, cells)))
+        checks = pending_checks(flags, checked) if flags or checked else None
+        del checked  # or they would count as readers of what the run overwrites
         if written:
             with Uninterrupted():
                 self._run_in_place(changed[:written], results, buffers, scalars)
@@ -291,6 +269,8 @@ class Recording:
             self._replayer.run(buffers, scalars)
         for position, lineage in lineages:
             changed[position].version.lineage = lineage
+        for position, known in self._ranges:
+            changed[position].version.value_range = known
         for cell in changed if checks else ():
             cell.version.checks = checks
         if shared:

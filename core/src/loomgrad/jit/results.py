@@ -101,14 +101,14 @@ class Lineages:
         sets = [frozenset(map(position_of.__getitem__, sources)) for sources in found]
         of_writes = frozenset[int]().union(*sets[: len(writes)])
         sets[: len(writes)] = [each and of_writes for each in sets[: len(writes)]]
-        changing = {*given, *[at for at, each in zip(writes, sets, strict=False) if each]}
+        changing = {*given, *writes}
         kinds = [each for each in dict.fromkeys(sets) if each]
         self._kinds = [Dependence([*each - changing], [*each & changing]) for each in kinds]
         self._kind_of = [(at, kinds.index(each)) for at, each in enumerate(sets) if each]
         self.sources = sets
         """For each write and then each fresh value, the positions of its inputs."""
 
-    def of(self, cells: list[Cell]) -> list[tuple[int, list[Origin]]]:
+    def of(self, cells: list[Cell], is_as_before: bool) -> list[tuple[int, list[Origin]]]:
         """Positions among the writes and then the fresh values, each with its lineage."""
-        lineages = [kind.lineage(cells) for kind in self._kinds]
+        lineages = [kind.lineage(cells, is_as_before) for kind in self._kinds]
         return [(position, lineages[kind]) for position, kind in self._kind_of]

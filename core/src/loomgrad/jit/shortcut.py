@@ -49,7 +49,7 @@ _CHECK = """
     ):
         return None"""
 _INDEX_CHECK = """
-    if not includes{0}(version{1}.extremes):
+    if not includes{0}(version{1}.value_range):
         return None"""
 _RESULT = """
     version = new_version(dtype{0}, shape{0}, buffer{0}.device, (), buffer{0})

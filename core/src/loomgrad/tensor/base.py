@@ -7,13 +7,12 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast, overload
 
-import numpy.typing as npt
-
 from loomgrad import settings
 from loomgrad.dtype import DType, DTypeLike, dtypes, to_dtype
 from loomgrad.engine.shards import store_array
 from loomgrad.engine.sharing import snapshot
 from loomgrad.engine.storage import Cell, Flags, Place, Version, View, clock
+from loomgrad.engine.value_ranges import range_of_array
 from loomgrad.errors import MismatchError
 from loomgrad.tensor.arguments import DeviceLike, as_tuple, checked_device
 from loomgrad.tensor.cells import cell_with_file
@@ -24,15 +23,6 @@ from loomgrad.uop import tensors
 from loomgrad.uop.args import Shape
 from loomgrad.uop.node import UOp
 from loomgrad.uop.shapes import product
-
-
-def _extremes(array: npt.NDArray[Any]) -> tuple[int, int] | tuple[()]:
-    """They spare a kernel's check if it serves as an index, as a huge array seldom does."""
-    if not 0 < array.size <= 1 << 20:
-        return ()
-    if array.size > 32:
-        return int(array.min()), int(array.max())
-    return min(values := array.ravel().tolist()), max(values)  # NumPy's calls would take longer
 
 
 class _TrainingMode(type):
@@ -83,7 +73,7 @@ class TensorBase(metaclass=_TrainingMode):
             buffer = store_array(checked_device(device, wanted), array)
             version = Version.holding(buffer, wanted, array.shape)
             if wanted.is_int:
-                version.extremes = _extremes(array)
+                version.value_range = range_of_array(array)
         self._settle_in(Cell(version))
         if requires_grad is not None:
             self.requires_grad = requires_grad
@@ -247,6 +237,7 @@ class TensorBase(metaclass=_TrainingMode):
         else:
             place.flags = Flags(value, is_leaf)
             place.cell.flags.is_leaf |= is_leaf and not place.cell.flags.requires_grad
+        place.cell.note_rearranged()
 
     def _make_leaf(self) -> None:
         """Makes this a parameter, whose writes carry no history."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from loomgrad.dtype import accumulator_of, dtypes
 from loomgrad.engine.buffer import Buffer
@@ -11,24 +11,26 @@ from loomgrad.engine.plans import plan
 from loomgrad.engine.recent import Recent
 from loomgrad.engine.shards import Storage
 from loomgrad.engine.storage import Version
-from loomgrad.tensor.tracing import active_trace
+from loomgrad.engine.value_ranges import range_of
+from loomgrad.tensor.tracing import Trace, active_trace
 from loomgrad.uop import tensors
-from loomgrad.uop.args import Check, IndexRange, Size
+from loomgrad.uop.args import BadValue, Check, IndexRange, Size
 from loomgrad.uop.node import UOp
-from loomgrad.uop.op import MOVEMENT, Ops
+from loomgrad.uop.op import Ops
 from loomgrad.uop.shapes import lower
 
 if TYPE_CHECKING:
     from loomgrad.engine.executable import Executable
     from loomgrad.tensor.base import TensorBase
 
+T = TypeVar("T", bound="TensorBase")
+
 _KEEPS_ELEMENTS = (Ops.RESHAPE, Ops.PERMUTE, Ops.EXPAND)
-_ADDS_NO_VALUES = (MOVEMENT - {Ops.PAD}) | {Ops.COPY, Ops.CONTIGUOUS, Ops.DETACH, Ops.SPLIT}
 
 _input_checks: Recent[object, Executable] = Recent(256)
 
 
-def checked(value: UOp, flags: UOp, check: Check) -> UOp:
+def _checked(value: UOp, flags: UOp, check: Check) -> UOp:
     """`value`, of which every result fails when it is read if any of the `flags` is not zero."""
     return UOp(Ops.CHECK, value.dtype, (value, _any_flag(flags)), check)
 
@@ -36,6 +38,14 @@ def checked(value: UOp, flags: UOp, check: Check) -> UOp:
 def _any_flag(flags: UOp) -> UOp:
     words = flags.cast(dtypes.int32).bitcast(dtypes.uint32)
     return tensors.reshape(tensors.reduce(words, Ops.MAX, range(len(flags.shape))), ())
+
+
+def require(value: T, condition: TensorBase, message: str) -> T:
+    """`value`. Reading what depends on it is a `ValueError` unless all of `condition` is true.
+
+    The condition is computed on the device, and nothing waits for it until then.
+    """
+    return value._derive(_checked(value._node, condition._node.eq(0), BadValue(message)))
 
 
 def index_into(index: TensorBase, size: Size, strict: bool = True) -> UOp:
@@ -67,24 +77,23 @@ def _in_range(index: TensorBase, size: Size, counts_back: bool, ignored: int | N
     elements = (
         place.cell.version if region is place.cell.region and not place.cell.exported else node
     )
-    low, high = _known_bounds(elements)
-    if (-lower(size) if counts_back else 0) <= low and high < lower(size):
+    trace = active_trace.get()
+    known = range_of(elements, () if trace is None else trace.versions)
+    if allowed._replace(size=lower(size)).includes(known):
         return node
-    if isinstance(elements, Version):
-        trace = active_trace.get()
-        if trace is None or trace.versions.get(place.cell) is not elements:
-            allowed.require(elements.extremes)
-        elif type(elements.device) is str and UOp not in map(type, (size, *elements.shape)):
-            trace.index_ranges[place.cell, allowed] = None  # see `check_input`
-            return node
-    return checked(node, _flags(elements, size, allowed), allowed)
+    allowed.require(known)
+    is_input = trace is not None and trace.versions.get(place.cell) is elements
+    if is_input and type(elements.device) is str and UOp not in map(type, (size, *elements.shape)):
+        cast("Trace", trace).index_ranges[place.cell, allowed] = None  # see `check_input`
+        return node
+    return _checked(node, _flags(elements, size, allowed), allowed)
 
 
 def check_input(index: Version, allowed: IndexRange) -> list[tuple[Storage, Check]]:
     """Checks a replay's input, by a kernel only if the host cannot. Gives that kernel's flag."""
-    if allowed.includes(index.extremes):
+    if allowed.includes(index.value_range):
         return []
-    allowed.require(index.extremes)
+    allowed.require(index.value_range)
     key = index.shape, index.dtype, index.device, allowed
     if (executable := _input_checks.get(key)) is None:
         outline, flag = Outline(), _any_flag(_flags(index, cast(int, allowed.size), allowed))
@@ -107,18 +116,3 @@ def _flags(index: UOp, size: Size, allowed: IndexRange) -> UOp:
     if allowed.ignored is not None and dtype.min <= allowed.ignored <= dtype.max:
         outside &= index.ne(allowed.ignored)
     return outside.where(code, 0)
-
-
-def _known_bounds(node: UOp) -> tuple[int, int]:
-    """Bounds that hold at every replay too, which may bring other values in its inputs."""
-    trace, widest = active_trace.get(), (int(node.dtype.min), int(node.dtype.max))
-    while node.device is not None:
-        if isinstance(node, Version):
-            if trace is not None and node.holder in trace.versions:
-                return widest
-            if node.buffer is not None or not node.src:
-                return node.extremes or widest
-        elif node.op not in _ADDS_NO_VALUES:
-            return widest
-        node = node.src[0]
-    return int(node.vmin), int(node.vmax)

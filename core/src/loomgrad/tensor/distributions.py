@@ -9,17 +9,14 @@ from typing import Any, Self
 from loomgrad.dtype import DType, DTypeLike, dtypes, to_dtype, unsigned_of
 from loomgrad.errors import MismatchError
 from loomgrad.tensor.arguments import DeviceLike
-from loomgrad.tensor.checks import checked
+from loomgrad.tensor.checks import require
 from loomgrad.tensor.creation import as_shape
 from loomgrad.tensor.host_data import check_fits
 from loomgrad.tensor.random import Random
-from loomgrad.uop.args import BadValue
 from loomgrad.uop.node import UOp
 from loomgrad.uop.shapes import capacity
 
 _MOST_FROM_A_FLOAT = 1 << 16  # values to choose among, so that each has 128 of a float's 2²³
-
-_BAD_WEIGHTS = BadValue("cannot draw from weights that are negative, NaN, infinite or all zero")
 
 
 class Distributions(Random):
@@ -202,10 +199,11 @@ class Distributions(Random):
         # A blocked sum may not be monotonic, and a weight of 0 must never own an interval.
         sums = (weights >= 0).where(weights, math.inf).cumsum(-1)
         ends = weights.ne(0).where(sums, 0).cummax(-1).contiguous()
-        invalid = ~((ends[..., -1] > 0) & (ends[..., -1] < math.inf))
+        is_valid = (ends[..., -1] > 0) & (ends[..., -1] < math.inf)
         draws = self._draws(num_samples, *self.shape[:-1], device=self.device).transpose(0, -1)
-        drawn = ends._count_up_to(draws * ends[..., -1:]).minimum(self.shape[-1] - 1)
-        return drawn._derive(checked(drawn._node, invalid._node, _BAD_WEIGHTS))
+        drawn = ends._count_up_to(draws * ends[..., -1:]).clamp(0, self.shape[-1] - 1)
+        problem = "cannot draw from weights that are negative, NaN, infinite or all zero"
+        return require(drawn, is_valid, problem)
 
 
 def _below(span: int, major: UOp, minor: UOp | None = None) -> UOp:

@@ -171,6 +171,7 @@ class Evaluation(TensorBase):
             value = tensors.detach(value)
         elif isinstance(source, TensorBase) and source.requires_grad and not cell.flags.is_leaf:
             cell.flags.requires_grad = self.dtype.is_float or cell.flags.requires_grad
+            cell.note_rearranged()
         with engine_lock:
             if cell.losses:
                 spend_losses(cell)
@@ -207,8 +208,9 @@ class Evaluation(TensorBase):
         theirs, flags, born = x._use(), self._place.flags, self._born
         if (trace := active_trace.get()) is not None:
             trace.note_repointed(self)
-        self._place.owner = None
+        old, self._place.owner = self._place.cell, None
         self._settle_in(View(theirs, theirs.region))
+        old.note_rearranged()
         self._born = born
         if flags.is_leaf or (flags.requires_grad is None and x.requires_grad is False):
             self._place.flags = Flags(None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Self, TypeAlias
+from typing import Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,12 @@ from loomgrad.uop.op import Ops
 from loomgrad.uop.shapes import product, upper
 
 Axes: TypeAlias = int | Sequence[int] | None
+T = TypeVar("T", bound=Activations)
+
+
+def as_positions(found: T, size: Size) -> T:
+    """Clamps what lies on an axis already, so that its use as an index is seen to need no check."""
+    return found._derive(found._node.maximum(0).alu(Ops.MIN, max(upper(size) - 1, 0)))
 
 
 def position_dtype(size: Size) -> DType:
@@ -185,7 +191,7 @@ class Reductions(Activations):
         chosen = (x.eq(best) | x.ne(x)).where(
             tensors.positions(self.shape, axis).cast(dtype), dtype.max
         )
-        return self._derive(chosen).min(axis, keepdim)
+        return as_positions(self._derive(chosen).min(axis, keepdim), self.shape[axis])
 
     def argmax(self, axis: int | None = None, keepdim: bool = False) -> Self:
         """The position of the first largest element, or of the first NaN.

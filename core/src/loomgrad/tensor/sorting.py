@@ -7,7 +7,7 @@ from typing import Any, Self
 from loomgrad.device import Device
 from loomgrad.dtype import accumulator_of, dtypes, signed_of
 from loomgrad.tensor.arranging import Arranging
-from loomgrad.tensor.reductions import position_dtype
+from loomgrad.tensor.reductions import as_positions, position_dtype
 from loomgrad.tensor.stages import stage_number
 from loomgrad.tensor.tracing import exceeds
 from loomgrad.uop import tensors
@@ -34,7 +34,7 @@ class Sorting(Arranging):
             order = _sorted(
                 [key, tensors.expand(tensors.to_device(position, key.device), key.shape)]
             )[1]
-        found = self._derive(order.cast(kind))
+        found = as_positions(self._derive(order.cast(kind)), length)
         found = found if count is None else found._narrow(self.ndim - 1, 0, count)
         return found.transpose(axis, -1).clone()
 

@@ -86,6 +86,14 @@ class PluginCall(NamedTuple):
     operands: int
 
 
+class ValueRange(NamedTuple):
+    """Inclusive bounds on integers. If they are `attained`, some element has each."""
+
+    low: int
+    high: int
+    attained: bool = False
+
+
 class IndexRange(NamedTuple):
     """What an index or a class label may be. A symbolic `size` is None."""
 
@@ -98,14 +106,14 @@ class IndexRange(NamedTuple):
         clipped = " or beyond" if flag in (-(2**31), 2**31 - 1) else ""
         return self._error(f"{flag - (flag > 0)}{clipped}")
 
-    def includes(self, extremes: tuple[int, ...]) -> bool:
-        """Whether all values from the first to the second are allowed. False if none is given."""
+    def includes(self, values: ValueRange | None) -> bool:
         size = self.size or 0
-        return bool(extremes) and -size * self.counts_back <= extremes[0] and extremes[1] < size
+        return values is not None and -size * self.counts_back <= values[0] and values[1] < size
 
-    def require(self, values: tuple[int, ...]) -> None:
-        for value in values if self.size is not None else ():
-            if value != self.ignored and not self.includes((value, value)):
+    def require(self, values: ValueRange | None) -> None:
+        """Raises if some element is sure not to be allowed."""
+        for value in values[:2] if values and values.attained and self.size is not None else ():
+            if value != self.ignored and not self.includes(ValueRange(value, value)):
                 raise self._error(value)
 
     def _error(self, value: object) -> Exception:

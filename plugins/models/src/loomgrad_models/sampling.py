@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from loomgrad import Tensor
+from loomgrad.extend import require
 from loomgrad_models.errors import ModelError
+
+_NO_TOKEN = "no token can be chosen: the model's logits hold a NaN or are all -inf"
 
 
 @dataclass(frozen=True)
@@ -55,11 +58,9 @@ class Sampler:
 
 
 def likeliest(logits: Tensor) -> Tensor:
-    """The position of each row's largest logit, or an `IndexError` if that is NaN or -inf."""
+    """The position of each row's largest logit, or a `ValueError` if that is NaN or -inf."""
     tokens = logits.argmax(-1, keepdim=True)
-    is_valid = logits.gather(-1, tokens) > -math.inf
-    # An index is checked on the device, so this neither waits nor draws a random number.
-    return tokens.gather(-1, is_valid.where(0, 1))
+    return require(tokens, logits.gather(-1, tokens) > -math.inf, _NO_TOKEN)
 
 
 def read_tokens(chosen: Sequence[Tensor]) -> list[int]:
@@ -67,7 +68,5 @@ def read_tokens(chosen: Sequence[Tensor]) -> list[int]:
     try:
         # The last comes first: it depends on all the steps, so no failure is left in their cache.
         return [int(each.item()) for each in reversed(chosen)][::-1]
-    except (IndexError, ValueError) as error:
-        raise ModelError(
-            "no token can be chosen: the model's logits hold a NaN or are all -inf"
-        ) from error
+    except ValueError as error:
+        raise ModelError(_NO_TOKEN) from error

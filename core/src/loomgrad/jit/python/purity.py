@@ -17,8 +17,8 @@ _TRUSTED = frozenset({
 _WATCHED = ("loomgrad.nn", "loomgrad.helpers", "numpy.random")
 _PURE = frozenset({
     "builtins", "abc", "bisect", "cmath", "collections", "decimal", "functools", "heapq",
-    "itertools", "json", "math", "msgspec", "operator", "re", "sre", "statistics", "struct", "types",
-    "unicodedata", "weakref",
+    "itertools", "json", "math", "msgspec", "operator", "re", "sre", "statistics", "struct",
+    "types", "unicodedata", "weakref",
 })  # fmt: skip
 _IMPURE_BUILTINS = frozenset({
     "breakpoint", "eval", "exec", "globals", "input", "locals", "__import__", "memoryview",
