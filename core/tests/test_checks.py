@@ -248,6 +248,11 @@ def test_cross_entropy_with_weights_and_ignored_labels(targets, reduction, smoot
     np.testing.assert_allclose(got.numpy(), expected.detach(), rtol=1e-5)
 
 
+def test_a_label_between_two_classes_is_an_error():
+    with pytest.raises(ValueError, match="whole"):
+        Tensor.ones(2, 3).cross_entropy(Tensor([1.0, 1.5])).item()
+
+
 def test_sparse_labels_of_minus_one_are_left_out():
     logits = Tensor([[0.0, 1.0], [3.0, 0.0]])
     both = logits.sparse_categorical_crossentropy(Tensor([0, -1]))

@@ -1,6 +1,7 @@
 """TinyJit and Python's own state: what the function reads, changes, takes and returns."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import enum
@@ -8,6 +9,7 @@ import functools
 import gc
 import itertools
 import logging
+import operator
 import os
 import pickle
 import random
@@ -273,6 +275,43 @@ def option_of_a_layer():
     return lambda x: 1 / norm(x), lambda n: setattr(norm, "eps", n * n - 1)
 
 
+@reader
+def attribute_of_a_loops_variable():
+    layers = [Box(scale=1), Box(scale=1)]
+
+    def body(x):
+        for layer in layers: x = x * layer.scale  # noqa: E701  # fmt: skip
+        return x
+
+    return body, lambda n: setattr(layers[1], "scale", n)
+
+
+@reader
+def attribute_of_either_of_two():
+    first, second = Box(scale=1), Box()
+    return lambda x: x * (second if first else first).scale, lambda n: setattr(second, "scale", n)
+
+
+@reader
+def captured_attrgetter():
+    model, get = Box(), operator.attrgetter("scale")
+    return lambda x: x * get(model), lambda n: setattr(model, "scale", n)
+
+
+@reader
+def format_string():
+    model = Box()
+    text = "{0.scale}"
+    return lambda x: x * int(text.format(model)), lambda n: setattr(model, "scale", n)
+
+
+@reader
+def vectorized_function():
+    model = Box()
+    scale = np.vectorize(lambda _: model.scale, otypes=[float])
+    return lambda x: x * float(scale(0)), lambda n: setattr(model, "scale", n)
+
+
 @pytest.mark.parametrize("make", READERS)
 def test_state_that_was_read_is_guarded(make):
     body, change = make()
@@ -310,6 +349,83 @@ def test_state_that_was_not_read_may_change():
         model.scale = float("2") if n else 2.0
         assert jitted(one()).item() == 6
     assert len(runs) == 2
+
+
+def test_a_trainers_own_bookkeeping_does_not_stop_replays():
+    class Trainer:
+        def __init__(self):
+            self.model, self.generator = nn.Linear(1, 1), np.random.default_rng()
+            self.optimizer = nn.optim.Adam(nn.state.get_parameters(self.model))
+
+        @TinyJit
+        @Tensor.train()
+        def update(self, x):
+            self.optimizer.zero_grad()
+            decay = sum(each.square().sum() for each in nn.state.get_parameters(self.model))
+            (self.model(x).mean() + decay).backward()
+            self.optimizer.step()
+
+    runs = python_runs((trainer := Trainer()).update)
+    for trainer.step in range(8):
+        trainer.lr = trainer.mean = trainer.step / 2
+        trainer.update(one())
+    assert len(runs) == 2
+
+
+def test_what_is_added_to_tensor_is_guarded(monkeypatch):
+    scale = TinyJit(lambda x: (x + 0).scaled())
+    for n in (1, 2):
+        monkeypatch.setattr(Tensor, "scaled", lambda x, n=n: x * n, raising=False)
+        assert [scale(one()).item() for _ in range(4)] == [n] * 4
+
+
+def test_the_class_of_a_named_tuple_is_guarded():
+    class Batch(collections.namedtuple("Batch", "x")):
+        def scaled(self):
+            return self.x * self.scale
+
+    scale = TinyJit(lambda batches: batches[0].scaled())
+    for Batch.scale in (1, 2):
+        assert [scale([Batch(one())]).item() for _ in range(4)] == [Batch.scale] * 4
+
+
+def test_an_attribute_of_a_tensor_argument_is_read_each_time():
+    scale, results = TinyJit(lambda x: x * x.scale), []
+    with pytest.warns(JitWarning, match="added to a tensor"):
+        for n in range(4):
+            (x := one()).scale = n
+            results.append(scale(x).item())
+    assert results == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("flagged_outside", [True, False])
+def test_a_new_argument_gets_its_gradient_in_a_replay(flagged_outside):
+    @TinyJit
+    def saliency(x):
+        x.requires_grad = True
+        (x * x).sum().backward()
+        return x.grad
+
+    runs = python_runs(saliency)
+    for n in range(6):
+        x = one(n).requires_grad_(flagged_outside or None)
+        assert (saliency(x).item(), x.grad.item(), x.requires_grad) == (2 * n, 2 * n, True)
+    assert len(runs) == 2
+
+
+@pytest.mark.parametrize("bad_call", [1, 3])
+def test_a_bad_index_leaves_what_the_plain_function_would(bad_call):
+    state, table = Box(h=one(0)), Tensor([1.0, 2.0])
+
+    @TinyJit
+    def step(index):
+        state.h = state.h + 1
+        return table[index]
+
+    for call in range(6):
+        with pytest.raises(IndexError) if call == bad_call else contextlib.nullcontext():
+            step(Tensor([2 * (call == bad_call)]))
+    assert state.h.item() == 6
 
 
 def test_a_tensor_that_is_rebound_outside_is_an_input():
@@ -378,6 +494,13 @@ def counter(state, x):
     return x + 1
 
 
+def other_counters(state, x):
+    state.count = state.count + 1
+    state.table["seen"] += x.shape[0]
+    state.table["log"].append(x * 2)
+    state.log += [x]
+
+
 def previous_argument(state, x):
     change, state.h = x - state.h, x
     return change
@@ -406,6 +529,7 @@ def deletion(state, x):
     "body",
     [
         recurrence, pair_in_a_tuple, swap, new_objects, item_of_a_dict, item_of_a_list, history,
+        other_counters,
         sliding_window, counter, previous_argument, flag_and_new_attribute, by_setattr, flip_flop,
         deletion,
     ],
@@ -414,6 +538,7 @@ def test_what_the_function_changes_is_changed_at_each_replay(body):
     def run(wrap):
         state = Box(h=one(), other=one(5), pair=(one(2), one(3)), table={"h": one()}, count=0)
         state.inner, state.cache, state.log = Box(slots=Slots(one())), [one(), 7], []
+        state.table |= {"seen": 0, "log": []}
         state.window = collections.deque([one(), one(2)], maxlen=2)
         step, results = wrap(functools.partial(body, state)), []
         for n in range(9):

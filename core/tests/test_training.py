@@ -162,6 +162,49 @@ def test_tied_weights_are_stepped_once(tie, listed, wrap):
     assert all(each.grad is None or each.grad.max().item() <= 2 for each in tied)
 
 
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda p: p.to_("CPU:1"),
+        lambda p: p.shard_(("CPU:1", "CPU:2"), 0),
+        lambda p: p.replace(p.half()),
+    ],
+)
+def test_a_tied_view_moves_with_the_weight_that_is_listed(move):
+    weight = Tensor([[1.0, 2.0], [3.0, 4.0]])
+    head, before = weight.T, weight[0]
+    for parameter in get_parameters([weight, head]):
+        move(parameter)
+    weight *= 2
+    assert ((head @ weight).tolist(), head.dtype) == ([[40, 56], [56, 80]], weight.dtype)
+    assert before.tolist() == [1, 2]
+
+
+def test_a_refused_load_leaves_the_optimizer_as_it_was():
+    weights, optimizer, step = thawing("adamw")
+    schedule(weights, step, range(9))
+    with pytest.raises(ValueError, match="shape"):
+        load_state_dict(optimizer, get_state_dict(thawing("adamw")[1]) | {"lr": Tensor([1, 2])})
+    assert_allclose(schedule(weights, step, range(9, 13)), thawed_in_pytorch("adamw"), atol=1e-4)
+
+
+def test_two_losses_may_share_a_term_across_a_step():
+    a, b = Tensor([2.0]), Tensor([3.0], requires_grad=True)
+    optimizer = nn.optim.SGD([a])
+    shared = (a * b).sum()
+    stepper(optimizer, lambda: shared + 1)()
+    assert (-shared).gradient(b)[0].item() == -2
+
+
+def test_a_jitted_method_does_not_pull_in_the_object_that_has_the_model():
+    class Agent:
+        def __init__(self):
+            self.policy, self.target = nn.Linear(1, 1), nn.Linear(1, 1)
+            self.policy.run = TinyJit(self.__init__)
+
+    assert list(get_state_dict(Agent().policy)) == ["weight", "bias"]
+
+
 def test_views_that_are_weights_of_their_own_stay_listed():
     table = Tensor.ones(4, 2).contiguous()
     assert len(get_parameters([table[:2], table[2:]])) == 2

@@ -51,14 +51,10 @@ def test_it_matches_at_any_batch_size_and_length(models, sentences):
 
 def test_it_replays_under_the_jit(models):
     runner, session = models
-    calls = []
-
-    @TinyJit
-    def embed(**inputs):
-        calls.append(None)
-        return runner(inputs)
-
+    embed, recordings = TinyJit(lambda **inputs: runner(inputs)), []
     for sentences in PAIRS:
         inputs = encode(sentences)
         check(embed(**{name: Tensor(x) for name, x in inputs.items()}), session, inputs)
-    assert len(calls) == 2
+        recordings.append(embed.jit_cache)
+    assert recordings[1]
+    assert recordings[-1] is recordings[1]

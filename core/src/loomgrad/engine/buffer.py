@@ -86,6 +86,7 @@ class Room:
             self.pool.allocator.reuse(handle)
         else:
             freed.extend([entry] if entry else ())
+            room = entry = handle = None  # or the pool could not give that memory back
             entry = self, (handle := self._from_pool())
         buffer = Buffer()
         buffer.pool, buffer.device, buffer.nbytes = self.pool, self.device, self.nbytes

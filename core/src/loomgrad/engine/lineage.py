@@ -92,14 +92,24 @@ def forget_history(versions: Sequence[Version]) -> None:
         version.src = ()
 
 
-def spend_losses(cell: Cell) -> None:
-    """A parameter is being stepped. Its losses drop their history, which holds their batches."""
-    losses = [loss for reference in cell.losses if (loss := reference()) is not None]
-    losses, cell.losses = [loss for loss in losses if not loss.is_spent], ()
+def note_stepped(cell: Cell) -> None:
+    """A parameter is being written. Those of its losses that are released drop their history."""
+    losses, cell.losses = [reference() for reference in cell.losses], ()
     for loss in losses:
-        loss.is_spent = True
-    if computed := [loss for loss in losses if loss.buffer is not None and loss.src]:
-        forget_history(computed)
+        if loss is not None and not loss.is_stepped:
+            loss.is_stepped = True
+            _forget_if_spent(loss)
+
+
+def release_loss(version: Version) -> None:
+    """`backward` or `detach` was called on it, so it may be kept only for its value."""
+    version.is_released = True
+    _forget_if_spent(version)
+
+
+def _forget_if_spent(loss: Version) -> None:
+    if loss.is_stepped and loss.is_released and loss.buffer is not None and loss.src:
+        forget_history([loss])
 
 
 def _is_one_step(version: Version) -> bool:

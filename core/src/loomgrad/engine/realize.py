@@ -180,7 +180,11 @@ def _settle(outputs: list[Version], buffers: list[Storage], asked: int, depth: i
         if isinstance(cell := version.holder, Cell):
             cell.home, cell.partly_written = None, False
         unasked = position >= asked and not version.generation and version.dtype.is_float
-        if unasked and not version.is_spent and depth <= _DEEPEST_HISTORY:
+        if (
+            unasked
+            and not (version.is_released and version.is_stepped)
+            and depth <= _DEEPEST_HISTORY
+        ):
             version.depth = depth
         elif not version.keeps_history:
             finished.append(version)

@@ -15,7 +15,7 @@ from loomgrad.settings import VIZ
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Devices, Shape, ValueRange
 from loomgrad.uop.lines import note_line
-from loomgrad.uop.node import UOp, toposort
+from loomgrad.uop.node import UOp
 from loomgrad.uop.op import Ops
 from loomgrad.uop.placement import Placement, placement_of
 
@@ -39,7 +39,8 @@ class Version(UOp):
         "companions",
         "depth",
         "generation",
-        "is_spent",
+        "is_released",
+        "is_stepped",
         "keeps_history",
         "lineage",
         "place",
@@ -57,8 +58,9 @@ class Version(UOp):
     depth: int
     """How many computed versions in a row, up to this one, have kept their history unasked."""
     keeps_history: bool
-    is_spent: bool
-    """Whether it is a loss whose gradient has been applied, and so has no use for its history."""
+    is_released: bool
+    is_stepped: bool
+    """With both, it is a loss that has no more use for its history, which holds its batch."""
     wants_buffer: bool
     seen: bool
     """Whether it has been computed before, on the way to something else."""
@@ -110,7 +112,8 @@ def new_version(
     self.op, self.dtype, self.src = _BUFFER, dtype, src
     self.shape, self.device, self.facts = shape, device, {}
     self.arg = self.tag = self.place = self.lineage = self.checks = None
-    self.keeps_history = self.wants_buffer = self.seen = self.is_spent = False
+    self.keeps_history = self.wants_buffer = self.seen = False
+    self.is_released = self.is_stepped = False
     self.generation, self.depth, self.companions, self.value_range = 0, 0, (), None
     self.buffer = buffer
     return self
@@ -162,7 +165,7 @@ class Cell:
 
     __slots__ = (
         "__weakref__", "_region", "exported", "flags", "generation", "home", "losses", "owner",
-        "partly_written", "value_watchers", "version", "watchers",
+        "partly_written", "ties", "value_watchers", "version", "watchers",
     )  # fmt: skip
     is_detached = False
 
@@ -176,6 +179,8 @@ class Cell:
         self.partly_written = False
         self.losses: Sequence[weakref.ref[Version]] = ()
         """Those whose gradients it has received since it was last written."""
+        self.ties: Sequence[weakref.ref[Any]] = ()
+        """Views that a list of weights has left out, which must move with their base."""
         self.exported = False
         self._region: UOp | None = None
         self.watchers: Sequence[weakref.ref[Memo]] = ()
@@ -312,6 +317,4 @@ def retype(dtypes: Mapping[Cell, DType]) -> None:
         cell.note_rearranged()
     for view in views:
         if view.cell in dtypes:
-            moves, view.region = toposort([view.region])[1:], view.cell.region
-            for move in moves:
-                view.region = move.replace(dtype=view.cell.dtype, src=(view.region,))
+            view.region = tensors.view_of(view.cell.region, view.region)

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 import operator
+from collections import UserDict, UserList, deque
 from collections.abc import Callable, Hashable
 from types import SimpleNamespace
 from typing import Any
@@ -24,6 +25,7 @@ from loomgrad.uop.op import SIZED, Ops
 from loomgrad.uop.shapes import map_sizes, tidy
 
 _KEYED_SETTINGS = (settings.TRAINING, settings.DEFAULT_FLOAT, *settings.COMPILATION)
+TENSOR_FIELDS = ("_place", "_born", "_grad")
 _ATOMS = frozenset({type(None), bool, int, str, bytes})
 
 
@@ -32,17 +34,21 @@ def surroundings() -> tuple[object, ...]:
     return Device.canonicalize(None), dtypes.default_int, *settings.values_of(_KEYED_SETTINGS)
 
 
+def added_attributes(tensor: TensorBase) -> dict[str, object]:
+    return {name: value for name, value in vars(tensor).items() if name not in TENSOR_FIELDS}
+
+
 def _is_record(value: object) -> bool:
-    return isinstance(value, SimpleNamespace) or (
+    return isinstance(value, SimpleNamespace | UserDict | UserList) or (
         hasattr(type(value), "__dataclass_fields__") and not isinstance(value, DType)
     )
 
 
 def is_keyed(value: object) -> bool:
     """Whether an argument's contents are in the key, rather than the argument itself."""
-    return isinstance(value, list | tuple | dict | set | bytearray | np.ndarray) or _is_record(
-        value
-    )
+    return isinstance(
+        value, list | tuple | deque | dict | set | bytearray | np.ndarray
+    ) or _is_record(value)
 
 
 def _fields(record: Any) -> dict[str, Any]:
@@ -83,7 +89,7 @@ def _swap_leaves(tree: Any, change: Callable[[Any], Any], seen: set[int]) -> Any
         items = [_swap_leaves(each, change, seen) for each in tree]
         return tree if all(map(operator.is_, items, tree)) else tuple.__new__(type(tree), items)
     put: Callable[..., None]
-    if isinstance(tree, list | dict):
+    if isinstance(tree, list | deque | dict):
         put = tree.__setitem__
         pairs = list(tree.items() if isinstance(tree, dict) else enumerate(tree))
     elif _is_record(tree):
@@ -172,7 +178,9 @@ class Arguments:
             return slice, self._key_of((value.start, value.stop, value.step))
         if not isinstance(value, tuple | np.generic):
             self.objects.append(value)
-        if isinstance(value, (list, tuple)):
+        elif type(value) is not tuple:
+            self.objects.append(type(value))  # for its methods
+        if isinstance(value, (list, tuple, deque)):
             return type(value), *map(self._key_of, value)
         if isinstance(value, dict):
             return self._key_of_items(value)
@@ -248,4 +256,5 @@ class Arguments:
             view = View(parent, map_region(place.region, lambda size: size, position), detached)
             view.flags = place.flags
             aliases[tensor] = tensor._at(view)
+            vars(aliases[tensor]).update(added_attributes(tensor))
         return aliases

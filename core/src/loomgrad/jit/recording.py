@@ -167,6 +167,13 @@ class Recording:
             return None
         return self._inputs.find(tensors, successors)
 
+    def has_bad_index(self, cells: list[Cell]) -> bool:
+        """Whether the host knows that an input has an index which is out of range."""
+        for position, allowed in self._index_ranges:
+            if allowed.violation(cells[position].version.value_range) is not None:
+                return True
+        return False
+
     def _only_makes_tensors(self, arguments: Arguments) -> bool:
         """Whether it reads only its arguments, and each result is all of a new cell, in order."""
         template, count = self._template[0], len(arguments.tensors)
@@ -205,18 +212,21 @@ class Recording:
         starts, tensors = vars(self).pop("_starts"), arguments.tensors
         cells, values = list(starts), [bind.src[1].arg for bind in self._binds]
         made = [each for each in made if isinstance(each, TensorBase)]
-        with Uninterrupted():
-            for cell in map(cells.__getitem__, self._written):
-                cell.advance(starts[cell])
-                cell.home, cell.partly_written = None, False
-            del starts
-            # Their lazy values would count as readers of what the run overwrites.
+
+        def release() -> None:
+            """Lazy values would count as readers of what the run overwrites."""
             for locator in self._effects[0]:
                 locator.find(tensors, {})._grad = None
             for tensor in made:
                 if tensor._born > start:
                     tensor._place = Cell(new_version(tensor.dtype, tensor.shape, tensor.device))
-            results = tensors_in(self._run(cells, arguments, values, {}))
+
+        with Uninterrupted():
+            for cell in map(cells.__getitem__, self._written):
+                cell.advance(starts[cell])
+                cell.home, cell.partly_written = None, False
+            del starts
+            results = tensors_in(self._run(cells, arguments, values, {}, release))
             for tensor, result in zip(made, results, strict=True):
                 if tensor._born > start:
                     tensor._settle_in(result._place)
@@ -231,7 +241,12 @@ class Recording:
             return self._run(cells, arguments, values, successors)
 
     def _run(
-        self, cells: list[Cell], arguments: Arguments, values: list[Scalar], successors: Successors
+        self,
+        cells: list[Cell],
+        arguments: Arguments,
+        values: list[Scalar],
+        successors: Successors,
+        before_writing: Callable[[], None] | None = None,
     ) -> Any:
         given, checked, shared, stamp = self._inputs.read(cells, successors)
         is_as_before, self._stamp = stamp is self._stamp and not self._inputs.has_gradients, None
@@ -264,6 +279,8 @@ class Recording:
         del checked  # or they would count as readers of what the run overwrites
         if written:
             with Uninterrupted():
+                if before_writing is not None:
+                    before_writing()
                 self._run_in_place(changed[:written], results, buffers, scalars)
         else:
             self._replayer.run(buffers, scalars)

@@ -31,7 +31,7 @@ FORMAT_VERSION = 2  # of pickles, which also hold nodes and so depend on API_VER
 _MOST_KEYS = 32
 _MOST_VARIANTS = 4
 _NEVER_REPEATS = 12  # calls in a row with new arguments
-_REPLAYS_PER_RECORDING = 8  # that make up for its cost
+_REPLAYS_PER_RECORDING = 4  # that make up for its cost
 _LONGEST_PAUSE = 1024
 
 

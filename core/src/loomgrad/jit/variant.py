@@ -9,8 +9,7 @@ from loomgrad.device import engine_lock
 from loomgrad.engine.checks import PendingChecks
 from loomgrad.engine.interrupts import Uninterrupted
 from loomgrad.engine.storage import Cell
-from loomgrad.jit.arguments import Arguments, surroundings
-from loomgrad.jit.python.bytecode import Scope
+from loomgrad.jit.arguments import Arguments, added_attributes, surroundings
 from loomgrad.jit.python.guards import Guards, Replacements
 from loomgrad.jit.python.observer import Observer
 from loomgrad.jit.python.outcome import Difference, Outcome
@@ -54,7 +53,9 @@ class Variant:
             return None
         tensors = _tensors_among(replaced) if replaced else {}
         cells = self.recording.match(arguments, tensors)
-        return None if cells is None else Match(cells, replaced, tensors)
+        if cells is None or (self.guards is not None and self.recording.has_bad_index(cells)):
+            return None  # the function itself then raises the error, after what comes before it
+        return Match(cells, replaced, tensors)
 
     def replay(self, match: Match, arguments: Arguments) -> Any:
         if (outcome := self.outcome) is None:
@@ -98,7 +99,7 @@ def record(
 ) -> tuple[Any, Variant | Hazard | None]:
     """Calls `function`. Also gives its variant, or why it can have none; None if it may later."""
     snapshot, settings = Snapshot(users_line()), surroundings()
-    trace = Trace(snapshot.refuse)
+    trace, flags = Trace(snapshot.refuse), [each.requires_grad for each in arguments.tensors]
     observer, aliases, binds = Observer(snapshot), arguments.stand_ins(), arguments.own_binds()
     for tensor, alias in aliases.items():
         trace.note_argument(tensor, alias)
@@ -115,7 +116,11 @@ def record(
         result = observer.call(function, args, kwargs)
         if surroundings() != settings:
             snapshot.refuse("changes a setting")
-        difference = Difference(snapshot, list(aliases.values()), result)
+        for tensor, alias in aliases.items():
+            if snapshot.names.intersection(added := added_attributes(alias)):
+                vars(tensor).update(added)
+                snapshot.refuse("uses an attribute that was added to a tensor argument")
+        difference = Difference(snapshot, list(aliases.values()), flags, result)
         leave()
     except BaseException:  # unlike `finally`, this also serves a Ctrl-C that comes while leaving
         leave()
@@ -178,7 +183,7 @@ def _needs_values(
     arguments: Arguments, binds: dict[UOp, UOp], snapshot: Snapshot, observer: Observer
 ) -> bool:
     """Whether the function took a variable's value, or has one that equals an untagged argument."""
-    if any((Scope.ATTRIBUTE, name) in snapshot.uses for name in ("val", "unbind")):
+    if observer.takes_values:
         return bool(binds)
     if not (untagged := {bind for bind, own in binds.items() if bind is own}):
         return False

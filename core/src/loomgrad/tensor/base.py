@@ -229,6 +229,10 @@ class TensorBase(metaclass=_TrainingMode):
     @requires_grad.setter
     def requires_grad(self, value: bool | None) -> None:
         place = self._place
+        if (trace := active_trace.get()) is not None and self in trace.originals:
+            (argument := trace.originals[self]).requires_grad = value
+            place.flags = argument._place.flags
+            return
         is_leaf = value is not None and not (
             value and place.flags.requires_grad and not place.flags.is_leaf
         )

@@ -81,7 +81,7 @@ def _in_range(index: TensorBase, size: Size, counts_back: bool, ignored: int | N
     known = range_of(elements, () if trace is None else trace.versions)
     if allowed._replace(size=lower(size)).includes(known):
         return node
-    allowed.require(known)
+    allowed.require(range_of(elements))
     is_input = trace is not None and trace.versions.get(place.cell) is elements
     if is_input and type(elements.device) is str and UOp not in map(type, (size, *elements.shape)):
         cast("Trace", trace).index_ranges[place.cell, allowed] = None  # see `check_input`

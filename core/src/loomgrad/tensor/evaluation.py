@@ -11,10 +11,10 @@ import numpy.typing as npt
 from loomgrad.device import Device, engine_lock
 from loomgrad.dtype import dtypes, least_upper_dtype, unsigned_of
 from loomgrad.engine.checks import raise_if_failed
-from loomgrad.engine.lineage import spend_losses
+from loomgrad.engine.lineage import note_stepped, release_loss
 from loomgrad.engine.realize import realize, version_to_realize
 from loomgrad.engine.sharing import wait_for
-from loomgrad.engine.storage import Cell, Flags, Version, View
+from loomgrad.engine.storage import Cell, Flags, Place, Version, View
 from loomgrad.errors import MismatchError
 from loomgrad.schedule.prepare import holder
 from loomgrad.tensor.arguments import DeviceLike, checked_device
@@ -174,7 +174,7 @@ class Evaluation(TensorBase):
             cell.note_rearranged()
         with engine_lock:
             if cell.losses:
-                spend_losses(cell)
+                note_stepped(cell)
             cell.write(place.region, tensors.to_device(value, self.device))
             if (trace := active_trace.get()) is not None:
                 trace.note_write(cell)
@@ -198,6 +198,8 @@ class Evaluation(TensorBase):
     def replace(self, x: TensorBase, allow_shape_mismatch: bool = False) -> Self:
         """Makes this object stand for `x`. Its old storage, and views of that, are untouched.
 
+        Only tied weights that `get_parameters` has left out in favour of this one follow it.
+
         >>> Tensor([1, 2]).replace(Tensor([0.5, 1.5])).tolist()
         [0.5, 1.5]
         """
@@ -208,14 +210,31 @@ class Evaluation(TensorBase):
         theirs, flags, born = x._use(), self._place.flags, self._born
         if (trace := active_trace.get()) is not None:
             trace.note_repointed(self)
-        old, self._place.owner = self._place.cell, None
+        old, self._place.owner = self._place, None
         self._settle_in(View(theirs, theirs.region))
-        old.note_rearranged()
+        old.cell.note_rearranged()
         self._born = born
         if flags.is_leaf or (flags.requires_grad is None and x.requires_grad is False):
             self._place.flags = Flags(None)
             self.requires_grad = flags.requires_grad
+        if old.cell.ties and old.cell is not theirs.cell and old.shape == self.shape:
+            self._bring_ties(old)
         return self
+
+    def _bring_ties(self, old: Place) -> None:
+        """Makes the tied views of this tensor's `old` place views of its new one."""
+        for tied in [each for reference in old.cell.ties if (each := reference()) is not None]:
+            places = [tied._place]
+            while places[-1] is not old and isinstance(places[-1], View):
+                places.append(places[-1].parent)
+            if places[-1] is old and len(places) > 1:
+                region = tensors.view_of(self._place.region, places[0].region, old.region)
+                tied._place.owner, born = None, tied._born
+                tied._settle_in(View(self._place, region, places[0].is_detached > old.is_detached))
+                tied._born = born
+                self._place.cell.ties = [*self._place.cell.ties, weakref.ref(tied)]
+                if (trace := active_trace.get()) is not None:
+                    trace.note_repointed(tied)
 
     def clone(self, device: DeviceLike = None) -> Self:
         """An independent copy, on `device` if one is given.
@@ -273,4 +292,5 @@ class Evaluation(TensorBase):
         [3.0]
         """
         place = self._use()
+        release_loss(place.cell.version)
         return self._at(View(place, place.region, detached=True))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from loomgrad.autodiff.backprop import backpropagate, downstream, history
 from loomgrad.device import engine_lock
-from loomgrad.engine.lineage import forget_history, lost_ancestors
+from loomgrad.engine.lineage import forget_history, lost_ancestors, release_loss
 from loomgrad.engine.storage import Cell, Place, Version, View
 from loomgrad.errors import MismatchError
 from loomgrad.tensor.base import TensorBase
@@ -130,6 +130,7 @@ class Gradients(Evaluation):
         }
         scalars = [each for each in versions if each.src and set(each.shape) <= {1}]
         losses = [each for each in scalars if isinstance(each.holder, Cell)]
+        release_loss(self._place.cell.version)
         references = list(map(weakref.ref, losses))
         for owner in receivers.values():
             if (cell := owner._place.cell).flags.is_leaf:
@@ -156,7 +157,10 @@ def _parameter_viewed_by(tensor: TensorBase) -> TensorBase | None:
     while isinstance(place, View) and place.flags is place.parent.flags:
         place = place.parent
     is_view = place is not tensor._place and place.flags.is_parameter
-    return place.owner() if is_view and place.owner else None
+    owner: TensorBase | None = place.owner() if is_view and place.owner else None
+    if owner is None or (trace := active_trace.get()) is None:
+        return owner
+    return None if tensor in trace.originals else trace.alias_of(owner)
 
 
 def _differentiate(nodes: list[UOp], seed: UOp, targets: Collection[UOp]) -> dict[UOp, UOp]:

@@ -6,7 +6,7 @@ from typing import Self, TypeVar
 
 from loomgrad.dtype import dtypes
 from loomgrad.errors import MismatchError
-from loomgrad.tensor.checks import class_labels
+from loomgrad.tensor.checks import class_labels, require
 from loomgrad.tensor.pooling import Pooling
 from loomgrad.uop import tensors
 from loomgrad.uop.shapes import product
@@ -32,6 +32,8 @@ class Losses(Pooling):
                 f"labels {labels.shape} do not fit {self.shape} with classes on axis {axis}"
             )
         whole = labels if labels.dtype.is_int else labels.int()
+        if labels.dtype.is_float:
+            whole = require(whole, whole == labels, "class labels must be whole numbers")
         return whole._derive(class_labels(whole, self.shape[axis], ignored))
 
     def _of_classes(self, labels: Self, axis: int) -> Self:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
@@ -32,7 +33,11 @@ def without_ties(tensors: Iterable[T]) -> list[T]:
         for base in [_whole(cell, views[0])]
         for view in views
     }
-    return list(dict.fromkeys(bases.get(tensor, tensor) for tensor in kept))
+    listed = dict.fromkeys(bases.get(tensor, tensor) for tensor in kept)
+    for tensor in given:
+        if tensor not in listed and all(each() is not tensor for each in tensor._place.cell.ties):
+            tensor._place.cell.ties = [*tensor._place.cell.ties, weakref.ref(tensor)]
+    return list(listed)
 
 
 def _whole(cell: Cell, view: T) -> T:

@@ -110,11 +110,16 @@ class IndexRange(NamedTuple):
         size = self.size or 0
         return values is not None and -size * self.counts_back <= values[0] and values[1] < size
 
-    def require(self, values: ValueRange | None) -> None:
-        """Raises if some element is sure not to be allowed."""
+    def violation(self, values: ValueRange | None) -> int | None:
+        """An element that is sure not to be allowed."""
         for value in values[:2] if values and values.attained and self.size is not None else ():
             if value != self.ignored and not self.includes(ValueRange(value, value)):
-                raise self._error(value)
+                return value
+        return None
+
+    def require(self, values: ValueRange | None) -> None:
+        if (value := self.violation(values)) is not None:
+            raise self._error(value)
 
     def _error(self, value: object) -> Exception:
         if self.counts_back:

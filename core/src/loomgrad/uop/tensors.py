@@ -138,7 +138,7 @@ def view_of(x: UOp, region: UOp, start: UOp | None = None) -> UOp:
         moves.append(region)
         region = region.src[0]
     for move in reversed(moves):
-        x = move.with_src(x)
+        x = move.with_src(x) if x.dtype is move.dtype else move.replace(dtype=x.dtype, src=(x,))
     return x
 
 

@@ -48,7 +48,8 @@ def load_checkpoint(
             name: Tensor.zeros(shape) if values is None else Tensor(values)
             for name, (shape, values) in record["outline"].items()
         }
-        nn.state.adapt_state_dict(state, outline)
+        with nn.state.adapt_state_dict(state, outline):
+            pass
     broadcast_state(state)
     if ranks.rank < len(record["random"]):  # a job that has grown has ranks with none
         set_random_state(record["random"][ranks.rank])
@@ -77,12 +78,13 @@ def _read(path: str | os.PathLike[str], state: object) -> dict[str, Any]:
         name: (each.shape, each.tolist() if name.endswith(("version", "slots")) else None)
         for name, each in stored.items()
     }
-    stored, targets = nn.state.adapt_state_dict(state, stored), _named(state)
-    for name in targets | stored:
-        theirs, ours = _described(stored.get(name)), _described(targets.get(name))
-        if theirs != ours:
-            raise FileFormatError(f"{name} is {theirs} in {path}, but {ours} in this program")
-    nn.state.load_state_dict(targets, stored)
+    with nn.state.adapt_state_dict(state, stored) as entries:
+        targets = _named(state)
+        for name in targets | entries:
+            theirs, ours = _described(entries.get(name)), _described(targets.get(name))
+            if theirs != ours:
+                raise FileFormatError(f"{name} is {theirs} in {path}, but {ours} in this program")
+    nn.state.load_state_dict(targets, entries)
     return record
 
 

@@ -4,5 +4,6 @@ While the function is traced, an `Observer` sees each line that runs. The line's
 names it uses, and a `Snapshot` notes what those names lead to before the line can change it. The
 snapshot then gives `Guards`, and its difference from the state afterwards gives an `Outcome`.
 
-A name is followed in every object that has it, so more may be guarded than was read, never less.
+Where the bytecode does not show whose attribute a line uses, the name is followed in every object
+that has it. So more may be guarded than was read, but not less.
 """

@@ -4,36 +4,40 @@ from __future__ import annotations
 
 import dis
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Scope(Enum):
     ATTRIBUTE = auto()
     GLOBAL = auto()
     CELL = auto()
+    LOCAL = auto()
     MODULE = auto()
 
 
 class Access(Enum):
-    """All but the first two say that only part of the value matters, so the rest is not guarded."""
+    """All but the first two need only part of the value, so the rest is not guarded."""
 
     READ = auto()
     WRITE = auto()
-    INCREMENT = auto()  # name += 1
+    CALL = auto()  # x.name(...), which was not of an object where that is a number
+    INCREMENT = auto()  # name += ...
     APPEND = auto()  # name.append(...)
-    READ_ITEM = auto()  # name["key"]
-    WRITE_ITEM = auto()  # name["key"] = ...
 
 
 class Use(NamedTuple):
+    """With a `key`, the access is to `name[key]`. `owner` names an attribute's holder."""
+
     scope: Scope
     name: str
     access: Access = Access.READ
-    key: Any = None
+    key: int | str | None = None
+    owner: tuple[Scope, str] | None = None
 
 
 ANY_ATTRIBUTE = Use(Scope.ATTRIBUTE, "*")
@@ -43,10 +47,9 @@ MISSING_ATTRIBUTE = Use(Scope.ATTRIBUTE, "?")
 MUTATION = Use(Scope.ATTRIBUTE, "!")
 """The line may change a container."""
 
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _LOADS = {
-    **dict.fromkeys(
-        ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"), Scope.ATTRIBUTE
-    ),
+    **dict.fromkeys((*_ATTRIBUTES, "LOAD_SUPER_ATTR", "IMPORT_FROM"), Scope.ATTRIBUTE),
     **dict.fromkeys(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"), Scope.GLOBAL),
     **dict.fromkeys(("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"), Scope.CELL),
     "IMPORT_NAME": Scope.MODULE,
@@ -56,13 +59,15 @@ _STORES = {
     for verb in ("STORE", "DELETE")
     for kind, scope in (("ATTR", Scope.ATTRIBUTE), ("GLOBAL", Scope.GLOBAL), ("DEREF", Scope.CELL))
 }
+_VARIABLES = {"LOAD_GLOBAL": Scope.GLOBAL} | dict.fromkeys(
+    ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK", "LOAD_DEREF"), Scope.LOCAL
+)
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _PADDING = ("EXTENDED_ARG", "NOP", "PUSH_NULL", "PRECALL")
-_REFLECTION = frozenset({
-    "getattr", "hasattr", "setattr", "delattr", "vars", "dir", "attrgetter", "methodcaller",
-    "__dict__", "__getattribute__", "__setattr__", "__delattr__", "__getstate__", "__reduce__",
-    "__reduce_ex__",
-})  # fmt: skip
+_REFLECTS_ON_ARGUMENT = {"getattr", "hasattr", "setattr", "delattr", "vars", "dir"}
+_REFLECTS_ON_OWNER = {"__dict__", "__getstate__", "__reduce__", "__reduce_ex__"}
+_REFLECTS_ON_EITHER = {"__getattribute__", "__setattr__", "__delattr__"}
+_FORMAT_WITH_ATTRIBUTE = re.compile(r"\{\w*\.[^\W\d]")
 _MUTATORS = frozenset({
     "add", "append", "appendleft", "clear", "discard", "extend", "extendleft", "insert",
     "move_to_end", "pop", "popitem", "popleft", "remove", "reverse", "rotate", "setdefault", "sort",
@@ -72,60 +77,144 @@ _MUTATORS = frozenset({
 
 @functools.lru_cache(maxsize=4096)
 def uses_by_line(code: CodeType) -> dict[int | None, list[Use]]:
-    steps = [each for each in dis.get_instructions(code) if each.opname not in _PADDING]
-    found: dict[int | None, list[Use]] = defaultdict(list)
-    for at, step in enumerate(steps):
-        found[step.positions and step.positions.lineno] += _uses(steps, at)
+    reader, found = _Reader(code), defaultdict[int | None, list[Use]](list)
+    for at, step in enumerate(reader.steps):
+        found[_line_of(step)] += reader.uses(at)
     return dict(found)
 
 
-def _uses(steps: Sequence[dis.Instruction], at: int) -> Iterator[Use]:
-    step, following = steps[at], steps[at + 1 : at + 8]
-    if step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"):
-        yield MUTATION
-    elif step.opname == "MATCH_CLASS":
-        yield ANY_ATTRIBUTE
-    elif step.opname in _STORES:
-        load = at - 3 - (step.opname == "STORE_ATTR")
-        if load < 0 or not _is_increment(steps[load], steps[load + 1 : at + 1]):
-            yield Use(_STORES[step.opname], step.argval, Access.WRITE)
-    elif step.opname in _LOADS:
-        yield Use(_LOADS[step.opname], step.argval, *_access(step, following))
-        if step.argval in _MUTATORS:
-            yield MUTATION
-        elif step.argval in ("getattr", "hasattr") and (name := _named_attribute(following)):
-            yield from (MISSING_ATTRIBUTE, Use(Scope.ATTRIBUTE, name))
-            yield from [ANY_ATTRIBUTE] * (name in _REFLECTION)
-        elif step.argval in _REFLECTION:
-            yield ANY_ATTRIBUTE
+def _line_of(step: dis.Instruction) -> int | None:
+    return None if step.positions is None else step.positions.lineno
 
 
-def _access(load: dis.Instruction, following: Sequence[dis.Instruction]) -> tuple[Access, Any]:
-    first, second = following[0], following[:2][-1]
-    if _is_increment(load, following):
-        return Access.INCREMENT, None
-    if first.opname in ("LOAD_ATTR", "LOAD_METHOD") and first.argval == "append":
-        return Access.APPEND, None
-    if first.opname in _CONSTANTS and type(first.argval) in (int, str):
-        if second.opname == "BINARY_SUBSCR" or (second.opname, second.argrepr) == (
-            "BINARY_OP",
-            "[]",
+def _is_subscript(step: dis.Instruction) -> bool:
+    return step.opname == "BINARY_SUBSCR" or (step.opname, step.argrepr) == ("BINARY_OP", "[]")
+
+
+def _is_constant(step: dis.Instruction, *kinds: type) -> bool:
+    return step.opname in _CONSTANTS and type(step.argval) in kinds
+
+
+class _Reader:
+    def __init__(self, code: CodeType) -> None:
+        self.steps = [each for each in dis.get_instructions(code) if each.opname not in _PADDING]
+        self._assigned = {
+            (_line_of(step), name)
+            for step in self.steps
+            if "STORE" in step.opname and step.opname != "STORE_ATTR"
+            for name in (step.argval if type(step.argval) is tuple else [step.argval])
+        }
+        self._increments = {at for store in range(len(self.steps)) for at in self._increment(store)}
+
+    def _increment(self, store: int) -> tuple[int, ...]:
+        """The load and the store of `x += ...` or `x.n = x.n + 1`, if one ends at `store`."""
+        step = self.steps[store]
+        if (
+            not step.opname.startswith("STORE")
+            or not step.positions
+            or not step.positions.col_offset
         ):
-            return Access.READ_ITEM, first.argval
-        if second.opname == "STORE_SUBSCR":
-            return Access.WRITE_ITEM, first.argval
-    return Access.READ, None
+            return ()
+        earlier = [at for at in range(max(store - 40, 0), store) if self.steps[at].opname != "SWAP"]
+        if earlier and self.steps[earlier[-1]].argrepr in ("+=", "-="):
+            loads = [at for at in earlier if self.steps[at].positions == step.positions]
+            loads = [
+                at
+                for at in loads
+                if self.steps[at].opname in _LOADS or _is_subscript(self.steps[at])
+            ]
+            return (loads[-1], store) if loads else ()
+        load = store - 3 - (step.opname == "STORE_ATTR")
+        if step.opname not in _STORES or load < 1:
+            return ()
+        first, amount, addition = self.steps[load : load + 3]
+        is_same = (_LOADS.get(first.opname), first.argval) == (_STORES[step.opname], step.argval)
+        if step.opname == "STORE_ATTR":
+            is_same &= self._owner(load) is not None and self._owner(load) == self._owner(store)
+        adds = _is_constant(amount, int) and (addition.opname, addition.argrepr) == (
+            "BINARY_OP",
+            "+",
+        )
+        return (load, store) if is_same and adds else ()
 
+    def _variable(self, at: int, line: int | None) -> tuple[Scope, str] | None:
+        """The variable that a step loads, if it holds the same when `line` starts."""
+        step = self.steps[at]
+        is_steady = step.opname in _VARIABLES and (line, step.argval) not in self._assigned
+        return (_VARIABLES[step.opname], step.argval) if is_steady else None
 
-def _is_increment(load: dis.Instruction, following: Sequence[dis.Instruction]) -> bool:
-    rest = [each for each in following[:4] if each.opname != "SWAP"]
-    return (
-        len(rest) >= 3
-        and load.opname in _LOADS
-        and (rest[0].opname in _CONSTANTS and type(rest[0].argval) is int)
-        and (rest[1].opname == "BINARY_OP" and rest[1].argrepr in ("+=", "-="))
-        and (_STORES.get(rest[2].opname), rest[2].argval) == (_LOADS[load.opname], load.argval)
-    )
+    def _owner(self, at: int) -> tuple[Scope, str] | None:
+        """The variable whose attribute a step uses."""
+        step, before = self.steps[at], at - 1 - (self.steps[at - 1].opname == "COPY")
+        is_direct = step.opname in (*_ATTRIBUTES, "STORE_ATTR", "DELETE_ATTR")
+        if not is_direct or any(each.is_jump_target for each in self.steps[before + 1 : at + 1]):
+            return None
+        return self._variable(before, _line_of(step))
+
+    def _first_argument(self, at: int) -> tuple[Scope, str] | None:
+        """The variable that is all of the first argument of the function which a step loads."""
+        if len(after := self.steps[at + 2 : at + 3]) < 1:
+            return None
+        is_whole = after[0].opname in (*_VARIABLES, "CALL") or _is_constant(after[0], str)
+        is_indexed = any(map(_is_subscript, self.steps[at + 3 : at + 5]))
+        return (
+            self._variable(at + 1, _line_of(self.steps[at]))
+            if is_whole and not is_indexed
+            else None
+        )
+
+    def uses(self, at: int) -> Iterator[Use]:
+        step = self.steps[at]
+        if (
+            step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
+            or at in self._increments
+        ):
+            yield MUTATION
+        if step.opname == "MATCH_CLASS" or (
+            _is_constant(step, str) and _FORMAT_WITH_ATTRIBUTE.search(step.argval)
+        ):
+            yield ANY_ATTRIBUTE
+        elif step.opname in _STORES and at not in self._increments:
+            yield Use(_STORES[step.opname], step.argval, Access.WRITE, None, self._owner(at))
+        elif step.opname in _LOADS:
+            yield Use(_LOADS[step.opname], step.argval, *self._access(at), self._owner(at))
+            yield from [MUTATION] * (step.argval in _MUTATORS)
+            yield from self._reflection(at)
+
+    def _access(self, at: int) -> tuple[Access, int | str | None]:
+        step, rest = self.steps[at], self.steps[at + 1 : at + 6]
+        if step.opname == "LOAD_METHOD" or "NULL|self" in step.argrepr:
+            return Access.CALL, None
+        key = None
+        if len(rest) > 2 and _is_constant(rest[0], int, str):
+            if rest[1].opname == "STORE_SUBSCR":
+                return Access.WRITE, rest[0].argval
+            if [each.opname for each in rest[1:3]] == ["COPY"] * 2 and at + 4 in self._increments:
+                return Access.INCREMENT, rest[0].argval
+            if _is_subscript(rest[1]):
+                key, rest = rest[0].argval, rest[2:]
+        if at in self._increments:
+            return Access.INCREMENT, None
+        appends = rest[0].opname in _ATTRIBUTES and rest[0].argval == "append"
+        return Access.APPEND if appends else Access.READ, key
+
+    def _reflection(self, at: int) -> Iterator[Use]:
+        name, following = self.steps[at].argval, self.steps[at + 1 : at + 8]
+        if name in ("getattr", "hasattr") and (named := _named_attribute(following)):
+            yield MISSING_ATTRIBUTE
+            use = ANY_ATTRIBUTE if named in _REFLECTS_ON_OWNER else Use(Scope.ATTRIBUTE, named)
+            yield use._replace(owner=self._first_argument(at))
+        elif name in _REFLECTS_ON_ARGUMENT:
+            yield ANY_ATTRIBUTE._replace(owner=self._first_argument(at))
+        elif name in _REFLECTS_ON_OWNER:
+            yield ANY_ATTRIBUTE._replace(owner=self._owner(at))
+        elif name in _REFLECTS_ON_EITHER:
+            yield ANY_ATTRIBUTE._replace(owner=self._owner(at))
+            yield ANY_ATTRIBUTE._replace(owner=self._first_argument(at))
+        elif name in ("attrgetter", "methodcaller"):
+            yield ANY_ATTRIBUTE
+        elif name in ("format", "format_map") and not _is_constant(self.steps[at - 1], str):
+            yield ANY_ATTRIBUTE  # the template may name some
 
 
 def _named_attribute(arguments: Sequence[dis.Instruction]) -> str | None:
@@ -133,9 +222,7 @@ def _named_attribute(arguments: Sequence[dis.Instruction]) -> str | None:
     rest = list(arguments[1:])
     while rest and rest[0].opname == "LOAD_ATTR":
         rest.pop(0)
-    if len(rest) < 3 or rest[0].opname != "LOAD_CONST" or type(rest[0].argval) is not str:
+    if len(rest) < 3 or not _is_constant(rest[0], str):
         return None
-    is_whole = rest[1].opname == "CALL" or (
-        rest[1].opname in _CONSTANTS and rest[2].opname == "CALL"
-    )
-    return rest[0].argval if is_whole else None
+    has_default = rest[1].opname in _CONSTANTS and rest[2].opname == "CALL"
+    return rest[0].argval if has_default or rest[1].opname == "CALL" else None

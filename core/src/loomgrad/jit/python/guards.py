@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from loomgrad.jit.python.bytecode import ANY_ATTRIBUTE, MISSING_ATTRIBUTE, Scope
+from loomgrad.jit.python.bytecode import MISSING_ATTRIBUTE, Scope
 from loomgrad.jit.python.objects import (
     MISSING,
     can_change_items,
@@ -188,7 +188,7 @@ def _absent(node: Node, snapshot: Snapshot) -> Any:
     """The names whose absence the function may have relied on."""
     names = set(node.accesses)
     if node.has_attributes and node.layout is None:
-        if isinstance(node.value, type) or (snapshot.has(ANY_ATTRIBUTE) and node.kind is not dict):
+        if isinstance(node.value, type) or (node.is_reflected_on and node.kind is not dict):
             return _Anything(but=node.attributes)
         inherited = set[str]().union(*map(vars, node.kind.__mro__[:-1]))
         asks = snapshot.has(MISSING_ATTRIBUTE) or "__getattr__" in inherited

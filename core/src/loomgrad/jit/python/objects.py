@@ -23,7 +23,7 @@ CONTAINERS: Final = (OrderedDict, dict, list, deque, set, frozenset, tuple)
 WRAPPERS: Final[tuple[type, ...]] = (
     functools.partial, types.MethodType, property, classmethod, staticmethod, slice,
     types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()),
-    operator.itemgetter, operator.methodcaller, weakref.ref,
+    operator.itemgetter, weakref.ref,
 )  # fmt: skip
 """They pass calls or lookups on to what they were made with, which never changes."""
 

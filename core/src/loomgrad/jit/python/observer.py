@@ -5,9 +5,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, cast
 
-from loomgrad.jit.python.bytecode import MISSING_ATTRIBUTE, uses_by_line
+from loomgrad.jit.python.bytecode import MISSING_ATTRIBUTE, Scope, Use, uses_by_line
+from loomgrad.jit.python.objects import MISSING
 from loomgrad.jit.python.purity import is_standard, is_trusted
 from loomgrad.jit.python.snapshot import Snapshot
 from loomgrad.tensor.tracing import call_on_host
@@ -18,9 +19,11 @@ from loomgrad.uop.node import UOp
 class Observer:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot, self._earlier_hook = snapshot, sys.gettrace()
-        self._seen: set[tuple[int, int, int]] = set()
+        self._seen: set[object] = set()
         self.bound: set[UOp] = set()
         """The variables that the function bound."""
+        self.takes_values = False
+        """Whether it asked for the value of any."""
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         sys.settrace(self._on_call)
@@ -38,6 +41,12 @@ class Observer:
         """Follows the function's own calls, and those that trusted code makes back to it."""
         code = frame.f_code
         if is_trusted(frame.f_globals.get("__name__")):
+            if (
+                code.co_name in ("val", "unbind")
+                and frame.f_back
+                and frame.f_back.f_trace == self._on_line
+            ):
+                self.takes_values = True
             return self._on_bind if code is UOp.bind.__code__ else None
         caller, codes = frame.f_back, self._snapshot.codes
         if caller is None or caller.f_code is call_on_host.__code__ or code.co_name == "__del__":
@@ -60,8 +69,27 @@ class Observer:
             module = frame.f_globals.get("__name__")
             if not is_standard(module):
                 snapshot.line = Line(code.co_filename, frame.f_lineno, code.co_qualname)
-            if (line := (id(code), id(frame.f_globals), frame.f_lineno)) not in self._seen:
-                self._seen.add(line)
-                for use in uses_by_line(code).get(frame.f_lineno, ()):
-                    snapshot.note(use, frame)
+            line, uses = frame.f_lineno, uses_by_line(code).get(frame.f_lineno, ())
+            if (id(code), id(frame.f_globals), line) not in self._seen:
+                self._seen.add((id(code), id(frame.f_globals), line))
+                for use in uses:
+                    if use.owner is None:
+                        snapshot.note(use, frame)
+            self._note_attributes([use for use in uses if use.owner], frame)
         return self._on_line
+
+    def _note_attributes(self, uses: list[Use], frame: FrameType) -> None:
+        """Their owners may be others each time that the line runs."""
+        for use in uses:
+            scope, name = cast(tuple[Scope, str], use.owner)
+            variables = frame.f_locals if scope is Scope.LOCAL else frame.f_globals
+            if (owner := variables.get(name, MISSING)) is MISSING or isinstance(owner, super):
+                self._snapshot.note(use._replace(owner=None), frame)
+            elif (
+                key := (use, id(owner if id(owner) in self._snapshot.nodes else type(owner)))
+            ) not in self._seen:
+                self._seen.add(key)
+                self._snapshot.note_attribute(owner, use)
+        if uses:
+            # Before 3.13, Python writes these back. A fresh copy undoes no other thread's change.
+            _ = frame.f_locals

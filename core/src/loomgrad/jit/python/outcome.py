@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import operator
 import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loomgrad.jit.python.bytecode import ANY_ATTRIBUTE, MUTATION, Access
+from loomgrad.jit.arguments import TENSOR_FIELDS
+from loomgrad.jit.python.bytecode import MUTATION, Access
 from loomgrad.jit.python.objects import (
     MISSING,
     attributes_of,
@@ -27,7 +27,7 @@ from loomgrad.jit.python.objects import (
     set_attribute,
 )
 from loomgrad.jit.python.purity import is_trusted, module_of
-from loomgrad.jit.python.snapshot import TENSOR_FIELDS, Node, Snapshot, layout_of
+from loomgrad.jit.python.snapshot import Node, Snapshot, layout_of
 from loomgrad.jit.tiny_jit import TinyJit
 from loomgrad.tensor.base import TensorBase
 from loomgrad.uop.node import UOp
@@ -86,7 +86,14 @@ class Outcome:
 class Difference:
     """Compares a snapshot with what is there after the function has run, and writes its outcome."""
 
-    def __init__(self, snapshot: Snapshot, aliases: Sequence[TensorBase], result: object) -> None:
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        aliases: Sequence[TensorBase],
+        flags: Sequence[bool | None],
+        result: object,
+    ) -> None:
+        """The `aliases` stood for the tensor arguments, whose `requires_grad` were the `flags`."""
         self.outcome = Outcome()
         self.made: list[TensorBase | UOp] = []
         self.rebound: list[Node] = []
@@ -101,6 +108,9 @@ class Difference:
         self.outcome.result = self._place_of(result)
         self._fill()
         self.outcome.result_steps = len(self.outcome.steps)
+        for alias, flag in zip(aliases, flags, strict=True):
+            if alias.requires_grad is not flag:
+                self._step(setattr, alias, "requires_grad", alias.requires_grad)
         for node in list(snapshot.nodes.values()):
             self._compare(node)
         self._fill()
@@ -135,7 +145,7 @@ class Difference:
 
     def _compare_attributes(self, node: Node) -> None:
         present = attributes_of(node.value)
-        sets_any = node.has_attributes and self._snapshot.has(ANY_ATTRIBUTE)
+        sets_any = node.is_reflected_on
         for name in {**node.attributes, **present}:
             old, new = node.attributes.get(name, MISSING), present.get(name, MISSING)
             if node.layout and name in TENSOR_FIELDS:
@@ -146,7 +156,11 @@ class Difference:
                     self._snapshot.guard(node, name)
             elif not (accesses & _WRITES or (sets_any and not isinstance(new, TinyJit))):
                 self.is_its_own &= name not in node.read or _same(old, new)
-            elif accesses == {Access.INCREMENT} and name not in node.read and not sets_any:
+            elif (
+                accesses - {Access.CALL} == {Access.INCREMENT}
+                and name not in node.read
+                and not sets_any
+            ):
                 self.is_its_own &= type(old) is type(new) is int
                 self._step(_increment, node.value, name, new - old if self.is_its_own else 0)
             else:
@@ -260,4 +274,5 @@ def _immutable(kind: type, *items: object) -> object:
 
 
 def _increment(holder: object, name: str, amount: int) -> None:
-    set_attribute(holder, name, operator.add(get_attribute(holder, name), amount))
+    old = get_attribute(holder, name)
+    set_attribute(holder, name, (getattr(holder, name) if old is MISSING else old) + amount)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import enum
 import functools
 import gc
+import operator
 import sys
 import types
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from loomgrad.jit.arguments import is_keyed
+from loomgrad.jit.arguments import TENSOR_FIELDS, is_keyed
 from loomgrad.jit.python.bytecode import ANY_ATTRIBUTE, Access, Scope, Use
 from loomgrad.jit.python.objects import (
     CONTAINERS,
@@ -28,6 +29,7 @@ from loomgrad.jit.python.objects import (
 from loomgrad.jit.python.purity import hazard_of, is_inert, is_standard, is_trusted, module_of
 from loomgrad.jit.tiny_jit import TinyJit
 from loomgrad.settings import Setting
+from loomgrad.tensor import Tensor
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.tracing import Hazard
 from loomgrad.uop.lines import Line
@@ -37,7 +39,6 @@ from loomgrad.uop.node import UOp
 _MOST_VALUES = 200_000
 _MOST_ARRAY_BYTES = 16 << 20
 
-TENSOR_FIELDS = ("_place", "_born", "_grad")
 _CACHED_FUNCTION = type(functools.cache(len))
 
 
@@ -56,7 +57,7 @@ class Node:
         self.accesses: dict[Any, set[Access]] = defaultdict(set)
         """Those that are known to be of this object, unlike the uses of attributes."""
         self.references = 0
-        self.has_attributes = False
+        self.has_attributes = self.is_reflected_on = False
         self.is_replaceable = False
         """Whether another object with the same contents would do as well."""
         self.is_keyed = False
@@ -69,6 +70,11 @@ def layout_of(tensor: TensorBase) -> tuple[object, ...]:
     return place.region, place.cell.version.device, place.flags.requires_grad
 
 
+def _is_watched(kind: type) -> bool:
+    """`Tensor` is, since programs add to it, and its own methods are those of its bases."""
+    return kind is Tensor or not (is_trusted(kind.__module__) or is_native(kind))
+
+
 class Snapshot:
     """It grows with each use of a name, before the line that has it runs."""
 
@@ -77,6 +83,8 @@ class Snapshot:
         """The latest line of the user's own."""
         self.nodes: dict[int, Node] = {}
         self.uses: dict[tuple[Scope, str], set[Use]] = defaultdict(set)
+        self.names: set[str] = set()
+        """Those of all uses, whether or not their owners were known."""
         self.codes: set[types.CodeType] = set()
         """Those of the functions among the nodes."""
         self.hazard: Hazard | None = None
@@ -94,7 +102,8 @@ class Snapshot:
         """How the function may have used an attribute of `node`."""
         found = set(node.accesses.get(name, ()))
         if node.has_attributes:
-            found.update(use.access for use in self.uses.get((Scope.ATTRIBUTE, name), ()))
+            uses = self.uses.get((Scope.ATTRIBUTE, name), ())
+            found.update(use.access for use in uses if use.key is None)
         return found
 
     def add_roots(self, function: object, objects: Sequence[object]) -> list[Node]:
@@ -125,11 +134,33 @@ class Snapshot:
             package = frame.f_globals.get("__package__")
             for name in (use.name, use.name.partition(".")[0], f"{package}.{use.name}".rstrip(".")):
                 self._follow(sys.modules.get(name), name)
-        elif not self.has(use):
+        else:
+            self._note_by_name(use)
+        self._finish()
+
+    def note_attribute(self, owner: object, use: Use) -> None:
+        """The use is known to be of this object, and so of its classes, and of no other."""
+        self.names.add(use.name)
+        if isinstance(owner, types.ModuleType):
+            owner = vars(owner)
+        elif type(owner) is dict:
+            return
+        classes = [*(owner.__mro__ if isinstance(owner, type) else ()), *type(owner).__mro__]
+        for holder in (owner, *filter(_is_watched, classes)):
+            if holder is not owner and id(holder) not in self.nodes:
+                self._follow(holder, cast(type, holder).__name__)
+            if (node := self.nodes.get(id(holder))) is not None and node.has_attributes:
+                self._use_by_name(node, use)
+        self._finish()
+
+    def _note_by_name(self, use: Use) -> None:
+        if not self.has(use):
+            self.names.add(use.name)
             self.uses[use[:2]].add(use)
             for node in list(self._holders[use[:2]]):
                 self._use_by_name(node, use)
-        self._finish()
+            if use.scope is Scope.ATTRIBUTE and id(Tensor) not in self.nodes:
+                self._follow(Tensor, "Tensor")
 
     def _finish(self) -> None:
         while self._work and self.hazard is None:
@@ -143,26 +174,31 @@ class Snapshot:
             self.refuse(action)
 
     def _use_by_name(self, node: Node, use: Use) -> None:
-        if use is not ANY_ATTRIBUTE:
+        if use.name != ANY_ATTRIBUTE.name:
             self._use(node, "cell_contents" if use.scope is Scope.CELL else use.name, use)
-            return
-        for name, value in node.attributes.items():
-            is_code = node.kind is dict and (callable(value) or isinstance(value, types.ModuleType))
-            if not is_code and not (str(name).startswith("__") and str(name).endswith("__")):
-                self._use(node, name, Use(Scope.ATTRIBUTE, name))
+        elif not node.is_reflected_on:
+            node.is_reflected_on = True
+            for name, value in node.attributes.items():
+                is_code = callable(value) or isinstance(value, types.ModuleType)
+                is_special = str(name).startswith("__") and str(name).endswith("__")
+                if not (is_special or (is_code and node.kind is dict)):
+                    self._use(node, name, Use(Scope.ATTRIBUTE, name))
 
     def _use(self, node: Node, name: Any, use: Use) -> None:
-        access, value = use.access, node.attributes.get(name, MISSING)
+        value = node.attributes.get(name, MISSING)
+        access = Access.READ if use.key is not None else use.access
         node.accesses[name].add(access)
-        if access is Access.WRITE or (access is Access.INCREMENT and type(value) is int):
+        if (
+            access is Access.WRITE
+            or (access is Access.INCREMENT and type(value) is int)
+            or (access is Access.CALL and is_atom(value))
+            or (child := self._read(node, name)) is None
+        ):
             return
-        if (child := self._read(node, name)) is None:
-            return
-        if access is Access.APPEND and child.kind is list:
+        if use.key is not None and child.kind is dict:
+            self._work.append((self._use, child, use.key, use._replace(key=None)))
+        elif access in (Access.APPEND, Access.INCREMENT) and child.kind is list:
             child.is_appended_to = True
-        elif access in (Access.READ_ITEM, Access.WRITE_ITEM) and child.kind is dict:
-            inner = Access.READ if access is Access.READ_ITEM else Access.WRITE
-            self._work.append((self._use, child, use.key, Use(use.scope, name, inner)))
         else:
             self._work.append((self._open, child))
 
@@ -228,8 +264,13 @@ class Snapshot:
         elif kind is dict or kind is types.CellType:
             node.attributes, node.items = attributes_of(value), items_of(value)
             node.is_replaceable = kind is dict
+        elif isinstance(value, operator.attrgetter | operator.methodcaller):
+            self._note_by_name(ANY_ATTRIBUTE)
         elif isinstance(value, TensorBase) or not is_inert(value):
             self._describe_instance(node)
+        elif kind.__module__.startswith("numpy") and not is_native(kind):  # such as `vectorize`
+            self._describe_instance(node)
+            self._use_by_name(node, ANY_ATTRIBUTE)
 
     def _describe_instance(self, node: Node) -> None:
         value = node.value
@@ -245,11 +286,11 @@ class Snapshot:
                 node.attributes.pop(name, None)
             self._await_names(node)
         node.items = items_of(value)
-        if not is_native(node.kind):
+        if _is_watched(node.kind):
             self._follow(node.kind, node.kind.__name__)
 
     def _describe_class(self, node: Node) -> None:
-        if is_native(node.value) or is_trusted(module_of(node.value)):
+        if not _is_watched(node.value):
             return
         node.attributes = attributes_of(node.value)
         self._await_names(node)
@@ -261,7 +302,7 @@ class Snapshot:
         ]
         self._read_at_once(node, special)
         for base in (*node.value.__bases__, type(node.value)):
-            if not is_native(base):
+            if _is_watched(base):
                 self._follow(base, base.__name__)
 
     def _describe_function(self, node: Node) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import types
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
@@ -37,10 +39,23 @@ def _children(obj: object) -> Iterable[tuple[object, object]]:
     return [*getattr(obj, "__dict__", {}).items(), *slots]
 
 
+def _holds(obj: object, part: object, seen: set[int]) -> bool:
+    seen.add(id(obj))
+    children = () if isinstance(obj, TinyJit) else (child for _, child in _children(obj))
+    return obj is part or any(
+        id(each) not in seen and _holds(each, part, seen) for each in children
+    )
+
+
 def _walk(obj: object, prefix: str, kind: Any, above: set[int]) -> Iterator[tuple[str, Any]]:
     """Every object on the way, with its path. It does not enter those of `kind`."""
     while isinstance(obj, TinyJit):  # it stands for the layer that it wraps
-        obj = getattr(obj.fxn, "__self__", obj.fxn)
+        if (owner := getattr(obj.fxn, "__self__", None)) is None:
+            obj = obj.fxn
+        elif id(owner) in above or _holds(owner, obj, set()):
+            return  # a method of the model itself, or of something that has the model
+        else:
+            obj = owner
     if id(obj) in above:  # a layer may point back to its model
         return
     yield prefix, obj
@@ -78,18 +93,35 @@ def get_parameters(obj: object) -> list[Tensor]:
     )
 
 
-def adapt_state_dict(model: object, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Lets each optimizer and layer of `model` make room for its entries, and rename or widen them.
+@contextlib.contextmanager
+def adapt_state_dict(
+    model: object, state_dict: Mapping[str, Tensor]
+) -> Iterator[dict[str, Tensor]]:
+    """Gives the entries as `load_state_dict` would use them, so that their keys can be checked.
 
-    `load_state_dict` does this first. Afterwards the keys of the two can be compared.
+    Each optimizer of `model` first makes room for its own. An error in the block undoes that.
     """
     entries = dict(state_dict)
-    for path, each in list(_walk(model, "", Tensor, set())):
-        if hasattr(type(each), "_adapt_state"):
+    found = [
+        each for each in _walk(model, "", Tensor, set()) if hasattr(type(each[1]), "_adapt_state")
+    ]
+    before = [
+        (
+            vars(each),
+            {k: copy.copy(v) if type(v) in (list, dict) else v for k, v in vars(each).items()},
+        )
+        for _, each in found
+    ]
+    try:
+        for path, each in found:
             names = [name for name in entries if name.startswith(path)]
             own = each._adapt_state({name[len(path) :]: entries.pop(name) for name in names})
             entries |= {path + name: value for name, value in own.items()}
-    return entries
+        yield entries
+    except BaseException:
+        for attributes, old in before:
+            attributes.update(old)
+        raise
 
 
 def load_state_dict(
@@ -104,7 +136,7 @@ def load_state_dict(
 
     A tensor keeps its views, and its device or sharding. It takes the value's dtype, unless an
     optimizer holds it. Extra keys are ignored, and so are missing ones unless `strict`. After an
-    error in the keys or shapes, the weights are unchanged. `consume` removes each value from
+    error in the keys or shapes, the model is unchanged. `consume` removes each value from
     `state_dict` once it is used.
 
     >>> model = {"w": Tensor.zeros(2)}
@@ -112,7 +144,24 @@ def load_state_dict(
     >>> model["w"].tolist()
     [1.0, 2.0]
     """
-    entries, targets = adapt_state_dict(model, state_dict), get_state_dict(model)
+    with adapt_state_dict(model, state_dict) as entries:
+        found = _targets(model, entries, strict)
+    cells = {target._place.cell for target in found.values()}
+    # A value may be one of the targets, as when weights are swapped.
+    entries |= {k: each.clone() for k, each in entries.items() if each._place.cell in cells}
+    retype(_new_dtypes(_cells_covered(found), entries))
+    # A bar is shown only on a terminal, and only if loading takes a while.
+    has_bar = verbose and active_trace.get() is None
+    for name in tqdm(found, "loading", disable=None, delay=1) if has_bar else found:
+        _load(found[name], entries.pop(name), realize)
+        if consume:
+            state_dict.pop(name, None)
+    return list(found.values())
+
+
+def _targets(model: object, entries: Mapping[str, Tensor], strict: bool) -> dict[str, Tensor]:
+    """The tensors that have entries, which must fit them."""
+    targets = get_state_dict(model)
     found = {name: target for name, target in targets.items() if name in entries}
     whole = _cells_covered(found)
     given = set(found.values())  # a tied weight needs a value under only one of its names
@@ -127,16 +176,7 @@ def load_state_dict(
             raise ValueError(
                 f"{name} has shape {target.shape} in the model, but {shape} in the state dict"
             )
-    cells = {target._place.cell for target in found.values()}
-    # A value may be one of the targets, as when weights are swapped.
-    entries |= {k: each.clone() for k, each in entries.items() if each._place.cell in cells}
-    retype(_new_dtypes(whole, entries))
-    # A bar is shown only on a terminal, and only if loading takes a while.
-    for name in tqdm(found, "loading", disable=None, delay=1) if verbose else found:
-        _load(found[name], entries.pop(name), realize)
-        if consume:
-            state_dict.pop(name, None)
-    return list(found.values())
+    return found
 
 
 def _cells_covered(targets: Mapping[str, Tensor]) -> dict[Cell, list[str]]:

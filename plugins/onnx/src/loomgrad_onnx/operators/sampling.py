@@ -35,7 +35,7 @@ def _blend(x: Tensor, taps: Sequence[Taps]) -> Tensor:
     for axis, (choices, size) in enumerate(zip(taps, x.shape[2:], strict=True)):
         at, share = (Tensor.stack(*parts) for parts in zip(*choices, strict=True))
         shape = (len(choices), *[1] * (rank - 1 - axis), *at.shape[1:])
-        picks.append(at.reshape(shape).int())
+        picks.append(at.reshape(shape).int().clamp(0, size - 1))
         weight, inside = (
             weight * share.reshape(shape),
             inside & ((at >= 0) & (at < size)).reshape(shape),
