@@ -78,6 +78,8 @@ class Room:
     size: int
 
     def take(self) -> Buffer:
+        room: Room | None
+        entry: tuple[Room, Any] | None
         try:
             room, handle = entry = freed.pop()
         except IndexError:
