@@ -13,7 +13,7 @@ COMPUTE = "from loomgrad import Tensor; print((Tensor([1], device='{}') + 1).ite
         ("BAD", "raise OSError('no driver')", "failed to import (OSError: no driver)"),
         ("BAD", SOUND + MISSPELT, "unknown hook 'loomgrad_rendrer'"),
         ("BAD", SOUND + "del loomgrad_runtime", "does not implement loomgrad_runtime"),
-        ("BAD", SOUND + "API_VERSION = 99", "has API_VERSION 99, but this loomgrad has 1"),
+        ("BAD", SOUND + "API_VERSION = 99", "has API_VERSION 99, but this loomgrad accepts 1 to 2"),
         ("PYTHON", SOUND, "both claim device PYTHON"),
     ],
     ids=["import error", "misspelt hook", "missing hook", "wrong version", "taken name"],

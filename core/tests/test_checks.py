@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from loomgrad import Device, GlobalCounters, Tensor, TinyJit, Variable, nn
-from loomgrad.engine import checks
+from loomgrad.tensor.storage import checks
 
 TABLE = np.arange(12, dtype=np.float32).reshape(4, 3)
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from loomgrad.uop.ops import KernelInfo
 from numpy.testing import assert_array_equal
 
 from loomgrad import GlobalCounters, Tensor, TinyJit, UOp, dtypes, function
 from loomgrad.extend import Copy, Launch
-from loomgrad.uop.ops import KernelInfo
 
 GRID = np.arange(12, dtype=np.float32).reshape(3, 4)
 

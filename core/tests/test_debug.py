@@ -3,10 +3,10 @@
 import re
 
 import pytest
+from loomgrad.uop.ops import PatternMatcher, UPat, graph_rewrite
 
 from loomgrad import Context, GlobalCounters, Tensor, TinyJit, UOp
 from loomgrad.extend import Launched, Rewritten, clear_caches, collect_events, line_of, rule_counts
-from loomgrad.uop.ops import PatternMatcher, UPat, graph_rewrite
 
 FIRST_SHOWN_AT = {
     1: r"^opened CPU",

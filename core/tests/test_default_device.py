@@ -4,8 +4,9 @@ import math
 
 import pytest
 
-from loomgrad import Context, device
+from loomgrad import Context
 from loomgrad.backend import DeviceInfo
+from loomgrad.runtime import device
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 from loomgrad import Device, GlobalCounters, Tensor, TinyJit, dtypes
 from loomgrad.extend import FileFormatError, JitError
-from loomgrad.tensor.host_data import view_on_host
+from loomgrad.tensor.storage.host_data import view_on_host
 
 VALUES = np.arange(24, dtype=np.int32).reshape(4, 6)
 
@@ -142,13 +142,13 @@ def _random_view(tensor, chance):
 
 
 def test_any_view_is_read_and_written_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr("loomgrad.tensor.file_arrays._SMALLEST_PIECE", 16)
-    monkeypatch.setattr("loomgrad.tensor.file_arrays._LARGEST_PIECE", 200)
+    monkeypatch.setattr("loomgrad.tensor.storage.file_arrays._SMALLEST_PIECE", 16)
+    monkeypatch.setattr("loomgrad.tensor.storage.file_arrays._LARGEST_PIECE", 200)
     positions = np.arange(720, dtype=np.int32)
     disk = Tensor(positions, f"DISK:{tmp_path}/values").reshape(6, 10, 12)
     for seed in range(150):
         view = _random_view(disk.assign(positions.reshape(disk.shape)), random.Random(seed))
-        picked = view_on_host(positions, view._place.region)
+        picked = view_on_host(positions, view._impl.region)
         assert_array_equal(view.numpy(), picked, strict=True)
         view.assign(-picked)
         want = np.where(np.isin(positions, picked), -positions, positions)

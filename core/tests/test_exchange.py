@@ -10,9 +10,8 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
-from loomgrad import Device, GlobalCounters, Tensor, TinyJit, dtypes, nn
+from loomgrad import Device, GlobalCounters, Tensor, TinyJit, dtypes, nn, pickling
 from loomgrad.extend import JitError
-from loomgrad.tensor import copying
 
 LAYOUTS = [
     lambda a: a,
@@ -201,8 +200,8 @@ def test_a_copied_model_trains_apart(duplicate):
 
 def test_a_pickle_of_another_format_is_refused(monkeypatch):
     pickled = pickle.dumps(Tensor([1]))
-    monkeypatch.setattr(copying, "FORMAT_VERSION", 0)
-    with pytest.raises(pickle.UnpicklingError, match="format 1"):
+    monkeypatch.setattr(pickling, "FORMAT_VERSION", 1)
+    with pytest.raises(pickle.UnpicklingError, match="format 2"):
         pickle.loads(pickled)
 
 

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from loomgrad import Context, Device, Tensor, dtypes
-from loomgrad.engine import buffer, disk_cache
 from loomgrad.extend import Compiled, OutOfMemoryError, clear_caches, collect_events
 from loomgrad.nn.state import safe_load, safe_save
+from loomgrad.runtime import buffer, disk_cache
 
 needs_limits = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from loomgrad import Context, Tensor, TinyJit
-from loomgrad.engine.interrupts import Uninterrupted
 from loomgrad.extend import clear_caches
+from loomgrad.runtime.interrupts import Uninterrupted
 
 # Unlike a real signal, the hook below also fires as a generator is closed, where it is dropped.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from loomgrad import Context, Device, GlobalCounters, Tensor, TinyJit, Variable, dtypes, nn
 from loomgrad.extend import DeviceError, JitError, Scheduled, collect_events
-from loomgrad.jit import tiny_jit
+from loomgrad.tensor.jit import tiny_jit
 
 
 def counted(function):
@@ -348,7 +348,7 @@ def test_a_pickle_of_another_format_is_refused(monkeypatch):
     for _ in range(2):
         assert_array_equal(double(Tensor([1])).numpy(), [2])
     pickled = pickle.dumps(double)
-    monkeypatch.setattr(tiny_jit, "FORMAT_VERSION", 1)
+    monkeypatch.setattr("loomgrad.pickling.FORMAT_VERSION", 1)
     with pytest.raises(pickle.UnpicklingError, match="format"):
         pickle.loads(pickled)
 

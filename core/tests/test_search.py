@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from loomgrad import Context, Device, Tensor, TinyJit, Variable
-from loomgrad.codegen import pipeline
-from loomgrad.engine import search
 from loomgrad.extend import Built, Searched, clear_caches, collect_events
+from loomgrad.kernels import pipeline
+from loomgrad.runtime import autotune
 
 
 @pytest.fixture
@@ -103,7 +103,7 @@ def test_trial_indices_spread_over_their_table(events):
         assert Tensor(table)[Tensor(picks)].sum(1).tolist() == table[picks].sum(1).tolist()
     built = of_kind(events, Searched)[0].candidates[0]
     (memory,) = (each for each in built.kernel.buffers if each.dtype.is_int)
-    trial = search._filled(built, memory).to_array(picks.shape, picks.dtype)
+    trial = autotune._filled(built, memory).to_array(picks.shape, picks.dtype)
     assert 0 <= trial.min() and trial.max() < 50 and len(set(trial)) > 25
 
 
@@ -142,7 +142,7 @@ def test_every_candidate_gives_the_result(events, monkeypatch, function, operand
     expected = function(*[each.copy() for each in operands]).tolist()
     for position in range(1, 6):
         clear_caches()
-        monkeypatch.setattr("loomgrad.engine.programs.fastest", lambda built, _: built[-1])
+        monkeypatch.setattr("loomgrad.runtime.kernel_cache.autotune", lambda built, _: built[-1])
         with Context(BEAM=position):
             assert function(*map(Tensor, operands)).tolist() == expected
     assert len({built.sources for built in of_kind(events, Built)}) > 1

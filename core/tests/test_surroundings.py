@@ -154,7 +154,7 @@ def test_a_fork_waits_for_a_thread_that_makes_nodes_inside_the_engine(run_fresh)
         """
         import os, threading, time
         from loomgrad import UOp
-        from loomgrad.device import engine_lock
+        from loomgrad.runtime.device import engine_lock
 
         inside = threading.Event()
 
@@ -183,7 +183,7 @@ def test_peak_memory():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.parametrize("module", ["loomgrad.jit.margins", "loomgrad.nn.layers"])
+@pytest.mark.parametrize("module", ["loomgrad.tensor.jit.shape_guards", "loomgrad.nn.layers"])
 def test_a_fork_waits_for_a_thread_that_imports_late(run_fresh, module):
     done = run_fresh(f"""
         import os, signal, sys, threading, time

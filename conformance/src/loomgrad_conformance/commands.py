@@ -9,7 +9,7 @@ from pathlib import Path
 
 from loomgrad.extend import Command, hookimpl
 
-API_VERSION = 1
+API_VERSION = 2
 
 
 def _natural(text: str) -> int:

@@ -1,28 +1,37 @@
-"""A lazy tensor library with tinygrad's interface, and a compiler behind it."""
+"""A lazy tensor library with tinygrad's interface, and a compiler behind it.
+
+Its names load at their first use, so that the compiler can be imported without `Tensor`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from loomgrad.device import Device, engine_lock
 from loomgrad.dtype import dtypes
-from loomgrad.engine.counters import GlobalCounters
-from loomgrad.helpers import fetch, getenv
-from loomgrad.jit import TinyJit, function
+from loomgrad.imports import lazy_names
 from loomgrad.plugin import trace as _trace  # noqa: F401 (it listens to rewrites)
+from loomgrad.runtime.counters import GlobalCounters
+from loomgrad.runtime.device import Device, engine_lock
 from loomgrad.settings import Context
-from loomgrad.tensor import Tensor
-from loomgrad.uop.node import UOp
+from loomgrad.uop.graph import UOp
 
 if TYPE_CHECKING:
     from loomgrad import nn
+    from loomgrad.helpers import fetch, getenv
+    from loomgrad.tensor import Tensor
+    from loomgrad.tensor.jit import TinyJit, function
 else:
+    _load = lazy_names(
+        __name__, {"helpers": "fetch getenv", "tensor": "Tensor", "tensor.jit": "TinyJit function"}
+    )
 
     def __getattr__(name: str) -> Any:
-        """`nn` and its file formats load at their first use, which keeps this import quick."""
-        if name != "nn":
-            raise AttributeError(f"module 'loomgrad' has no attribute {name!r}")
+        if name not in ("device", "helpers", "nn", "tensor"):
+            return _load(name)
         with engine_lock:  # a fork waits for it, or the child would find the import locked
-            return importlib.import_module("loomgrad.nn")
+            return importlib.import_module(f"loomgrad.{name}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 Variable = UOp.variable

@@ -5,7 +5,7 @@ from loomgrad.codegen.builder import (
     Accumulator,
     Builder,
     Register,
-    is_steady,
+    is_constant,
     kernel_name,
     lanes,
     multiply_add,
@@ -21,19 +21,34 @@ from loomgrad.codegen.decompose.narrow import bits_of
 from loomgrad.codegen.lowering import aligned_bytes, lower
 from loomgrad.codegen.point import Point
 from loomgrad.codegen.strides import accesses_in, stride_of, transposed_loads
-from loomgrad.codegen.templates.keys import first_key_for_tile, keys_for_tile, split_keys, weight_of
-from loomgrad.codegen.templates.loops import store_at
-from loomgrad.codegen.templates.shared import shared_proposals
-from loomgrad.codegen.templates.split import (
+from loomgrad.dtype import DType, Scalar, dtypes, unsigned_of
+from loomgrad.errors import CompileError, DeviceError
+from loomgrad.kernels.key_ranges import first_key_for_tile, keys_for_tile, split_keys, weight_of
+from loomgrad.kernels.loops import store_at
+from loomgrad.kernels.selection import shared_proposals
+from loomgrad.kernels.split_k import (
     can_split,
     position_in,
     split_contraction,
     split_passes,
     stores_by_role,
 )
-from loomgrad.dtype import DType, Scalar, dtypes, unsigned_of
-from loomgrad.errors import CompileError, DeviceError
 from loomgrad.plugin.hooks import hookimpl
+from loomgrad.plugin.kernels import (
+    Attention,
+    AttentionBackward,
+    Contraction,
+    Custom,
+    FlashAttention,
+    Kernel,
+    Map,
+    Product,
+    Ranges,
+    Reduction,
+    Scan,
+    Scatter,
+)
+from loomgrad.plugin.programs import Draft, Program, Proposal, Signature, Source
 from loomgrad.plugin.protocols import (
     Allocator,
     Call,
@@ -45,39 +60,30 @@ from loomgrad.plugin.protocols import (
 )
 from loomgrad.plugin.runtimes import ForkGuard, TrackedGraph
 from loomgrad.plugin.target import REQUIRED_DTYPES, MatrixUnit, Target
-from loomgrad.records.kernels import (
-    Attention,
-    Chain,
-    Contraction,
-    Custom,
-    Kernel,
-    Map,
-    Product,
-    Ranges,
-    Reduction,
-    Scan,
-    Scatter,
-    Streamed,
-)
-from loomgrad.records.programs import Draft, Program, Proposal, Signature, Source
 from loomgrad.settings import TC, THREADS
 from loomgrad.uop.args import Intrinsic, Size, Span
+from loomgrad.uop.graph import TRUE, UOp, as_index, toposort
 from loomgrad.uop.linear import Linear, stride_along
-from loomgrad.uop.node import TRUE, UOp, as_index, toposort
-from loomgrad.uop.op import COMPARISON, ELEMENTWISE, TRANSCENDENTAL, Ops
+from loomgrad.uop.opcodes import COMPARISON, ELEMENTWISE, TRANSCENDENTAL, Ops
 from loomgrad.uop.pattern import PatternMatcher, UPat
 from loomgrad.uop.ranges import extent, load, max_volume, store, volume
 from loomgrad.uop.scalar import apply_op
 from loomgrad.uop.shapes import ceil_div, upper
 from loomgrad.uop.simplify import conjuncts
 
+# API version 1 knows these by other names.
+Chain, Streamed, is_steady = AttentionBackward, FlashAttention, is_constant
+
 __all__ = [
+    "Chain",
+    "Streamed",
+    "is_steady",
     "Accumulator",
     "Allocator",
     "Attention",
-    "Chain",
+    "AttentionBackward",
     "Product",
-    "Streamed",
+    "FlashAttention",
     "Builder",
     "CFamilyRenderer",
     "COMPARISON",
@@ -140,7 +146,7 @@ __all__ = [
     "extent",
     "first_key_for_tile",
     "hookimpl",
-    "is_steady",
+    "is_constant",
     "kernel_name",
     "keys_for_tile",
     "lanes",

@@ -6,10 +6,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from loomgrad.device import hardware_of
 from loomgrad.errors import DeviceError, LoomError, install_hint
 from loomgrad.plugin import host
 from loomgrad.plugin.hooks import Command
+from loomgrad.runtime.device import hardware_of
 
 
 def _list_devices(_: argparse.Namespace) -> int:

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from loomgrad import settings
+from loomgrad.pickling import loader, reduction
 
 Scalar: TypeAlias = bool | int | float
 
@@ -82,7 +83,7 @@ class DType:
         return f"dtypes.{self.alias}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return to_dtype, (self.name,)
+        return reduction("dtype", dtype=self.name)
 
 
 DTypeLike: TypeAlias = DType | str
@@ -186,6 +187,7 @@ class dtypes(metaclass=_Defaults):  # noqa: N801 (tinygrad's name)
         return {name: dtype for dtype in dtypes.all for name in (dtype.name, dtype.alias)}
 
 
+@loader("dtype")
 def to_dtype(dtype: DTypeLike) -> DType:
     if isinstance(dtype, DType):
         return dtype

@@ -1,9 +1,7 @@
 """All that the author of a tool plugin needs, beside the user interface and `loomgrad.backend`."""
 
-from loomgrad.device import hardware_of
-from loomgrad.engine.buffer import DeviceMemory
-from loomgrad.engine.disk_cache import cache_folder
-from loomgrad.engine.plans import clear_caches
+from typing import TYPE_CHECKING
+
 from loomgrad.errors import (
     DeviceError,
     FileFormatError,
@@ -15,10 +13,8 @@ from loomgrad.errors import (
     SpecError,
 )
 from loomgrad.helpers.files import refuse_lfs_pointer
-from loomgrad.plugin.hooks import Command, hookimpl
-from loomgrad.plugin.host import simulate
-from loomgrad.plugin.trace import collect_events
-from loomgrad.records.events import (
+from loomgrad.imports import lazy_names
+from loomgrad.plugin.events import (
     Began,
     Built,
     Compiled,
@@ -32,14 +28,33 @@ from loomgrad.records.events import (
     Scheduled,
     Searched,
 )
-from loomgrad.records.steps import Copy, Invoke, Launch, Schedule
+from loomgrad.plugin.hooks import Command, hookimpl
+from loomgrad.plugin.host import simulate
+from loomgrad.plugin.steps import Copy, Invoke, Launch, Schedule
+from loomgrad.plugin.trace import collect_events
+from loomgrad.runtime.buffer import DeviceMemory
+from loomgrad.runtime.device import hardware_of
+from loomgrad.runtime.disk_cache import cache_folder
 from loomgrad.settings import VIZ, VIZ_FILE
-from loomgrad.tensor.calls import call_plugin
-from loomgrad.tensor.checks import require
-from loomgrad.tensor.random import random_state, set_random_state
 from loomgrad.uop.lines import Line, line_of
 from loomgrad.uop.printing import listing, render_node
 from loomgrad.uop.rewrite_log import Rewritten, rule_counts
+
+if TYPE_CHECKING:
+    from loomgrad.tensor.calls import call_plugin
+    from loomgrad.tensor.checks import require
+    from loomgrad.tensor.methods.random import random_state, set_random_state
+    from loomgrad.tensor.storage.executables import clear_caches
+else:  # every tool is imported with the compiler, which does not need `Tensor`
+    __getattr__ = lazy_names(
+        __name__,
+        {
+            "tensor.calls": "call_plugin",
+            "tensor.checks": "require",
+            "tensor.methods.random": "random_state set_random_state",
+            "tensor.storage.executables": "clear_caches",
+        },
+    )
 
 __all__ = [
     "Began",

@@ -162,9 +162,7 @@ VIZ = Setting("VIZ", 0, _level(1), "Record a trace for `loomgrad viz`.", "VIZ")
 VIZ_FILE = Setting("VIZ_FILE", "", _PATH, "Where the trace goes; in the cache folder if unset.")
 CACHE_DIR = Setting("CACHE_DIR", "", _PATH, "Where kernels and downloads are kept.")
 CACHELEVEL = Setting("CACHELEVEL", 1, _level(2), "0 turns the disk cache off.", "CACHELEVEL")
-PACK_LIMIT = Setting(
-    "PACK_LIMIT", 1 << 30, _COUNT, "Bytes of weights that a TinyJit may pack once."
-)
+PACK_LIMIT = Setting("PACK_LIMIT", 1 << 30, _COUNT, "Bytes of weights that a TinyJit may prepack.")
 MAX_BUFFER_SIZE = Setting(
     "MAX_BUFFER_SIZE", 0, _COUNT, "The largest allocation in bytes; 0 is no cap.", "MAX_BUFFER_SIZE"
 )
@@ -177,17 +175,22 @@ COMPILATION = (NOOPT, TC, ALLOW_TF32)
 _PLANNING = (*COMPILATION, BEAM, MAX_BUFFER_SIZE, PACK_LIMIT)
 
 
-def values_of(chosen: tuple[Setting[Any], ...]) -> list[Any]:
-    """Reads several settings at less cost than one by one."""
-    given = _overrides.get()
-    return [each.value if each.name in given else each.process_value for each in chosen]
+def cached(read: Callable[[], T]) -> Callable[[], T]:
+    """`read`, which depends on settings alone, run again only when some setting has changed."""
+    last: Any = None, 0, None
+
+    def value() -> T:
+        nonlocal last
+        overrides, assignments, result = last
+        if overrides is not _overrides.get() or assignments != Setting.assignments:
+            stamp = _overrides.get(), Setting.assignments
+            last = *stamp, (result := read())
+        return result  # type: ignore[no-any-return]
+
+    return value
 
 
-def stamp() -> tuple[object, int]:
-    """Equal stamps mean equal settings. It costs less than reading any one of them."""
-    return _overrides.get(), Setting.assignments
-
-
+@cached
 def compilation_key() -> tuple[int, ...]:
     """The settings that decide a graph's functions and memory, for the keys of caches."""
-    return tuple(values_of(_PLANNING))
+    return tuple(each.value for each in _PLANNING)

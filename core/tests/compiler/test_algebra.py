@@ -5,7 +5,7 @@ import pytest
 
 from loomgrad import UOp, dtypes
 from loomgrad.codegen.decompose.integers import integer_rules
-from loomgrad.uop.op import Ops
+from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import ravel, unravel
 from loomgrad.uop.rewrite import graph_rewrite
 from loomgrad.uop.simplify import evaluate

@@ -6,8 +6,8 @@ import pytest
 
 from loomgrad import Context, Device, Tensor, dtypes
 from loomgrad.backend import Builder, DeviceError, Proposal, Signature, Source, scratch
-from loomgrad.codegen import pipeline
 from loomgrad.extend import Built, Searched, clear_caches, collect_events
+from loomgrad.kernels import pipeline
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import sys
 from contextlib import contextmanager
 
 import pytest
+from loomgrad.uop.ops import Ops, PatternMatcher, UPat
 
 from loomgrad import Context, GlobalCounters, Tensor, UOp, Variable, dtypes
 from loomgrad.backend import TRUE, Builder, Target, hookimpl, lanes, lower, scratch
@@ -13,7 +14,6 @@ from loomgrad.codegen.proofs import prove_in_bounds
 from loomgrad.errors import SettingError, SpecError
 from loomgrad.extend import clear_caches
 from loomgrad.plugin.host import backend
-from loomgrad.uop.ops import Ops, PatternMatcher, UPat
 from loomgrad.uop.simplify import evaluate, simplifying_rules
 from loomgrad.uop.solver import Solver
 

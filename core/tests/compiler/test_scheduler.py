@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from loomgrad import Context, Device, Tensor, TinyJit, Variable, nn
-from loomgrad.backend import Attention, Chain, Contraction, Map, Reduction
+from loomgrad.backend import Attention, AttentionBackward, Contraction, Map, Reduction
 from loomgrad.codegen.classify import classify
-from loomgrad.engine import plans
 from loomgrad.extend import Built, Copy, FusionRefused, Launch, Scheduled, collect_events
 from loomgrad.schedule.memory import plan_memory
+from loomgrad.tensor.storage import executables
 
 
 def given(*shape, dtype="float32"):
@@ -18,7 +18,7 @@ def given(*shape, dtype="float32"):
 
 
 def schedule_of(*tensors):
-    plans._families.entries.clear()
+    executables._families.entries.clear()
     with collect_events() as events:
         Tensor.realize(*tensors)
     (schedule,) = [event.schedule for event in events if isinstance(event, Scheduled)]
@@ -99,7 +99,7 @@ def test_attention_and_its_gradients_store_no_scores(shape, forward):
 
     for attend in by_hand, Tensor.scaled_dot_product_attention:
         kernels = _attention_gradients(attend, shape, shape, shape, forward=forward)
-        assert Counter(map(type, kernels)) == {Attention: 1, Chain: 3, Reduction: 1}
+        assert Counter(map(type, kernels)) == {Attention: 1, AttentionBackward: 3, Reduction: 1}
         assert len(kernels[0].row_stores) == 2
 
 
@@ -107,7 +107,7 @@ def test_reading_the_loss_first_does_not_make_the_gradients_store_scores():
     q = Tensor.empty(2, 40, 16, device="CPU").realize()
     loss = q.scaled_dot_product_attention(q, q).square().sum()
     loss.mul(2).item()
-    assert classes_of(*loss.gradient(q)).count(Chain) == 3
+    assert classes_of(*loss.gradient(q)).count(AttentionBackward) == 3
 
 
 def test_the_gradient_of_a_sum_of_attention_stores_no_scores():
@@ -117,7 +117,7 @@ def test_the_gradient_of_a_sum_of_attention_stores_no_scores():
         return q.scaled_dot_product_attention(q, q).sum().gradient(q)[0]
 
     fused = gradient()
-    assert classes_of(fused).count(Chain) == 3
+    assert classes_of(fused).count(AttentionBackward) == 3
     with Context(NOOPT=1):
         np.testing.assert_allclose(fused.numpy(), gradient().numpy(), atol=2e-5)
 
@@ -132,7 +132,7 @@ def test_the_gradients_of_attention_skip_what_a_window_masks():
             (end - kernel.queries[0]).simplify().arg for end in (kernel.key_start, kernel.key_limit)
         )
         for kernel in kernels
-        if isinstance(kernel, Attention | Chain)
+        if isinstance(kernel, Attention | AttentionBackward)
     )
     assert spans == {(-4, 3): 2, (-2, 5): 2}
 

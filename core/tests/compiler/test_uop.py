@@ -4,11 +4,11 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from loomgrad.uop.ops import Ops, PatternMatcher, RetryLater, StopDescent, UPat, graph_rewrite
 
 from loomgrad import Context, UOp, dtypes
 from loomgrad.errors import RewriteCycleError, SpecError
 from loomgrad.uop import tensors
-from loomgrad.uop.ops import Ops, PatternMatcher, RetryLater, StopDescent, UPat, graph_rewrite
 from loomgrad.uop.spec import verify
 
 x, y = UOp.variable("x", 0, 9), UOp.variable("y", -5, 5)

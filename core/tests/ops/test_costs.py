@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from loomgrad import GlobalCounters, Tensor
+from loomgrad.plugin.events import Built
 from loomgrad.plugin.trace import collect_events
-from loomgrad.records.events import Built
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def test_uniform_integers_are_exact_and_within_their_bounds():
 
 def test_randperm_breaks_the_ties_of_many_draws(monkeypatch):
     coarse = Tensor._draws  # as many ties among few elements as 23 bits give among millions
-    monkeypatch.setattr("loomgrad.tensor.distributions._MOST_FROM_A_FLOAT", 16)
+    monkeypatch.setattr("loomgrad.tensor.methods.random._MOST_FROM_A_FLOAT", 16)
     monkeypatch.setattr(Tensor, "_draws", lambda *a, **kw: (coarse(*a, **kw) * 512).floor())
     order = Tensor.randperm(2048).numpy()
     assert sorted(order) == list(range(2048))

@@ -10,8 +10,8 @@ import pytest
 
 from loomgrad import Device, Tensor, dtypes
 from loomgrad.backend import CompileError
-from loomgrad.codegen.pipeline import candidates
 from loomgrad.extend import Built, clear_caches, collect_events
+from loomgrad.kernels.pipeline import candidates
 from loomgrad.plugin import host
 from loomgrad_amd.renderer import HIPRenderer
 from loomgrad_amd.target import target_for

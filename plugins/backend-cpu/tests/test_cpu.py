@@ -9,7 +9,15 @@ import numpy as np
 import pytest
 
 from loomgrad import Device, Tensor
-from loomgrad.backend import Attention, Chain, CompileError, Contraction, Reduction, Scan, lower
+from loomgrad.backend import (
+    Attention,
+    AttentionBackward,
+    CompileError,
+    Contraction,
+    Reduction,
+    Scan,
+    lower,
+)
 from loomgrad.extend import Built, collect_events
 from loomgrad_cpu.compiler import LLVMCompiler
 from loomgrad_cpu.renderer import LLVMRenderer
@@ -40,7 +48,13 @@ def kernels():
 def test_kernels_use_the_whole_width_of_each_processor(kernels, register):
     processor = PROCESSORS[register]
     target = target_for(processor, threads=4)
-    assert {type(kernel) for kernel in kernels} >= {Attention, Chain, Contraction, Reduction, Scan}
+    assert {type(kernel) for kernel in kernels} >= {
+        Attention,
+        AttentionBackward,
+        Contraction,
+        Reduction,
+        Scan,
+    }
     for kernel in kernels:
         draft = next(propose(kernel, target)).functions[0]
         text = LLVMRenderer(processor).render(lower(draft, target))

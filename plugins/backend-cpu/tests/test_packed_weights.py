@@ -2,12 +2,13 @@
 
 import gc
 import pickle
+import threading
 
 import numpy as np
 import pytest
 
 from loomgrad import Context, GlobalCounters, Tensor, TinyJit, Variable, nn
-from loomgrad.engine.realize import realize
+from loomgrad.tensor.storage.realize import realize
 
 RANDOM = np.random.default_rng(0)
 
@@ -127,12 +128,16 @@ def test_a_write_that_another_thread_queues_during_a_replay_comes_after_it(monke
     jitted, _ = recorded(lambda x: x @ w, x)
     product = x.numpy() @ w.numpy()
 
+    writer = threading.Thread(target=lambda: w.assign(w * 3))
+
     def realize_and_be_overtaken(versions):
         realize(versions)
-        w.assign(w * 3)
+        writer.start()
+        writer.join(0.1)
 
     w.assign(w * 2)
     with monkeypatch.context() as patch:
-        patch.setattr("loomgrad.jit.recording.realize", realize_and_be_overtaken)
+        patch.setattr("loomgrad.tensor.jit.inputs.realize", realize_and_be_overtaken)
         np.testing.assert_array_equal(jitted(x).numpy(), product * 2)
+    writer.join()
     np.testing.assert_array_equal(jitted(x).numpy(), product * 6)

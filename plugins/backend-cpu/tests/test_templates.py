@@ -15,7 +15,7 @@ from torch.nn import functional
 
 import loomgrad_cpu
 from loomgrad import GlobalCounters, Tensor, Variable
-from loomgrad.nn.ggml import Packed, format_of
+from loomgrad.formats.ggml import Packed, format_of
 from loomgrad_cpu.templates import propose
 
 # Bytes in a vector, registers, cores, and which of the proposals to take.

@@ -9,10 +9,10 @@ from cuda.bindings import nvrtc
 
 from loomgrad import Device, Tensor, dtypes
 from loomgrad.backend import CompileError
-from loomgrad.codegen.pipeline import candidates
-from loomgrad.engine import programs
 from loomgrad.helpers import Context
+from loomgrad.kernels.pipeline import candidates
 from loomgrad.plugin import host
+from loomgrad.runtime import kernel_cache
 from loomgrad_cuda.compiler import NVRTCCompiler
 from loomgrad_cuda.renderer import CUDARenderer
 from loomgrad_cuda.target import target_for
@@ -42,11 +42,11 @@ def sources_of(monkeypatch):
         def load_kernels(wanted):
             wanted = list(wanted)
             kernels.update(wanted)
-            return programs.load_kernels(wanted)
+            return kernel_cache.load_kernels(wanted)
 
-        monkeypatch.setattr("loomgrad.engine.executable.load_kernels", load_kernels)
+        monkeypatch.setattr("loomgrad.runtime.executable.load_kernels", load_kernels)
         # A setting that is new each time keeps the schedule out of the caches.
-        monkeypatch.setattr("loomgrad.engine.plans.compilation_key", object)
+        monkeypatch.setattr("loomgrad.tensor.storage.executables.compilation_key", object)
         fusing = dataclasses.replace(Device["NULL"].target, attention_width=256)
         monkeypatch.setattr(Device["NULL"], "target", fusing)
         work()

@@ -10,8 +10,8 @@ import pytest
 from loomgrad import Tensor, TinyJit, Variable, dtypes
 from loomgrad.errors import OutOfMemoryError
 from loomgrad.helpers import Context
+from loomgrad.plugin.events import Built
 from loomgrad.plugin.trace import collect_events
-from loomgrad.records.events import Built
 from loomgrad_cuda import driver
 from loomgrad_cuda.allocator import CUDAAllocator
 

@@ -100,7 +100,8 @@ def test_each_rank_takes_a_device_and_its_share_of_the_cores(launch, monkeypatch
     monkeypatch.delenv("LOOM_THREADS", raising=False)
     program = """if True:
         import os, loomgrad_distributed as distributed
-        from loomgrad import Device, backend, device
+        from loomgrad import Device, backend
+        from loomgrad.runtime import device
         from loomgrad_cpu import quota
         os.sched_getaffinity, quota.cpu_quota = lambda _: set(range(12)), lambda: 99
         device.hardware_of = lambda _: [backend.DeviceInfo("", each) for each in (90, None, 90)]

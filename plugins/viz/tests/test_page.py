@@ -4,12 +4,12 @@ import contextlib
 import re
 
 import pytest
+from loomgrad.uop.ops import PatternMatcher, UPat, graph_rewrite
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.ui import WebDriverWait
 
 from loomgrad import Tensor, UOp, Variable
-from loomgrad.uop.ops import PatternMatcher, UPat, graph_rewrite
 
 
 class Page:

@@ -9,12 +9,12 @@ import subprocess
 import sys
 
 import pytest
+from loomgrad.uop.ops import graph_rewrite
 
 from loomgrad import Context, Tensor, Variable, cli, dtypes
 from loomgrad.backend import Ops, PatternMatcher, UPat, hookimpl
 from loomgrad.extend import LoomError, SpecError
 from loomgrad.plugin.host import backend
-from loomgrad.uop.ops import graph_rewrite
 from loomgrad_viz import recorder
 from loomgrad_viz.answers import Answers
 from loomgrad_viz.files import create_trace, newest_trace

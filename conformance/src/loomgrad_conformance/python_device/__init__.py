@@ -25,7 +25,7 @@ from loomgrad.backend import (
 from loomgrad_conformance.python_device.listing import Instruction, ListingRenderer, parse
 from loomgrad_conformance.python_device.machine import Machine
 
-API_VERSION = 1
+API_VERSION = 2
 
 _SUBGROUP = 32
 _JUNK = 0xCD  # new memory holds this, so that a read of what was never written shows

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from loomgrad.codegen.builder import Accumulator, Builder
 from loomgrad.uop.args import Size
-from loomgrad.uop.node import UOp, as_index
-from loomgrad.uop.op import Ops
+from loomgrad.uop.graph import UOp, as_index
+from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.shapes import ceil_div, upper
 
 A = TypeVar("A", bound=Accumulator)

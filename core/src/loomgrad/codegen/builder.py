@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from loomgrad.dtype import DType, Scalar, dtypes
-from loomgrad.records.kernels import Kernel, Streamed
-from loomgrad.records.programs import Draft
+from loomgrad.plugin.kernels import FlashAttention, Kernel
+from loomgrad.plugin.programs import Draft
 from loomgrad.uop.args import Axis, Memory, Shuffle, Size
-from loomgrad.uop.node import TRUE, ZERO, UOp, as_index
-from loomgrad.uop.op import Ops
+from loomgrad.uop.graph import TRUE, ZERO, UOp, as_index
+from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import extent, load, store
 from loomgrad.uop.scalar import identity_of
 from loomgrad.uop.shapes import tidy, upper
@@ -53,24 +53,27 @@ def multiply_add(a: UOp, b: UOp, c: UOp) -> UOp:
     return a.alu(Ops.MULACC, b, c) if a.dtype.is_float else a * b + c
 
 
-def scratch(dtype: DType, size: int, number: int = 0, steady: bool = False) -> UOp:
+def scratch(
+    dtype: DType, size: int, number: int = 0, prepacked: bool = False, *, steady: bool = False
+) -> UOp:
     """Global memory that the functions of one proposal share.
 
-    If `steady`, one function fills it from steady operands alone, and runs only when they change.
+    If `prepacked`, one function fills it from constants alone, and runs only when they change.
+    API version 1 calls that `steady`.
     """
-    return UOp(Ops.GLOBAL, dtype, (), Memory(_FIRST_NUMBER + number, size, steady))
+    return UOp(Ops.GLOBAL, dtype, (), Memory(_FIRST_NUMBER + number, size, prepacked or steady))
 
 
-def is_steady(operand: UOp) -> bool:
+def is_constant(operand: UOp) -> bool:
     """Whether it is made of stored values that seldom change, such as a model's weights."""
     given = [node for node in operand.toposort() if node.op in (Ops.GLOBAL, Ops.DEFINE_VAR)]
-    return bool(given) and all(node.op is Ops.GLOBAL and node.arg.steady for node in given)
+    return bool(given) and all(node.op is Ops.GLOBAL and node.arg.constant for node in given)
 
 
 def kernel_name(kernel: Kernel, suffix: str = "") -> str:
     """The kernel's class and sizes, as an identifier."""
     reduced = next((node.src[1:] for node in kernel.nodes if node.op is Ops.REDUCE), ())
-    keys = (kernel.keys,) if isinstance(kernel, Streamed) else ()
+    keys = (kernel.keys,) if isinstance(kernel, FlashAttention) else ()
     axes = dict.fromkeys(kernel.ranges + keys + reduced)
     sizes = [str(upper(extent(axis))) for axis in axes] or ["1"]
     return "_".join([type(kernel).__name__.lower(), *sizes, *filter(None, [suffix])])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from loomgrad.codegen.decompose.narrow import bits_of
 from loomgrad.dtype import Scalar, dtypes
-from loomgrad.records.programs import Signature
+from loomgrad.plugin.programs import Signature
 
 _WORD_FORMATS = {dtypes.float32: "f4x", dtypes.float64: "d", dtypes.uint64: "Q"}  # or else "q"
 

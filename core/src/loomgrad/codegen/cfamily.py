@@ -11,10 +11,10 @@ from collections.abc import Mapping, Sequence
 from loomgrad.codegen.calling import entry_name
 from loomgrad.codegen.cfamily_writer import Writer, variable_names
 from loomgrad.dtype import DType, Scalar, dtypes, unsigned_of
+from loomgrad.plugin.programs import Program
 from loomgrad.plugin.protocols import Renderer
-from loomgrad.records.programs import Program
-from loomgrad.uop.node import UOp
-from loomgrad.uop.op import Ops
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.opcodes import Ops
 
 _INFIX = {
     Ops.ADD: "+", Ops.SUB: "-", Ops.MUL: "*", Ops.FDIV: "/", Ops.QUOTIENT: "/", Ops.REMAINDER: "%",

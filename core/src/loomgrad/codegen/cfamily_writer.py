@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from loomgrad.codegen.lowering import aligned_bytes
 from loomgrad.dtype import DType, dtypes, unsigned_of
-from loomgrad.records.programs import Program
-from loomgrad.uop.node import TRUE, UOp
-from loomgrad.uop.op import ELEMENTWISE, MEMORY, Ops
+from loomgrad.plugin.programs import Program
+from loomgrad.uop.graph import TRUE, UOp
+from loomgrad.uop.opcodes import ELEMENTWISE, MEMORY, Ops
 from loomgrad.uop.shapes import upper
 
 if TYPE_CHECKING:

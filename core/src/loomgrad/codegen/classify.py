@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 
-from loomgrad.codegen.streams import streamed
+from loomgrad.codegen.attention import streamed
 from loomgrad.dtype import dtypes
-from loomgrad.records.kernels import Contraction, Kernel, Map, Ranges, Reduction, Scan, as_stored
+from loomgrad.plugin.kernels import Contraction, Kernel, Map, Ranges, Reduction, Scan, as_stored
+from loomgrad.uop.graph import ZERO, UOp
 from loomgrad.uop.linear import Linear, stride_along
-from loomgrad.uop.node import ZERO, UOp
-from loomgrad.uop.op import STREAMED, Ops
+from loomgrad.uop.opcodes import STREAMED, Ops
 from loomgrad.uop.ranges import extent, split_digits, volume
 
 _LOOPS = (Ops.REDUCE, Ops.PREFIX)

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from loomgrad.codegen.builder import Builder
 from loomgrad.dtype import DType, dtypes
+from loomgrad.plugin.kernels import Kernel
+from loomgrad.plugin.programs import Draft, Proposal, Signature, scratch_of
 from loomgrad.plugin.target import Target
-from loomgrad.records.kernels import Kernel
-from loomgrad.records.programs import Draft, Proposal, Signature, scratch_of
 from loomgrad.settings import MAX_BUFFER_SIZE
 from loomgrad.uop.args import Axis, Memory
-from loomgrad.uop.node import UOp, toposort
-from loomgrad.uop.op import Ops
+from loomgrad.uop.graph import UOp, toposort
+from loomgrad.uop.opcodes import Ops
 
 _TURN = 999  # numbers a loop and its barrier apart from those of kernels and builders
 _ALIGNMENT = 64  # elements, so that a vector that was aligned stays so
@@ -77,7 +77,7 @@ def within_buffers(proposal: Proposal, kernel: Kernel, most: int) -> Proposal:
 
 
 def _packed(memories: Sequence[UOp]) -> dict[UOp, tuple[UOp, int]]:
-    """A shared buffer and an offset for each, unless it is steady or is used as several dtypes."""
+    """A shared buffer and an offset for each that is not prepacked or used as several dtypes."""
     slots: dict[int, list[UOp]] = defaultdict(list)
     for memory in memories:
         slots[memory.arg.slot].append(memory)
@@ -85,7 +85,7 @@ def _packed(memories: Sequence[UOp]) -> dict[UOp, tuple[UOp, int]]:
     starts: dict[UOp, int] = {}
     for slot, views in slots.items():
         dtype, size = views[0].dtype, max(each.arg.size for each in views)
-        if all(each.dtype is dtype and not each.arg.steady for each in views):
+        if all(each.dtype is dtype and not each.arg.constant for each in views):
             before = shared.get(dtype, Memory(slot, 0))
             start = before.size + -before.size % _ALIGNMENT
             starts |= dict.fromkeys(views, start)

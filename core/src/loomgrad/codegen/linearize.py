@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from loomgrad.uop.node import UOp, toposort
-from loomgrad.uop.op import Ops
+from loomgrad.uop.graph import UOp, toposort
+from loomgrad.uop.opcodes import Ops
 
 
 @dataclass

@@ -9,11 +9,11 @@ from loomgrad.codegen.decompose.narrow import emulate, widening_rules
 from loomgrad.codegen.limits import within_groups
 from loomgrad.codegen.linearize import linearize
 from loomgrad.dtype import dtypes
+from loomgrad.plugin.programs import Draft, Program, Signature
 from loomgrad.plugin.target import Target
-from loomgrad.records.programs import Draft, Program, Signature
 from loomgrad.settings import SPEC
-from loomgrad.uop.node import UOp
-from loomgrad.uop.op import Ops
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.pattern import PatternMatcher
 from loomgrad.uop.rewrite import graph_rewrite
 from loomgrad.uop.spec import verify

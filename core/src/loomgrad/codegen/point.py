@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from loomgrad.uop.args import Size
-from loomgrad.uop.node import TRUE, UOp, as_index, toposort
-from loomgrad.uop.op import Ops
+from loomgrad.uop.graph import TRUE, UOp, as_index, toposort
+from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import extent, unravel, volume
 
 

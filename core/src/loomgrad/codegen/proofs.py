@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from loomgrad.errors import SettingError, SpecError
-from loomgrad.records.programs import Program
-from loomgrad.uop.node import UOp
-from loomgrad.uop.op import Ops
+from loomgrad.plugin.programs import Program
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.tensors import iota
 
 if TYPE_CHECKING:

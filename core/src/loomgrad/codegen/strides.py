@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from loomgrad.codegen.point import Point
+from loomgrad.uop.graph import TRUE, UOp, toposort
 from loomgrad.uop.linear import stride_along
-from loomgrad.uop.node import TRUE, UOp, toposort
-from loomgrad.uop.op import STREAMED, Ops
+from loomgrad.uop.opcodes import STREAMED, Ops
 from loomgrad.uop.ranges import volume
 
 _FLAT = 999  # the number of a range that stands for several

@@ -1,9 +1,9 @@
 """Small tools for scripts, under tinygrad's names."""
 
-from loomgrad.engine.counters import GlobalCounters
 from loomgrad.helpers.download import fetch
 from loomgrad.helpers.terminal import Profiling, Timing, colored, tqdm, trange
 from loomgrad.helpers.values import flatten, get_child, getenv, partition, prod
+from loomgrad.runtime.counters import GlobalCounters
 from loomgrad.settings import BEAM, DEBUG, JIT, NOOPT, TRAINING, Context
 
 __all__ = [

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from loomgrad.engine.disk_cache import cache_folder
 from loomgrad.errors import DownloadError, FileFormatError
 from loomgrad.helpers.files import refuse_lfs_pointer, replacing
 from loomgrad.helpers.terminal import tqdm
+from loomgrad.runtime.disk_cache import cache_folder
 
 _TIMEOUT_SECONDS = 30
 

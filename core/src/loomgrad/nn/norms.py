@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from loomgrad.device import is_dtype_supported
 from loomgrad.dtype import accumulator_of, dtypes, least_upper_dtype, least_upper_float
 from loomgrad.errors import MismatchError
+from loomgrad.runtime.device import is_dtype_supported
 from loomgrad.tensor import Tensor
 
 
@@ -96,7 +96,7 @@ class BatchNorm(_Affine):
         self.num_batches_tracked += 1
         result = self._by_batch(x, axes)
         written = self.running_mean, self.running_var, self.num_batches_tracked
-        result._bring_along(*[each._place.cell for each in written])
+        result._bring_along(*[each._impl.storage for each in written])
         return result
 
     def _by_batch(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:

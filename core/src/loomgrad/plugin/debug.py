@@ -7,7 +7,7 @@ import functools
 import sys
 from collections.abc import Iterator
 
-from loomgrad.records.events import (
+from loomgrad.plugin.events import (
     Built,
     Compiled,
     Event,

@@ -17,14 +17,16 @@ import pluggy
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
 
+    from loomgrad.plugin.events import Event
+    from loomgrad.plugin.kernels import Kernel
+    from loomgrad.plugin.programs import Proposal
     from loomgrad.plugin.protocols import Allocator, Compiler, DeviceInfo, Renderer, Runtime
     from loomgrad.plugin.target import Target
-    from loomgrad.records.events import Event
-    from loomgrad.records.kernels import Kernel
-    from loomgrad.records.programs import Proposal
     from loomgrad.uop.pattern import PatternMatcher
 
-API_VERSION = 1
+API_VERSION = 2
+OLDEST_API_VERSION = 1
+"""Plugins for any version from this one on are accepted."""
 
 Stage: TypeAlias = Literal["kernel", "program"]
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 from loomgrad.errors import DeviceError, PluginError, install_hint
-from loomgrad.plugin.hooks import API_VERSION, BackendHooks, ToolHooks
+from loomgrad.plugin.hooks import API_VERSION, OLDEST_API_VERSION, BackendHooks, ToolHooks
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -53,9 +53,11 @@ def _load(entry: EntryPoint, specs: type) -> tuple[Any, pluggy.PluginManager]:
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         raise PluginError(f"{package_of(entry)} failed to import ({cause})") from error
-    if (version := getattr(plugin, "API_VERSION", None)) != API_VERSION:
+    version = getattr(plugin, "API_VERSION", None)
+    if version not in range(OLDEST_API_VERSION, API_VERSION + 1):
         raise PluginError(
-            f"{package_of(entry)} has API_VERSION {version}, but this loomgrad has {API_VERSION}"
+            f"{package_of(entry)} has API_VERSION {version}, but this loomgrad accepts"
+            f" {OLDEST_API_VERSION} to {API_VERSION}"
         )
     manager = _manager(specs)
     try:

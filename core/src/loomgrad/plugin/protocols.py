@@ -5,13 +5,15 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loomgrad.dtype import Scalar
+from loomgrad.errors import DeviceError
 
 if TYPE_CHECKING:
-    from loomgrad.records.programs import Program, Signature
+    from loomgrad.plugin.programs import Program, Signature
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,13 @@ class Runtime(ABC):
         work()
         self.synchronize()
         return time.perf_counter() - start
+
+    def on_stream(self, stream: Any) -> AbstractContextManager[None]:
+        """Puts a block's launches in order with another library's stream, without waiting.
+
+        They follow what is on `stream` at the block's start, and precede what comes after its end.
+        """
+        raise DeviceError("this device has no streams")
 
     def graph(self, calls: Sequence[Call]) -> Graph | None:
         """Prepares calls for replay, or returns None to have them launched one by one."""

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from loomgrad.dtype import DType, dtypes
-from loomgrad.uop.op import Ops
+from loomgrad.uop.opcodes import Ops
 
 REQUIRED_DTYPES = frozenset(
     {dtypes.bool, dtypes.float32, *(dtype for dtype in dtypes.ints if dtype.itemsize <= 4)}
 )
 
 # For each thread of a subgroup, the (row, column) of each element that it holds.
-Layout: TypeAlias = tuple[tuple[tuple[int, int], ...], ...]
+Fragment: TypeAlias = tuple[tuple[tuple[int, int], ...], ...]
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,9 @@ class MatrixUnit:
     k: int
     operand: DType
     accumulator: DType
-    a_layout: Layout
-    b_layout: Layout
-    c_layout: Layout
+    a_layout: Fragment
+    b_layout: Fragment
+    c_layout: Fragment
     reduced_precision: bool = False
 
     def __hash__(self) -> int:
@@ -79,8 +79,8 @@ class Target:
     prologue_ops: int = 0
     """How much arithmetic may be fused into a contraction's operand."""
     attention_width: int = 0
-    """The widest head for which attention, and each of its gradients, is one kernel. Set it only
-    with a template for `Attention` and `Chain`, the backend's or the shared one: loops are slow."""
+    """The widest head for which flash attention is used. Set it only with a template for
+    `Attention` and `AttentionBackward`, the backend's or the shared one: plain loops are slow."""
     attention_queries: int = 2
     """The fewest queries for which it is."""
     channels_last: bool = False
@@ -89,7 +89,7 @@ class Target:
     computes: bool = True
     """False for a device that only counts: its buffers hold nothing and read as zeros."""
     packs_weights: bool = False
-    """Whether its contractions gain from knowing which operands are steady."""
+    """Whether its contractions gain from knowing which operands are constants."""
     max_groups: int = 2**31 - 1
     """Workgroups in one launch. Where a draft has more, each takes several in turn."""
 

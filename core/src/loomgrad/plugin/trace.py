@@ -14,8 +14,8 @@ from loomgrad.settings import DEBUG, VIZ
 from loomgrad.uop import rewrite_log
 
 if TYPE_CHECKING:
-    from loomgrad.records.events import Event
-    from loomgrad.records.kernels import Kernel
+    from loomgrad.plugin.events import Event
+    from loomgrad.plugin.kernels import Kernel
 
 
 def emit(event: Event) -> None:
@@ -39,7 +39,7 @@ def launches_are_timed() -> bool:
 @contextmanager
 def phase(name: str, kernel: Kernel | None = None) -> Iterator[None]:
     """Brackets the events of a block, or of a decorated function."""
-    from loomgrad.records.events import Began, Ended  # late, to keep `import loomgrad` quick
+    from loomgrad.plugin.events import Began, Ended  # late, to keep `import loomgrad` quick
 
     emit(Began(name, kernel))
     try:

@@ -18,8 +18,8 @@ from loomgrad.schedule.prepare import is_widening
 from loomgrad.schedule.scores import Factors, attend, has_more_ops, last_axes, leaves_of
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Shape, Statistic
-from loomgrad.uop.node import UOp, toposort
-from loomgrad.uop.op import Ops
+from loomgrad.uop.graph import UOp, toposort
+from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.pattern import UPat
 from loomgrad.uop.shapes import upper
 

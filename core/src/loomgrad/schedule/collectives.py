@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Size, Slice
-from loomgrad.uop.node import UOp
-from loomgrad.uop.op import Ops
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.shapes import capacity, upper, with_size
 
 _RING_BYTES = 1 << 18  # below this, the steps of a ring cost more than its smaller traffic saves

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
-from loomgrad.schedule.indexing import broadcast_index, fresh_index, source_index
 from loomgrad.schedule.prepare import is_free, is_transfer
-from loomgrad.uop.node import UOp
-from loomgrad.uop.op import ELEMENTWISE, MOVEMENT, TRANSCENDENTAL, Ops
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.indexing import broadcast_index, fresh_index, source_index
+from loomgrad.uop.opcodes import ELEMENTWISE, MOVEMENT, TRANSCENDENTAL, Ops
 from loomgrad.uop.shapes import capacity
 
 BYTES_PER_OP = 0.125  # CPUs and GPUs alike do about eight operations in the time a byte moves

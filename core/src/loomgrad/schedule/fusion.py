@@ -14,25 +14,25 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from loomgrad.dtype import dtypes
+from loomgrad.plugin.events import FusionRefused
 from loomgrad.plugin.target import Target
 from loomgrad.plugin.trace import emit
-from loomgrad.records.events import FusionRefused
 from loomgrad.schedule import costs
 from loomgrad.schedule.groups import UNROLLED_NUMBERS, Group, Use, inputs_of
-from loomgrad.schedule.indexing import (
-    Index,
-    broadcast_index,
-    fresh_index,
-    reduced_index,
-    reshaped_index,
-    source_index,
-    steady_run,
-)
 from loomgrad.schedule.prepare import holder, is_free, is_transfer
 from loomgrad.schedule.scores import attend_under, score_nodes
 from loomgrad.uop.args import Intrinsic
-from loomgrad.uop.node import TRUE, ZERO, UOp, toposort
-from loomgrad.uop.op import MOVEMENT, Ops
+from loomgrad.uop.graph import TRUE, ZERO, UOp, toposort
+from loomgrad.uop.indexing import (
+    Index,
+    broadcast_index,
+    fresh_index,
+    invariant_run,
+    reduced_index,
+    reshaped_index,
+    source_index,
+)
+from loomgrad.uop.opcodes import MOVEMENT, Ops
 from loomgrad.uop.ranges import max_volume
 from loomgrad.uop.shapes import capacity
 
@@ -312,7 +312,7 @@ def _is_hoisted(use: Use, cost: costs.Cost) -> bool:
     """Whether the value stays the same throughout a long innermost loop."""
     if use.innermost is None or cost.work > _MOST_REPEATED_OPS:
         return False
-    return steady_run(use.index, use.innermost) >= _HOISTED_LOOP
+    return invariant_run(use.index, use.innermost) >= _HOISTED_LOOP
 
 
 def _unknown(index: Index, axis: int) -> UOp:

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 from loomgrad.plugin.target import Target
 from loomgrad.schedule.costs import MOST_NODES, OWN_KERNEL, is_contraction, is_loop, reduced_shape
-from loomgrad.schedule.indexing import (
+from loomgrad.schedule.scores import leaves_of
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.indexing import (
     Index,
     broadcast_index,
     distinct_points,
     fresh_index,
     ranges_in,
 )
-from loomgrad.schedule.scores import leaves_of
-from loomgrad.uop.node import UOp
-from loomgrad.uop.op import Ops
+from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import extent, max_volume
 from loomgrad.uop.shapes import capacity, product
 

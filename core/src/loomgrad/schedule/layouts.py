@@ -11,11 +11,11 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from loomgrad.schedule.groups import Group
-from loomgrad.schedule.indexing import Index
 from loomgrad.uop.args import Shape
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.indexing import Index
 from loomgrad.uop.linear import Linear
-from loomgrad.uop.node import UOp
-from loomgrad.uop.op import Ops
+from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import ravel
 from loomgrad.uop.shapes import capacity, upper
 

@@ -7,8 +7,8 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
+from loomgrad.plugin.steps import Allocation, Schedule, Step
 from loomgrad.plugin.target import Target
-from loomgrad.records.steps import Allocation, Schedule, Step
 from loomgrad.settings import MAX_BUFFER_SIZE
 
 _LARGE = 1 << 18  # temporaries from this size on share an arena, where the target allows

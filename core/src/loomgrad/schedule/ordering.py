@@ -12,16 +12,16 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from loomgrad.records.kernels import Custom, Kernel, Scatter
-from loomgrad.records.steps import Allocation, Copy, Invoke, Launch, Step
+from loomgrad.plugin.kernels import Custom, Kernel, Scatter
+from loomgrad.plugin.steps import Allocation, Copy, Invoke, Launch, Step
 from loomgrad.schedule.fusion import whole_buffer_sources
 from loomgrad.schedule.groups import Group
+from loomgrad.schedule.inlining import Inlined, inline
 from loomgrad.schedule.layouts import Layouts
-from loomgrad.schedule.lowering import Lowered, lower
 from loomgrad.schedule.prepare import is_transfer
 from loomgrad.uop.args import Memory
-from loomgrad.uop.node import UOp
-from loomgrad.uop.op import STREAMED, Ops
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.opcodes import STREAMED, Ops
 
 _NEGLIGIBLE_BYTES = 1 << 12
 
@@ -29,7 +29,7 @@ _NEGLIGIBLE_BYTES = 1 << 12
 @dataclass(eq=False)
 class _Task:
     group: Group
-    lowered: Lowered | None  # None for a transfer, a call, or a buffer that needs no contents
+    inlined: Inlined | None  # None for a transfer, a call, or a buffer that needs no contents
     reads: set[UOp]
     base: UOp | None  # what its result starts out as
     missing: int = 0  # values that it reads and that are not computed yet
@@ -48,7 +48,9 @@ class Ordering:
         outputs: Sequence[UOp],
         into: Mapping[UOp, UOp],
         layouts: Layouts,
+        variables: Sequence[UOp],
     ) -> None:
+        self._slot_of = {variable: slot for slot, variable in enumerate(variables)}
         self._nbytes = layouts.nbytes
         self.steps: list[Step] = []
         self.fused: dict[int, tuple[tuple[UOp, ...], frozenset[UOp]]] = {}
@@ -138,8 +140,8 @@ class Ordering:
                 self._copy(self.buffer_of[old], self.buffer_of[value], old)
         if task.base is not None and self._replaces.get(root) is not task.base:
             self._copy(self.buffer_of[root], self.buffer_of[task.base], root)
-        if task.lowered is not None:
-            launch = self._launch(task.lowered, device)
+        if task.inlined is not None:
+            launch = self._launch(task.inlined, device)
             self.fused[len(self.steps)] = tuple(task.group.stored), frozenset(task.reads)
             self.steps.append(launch)
         elif is_transfer(root):
@@ -150,13 +152,13 @@ class Ordering:
             sizes = tuple(map(self._nbytes, values))
             self.steps.append(Invoke(root.arg.name, root.arg.function, slots, sizes))
 
-    def _launch(self, lowered: Lowered, device: str) -> Launch:
+    def _launch(self, inlined: Inlined, device: str) -> Launch:
         """Numbers the kernel's own arguments from zero, so that equal kernels are one object."""
-        kernel = lowered.kernel
+        kernel = inlined.kernel
         slots: dict[tuple[int, object], int] = {}
         renamed = {}
         for memory in kernel.buffers:
-            key = self.buffer_of[lowered.values[memory]], memory.dtype
+            key = self.buffer_of[inlined.values[memory]], memory.dtype
             slot = slots.setdefault(key, len(slots))
             renamed[memory] = memory.replace(arg=Memory(slot, memory.arg.size))
         for slot, variable in enumerate(kernel.variables):
@@ -169,7 +171,7 @@ class Ordering:
             if hasattr(kernel, name)
         }
         buffers = tuple(buffer for buffer, _ in slots)
-        scalars = tuple(variable.tag for variable in kernel.variables)
+        scalars = tuple(map(self._slot_of.__getitem__, kernel.variables))
         return Launch(dataclasses.replace(kernel, **fields), device, buffers, scalars)
 
 
@@ -178,20 +180,20 @@ def _task_for(group: Group, stored: set[UOp], layouts: Layouts) -> _Task:
     unspecified = (root.src[0] if root.op is Ops.COPY else root).op is Ops.EMPTY
     if is_transfer(root) or root.op is Ops.CALL or unspecified:
         return _Task(group, None, set(sources), None)
-    lowered = lower(group, stored, layouts)
-    reads = {lowered.values[memory] for memory in lowered.kernel.buffers} - group.stored.keys()
+    inlined = inline(group, stored, layouts)
+    reads = {inlined.values[memory] for memory in inlined.kernel.buffers} - group.stored.keys()
     base = sources[root.arg.result if root.op is Ops.CUSTOM else 0] if sources else None
-    return _Task(group, lowered, reads.union(sources), base)
+    return _Task(group, inlined, reads.union(sources), base)
 
 
 def _reads_out_of_step(task: _Task, old: UOp, new: UOp) -> bool:
     """Whether the task reads `old` anywhere but at the point where it is writing `new`."""
     if task.base is not None and task.base is not old and old in task.reads:
         return True  # the copy of its base would wipe `old` out first
-    if task.lowered is None:
+    if task.inlined is None:
         return False
-    kernel: Kernel = task.lowered.kernel
-    values = task.lowered.values
+    kernel: Kernel = task.inlined.kernel
+    values = task.inlined.values
     loads = [node for node in kernel.nodes if node.op is Ops.LOAD and values[node.src[0]] is old]
     if not loads or isinstance(kernel, Scatter | Custom):
         return bool(loads)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from loomgrad.uop import tensors
-from loomgrad.uop.node import UOp
-from loomgrad.uop.op import ELEMENTWISE, MOVEMENT, Ops
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.opcodes import ELEMENTWISE, MOVEMENT, Ops
 from loomgrad.uop.pattern import PatternMatcher, UPat
 from loomgrad.uop.scalar import identity_of
 from loomgrad.uop.shapes import upper, with_size

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from loomgrad.dtype import DType, dtypes
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Shape
-from loomgrad.uop.node import UOp, toposort
-from loomgrad.uop.op import ELEMENTWISE, Ops
+from loomgrad.uop.graph import UOp, toposort
+from loomgrad.uop.opcodes import ELEMENTWISE, Ops
 from loomgrad.uop.shapes import left_pad
 
 

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
 from loomgrad.dtype import dtypes, unsigned_of
 from loomgrad.schedule.collectives import all_reduce, join, share
+from loomgrad.schedule.problem import Problem
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Param, Shape, Slice
-from loomgrad.uop.node import UOp, toposort
-from loomgrad.uop.op import MOVEMENT, Ops
+from loomgrad.uop.graph import UOp, toposort
+from loomgrad.uop.opcodes import MOVEMENT, Ops
 from loomgrad.uop.placement import Placement, Split, axes_through, placement_of
 from loomgrad.uop.shapes import upper, with_size
 
 _LINEAR = (Ops.ADD, Ops.RESHAPE, Ops.PERMUTE)
 
 
-class Unsharded(NamedTuple):
-    """A sharded param or output has become one for each of its devices, side by side."""
-
-    graph: UOp
-    params: list[UOp]
-    into: list[int | None]
-
-
-def unshard(graph: UOp, params: Sequence[UOp], into: Sequence[int | None]) -> Unsharded:
+def unshard(problem: Problem) -> Problem:
+    """A sharded input or output becomes one for each of its devices, side by side."""
+    graph, params, into = problem.graph, problem.inputs, problem.donated
+    if not any(type(node.device) is tuple for node in toposort([graph, *params])):
+        return problem
     rewriter, flat, first = _Rewriter(), list[UOp](), []
     for param in params:
         first.append(len(flat))
@@ -43,7 +39,10 @@ def unshard(graph: UOp, params: Sequence[UOp], into: Sequence[int | None]) -> Un
         for parts, slot in zip(outputs, into, strict=True)
         for number in range(len(parts))
     ]
-    return Unsharded(UOp.sink(*[part for parts in outputs for part in parts]), flat, homes)
+    graph = UOp.sink(*[part for parts in outputs for part in parts])
+    return replace(
+        problem, graph=graph, inputs=tuple(flat), donated=tuple(homes), constants=frozenset()
+    )
 
 
 def _without_idle_splits(graph: UOp) -> UOp:

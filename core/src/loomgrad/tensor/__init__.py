@@ -1,9 +1,29 @@
-"""`Tensor`, assembled from one module for each topic. Each builds on those before it."""
+"""`Tensor`: a sibling mixin for each topic, over the storage and history of `TensorBase`."""
 
-from loomgrad.tensor.compiler import CompilerFacing
+from loomgrad.tensor.methods.arithmetic import Arithmetic
+from loomgrad.tensor.methods.arranging import Arranging
+from loomgrad.tensor.methods.casts import Casts
+from loomgrad.tensor.methods.creation import Creation
+from loomgrad.tensor.methods.elementwise import Elementwise
+from loomgrad.tensor.methods.evaluation import Evaluation
+from loomgrad.tensor.methods.exchange import Exchange
+from loomgrad.tensor.methods.functions import Functions
+from loomgrad.tensor.methods.gradients import Gradients
+from loomgrad.tensor.methods.hashing import Hashing
+from loomgrad.tensor.methods.indexing import Indexing
+from loomgrad.tensor.methods.linalg import LinearAlgebra
+from loomgrad.tensor.methods.losses import Losses
+from loomgrad.tensor.methods.movement import Movement
+from loomgrad.tensor.methods.network import Network
+from loomgrad.tensor.methods.pooling import Pooling
+from loomgrad.tensor.methods.random import Random
+from loomgrad.tensor.methods.reductions import Reductions
 
 
-class Tensor(CompilerFacing):
+class Tensor(
+    Arithmetic, Arranging, Casts, Creation, Elementwise, Evaluation, Exchange, Functions, Gradients,
+    Hashing, Indexing, LinearAlgebra, Losses, Movement, Network, Pooling, Random, Reductions,
+):  # fmt: skip
     """A lazy array. Operations build a graph, which runs when a value is needed.
 
     `data` is a scalar, a nested list, bytes or a NumPy array, of which a snapshot is taken; or a

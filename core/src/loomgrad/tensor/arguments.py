@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from loomgrad.device import Device
 from loomgrad.dtype import DType, dtypes
 from loomgrad.errors import DeviceError
+from loomgrad.runtime.device import Device
 from loomgrad.uop.args import Devices, Size
-from loomgrad.uop.node import UOp
+from loomgrad.uop.graph import UOp
 from loomgrad.uop.shapes import tidy
 
 DeviceLike: TypeAlias = str | Sequence[str] | None

@@ -1,4 +1,4 @@
-"""What a tensor is: a place in storage. The other topics build on these few private methods."""
+"""What a tensor is: a storage or a view of one, which is its `_impl`. The mixins build on this."""
 
 from __future__ import annotations
 
@@ -9,19 +9,26 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, cast, overload
 
 from loomgrad import settings
 from loomgrad.dtype import DType, DTypeLike, dtypes, to_dtype
-from loomgrad.engine.shards import store_array
-from loomgrad.engine.sharing import snapshot
-from loomgrad.engine.storage import Cell, Flags, Place, Version, View, clock
-from loomgrad.engine.value_ranges import range_of_array
 from loomgrad.errors import MismatchError
+from loomgrad.runtime.shards import store_array
 from loomgrad.tensor.arguments import DeviceLike, as_tuple, checked_device
-from loomgrad.tensor.cells import cell_with_file
-from loomgrad.tensor.disk import disk_path
-from loomgrad.tensor.host_data import check_fits, to_array
+from loomgrad.tensor.storage.disk import disk_path
+from loomgrad.tensor.storage.host_data import check_fits, to_array
+from loomgrad.tensor.storage.loading import storage_with_file
+from loomgrad.tensor.storage.sharing import snapshot
+from loomgrad.tensor.storage.value_ranges import range_of_array
+from loomgrad.tensor.storage.versions import (
+    Flags,
+    Storage,
+    StorageOrView,
+    StorageVersion,
+    View,
+    clock,
+)
 from loomgrad.tensor.tracing import active_trace
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Shape
-from loomgrad.uop.node import UOp
+from loomgrad.uop.graph import UOp
 from loomgrad.uop.shapes import product
 
 
@@ -39,7 +46,7 @@ class _TrainingMode(type):
 class TensorBase(metaclass=_TrainingMode):
     __array_priority__: ClassVar[int] = 1000  # so that `array + tensor` is a tensor
 
-    _place: Place
+    _impl: StorageOrView
     _born: int
     _grad: Self | None = None
 
@@ -54,7 +61,7 @@ class TensorBase(metaclass=_TrainingMode):
         if isinstance(data, os.PathLike) or disk_path(device):
             if (trace := active_trace.get()) is not None:
                 trace.refuse("opens a file")
-            self._settle_in(cell_with_file(data, device, wanted))
+            self._settle_in(storage_with_file(data, device, wanted))
             self.requires_grad = requires_grad
             return
         if type(data) in (bool, int, float):
@@ -65,59 +72,59 @@ class TensorBase(metaclass=_TrainingMode):
             node = data.cast(
                 wanted or (dtypes.default_int if data.dtype is dtypes.index else data.dtype)
             )
-            version = Version.of(
+            version = StorageVersion.of(
                 tensors.to_device(node, checked_device(device or node.device, node.dtype))
             )
         else:
             array, wanted = to_array(data, wanted)
             buffer = store_array(checked_device(device, wanted), array)
-            version = Version.holding(buffer, wanted, array.shape)
+            version = StorageVersion.holding(buffer, wanted, array.shape)
             if wanted.is_int:
                 version.value_range = range_of_array(array)
-        self._settle_in(Cell(version))
+        self._settle_in(Storage(version))
         if requires_grad is not None:
             self.requires_grad = requires_grad
 
-    def _settle_in(self, place: Place) -> None:
-        self._place, self._born, place.owner = place, next(clock), weakref.ref(self)
+    def _settle_in(self, impl: StorageOrView) -> None:
+        self._impl, self._born, impl.owner = impl, next(clock), weakref.ref(self)
 
     @classmethod
-    def _at(cls, place: Place) -> Self:
+    def _at(cls, impl: StorageOrView) -> Self:
         tensor = object.__new__(cls)
-        tensor._settle_in(place)
+        tensor._settle_in(impl)
         return tensor
 
     @classmethod
     def _of(cls, node: UOp, requires_grad: bool | None = None) -> Self:
-        """A tensor with a cell of its own, whose value is `node`."""
-        return cls._at(Cell(Version.of(node), requires_grad))
+        """A tensor with a storage of its own, whose value is `node`."""
+        return cls._at(Storage(StorageVersion.of(node), requires_grad))
 
-    def _use(self) -> Place:
-        """This tensor's place, for reading, viewing or writing."""
+    def _use(self) -> StorageOrView:
+        """This tensor's storage or view, for reading, viewing or writing."""
         if (trace := active_trace.get()) is not None:
             trace.note_use(self)
-        return self._place
+        return self._impl
 
     @property
     def _node(self) -> UOp:
         """The current value."""
-        place = self._use()
-        return snapshot(place) if place.cell.exported and not self._is_input() else place.read()
+        impl = self._use()
+        return snapshot(impl) if impl.storage.exported and not self._is_input() else impl.read()
 
     def _is_input(self) -> bool:
         """Whether a recording reads it, which runs before anything outside can change it."""
-        return (trace := active_trace.get()) is not None and self._place.cell in trace.versions
+        return (trace := active_trace.get()) is not None and self._impl.storage in trace.versions
 
     def _derive(self, node: UOp, *others: object) -> Self:
         """The result of an operation on this tensor and on those of `others` that are tensors."""
-        flag, device = self._place.flags.requires_grad, self._place.cell.version.device
+        flag, device = self._impl.flags.requires_grad, self._impl.storage.version.device
         for other in others:
             if isinstance(other, TensorBase):
-                if other._place.cell.version.device != device:
+                if other._impl.storage.version.device != device:
                     raise RuntimeError(
                         f"operands are on different devices: {self.device} and {other.device}"
                     )
-                theirs = other._place.flags.requires_grad
+                theirs = other._impl.flags.requires_grad
                 flag = True if flag or theirs else None if None in (flag, theirs) else False
         if node.device is None:
             node = tensors.to_device(node, self.device)
@@ -125,8 +132,8 @@ class TensorBase(metaclass=_TrainingMode):
 
     def _view(self, move: Callable[..., UOp], *args: Any) -> Self:
         """An alias of this tensor through one of the movement builders of `tensors`."""
-        place = self._use()
-        return self._at(View(place, move(place.region, *args)))
+        impl = self._use()
+        return self._at(View(impl, move(impl.region, *args)))
 
     def _axis(self, axis: int, extra: int = 0) -> int:
         """`axis` counted from the front. A 0-d tensor accepts 0 and -1."""
@@ -156,7 +163,7 @@ class TensorBase(metaclass=_TrainingMode):
         >>> Tensor([[1, 2, 3]]).shape
         (1, 3)
         """
-        return self._place.shape
+        return self._impl.shape
 
     @property
     def dtype(self) -> DType:
@@ -165,7 +172,7 @@ class TensorBase(metaclass=_TrainingMode):
         >>> Tensor([1.5]).dtype
         dtypes.float
         """
-        return self._place.cell.version.dtype
+        return self._impl.storage.version.dtype
 
     @property
     def device(self) -> Any:
@@ -174,7 +181,7 @@ class TensorBase(metaclass=_TrainingMode):
         >>> Tensor([1], device="cpu:0").device
         'CPU'
         """
-        return self._place.cell.version.device or ""
+        return self._impl.storage.version.device or ""
 
     @property
     def ndim(self) -> int:
@@ -183,7 +190,7 @@ class TensorBase(metaclass=_TrainingMode):
         >>> Tensor([[1, 2, 3]]).ndim
         2
         """
-        return len(self._place.shape)
+        return len(self._impl.shape)
 
     @property
     def uop(self) -> UOp:
@@ -224,24 +231,24 @@ class TensorBase(metaclass=_TrainingMode):
         >>> (Tensor([1.0], requires_grad=True) * 2).requires_grad
         True
         """
-        return self._place.flags.requires_grad
+        return self._impl.flags.requires_grad
 
     @requires_grad.setter
     def requires_grad(self, value: bool | None) -> None:
-        place = self._place
+        impl = self._impl
         if (trace := active_trace.get()) is not None and self in trace.originals:
             (argument := trace.originals[self]).requires_grad = value
-            place.flags = argument._place.flags
+            impl.flags = argument._impl.flags
             return
         is_leaf = value is not None and not (
-            value and place.flags.requires_grad and not place.flags.is_leaf
+            value and impl.flags.requires_grad and not impl.flags.is_leaf
         )
-        if isinstance(place, Cell):
-            place.flags.requires_grad, place.flags.is_leaf = value, is_leaf
+        if isinstance(impl, Storage):
+            impl.flags.requires_grad, impl.flags.is_leaf = value, is_leaf
         else:
-            place.flags = Flags(value, is_leaf)
-            place.cell.flags.is_leaf |= is_leaf and not place.cell.flags.requires_grad
-        place.cell.note_rearranged()
+            impl.flags = Flags(value, is_leaf)
+            impl.storage.flags.is_leaf |= is_leaf and not impl.storage.flags.requires_grad
+        impl.storage.note_rearranged()
 
     def _make_leaf(self) -> None:
         """Makes this a parameter, whose writes carry no history."""

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from loomgrad.dtype import DType
-from loomgrad.tensor.gradients import Gradients
+from loomgrad.tensor import Tensor
 from loomgrad.tensor.tracing import active_trace
 from loomgrad.uop.args import PluginCall
-from loomgrad.uop.node import UOp
-from loomgrad.uop.op import Ops
-
-T = TypeVar("T", bound=Gradients)
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.opcodes import Ops
 
 
 def call_plugin(
     name: str,
     function: Callable[..., None],
-    operands: Sequence[T],
+    operands: Sequence[Tensor],
     shape: tuple[int, ...],
     dtype: DType,
-    gradient: Callable[..., Sequence[T | None]] | None = None,
-) -> T:
+    gradient: Callable[..., Sequence[Tensor | None]] | None = None,
+) -> Tensor:
     """A tensor that `function(result, *operands)` fills; it gets a `DeviceMemory` for each.
 
     The function runs once, at once, whether or not the tensor is used. A TinyJit replays every

@@ -5,29 +5,27 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from loomgrad.dtype import accumulator_of, dtypes
-from loomgrad.engine.buffer import Buffer
-from loomgrad.engine.outline import Outline
-from loomgrad.engine.plans import plan
-from loomgrad.engine.recent import Recent
-from loomgrad.engine.shards import Storage
-from loomgrad.engine.storage import Version
-from loomgrad.engine.value_ranges import range_of
+from loomgrad.runtime.buffer import Buffer
+from loomgrad.runtime.lru import LruCache
+from loomgrad.runtime.shards import AnyBuffer
+from loomgrad.tensor.storage.value_ranges import range_of
+from loomgrad.tensor.storage.versions import StorageVersion
 from loomgrad.tensor.tracing import Trace, active_trace
 from loomgrad.uop import tensors
 from loomgrad.uop.args import BadValue, Check, IndexRange, Size
-from loomgrad.uop.node import UOp
-from loomgrad.uop.op import Ops
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.shapes import lower
 
 if TYPE_CHECKING:
-    from loomgrad.engine.executable import Executable
+    from loomgrad.runtime.executable import Executable
     from loomgrad.tensor.base import TensorBase
 
 T = TypeVar("T", bound="TensorBase")
 
 _KEEPS_ELEMENTS = (Ops.RESHAPE, Ops.PERMUTE, Ops.EXPAND)
 
-_input_checks: Recent[object, Executable] = Recent(256)
+_input_checks: LruCache[object, Executable] = LruCache(256)
 
 
 def _checked(value: UOp, flags: UOp, check: Check) -> UOp:
@@ -66,41 +64,44 @@ def class_labels(labels: TensorBase, classes: Size, ignored: int | None = None) 
 
 
 def _in_range(index: TensorBase, size: Size, counts_back: bool, ignored: int | None = None) -> UOp:
-    node, place = index._node, index._place
+    node, impl = index._node, index._impl
     if 0 in node.shape:
         return node
     allowed = IndexRange(size if isinstance(size, int) else None, counts_back, ignored)
-    region = place.region
+    region = impl.region
     while region.op in _KEEPS_ELEMENTS:
         region = region.src[0]
     # Views of one tensor then share a flag, and a broadcast index is checked only once.
     elements = (
-        place.cell.version if region is place.cell.region and not place.cell.exported else node
+        impl.storage.version
+        if region is impl.storage.region and not impl.storage.exported
+        else node
     )
     trace = active_trace.get()
     known = range_of(elements, () if trace is None else trace.versions)
     if allowed._replace(size=lower(size)).includes(known):
         return node
     allowed.require(range_of(elements))
-    is_input = trace is not None and trace.versions.get(place.cell) is elements
+    is_input = trace is not None and trace.versions.get(impl.storage) is elements
     if is_input and type(elements.device) is str and UOp not in map(type, (size, *elements.shape)):
-        cast("Trace", trace).index_ranges[place.cell, allowed] = None  # see `check_input`
+        cast("Trace", trace).index_ranges[impl.storage, allowed] = None  # see `check_input`
         return node
     return _checked(node, _flags(elements, size, allowed), allowed)
 
 
-def check_input(index: Version, allowed: IndexRange) -> list[tuple[Storage, Check]]:
+def check_input(index: StorageVersion, allowed: IndexRange) -> list[tuple[AnyBuffer, Check]]:
     """Checks a replay's input, by a kernel only if the host cannot. Gives that kernel's flag."""
     if allowed.includes(index.value_range):
         return []
     allowed.require(index.value_range)
     key = index.shape, index.dtype, index.device, allowed
     if (executable := _input_checks.get(key)) is None:
-        outline, flag = Outline(), _any_flag(_flags(index, cast(int, allowed.size), allowed))
-        outline.add([flag])
-        executable = _input_checks.put(key, plan(outline, [flag], [None], exact=True)[0])
-    executable.run(buffers := executable.allocate([cast(Buffer, index.buffer)]), ())
-    return [(buffers[executable.outputs[0]], allowed)]
+        from loomgrad.runtime.compiler import compile  # late, to keep `import loomgrad` quick
+
+        given = tensors.parameter(0, index.shape, index.dtype, cast(str, index.device))
+        flag = _any_flag(_flags(given, cast(int, allowed.size), allowed))
+        executable = _input_checks.put(key, compile(flag, [given]))
+    return [(executable.run([cast(Buffer, index.buffer)])[0], allowed)]
 
 
 def _flags(index: UOp, size: Size, allowed: IndexRange) -> UOp:

@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeAlias
 
 from loomgrad.dtype import DType, dtypes
 from loomgrad.uop.args import CustomKernel, KernelInfo, Memory
-from loomgrad.uop.node import TRUE, ZERO, UOp, toposort
-from loomgrad.uop.op import ALU, ELEMENTWISE, Ops
+from loomgrad.uop.graph import TRUE, ZERO, UOp, toposort
+from loomgrad.uop.opcodes import ALU, ELEMENTWISE, Ops
 from loomgrad.uop.pattern import PatternMatcher, UPat
 from loomgrad.uop.ranges import load, store
 from loomgrad.uop.rewrite import graph_rewrite

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from loomgrad.uop.node import UOp
+from loomgrad.uop.graph import UOp
 
 
 def stage_number(value: int, limit: int) -> UOp:

@@ -9,6 +9,10 @@ import hashlib
 import os
 import threading
 import time
+from dataclasses import dataclass
+from typing import Any
+
+from loomgrad.pickling import pickled_as
 
 _WORDS = 1 << 32
 
@@ -58,3 +62,15 @@ def _scattered(number: int) -> int:
 stream = Stream()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=stream.number_child, after_in_child=stream.become_child)
+
+
+@pickled_as("stream call")
+@dataclass(frozen=True)
+class StreamCall:
+    """A call of one of the stream's methods, which a recording can repeat."""
+
+    method: str
+    arguments: tuple[Any, ...]
+
+    def __call__(self) -> tuple[int, ...]:
+        return getattr(stream, self.method)(*self.arguments) or ()

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from loomgrad.engine.realize import realize
-from loomgrad.engine.storage import Cell, Place, Version, View, clock
 from loomgrad.errors import JitError
-from loomgrad.tensor.disk import DiskCell
+from loomgrad.pickling import pickled_as
+from loomgrad.tensor.storage.disk import DiskStorage
+from loomgrad.tensor.storage.realize import realize
+from loomgrad.tensor.storage.versions import Storage, StorageOrView, StorageVersion, View, clock
 from loomgrad.uop.args import IndexRange, Size
+from loomgrad.uop.graph import UOp
 from loomgrad.uop.lines import Line
-from loomgrad.uop.node import UOp
 from loomgrad.uop.simplify import evaluate
 
 if TYPE_CHECKING:
     from loomgrad.tensor.base import TensorBase
 
 Successors: TypeAlias = "Mapping[TensorBase, TensorBase]"
-"""For captured tensors, those that the function would now find in their places."""
+"""For captured tensors, those that the function would now find instead."""
 
 active_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
+@pickled_as("locator")
 class Locator(NamedTuple):
     """Finds a tensor at replay: an argument by position, or a captured one; or else its `.grad`."""
 
@@ -44,10 +47,10 @@ class Hazard(NamedTuple):
 
 
 class Input(NamedTuple):
-    """A tensor from outside, as it was when the function first used it. `cell` None is absence."""
+    """A tensor from outside, as the function first found it. With no `storage`, it was absent."""
 
     locator: Locator
-    cell: Cell | None
+    storage: Storage | None
     region: UOp | None
     requires_grad: bool | None
 
@@ -64,10 +67,10 @@ class Trace:
         self.pinned: dict[int, TensorBase] = {}
         """Arguments that the function also reached by another way, and so must stay the same."""
         self.inputs: list[Input] = []
-        self.versions: dict[Cell, Version] = {}
-        """What each input's cell held at the start."""
-        self.writes: dict[Cell, list[Version]] = {}
-        """What the function itself wrote to those cells. Other threads may write to them too."""
+        self.versions: dict[Storage, StorageVersion] = {}
+        """What each input's storage held at the start."""
+        self.writes: dict[Storage, list[StorageVersion]] = {}
+        """What the function itself wrote to those storages. Other threads may write to them too."""
         self.is_disturbed = False
         """Whether another thread pointed an input at other storage between two uses of it."""
         self.grads_set: dict[TensorBase, Locator] = {}
@@ -78,9 +81,9 @@ class Trace:
         """The result of the latest plugin's call, which comes after all those before it."""
         self.margins: set[UOp] = set()
         """Symbolic sizes that a check found not to be negative."""
-        self.index_ranges: dict[tuple[Cell, IndexRange], None] = {}
+        self.index_ranges: dict[tuple[Storage, IndexRange], None] = {}
         """Inputs that serve whole as indices, which are checked before each run."""
-        self._noted: dict[TensorBase, Place | None] = {}
+        self._noted: dict[TensorBase, StorageOrView | None] = {}
         self._grads_noted: set[TensorBase] = set()
 
     def locator_of(self, tensor: TensorBase) -> Locator | None:
@@ -94,35 +97,40 @@ class Trace:
             return
         if tensor not in self._noted:
             self.note_input(Locator(tensor), tensor)
-        elif self._noted[tensor] not in (None, tensor._place):
+        elif self._noted[tensor] not in (None, tensor._impl):
             self.is_disturbed = True
 
     def note_input(self, locator: Locator, tensor: TensorBase) -> None:
-        place = self._noted[tensor] = tensor._place
-        self._add(Input(locator, place.cell, place.region, place.flags.requires_grad))
-        if isinstance(place, View):
-            place.forget()  # a value that it has kept would be taken for a constant
+        impl = self._noted[tensor] = tensor._impl
+        self._add(Input(locator, impl.storage, impl.region, impl.flags.requires_grad))
+        if isinstance(impl, View):
+            impl.forget()  # a value that it has kept would be taken for a constant
 
-    def note_write(self, cell: Cell) -> None:
-        if cell in self.versions:
-            self.writes.setdefault(cell, []).append(cell.version)
+    def note_write(self, storage: Storage) -> None:
+        if storage in self.versions:
+            self.writes.setdefault(storage, []).append(storage.version)
 
     def finish_plainly(self, results: Sequence[TensorBase]) -> None:
         """Computes what the function would have, had it not been traced."""
         tensors = [*results, *[self.last_call] * (self.last_call is not None)]
-        cells = [*self.writes, *[each._place.cell for each in tensors if each is not None]]
-        realize([cell.version for cell in cells])
+        storages = [*self.writes, *[each._impl.storage for each in tensors if each is not None]]
+        realize([storage.version for storage in storages])
 
     def note_argument(self, tensor: TensorBase, alias: TensorBase) -> None:
         self.arguments[tensor], self.originals[alias] = len(self.arguments), tensor
-        self._add(Input(Locator(self.arguments[tensor]), tensor._place.cell, None, None))
+        self._add(Input(Locator(self.arguments[tensor]), tensor._impl.storage, None, None))
 
     def _add(self, found: Input) -> None:
-        if isinstance(found.cell, DiskCell):
-            refuse_while_recording(f"use a tensor on {found.cell.version.device}", self)
-        if found.cell is not None and found.cell not in self.versions:
-            self.versions[found.cell] = version = found.cell.version
-            realize([version])
+        if isinstance(found.storage, DiskStorage):
+            refuse_while_recording(f"use a tensor on {found.storage.version.device}", self)
+        if found.storage is not None and found.storage not in self.versions:
+            self.versions[found.storage] = version = found.storage.version
+            hook = sys.gettrace()
+            sys.settrace(None)  # a backend's code, which may compile now, is not the function's
+            try:
+                realize([version])
+            finally:
+                sys.settrace(hook)
         self.inputs.append(found)
 
     def original_of(self, tensor: TensorBase) -> TensorBase:

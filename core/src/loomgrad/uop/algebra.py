@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from loomgrad.dtype import dtypes
+from loomgrad.uop.graph import UOp
 from loomgrad.uop.linear import Linear, canonical_order
-from loomgrad.uop.node import UOp
-from loomgrad.uop.op import Ops
+from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.pattern import PatternMatcher, UPat
 
 index_rules = PatternMatcher()

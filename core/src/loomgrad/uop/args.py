@@ -6,16 +6,18 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from loomgrad.dtype import Scalar
-from loomgrad.uop.op import Ops
+from loomgrad.pickling import pickled_as
+from loomgrad.uop.opcodes import Ops
 
 if TYPE_CHECKING:
-    from loomgrad.uop.node import UOp
+    from loomgrad.uop.graph import UOp
 
 Size: TypeAlias = "int | UOp"
 Shape: TypeAlias = "tuple[Size, ...]"
 Devices: TypeAlias = "str | tuple[str, ...]"  # one device, or those of a sharded value
 
 
+@pickled_as("variable")
 class Var(NamedTuple):
     """A scalar's name and its inclusive bounds."""
 
@@ -31,6 +33,7 @@ class Param(NamedTuple):
     axis: int | None = None
 
 
+@pickled_as("slice")
 class Slice(NamedTuple):
     """`size` elements from `start`, `step` apart. A negative step runs backwards."""
 
@@ -39,6 +42,7 @@ class Slice(NamedTuple):
     step: int = 1
 
 
+@pickled_as("padding")
 class Padding(NamedTuple):
     """Zeros before, after and between the elements of an axis."""
 
@@ -47,6 +51,7 @@ class Padding(NamedTuple):
     between: int = 0
 
 
+@pickled_as("window")
 class Window(NamedTuple):
     """Sliding windows over an axis."""
 
@@ -86,6 +91,7 @@ class PluginCall(NamedTuple):
     operands: int
 
 
+@pickled_as("value range")
 class ValueRange(NamedTuple):
     """Inclusive bounds on integers. If they are `attained`, some element has each."""
 
@@ -94,6 +100,7 @@ class ValueRange(NamedTuple):
     attained: bool = False
 
 
+@pickled_as("index range")
 class IndexRange(NamedTuple):
     """What an index or a class label may be. A symbolic `size` is None."""
 
@@ -128,6 +135,7 @@ class IndexRange(NamedTuple):
         return IndexError(f"label {value} is out of range for {self.size or 'the'} classes")
 
 
+@pickled_as("bad value")
 class BadValue(NamedTuple):
     message: str
 
@@ -139,14 +147,16 @@ Check: TypeAlias = IndexRange | BadValue
 """The `arg` of a CHECK: it makes the error for a flag that is not zero."""
 
 
+@pickled_as("memory")
 class Memory(NamedTuple):
-    """A flat array of `size` elements. A `steady` one seldom changes between launches."""
+    """A flat array of `size` elements. A `constant` one seldom changes between launches."""
 
     slot: int
     size: int
-    steady: bool = False
+    constant: bool = False
 
 
+@pickled_as("axis")
 class Axis(NamedTuple):
     """Tells ranges apart. In a program, an inner loop has a higher number than those around it."""
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
 from loomgrad.dtype import Scalar, dtypes
-from loomgrad.uop.op import COMPARISON, Ops
+from loomgrad.uop.opcodes import COMPARISON, Ops
 from loomgrad.uop.scalar import truncating_divide
 from loomgrad.uop.shapes import upper
 
 if TYPE_CHECKING:
-    from loomgrad.uop.node import UOp
+    from loomgrad.uop.graph import UOp
 
 Interval: TypeAlias = tuple[int, int]
 

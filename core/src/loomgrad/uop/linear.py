@@ -7,8 +7,8 @@ import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from loomgrad.uop.node import UOp, as_index
-from loomgrad.uop.op import Ops
+from loomgrad.uop.graph import UOp, as_index
+from loomgrad.uop.opcodes import Ops
 
 
 class Linear(NamedTuple):

@@ -10,10 +10,10 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
-from loomgrad.uop.op import Ops
+from loomgrad.uop.opcodes import Ops
 
 if TYPE_CHECKING:
-    from loomgrad.uop.node import UOp
+    from loomgrad.uop.graph import UOp
 
 _OUR_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from loomgrad.dtype import Scalar
-from loomgrad.uop.op import Ops
+from loomgrad.uop.opcodes import Ops
 
 
 class Operators:

@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
 from loomgrad.dtype import DType, Scalar
-from loomgrad.uop.node import UOp
-from loomgrad.uop.op import COMMUTATIVE, Ops
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.opcodes import COMMUTATIVE, Ops
 from loomgrad.uop.operators import Operators
 
 Bindings: TypeAlias = dict[str, UOp]

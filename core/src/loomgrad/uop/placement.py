@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from loomgrad.uop.args import Shape
-from loomgrad.uop.node import UOp, toposort
-from loomgrad.uop.op import ELEMENTWISE, MOVEMENT, Ops
+from loomgrad.uop.graph import UOp, toposort
+from loomgrad.uop.opcodes import ELEMENTWISE, MOVEMENT, Ops
 from loomgrad.uop.shapes import broadcast, capacity, product
 
 Split: TypeAlias = int | None  # an axis, or None where each device has the whole value

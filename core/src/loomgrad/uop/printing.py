@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from loomgrad.dtype import dtypes
-from loomgrad.uop.op import MEMORY, Ops
+from loomgrad.uop.opcodes import MEMORY, Ops
 
 if TYPE_CHECKING:
-    from loomgrad.uop.node import UOp
+    from loomgrad.uop.graph import UOp
 
 _INFIX = {
     Ops.ADD: "+", Ops.SUB: "-", Ops.MUL: "*", Ops.FDIV: "/", Ops.IDIV: "//", Ops.MOD: "%",

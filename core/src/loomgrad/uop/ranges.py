@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from loomgrad.dtype import dtypes
 from loomgrad.uop.args import Shape, Size
+from loomgrad.uop.graph import TRUE, ZERO, UOp, as_index, toposort
 from loomgrad.uop.linear import Linear
-from loomgrad.uop.node import TRUE, ZERO, UOp, as_index, toposort
-from loomgrad.uop.op import Ops
+from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.shapes import capacity, product, tidy
 
 

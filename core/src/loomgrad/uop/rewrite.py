@@ -7,7 +7,7 @@ from typing import Any
 
 from loomgrad.errors import RewriteCycleError
 from loomgrad.settings import DEBUG, VIZ
-from loomgrad.uop.node import UOp
+from loomgrad.uop.graph import UOp
 from loomgrad.uop.pattern import PatternMatcher
 from loomgrad.uop.rewrite_log import Rewritten, listeners, logged_match
 

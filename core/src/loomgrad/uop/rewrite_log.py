@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from loomgrad.uop.graph import UOp
 from loomgrad.uop.lines import inherit_line
-from loomgrad.uop.node import UOp
 from loomgrad.uop.pattern import PatternMatcher, Rule
 
 

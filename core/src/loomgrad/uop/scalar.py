@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from loomgrad.dtype import DType, Scalar
-from loomgrad.uop.op import Ops
+from loomgrad.uop.opcodes import Ops
 
 
 def truncating_divide(a: int, b: int) -> int:

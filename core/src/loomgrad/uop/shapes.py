@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from loomgrad.uop.args import Along, Padding, Shape, Shuffle, Size, Slice, Span, Window
-from loomgrad.uop.op import ELEMENTWISE, Ops
+from loomgrad.uop.opcodes import ELEMENTWISE, SIZED, Ops
 
 if TYPE_CHECKING:
-    from loomgrad.uop.node import UOp
+    from loomgrad.uop.graph import UOp
 
 Sources: TypeAlias = "tuple[UOp, ...]"
 
@@ -86,6 +86,14 @@ def map_sizes(arg: Any, change: Callable[[Size], Size]) -> Any:
         return change(arg)
     parts = [map_sizes(part, change) for part in arg]
     return tuple(parts) if type(arg) is tuple else type(arg)(*parts)
+
+
+def sizes_in(node: UOp) -> list[UOp]:
+    """The symbolic sizes in a node's `arg`."""
+    found: list[Any] = []
+    if node.op in SIZED or node.op is Ops.PARAM:
+        map_sizes(node.shape if node.op is Ops.PARAM else node.arg, found.append)  # type: ignore[arg-type]
+    return found
 
 
 def with_size(shape: Shape, axis: int, size: Size) -> Shape:

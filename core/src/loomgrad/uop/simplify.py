@@ -6,8 +6,8 @@ import math
 
 from loomgrad.dtype import dtypes
 from loomgrad.uop.algebra import index_rules
-from loomgrad.uop.node import FALSE, TRUE, UOp
-from loomgrad.uop.op import ALU, COMPARISON, ELEMENTWISE, Ops
+from loomgrad.uop.graph import FALSE, TRUE, UOp
+from loomgrad.uop.opcodes import ALU, COMPARISON, ELEMENTWISE, Ops
 from loomgrad.uop.pattern import PatternMatcher, UPat
 from loomgrad.uop.rewrite import Rewriter, graph_rewrite
 from loomgrad.uop.scalar import apply_op, reinterpret

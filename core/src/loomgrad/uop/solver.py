@@ -10,8 +10,8 @@ import z3
 
 from loomgrad.dtype import dtypes
 from loomgrad.errors import SpecError
-from loomgrad.uop.node import UOp, toposort
-from loomgrad.uop.op import Ops
+from loomgrad.uop.graph import UOp, toposort
+from loomgrad.uop.opcodes import Ops
 
 Term: TypeAlias = Any  # a z3 integer: a bool is 0 or 1
 

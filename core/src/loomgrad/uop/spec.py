@@ -7,8 +7,8 @@ from typing import Literal, TypeAlias
 
 from loomgrad.dtype import dtypes
 from loomgrad.errors import SpecError
-from loomgrad.uop.node import UOp
-from loomgrad.uop.op import (
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.opcodes import (
     BINARY,
     COMPARISON,
     ELEMENTWISE,

@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from loomgrad.dtype import DType, Scalar, accumulator_of, dtypes
-from loomgrad.uop.args import Along, Devices, Padding, Shape, Size, Slice, Window
-from loomgrad.uop.node import UOp
-from loomgrad.uop.op import MOVEMENT, Ops
+from loomgrad.uop.args import Along, Devices, Padding, Param, Shape, Size, Slice, Window
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.opcodes import MOVEMENT, Ops
 from loomgrad.uop.shapes import left_pad, with_size
+
+
+def parameter(slot: int, shape: Shape, dtype: DType, device: Devices) -> UOp:
+    """An input of a graph, which is row-major. `slot` tells it from others like it."""
+    return UOp(Ops.PARAM, dtype, (), Param(slot, tuple(shape), device))
 
 
 def to_device(x: UOp, device: Devices | None) -> UOp:

@@ -19,7 +19,7 @@ from loomgrad.backend import (
     hookimpl,
 )
 
-API_VERSION = 1
+API_VERSION = 2
 
 _DRIVER = "/dev/kfd"
 _WSL_DRIVER = "/dev/dxg"

@@ -22,7 +22,7 @@ from loomgrad_cpu.runtime import HostRuntime
 from loomgrad_cpu.target import Processor, host_processor, target_for, thread_count
 from loomgrad_cpu.templates import propose
 
-API_VERSION = 1
+API_VERSION = 2
 
 
 @hookimpl

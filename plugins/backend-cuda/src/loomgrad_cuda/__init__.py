@@ -16,16 +16,16 @@ from loomgrad.backend import (
     Contraction,
     DeviceError,
     DeviceInfo,
+    FlashAttention,
     Kernel,
     Proposal,
     Renderer,
     Runtime,
-    Streamed,
     Target,
     hookimpl,
 )
 
-API_VERSION = 1
+API_VERSION = 2
 
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
@@ -85,7 +85,7 @@ def loomgrad_propose(kernel: Kernel, target: Target) -> Iterable[Proposal]:
 
         if isinstance(kernel, Contraction):
             return gemm.propose_gemm(kernel, target)
-        if isinstance(kernel, Streamed):
+        if isinstance(kernel, FlashAttention):
             return attention.propose_attention(kernel, target)
     return ()
 

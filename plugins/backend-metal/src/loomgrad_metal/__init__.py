@@ -24,7 +24,7 @@ from loomgrad.backend import (
 if TYPE_CHECKING:
     from loomgrad_metal.driver import Driver
 
-API_VERSION = 1
+API_VERSION = 2
 
 
 @functools.cache

@@ -20,7 +20,7 @@ from loomgrad.backend import (
     hookimpl,
 )
 
-API_VERSION = 1
+API_VERSION = 2
 
 _TARGET = Target(
     "null",

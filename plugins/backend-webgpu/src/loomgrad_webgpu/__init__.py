@@ -14,7 +14,7 @@ from loomgrad.backend import Allocator, Compiler, DeviceInfo, Renderer, Runtime,
 if TYPE_CHECKING:
     from loomgrad_webgpu.target import WebGPUTarget
 
-API_VERSION = 1
+API_VERSION = 2
 
 # By kind of adapter. A vendor's own backend has 100, and the CPU backend 10.
 PRIORITIES = {"DiscreteGPU": 50, "IntegratedGPU": 40, "Unknown": 2, "CPU": 1}

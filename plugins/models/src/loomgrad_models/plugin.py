@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 from loomgrad.extend import Command, hookimpl
 
-API_VERSION = 1
+API_VERSION = 2
 
 
 def _shared_arguments(parser: ArgumentParser, max_tokens: int) -> None:

@@ -9,8 +9,8 @@ from loomgrad import Tensor, nn
 
 # Every write, load or `replace` gives a tensor another storage version. `Tensor.uop` would say so
 # too, but takes twenty times as long, and holding it would keep the old weights in memory.
-_version_of = operator.attrgetter("_place.cell.version")
-_is_exported = operator.attrgetter("_place.cell.exported")
+_version_of = operator.attrgetter("_impl.storage.version")
+_is_exported = operator.attrgetter("_impl.storage.exported")
 
 
 class WeightWatch:

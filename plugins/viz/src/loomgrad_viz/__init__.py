@@ -10,7 +10,7 @@ from pathlib import Path
 
 from loomgrad.extend import VIZ, Command, Event, hookimpl
 
-API_VERSION = 1
+API_VERSION = 2
 
 
 @hookimpl

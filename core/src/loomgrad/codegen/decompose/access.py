@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from loomgrad.uop.args import Span
+from loomgrad.uop.graph import FALSE, UOp
 from loomgrad.uop.linear import Linear
-from loomgrad.uop.node import FALSE, UOp
-from loomgrad.uop.op import Ops
+from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.pattern import PatternMatcher, UPat
 from loomgrad.uop.shapes import upper
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from loomgrad.dtype import dtypes
 from loomgrad.plugin.target import Target
-from loomgrad.uop.node import UOp
-from loomgrad.uop.op import Ops
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.pattern import PatternMatcher, UPat
 
 _F32, _I32 = dtypes.float32, dtypes.int32

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from loomgrad.dtype import dtypes
-from loomgrad.uop.node import UOp
-from loomgrad.uop.op import Ops
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.pattern import PatternMatcher, UPat
 
 integer_rules = PatternMatcher()

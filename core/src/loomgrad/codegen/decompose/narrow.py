@@ -8,8 +8,8 @@ import numpy as np
 
 from loomgrad.dtype import DType, dtypes, unsigned_of
 from loomgrad.plugin.target import Target
-from loomgrad.uop.node import UOp
-from loomgrad.uop.op import ALU, Ops
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.opcodes import ALU, Ops
 from loomgrad.uop.pattern import PatternMatcher, UPat
 
 widening_rules = PatternMatcher()

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from loomgrad.dtype import DType, accumulator_of, dtypes
-from loomgrad.engine.interrupts import Uninterrupted
 from loomgrad.nn.optim import resuming
+from loomgrad.runtime.interrupts import Uninterrupted
 from loomgrad.tensor import Tensor
 from loomgrad.tensor.ties import without_ties
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from loomgrad.backend import (
     Contraction,
+    FlashAttention,
     Kernel,
     Map,
     Proposal,
     Reduction,
     Scan,
     Scatter,
-    Streamed,
     Target,
 )
 from loomgrad_cpu.templates.attention import streamed_sums
@@ -31,9 +31,9 @@ def propose(kernel: Kernel, target: Target) -> Iterator[Proposal]:
             yield from dot_products(kernel, target)
             yield from winograd(kernel, target)
             yield from packed_contractions(kernel, target)
-        case Streamed() if has_few_queries(kernel, target):
+        case FlashAttention() if has_few_queries(kernel, target):
             yield from few_queries(kernel, target)
-        case Streamed():
+        case FlashAttention():
             yield streamed_sums(kernel, target)
         case Reduction():
             yield from depthwise(kernel, target)

@@ -17,12 +17,12 @@ from loomgrad.backend import (
     Attention,
     Builder,
     Draft,
+    FlashAttention,
     Ops,
     Point,
     Proposal,
     Ranges,
     Size,
-    Streamed,
     Target,
     UOp,
     as_index,
@@ -52,7 +52,7 @@ _F32 = dtypes.float32
 _LARGEST, _TOTAL, _FADING = range(3)  # the lines of the softmax's state
 
 
-def streamed_sums(kernel: Streamed, target: Target) -> Proposal:
+def streamed_sums(kernel: FlashAttention, target: Target) -> Proposal:
     if isinstance(kernel, Attention):
         return Proposal("cpu attention", (_Softmax(kernel, target).build(),))
     return Proposal("cpu chain", (_Chain(kernel, target).build(),))
@@ -108,7 +108,7 @@ class _Keys(NamedTuple):
 class _Chain:
     """The weights are the scores themselves."""
 
-    def __init__(self, kernel: Streamed, target: Target) -> None:
+    def __init__(self, kernel: FlashAttention, target: Target) -> None:
         self.kernel, self.width = kernel, (width := target.vector_bytes // _F32.itemsize)
         queries, batch = max_volume(kernel.queries), max_volume(kernel.batch)
         self.vectors = min((target.vector_registers - 1) // (_ROWS + 1), math.ceil(queries / width))
@@ -282,7 +282,7 @@ class _Softmax(_Chain):
         largest, total = (self.state.read(strip, line, vector) for line in (_LARGEST, _TOTAL))
         self._store(kernel.result_stores, point, first, strip, vector, 1 / total)
         here = point.at(kernel.queries, first + lanes(self.width))
-        here = here.knowing(kernel.largest, _base(largest)).knowing(kernel.total, total)
+        here = here.knowing(kernel.row_max, _base(largest)).knowing(kernel.row_sum, total)
         self.b.store_all(here.all(kernel.row_stores))
 
 

@@ -13,10 +13,10 @@ from loomgrad.backend import (
     Attention,
     Builder,
     Draft,
+    FlashAttention,
     Ops,
     Point,
     Proposal,
-    Streamed,
     Target,
     UOp,
     accesses_in,
@@ -55,11 +55,11 @@ _UNBROKEN_BLOCK = 128  # for keys that lie side by side, and whose channels are 
 _SHORTEST_PART = 256  # keys; for fewer, a second launch does not repay itself
 
 
-def has_few_queries(kernel: Streamed, target: Target) -> bool:
+def has_few_queries(kernel: FlashAttention, target: Target) -> bool:
     return max_volume(kernel.queries) <= max(target.vector_bytes // _F32.itemsize, _FEW)
 
 
-def few_queries(kernel: Streamed, target: Target) -> Iterator[Proposal]:
+def few_queries(kernel: FlashAttention, target: Target) -> Iterator[Proposal]:
     """Keys are split among threads where the tasks alone would leave cores idle."""
     if not isinstance(kernel, Attention):
         yield Proposal("cpu decoding chain", (_Chain(kernel, target).build(),))
@@ -77,7 +77,7 @@ def few_queries(kernel: Streamed, target: Target) -> Iterator[Proposal]:
 class _Chain:
     """The weights are the scores themselves."""
 
-    def __init__(self, kernel: Streamed, target: Target) -> None:
+    def __init__(self, kernel: FlashAttention, target: Target) -> None:
         self.kernel, self.width = kernel, target.vector_bytes // _F32.itemsize
         keys = [product.key for product in kernel.products]
         varying = UOp.sink(*keys, kernel.value, kernel.key_start, kernel.key_limit).ranges
@@ -216,5 +216,5 @@ class _Softmax(_Chain):
     def _finish(self, point: Point, row: UOp) -> None:
         kernel, largest, total = self.kernel, self.largest.read(row, 0), self.total.read(row, 0)
         self._store(kernel.result_stores, point, row, 1 / total)
-        here = point.knowing(kernel.largest, largest).knowing(kernel.total, total)
+        here = point.knowing(kernel.row_max, largest).knowing(kernel.row_sum, total)
         self.b.store_all(here.all(kernel.row_stores))

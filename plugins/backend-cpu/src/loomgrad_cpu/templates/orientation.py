@@ -22,7 +22,7 @@ from loomgrad.backend import (
     accesses_in,
     as_index,
     extent,
-    is_steady,
+    is_constant,
     max_volume,
     stride_of,
     upper,
@@ -131,7 +131,7 @@ def _column_choices(
 def _packs_once(kernel: Contraction, words: Words, columns: Runs) -> bool:
     """A copy that is wider than the weights would take longer to read than they take to pack."""
     axes = kernel.batch + kernel.n + kernel.k
-    if not is_steady(kernel.b) or not isinstance(count := volume(axes), int):
+    if not is_constant(kernel.b) or not isinstance(count := volume(axes), int):
         return False
     memories = {access.src[0] for access in accesses_in([kernel.b])}
     stored = sum(memory.arg.size * memory.dtype.itemsize for memory in memories)

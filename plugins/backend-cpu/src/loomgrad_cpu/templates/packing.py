@@ -123,7 +123,7 @@ class Columns:
             self.blocks = blocking.depth.blocks
             self.panels = math.ceil(upper(columns.vectors) / self.vectors)
             size = max_volume(kernel.batch) * self.blocks * self.panels * self.panel_size
-            self.memory = scratch(self.memory.dtype, size, _PACKED, steady=True)
+            self.memory = scratch(self.memory.dtype, size, _PACKED, prepacked=True)
 
     def slot(self, point: Point, block: UOp, panel: UOp) -> UOp:
         """Where the first panel of a block is packed."""

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from loomgrad.backend import (
     Attention,
+    FlashAttention,
     Point,
     Proposal,
-    Streamed,
     Target,
     UOp,
     kernel_name,
@@ -38,7 +38,7 @@ class _Matrix(NamedTuple):
     def sides(self) -> dict[UOp, int]:
         return {self.rows: BLOCK, self.depth: BLOCK}
 
-    def fetch(self, kernel: Streamed, sizes: str, name: str, row: str, k: str = "k") -> str:
+    def fetch(self, kernel: FlashAttention, sizes: str, name: str, row: str, k: str = "k") -> str:
         """C++ that fetches it, given C++ for where a block starts along its rows and depth."""
         starts = one_by_one(kernel.batch).starts("tile.matrix") | {self.rows: row, self.depth: k}
         corner = f"[&](int row, int k) {{ return {self.operand.corner(self.sides, starts)}; }}"
@@ -50,7 +50,7 @@ def _matrix(node: UOp, rows: UOp, depth: UOp) -> _Matrix | None:
     return _Matrix(operand, rows, depth) if operand and not operand.windows else None
 
 
-def propose_attention(kernel: Streamed, target: Target) -> Iterator[Proposal]:
+def propose_attention(kernel: FlashAttention, target: Target) -> Iterator[Proposal]:
     ranges = (*kernel.ranges, kernel.keys, *(product.depth for product in kernel.products))
     if (
         len(kernel.width) != 1
@@ -69,14 +69,14 @@ def propose_attention(kernel: Streamed, target: Target) -> Iterator[Proposal]:
             yield from _proposal(kernel, target, matrices, keys)
 
 
-def _sizes(kernel: Streamed, unit: int) -> tuple[int, int]:
+def _sizes(kernel: FlashAttention, unit: int) -> tuple[int, int]:
     """The depth of the products and the width of the values, in whole units."""
     depth = max(size_of(product.depth) for product in kernel.products)
     return -(-depth // unit) * unit, -(-max_volume(kernel.width) // unit) * unit
 
 
 def _proposal(
-    kernel: Streamed, target: Target, operands: Sequence[_Matrix], keys: int
+    kernel: FlashAttention, target: Target, operands: Sequence[_Matrix], keys: int
 ) -> Iterator[Proposal]:
     """One that takes so many keys at a time, if they fit in registers and in shared memory."""
     products, itemsize = len(kernel.products), kernel.value.dtype.itemsize
@@ -133,7 +133,7 @@ def _proposal(
 
 
 def _operand_holes(
-    kernel: Streamed, operands: Sequence[_Matrix], width: int, keys: int
+    kernel: FlashAttention, operands: Sequence[_Matrix], width: int, keys: int
 ) -> dict[str, object]:
     *factors, v = operands
     count = len(kernel.products)

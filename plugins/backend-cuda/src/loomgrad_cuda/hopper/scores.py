@@ -7,12 +7,12 @@ import math
 from loomgrad.backend import (
     TRUE,
     Attention,
+    AttentionBackward,
     Builder,
-    Chain,
+    FlashAttention,
     Intrinsic,
     Ops,
     Point,
-    Streamed,
     UOp,
     as_index,
     dtypes,
@@ -26,7 +26,7 @@ from loomgrad_cuda.hopper.windows import size_of
 _MOST_TERMS = 4
 
 
-def add_limits(holes: Holes, kernel: Streamed, point: Point, first: UOp, count: int) -> None:
+def add_limits(holes: Holes, kernel: FlashAttention, point: Point, first: UOp, count: int) -> None:
     """The keys that any of `count` queries sees, and those that all of them do."""
     ends = [point.at(kernel.queries, at) for at in (first, first + (count - 1))]
     (a, b), (c, d) = ([end(cut) for end in ends] for cut in (kernel.key_start, kernel.key_limit))
@@ -37,7 +37,7 @@ def add_limits(holes: Holes, kernel: Streamed, point: Point, first: UOp, count: 
 
 
 def add_scores(
-    holes: Holes, kernel: Streamed, point: Point, query: UOp, block: int
+    holes: Holes, kernel: FlashAttention, point: Point, query: UOp, block: int
 ) -> dict[str, int]:
     """Returns how many terms a score takes from its row, and how many from its key."""
     row, keys = point.at(kernel.queries, query), (kernel.keys,)
@@ -68,21 +68,21 @@ def add_scores(
 
     b = Builder("save")
     if isinstance(kernel, Attention):
-        known = _given(b, row, "statistics.get", [kernel.largest, kernel.total])
+        known = _given(b, row, "statistics.get", [kernel.row_max, kernel.row_sum])
         b.store_all(known.all(kernel.row_stores))
     holes.add(b)
     return {"row_count": len(by_row), "key_count": len(by_key)}
 
 
-def _unrounded(kernel: Streamed, score: UOp) -> UOp:
+def _unrounded(kernel: FlashAttention, score: UOp) -> UOp:
     """A weight without a last rounding that attention.cu makes anyway."""
     casts = score.op is Ops.CAST and score.src[0].op is Ops.CAST
-    if isinstance(kernel, Chain) and casts and score.src[0].dtype is kernel.value.dtype:
+    if isinstance(kernel, AttentionBackward) and casts and score.src[0].dtype is kernel.value.dtype:
         return score.src[0].src[0].cast(score.dtype)
     return score
 
 
-def _terms(kernel: Streamed) -> tuple[list[UOp], list[UOp]]:
+def _terms(kernel: FlashAttention) -> tuple[list[UOp], list[UOp]]:
     """The largest parts of the score that read memory and lack the keys, or else the queries."""
     products = {product.node for product in kernel.products}
 

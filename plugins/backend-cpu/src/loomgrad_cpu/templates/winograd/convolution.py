@@ -16,7 +16,7 @@ from loomgrad.backend import (
     UOp,
     as_index,
     ceil_div,
-    is_steady,
+    is_constant,
     kernel_name,
     lanes,
     load,
@@ -58,7 +58,7 @@ class Convolution(Template):
 
     def __init__(self, kernel: Contraction, windows: Windows, target: Target) -> None:
         super().__init__(kernel, windows, target)
-        self.is_steady = is_steady(windows.other)
+        self.is_steady = is_constant(windows.other)
         padded = (self.channels + self.outputs + 8 * self.width) * self.dtype.itemsize
         room = target.local_bytes // padded - 8 * self.width  # less the ends of the staged rows
         most = min(_MOST_TILES, room // (TERMS + 8))  # each tile has 8 staged pixels too
@@ -70,7 +70,7 @@ class Convolution(Template):
         self.term_size = self.panels * self.panel_size + CACHE_LINE  # spreads the terms over sets
         self.peaks_start = self.batch * TERMS * self.term_size
         size = self.peaks_start + self.batch * self.panels * self.width
-        self.filters = scratch(self.dtype, size, steady=self.is_steady)
+        self.filters = scratch(self.dtype, size, prepacked=self.is_steady)
 
     def _estimate(self, tiling: Tiling) -> tuple[float, Tiling, Tile]:
         windows, target, width, tiles = self.windows, self.target, self.width, tiling.tiles

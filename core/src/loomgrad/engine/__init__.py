@@ -1,1 +1,0 @@
-"""Storage, caches, and running schedules on devices."""

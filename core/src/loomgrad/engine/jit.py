@@ -1,5 +1,0 @@
-"""tinygrad's import path for TinyJit."""
-
-from loomgrad.jit import TinyJit
-
-__all__ = ["TinyJit"]

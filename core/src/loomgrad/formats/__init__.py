@@ -1,0 +1,1 @@
+"""Weight files, and the migration of what earlier releases stored."""

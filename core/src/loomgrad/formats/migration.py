@@ -1,0 +1,126 @@
+"""Opens the pickles of format 1, which name the classes and modules of loomgrad 0.1.0.
+
+`loomgrad.imports` serves `FORMAT_1_NAMES` under each of those modules' paths.
+"""
+
+from __future__ import annotations
+
+import pickle
+from types import SimpleNamespace
+from typing import Any
+
+from loomgrad.plugin import kernels, steps
+from loomgrad.runtime.buffer import Buffer
+from loomgrad.runtime.executable import Executable
+from loomgrad.runtime.shards import Sharding, Shards
+from loomgrad.tensor.base import TensorBase
+from loomgrad.tensor.jit.arguments import REPEATED, Identity
+from loomgrad.tensor.jit.inputs import TensorGuard
+from loomgrad.tensor.jit.outputs import Output
+from loomgrad.tensor.jit.recording import Recording
+from loomgrad.tensor.jit.shape_guards import ShapeGuards
+from loomgrad.tensor.jit.tiny_jit import TinyJit
+from loomgrad.tensor.jit.variant import Variant
+from loomgrad.tensor.methods.exchange import restore_tensor
+from loomgrad.tensor.storage.versions import Flags, Storage, StorageVersion
+from loomgrad.tensor.stream import StreamCall
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.opcodes import Ops
+
+
+class _Fields:
+    """Takes the attributes of an object whose class is gone."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+
+class _Output(Output):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state["position"] = state.pop("cell")
+        vars(self).update(state)
+        self.__class__ = Output  # type: ignore[assignment]
+
+
+class _Jit(TinyJit[Any]):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        variants = {
+            _key(key): [Variant(_recording(each)) for each in recordings]
+            for key, recordings in state["_restored"].items()
+        }
+        self.__class__ = TinyJit  # type: ignore[assignment]
+        self.__setstate__(
+            {"variants": variants, "is_method": state["_is_method"], "calls": state["cnt"]}
+        )
+
+
+def _key(part: Any) -> Any:
+    if part is TensorBase:
+        return REPEATED
+    return tuple(map(_key, part)) if type(part) is tuple else part
+
+
+def _recording(old: Any) -> Recording:
+    margins = old._margins
+    return Recording(
+        executable=Executable(old._replayer, old._shardings).resident(),
+        guards=old._guards,
+        pinned=old._pinned,
+        changing=(),
+        literals=[version.buffer for version in old._constants],
+        index_ranges=(),
+        scalars=old._scalars,
+        binds=old._binds,
+        bind_slots=old._bind_slots,
+        host_calls=[StreamCall(call.func(), call.args) for call in old._host_calls],
+        shape_guards=ShapeGuards(margins._doubtful, margins._binds),
+        written=old._written,
+        fresh=[(dtype, shape, None) for dtype, shape in old._fresh],
+        sources=old._lineages.sources,
+        checks=(),
+        template=old._template,
+        grads_set=old._effects[0],
+        repointed=old._effects[1],
+    )
+
+
+def _check_version(*versions: int) -> None:
+    if set(versions) != {1}:
+        raise pickle.UnpicklingError(f"no release of loomgrad wrote format {versions}")
+
+
+def _tensor(version: int, *fields: Any) -> TensorBase:
+    _check_version(version)
+    return restore_tensor(*fields)
+
+
+def _jit(*versions: int) -> TinyJit[Any]:
+    _check_version(*versions)
+    return _Jit()
+
+
+FORMAT_1_NAMES: dict[str, Any] = {
+    "UOp": UOp,
+    "Ops": SimpleNamespace(**Ops.__members__),
+    "Buffer": Buffer,
+    "Shards": Shards,
+    "Sharding": Sharding,
+    "Cell": Storage,
+    "Flags": Flags,
+    "Version": StorageVersion,
+    "_restore": _tensor,
+    **{name: getattr(kernels, name) for name in ("Custom", "Kernel", "Scatter")},
+    "Bundle": kernels.HorizontalFusion,
+    **{
+        name: getattr(steps, name)
+        for name in ("Allocation", "Copy", "Invoke", "Launch", "Schedule")
+    },
+    "_restore_replayer": lambda _nodes, schedule: schedule,
+    **dict.fromkeys(("Dependence", "Lineages", "Margins", "Recording"), _Fields),
+    "_Guard": TensorGuard,
+    "_Identity": Identity,
+    "Result": _Output,
+    "_draw_words": lambda: "draw",
+    "_seed_stream": lambda: "restart",
+    "_unpickled": _jit,
+}

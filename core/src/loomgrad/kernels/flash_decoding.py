@@ -1,0 +1,204 @@
+"""Attention for one query or a few, which is bound by reading the keys and values.
+
+They go straight to registers. A team of threads lies along a key, and keeps a softmax of its own
+over the keys that it takes; the teams' results are weighed together at the end.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from loomgrad.codegen.builder import Builder, kernel_name, lanes, multiply_add, reduce_lanes
+from loomgrad.codegen.point import Point
+from loomgrad.dtype import dtypes
+from loomgrad.kernels.key_ranges import first_key_for_tile, keys_for_tile, split_keys, weight_of
+from loomgrad.kernels.reductions import draft_for
+from loomgrad.kernels.workgroups import (
+    aligned_width,
+    at_vector,
+    combine_threads,
+    power_of_two,
+    usual_threads,
+)
+from loomgrad.plugin.kernels import Attention, Ranges
+from loomgrad.plugin.programs import Draft, Proposal
+from loomgrad.plugin.target import Target
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.ranges import max_volume
+from loomgrad.uop.shapes import ceil_div
+
+_F32 = dtypes.float32
+_MOST_QUERIES = 8
+_MOST_SUMS = 32  # in a thread's registers
+_IN_FLIGHT = 4  # keys, for each team
+_LONGEST_WALK = 8  # steps through the keys; for more, a second launch repays itself
+
+
+class _Plan(NamedTuple):
+    """A workgroup has `queries`, and teams of `team` threads whose vectors have `width` lanes."""
+
+    width: int
+    team: int
+    threads: int
+    queries: int
+    parts: int = 1
+
+    @property
+    def block(self) -> int:
+        return self.threads // self.team * _IN_FLIGHT
+
+    def groups(self, kernel: Attention) -> int:
+        return max_volume(kernel.batch) * -(-max_volume(kernel.queries) // self.queries)
+
+    def vectors(self, along: Ranges) -> int:
+        """How many a thread has of one row."""
+        return -(-max_volume(along) // (self.team * self.width))
+
+
+def decoding_attention(kernel: Attention, target: Target) -> Iterator[Proposal]:
+    for plan in dict.fromkeys(_plans(kernel, target)):
+        if plan.parts == 1:
+            yield Proposal("decoding attention", (_Decoder(kernel, plan, target).draft(),))
+        else:
+            partial, joining = split_keys(kernel, plan.parts, plan.block)
+            drafts = _Decoder(partial, plan, target).draft(), draft_for(joining, target)
+            yield Proposal("split decoding attention", drafts)
+
+
+def _plans(kernel: Attention, target: Target) -> Iterator[_Plan]:
+    """None for many queries, or if a row is too long for a subgroup's registers."""
+    product, queries = kernel.product, max_volume(kernel.queries)
+    if queries > _MOST_QUERIES or not kernel.width:
+        return
+    width = min(
+        aligned_width([product.key], product.depth, target),
+        aligned_width([kernel.value], kernel.width[-1], target),
+    )
+    longest = max(max_volume([product.depth]), max_volume(kernel.width))
+    team = min(power_of_two(longest / width), target.subgroup_size)
+    share = power_of_two(longest / team)
+    if share > 8:
+        return
+    threads, keys = usual_threads(target), max_volume([kernel.keys])
+    exchanged = threads // target.subgroup_size * team * (share + 2) * _F32.itemsize
+    most = min(power_of_two(queries), _MOST_SUMS // share)
+    while most * exchanged > target.local_bytes:
+        most //= 2
+    if not most:
+        return
+    together, alone = _Plan(width, team, threads, most), _Plan(width, team, threads, 1)
+    steps = -(-keys // together.block)
+
+    def split(plan: _Plan, per_core: int) -> _Plan:
+        parts = min(steps // 2, per_core * target.cores // plan.groups(kernel))
+        return plan._replace(parts=max(parts, 1))
+
+    if steps > _LONGEST_WALK:
+        yield split(together, 2)
+    # Queries that share keys read them once, unless cores would stand idle.
+    yield alone if alone.groups(kernel) <= target.cores else together
+    yield from (together, alone, split(together, 2), split(together, 4), split(alone, 4))
+
+
+class _Decoder:
+    def __init__(self, kernel: Attention, plan: _Plan, target: Target) -> None:
+        self.kernel, self.plan, self.target = kernel, plan, target
+        self.b = b = Builder(kernel_name(kernel), plan.groups(kernel), plan.threads)
+        tiles = -(-max_volume(kernel.queries) // plan.queries)
+        self.point = Point().at(kernel.batch, b.group // tiles)
+        self.first = b.group % tiles * plan.queries
+        self.teams, self.team = b.threads // plan.team, b.thread // plan.team
+        self.depth, self.share = (kernel.product.depth,), power_of_two(plan.vectors(kernel.width))
+        self.queries = b.private(_F32, plan.queries * plan.vectors(self.depth) * plan.width)
+        self.largest = b.register(_F32, -math.inf, plan.queries)
+        self.total = b.register(_F32, 0, plan.queries)
+        self.sums = b.register(_F32, 0, plan.queries * self.share * plan.width)
+
+    def draft(self) -> Draft:
+        b, kernel, plan = self.b, self.kernel, self.plan
+        with b.loop(plan.queries, unroll=True) as query:
+            here = self.point.at(kernel.queries, self.first + query)
+            row = self._row(here, kernel.product.query, self.depth)
+            for number, vector in enumerate(row):
+                b.write(self.queries, self._lanes(query * len(row) + number), vector.cast(_F32))
+        start = first_key_for_tile(kernel, self.point, self.first, plan.queries)
+        end = keys_for_tile(kernel, self.point, self.first, plan.queries)
+        with b.loop(ceil_div((end - start).maximum(0), plan.block)) as step:
+            first = start + step * plan.block + self.team
+            keys = [first + turn * self.teams for turn in range(_IN_FLIGHT)]
+            self._take([self.point.at([kernel.keys], key) for key in keys])
+        self._finish()
+        return b.finish()
+
+    def _lanes(self, vector: UOp) -> UOp:
+        return vector * self.plan.width + lanes(self.plan.width)
+
+    def _places(self, point: Point, along: Ranges) -> list[Point]:
+        """This thread's vectors of one row."""
+        plan, member = self.plan, self.b.thread % self.plan.team
+        numbers = (number * plan.team + member for number in range(plan.vectors(along)))
+        return [at_vector(point, along, number, plan.width) for number in numbers]
+
+    def _row(self, point: Point, operand: UOp, along: Ranges) -> list[UOp]:
+        places, guarded = self._places(point, along), (self.kernel.keys, *along)
+        return [self.b.emit(each.guard(guarded).where(each(operand), 0)) for each in places]
+
+    def _take(self, keys: list[Point]) -> None:
+        b, kernel = self.b, self.kernel
+        rows = [self._row(key, kernel.product.key, self.depth) for key in keys]
+        values = [self._row(key, kernel.value, kernel.width) for key in keys]
+        with b.loop(self.plan.queries, unroll=True) as query:
+            scores = [self._score(query, *each) for each in zip(keys, rows, strict=True)]
+            before = b.read(self.largest.memory, query)
+            after = functools.reduce(UOp.maximum, scores, before)
+            fading, *weights = (weight_of(each, after) for each in (before, *scores))
+            b.write(self.largest.memory, query, after)
+            total = b.read(self.total.memory, query) * fading
+            b.write(self.total.memory, query, sum(weights, total))
+            for number, vectors in enumerate(zip(*values, strict=True)):
+                place = self._lanes(query * self.share + number)
+                sums = b.read(self.sums.memory, place) * fading
+                for weight, vector in zip(weights, vectors, strict=True):
+                    sums = multiply_add(weight, vector.cast(_F32), sums)
+                b.write(self.sums.memory, place, sums)
+
+    def _score(self, query: UOp, key: Point, row: list[UOp]) -> UOp:
+        b, kernel, plan = self.b, self.kernel, self.plan
+        first, *others = (
+            b.read(self.queries, self._lanes(query * len(row) + number)) * vector.cast(_F32)
+            for number, vector in enumerate(row)
+        )
+        share = reduce_lanes(sum(others, first), Ops.ADD, plan.width)
+        product = combine_threads(b, share, Ops.ADD, plan.team, 1, self.target)
+        here = key.at(kernel.queries, self.first + query).knowing(kernel.product.node, product)
+        return key.guard([kernel.keys]).where(here(kernel.score), -math.inf)
+
+    def _finish(self) -> None:
+        b, kernel, plan = self.b, self.kernel, self.plan
+        across = functools.partial(
+            combine_threads, b, count=self.teams, stride=plan.team, target=self.target
+        )
+        own, is_first = self.largest.get(), self.team.eq(0)
+        self.largest.set(largest := across(own, Ops.MAX))
+        fading = b.register(_F32, 0, plan.queries)
+        fading.set(weight_of(own, largest))
+        with b.loop(plan.queries * self.share, unroll=True) as vector:
+            factor, held = b.read(fading.memory, vector // self.share), self._lanes(vector)
+            b.write(self.sums.memory, held, b.read(self.sums.memory, held) * factor)
+        self.total.set(across(self.total.get() * fading.get(), Ops.ADD, wanted=is_first))
+        self.sums.set(across(self.sums.get(), Ops.ADD, wanted=is_first))
+        with b.when(is_first), b.loop(plan.queries, unroll=True) as query:
+            here = self.point.at(kernel.queries, self.first + query)
+            total = b.read(self.total.memory, query)
+            for number, place in enumerate(self._places(here, kernel.width)):
+                sums = b.read(self.sums.memory, self._lanes(query * self.share + number))
+                finished = place.knowing(kernel.result, sums * (1 / total))
+                b.store_all(finished.all(kernel.result_stores))
+            if kernel.row_stores:
+                here = here.knowing(kernel.row_max, b.read(self.largest.memory, query))
+                with b.when(b.thread.eq(0)):
+                    b.store_all(here.knowing(kernel.row_sum, total).all(kernel.row_stores))

@@ -1,0 +1,46 @@
+"""Runs independent functions as one, each in workgroups of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from loomgrad.codegen.builder import Builder
+from loomgrad.plugin.programs import Draft, Proposal, Source
+from loomgrad.uop.graph import UOp, toposort
+from loomgrad.uop.opcodes import Ops
+
+
+def side_by_side(proposals: Sequence[Proposal]) -> Proposal:
+    """Those that are more than one plain draft keep functions of their own."""
+    drafts: list[Draft] = []
+    others: list[Draft | Source] = []
+    for proposal in proposals:
+        first, *rest = proposal.functions
+        if rest or isinstance(first, Source) or _cooperates(first):
+            others += proposal.functions
+        else:
+            drafts.append(first)
+    return Proposal("bundle", (*([_joined(drafts)] if drafts else []), *others))
+
+
+def _cooperates(draft: Draft) -> bool:
+    """Whether its threads work together, and so need their workgroup as it was planned."""
+    together = Ops.LOCAL, Ops.BARRIER, Ops.SUBGROUP_XOR, Ops.INTRINSIC
+    return any(node.op in together for node in toposort(draft.statements))
+
+
+def _joined(drafts: Sequence[Draft]) -> Draft:
+    groups, threads = sum(each.groups for each in drafts), max(each.threads for each in drafts)
+    b, first = Builder(f"bundle_{len(drafts)}", groups, threads), 0
+    for draft in drafts:
+        own, group = Builder("", draft.groups, draft.threads), b.group - first
+        moved = {
+            old: new
+            for old, new in [(own.group, group), (own.thread, b.thread)]
+            if old.op is not Ops.CONST
+        }
+        with b.when((group >= 0) & (group < draft.groups) & (b.thread < draft.threads)):
+            for statement in UOp.sink(*draft.statements).substitute(moved).src:
+                b.emit(statement)
+        first += draft.groups
+    return b.finish()

@@ -1,0 +1,82 @@
+"""The keys that a workgroup goes through: those that its queries see, or one part of them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import operator
+
+from loomgrad.codegen.builder import scratch
+from loomgrad.codegen.point import Point
+from loomgrad.kernels.split_k import JOIN, PART, position_in
+from loomgrad.plugin.kernels import Attention, FlashAttention, Reduction
+from loomgrad.uop.graph import TRUE, UOp
+from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.ranges import extent, load, max_volume, store
+from loomgrad.uop.shapes import ceil_div
+
+
+def keys_for_tile(kernel: FlashAttention, point: Point, first: UOp, count: int) -> UOp:
+    """The end of the keys that any of the `count` queries from `first` can see."""
+    low, high = _at_ends(kernel, kernel.key_limit, point, first, count)
+    return low.maximum(high).minimum(kernel.keys.src[0]).maximum(0).simplify()
+
+
+def first_key_for_tile(kernel: FlashAttention, point: Point, first: UOp, count: int) -> UOp:
+    """The start of those keys, which may be past their end."""
+    low, high = _at_ends(kernel, kernel.key_start, point, first, count)
+    return low.minimum(high).maximum(0).simplify()
+
+
+def _at_ends(kernel: FlashAttention, bound: UOp, point: Point, first: UOp, count: int) -> list[UOp]:
+    return [point.at(kernel.queries, at)(bound) for at in (first, first + (count - 1))]
+
+
+def weight_of(score: UOp, largest: UOp) -> UOp:
+    """exp(score - largest), which is 0 and not NaN where every key so far is masked."""
+    return (score - largest.eq(-math.inf).where(0, largest)).alu(Ops.EXP)
+
+
+def split_keys(kernel: Attention, parts: int, block: int) -> tuple[Attention, Reduction]:
+    """Attention over each part of the keys, in whole blocks, and a kernel that weighs the parts.
+
+    The parts follow a symbolic size, so they stay even however few keys there are.
+    """
+    part, join = UOp.range(parts, PART), UOp.range(parts, JOIN)
+    length = ceil_div(extent(kernel.keys), parts * block) * block
+    start, limit = (part * length).simplify(), ((part + 1) * length).simplify()
+    rows, dtype = kernel.batch + kernel.queries, kernel.result.dtype
+    saved = {kernel.result: rows + kernel.width, kernel.row_max: rows, kernel.row_sum: rows}
+    stores, loads = [], []
+    for number, (node, ranges) in enumerate(saved.items()):
+        memory = scratch(dtype, parts * max_volume(ranges), number)
+        stores.append(store(memory, position_in((part, *ranges)), node))
+        loads.append(load(memory, position_in((join, *ranges))))
+    within = (start <= kernel.keys) & (kernel.keys < limit)
+    partial = dataclasses.replace(
+        kernel,
+        ranges=(part, *kernel.ranges),
+        stores=tuple(stores),
+        batch=(part, *kernel.batch),
+        score=within.where(kernel.score, -math.inf),
+        key_start=kernel.key_start.maximum(start),
+        key_limit=kernel.key_limit.minimum(limit),
+    )
+    return partial, _joining(kernel, join, *loads)
+
+
+def _joining(kernel: Attention, join: UOp, average: UOp, largest: UOp, total: UOp) -> Reduction:
+    def over_parts(op: Ops, terms: UOp) -> UOp:
+        return UOp(Ops.REDUCE, terms.dtype, (terms, join), op)
+
+    overall = over_parts(Ops.MAX, largest)
+    weight, unseen = total * weight_of(largest, overall), total.eq(0)
+    sums = [over_parts(Ops.ADD, each) for each in (weight * unseen.where(0, average), weight)]
+    once = functools.reduce(operator.and_, [axis < 1 for axis in kernel.width], TRUE)
+    by_row = [
+        each.with_src(*each.src[:2], each.src[2] & once, each.src[3]) for each in kernel.row_stores
+    ]
+    known = {kernel.result: sums[0] / sums[1], kernel.row_max: overall, kernel.row_sum: sums[1]}
+    stores = UOp.sink(*kernel.result_stores, *by_row).substitute(known).src
+    return Reduction(kernel.ranges, stores, kernel.ranges, (join,), (overall, *sums))

@@ -1,0 +1,199 @@
+"""Scans along the contiguous axis for GPUs: a workgroup goes through a row, a chunk at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from loomgrad.codegen.builder import (
+    Accumulator,
+    Builder,
+    kernel_name,
+    lanes,
+    scan_lanes,
+    scratch,
+    shuffle,
+)
+from loomgrad.codegen.lowering import LOCAL_ALIGNMENT
+from loomgrad.codegen.point import Point
+from loomgrad.codegen.strides import accesses_in
+from loomgrad.dtype import dtypes
+from loomgrad.kernels.reductions import draft_for
+from loomgrad.kernels.split_k import totals_of_parts
+from loomgrad.kernels.workgroups import (
+    aligned_width,
+    combine_threads,
+    load_first,
+    power_of_two,
+    scan_threads,
+    usual_threads,
+)
+from loomgrad.plugin.kernels import Scan
+from loomgrad.plugin.programs import Draft, Proposal
+from loomgrad.plugin.target import Target
+from loomgrad.uop.graph import TRUE, UOp, as_index
+from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.ranges import extent, load, max_volume
+from loomgrad.uop.shapes import ceil_div
+
+_IN_FLIGHT = (4, 8, 2)  # vectors that a thread loads together, and the alternatives
+_FEWEST_CHUNKS = 8  # in a row that repays a second launch
+_WORD = dtypes.uint64  # a total's bits, and above them one that says that it is there
+
+
+class _Plan(NamedTuple):
+    """In a chunk, each of `threads` takes `turns` vectors of `width`."""
+
+    width: int
+    threads: int
+    turns: int
+
+    @property
+    def chunk(self) -> int:
+        return self.width * self.threads * self.turns
+
+    def starts(self, b: Builder, chunk: UOp) -> list[UOp]:
+        """Where this thread's vectors are in the row."""
+        turns = (chunk * self.turns + turn for turn in range(self.turns))
+        return [(turn * self.threads + b.thread) * self.width for turn in turns]
+
+
+def chunked_scans(kernel: Scan, target: Target) -> Iterator[Proposal]:
+    """A few long rows are cut in parts, each of which starts from the totals of those before it."""
+    length, rows = max_volume(kernel.ranges[-1:]), max_volume(kernel.ranges[:-1])
+    width = aligned_width(kernel.stores, kernel.ranges[-1], target, ragged=rows == 1)
+    if (most_threads := _most_threads(kernel, target)) == 1:
+        return
+    threads = min(most_threads, power_of_two(length / width))
+    steps = -(-length // (width * threads))
+    most = max(1, min(steps, steps * rows // (4 * target.cores)))  # cores come before depth
+    for turns in dict.fromkeys(min(each, most) for each in _IN_FLIGHT):
+        plan = _Plan(width, threads, turns)
+        chunks = -(-length // plan.chunk)
+        per_part = -(-chunks * rows // (8 * target.cores))
+        if chunks < _FEWEST_CHUNKS or 2 * per_part > chunks:
+            yield Proposal("chunked scan", (_in_parts(kernel, plan, target, chunks, None),))
+            continue
+        if target.groups_can_wait and kernel.prefix.dtype.itemsize == 4 and chunks <= threads**2:
+            yield Proposal("single-pass scan", _single_pass(kernel, plan, target, chunks))
+        totals, summing = totals_of_parts(kernel, per_part * plan.chunk)
+        drafts = draft_for(summing, target), _in_parts(kernel, plan, target, per_part, totals)
+        yield Proposal("split scan", drafts)
+
+
+def _most_threads(kernel: Scan, target: Target) -> int:
+    """Beyond a subgroup, each turn takes up to two LOCAL arrays, as do the earlier totals."""
+    threads, arrays = usual_threads(target), 2 * (_IN_FLIGHT[0] + 1)
+    while threads > target.subgroup_size and (
+        arrays * max(threads * kernel.prefix.dtype.itemsize, LOCAL_ALIGNMENT) > target.local_bytes
+    ):
+        threads //= 2
+    return threads
+
+
+def _in_parts(
+    kernel: Scan, plan: _Plan, target: Target, per_part: int, totals: UOp | None
+) -> Draft:
+    *rows, along = kernel.ranges
+    parts = -(-max_volume([along]) // (per_part * plan.chunk))
+    b = Builder(kernel_name(kernel), max_volume(rows) * parts, plan.threads)
+    row, part = b.group // parts, b.group % parts
+    point, carry = Point().at(rows, row), b.accumulator(kernel.prefix)
+    if totals is not None:
+        with b.loop(-(-parts // b.threads)) as step:
+            earlier = step * b.threads + b.thread
+            carry.take(load(totals, row * parts + earlier, earlier < part), earlier < part)
+        carry.set(combine_threads(b, carry.get(), carry.op, b.threads, 1, target))
+    with b.loop(ceil_div(extent(along), plan.chunk) if totals is None else per_part) as step:
+        prefixes = _scan_chunk(b, kernel, plan, target, point, part * per_part + step, carry)
+        _store(b, kernel, plan, point, prefixes)
+    return b.finish()
+
+
+def _single_pass(kernel: Scan, plan: _Plan, target: Target, chunks: int) -> tuple[Draft, Draft]:
+    """A workgroup has one chunk, publishes its total, and waits for those that it needs.
+
+    Those are the totals of the earlier chunks in its run, and of the earlier runs, which the last
+    chunk of each publishes. Their order does not depend on timing, so floats repeat exactly.
+    """
+    rows, run = kernel.ranges[:-1], power_of_two(chunks**0.5)
+    pitch = chunks + -(-chunks // run)
+    words = scratch(_WORD, max_volume(rows) * pitch)
+    b = Builder(kernel_name(kernel), max_volume(rows) * chunks, plan.threads)
+    row, chunk = b.group // chunks, b.group % chunks
+    point, own = Point().at(rows, row), b.accumulator(kernel.prefix)
+    ahead = b.group + target.cores
+    with b.when(ahead < b.groups):
+        _prefetch(b, kernel, plan, Point().at(rows, ahead // chunks), ahead % chunks)
+    prefixes = _scan_chunk(b, kernel, plan, target, point, chunk, own)
+
+    def publish(offset: UOp, total: UOp, wanted: UOp = TRUE) -> None:
+        word = total.bitcast(dtypes.uint32).cast(_WORD) | 1 << 32
+        with b.when(wanted & b.thread.eq(0)):
+            b.effect(Ops.PUBLISH, dtypes.void, words, row * pitch + offset, word)
+
+    def gather(first: UOp, count: UOp) -> UOp:
+        total = own.fresh()
+        with b.when(b.thread < count):
+            word = b.effect(Ops.AWAIT, _WORD, words, row * pitch + first + b.thread)
+            total.take(word.cast(dtypes.uint32).bitcast(kernel.prefix.dtype))
+        return combine_threads(b, total.get(), own.op, b.threads, 1, target)
+
+    publish(chunk, own.get())
+    in_run = gather(chunk // run * run, chunk % run)
+    publish(chunks + chunk // run, in_run.alu(own.op, own.get()), (chunk % run).eq(run - 1))
+    before = gather(as_index(chunks), chunk // run).alu(own.op, in_run)
+    _store(b, kernel, plan, point, {at: before.alu(own.op, each) for at, each in prefixes.items()})
+    return _clearing(kernel, words, target), b.finish()
+
+
+def _prefetch(b: Builder, kernel: Scan, plan: _Plan, point: Point, chunk: UOp) -> None:
+    """Keeps memory busy while workgroups wait, and makes a later one's loads prompt."""
+    terms, along = kernel.prefix.src
+    for start in plan.starts(b, chunk):
+        for access in point.at([along], start).all(accesses_in([terms])):
+            with b.when(access.src[2]):
+                b.effect(Ops.PREFETCH, dtypes.void, *access.src[:2])
+
+
+def _clearing(kernel: Scan, words: UOp, target: Target) -> Draft:
+    threads = usual_threads(target)
+    b = Builder(kernel_name(kernel, "clear"), -(-words.arg.size // threads), threads)
+    number = b.group * threads + b.thread
+    b.write(words, number, words.const_like(0), number < words.arg.size)
+    return b.finish()
+
+
+def _scan_chunk(
+    b: Builder,
+    kernel: Scan,
+    plan: _Plan,
+    target: Target,
+    point: Point,
+    chunk: UOp,
+    carry: Accumulator,
+) -> dict[UOp, UOp]:
+    """This thread's vectors of results, by where they start. `carry` takes the whole chunk."""
+    terms, along = kernel.prefix.src
+    width, starts = plan.width, plan.starts(b, chunk)
+    places = [point.at([along], start + lanes(width)) for start in starts]
+    load_first(b, places, [terms])
+    prefixes = {}
+    for start, here in zip(starts, places, strict=True):
+        within = scan_lanes(here.guard([along]).where(here(terms), carry.identity), carry.op, width)
+        last = shuffle(within, within, [width - 1], width) if width > 1 else within
+        prefixes[start] = scan_threads(b, carry, last, target).alu(carry.op, within)
+    return prefixes
+
+
+def _store(b: Builder, kernel: Scan, plan: _Plan, point: Point, prefixes: dict[UOp, UOp]) -> None:
+    """Only a ragged row's last vector is stored lane by lane."""
+    along = kernel.ranges[-1]
+    whole_vectors = along.src[0].floordiv(plan.width)
+    for start, prefix in prefixes.items():
+        position, number = start + lanes(plan.width), start.floordiv(plan.width)
+        known = point.knowing(kernel.prefix, prefix)
+        b.store_all(known.at([along], position, number < whole_vectors).all(kernel.stores))
+        if along.src[0].floormod(plan.width).simplify().vmax > 0:
+            with b.when(number.eq(whole_vectors)):
+                b.store_all(known.at([along], position).all(kernel.stores))

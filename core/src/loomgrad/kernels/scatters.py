@@ -1,0 +1,121 @@
+"""Scatters for GPUs. Each offset has one owner, who makes its writes in their order.
+
+That spreads the work with no atomics, and gives the same result on every run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from loomgrad.codegen.builder import Builder, kernel_name, lanes, scan_lanes, shuffle
+from loomgrad.codegen.point import Point
+from loomgrad.dtype import dtypes
+from loomgrad.kernels.loops import store_at
+from loomgrad.kernels.workgroups import (
+    aligned_width,
+    at_vector,
+    power_of_two,
+    running,
+    scan_threads,
+    usual_threads,
+    vector_volume,
+)
+from loomgrad.plugin.kernels import Ranges, Scatter
+from loomgrad.plugin.programs import Draft, Proposal
+from loomgrad.plugin.target import Target
+from loomgrad.uop.args import Size
+from loomgrad.uop.graph import TRUE, UOp, as_index
+from loomgrad.uop.linear import Linear
+from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.ranges import max_volume, volume
+from loomgrad.uop.shapes import ceil_div, upper
+
+_MOST_OWNERS = 64  # among threads, each of which looks at every write
+_FEWEST_ROWS = 64  # that repay a list
+_KEYS = 8  # that a thread looks at together
+_IN_FLIGHT = 4  # rows
+
+
+def owned_scatters(kernel: Scatter, target: Target) -> Iterator[Proposal]:
+    parallel = tuple(axis for axis in kernel.ranges if axis not in kernel.ordered)
+    terms = Linear.of(kernel.stores[0].src[1]).terms
+    row = Linear(
+        {atom: f for atom, f in terms.items() if not atom.ranges.isdisjoint(kernel.ordered)}
+    )
+    whole_rows = parallel and row.terms and row.node().ranges.isdisjoint(parallel)
+    if whole_rows and max_volume(kernel.ordered) >= _FEWEST_ROWS:
+        key = row.node().floordiv(row.common_factor()).simplify()
+        yield Proposal("row scatter", (_by_workgroups(kernel, parallel, key, target),))
+    yield Proposal("owned scatter", (_by_threads(kernel, parallel, target),))
+
+
+def _by_threads(kernel: Scatter, parallel: Ranges, target: Target) -> Draft:
+    """Several threads go through the same writes, and each makes those that it owns."""
+    points = max_volume(parallel)
+    owners = max(
+        1, min(_MOST_OWNERS, max_volume(kernel.ordered) // 8, 512 * target.cores // points)
+    )
+    threads = min(usual_threads(target), power_of_two(points * owners))
+    b = Builder(kernel_name(kernel), -(-points * owners // threads), threads)
+    number = b.group * threads + b.thread
+    with b.when((number < points * owners) & (number % points < as_index(volume(parallel)))):
+        point = Point().at(parallel, number % points, TRUE)
+        with b.loop(volume(kernel.ordered)) as turn:
+            here = point.at(kernel.ordered, turn, TRUE)
+            owner = here(kernel.stores[0].src[1]).floordiv(points).floormod(owners)
+            with b.when(owner.eq(number // points) if owners > 1 else TRUE):
+                store_at(b, kernel, here)
+    return b.finish()
+
+
+def _by_workgroups(kernel: Scatter, parallel: Ranges, key: UOp, target: Target) -> Draft:
+    """A workgroup lists the writes whose rows, by `key`, it owns. Its threads lie along a row."""
+    width, ordered = aligned_width(kernel.stores, parallel[-1], target), kernel.ordered
+    vectors = upper(vector_volume(parallel, width))
+    threads = min(usual_threads(target), power_of_two(max(vectors, 32)))
+    slabs, chunk = -(-vectors // threads), threads * _KEYS
+    # An odd number, so that evenly spaced rows seldom have one owner.
+    owners = min(max_volume(ordered) // _IN_FLIGHT, 1024 * target.cores // (slabs * threads)) | 1
+    b = Builder(kernel_name(kernel), owners * slabs, threads)
+    point = at_vector(Point(), parallel, b.group % slabs * threads + b.thread, width)
+    listed = b.local(dtypes.int32, chunk)
+    with b.loop(ceil_div(volume(ordered), chunk)) as step:
+        places = b.thread * _KEYS + lanes(_KEYS)
+        here = Point().at(ordered, step * chunk + places)
+        owned = here.inside & here(key).floormod(owners).eq(b.group // slabs)
+        ranks = scan_lanes(owned.cast(dtypes.int32), Ops.ADD, _KEYS)
+        total = running(b, Ops.ADD, dtypes.int32)
+        before = scan_threads(b, total, shuffle(ranks, ranks, [_KEYS - 1], _KEYS), target)
+        b.write(listed, _below(before + ranks - 1, chunk), places.cast(dtypes.int32), owned)
+        b.barrier()
+        count = _below(total.get(), chunk + 1)
+        with b.loop(ceil_div(count, _IN_FLIGHT)) as batch:
+            slots = [batch * _IN_FLIGHT + turn for turn in range(_IN_FLIGHT)]
+            picks = [_below(b.read(listed, slot, slot < count), chunk) for slot in slots]
+            rows = [
+                point.at(ordered, _below(step * chunk + pick, volume(ordered)), slot < count)
+                for slot, pick in zip(slots, picks, strict=True)
+            ]
+            _write_rows(b, kernel, key, rows)
+        b.barrier()
+    return b.finish()
+
+
+def _below(number: UOp, limit: Size) -> UOp:
+    """An index that is known to be under `limit`, as one whose bounds say so."""
+    return number.cast(dtypes.index).maximum(0).minimum(limit - 1)
+
+
+def _write_rows(b: Builder, kernel: Scatter, key: UOp, rows: list[Point]) -> None:
+    """All are read before any is written, so a row takes an earlier one's result from registers."""
+    writes = [row(kernel.stores[0]).src for row in rows]
+    values = [b.emit(value) for *_, value in writes]
+    if kernel.combine is not None:
+        held = [b.read(memory, offset, gate) for memory, offset, gate, _ in writes]
+        for later, latest in enumerate(held):
+            for earlier in range(later):
+                same = rows[earlier](key).eq(rows[later](key)) & writes[earlier][2]
+                latest = same.where(values[earlier], latest)
+            values[later] = latest.alu(kernel.combine, values[later])
+    for (memory, offset, gate, _), value in zip(writes, values, strict=True):
+        b.write(memory, offset, value, gate)

@@ -1,0 +1,171 @@
+"""What the templates for GPUs share: vector widths, and values that threads combine."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from loomgrad.codegen.builder import Accumulator, Builder, lanes
+from loomgrad.codegen.lowering import aligned_bytes
+from loomgrad.codegen.point import Point
+from loomgrad.codegen.strides import accesses_in, stride_of
+from loomgrad.dtype import DType, dtypes
+from loomgrad.plugin.programs import Draft
+from loomgrad.plugin.target import Target
+from loomgrad.uop.args import Size
+from loomgrad.uop.graph import TRUE, UOp, as_index, toposort
+from loomgrad.uop.linear import Linear
+from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.ranges import extent, max_volume, volume
+from loomgrad.uop.shapes import ceil_div
+
+_MOST_LANES = 8
+_SMALLER = 8  # an access to this many times fewer elements than another is served by the cache
+_RADIX = 32  # the most values that a thread reads back from LOCAL memory in one round
+
+
+def power_of_two(at_least: float) -> int:
+    return 1 << max(int(-(-at_least // 1)) - 1, 0).bit_length()
+
+
+def usual_threads(target: Target) -> int:
+    return min(256, target.max_threads)
+
+
+def scattered(roots: Sequence[UOp], axis: UOp) -> int:
+    """How badly neighbouring threads along `axis` would coalesce: bigger buffers weigh more."""
+    accesses = accesses_in(roots)
+    return sum(
+        each.src[0].arg.size for each in accesses if stride_of(each, [axis]) not in (0, 1, -1)
+    )
+
+
+def aligned_width(roots: Sequence[UOp], axis: UOp, target: Target, ragged: bool = False) -> int:
+    """The widest vector along `axis` for which the large accesses are contiguous and aligned."""
+    width, starts = contiguous_starts(roots, axis, target)
+    return dividing(width, starts if ragged else [*starts, axis.src[0]])
+
+
+def contiguous_starts(roots: Sequence[UOp], axis: UOp, target: Target) -> tuple[int, list[UOp]]:
+    """The widest vector for the large accesses along `axis`, and their offsets where it starts."""
+    moving = [each for each in accesses_in(roots) if axis in each.src[1].ranges]
+    sizes = {each: max_volume(each.src[1].ranges) for each in moving}
+    large = [each for each in moving if sizes[each] * _SMALLER >= max(sizes.values())]
+    if not large or any(stride_of(each, [axis]) != 1 for each in large):
+        return 1, []
+    width = target.vector_bytes // max(each.src[0].dtype.itemsize for each in large)
+    return max(min(width, _MOST_LANES), 1), [each.src[1] - axis for each in large]
+
+
+def dividing(width: int, offsets: Sequence[UOp]) -> int:
+    """The largest power of two up to `width` that divides all of `offsets`."""
+    return math.gcd(width, *(Linear.of(offset).common_factor() for offset in offsets))
+
+
+def vector_volume(ranges: Sequence[UOp], width: int) -> Size:
+    """The number of vectors in `ranges`, whose last has the lanes and a size that they divide."""
+    return ceil_div(volume(ranges), width)
+
+
+def at_vector(
+    point: Point, ranges: Sequence[UOp], number: UOp, width: int, gate: UOp | None = None
+) -> Point:
+    """`point` at one of the vectors that `vector_volume` counts, or past their end."""
+    inside = number < as_index(vector_volume(ranges, width))
+    inside = inside if gate is None else inside & gate
+    if width == 1 or len(ranges) == 1:
+        return point.at(ranges, number * width + lanes(width), inside)
+    per_line = ceil_div(extent(ranges[-1]), width)
+    point = point.at(ranges[:-1], number.floordiv(per_line), inside)
+    return point.at(ranges[-1:], number.floormod(per_line) * width + lanes(width), inside)
+
+
+def load_first(b: Builder, places: list[Point], roots: list[UOp]) -> None:
+    """Loads that come before all arithmetic are in flight together."""
+    for place in places:
+        for access in place.all(accesses_in(roots)):
+            b.emit(access)
+
+
+def exchange(b: Builder, value: UOp, distance: int) -> UOp:
+    """`value` from the thread of this subgroup whose id differs by the bit `distance`."""
+    return b.effect(Ops.SUBGROUP_XOR, value.dtype, value, arg=distance)
+
+
+def local_bytes(draft: Draft) -> int:
+    return sum(aligned_bytes(node) for node in toposort(draft.statements) if node.op is Ops.LOCAL)
+
+
+class LocalPool:
+    """Hands out LOCAL arrays for exchanges that follow each other, and reuses equal ones."""
+
+    def __init__(self, b: Builder) -> None:
+        self.b = b
+        self.arrays: dict[tuple[DType, int], UOp] = {}
+
+    def local(self, dtype: DType, size: int) -> UOp:
+        if (dtype, size) in self.arrays:
+            self.b.barrier()  # the last exchange may still be reading it
+        else:
+            self.arrays[dtype, size] = self.b.local(dtype, size)
+        return self.arrays[dtype, size]
+
+
+def combine_threads(
+    b: Builder,
+    value: UOp,
+    op: Ops,
+    count: int,
+    stride: int,
+    target: Target,
+    wanted: UOp = TRUE,
+    pool: LocalPool | None = None,
+) -> UOp:
+    """Reduces `value` over teams of `count` threads, `stride` apart, for the members `wanted`."""
+    end, width = count * stride, int(value.shape[0]) if value.shape else 1  # type: ignore[arg-type]
+    teams, team = stride, b.thread % stride
+    while stride < min(end, target.subgroup_size):
+        value = value.alu(op, exchange(b, value, stride))
+        stride *= 2
+    while stride < end:
+        radix, run = min(end // stride, _RADIX), b.thread // stride
+        dtype = dtypes.uint32 if value.dtype is dtypes.bool else value.dtype
+        memory = (pool or b).local(dtype, b.threads // stride * teams * width)
+        offset = (run * teams + team) * width + lanes(width)
+        b.write(memory, offset, value.cast(dtype), b.thread % stride < teams)
+        b.barrier()
+        total = running(b, op, value.dtype, width)
+        with b.when(wanted if stride * radix == end else TRUE), b.loop(radix, unroll=True) as other:
+            place = ((run // radix * radix + other) * teams + team) * width + lanes(width)
+            total.take(b.read(memory, place).cast(value.dtype))
+        value, stride = total.get(), stride * radix
+    return value
+
+
+def running(b: Builder, op: Ops, dtype: DType, width: int = 1) -> Accumulator:
+    """An accumulator for a reduction that is not one of the kernel's own."""
+    return b.accumulator(UOp(Ops.REDUCE, dtype, (UOp.const(dtype, 0),), op), width)
+
+
+def scan_threads(b: Builder, carry: Accumulator, value: UOp, target: Target) -> UOp:
+    """Takes every thread's value into `carry`, and returns what it held before this thread's."""
+    op, before, stride = carry.op, carry.identity, 1
+    while stride < b.threads:
+        if stride < target.subgroup_size:
+            other = exchange(b, value, stride)
+            before = (b.thread // stride % 2).eq(1).where(other.alu(op, before), before)
+            value, stride = value.alu(op, other), stride * 2
+            continue
+        radix, memory = min(b.threads // stride, 16), b.local(value.dtype, b.threads)
+        b.write(memory, b.thread, value)
+        b.barrier()
+        place, earlier, whole = b.thread // stride % radix, carry.fresh(), carry.fresh()
+        with b.loop(radix, unroll=True) as member:
+            other = b.read(memory, b.thread + (member - place) * stride)
+            earlier.take(other, member < place)
+            whole.take(other)
+        b.barrier()  # a loop around this writes the memory again
+        before, value, stride = earlier.get().alu(op, before), whole.get(), stride * radix
+    before = carry.get().alu(op, before)
+    carry.take(value)
+    return before

@@ -1,1 +1,0 @@
-"""Import paths of tinygrad 0.14."""

@@ -1,0 +1,5 @@
+"""Reverse-mode differentiation of tensor graphs."""
+
+from loomgrad.uop.tensors import parameter
+
+__all__ = ["parameter"]

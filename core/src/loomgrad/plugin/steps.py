@@ -1,0 +1,72 @@
+"""What the scheduler makes of a graph. Buffers and scalars are named by their slots."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from loomgrad.dtype import Scalar
+from loomgrad.pickling import pickled_as
+from loomgrad.uop.args import Var
+
+if TYPE_CHECKING:
+    from loomgrad.plugin.kernels import Kernel
+
+
+@pickled_as("allocation")
+class Allocation(NamedTuple):
+    """A buffer of its own, or the bytes at an offset `within` an earlier slot."""
+
+    device: str
+    nbytes: int
+    within: tuple[int, int] | None = None
+
+
+@pickled_as("launch")
+class Launch(NamedTuple):
+    """Runs a kernel. `buffers` and `scalars` line up with its `buffers` and `variables`."""
+
+    kernel: Kernel
+    device: str
+    buffers: tuple[int, ...]
+    scalars: tuple[int, ...]
+
+
+@pickled_as("copy")
+class Copy(NamedTuple):
+    """Copies bytes from the second buffer to the first, on one device or between two."""
+
+    buffers: tuple[int, ...]
+    nbytes: int
+
+
+@pickled_as("invoke")
+class Invoke(NamedTuple):
+    """Has a plugin's function fill the first buffer from the others, which use `sizes` bytes."""
+
+    name: str
+    function: Callable[..., None]
+    buffers: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+
+Step: TypeAlias = Launch | Copy | Invoke
+
+
+@pickled_as("schedule")
+@dataclass(frozen=True)
+class Schedule:
+    """Steps in running order. The first `inputs` buffers are given; the rest are allocated.
+
+    Each temporary has a buffer of its own, until the kernels are built and memory is planned.
+    """
+
+    buffers: tuple[Allocation, ...]
+    inputs: int
+    outputs: tuple[int, ...]
+    steps: tuple[Step, ...]
+    variables: tuple[Var, ...] = ()
+    """Those of the scalars that a run is given."""
+    fixed_scalars: tuple[Scalar, ...] = ()
+    """The scalars after those, which are the same in every run."""

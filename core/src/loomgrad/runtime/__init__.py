@@ -1,0 +1,21 @@
+"""The compiler's front door, `compile`, and what runs its results: buffers, devices and caches."""
+
+from typing import TYPE_CHECKING
+
+from loomgrad.imports import lazy_names
+
+if TYPE_CHECKING:
+    from loomgrad.runtime.buffer import Buffer
+    from loomgrad.runtime.compiler import compile
+    from loomgrad.runtime.executable import Executable
+else:
+    __getattr__ = lazy_names(
+        __name__,
+        {
+            "runtime.buffer": "Buffer",
+            "runtime.compiler": "compile",
+            "runtime.executable": "Executable",
+        },
+    )
+
+__all__ = ["Buffer", "Executable", "compile"]

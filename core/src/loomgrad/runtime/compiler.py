@@ -1,0 +1,122 @@
+"""`compile`: from a graph to an executable."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from loomgrad.plugin.steps import Schedule
+from loomgrad.plugin.target import Target
+from loomgrad.runtime.device import Device, compiler_lock
+from loomgrad.runtime.executable import Executable
+from loomgrad.runtime.shards import Sharding
+from loomgrad.schedule.problem import Problem
+from loomgrad.schedule.scheduler import create_schedule
+from loomgrad.uop.graph import UOp, toposort
+from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.shapes import sizes_in
+
+
+def compile(
+    graph: UOp | Sequence[UOp],
+    inputs: Sequence[UOp],
+    *,
+    variables: Sequence[UOp] = (),
+    donated: Mapping[int, int] | None = None,
+    constants: Collection[int] = (),
+) -> Executable:
+    """Compiles a node, or several, as a function of the `inputs` and the `variables`.
+
+    `donated` maps the position of an output to that of the input whose buffer it is written into.
+    The inputs at the positions in `constants` seldom change, so products may prepack them.
+
+    >>> import numpy as np
+    >>> from loomgrad import dtypes, ops
+    >>> from loomgrad.runtime import Buffer
+    >>> x = ops.parameter(0, (3,), dtypes.float32, "CPU")
+    >>> (y,) = compile(x * x, [x]).run([Buffer.from_array("CPU", np.float32([1, 2, 3]))])
+    >>> y.to_array((3,), np.dtype("float32")).tolist()
+    [1.0, 4.0, 9.0]
+    """
+    outputs = [graph] if isinstance(graph, UOp) else list(graph)
+    collecting = gc.isenabled()
+    gc.disable()  # nodes make no cycles, and looking for some would take a seventh of the time
+    try:
+        planned = schedule(outputs, inputs, variables, donated or {}, constants)
+        is_sharded = any(type(each.device) is tuple for each in (*inputs, *outputs))
+        return Executable(planned, list(map(Sharding.of, outputs)) if is_sharded else None)
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def schedule(
+    outputs: Sequence[UOp],
+    inputs: Sequence[UOp],
+    variables: Sequence[UOp],
+    donated: Mapping[int, int],
+    constants: Collection[int] = (),
+) -> Schedule:
+    """The first half of `compile`, which builds no kernel."""
+    nodes = toposort([*inputs, *outputs])
+    _check_leaves(nodes, inputs, variables)
+    _check_positions(outputs, inputs, donated, constants)
+    # Opened now, since that takes the engine's lock, which must not come after the compiler's.
+    targets = {name: _target_of(name) for name in _devices_in(nodes)}
+    problem = Problem(
+        UOp.sink(*outputs),
+        tuple(inputs),
+        tuple(variables),
+        tuple(map(donated.get, range(len(outputs)))),
+        frozenset(inputs[position] for position in constants),
+        targets,
+    )
+    with compiler_lock:
+        return create_schedule(problem)
+
+
+def _devices_in(nodes: Iterable[UOp]) -> set[str]:
+    found = {node.device for node in nodes if node.device is not None}
+    return {name for each in found for name in (each if isinstance(each, tuple) else (each,))}
+
+
+def _target_of(name: str) -> Target:
+    if (device := Device[name]).name != name:
+        raise ValueError(f"a graph must spell device {name!r} as {device.name!r}")
+    return device.target
+
+
+def _check_leaves(nodes: list[UOp], inputs: Sequence[UOp], variables: Sequence[UOp]) -> None:
+    for given, op, role in (inputs, Ops.PARAM, "inputs"), (variables, Ops.DEFINE_VAR, "variables"):
+        if any(each.op is not op for each in given) or len(set(given)) < len(given):
+            raise ValueError(f"the {role} must be distinct {op.name} nodes")
+    if narrow := [each.arg.name for each in variables if each.dtype.itemsize < 4]:
+        raise ValueError(f"variable {narrow[0]} must have 32 bits or more: cast it in the graph")
+    known = {*inputs, *variables}
+    sizes = [size for node in nodes for size in sizes_in(node)]
+    for node in (*nodes, *toposort(sizes)):
+        if node.op is Ops.BUFFER:
+            raise ValueError("a tensor's own graph cannot be compiled: build one on `parameter`s")
+        if node.op is Ops.PARAM and node not in known:
+            raise ValueError(f"parameter {node.arg.slot} is not among the inputs")
+        if node.op is Ops.DEFINE_VAR and node not in known:
+            raise ValueError(f"variable {node.arg.name} is not among the variables")
+
+
+def _check_positions(
+    outputs: Sequence[UOp],
+    inputs: Sequence[UOp],
+    donated: Mapping[int, int],
+    constants: Collection[int],
+) -> None:
+    taken = [*donated.values(), *set(constants)]
+    if not set(donated) <= set(range(len(outputs))) or not set(taken) <= set(range(len(inputs))):
+        raise ValueError(f"there are only {len(inputs)} inputs and {len(outputs)} outputs")
+    if len(set(taken)) < len(taken):
+        raise ValueError("an input can be donated only once, and not if it is a constant")
+    for position, output in enumerate(outputs):
+        if output.device is None:
+            raise ValueError(f"output {position} is on no device: place it with `to_device`")
+        home = inputs[donated[position]] if position in donated else output
+        if (home.shape, home.dtype, home.device) != (output.shape, output.dtype, output.device):
+            raise ValueError(f"output {position} does not fit input {donated[position]}")

@@ -1,0 +1,91 @@
+"""Running totals of the work done."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from loomgrad.dtype import dtypes
+from loomgrad.uop.opcodes import ALU, Ops
+from loomgrad.uop.ranges import max_volume
+
+if TYPE_CHECKING:
+    from loomgrad.plugin.kernels import Kernel
+
+
+freed: deque[tuple[Any, Any]] = deque()
+"""The allocation request and the handle of each buffer that has died."""
+
+
+def count_freed() -> None:
+    """Returns dead buffers to their pools. Done as they die, it would swallow a Ctrl-C."""
+    while freed:
+        try:
+            request, handle = freed.popleft()
+        except IndexError:  # another thread came first
+            return
+        request.pool.idle[request.size].append(handle)
+        request.pool.counters.allocated -= request.nbytes
+        GlobalCounters.allocated -= request.nbytes
+
+
+@dataclass(slots=True)
+class _Memory:
+    allocated: int = 0
+    """`mem_used`, and the buffers in `freed`."""
+    mem_peak: int = 0
+
+    @property
+    def mem_used(self) -> int:
+        count_freed()
+        return self.allocated
+
+
+@dataclass(slots=True)
+class DeviceCounters(_Memory):
+    """One device's memory, and the bytes that it has exchanged with other devices."""
+
+    bytes_sent: int = 0
+    bytes_received: int = 0
+
+
+@dataclass(slots=True)
+class Counters(_Memory):
+    """Symbolic sizes count at their upper bounds. Time needs `VIZ=1`, or `DEBUG=2` and above."""
+
+    kernel_count: int = 0
+    global_ops: int = 0
+    global_mem: int = 0
+    time_sum_s: float = 0.0
+    devices: dict[str, DeviceCounters] = field(default_factory=dict)
+
+    def reset(self) -> None:
+        """Zeroes the totals, and restarts `mem_peak` from `mem_used`."""
+        self.mem_peak = self.mem_used
+        for each in self.devices.values():
+            each.mem_peak, each.bytes_sent, each.bytes_received = each.mem_used, 0, 0
+        self.kernel_count, self.global_ops, self.global_mem, self.time_sum_s = 0, 0, 0, 0.0
+
+
+GlobalCounters = Counters()  # not a class, whose attributes take ten times as long to set
+
+
+def work_of(kernel: Kernel) -> tuple[int, int]:
+    """The arithmetic that a kernel does, and the least bytes that it must move."""
+    flops = 0
+    touched: dict[tuple[object, Ops], int] = {}
+    for node in kernel.nodes:
+        if node.op in (Ops.REDUCE, Ops.PREFIX):
+            flops += max_volume(node.ranges.union(node.src[1:]))
+        elif node.op in (Ops.AVERAGE, Ops.WEIGHTED):
+            flops += 2 * max_volume(node.ranges.union(node.src[2:]))
+        elif node.op in ALU and dtypes.index not in (node.dtype, node.src[0].dtype):
+            flops += max_volume(node.ranges)
+        elif node.op in (Ops.LOAD, Ops.STORE):
+            memory = node.src[0]
+            so_far = (
+                touched.get((memory, node.op), 0) + max_volume(node.ranges) * memory.dtype.itemsize
+            )
+            touched[memory, node.op] = min(so_far, memory.arg.size * memory.dtype.itemsize)
+    return flops, sum(touched.values())

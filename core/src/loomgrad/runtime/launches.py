@@ -1,0 +1,116 @@
+"""Runs a schedule's steps: one by one, timed, or as device graphs."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter, is_not
+from typing import Any, NamedTuple, TypeAlias
+
+from loomgrad.dtype import Scalar
+from loomgrad.plugin.events import Launched
+from loomgrad.plugin.kernels import Kernel
+from loomgrad.plugin.protocols import Call, Graph, Runtime
+from loomgrad.plugin.steps import Copy, Invoke, Launch
+from loomgrad.plugin.trace import emit
+from loomgrad.runtime.buffer import Buffer, DeviceMemory
+from loomgrad.runtime.counters import GlobalCounters
+from loomgrad.runtime.device import Device, OpenDevice
+from loomgrad.runtime.kernel_cache import Loaded
+
+_handle_of = attrgetter("handle")
+
+
+class Bound(NamedTuple):
+    """One function of a Launch. The last one carries the kernel's counts."""
+
+    device: OpenDevice
+    call: Call
+    kernel: Kernel
+    name: str
+    flops: int
+    nbytes: int
+
+
+Ready: TypeAlias = Bound | Copy | Invoke
+
+
+def bind(step: Launch, loaded: Loaded) -> Iterator[Bound]:
+    functions, scratch, flops, nbytes, _ = loaded
+    own = range(len(step.buffers) - len(scratch))
+    slots = dict(zip([*own, *scratch], step.buffers, strict=True))
+    for number, (signature, function) in enumerate(functions, 1):
+        buffers = tuple(slots[memory.arg.slot] for memory in signature.buffers)
+        scalars = tuple(step.scalars[step.kernel.variables.index(v)] for v in signature.variables)
+        counts = (flops, nbytes) if number == len(functions) else (0, 0)
+        call = Call(function, buffers, scalars)
+        yield Bound(Device[step.device], call, step.kernel, signature.name, *counts)
+
+
+def run_steps(steps: Iterable[Ready], buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
+    for step in steps:
+        if isinstance(step, Bound):
+            (function, slots, numbers), handles = step.call, []
+            for slot in slots:
+                handles.append(buffers[slot].handle)
+            values = [*map(scalars.__getitem__, numbers)] if numbers else ()
+            step.device.runtime.launch(function, handles, values)
+        elif isinstance(step, Copy):
+            buffers[step.buffers[0]].copy_from(buffers[step.buffers[1]], step.nbytes)
+        else:
+            given = zip(map(buffers.__getitem__, step.buffers), step.sizes, strict=True)
+            step.function(*itertools.starmap(_as_device_memory, given))
+
+
+def _as_device_memory(buffer: Buffer, nbytes: int) -> DeviceMemory:
+    return DeviceMemory(buffer.pool.device, buffer.handle, nbytes)
+
+
+def run_timed(steps: Iterable[Ready], buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
+    earlier = 0.0
+    for step in steps:
+        work = functools.partial(run_steps, [step], buffers, scalars)
+        if isinstance(step, Bound):
+            device, _, kernel, name, flops, nbytes = step
+            seconds = device.runtime.time(work)
+            emit(Launched(device.name, name, flops, nbytes, seconds, kernel, earlier))
+            earlier = 0.0 if nbytes else earlier + seconds
+        else:
+            device = buffers[step.buffers[0]].pool.device
+            seconds = Runtime.time(device.runtime, work)  # by the host's clock, since it takes part
+            name, nbytes = ("copy", step.nbytes) if isinstance(step, Copy) else (step.name, 0)
+            emit(Launched(device.name, name, 0, nbytes, seconds))
+        GlobalCounters.time_sum_s += seconds
+
+
+class DeviceGraphs:
+    """Steps whose runs of launches on one device are graphs. Only `changing` slots may change."""
+
+    def __init__(self, parts: list[Graph | list[Ready]], changing: int) -> None:
+        self._parts, self._changing = parts, changing
+        self._handles: list[Any] | None = None  # as the graphs last saw them
+
+    @staticmethod
+    def of(steps: Iterable[Ready], changing: int) -> DeviceGraphs | None:
+        """None if no device makes a graph of them."""
+        parts: list[Graph | list[Ready]] = []
+        for device, run in itertools.groupby(steps, lambda step: getattr(step, "device", None)):
+            steps = list(run)
+            calls = [step.call for step in steps if isinstance(step, Bound)]
+            graph = device.runtime.graph(calls) if device and len(calls) > 1 else None
+            parts.append(steps if graph is None else graph)
+        return None if all(type(part) is list for part in parts) else DeviceGraphs(parts, changing)
+
+    def run(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
+        seen, self._handles = self._handles, None
+        handles = [*map(_handle_of, buffers[: self._changing] if seen else buffers)]
+        pairs = enumerate(handles)
+        changed = dict(itertools.compress(pairs, map(is_not, handles, seen)) if seen else pairs)
+        values = dict(enumerate(scalars)) if scalars else {}
+        for part in self._parts:
+            if isinstance(part, list):
+                run_steps(part, buffers, scalars)
+            else:
+                part.replay(changed, values)
+        self._handles = handles

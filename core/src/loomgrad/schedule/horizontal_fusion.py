@@ -1,0 +1,122 @@
+"""Gathers small updates that do not depend on each other, such as an optimizer's, into bundles."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence, Set
+from dataclasses import dataclass, field
+
+from loomgrad.plugin.kernels import HorizontalFusion, Kernel
+from loomgrad.plugin.steps import Launch, Step
+from loomgrad.plugin.target import Target
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.opcodes import STREAMED, Ops
+from loomgrad.uop.ranges import max_volume
+
+_SMALL = 1 << 20  # elements, past which a launch costs little beside their memory
+_MOST_POINTS = 1 << 24  # that wait, and so keep their operands alive
+_MOST_NODES = 120  # in a part: equal kernels are compiled once, but each part has its own code
+
+
+@dataclass
+class _Waiting:
+    """Updates that have been put off, by their positions among the steps."""
+
+    target: Target
+    updates: dict[int, Launch] = field(default_factory=dict)
+    touched: set[int] = field(default_factory=set)
+    written: set[int] = field(default_factory=set)
+    points: int = 0
+
+    def dealt(self) -> Iterator[list[int]]:
+        """Deals equal kernels out like cards, so that the bundles are equal and compile once."""
+        kinds: dict[Kernel, list[int]] = defaultdict(list)
+        for position, update in self.updates.items():
+            kinds[update.kernel].append(position)
+        fewest = math.ceil(len(self.updates) / (room := self._room()))
+        hands = min(
+            range(fewest, 2 * fewest),
+            key=lambda hands: sum(sum(divmod(len(each), hands)) for each in kinds.values()),
+        )
+        rest = [each.pop() for each in kinds.values() for _ in range(len(each) % hands)]
+        dealt = [position for each in kinds.values() for position in each]
+        yield from (dealt[hand::hands] for hand in range(hands if dealt else 0))
+        yield from (rest[start : start + room] for start in range(0, len(rest), room))
+
+    def _room(self) -> int:
+        """How many of the updates are sure to fit in a function's arguments."""
+        users = Counter(slot for update in self.updates.values() for slot in update.buffers)
+        own = max(sum(users[slot] == 1 for slot in each.buffers) for each in self.updates.values())
+        shared = sum(count > 1 for count in users.values())
+        widest = max(len(each.buffers) for each in self.updates.values())
+        most = self.target.max_buffers
+        return max((most - shared) // max(own, 1), most // widest, 1)
+
+
+def gather_updates(
+    steps: Sequence[Step], lasting: Set[int], target_of: Callable[[str], Target]
+) -> Iterator[list[int]]:
+    """The positions of the steps in a new order, with those of each bundle together.
+
+    An update writes only `lasting` buffers. It is put off until another step conflicts with it.
+    """
+    waiting: dict[str, _Waiting] = {}
+    for position, step in enumerate(steps):
+        touched, written = set(step.buffers), _written_by(step)
+        for device, others in list(waiting.items()):
+            if touched & others.written or written & others.touched or others.points > _MOST_POINTS:
+                yield from waiting.pop(device).dealt()
+        if not (isinstance(step, Launch) and written <= lasting and _is_small_update(step.kernel)):
+            yield [position]
+            continue
+        others = waiting.setdefault(step.device, _Waiting(target_of(step.device)))
+        others.updates[position] = step
+        others.touched |= touched
+        others.written |= written
+        others.points += max_volume(step.kernel.ranges)
+    for others in waiting.values():
+        yield from others.dealt()
+
+
+def _written_by(step: Step) -> set[int]:
+    if not isinstance(step, Launch):
+        return {step.buffers[0]}
+    if type(step.kernel) is not Kernel:
+        return set(step.buffers)
+    return {step.buffers[each.src[0].arg.slot] for each in step.kernel.stores}
+
+
+def _is_small_update(kernel: Kernel) -> bool:
+    """Whether it is a short map of two tensors or more, which leaves out casts and fills."""
+    if type(kernel) is not Kernel or len(kernel.nodes) > _MOST_NODES or kernel.premises:
+        return False
+    if any(node.op in (Ops.REDUCE, Ops.PREFIX, *STREAMED) for node in kernel.nodes):
+        return False
+    points = max_volume(kernel.ranges)
+    read = {node.src[0] for node in kernel.nodes if node.op is Ops.LOAD}
+    return points <= _SMALL and sum(memory.arg.size == points for memory in read) >= 2
+
+
+def bundle(launches: Sequence[Launch]) -> Launch:
+    """One launch for them all, with their arguments numbered from zero."""
+    buffers: dict[tuple[int, object], UOp] = {}
+    scalars: dict[int, UOp] = {}
+    parts = []
+    for kernel, _, slots, values in launches:
+        renamed = {}
+        for memory in kernel.buffers:
+            own = memory.replace(arg=memory.arg._replace(slot=len(buffers)))
+            renamed[memory] = buffers.setdefault((slots[memory.arg.slot], memory.dtype), own)
+        for variable, slot in zip(kernel.variables, values, strict=True):
+            own = variable.replace(arg=variable.arg._replace(name=f"v{len(scalars)}"))
+            renamed[variable] = scalars.setdefault(slot, own)
+        ranges, stores = (
+            UOp.sink(*nodes).substitute(renamed).src for nodes in (kernel.ranges, kernel.stores)
+        )
+        parts.append(dataclasses.replace(kernel, ranges=ranges, stores=stores))
+    whole = HorizontalFusion.of(parts)
+    slot_of = {variable: slot for slot, variable in scalars.items()}
+    given = tuple(slot for slot, _ in buffers), tuple(map(slot_of.__getitem__, whole.variables))
+    return Launch(whole, launches[0].device, *given)

@@ -1,0 +1,95 @@
+"""Tells a snapshot of each line that a function runs, through Python's hook for debuggers."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, cast
+
+from loomgrad.tensor.jit.python.bytecode import MISSING_ATTRIBUTE, Scope, Use, uses_by_line
+from loomgrad.tensor.jit.python.objects import MISSING
+from loomgrad.tensor.jit.python.purity import is_standard, is_trusted
+from loomgrad.tensor.jit.python.snapshot import Snapshot
+from loomgrad.tensor.tracing import call_on_host
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.lines import Line
+
+
+class Observer:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot, self._earlier_hook = snapshot, sys.gettrace()
+        self._seen: set[object] = set()
+        self.bound: set[UOp] = set()
+        """The variables that the function bound."""
+        self.takes_values = False
+        """Whether it asked for the value of any."""
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        sys.settrace(self._on_call)
+        result = function(*args, **kwargs)
+        if sys.gettrace() != self._on_call:
+            self._snapshot.refuse("replaces the hook that watches it, as a debugger does")
+        self.stop()
+        return result
+
+    def stop(self) -> None:
+        if sys.gettrace() in (self._on_call, None):  # an error in the hook removes it
+            sys.settrace(self._earlier_hook)
+
+    def _on_call(self, frame: FrameType, _event: str, _argument: object) -> Any:
+        """Follows the function's own calls, and those that trusted code makes back to it."""
+        code = frame.f_code
+        if is_trusted(frame.f_globals.get("__name__")):
+            if (
+                code.co_name in ("val", "unbind")
+                and frame.f_back
+                and frame.f_back.f_trace == self._on_line
+            ):
+                self.takes_values = True
+            return self._on_bind if code is UOp.bind.__code__ else None
+        caller, codes = frame.f_back, self._snapshot.codes
+        if caller is None or caller.f_code is call_on_host.__code__ or code.co_name == "__del__":
+            return None
+        if caller.f_trace != self._on_line and code not in codes:
+            return None
+        codes.update(each for each in code.co_consts if isinstance(each, CodeType))
+        return self._on_line
+
+    def _on_bind(self, _frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "return" and argument is not None:
+            self.bound.add(argument)
+        return self._on_bind
+
+    def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
+        snapshot, code = self._snapshot, frame.f_code
+        if event == "exception" and issubclass(argument[0], AttributeError):
+            snapshot.note(MISSING_ATTRIBUTE, frame)
+        elif event == "line" and snapshot.hazard is None:
+            module = frame.f_globals.get("__name__")
+            if not is_standard(module):
+                snapshot.line = Line(code.co_filename, frame.f_lineno, code.co_qualname)
+            line, uses = frame.f_lineno, uses_by_line(code).get(frame.f_lineno, ())
+            if (id(code), id(frame.f_globals), line) not in self._seen:
+                self._seen.add((id(code), id(frame.f_globals), line))
+                for use in uses:
+                    if use.owner is None:
+                        snapshot.note(use, frame)
+            self._note_attributes([use for use in uses if use.owner], frame)
+        return self._on_line
+
+    def _note_attributes(self, uses: list[Use], frame: FrameType) -> None:
+        """Their owners may be others each time that the line runs."""
+        for use in uses:
+            scope, name = cast(tuple[Scope, str], use.owner)
+            variables = frame.f_locals if scope is Scope.LOCAL else frame.f_globals
+            if (owner := variables.get(name, MISSING)) is MISSING or isinstance(owner, super):
+                self._snapshot.note(use._replace(owner=None), frame)
+            elif (
+                key := (use, id(owner if id(owner) in self._snapshot.nodes else type(owner)))
+            ) not in self._seen:
+                self._seen.add(key)
+                self._snapshot.note_attribute(owner, use)
+        if uses:
+            # Before 3.13, Python writes these back. A fresh copy undoes no other thread's change.
+            _ = frame.f_locals

@@ -1,0 +1,200 @@
+"""One traced call of a function, as an executable that can run on other tensors."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from loomgrad.dtype import DType, Scalar
+from loomgrad.pickling import pickled_as
+from loomgrad.runtime.buffer import Buffer
+from loomgrad.runtime.device import engine_lock
+from loomgrad.runtime.executable import Executable
+from loomgrad.runtime.interrupts import Uninterrupted
+from loomgrad.runtime.shards import AnyBuffer
+from loomgrad.tensor.base import TensorBase
+from loomgrad.tensor.checks import check_input
+from loomgrad.tensor.jit.arguments import MISMATCH, Arguments
+from loomgrad.tensor.jit.inputs import Inputs, TensorGuard, read_values
+from loomgrad.tensor.jit.outputs import Output, Provenances, Rebind, rebuild
+from loomgrad.tensor.jit.shape_guards import ShapeGuards
+from loomgrad.tensor.storage.checks import pending_checks
+from loomgrad.tensor.storage.realize import overwrite
+from loomgrad.tensor.storage.sharing import begin_sharing, end_sharing
+from loomgrad.tensor.storage.versions import Storage, StorageVersion
+from loomgrad.tensor.tracing import Locator, Successors
+from loomgrad.uop.args import Check, IndexRange, Shape, Size, ValueRange
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.shapes import map_sizes, tidy
+
+
+@pickled_as("recording")
+@dataclass(eq=False)
+class Recording:
+    """Inputs are named by their positions. The outputs are the writes, `fresh` and the flags."""
+
+    executable: Executable
+    guards: Sequence[TensorGuard]
+    pinned: dict[int, TensorBase]
+    """Arguments that the function also reached by another way, and so must stay the same."""
+    changing: Sequence[int]
+    """The inputs that are other storages at each call."""
+    literals: Sequence[AnyBuffer]
+    """Further inputs, which the function made from host data."""
+    index_ranges: Sequence[tuple[int, IndexRange]]
+    """Inputs that serve as indices, which are checked before each run."""
+    scalars: list[Scalar]
+    binds: Sequence[UOp]
+    """The bound variables of the arguments, and then those of the `host_calls`."""
+    bind_slots: Sequence[int | None]
+    host_calls: Sequence[Callable[[], Sequence[int]]]
+    shape_guards: ShapeGuards
+    written: Sequence[int]
+    fresh: Sequence[tuple[DType, Shape, ValueRange | None]]
+    sources: Sequence[frozenset[int]]
+    """For each write and fresh value, the inputs in its provenance."""
+    checks: Sequence[Check]
+    template: Any
+    """The result, the gradients that were set and the replacements, with an Output per tensor."""
+    grads_set: Sequence[Locator]
+    repointed: Sequence[Locator]
+
+    def __post_init__(self) -> None:
+        self._inputs = Inputs(self.guards, self.written, self.changing)
+        self._provenances = Provenances(self.sources, self._inputs.varying)
+        numbers = self._provenances.numbers[len(self.written) :]
+        described = zip(self.fresh, numbers, strict=True)
+        self._fresh = [(at, *each, n) for at, (each, n) in enumerate(described, len(self.written))]
+
+    def captured(self) -> set[TensorBase]:
+        """The tensors that it reads, beside the arguments and gradients."""
+        locators = [guard.locator for guard in self.guards]
+        return {source for source, of_grad in locators if not (of_grad or isinstance(source, int))}
+
+    def capturing(self, successors: Successors) -> Recording:
+        """A copy that has captured these tensors instead."""
+
+        def moved(locator: Locator) -> Locator:
+            is_given = isinstance(locator.source, int)
+            return locator if is_given else locator._replace(source=locator.find((), successors))
+
+        return replace(
+            self,
+            guards=[guard._replace(locator=moved(guard.locator)) for guard in self.guards],
+            pinned={at: successors.get(each, each) for at, each in self.pinned.items()},
+            grads_set=list(map(moved, self.grads_set)),
+            repointed=list(map(moved, self.repointed)),
+        )
+
+    def replay(self, arguments: Arguments, successors: Successors, has_body: bool) -> Any:
+        """With `has_body`, a bad index is a mismatch: the body raises after what comes before."""
+        tensors = arguments.tensors
+        if self.pinned and any(
+            tensors[at] is not successors.get(each, each) for at, each in self.pinned.items()
+        ):
+            return MISMATCH
+        if arguments.binds and not self.shape_guards.hold(arguments.binds):
+            return MISMATCH
+        with engine_lock:
+            if (found := self._inputs.find(tensors, successors)) is None:
+                return MISMATCH
+            storages, known = found
+            for position, allowed in self.index_ranges if has_body else ():
+                if allowed.violation(storages[position].version.value_range) is not None:
+                    return MISMATCH
+            values: list[Any] = arguments.bound_values() if arguments.binds else []
+            for call in self.host_calls:
+                values += call()
+            inputs = read_values(known, storages, self._inputs.varying)
+            return self.run(storages, inputs, known.stamp, values, tensors, successors)
+
+    def run(
+        self,
+        storages: list[Storage],
+        inputs: tuple[list[Any], list[StorageVersion], list[Storage]],
+        stamp: object,
+        values: list[Scalar],
+        tensors: list[TensorBase],
+        successors: Successors,
+        before_writing: Callable[[], None] | None = None,
+    ) -> Any:
+        """Runs on `storages`, of which `read_values` gave `inputs`. `values` are for `binds`."""
+        given, checked, shared = inputs
+        flags: list[tuple[AnyBuffer, Check]] = []
+        for position, allowed in self.index_ranges:
+            flags += check_input(storages[position].version, allowed)
+        if shared:
+            begin_sharing(shared, [storages[position] for position in self.written])
+        scalars, rebind = self.scalars, None
+        if values:
+            scalars, rebind = list(scalars), functools.partial(self._rebound, values)
+            for slot, value in zip(self.bind_slots, values, strict=True):
+                if slot is not None:
+                    scalars[slot] = value
+        given += self.literals
+        buffers, results = self.executable.allocate(given)
+        provenances = self._provenances.of(storages, stamp)
+        if self.checks:
+            flags += zip(results[-len(self.checks) :], self.checks, strict=True)
+        checks = pending_checks(flags, checked) if flags or checked else None
+        if self.written:
+            checked.clear()  # or they would count as readers of what the run overwrites
+            with Uninterrupted():
+                if before_writing is not None:
+                    before_writing()
+                self._run_in_place(storages, results, buffers, scalars)
+                for position, number in zip(self.written, self._provenances.numbers, strict=False):
+                    version = storages[position].version
+                    version.provenance = None if number is None else provenances[number]
+                    version.checks = checks
+        else:
+            self.executable.launch(buffers, scalars)
+        for position, dtype, shape, value_range, number in self._fresh:
+            shape = map_sizes(shape, rebind) if rebind else shape
+            version = StorageVersion.holding(results[position], dtype, shape)
+            version.provenance = None if number is None else provenances[number]
+            version.checks, version.value_range = checks, value_range
+            storages.append(Storage(version))
+        if shared:
+            end_sharing(shared)
+        if self.grads_set or self.repointed:
+            return self._leave_behind(storages, tensors, rebind, successors)
+        if type(result := self.template[0]) is Output:
+            return result.over(storages, rebind)
+        return rebuild(result, storages, rebind)
+
+    def _run_in_place(
+        self, inputs: list[Storage], homes: list[Any], buffers: list[Buffer], scalars: list[Scalar]
+    ) -> None:
+        storages = [inputs[position] for position in self.written]
+        replaced = [weakref.ref(storage.version) for storage in storages]
+        for storage, home in zip(storages, homes, strict=False):
+            storage.advance(StorageVersion.holding(home, storage.dtype, storage.shape))
+        results = [storage.version for storage in storages]
+        # A second Ctrl-C leaves the step half done, and not lost: weights can still be saved.
+        overwrite(replaced, results, lambda: self.executable.launch(buffers, scalars), Exception)
+
+    def _rebound(self, values: list[Scalar], size: Size) -> Size:
+        assert isinstance(size, UOp)
+        pairs = zip(self.binds, values, strict=True)
+        binds = {
+            old: UOp(old.op, old.dtype, (old.src[0], old.const_like(new))) for old, new in pairs
+        }
+        return tidy(size.substitute(binds))
+
+    def _leave_behind(
+        self,
+        storages: list[Storage],
+        tensors: list[TensorBase],
+        rebind: Rebind,
+        successors: Successors,
+    ) -> Any:
+        result, grads, replacements, _ = rebuild(self.template, storages, rebind)
+        for locator, grad in zip(self.grads_set, grads, strict=True):
+            locator.find(tensors, successors).grad = grad
+        for locator, replacement in zip(self.repointed, replacements, strict=True):
+            locator.find(tensors, successors).replace(replacement, True)  # type: ignore[attr-defined]
+        return result

@@ -1,0 +1,397 @@
+"""Matrix products, formulas over named axes, and factorisations."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from loomgrad.dtype import DTypeLike, accumulator_of, least_upper_dtype, to_dtype
+from loomgrad.errors import MismatchError
+from loomgrad.tensor.arguments import as_tuple
+from loomgrad.tensor.base import TensorBase
+from loomgrad.tensor.stages import stage_number
+from loomgrad.tensor.tracing import active_trace
+from loomgrad.uop import tensors
+from loomgrad.uop.args import Size
+from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.shapes import capacity, product
+
+if TYPE_CHECKING:
+    from loomgrad.tensor import Tensor
+
+
+_DOTS = "..."
+_EINSUM_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+_AXIS_NAME = r"\w+|\.\.\."
+_REARRANGE_SIDE = re.compile(r"(?:[\w\s]|\.\.\.|\((?:[\w\s]|\.\.\.)*\))*")
+
+_MOST_SWEEPS = 30
+
+
+class LinearAlgebra(TensorBase):
+    def _sum_of_products(
+        self: Tensor,
+        other: Tensor,
+        axes: Sequence[int],
+        dtype: DTypeLike | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """Broadcasts, multiplies, sums `axes` away and adds `bias`, rounding once."""
+        common = least_upper_dtype(self.dtype, other.dtype)
+        result = common if dtype is None else to_dtype(dtype)
+        wide = accumulator_of(least_upper_dtype(common, result))
+        terms = self._node.cast(common).cast(wide) * other._node.cast(common).cast(wide)
+        summed = [axis % len(terms.shape) for axis in axes]
+        kept = tuple(size for axis, size in enumerate(terms.shape) if axis not in summed)
+        total = tensors.reduce(terms, Ops.ADD, summed)
+        if bias is None:
+            return self._derive(tensors.reshape(total.cast(result), kept), other)
+        biased = self._derive(tensors.reshape(total, kept), other) + bias
+        return biased.cast(least_upper_dtype(result, bias.dtype) if dtype is None else result)
+
+    def dot(self: Tensor, w: Tensor, dtype: DTypeLike | None = None) -> Tensor:
+        """The matrix product, with NumPy's rules for vectors and batches.
+
+        >>> Tensor([[1, 2], [3, 4]]).dot(Tensor([1, 10])).tolist()
+        [21, 43]
+        """
+        return self._dot(w, dtype)
+
+    image_dot = dot
+
+    def _dot(
+        self: Tensor, w: Tensor, dtype: DTypeLike | None, bias: Tensor | None = None
+    ) -> Tensor:
+        if not self.ndim or not w.ndim or self.shape[-1] != w.shape[-min(w.ndim, 2)]:
+            raise RuntimeError(f"cannot multiply matrices of shapes {self.shape} and {w.shape}")
+        if w.ndim == 1:
+            return self._sum_of_products(w, [-1], dtype, bias)
+        columns = w.transpose(-1, -2)
+        if self.ndim == 1:
+            return self._sum_of_products(columns, [-1], dtype, bias)
+        return self.unsqueeze(-2)._sum_of_products(columns.unsqueeze(-3), [-1], dtype, bias)
+
+    def matmul(
+        self: Tensor, x: Tensor, reverse: bool = False, dtype: DTypeLike | None = None
+    ) -> Tensor:
+        """`dot`, or with `reverse` that of `x` and this tensor.
+
+        >>> Tensor([[1, 2], [3, 4]]).matmul(Tensor([1, 10]), reverse=True).tolist()
+        [31, 42]
+        """
+        return x.dot(self, dtype) if reverse else self.dot(x, dtype)
+
+    def __matmul__(self: Tensor, x: Tensor) -> Tensor:
+        return self.dot(x)
+
+    def __rmatmul__(self: Tensor, x: Tensor) -> Tensor:
+        return x.dot(self)
+
+    def __imatmul__(self: Tensor, x: Tensor) -> Tensor:
+        return self.assign(self.dot(x))
+
+    @classmethod
+    def einsum(
+        cls: type[Tensor], formula: str, *operands: Any, dtype: DTypeLike | None = None
+    ) -> Tensor:
+        """The sum of products that `formula` gives in Einstein's notation, taken pair by pair.
+
+        >>> Tensor.einsum("ij,j->i", Tensor([[1, 2], [3, 4]]), Tensor([1, 10])).tolist()
+        [21, 43]
+        """
+        given: tuple[Tensor, ...] = as_tuple(operands[0], operands[1:]) if operands else ()
+        inputs, output = _parse_einsum(formula, [each.ndim for each in given])
+        sizes: dict[str, Size] = {}
+        for operand, labels in zip(given, inputs, strict=True):
+            for label, size in zip(labels, operand.shape, strict=True):
+                if size != 1 and sizes.setdefault(label, size) != size:
+                    shapes = [each.shape for each in given]
+                    raise MismatchError(f"shapes {shapes} disagree on an axis of {formula!r}")
+        common = least_upper_dtype(*(each.dtype for each in given))
+        result = common if dtype is None else to_dtype(dtype)
+        wide = accumulator_of(least_upper_dtype(common, result))
+        terms = [each._without_repeats(labels) for each, labels in zip(given, inputs, strict=True)]
+
+        def needed(*leaving: int) -> list[str]:
+            """The labels of these terms that the output or another term has."""
+            own = [label for at in leaving for label in terms[at][1]]
+            others = {
+                x for at, (_, labels) in enumerate(terms) if at not in leaving for x in labels
+            }
+            return [
+                x for x in dict.fromkeys(output + own) if x in own and (x in output or x in others)
+            ]
+
+        for at, (term, labels) in enumerate(terms):
+            if lone := [axis for axis, label in enumerate(labels) if label not in needed(at)]:
+                kept = [label for axis, label in enumerate(labels) if axis not in lone]
+                terms[at] = term.sum(lone, dtype=wide), kept
+        while len(terms) > 1:
+            pair = min(
+                itertools.combinations(range(len(terms)), 2),
+                key=lambda pair: capacity(sizes.get(label, 1) for label in needed(*pair)),
+            )
+            kept = needed(*pair)
+            order = list(dict.fromkeys(kept + terms[pair[0]][1] + terms[pair[1]][1]))
+            a, b = (terms[at][0]._with_axes(terms[at][1], order) for at in pair)
+            terms[pair[0]] = a._sum_of_products(b, range(len(kept), len(order)), wide), kept
+            del terms[pair[1]]
+        return terms[0][0]._with_axes(terms[0][1], output).cast(result)
+
+    def _without_repeats(self: Tensor, labels: list[str]) -> tuple[Tensor, list[str]]:
+        """Takes the diagonal of axes that have one label."""
+        x = self
+        for label, count in Counter(labels).items():
+            for _ in range(count - 1):
+                first, second, *_others = (at for at, each in enumerate(labels) if each == label)
+                if x.shape[first] != x.shape[second]:
+                    raise MismatchError(f"the axes named {label} differ in shape {self.shape}")
+                x = x.diagonal(0, first, second)
+                labels = [each for at, each in enumerate(labels) if at not in (first, second)]
+                labels.append(label)
+        return x, labels
+
+    def _with_axes(self: Tensor, labels: list[str], order: list[str]) -> Tensor:
+        """A view with the axes of `order`: of size 1 where they are not among its own `labels`."""
+        sizes = dict(zip(labels, self.shape, strict=True))
+        moved = self.permute([labels.index(label) for label in order if label in sizes])
+        return moved.reshape([sizes.get(label, 1) for label in order])
+
+    def rearrange(self: Tensor, formula: str, **sizes: int) -> Tensor:
+        """A view with axes split, reordered and merged, in the notation of einops.
+
+        >>> Tensor.arange(6).rearrange("(row column) -> column row", row=2).tolist()
+        [[0, 3], [1, 4], [2, 5]]
+        """
+        left, right = _parse_rearrange(formula, self.ndim)
+        before, after = ([name for group in side for name in group] for side in (left, right))
+        if len(set(before)) < len(before) or sorted(before) != sorted(after):
+            raise MismatchError(f"each side of {formula!r} must name the same axes, once each")
+        if len(left) != self.ndim or not set(sizes) <= set(before):
+            raise MismatchError(f"{formula!r} with sizes {sizes} does not fit shape {self.shape}")
+        opened = self
+        for axis, group in reversed(list(enumerate(left))):
+            try:
+                opened = opened.unflatten(axis, [sizes.get(name, -1) for name in group])
+            except (ValueError, RuntimeError):
+                raise MismatchError(
+                    f"sizes {sizes} do not split axis {axis} of {self.shape} as in {formula!r}"
+                ) from None
+        found = dict(zip(before, opened.shape, strict=True))
+        merged = [product(found[name] for name in group) for group in right]
+        return opened._with_axes(before, after).reshape(merged)
+
+    def _matrix_shape(self: Tensor, action: str) -> tuple[int, int]:
+        if self.ndim < 2:
+            raise MismatchError(f"{action} needs at least two axes, not shape {self.shape}")
+        return self._static_size(-2, "decompose"), self._static_size(-1, "decompose")
+
+    def _swapped(self: Tensor) -> Tensor:
+        return self.transpose(-1, -2)
+
+    def _identity(self: Tensor, rows: int, columns: int) -> Tensor:
+        """An identity matrix for each matrix of this tensor."""
+        one = self.eye(rows, columns, **self._like({"requires_grad": False}))
+        return one.expand(*self.shape[:-2], rows, columns)
+
+    def _magnitude(self: Tensor, axes: Sequence[int]) -> Tensor:
+        """What to divide by, so that squares neither overflow nor underflow."""
+        largest = self.detach().abs().max(axes, keepdim=True)
+        return largest.eq(0).where(1, largest)
+
+    def qr(self: Tensor) -> tuple[Tensor, Tensor]:
+        """A square orthogonal Q, and an upper triangular R of this shape, with Q @ R equal to this.
+
+        >>> q, r = Tensor([[3.0], [4.0]]).qr()
+        >>> q.shape, r.round().tolist()
+        ((2, 2), [[-5.0], [0.0]])
+        """
+        q, r = self._as_float()._householder(self._matrix_shape("qr")[0])
+        return q._rounded_like(self), r._rounded_like(self)
+
+    def _householder(self: Tensor, kept: int) -> tuple[Tensor, Tensor]:
+        """The first `kept` columns of Q, and R."""
+        rows, columns = self.shape[-2:]
+        steps, r, mirrors = min(rows - 1, columns), self, []
+        row = tensors.positions((rows, 1), 0)
+        for step in range(steps):
+            at, r = stage_number(step, steps), r.contiguous()
+            column = r._derive((row < at).where(0, r._narrow(r.ndim - 1, at, 1)._node))
+            column = (column / column._magnitude([-2])).contiguous()
+            lead = column._narrow(r.ndim - 2, at, 1)
+            length = column.square().sum(-2, keepdim=True)._root_of_sum()
+            moved = column + (lead < 0).where(-length, length)  # away from 0, so nothing cancels
+            normal = r._derive(row.eq(at).where(moved._node, column._node))
+            half_square = length.eq(0).where(1, length * (length + lead.abs()))
+            mirrors.append((normal * half_square.rsqrt()).contiguous())
+            r = _reflected(r, mirrors[-1])
+        q = self._identity(rows, kept)
+        for mirror in reversed(mirrors):
+            q = _reflected(q.contiguous(), mirror)
+        return q.clone(), r.triu()
+
+    def svd(self: Tensor, full_matrices: bool = True) -> tuple[Tensor, Tensor, Tensor]:
+        """U, the singular values from largest to smallest, and Vᵀ.
+
+        The iteration runs at this call, until it converges. The columns that `full_matrices` adds
+        have no gradient.
+
+        >>> Tensor([[0.0, 2.0], [3.0, 0.0]]).svd()[1].tolist()
+        [3.0, 2.0]
+        """
+        rows, columns = self._matrix_shape("svd")
+        if rows < columns:
+            v, values, ut = self._swapped().svd(full_matrices)
+            return ut._swapped(), values, v._swapped()
+        x = self._as_float()
+        basis, values, vt = x.detach()._jacobi_svd(rows if full_matrices else columns)
+        thin, extra = basis.split([columns, basis.shape[-1] - columns], -1)
+        packed = thin.cat(values.unsqueeze(-2), vt, dim=-2)._with_gradient(_svd_gradient, x)
+        thin, values, vt = packed._rounded_like(self).split([rows, 1, columns], -2)
+        return thin.cat(extra._rounded_like(self), dim=-1), values.squeeze(-2).clone(), vt.clone()
+
+    def _jacobi_svd(self: Tensor, kept: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Turns pairs of columns until all are orthogonal. The same turns make Vᵀ from I."""
+        rows, columns = self.shape[-2:]
+        scale = self._magnitude([-2, -1])
+        work = (self / scale)._swapped().cat(self._identity(columns, columns), dim=-1)
+        work = work.pad((0, 0, 0, columns % 2)).contiguous()
+        for _ in range(_MOST_SWEEPS if columns > 1 else 0):
+            # A recording cannot ask the device whether it is done, so it takes every sweep.
+            if active_trace.get() is None and not _is_skewed(work[..., :rows]).item():
+                break
+            for _ in range(work.shape[-2] - 1):
+                work = _turned(work, rows).realize()
+        work = work[..., :columns, :]
+        # Rounding lets the turns change lengths a little, by the same factor in both parts.
+        work = work * work[..., rows:].square().sum(-1, keepdim=True).rsqrt()
+        values, order = work[..., :rows].square().sum(-1).sqrt().sort(descending=True)
+        work = work._gather(-2, order.unsqueeze(-1).expand(work.shape)).contiguous()
+        # Dividing by the values would fail for rank-deficient input, and QR does not.
+        q, r = work[..., :rows]._swapped()._householder(kept)
+        flipped = (r.diagonal(0, -2, -1) < 0).pad((0, kept - columns)).unsqueeze(-2)
+        return flipped.where(-q, q), values * scale.squeeze(-1), work[..., rows:]
+
+    def newton_schulz(
+        self: Tensor, steps: int, params: Sequence[float], eps: float = 1e-7
+    ) -> Tensor:
+        """Scales to unit norm, then applies an odd polynomial to the singular values `steps` times.
+
+        `params` are the coefficients of s, s³, s⁵ and so on.
+
+        >>> Tensor([[0.0, 2.0], [3.0, 0.0]]).newton_schulz(8, (1.5, -0.5)).round().tolist()
+        [[0.0, 1.0], [1.0, 0.0]]
+        """
+        rows, columns = self._matrix_shape("newton_schulz")
+        if not params:
+            raise ValueError("newton_schulz needs at least one coefficient")
+        if rows > columns:
+            return self._swapped().newton_schulz(steps, params, eps)._swapped()
+        x = self._as_float()
+        x = x / (x.square().sum((-2, -1), keepdim=True)._root_of_sum() + eps)
+        for _ in range(steps):
+            x = x.contiguous()
+            gram = x @ x._swapped()
+            higher = None  # by Horner's rule, on the smaller square matrices
+            for coefficient in reversed(params[1:]):
+                higher = (
+                    gram * coefficient if higher is None else gram * coefficient + gram @ higher
+                )
+            x = x * params[0] if higher is None else x * params[0] + higher @ x
+        return x._rounded_like(self)
+
+
+def _unnamed(count: int) -> list[str]:
+    """Names for the axes that dots stand for. They count from the last, as broadcasting does."""
+    return [f".{at}" for at in reversed(range(count))]
+
+
+def _with_dots_as(names: Sequence[str], axes: list[str]) -> list[str]:
+    return [each for name in names for each in (axes if name == _DOTS else [name])]
+
+
+def _parse_einsum(formula: str, ranks: list[int]) -> tuple[list[list[str]], list[str]]:
+    """The labels of each operand, and those of the output."""
+    left, arrow, right = formula.replace(" ", "").partition("->")
+    terms = [*left.split(","), right]
+    if not all(map(_EINSUM_TERM.fullmatch, terms)):
+        raise MismatchError(f"{formula!r} is not a formula like 'ij,jk->ik'")
+    *written, output = (re.findall(r"\.\.\.|\w", term) for term in terms)
+    spare = [_unnamed(rank - len(names) + 1) for names, rank in zip(written, ranks, strict=False)]
+    inputs = list(map(_with_dots_as, written, spare))
+    if len(written) != len(ranks) or list(map(len, inputs)) != ranks:
+        raise MismatchError(f"{formula!r} does not fit operands with {ranks} axes")
+    counts = Counter(label for labels in inputs for label in labels)
+    if not arrow:
+        output = [_DOTS, *sorted(x for x, count in counts.items() if count == 1 and x.isalpha())]
+    output = _with_dots_as(output, _unnamed(sum(not label.isalpha() for label in counts)))
+    if len(set(output)) < len(output) or not set(output) <= set(counts):
+        raise MismatchError(f"the output of {formula!r} must name axes of its inputs, once each")
+    return inputs, output
+
+
+def _parse_rearrange(formula: str, rank: int) -> list[list[list[str]]]:
+    """For each side, the names that make up each axis."""
+    sides = formula.replace("…", _DOTS).split("->")
+    if len(sides) != 2 or not all(map(_REARRANGE_SIDE.fullmatch, sides)):
+        raise MismatchError(f"{formula!r} is not a formula like 'a (b c) -> (a b) c'")
+    written = [re.findall(rf"\(.*?\)|{_AXIS_NAME}", side) for side in sides]
+    spare = _unnamed(rank - len(written[0]) + 1) if _DOTS in written[0] else [_DOTS]
+
+    def names_in(axis: str) -> list[str]:
+        names = re.findall(_AXIS_NAME, axis) if axis.startswith("(") else [axis]
+        return [name for name in _with_dots_as(names, spare) if name != "1"]
+
+    return [[names_in(axis) for axis in _with_dots_as(side, spare)] for side in written]
+
+
+def _reflected(x: Tensor, mirror: Tensor) -> Tensor:
+    """The columns of `x` in a mirror whose normal has length √2, or 0 for no mirror."""
+    return x - mirror * (mirror * x).sum(-2, keepdim=True).contiguous()
+
+
+def _is_skewed(vectors: Tensor) -> Tensor:
+    """Whether two rows are further from orthogonal than rounding explains, and not negligible."""
+    epsilon = math.ldexp(1, -vectors.dtype.mantissa_bits)
+    gram = (vectors @ vectors._swapped()).contiguous()
+    lengths = gram.diagonal(0, -2, -1).sqrt()
+    a, b = lengths.unsqueeze(-1), lengths.unsqueeze(-2)
+    tolerance = epsilon * (2 + math.sqrt(vectors.shape[-1]))
+    return ((gram.abs() > a * b * tolerance) & (a.minimum(b) > epsilon)).triu(1).any()
+
+
+def _turned(work: Tensor, width: int) -> Tensor:
+    """Makes each row orthogonal, in its first `width` elements, to the row opposite it.
+
+    Then all rows but the first move on by one, so that in time every pair meets.
+    """
+    count, vectors = work.shape[-2], work[..., :width]
+    square = vectors.square().sum(-1, keepdim=True).contiguous()
+    overlap = (vectors * vectors.flip(-2)).sum(-1, keepdim=True).contiguous()
+    ratio = (square.flip(-2) - square) / (overlap * 2)
+    is_first = work._derive(tensors.positions((count, 1), 0) < count // 2)
+    sign = ((ratio > 0) | (ratio.eq(0) & is_first)).where(1, -1)
+    tangent = overlap.eq(0).where(0, sign / (ratio.abs() + (ratio.square() + 1).sqrt()))
+    tangent = tangent.contiguous()
+    turned = (work - work.flip(-2) * tangent) * (tangent.square() + 1).rsqrt()
+    at = tensors.iota(count)
+    return turned._take(work.ndim - 2, at.eq(0).where(0, at.floormod(count - 1) + 1)).contiguous()
+
+
+def _svd_gradient(g: Tensor, packed: Tensor, x: Tensor) -> tuple[Tensor]:
+    """Terms that are undefined, since singular values are equal or 0, are left out."""
+    parts = [x.shape[-2], 1, x.shape[-1]]
+    (of_u, of_s, of_vt), (u, s, vt) = g.split(parts, -2), packed.split(parts, -2)
+    in_u, in_v = u._swapped() @ of_u, vt @ of_vt._swapped()
+    mixed = (in_u - in_u._swapped()) * s + s._swapped() * (in_v - in_v._swapped())
+    core = _quotient(mixed, s.square() - s._swapped().square())
+    core = core + of_s.expand(core.shape).triu().tril()
+    return ((u @ core + _quotient(of_u - u @ in_u, s)) @ vt,)
+
+
+def _quotient(a: Tensor, b: Tensor) -> Tensor:
+    return b.eq(0).where(0, a / b.eq(0).where(1, b))

@@ -1,0 +1,204 @@
+"""Pooling and resizing over the trailing axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+from loomgrad.dtype import dtypes
+from loomgrad.errors import MismatchError
+from loomgrad.tensor.base import TensorBase
+from loomgrad.tensor.methods.network import Sliding, per_axis
+from loomgrad.uop import tensors
+from loomgrad.uop.args import Window
+
+if TYPE_CHECKING:
+    from loomgrad.tensor import Tensor
+
+
+class Pooling(TensorBase):
+    def _pool_sliding(
+        self: Tensor, kernel_size: Any, stride: Any, dilation: Any, padding: Any
+    ) -> Sliding:
+        size = per_axis(kernel_size, len(kernel_size) if isinstance(kernel_size, Sequence) else 2)
+        if len(size) > self.ndim:
+            raise MismatchError(f"cannot pool shape {self.shape} with windows of {size}")
+        return Sliding.of(size, size if stride is None else stride, dilation, padding)
+
+    def _rounded_up(self: Tensor, sliding: Sliding) -> Sliding:
+        """More padding, for a last window that starts before the padding but does not fit."""
+        sizes, padding = self.shape[-len(sliding.size) :], []
+        for size, span, step, (before, after) in zip(
+            sizes, sliding.spans, sliding.stride, sliding.padding, strict=True
+        ):
+            missing = -(before + size + after - span) % step
+            starts_inside = size + after + missing - span < size
+            padding.append((before, after + missing * starts_inside))
+        return sliding._replace(padding=tuple(padding))
+
+    def avg_pool2d(
+        self: Tensor,
+        kernel_size: Any = (2, 2),
+        stride: Any = None,
+        dilation: Any = 1,
+        padding: Any = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> Tensor:
+        """The mean of each window, over as many trailing axes as `kernel_size` has.
+
+        >>> Tensor.arange(8).reshape(2, 4).avg_pool2d().tolist()
+        [[2.5, 4.5]]
+        """
+        asked = self._pool_sliding(kernel_size, stride, dilation, padding)
+        sliding = self._rounded_up(asked) if ceil_mode else asked
+        rank = len(sliding.size)
+        within = tuple(range(-rank, 0))
+        total = self._as_float()._windows(sliding).sum(within)
+        if sliding == asked and (count_include_pad or not any(map(any, asked.padding))):
+            return (total / math.prod(sliding.size))._rounded_like(self)
+        counted = self.ones(self.shape[-rank:], **total._like({"requires_grad": False}))
+        if count_include_pad:
+            counted = counted._pad_constant(asked.padding, 1)
+            ends = zip(asked.padding, sliding.padding, strict=True)
+            sliding = sliding._replace(padding=tuple((0, b[1] - a[1]) for a, b in ends))
+        return (total / counted._windows(sliding).sum(within))._rounded_like(self)
+
+    @overload
+    def max_pool2d(
+        self: Tensor,
+        kernel_size: Any = ...,
+        stride: Any = ...,
+        dilation: Any = ...,
+        padding: Any = ...,
+        ceil_mode: bool = ...,
+        return_indices: Literal[False] = ...,
+    ) -> Tensor: ...
+    @overload
+    def max_pool2d(
+        self: Tensor,
+        kernel_size: Any = ...,
+        stride: Any = ...,
+        dilation: Any = ...,
+        padding: Any = ...,
+        ceil_mode: bool = ...,
+        *,
+        return_indices: Literal[True],
+    ) -> tuple[Tensor, Tensor]: ...
+    def max_pool2d(
+        self: Tensor,
+        kernel_size: Any = (2, 2),
+        stride: Any = None,
+        dilation: Any = 1,
+        padding: Any = 0,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """The maximum of each window, and if asked its first position in the flattened axes.
+
+        >>> Tensor.arange(8).reshape(2, 4).max_pool2d().tolist()
+        [[5, 7]]
+        """
+        sliding = self._pool_sliding(kernel_size, stride, dilation, padding)
+        sliding = self._rounded_up(sliding) if ceil_mode else sliding
+        rank = len(sliding.size)
+        within = tuple(range(-rank, 0))
+        # Some narrow floats have no infinity to pad with.
+        x = self._as_float() if self.dtype in dtypes.fp8s else self
+        windows = x._windows(sliding, x.dtype.min)
+        best = windows.max(within)._with_gradient(_max_pool_gradient, x, sliding=sliding)
+        if not return_indices:
+            return best.cast(self.dtype)
+        sizes, none = self.shape[-rank:], dtypes.int32.max
+        places = self.arange(math.prod(sizes), dtype=dtypes.int32, device=self.device)
+        wins = (windows == best.reshape(best.shape + (1,) * rank)) | windows.isnan()
+        first = wins.where(places.reshape(sizes)._windows(sliding, none), none).min(within)
+        return best.cast(self.dtype), first
+
+    def max_unpool2d(
+        self: Tensor,
+        indices: Tensor,
+        kernel_size: Any = (2, 2),
+        stride: Any = None,
+        dilation: Any = 1,
+        padding: Any = 0,
+        output_size: Sequence[int] | None = None,
+    ) -> Tensor:
+        """Puts each value back where `max_pool2d` found it, among zeros.
+
+        >>> values, indices = Tensor([[1, 4], [3, 2]]).max_pool2d(return_indices=True)
+        >>> values.max_unpool2d(indices).tolist()
+        [[0, 4], [0, 0]]
+        """
+        if indices.shape != self.shape:
+            raise MismatchError(f"indices {indices.shape} do not match values {self.shape}")
+        sliding = self._pool_sliding(kernel_size, stride, dilation, padding)
+        rank = len(sliding.size)
+        sizes = sliding.input_sizes(self.shape[-rank:]) if output_size is None else output_size
+        rows, sizes = self.shape[:-rank], tuple(sizes)[-rank:]
+        zeros = self.zeros(*rows, math.prod(sizes), **self._like({"requires_grad": False}))
+        filled = zeros.scatter(-1, indices.flatten(-rank), self.flatten(-rank))
+        return filled.reshape(*rows, *sizes)
+
+    def interpolate(
+        self: Tensor, size: Sequence[int], mode: str = "linear", align_corners: bool = False
+    ) -> Tensor:
+        """Resizes the trailing axes to `size`, by "linear", "nearest" or "nearest-exact".
+
+        >>> Tensor([0.0, 4.0]).interpolate((4,)).tolist()
+        [0.0, 1.0, 3.0, 4.0]
+        """
+        if mode not in ("linear", "nearest", "nearest-exact"):
+            raise MismatchError(f"the modes are linear, nearest and nearest-exact, not {mode!r}")
+        if align_corners and mode != "linear":
+            raise MismatchError(f"align_corners needs the linear mode, not {mode!r}")
+        sizes = per_axis(size, len(size))
+        if not 0 < len(sizes) <= self.ndim or 0 in self.shape[-len(sizes) :]:
+            raise MismatchError(f"cannot resize shape {self.shape} to {sizes}")
+        x = self._as_float() if mode == "linear" else self
+        for axis, new in reversed(list(enumerate(sizes, self.ndim - len(sizes)))):
+            at, old = tensors.iota(new), self._static_size(axis, "resize")
+            if mode == "linear":
+                x = x._resized_linearly(axis, new, align_corners)
+            else:
+                x = x._take(axis, ((at * 2 + int(mode != "nearest")) * old).floordiv(2 * new))
+        if mode == "linear" and not self.dtype.is_float:
+            x = x.round()
+        return x.cast(self.dtype)
+
+    def _resized_linearly(self: Tensor, axis: int, new: int, align_corners: bool) -> Tensor:
+        """Each source position is an exact fraction, so that long axes lose no accuracy."""
+        at, old = tensors.iota(new), self.shape[axis]
+        if align_corners:
+            top, bottom = at * (old - 1), max(new - 1, 1)
+        else:
+            top, bottom = ((at * 2 + 1) * old - new).maximum(0), 2 * new
+        below = top.floordiv(bottom)
+        weight = top.floormod(bottom).cast(self.dtype) / bottom
+        weight = tensors.reshape(weight, (new, *(1,) * (self.ndim - 1 - axis)))
+        low, high = (self._take(axis, each)._node for each in (below, (below + 1).minimum(old - 1)))
+        return self._derive(weight.eq(0).where(low, low * (1 - weight) + high * weight))
+
+
+def _max_pool_gradient(g: Tensor, best: Tensor, x: Tensor, sliding: Sliding) -> tuple[Tensor]:
+    """Each element collects its share from the windows that it wins, so no window is stored."""
+    rank, first = len(sliding.size), x.ndim - len(sliding.size)
+    windows = x._windows(sliding, x.dtype.min)
+    wins = (windows == best.reshape(best.shape + (1,) * rank)) | windows.isnan()
+    counter = dtypes.uint8 if math.prod(sliding.size) <= dtypes.uint8.max else dtypes.int32
+    ties = wins.sum(tuple(range(-rank, 0)), dtype=counter).contiguous()
+    share = (g._as_float() / ties.maximum(1)).cast(g.dtype)
+    shape = list(x.shape[:first])  # then each size, and the windows that overlap on that axis
+    picks = []
+    for size, *parts, (before, _) in zip(x.shape[first:], *sliding, strict=True):
+        which, within = tensors.covering(Window(0, *parts), tensors.iota(size) + before)
+        picks.append((within < parts[0]).where(which, -1))
+        shape += picks[-1].shape
+    indices = [tensors.positions(tuple(shape), axis) for axis in range(first)]
+    for number, pick in enumerate(picks):
+        indices.append(tensors.reshape(pick, pick.shape + (1, 1) * (rank - 1 - number)))
+    best, share = (each._derive(tensors.gather(each._node, indices)) for each in (best, share))
+    own = x.reshape(*x.shape[:first], *[each for size in x.shape[first:] for each in (size, 1)])
+    won = ((own == best) | own.isnan()).where(share, 0)
+    return (won.sum(tuple(range(first + 1, len(shape), 2))),)

@@ -1,0 +1,1 @@
+"""Mutable storage over the immutable graph: versions, their history, and computing them."""

@@ -1,0 +1,113 @@
+"""The cache of executables: a graph of a known structure is not compiled again.
+
+The compiler is imported when it is first needed, which keeps `import loomgrad` quick.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from loomgrad.dtype import Scalar
+from loomgrad.runtime.device import engine_lock
+from loomgrad.runtime.lru import LruCache
+from loomgrad.settings import BEAM, Context, compilation_key
+from loomgrad.tensor.storage.graph_key import GraphKey
+from loomgrad.uop.graph import UOp
+
+if TYPE_CHECKING:
+    from loomgrad.runtime.executable import Executable
+
+T = TypeVar("T")
+
+_EXACT_VARIANTS = 2  # sets of literals that get code of their own, before those that differ vary
+_MANY_LITERALS = 200  # past this many distinct ones, all vary, so that kernels repeat
+
+
+@dataclass
+class _Family:
+    """The executables for graphs that differ only in their literals."""
+
+    exact: dict[tuple[object, ...], Executable] = field(default_factory=dict)
+    general: Executable | None = None
+    varying: Sequence[int] = ()
+    """The literals that are launch arguments of `general`."""
+
+    def add(self, literals: tuple[object, ...], varying: Sequence[int], made: Executable) -> None:
+        if varying:
+            self.general, self.varying = made, varying
+            return
+        if len(self.exact) > _EXACT_VARIANTS:  # recordings ask for more, and the latest is kept
+            self.exact.popitem()
+        self.exact[literals] = made
+
+
+class _NotCompiledError(Exception):
+    def __init__(
+        self, compile: Callable[[], Executable], add: Callable[[Executable], None]
+    ) -> None:
+        self.job = compile, add, BEAM.value
+
+
+_families: LruCache[object, _Family] = LruCache(512)
+
+
+def clear_caches() -> None:
+    """Forgets the executables and kernels in memory, so that their events are emitted again."""
+    from loomgrad.runtime.kernel_cache import forget_kernels
+
+    with engine_lock:
+        _families.entries.clear()
+    forget_kernels()
+
+
+def with_executables(attempt: Callable[..., T], *arguments: Any) -> T:
+    """Calls `attempt` under `engine_lock`. It must change nothing before its `executable_for`.
+
+    If that finds none, one is compiled with the lock free, so that other threads' launches go on,
+    and `attempt` is called again.
+    """
+    while True:
+        with engine_lock:
+            try:
+                return attempt(*arguments)
+            except _NotCompiledError as missing:
+                compile, add, beam = missing.job
+        with Context(BEAM=beam):
+            made = compile()
+        with engine_lock:
+            add(made)
+
+
+def executable_for(
+    key: GraphKey,
+    outputs: Sequence[UOp],
+    donated: Mapping[int, int],
+    exact: bool = False,
+    constants: tuple[int, ...] = (),
+) -> tuple[Executable, list[Scalar]]:
+    """The executable for a graph, and its launch arguments. Call it in `with_executables`.
+
+    `exact` asks for one with this graph's own literals built in, as suits a recording.
+    """
+    numbers = map(key.numbers.__getitem__, outputs)
+    whole = tuple(key.entries), *numbers, *donated.items(), constants, compilation_key()
+    family = _families.get(whole) or _families.put(whole, _Family())
+    literals = tuple(key.literals)
+    if (executable := family.exact.get(literals)) is not None:
+        return executable, key.scalars(())
+    varying: Sequence[int] = range(len(literals))
+    if len(literals) <= _MANY_LITERALS or len(set(literals)) <= _MANY_LITERALS:
+        others = () if exact or len(family.exact) < _EXACT_VARIANTS else family.exact
+        varying = [at for at in varying if any(old[at] != literals[at] for old in others)]
+    if varying and family.general is not None and set(varying).issubset(family.varying):
+        return family.general, key.scalars(family.varying)
+    from loomgrad.runtime.compiler import compile
+
+    varying = varying and sorted({*varying, *family.varying})
+    graph, inputs, variables = key.graph(outputs, varying)
+    options: dict[str, Any] = {"variables": variables, "donated": donated, "constants": constants}
+    job = functools.partial(compile, graph, inputs, **options)
+    raise _NotCompiledError(job, functools.partial(family.add, literals, varying))

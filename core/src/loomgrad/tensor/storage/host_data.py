@@ -1,0 +1,105 @@
+"""Python and NumPy data as arrays that a tensor can hold."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from loomgrad.dtype import DType, Scalar, dtypes, from_numpy
+from loomgrad.uop.args import Size
+from loomgrad.uop.graph import UOp, toposort
+from loomgrad.uop.opcodes import MOVEMENT, SIZED, Ops
+from loomgrad.uop.shapes import map_sizes, tidy
+
+
+def check_fits(value: Scalar, dtype: DType) -> None:
+    if isinstance(value, int) and dtype.is_int and not dtype.min <= value <= dtype.max:
+        raise OverflowError(
+            f"{value} does not fit {dtype.name}, which holds {dtype.min} to {dtype.max}"
+        )
+
+
+def to_array(data: object, dtype: DType | None) -> tuple[npt.NDArray[Any], DType]:
+    """A C-contiguous array in native byte order, which may share memory with `data`."""
+    if isinstance(data, bytes | bytearray | memoryview):
+        dtype = dtype or dtypes.uint8
+        return np.frombuffer(data, dtype.numpy), dtype
+    if isinstance(data, np.ndarray | np.generic):
+        dtype = dtype or from_numpy(data.dtype)
+        return np.asarray(data, dtype.numpy, order="C"), dtype
+    if not isinstance(data, list | tuple | range):
+        raise RuntimeError(f"cannot make a tensor from a {type(data).__name__}")
+    try:
+        array = np.array(data)
+    except ValueError as error:
+        raise ValueError(f"a tensor's rows must have equal lengths: {error}") from None
+    if array.dtype.kind not in "biu" and not (array.dtype.kind == "f" and array.size == 0):
+        return _from_floats_or_huge_ints(data, array, dtype)
+    dtype = dtype or {"b": dtypes.bool, "f": dtypes.default_float}.get(
+        array.dtype.kind, dtypes.default_int
+    )
+    if array.size and array.dtype.kind != "b":
+        check_fits(int(array.min()), dtype)
+        check_fits(int(array.max()), dtype)
+    return array.astype(dtype.numpy), dtype
+
+
+def _from_floats_or_huge_ints(
+    data: object, array: npt.NDArray[Any], dtype: DType | None
+) -> tuple[npt.NDArray[Any], DType]:
+    """NumPy makes floats or objects of ints that fit no one 64-bit type."""
+    if array.dtype.kind not in "fOV":
+        raise RuntimeError(f"cannot make a tensor from elements of type {array.dtype}")
+    if array.dtype.kind == "O" or np.abs(array).max() >= 2.0**63:
+        items = np.array(data, object)
+        dtype = dtype or dtypes.from_py(items.ravel().tolist())
+        if dtype.is_int:
+            for item in items.flat:
+                check_fits(item, dtype)
+            return items.astype(dtype.numpy), dtype
+    dtype = dtype or dtypes.default_float
+    with np.errstate(over="ignore"):
+        return array.astype(dtype.numpy), dtype
+
+
+def moves_of(region: UOp) -> list[UOp]:
+    """The movement ops that lead from a storage to a view, in order."""
+    return toposort([region], lambda node: node.op in MOVEMENT)
+
+
+def bound_argument(move: UOp) -> Any:
+    """The argument of a movement op, with each variable at its bound value."""
+    return map_sizes(move.arg, _value_of) if move.op in SIZED else move.arg
+
+
+def view_on_host(array: npt.NDArray[Any], region: UOp) -> npt.NDArray[Any]:
+    """Applies the movement ops of `region` to a host array, with no copy where NumPy needs none."""
+    return move_on_host(array, moves_of(region))
+
+
+def move_on_host(array: npt.NDArray[Any], moves: list[UOp]) -> npt.NDArray[Any]:
+    for move in moves:
+        arg = bound_argument(move)
+        if move.op is Ops.RESHAPE:
+            array = array.reshape(arg)
+        elif move.op is Ops.PERMUTE:
+            array = array.transpose(arg)
+        elif move.op is Ops.EXPAND:
+            array = np.broadcast_to(array, arg)
+        elif move.op is Ops.SHRINK:
+            array = array[tuple(slice(part.start, None, part.step) for part in arg)]
+            array = array[tuple(slice(part.size) for part in arg)]
+        else:
+            span = (arg.size - 1) * arg.dilation + 1
+            windows = np.lib.stride_tricks.sliding_window_view(array, span, arg.axis)
+            steps = (slice(None),) * arg.axis + (slice(None, None, arg.step),)
+            array = windows[steps][..., :: arg.dilation]
+    return array
+
+
+def _value_of(size: Size) -> Size:
+    assert isinstance(size, UOp)
+    binds = {node: node.src[1] for node in size.toposort() if node.op is Ops.BIND}
+    return tidy(size.substitute(binds))

@@ -1,0 +1,122 @@
+"""Movement ops as maps from an index of the result to an index of the source."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+from loomgrad.uop.args import Shape
+from loomgrad.uop.graph import TRUE, ZERO, UOp
+from loomgrad.uop.linear import Linear
+from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.ranges import extent, ravel, split_digits, unravel
+from loomgrad.uop.shapes import capacity, upper
+
+Index: TypeAlias = tuple[UOp, ...]
+
+
+def fresh_index(shape: Shape, first_number: int) -> Index:
+    """A range for each axis that has more than one element."""
+    return tuple(
+        ZERO if size == 1 else UOp.range(size, first_number + axis)
+        for axis, size in enumerate(shape)
+    )
+
+
+def ranges_in(index: Index) -> tuple[UOp, ...]:
+    """The ranges of a `fresh_index`."""
+    return tuple(entry for entry in index if entry is not ZERO)
+
+
+def broadcast_index(index: Index, shape: Shape) -> Index:
+    """The index into an operand of `shape` that is broadcast to the result."""
+    kept = index[len(index) - len(shape) :]
+    return tuple(ZERO if size == 1 else entry for entry, size in zip(kept, shape, strict=True))
+
+
+def reduced_index(index: Index, axes: tuple[int, ...], entries: Index) -> Index:
+    """The index into a reduction's source, with `entries` on the reduced axes."""
+    placed = dict(zip(axes, entries, strict=True))
+    return tuple(placed.get(axis, entry) for axis, entry in enumerate(index))
+
+
+def source_index(move: UOp, index: Index) -> tuple[Index, UOp]:
+    """Where a movement op reads, and the condition that this is not padding."""
+    return _source_index(move.op, move.arg, move.src[0].shape, index)
+
+
+def reshaped_index(index: Index, shape: Shape, other: Shape) -> Index:
+    """The index in `other` of the element that is at `index` in `shape`."""
+    return _source_index(Ops.RESHAPE, shape, other, index)[0]
+
+
+@functools.lru_cache(maxsize=8192)
+def _source_index(op: Ops, arg: Any, shape: Shape, index: Index) -> tuple[Index, UOp]:
+    inside = TRUE
+    moved: list[UOp] = []
+    if op is Ops.RESHAPE:
+        for outer, inner in _matching_runs(arg, shape):
+            moved += unravel(ravel(index[outer], arg[outer]), shape[inner])
+    elif op is Ops.EXPAND:
+        moved += broadcast_index(index, shape)
+    elif op is Ops.PERMUTE:
+        moved += [index[arg.index(axis)] for axis in range(len(shape))]
+    elif op is Ops.SHRINK:
+        moved += [entry * part.step + part.start for entry, part in zip(index, arg, strict=True)]
+    elif op is Ops.UNFOLD:
+        moved += index[:-1]
+        moved[arg.axis] = index[arg.axis] * arg.step + index[-1] * arg.dilation
+    else:
+        for entry, size, padding in zip(index, shape, arg, strict=True):
+            shifted, pitch = entry - padding.before, padding.between + 1
+            moved.append(shifted.floordiv(pitch))
+            if padding.before != 0:
+                inside &= shifted >= 0
+            if padding.after != 0:
+                inside &= moved[-1] < size
+            inside &= shifted.floormod(pitch).eq(0)
+    pairs = zip(moved, shape, strict=True)
+    return tuple(ZERO if size == 1 else at.simplify() for at, size in pairs), inside.simplify()
+
+
+def _matching_runs(a: Shape, b: Shape) -> Iterator[tuple[slice, slice]]:
+    """Cuts two shapes of one size into the shortest runs of axes that have the same size."""
+    i = j = 0
+    while i < len(a) or j < len(b):
+        start = i, j
+        while (i, j) == start or (left := capacity(a[:i])) != (right := capacity(b[:j])):
+            if (i, j) == start:
+                left, right = capacity(a[: i + 1]), capacity(b[: j + 1])
+            if j == len(b) or (i < len(a) and left <= right):
+                i += 1
+            else:
+                j += 1
+        yield slice(start[0], i), slice(start[1], j)
+
+
+@functools.lru_cache(maxsize=8192)
+def distinct_points(index: Index) -> int | None:
+    """How many elements `index` reaches, if it reaches each from one point of its ranges alone."""
+    root = UOp.sink(*index)
+    root, _ = split_digits(root, [axis for axis in root.ranges if axis.op is Ops.RANGE])
+    seen: list[UOp] = []
+    for entry in root.src:
+        reach = 1
+        for axis, step in sorted(Linear.of(entry).terms.items(), key=lambda term: abs(term[1])):
+            if not axis.ranges:  # a symbolic offset
+                continue
+            if axis.op is not Ops.RANGE or axis in seen or abs(step) < reach:
+                return None
+            seen.append(axis)
+            reach = abs(step) * upper(extent(axis))
+    return capacity(map(extent, seen))
+
+
+@functools.lru_cache(maxsize=8192)
+def invariant_run(index: Index, axis: UOp) -> int:
+    """For how many steps of `axis` on end the index does not move, as a block's scale does not."""
+    root, parts = split_digits(UOp.sink(*index), [axis])
+    idle = itertools.takewhile(lambda digit: digit not in root.ranges, reversed(parts[axis]))
+    return capacity(map(extent, idle))
