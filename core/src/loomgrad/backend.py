@@ -16,6 +16,7 @@ from loomgrad.codegen.builder import (
 )
 from loomgrad.codegen.calling import entry_name, scalar_packer
 from loomgrad.codegen.cfamily import CFamilyRenderer, CUDAFamilyRenderer
+from loomgrad.codegen.claims import NamedKernel
 from loomgrad.codegen.classify import classify
 from loomgrad.codegen.decompose.narrow import bits_of
 from loomgrad.codegen.lowering import aligned_bytes, lower
@@ -105,6 +106,7 @@ __all__ = [
     "Linear",
     "Map",
     "MatrixUnit",
+    "NamedKernel",
     "Ops",
     "PatternMatcher",
     "Point",

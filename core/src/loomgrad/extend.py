@@ -41,7 +41,7 @@ from loomgrad.uop.printing import listing, render_node
 from loomgrad.uop.rewrite_log import Rewritten, rule_counts
 
 if TYPE_CHECKING:
-    from loomgrad.tensor.calls import call_plugin
+    from loomgrad.tensor.calls import call_operation, call_plugin
     from loomgrad.tensor.checks import require
     from loomgrad.tensor.methods.random import random_state, set_random_state
     from loomgrad.tensor.storage.executables import clear_caches
@@ -49,7 +49,7 @@ else:  # every tool is imported with the compiler, which does not need `Tensor`
     __getattr__ = lazy_names(
         __name__,
         {
-            "tensor.calls": "call_plugin",
+            "tensor.calls": "call_operation call_plugin",
             "tensor.checks": "require",
             "tensor.methods.random": "random_state set_random_state",
             "tensor.storage.executables": "clear_caches",
@@ -88,6 +88,7 @@ __all__ = [
     "VIZ",
     "VIZ_FILE",
     "cache_folder",
+    "call_operation",
     "call_plugin",
     "clear_caches",
     "collect_events",

@@ -1,4 +1,4 @@
-"""The record of a kernel that streams over keys, and the keys that its masks let it skip."""
+"""The record of a flash attention kernel, and the keys that its masks let it skip."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from loomgrad.plugin.kernels import (
     Ranges,
     as_stored,
 )
+from loomgrad.uop.args import AVERAGE, ROW_MAX, ROW_SUM, WEIGHTED_SUM
 from loomgrad.uop.graph import FALSE, TRUE, ZERO, UOp, toposort
 from loomgrad.uop.linear import stride_along
 from loomgrad.uop.opcodes import Ops
-from loomgrad.uop.ranges import extent
+from loomgrad.uop.ranges import along_keys, extent
 from loomgrad.uop.shapes import upper
 
 _UNUSED = 998  # a number for a range
@@ -31,13 +32,13 @@ _ABSORBED = {
 }
 
 
-def streamed(ranges: Ranges, stores: tuple[UOp, ...]) -> FlashAttention:
-    nodes = toposort(stores)
-    result = next(node for node in nodes if node.op in (Ops.AVERAGE, Ops.WEIGHTED))
-    score, value, keys = result.src
-    sums = [node for node in nodes if node.op is Ops.REDUCE] or [_empty_product()]
+def flash_attention(ranges: Ranges, stores: tuple[UOp, ...]) -> FlashAttention:
+    reductions = [node for node in toposort(stores) if node.op is Ops.REDUCE]
+    result = next(node for node in reductions if node.arg in (AVERAGE, WEIGHTED_SUM))
+    (score, value), keys = result.src[0].src, result.src[1]
+    sums = [node for node in reductions if node.arg is Ops.ADD] or [_empty_product()]
     products = tuple(Product(each, each.src[1], *map(as_stored, each.src[0].src)) for each in sums)
-    cuts = list(_cuts(score, keys, -math.inf if result.op is Ops.AVERAGE else 0.0))
+    cuts = list(_cuts(score, keys, -math.inf if result.arg == AVERAGE else 0.0))
 
     shared = UOp.sink(value, *[product.key for product in products]).ranges
     masked = UOp.sink(*[margin for margin, _ in cuts]).ranges
@@ -57,12 +58,10 @@ def streamed(ranges: Ranges, stores: tuple[UOp, ...]) -> FlashAttention:
         elif stride_along(margin, keys) == 1 and start is ZERO:
             start, inner = (keys + 1 - margin).simplify(), inner.substitute(within)
     fields = batch, queries, width, keys, products, as_stored(value), score, inner.simplify()
-    if result.op is Ops.WEIGHTED:
+    if result.arg == WEIGHTED_SUM:
         return AttentionBackward(ranges, stores, *fields, result, start, limit)
-    largest, total = (
-        UOp(Ops.STATISTIC, result.dtype, (score, keys), op) for op in (Ops.MAX, Ops.ADD)
-    )
-    return Attention(ranges, stores, *fields, result, start, limit, largest, total)
+    statistics = (along_keys(kind, keys, score) for kind in (ROW_MAX, ROW_SUM))
+    return Attention(ranges, stores, *fields, result, start, limit, *statistics)
 
 
 def _empty_product() -> UOp:
@@ -72,7 +71,7 @@ def _empty_product() -> UOp:
 
 
 def _has_statistic(store: UOp) -> bool:
-    return any(node.op is Ops.STATISTIC for node in store.toposort())
+    return any(node.arg in (ROW_MAX, ROW_SUM) for node in store.toposort())
 
 
 def _cuts(score: UOp, keys: UOp, weightless: float) -> Iterator[tuple[UOp, dict[UOp, UOp]]]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 
-from loomgrad.codegen.attention import streamed
+from loomgrad.codegen.attention import flash_attention
+from loomgrad.codegen.claims import named_kernel
 from loomgrad.dtype import dtypes
 from loomgrad.plugin.kernels import Contraction, Kernel, Map, Ranges, Reduction, Scan, as_stored
+from loomgrad.uop.args import NamedReduction
 from loomgrad.uop.graph import ZERO, UOp
 from loomgrad.uop.linear import Linear, stride_along
-from loomgrad.uop.opcodes import STREAMED, Ops
+from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import extent, split_digits, volume
 
 _LOOPS = (Ops.REDUCE, Ops.PREFIX)
@@ -21,13 +23,15 @@ def classify(kernel: Kernel) -> Kernel:
     loops = [node for node in kernel.nodes if node.op in _LOOPS]
     if loops and loops[0].op is Ops.PREFIX:
         return Scan(kernel.ranges, kernel.stores, loops[0])
-    streams = any(node.op in STREAMED for node in kernel.nodes)
-    reduced = loops[0].src[1:] if loops and not streams else ()
+    named = [node for node in loops if isinstance(node.arg, NamedReduction)]
+    if named and named[0].arg.claim:
+        return named_kernel(kernel.ranges, kernel.stores, named)
+    reduced = loops[0].src[1:] if loops and not named else ()
     body = _Body(UOp.sink(*kernel.stores), kernel.ranges, reduced)
     body.split_digits()
     body.sort_by_store()
-    if streams:
-        return streamed(body.ranges, body.sink.src)
+    if named:
+        return flash_attention(body.ranges, body.sink.src)
     rough = body.record()
     body.merge(lambda axis: _role(rough, axis))
     return body.record()

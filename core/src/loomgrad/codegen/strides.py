@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from loomgrad.codegen.point import Point
 from loomgrad.uop.graph import TRUE, UOp, toposort
 from loomgrad.uop.linear import stride_along
-from loomgrad.uop.opcodes import STREAMED, Ops
+from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import volume
 
 _FLAT = 999  # the number of a range that stands for several
@@ -15,7 +15,7 @@ _FLAT = 999  # the number of a range that stands for several
 
 def accesses_in(roots: Iterable[UOp]) -> list[UOp]:
     """The loads and stores of `roots`, without those inside a reduction that they use."""
-    nodes = toposort(roots, lambda node: node.op is not Ops.REDUCE and node.op not in STREAMED)
+    nodes = toposort(roots, lambda node: node.op is not Ops.REDUCE)
     return [node for node in nodes if node.op in (Ops.LOAD, Ops.STORE)]
 
 

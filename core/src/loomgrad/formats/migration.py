@@ -24,8 +24,10 @@ from loomgrad.tensor.jit.variant import Variant
 from loomgrad.tensor.methods.exchange import restore_tensor
 from loomgrad.tensor.storage.versions import Flags, Storage, StorageVersion
 from loomgrad.tensor.stream import StreamCall
+from loomgrad.uop.args import AVERAGE, ROW_MAX, ROW_SUM, WEIGHTED_SUM
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.ranges import along_keys
 
 
 class _Fields:
@@ -52,6 +54,13 @@ class _Jit(TinyJit[Any]):
         self.__setstate__(
             {"variants": variants, "is_method": state["_is_method"], "calls": state["cnt"]}
         )
+
+
+def _node(op: Any, dtype: Any, src: tuple[UOp, ...], arg: Any, tag: Any) -> UOp:
+    """Attention's reductions were ops of their own."""
+    if isinstance(op, Ops):
+        return UOp(op, dtype, src, arg, tag)
+    return along_keys(op or (ROW_MAX if arg is Ops.MAX else ROW_SUM), src[-1], *src[:-1])
 
 
 def _key(part: Any) -> Any:
@@ -100,8 +109,10 @@ def _jit(*versions: int) -> TinyJit[Any]:
 
 
 FORMAT_1_NAMES: dict[str, Any] = {
-    "UOp": UOp,
-    "Ops": SimpleNamespace(**Ops.__members__),
+    "UOp": _node,
+    "Ops": SimpleNamespace(
+        **Ops.__members__, AVERAGE=AVERAGE, WEIGHTED=WEIGHTED_SUM, STATISTIC=None
+    ),
     "Buffer": Buffer,
     "Shards": Shards,
     "Sharding": Sharding,

@@ -1,4 +1,4 @@
-"""The keys that a workgroup goes through: those that its queries see, or one part of them."""
+"""The keys that a workgroup goes through: those that its queries see, or a part, as in split-K."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ def _at_ends(kernel: FlashAttention, bound: UOp, point: Point, first: UOp, count
     return [point.at(kernel.queries, at)(bound) for at in (first, first + (count - 1))]
 
 
-def weight_of(score: UOp, largest: UOp) -> UOp:
-    """exp(score - largest), which is 0 and not NaN where every key so far is masked."""
-    return (score - largest.eq(-math.inf).where(0, largest)).alu(Ops.EXP)
+def weight_of(score: UOp, row_max: UOp) -> UOp:
+    """exp(score - row_max), which is 0 and not NaN where every key so far is masked."""
+    return (score - row_max.eq(-math.inf).where(0, row_max)).alu(Ops.EXP)
 
 
 def split_keys(kernel: Attention, parts: int, block: int) -> tuple[Attention, Reduction]:
@@ -66,12 +66,12 @@ def split_keys(kernel: Attention, parts: int, block: int) -> tuple[Attention, Re
     return partial, _joining(kernel, join, *loads)
 
 
-def _joining(kernel: Attention, join: UOp, average: UOp, largest: UOp, total: UOp) -> Reduction:
+def _joining(kernel: Attention, join: UOp, average: UOp, row_max: UOp, row_sum: UOp) -> Reduction:
     def over_parts(op: Ops, terms: UOp) -> UOp:
         return UOp(Ops.REDUCE, terms.dtype, (terms, join), op)
 
-    overall = over_parts(Ops.MAX, largest)
-    weight, unseen = total * weight_of(largest, overall), total.eq(0)
+    overall = over_parts(Ops.MAX, row_max)
+    weight, unseen = row_sum * weight_of(row_max, overall), row_sum.eq(0)
     sums = [over_parts(Ops.ADD, each) for each in (weight * unseen.where(0, average), weight)]
     once = functools.reduce(operator.and_, [axis < 1 for axis in kernel.width], TRUE)
     by_row = [

@@ -89,11 +89,11 @@ def _as_nested_sums(kernel: FlashAttention) -> Kernel:
 
     weight, written_out = kernel.score, {}
     if isinstance(kernel, Attention):
-        largest = written_out[kernel.row_max] = along_keys(kernel.score, Ops.MAX)
-        powers = (kernel.score - largest).alu(Ops.EXP)
+        row_max = written_out[kernel.row_max] = along_keys(kernel.score, Ops.MAX)
+        powers = (kernel.score - row_max).alu(Ops.EXP)
         written_out[kernel.row_sum] = along_keys(powers)
         weight = powers / written_out[kernel.row_sum]
-    written_out[kernel.result] = along_keys(weight * kernel.result.src[1])
+    written_out[kernel.result] = along_keys(weight * kernel.value.cast(weight.dtype))
     return Kernel(kernel.ranges, UOp.sink(*kernel.stores).substitute(written_out).src)
 
 

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from pluggy import HookRelay
 
+from loomgrad.codegen.claims import NamedKernel
 from loomgrad.codegen.classify import classify
 from loomgrad.codegen.limits import excess, within_buffers
 from loomgrad.codegen.lowering import lower
 from loomgrad.codegen.proofs import prove_in_bounds
 from loomgrad.dtype import dtypes
 from loomgrad.errors import DeviceError
+from loomgrad.kernels.claims import claims, unfused_kernel
 from loomgrad.kernels.horizontal_fusion import side_by_side
 from loomgrad.kernels.loops import plain_loops
 from loomgrad.kernels.selection import shared_proposals
@@ -59,20 +61,38 @@ def candidates(
         yield Built(device, kernel, template, tuple(sources))
 
 
-def _fitting(kernel: Kernel, device: str, target: Target, hooks: HookRelay) -> Iterator[_Way]:
-    """The proposals that fit; or else plain loops, which need the least of everything."""
-    found = False
-    for proposal in _proposals(kernel, target, hooks):
+def is_claimed(node: UOp, device: str, target: Target, hooks: HookRelay) -> bool:
+    """Whether anyone has a kernel for a named operation's node that is within the limits."""
+    if (kernel := unfused_kernel(node, device, hooks)) is None:
+        return False
+    return any(_within_limits(classify(kernel), device, target, hooks))
+
+
+def _within_limits(kernel: Kernel, device: str, target: Target, hooks: HookRelay) -> Iterator[_Way]:
+    proposals = _proposals(kernel, target, hooks)
+    if isinstance(kernel, NamedKernel):
+        proposals = claims(kernel, device, target, hooks)
+    for proposal in proposals:
         way = _lowered(within_buffers(proposal, kernel, target.max_buffers), target, hooks)
         if not excess(kernel, [each.signature for each in way.functions], target):
-            found = True
             yield way
-    if found:
+
+
+def _fitting(kernel: Kernel, device: str, target: Target, hooks: HookRelay) -> Iterator[_Way]:
+    """The proposals that fit; or else plain loops, which need the least of everything."""
+    ways = _within_limits(kernel, device, target, hooks)
+    if (first := next(ways, None)) is not None:
+        yield first
+        yield from ways
         return
     if isinstance(kernel, HorizontalFusion):
         parts = (next(_fitting(part, device, target, hooks)) for part in kernel.parts)
-        yield _Way("bundle", [function for part in parts for function in part.functions])
+        yield _Way("horizontal fusion", [function for part in parts for function in part.functions])
         return
+    if isinstance(kernel, NamedKernel):
+        raise DeviceError(
+            f"{kernel.name} was claimed on {device}, but not with its neighbours fused"
+        )
     way = _lowered(_as_loops(kernel, target), target, hooks)
     signature = way.functions[0].signature
     if reason := excess(kernel, [signature], target):

@@ -103,7 +103,7 @@ class BatchNorm(_Affine):
         if self.weight is None or self.bias is None:
             return self._scale_channels(x.layernorm(axes, self.eps))
         weight, bias = _along_channels(self.weight, x), _along_channels(self.bias, x)
-        return x._standardized_affine(weight, bias, axes, self.eps)
+        return x._batch_norm(weight, bias, axes, self.eps)
 
 
 BatchNorm2d = BatchNorm3d = BatchNorm

@@ -1,5 +1,37 @@
-"""Reverse-mode differentiation of tensor graphs."""
+"""Operations as functions on nodes, which every front end calls, and their gradients.
 
-from loomgrad.uop.tensors import parameter
+This is experimental: it may change from one release to the next.
+"""
 
-__all__ = ["parameter"]
+from loomgrad.ops.attentions import attention, scaled_dot_product_attention
+from loomgrad.ops.convolutions import Sliding, convolution, transposed_convolution
+from loomgrad.ops.flash import argument
+from loomgrad.ops.gradients import gradient
+from loomgrad.ops.normalization import batch_norm, layer_norm, log_softmax, softmax
+from loomgrad.ops.products import dot, matmul
+from loomgrad.ops.registry import OPERATIONS, Operation, operation
+from loomgrad.ops.sorting import argsort
+from loomgrad.uop.tensors import (
+    concatenate,
+    expand,
+    full,
+    gather,
+    iota,
+    pad_or_crop,
+    parameter,
+    permute,
+    reduce,
+    reshape,
+    scan,
+    scatter,
+    to_device,
+    transpose,
+)
+
+__all__ = [
+    "OPERATIONS", "Operation", "Sliding", "argsort", "argument", "attention", "batch_norm",
+    "concatenate", "convolution", "dot", "expand", "full", "gather", "gradient", "iota",
+    "layer_norm", "log_softmax", "matmul", "operation", "pad_or_crop", "parameter", "permute",
+    "reduce", "reshape", "scaled_dot_product_attention", "scan", "scatter", "softmax", "to_device",
+    "transpose", "transposed_convolution",
+]  # fmt: skip

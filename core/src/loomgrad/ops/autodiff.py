@@ -1,11 +1,14 @@
-"""Carries a gradient from a result back to what it was computed from."""
+"""Reverse-mode differentiation: carries gradients from results back to what they came from."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
+from typing import NamedTuple
 
 from loomgrad.dtype import dtypes
+from loomgrad.ops.registry import results_of
 from loomgrad.ops.vjps import ELEMENTWISE_RULES, RULES, Gradients
 from loomgrad.settings import VIZ
 from loomgrad.uop import tensors
@@ -14,6 +17,13 @@ from loomgrad.uop.lines import differentiating, note_line
 from loomgrad.uop.opcodes import Ops
 
 _FLAT = frozenset({Ops.DETACH, Ops.BITCAST})
+
+
+class Rewrite(NamedTuple):
+    """An equal `value` for a node, with a better gradient than the `interior` that it bypasses."""
+
+    value: UOp
+    interior: Collection[UOp]
 
 
 def history(*roots: UOp) -> list[UOp]:
@@ -38,29 +48,101 @@ def downstream(nodes: list[UOp], targets: Collection[UOp]) -> set[UOp]:
     return found
 
 
-def backpropagate(
-    nodes: list[UOp], seed: UOp, targets: Collection[UOp], reached: set[UOp]
-) -> dict[UOp, UOp]:
-    """The gradients of the `targets` that are in `nodes`, a `history` whose root has `seed`.
+def vjp(seeds: Mapping[UOp, UOp], inputs: Collection[UOp]) -> dict[UOp, UOp]:
+    """The gradients of those `inputs` that get one, given some results' gradients.
 
-    `reached` is what is `downstream` of them.
+    The inputs count as independent: nothing under them is looked at.
     """
-    leading = reached.union(targets)
-    gradients = {nodes[-1]: seed} if nodes else {}
+    nodes = _history_within(seeds, lambda node: node not in inputs)
+    return backpropagate(nodes, seeds, inputs, downstream(nodes, inputs))
+
+
+def _history_within(roots: Collection[UOp], is_inside: Callable[[UOp], bool]) -> list[UOp]:
+    return toposort(
+        roots, lambda node: _carries_gradient(node) and is_inside(node), differentiable_sources
+    )
+
+
+def backpropagate(
+    nodes: list[UOp],
+    seeds: Mapping[UOp, UOp],
+    targets: Collection[UOp],
+    reached: set[UOp],
+    rewrites: Mapping[UOp, Rewrite] = {},
+) -> dict[UOp, UOp]:
+    """The gradients of the `targets` in `nodes`, a `history`. `reached` is `downstream` of them."""
+    leading, gradients, known = reached.union(targets), dict(seeds), set(nodes if rewrites else ())
+    further: dict[UOp, dict[int, UOp]] = defaultdict(dict)  # of operations' results after the first
+    bypassed: list[tuple[UOp, UOp]] = []
     for node in reversed(nodes):
-        if node not in gradients or not any(source in leading for source in node.src):
+        g = gradients.get(node)
+        if (g is None and node not in further) or not any(each in leading for each in node.src):
             continue
         with differentiating(node) if VIZ.value else nullcontext():
-            for source, part in zip(node.src, _apply_rule(gradients[node], node), strict=False):
+            if g is not None and node.op is Ops.RESULT:
+                further[node.src[0]][node.arg] = g
+                continue
+            if g is not None and node in rewrites:
+                parts = _through_rewrite(node, g, rewrites[node], known, targets, bypassed)
+            elif g is not None and node.op is not Ops.NAMED:
+                parts = list(zip(node.src, _of_primitive(g, node), strict=False))
+            else:
+                given = further.pop(node, {}) | ({} if g is None else {0: g})
+                parts = list(zip(node.src, _of_named(given, node), strict=False))
+            for source, part in parts:
                 if part is not None and source in leading:
-                    part = tensors.sum_to(part, source.shape)
-                    gradients[source] = gradients[source] + part if source in gradients else part
-                    if VIZ.value:
-                        note_line(gradients[source])
+                    _add(gradients, source, tensors.sum_to(part, source.shape))
+    for target, part in bypassed:
+        _add(gradients, target, part)
     return {target: gradients[target] for target in targets if target in gradients}
 
 
-def _apply_rule(g: UOp, node: UOp) -> Gradients:
+def _add(gradients: dict[UOp, UOp], node: UOp, part: UOp) -> None:
+    gradients[node] = gradients[node] + part if node in gradients else part
+    if VIZ.value:
+        note_line(gradients[node])
+
+
+def _through_rewrite(
+    node: UOp,
+    g: UOp,
+    rewrite: Rewrite,
+    known: set[UOp],
+    targets: Collection[UOp],
+    bypassed: list[tuple[UOp, UOp]],
+) -> list[tuple[UOp, UOp | None]]:
+    """The gradients of the `known` nodes that the rewrite starts from.
+
+    Targets in its interior get theirs as it was written. Those go to `bypassed`, and no further.
+    """
+    new = _history_within([rewrite.value], lambda each: each not in known)
+    inputs = dict.fromkeys(source for each in new for source in each.src if source in known)
+    written = _history_within([node], lambda each: each in rewrite.interior and each not in inputs)
+    if inner := {each for each in written[:-1] if each in targets}:
+        bypassed += backpropagate(written, {node: g}, inner, downstream(written, inner)).items()
+    return list(vjp({rewrite.value: g}, inputs).items())
+
+
+def _of_named(gs: dict[int, UOp], node: UOp) -> Gradients:
+    operation, attributes = node.arg.operation, node.arg.keywords
+    if operation.vjp is None:
+        # The tags keep operands apart that are equal, or that are computed from each other.
+        own = [UOp(Ops.RESHAPE, x.dtype, (x,), x.shape, at) for at, x in enumerate(node.src)]
+        own = [x if x.dtype.is_float else x.src[0] for x in own]
+        seeds: dict[UOp, UOp] = {}
+        for number, g in gs.items():
+            _add(seeds, operation.decomposed(node.with_src(*own))[number], g)
+        return list(map(vjp(seeds, dict.fromkeys(own)).get, own))
+    results = results_of(node)
+    given = gs[0] if isinstance(results, UOp) else tuple(map(gs.get, range(len(results))))
+    parts = operation.vjp(given, results, *node.src, **attributes)
+    if isinstance(parts, UOp) or len(parts) != len(node.src):
+        raise TypeError(f"the VJP of {operation.name} must give a list, of a gradient per operand")
+    pairs = zip(parts, node.src, strict=False)
+    return [None if part is None else part.cast(source.dtype) for part, source in pairs]
+
+
+def _of_primitive(g: UOp, node: UOp) -> Gradients:
     if node.op in RULES:
         return RULES[node.op](g, node)
     if node.op not in ELEMENTWISE_RULES:

@@ -17,6 +17,7 @@ import pluggy
 if TYPE_CHECKING:
     from argparse import ArgumentParser, Namespace
 
+    from loomgrad.codegen.claims import NamedKernel
     from loomgrad.plugin.events import Event
     from loomgrad.plugin.kernels import Kernel
     from loomgrad.plugin.programs import Proposal
@@ -91,6 +92,14 @@ class BackendHooks:
         Those of the core's shared templates follow them. Only the first that is within the target's
         limits is taken unless `BEAM` asks for more, so a generator's alternatives cost nothing.
         `NOOPT=1` skips this hook.
+        """
+
+    @_hookspec(firstresult=True)
+    def loomgrad_claim(self, kernel: NamedKernel, target: Target) -> Proposal | None:
+        """Experimental: the backend's own kernel for a named operation, or None to decline it.
+
+        It is asked about the operation alone, and again with its neighbours fused, and must decide
+        alike. A declined one goes to the shared kernels or its decomposition. `NOOPT=1` skips it.
         """
 
     @_hookspec(firstresult=True)

@@ -117,8 +117,8 @@ class FlashAttention(Kernel):
 class Attention(FlashAttention):
     """The weights are the softmax of the scores, which have one product.
 
-    `row_stores` happen once for each query, and save `largest` and `total` for the gradients.
-    Any pair will do for which `total` is the sum of exp(score - largest).
+    `row_stores` happen once for each query, and save `row_max` and `row_sum` for the gradients.
+    Any pair will do for which `row_sum` is the sum of exp(score - row_max).
     """
 
     row_max: UOp

@@ -5,9 +5,9 @@ from __future__ import annotations
 import gc
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from loomgrad.kernels import pipeline
 from loomgrad.plugin.steps import Schedule
-from loomgrad.plugin.target import Target
-from loomgrad.runtime.device import Device, compiler_lock
+from loomgrad.runtime.device import Device, OpenDevice, compiler_lock
 from loomgrad.runtime.executable import Executable
 from loomgrad.runtime.shards import Sharding
 from loomgrad.schedule.problem import Problem
@@ -62,14 +62,20 @@ def schedule(
     _check_leaves(nodes, inputs, variables)
     _check_positions(outputs, inputs, donated, constants)
     # Opened now, since that takes the engine's lock, which must not come after the compiler's.
-    targets = {name: _target_of(name) for name in _devices_in(nodes)}
+    devices = {name: _opened(name) for name in _devices_in(nodes)}
+
+    def is_claimed(node: UOp) -> bool:
+        device = devices[str(node.device)]
+        return pipeline.is_claimed(node, device.name, device.target, device.hooks)
+
     problem = Problem(
         UOp.sink(*outputs),
-        tuple(inputs),
-        tuple(variables),
-        tuple(map(donated.get, range(len(outputs)))),
-        frozenset(inputs[position] for position in constants),
-        targets,
+        list(inputs),
+        list(variables),
+        list(map(donated.get, range(len(outputs)))),
+        {inputs[position] for position in constants},
+        {name: device.target for name, device in devices.items()},
+        is_claimed,
     )
     with compiler_lock:
         return create_schedule(problem)
@@ -80,10 +86,10 @@ def _devices_in(nodes: Iterable[UOp]) -> set[str]:
     return {name for each in found for name in (each if isinstance(each, tuple) else (each,))}
 
 
-def _target_of(name: str) -> Target:
+def _opened(name: str) -> OpenDevice:
     if (device := Device[name]).name != name:
         raise ValueError(f"a graph must spell device {name!r} as {device.name!r}")
-    return device.target
+    return device
 
 
 def _check_leaves(nodes: list[UOp], inputs: Sequence[UOp], variables: Sequence[UOp]) -> None:

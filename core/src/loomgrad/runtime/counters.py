@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from loomgrad.dtype import dtypes
+from loomgrad.uop.args import AVERAGE, WEIGHTED_SUM
 from loomgrad.uop.opcodes import ALU, Ops
 from loomgrad.uop.ranges import max_volume
 
@@ -77,9 +78,8 @@ def work_of(kernel: Kernel) -> tuple[int, int]:
     touched: dict[tuple[object, Ops], int] = {}
     for node in kernel.nodes:
         if node.op in (Ops.REDUCE, Ops.PREFIX):
-            flops += max_volume(node.ranges.union(node.src[1:]))
-        elif node.op in (Ops.AVERAGE, Ops.WEIGHTED):
-            flops += 2 * max_volume(node.ranges.union(node.src[2:]))
+            each = 1 if isinstance(node.arg, Ops) else 2 * (node.arg in (AVERAGE, WEIGHTED_SUM))
+            flops += each * max_volume(node.ranges.union(node.src[1:]))
         elif node.op in ALU and dtypes.index not in (node.dtype, node.src[0].dtype):
             flops += max_volume(node.ranges)
         elif node.op in (Ops.LOAD, Ops.STORE):

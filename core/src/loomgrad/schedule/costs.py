@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
+from loomgrad.ops.registry import loop_of
 from loomgrad.schedule.prepare import is_free, is_transfer
 from loomgrad.uop.graph import UOp
-from loomgrad.uop.indexing import broadcast_index, fresh_index, source_index
-from loomgrad.uop.opcodes import ELEMENTWISE, MOVEMENT, TRANSCENDENTAL, Ops
+from loomgrad.uop.opcodes import ELEMENTWISE, TRANSCENDENTAL, Ops
 from loomgrad.uop.shapes import capacity
 
 BYTES_PER_OP = 0.125  # CPUs and GPUs alike do about eight operations in the time a byte moves
@@ -18,9 +17,9 @@ _OPS = {**dict.fromkeys(TRANSCENDENTAL, 12), Ops.GATHER: 12, Ops.PAD: 1}  # othe
 _MOST_WORK = 1000
 _MOST_READS = 16
 MOST_NODES = 400  # in a kernel
-_UNROLLED_PRODUCT, _UNROLLED = 4, 9  # the longest reductions that are written out term by term
+_UNROLLED = 9  # the longest reduction that is written out term by term
 
-OWN_KERNEL = frozenset({Ops.UPDATE, Ops.SCATTER, Ops.SCAN, Ops.CUSTOM, Ops.CALL, Ops.ROW_STATISTIC})
+OWN_KERNEL = frozenset({Ops.UPDATE, Ops.SCATTER, Ops.SCAN, Ops.CUSTOM, Ops.CALL, Ops.RESULT})
 
 
 class Cost(NamedTuple):
@@ -45,39 +44,17 @@ class Cost(NamedTuple):
 
 
 def reduced_shape(reduce: UOp) -> tuple[int | UOp, ...]:
-    if reduce.op is Ops.ATTEND:
-        return reduce.src[0].shape[-1:]
+    if reduce.op is Ops.NAMED:
+        return loop_of(reduce).sizes(reduce)
     return tuple(reduce.src[0].shape[axis] for axis in reduce.arg.axes)
 
 
-@functools.lru_cache(maxsize=256)
-def is_contraction(reduce: UOp) -> bool:
-    """Whether this is a sum of products in which each factor is reused for several results."""
-    if reduce.op is Ops.ATTEND:
-        return True
-    terms = reduce.src[0]
-    if reduce.arg.op is not Ops.ADD or terms.op is not Ops.MUL:
-        return False
-    index = fresh_index(terms.shape, 0)
-    summed = {index[axis] for axis in reduce.arg.axes}
-    a, b = (_ranges_used(factor, broadcast_index(index, factor.shape)) for factor in terms.src)
-    return bool(a - b - summed and b - a - summed and a & b & summed)
-
-
-def _ranges_used(node: UOp, index: tuple[UOp, ...]) -> frozenset[UOp]:
-    while node.op in MOVEMENT and node.op is not Ops.PAD:
-        node, index = node.src[0], source_index(node, index)[0]
-    return UOp.sink(*index).ranges
-
-
 def is_loop(node: UOp) -> bool:
-    """Whether `node` is a reduction too long to write out."""
+    """Whether `node` is a named operation, or a reduction too long to write out."""
     if node.op is not Ops.REDUCE_AXIS:
-        return node.op is Ops.ATTEND
+        return node.op is Ops.NAMED
     shape = reduced_shape(node)
-    if not all(isinstance(size, int) for size in shape) or capacity(shape) > _UNROLLED:
-        return True
-    return capacity(shape) > _UNROLLED_PRODUCT and is_contraction(node)
+    return not all(isinstance(size, int) for size in shape) or capacity(shape) > _UNROLLED
 
 
 def estimate(nodes: list[UOp], stored: Collection[UOp]) -> dict[UOp, Cost]:
@@ -113,7 +90,7 @@ def _cost(node: UOp, as_source: dict[UOp, Cost], epilogues: dict[UOp, Cost]) -> 
         keeps_elements = node.op in ELEMENTWISE or node.op in (Ops.RESHAPE, Ops.PERMUTE)
         if leads_to is None and keeps_elements and source in epilogues:
             leads_to = source if capacity(source.shape) == size else None
-    if node.op is Ops.REDUCE_AXIS:
+    if node.op in (Ops.REDUCE_AXIS, Ops.NAMED):
         terms = capacity(reduced_shape(node))
         work, own_work = (work + len(reads) * 4) * terms, (own_work + len(reads) * 4) * terms
     reduction, steps = node if is_loop(node) else None, 0

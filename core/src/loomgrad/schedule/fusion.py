@@ -10,19 +10,21 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from operator import attrgetter
 
 from loomgrad.dtype import dtypes
+from loomgrad.ops.registry import loop_of
 from loomgrad.plugin.events import FusionRefused
 from loomgrad.plugin.target import Target
 from loomgrad.plugin.trace import emit
 from loomgrad.schedule import costs
-from loomgrad.schedule.groups import UNROLLED_NUMBERS, Group, Use, inputs_of
+from loomgrad.schedule.groups import UNROLLED_NUMBERS, Group, Use
 from loomgrad.schedule.prepare import holder, is_free, is_transfer
-from loomgrad.schedule.scores import attend_under, score_nodes
+from loomgrad.schedule.problem import Problem
 from loomgrad.uop.args import Intrinsic
-from loomgrad.uop.graph import TRUE, ZERO, UOp, toposort
+from loomgrad.uop.graph import TRUE, UOp, toposort
 from loomgrad.uop.indexing import (
     Index,
     broadcast_index,
@@ -34,7 +36,7 @@ from loomgrad.uop.indexing import (
 )
 from loomgrad.uop.opcodes import MOVEMENT, Ops
 from loomgrad.uop.ranges import max_volume
-from loomgrad.uop.shapes import capacity
+from loomgrad.uop.shapes import call_under, capacity
 
 _LAUNCH_BYTES = 1 << 15  # what one more kernel costs, in bytes moved
 _MOST_USES = 8
@@ -54,36 +56,43 @@ def whole_buffer_sources(node: UOp) -> tuple[UOp, ...]:
     return ()
 
 
-def fuse(outputs: list[UOp], wanted: set[UOp], target_of: Callable[[str], Target]) -> list[Group]:
-    """The kernels that compute `outputs`, each after those that it reads. `wanted` are stored."""
+def fuse(problem: Problem) -> None:
+    """The groups come out with each after those that it reads."""
+    outputs, wanted = problem.outputs, problem.materialized
     nodes = toposort(outputs, lambda node: 0 not in node.shape)
-    fusion = _Fusion(costs.estimate(toposort(outputs), wanted | set(outputs)), wanted, target_of)
+    fusion = _Fusion(
+        costs.estimate(toposort(outputs), wanted | set(outputs)), wanted, problem.targets
+    )
     fusion.needed_by |= dict.fromkeys(outputs, len(nodes))
     for position in reversed(range(len(nodes))):
         fusion.place(nodes[position], position)
-    return fusion.groups[::-1]
+    problem.groups = fusion.groups[::-1]
 
 
 class _Fusion:
     def __init__(
-        self, estimates: dict[UOp, costs.Cost], wanted: set[UOp], target_of: Callable[[str], Target]
+        self, estimates: dict[UOp, costs.Cost], wanted: set[UOp], targets: Mapping[str, Target]
     ) -> None:
-        self.costs, self.wanted, self.target_of = estimates, wanted, target_of
+        self.costs, self.wanted, self.targets = estimates, wanted, targets
         self.convolves = any(node.op is Ops.UNFOLD for node in estimates)
         self.groups: list[Group] = []
         self.uses: dict[UOp, dict[tuple[Group, Index], Use]] = defaultdict(dict)
         self.needed_by: dict[UOp, int] = {}  # the first position that needs the whole buffer
-        self.products: set[UOp] = set()  # the terms of contractions
-        self.unstorable: set[UOp] = set()  # those, and the scores of attention
-        self.statistics: dict[UOp, list[UOp]] = defaultdict(list)  # by the ATTEND that saves them
+        self.further: dict[UOp, list[UOp]] = defaultdict(list)  # each operation's RESULT nodes
         self.under: dict[tuple[UOp, Index], tuple[UOp, Index]] = {}  # `_reduction_under`'s answers
 
     def place(self, node: UOp, position: int) -> None:
         uses = list(self.uses.pop(node, {}).values())
-        if node.op is Ops.PARAM or not (uses or node in self.needed_by):
+        if node.op is Ops.PARAM:
+            for use in filter(attrgetter("operand"), uses):
+                use.group.factors.add(node)
             return
-        if node.op is Ops.ROW_STATISTIC:  # storing the result first keeps its kernel ahead
-            self.statistics[attend_under(node)].append(node)
+        if not (uses or node in self.needed_by):
+            return
+        if (
+            node.op is Ops.RESULT
+        ):  # the kernel that stores the first result saves it, and runs first
+            self.further[call_under(node)].append(node)
             self.needed_by[node.src[0]] = position
         elif node.op in costs.OWN_KERNEL or is_transfer(node):
             self._start_group(node, position)
@@ -102,7 +111,7 @@ class _Fusion:
     def _reason_to_store(self, node: UOp, uses: list[Use]) -> str | None:
         cost, size = self.costs[node], capacity(node.shape)
         grows = any(capacity(source.shape) < size for source in node.src[:1] if node.op in MOVEMENT)
-        if node.device is None or node.dtype is dtypes.index or node in self.unstorable:
+        if node.device is None or node.dtype is dtypes.index:
             return None
         if grows and node.op is not Ops.PAD:
             return None
@@ -187,7 +196,7 @@ class _Fusion:
 
     def _siblings(self, node: UOp, reduce: UOp, before: float) -> Iterator[Use]:
         """Places for a reduction's result in kernels that reduce what it reads, in the same way."""
-        if costs.is_contraction(reduce) or not all(isinstance(size, int) for size in node.shape):
+        if reduce.op is Ops.NAMED or not all(isinstance(size, int) for size in node.shape):
             return
         terms = reduce.src[0]
         for group in self.groups[: -_RECENT_KERNELS - 1 : -1]:
@@ -211,7 +220,7 @@ class _Fusion:
         device = str(node.device)
         writes = node.op in (Ops.UPDATE, Ops.SCATTER)
         index = fresh_index(node.src[1].shape if writes else node.shape, 0)
-        group = Group(node, position, device, self.target_of(device), index, {node: index})
+        group = Group(node, position, device, self.targets[device], index, {node: index})
         self.groups.append(group)
         for source in whole_buffer_sources(node):
             self.needed_by[source] = position
@@ -232,7 +241,7 @@ class _Fusion:
         group.nodes += use.copies
         group.frontier.discard(node)
         if self.costs[node].reduction is node:  # holds room for what must be computed with it
-            group.frontier.update(each for each in inputs_of(node) if each.device is not None)
+            group.frontier.update(each for each in node.src if each.device is not None)
         if _is_hoisted(use, self.costs[node]):
             use = replace(use, count=min(use.count, capacity(node.shape)))
         for source, needed in self._source_uses(node, use):
@@ -257,13 +266,8 @@ class _Fusion:
             yield src[0], replace(use, index=moved, masked=use.masked or inside is not TRUE)
         elif node.op is Ops.REDUCE_AXIS:
             yield src[0], self._use_of_terms(node, use)
-        elif node.op is Ops.ATTEND:
-            self.unstorable |= score_nodes(node)
-            use.group.width = index[-2]
-            use.group.stored |= dict.fromkeys(self.statistics[node], (*index[:-2], ZERO))
-            for source, at in zip(src, use.group.attention_indices(node, index), strict=True):
-                operand = source is not src[0]
-                yield source, Use(use.group, at, capacity(source.shape), None, 1, True, operand)
+        elif node.op is Ops.NAMED:
+            yield from zip(src, self._uses_of_operands(node, use), strict=True)
         elif node.op is Ops.UPDATE:
             yield src[2], use
         elif node.op in (Ops.GATHER, Ops.SCATTER):
@@ -278,12 +282,28 @@ class _Fusion:
                 yield src[0], replace(use, index=picked + index[split:], masked=True)
         else:
             for source in src:
-                needed = replace(use, index=broadcast_index(index, source.shape))
-                if node in self.products:  # a template reads each operand about once
-                    count = capacity(source.shape)
-                    reuse = capacity(node.shape) / max(count, 1)
-                    needed = replace(needed, count=count, operand=True, reuse=reuse)
-                yield source, needed
+                yield source, replace(use, index=broadcast_index(index, source.shape))
+
+    def _uses_of_operands(self, call: UOp, use: Use) -> Iterator[Use]:
+        group, loop = use.group, loop_of(call)
+        if loop.writes_rows:
+            group.contiguous = use.index[-1]
+        for result in self.further[call]:
+            group.stored[result] = loop.result_index(call, result.arg, use.index)
+        has_order = group.reduced and not self._awaits_layout(group, call)
+        for index, count, is_factor, reuse in loop.reads(call, use.index, group.reduced):
+            innermost = group.reduced[-1] if is_factor and has_order else None
+            yield Use(
+                group,
+                index,
+                count,
+                innermost,
+                1,
+                not is_factor,
+                is_factor,
+                frozenset([call]),
+                reuse,
+            )
 
     def _use_of_terms(self, reduce: UOp, use: Use) -> Use:
         shape = costs.reduced_shape(reduce)
@@ -292,9 +312,6 @@ class _Fusion:
             count = min(use.count, capacity(reduce.shape)) * capacity(shape)
             innermost = None if self._awaits_layout(use.group, reduce.src[0]) else entries[-1]
             use = replace(use, count=count, innermost=innermost, passes=frozenset([reduce]))
-            if costs.is_contraction(reduce):
-                self.products.add(reduce.src[0])
-                self.unstorable.add(reduce.src[0])
         else:
             entries = fresh_index(shape, UNROLLED_NUMBERS + 8 * use.copies.bit_length())
             length = capacity(shape)

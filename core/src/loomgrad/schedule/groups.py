@@ -6,13 +6,12 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from loomgrad.ops.registry import loop_of
 from loomgrad.plugin.target import Target
-from loomgrad.schedule.costs import MOST_NODES, OWN_KERNEL, is_contraction, is_loop, reduced_shape
-from loomgrad.schedule.scores import leaves_of
+from loomgrad.schedule.costs import MOST_NODES, OWN_KERNEL, reduced_shape
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.indexing import (
     Index,
-    broadcast_index,
     distinct_points,
     fresh_index,
     ranges_in,
@@ -21,7 +20,7 @@ from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import extent, max_volume
 from loomgrad.uop.shapes import capacity, product
 
-REDUCED_NUMBERS, DEPTH_NUMBERS, UNROLLED_NUMBERS = 100, 198, 200  # the numbers of new ranges
+REDUCED_NUMBERS, UNROLLED_NUMBERS = 100, 200  # the numbers of new ranges
 _LONG_ROW = 1 << 15  # past this, rows that are too few to fill the device are reduced in parts
 
 
@@ -74,8 +73,11 @@ class Group:
     """The values that it reads, or has yet to decide on: a bound on its buffer arguments."""
     loaded: list[tuple[UOp, Index]] = field(default_factory=list)
     windows: Windows | None = None
-    width: UOp | None = None
-    """Of its attention, the index of a column of the result."""
+    contiguous: UOp | None = None
+    """The index along which its results must be contiguous, if any."""
+    factors: set[UOp] = field(default_factory=set)
+    """The inputs that its contraction's operands are made of."""
+    prepacked: set[UOp] = field(default_factory=set)
 
     def accesses(self) -> list[tuple[UOp, Index]]:
         return [*self.stored.items(), *self.loaded]
@@ -102,8 +104,10 @@ class Group:
     def has_room(self, node: UOp) -> bool:
         own = int(node not in self.frontier)  # if it would be stored here without being read
         spare = min(max(self.target.max_buffers - 5, own), 3)  # the rest is for scratch memory
-        statistics = 2 if node.op is Ops.ATTEND else 0
-        arguments = len(self.frontier) + len(self.stored) + len(inputs_of(node)) + statistics
+        sources, further = len(node.src), 0
+        if node.op is Ops.NAMED:
+            sources, further = sum(x.device is not None for x in node.src), node.arg.results - 1
+        arguments = len(self.frontier) + len(self.stored) + sources + further
         return self.nodes < MOST_NODES and arguments + spare <= self.target.max_buffers
 
     def refusal(self, reduce: UOp, use: Use) -> str | None:
@@ -112,13 +116,16 @@ class Group:
             return "its consumer reads it under a mask or in sequence"
         if (points := distinct_points(use.index)) is None:
             return "its consumer would compute elements more than once"
+        is_rigid = reduce.op is Ops.NAMED and not loop_of(reduce).takes_any_epilogue
+        if is_rigid and set(ranges_in(use.index)) != set(self.ranges):
+            return "its consumer reshapes it, and a claimed kernel can only permute"
         if self.reductions:
             alike = self._is_row(use) and reduced_shape(reduce) == tuple(map(extent, self.reduced))
             is_new = reduce not in self.reductions
-            if not alike or (is_new and (self.has_contraction or is_contraction(reduce))):
+            if not alike or (is_new and (self.has_contraction or reduce.op is Ops.NAMED)):
                 return "its consumer has another reduction"
         elif points < max_volume(self.ranges):
-            if is_contraction(reduce):
+            if reduce.op is Ops.NAMED:
                 return "it is a contraction that its consumer broadcasts"
             row = max(capacity(reduced_shape(reduce)), max_volume(self.ranges) // points)
             if row > _LONG_ROW and points < 2 * self.target.cores:
@@ -136,17 +143,7 @@ class Group:
                 columns if mirrored else fresh_index(reduced_shape(reduce), REDUCED_NUMBERS)
             )
         self.reductions.add(reduce)
-        self.has_contraction |= is_contraction(reduce)
-
-    def attention_indices(self, attend: UOp, index: Index) -> list[Index]:
-        """Where an ATTEND that is needed at `index` reads each of its sources."""
-        (key,), (*rows, column, _) = self.reduced, index
-        places = [(*rows, key), (*rows, column, key)]
-        for number, factor in enumerate(attend.src[2:]):
-            places.append((*rows, key, UOp.range(factor.shape[-1], DEPTH_NUMBERS + number // 2)))
-        return [
-            broadcast_index(at, each.shape) for at, each in zip(places, attend.src, strict=True)
-        ]
+        self.has_contraction |= reduce.op is Ops.NAMED
 
     def can_store(self, node: UOp, use: Use, ends_reduction: bool) -> bool:
         """Whether this kernel passes each element of `node` once, and so can save it on the way."""
@@ -160,13 +157,6 @@ class Group:
 
     def _is_row(self, use: Use) -> bool:
         return bool(self.reductions) and _rows(use.index) == self.rows
-
-
-def inputs_of(node: UOp) -> tuple[UOp, ...]:
-    """What a kernel that computes `node` may have to read. Products and scores are never stored."""
-    if node.op is Ops.ATTEND:
-        return *(leaf for leaf in leaves_of(node.src[0]) if leaf.device is not None), *node.src[1:]
-    return node.src[0].src if is_loop(node) and is_contraction(node) else node.src
 
 
 def _rows(index: Index) -> frozenset[UOp]:

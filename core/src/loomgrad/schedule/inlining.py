@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from loomgrad.dtype import dtypes
+from loomgrad.ops.registry import loop_of
 from loomgrad.plugin.kernels import Custom, Kernel, Scatter
 from loomgrad.schedule.costs import is_loop, reduced_shape
 from loomgrad.schedule.fusion import whole_buffer_sources
 from loomgrad.schedule.groups import Group
 from loomgrad.schedule.layouts import Layouts
-from loomgrad.schedule.scores import products_in
 from loomgrad.settings import SPEC
 from loomgrad.uop.args import Memory, Shape
 from loomgrad.uop.graph import FALSE, TRUE, UOp, as_index, toposort
@@ -57,6 +57,7 @@ class _Inliner:
         self.group, self.stored, self.layouts = group, stored, layouts
         self.memories: dict[UOp, UOp] = {}
         self.done: dict[Request, UOp] = {}
+        self.results: list[UOp] = []  # of its named operation
 
     def kernel(self) -> Kernel:
         root, index, ranges = self.group.root, self.group.index, self.group.ranges
@@ -95,7 +96,9 @@ class _Inliner:
 
     def memory(self, node: UOp) -> UOp:
         if node not in self.memories:
-            memory = Memory(len(self.memories), self.layouts[node].size)
+            memory = Memory(
+                len(self.memories), self.layouts[node].size, node in self.group.prepacked
+            )
             self.memories[node] = UOp(Ops.GLOBAL, node.dtype, (), memory)
         return self.memories[node]
 
@@ -136,13 +139,10 @@ class _Inliner:
             return (yield from self._gather(node, index, gate))
         if op is Ops.REDUCE_AXIS:
             return (yield from self._reduce(node, index, gate))
-        if op is Ops.ATTEND:
-            return (yield from self._attend(node, index))
-        if op is Ops.ROW_STATISTIC:  # stored after the result, whose score is known by then
-            statistic = UOp(
-                Ops.STATISTIC, node.dtype, (self.score, *self.group.reduced), node.arg.op
-            )
-            return statistic if node.arg.op is Ops.MAX else statistic.alu(Ops.RECIP)
+        if op is Ops.NAMED:
+            return (yield from self._call(node, index))
+        if op is Ops.RESULT:  # which is stored after the first result
+            return self.results[int(node.arg)]
         if op is Ops.SCAN:
             terms, along = (yield src[0], index, gate), index[node.arg.axes[0]]
             return (
@@ -161,19 +161,12 @@ class _Inliner:
         picked, inside = _checked(picks, base.shape)
         return inside.where((yield base, picked + index[split:], (gate & inside).simplify()), 0)
 
-    def _attend(self, node: UOp, index: Index) -> Inlining:
-        scores, value, *factors = zip(
-            node.src, self.group.attention_indices(node, index), strict=True
-        )
-        for stand_in, query, key in zip(
-            products_in(node), factors[::2], factors[1::2], strict=True
-        ):
-            terms = (yield *query, TRUE) * (yield *key, TRUE)
-            product = UOp(Ops.REDUCE, node.dtype, (terms, query[1][-1]), Ops.ADD)
-            self.done[stand_in, scores[1], TRUE] = product
-        self.score = yield *scores, TRUE
-        sources = self.score, (yield *value, TRUE), *self.group.reduced
-        return UOp(Ops.AVERAGE if node.arg else Ops.WEIGHTED, node.dtype, sources)
+    def _call(self, node: UOp, index: Index) -> Inlining:
+        loop, operands = loop_of(node), []
+        for source, read in zip(node.src, loop.reads(node, index, self.group.reduced), strict=True):
+            operands.append((yield source, read.at, TRUE))
+        self.results = loop.elements(node, operands, index, self.group.reduced)
+        return self.results[0]
 
     def _reduce(self, node: UOp, index: Index, gate: UOp) -> Inlining:
         op, axes = node.arg

@@ -7,10 +7,12 @@ kernel, through the values that it touches, to the kernels that touch those.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from loomgrad.schedule.fusion import whole_buffer_sources
 from loomgrad.schedule.groups import Group
+from loomgrad.schedule.problem import Problem
 from loomgrad.uop.args import Shape
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.indexing import Index
@@ -51,8 +53,9 @@ class Layouts(dict[UOp, Layout]):
         return self[value].size * value.dtype.itemsize
 
 
-def choose_layouts(groups: Sequence[Group], fixed: Collection[UOp]) -> Layouts:
-    """`fixed` are the values that are needed as whole buffers."""
+def choose_layouts(problem: Problem) -> None:
+    groups = problem.groups
+    fixed = {*problem.outputs, *[x for group in groups for x in whole_buffer_sources(group.root)]}
     touching: dict[UOp, list[tuple[Group, Index]]] = defaultdict(list)
     for group in groups:
         for value, index in group.accesses():
@@ -61,14 +64,14 @@ def choose_layouts(groups: Sequence[Group], fixed: Collection[UOp]) -> Layouts:
     layouts = Layouts()
     _put_channels_last(groups, touching, layouts)
     for group in groups:
-        if group.width is not None:  # attention's templates write along it
+        if group.contiguous is not None:
             for value, index in group.stored.items():
-                if value in touching and (last := _axes_along(index, group.width.ranges)):
+                if value in touching and (last := _axes_along(index, group.contiguous.ranges)):
                     layouts.setdefault(value, Layout.of(value.shape, last))
     for value, places in touching.items():
         if value not in layouts and any(group.has_contraction for group, _ in places):
             _align_rows(value, [index for _, index in places], layouts)
-    return layouts
+    problem.layouts = layouts
 
 
 _ROW_MAJOR = (Ops.PARAM, Ops.UPDATE, Ops.SCATTER, Ops.CUSTOM, Ops.CALL, Ops.COPY)

@@ -9,19 +9,19 @@ from __future__ import annotations
 import dataclasses
 import heapq
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from loomgrad.plugin.kernels import Custom, Kernel, Scatter
-from loomgrad.plugin.steps import Allocation, Copy, Invoke, Launch, Step
+from loomgrad.plugin.steps import Allocation, Copy, Invoke, Launch, Schedule, Step
 from loomgrad.schedule.fusion import whole_buffer_sources
 from loomgrad.schedule.groups import Group
 from loomgrad.schedule.inlining import Inlined, inline
 from loomgrad.schedule.layouts import Layouts
 from loomgrad.schedule.prepare import is_transfer
-from loomgrad.uop.args import Memory
+from loomgrad.schedule.problem import Problem
 from loomgrad.uop.graph import UOp
-from loomgrad.uop.opcodes import STREAMED, Ops
+from loomgrad.uop.opcodes import Ops
 
 _NEGLIGIBLE_BYTES = 1 << 12
 
@@ -35,29 +35,37 @@ class _Task:
     missing: int = 0  # values that it reads and that are not computed yet
 
 
-class Ordering:
-    """After construction `steps`, `buffers` and `buffer_of` are final.
+def order(problem: Problem) -> None:
+    ordering, slots = _Ordering(problem), []
+    for value, slot in zip(problem.graph.src, problem.donated, strict=True):
+        if slot is None and 0 in value.shape:
+            ordering.buffers.append(Allocation(str(value.device), 0))
+            slot = len(ordering.buffers) - 1
+        slots.append(ordering.buffer_of[value] if slot is None else slot)
+    problem.schedule = Schedule(
+        tuple(ordering.buffers),
+        len(problem.inputs),
+        tuple(slots),
+        tuple(ordering.steps),
+        tuple(variable.arg for variable in problem.variables),
+        tuple(problem.fixed_scalars.values()),
+    )
 
-    `into` maps an output to the PARAM whose buffer it must end up in.
-    """
 
-    def __init__(
-        self,
-        groups: Sequence[Group],
-        params: Sequence[UOp],
-        outputs: Sequence[UOp],
-        into: Mapping[UOp, UOp],
-        layouts: Layouts,
-        variables: Sequence[UOp],
-    ) -> None:
+class _Ordering:
+    """After construction `steps`, `buffers` and `buffer_of` are final."""
+
+    def __init__(self, problem: Problem) -> None:
+        groups, params, layouts = problem.groups, problem.inputs, Layouts(problem.layouts)
+        pairs = zip(problem.graph.src, problem.donated, strict=True)
+        into = {x: params[slot] for x, slot in pairs if slot is not None and 0 not in x.shape}
+        variables = *problem.variables, *problem.fixed_scalars
         self._slot_of = {variable: slot for slot, variable in enumerate(variables)}
-        self._nbytes = layouts.nbytes
+        self._nbytes, self._fused = layouts.nbytes, problem.fused
         self.steps: list[Step] = []
-        self.fused: dict[int, tuple[tuple[UOp, ...], frozenset[UOp]]] = {}
-        """The values that each launch stores and reads, by its position."""
         self.buffers = [Allocation(param.arg.device, self._nbytes(param)) for param in params]
         self.buffer_of = {param: slot for slot, param in enumerate(params)}
-        self._outputs = set(outputs)
+        self._outputs = set(problem.outputs)
         stored = {node for group in groups for node in group.stored}
         self._tasks = [_task_for(group, stored, layouts) for group in groups]
         self._replaces = self._choose_replacements(into)
@@ -142,7 +150,7 @@ class Ordering:
             self._copy(self.buffer_of[root], self.buffer_of[task.base], root)
         if task.inlined is not None:
             launch = self._launch(task.inlined, device)
-            self.fused[len(self.steps)] = tuple(task.group.stored), frozenset(task.reads)
+            self._fused[len(self.steps)] = tuple(task.group.stored), frozenset(task.reads)
             self.steps.append(launch)
         elif is_transfer(root):
             self._copy(self.buffer_of[root], self.buffer_of[whole_buffer_sources(root)[0]], root)
@@ -160,7 +168,7 @@ class Ordering:
         for memory in kernel.buffers:
             key = self.buffer_of[inlined.values[memory]], memory.dtype
             slot = slots.setdefault(key, len(slots))
-            renamed[memory] = memory.replace(arg=Memory(slot, memory.arg.size))
+            renamed[memory] = memory.replace(arg=memory.arg._replace(slot=slot))
         for slot, variable in enumerate(kernel.variables):
             renamed[variable] = variable.replace(
                 arg=variable.arg._replace(name=f"v{slot}"), tag=None
@@ -201,5 +209,5 @@ def _reads_out_of_step(task: _Task, old: UOp, new: UOp) -> bool:
     if any(each.src[1] is not offset for each in loads) or not offset.ranges >= set(kernel.ranges):
         return True
     # A template may be done with one part of a reduction before it starts on another.
-    loops = [node for node in kernel.nodes if node.op in (Ops.REDUCE, Ops.PREFIX, *STREAMED)]
+    loops = [node for node in kernel.nodes if node.op in (Ops.REDUCE, Ops.PREFIX)]
     return not set(loads).isdisjoint(UOp.sink(*loops).toposort())

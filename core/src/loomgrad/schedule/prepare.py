@@ -2,14 +2,36 @@
 
 from __future__ import annotations
 
+import operator
+
+from loomgrad.ops.products import as_dot, dot_op, is_gemm
+from loomgrad.ops.registry import is_call, loop_of
+from loomgrad.schedule.problem import Problem
 from loomgrad.uop import tensors
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import ELEMENTWISE, MOVEMENT, Ops
 from loomgrad.uop.pattern import PatternMatcher, UPat
+from loomgrad.uop.rewrite import graph_rewrite
 from loomgrad.uop.scalar import identity_of
-from loomgrad.uop.shapes import upper, with_size
+from loomgrad.uop.shapes import broadcast, upper, with_size
+from loomgrad.uop.tensors import is_widening
 
 prepare_rules = PatternMatcher()
+
+
+def prepare(problem: Problem) -> None:
+    devices = [output.device for output in problem.graph.src]
+    rewritten = graph_rewrite(problem.graph, prepare_rules, problem.materialized, name="prepare")
+    problem.graph = UOp.sink(*map(tensors.to_device, rewritten.src, devices))
+
+
+def separate_outputs(problem: Problem) -> None:
+    outputs: dict[UOp, None] = {}
+    for number, value in enumerate(map(holder, problem.graph.src)):
+        if value.op is Ops.PARAM or value in outputs:  # the tag keeps this idle op apart
+            value = UOp(Ops.RESHAPE, value.dtype, (value,), value.shape, tag=number)
+        outputs[value] = None
+    problem.graph = UOp.sink(*outputs)
 
 
 def holder(node: UOp) -> UOp:
@@ -90,11 +112,35 @@ def undo_widening(node: UOp, widened: UOp) -> UOp | None:
     return widened.src[0] if is_widening(widened) and widened.src[0].dtype is node.dtype else None
 
 
-def is_widening(node: UOp) -> bool:
-    if node.op is not Ops.CAST:
-        return False
-    source = node.src[0].dtype
-    return source.itemsize < node.dtype.itemsize and source.kind == node.dtype.kind
+@prepare_rules.rule(UPat(Ops.RESHAPE, name="node"))
+def drop_idle_reshape(node: UOp) -> UOp | None:
+    """A reshape to the same shape does nothing."""
+    return node.src[0] if node.shape == node.src[0].shape else None
+
+
+@prepare_rules.rule(UPat(Ops.REDUCE_AXIS, name="total"))
+def name_product(total: UOp) -> UOp | None:
+    """Σ a·b·c is c · dot(a, b) for a constant c, which is worth saying if that is a GEMM."""
+    product, scaled = as_dot(total) or (total, total)
+    return scaled if is_call(product, dot_op) and is_gemm(product) else None
+
+
+@prepare_rules.rule(UPat(Ops.NAMED, name="node"))
+def keep_only_gemms(node: UOp) -> UOp | None:
+    """A dot broadcasts its factors itself. One that reuses nothing is a plain reduction."""
+    if not is_call(node, dot_op) or node.tag:
+        return None
+    bare = [tensors.as_stored(x.src[0] if x.op is Ops.EXPAND else x) for x in node.src]
+    shapes = (broadcast(a.shape, b.shape) for a, b in (bare, node.src))
+    if bare != list(node.src) and operator.eq(*shapes):
+        return node.with_src(*bare)
+    return None if is_gemm(node) else dot_op.decomposed(node)[0]
+
+
+@prepare_rules.rule(UPat(Ops.NAMED, name="node"))
+def note_materialized(ctx: set[UOp], node: UOp) -> None:
+    """A loop may need some of its operands stored."""
+    ctx.update(map(holder, loop_of(node).materialized(node)))
 
 
 def is_transfer(node: UOp) -> bool:

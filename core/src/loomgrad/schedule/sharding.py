@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from loomgrad.dtype import dtypes, unsigned_of
 from loomgrad.schedule.collectives import all_reduce, join, share
+from loomgrad.schedule.named import decomposed
 from loomgrad.schedule.problem import Problem
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Param, Shape, Slice
 from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.opcodes import MOVEMENT, Ops
-from loomgrad.uop.placement import Placement, Split, axes_through, placement_of
+from loomgrad.uop.placement import Placement, Split, axes_through, placement_by_rule, placement_of
 from loomgrad.uop.shapes import upper, with_size
 
 _LINEAR = (Ops.ADD, Ops.RESHAPE, Ops.PERMUTE)
 
 
-def unshard(problem: Problem) -> Problem:
+def unshard(problem: Problem) -> None:
     """A sharded input or output becomes one for each of its devices, side by side."""
     graph, params, into = problem.graph, problem.inputs, problem.donated
     if not any(type(node.device) is tuple for node in toposort([graph, *params])):
-        return problem
+        return
     rewriter, flat, first = _Rewriter(), list[UOp](), []
     for param in params:
         first.append(len(flat))
@@ -30,7 +29,7 @@ def unshard(problem: Problem) -> Problem:
         for device in devices:
             flat.append(param.replace(arg=Param(len(flat), shape, device)))
         rewriter.parts[param, param.axis] = flat[first[-1] :]
-    graph = _without_idle_splits(graph)
+    graph = _without_idle_splits(decomposed(graph, _is_split_within))
     for node in toposort(graph.src):
         rewriter.add(node)
     outputs = [rewriter.parts[output, output.axis] for output in graph.src]
@@ -39,10 +38,12 @@ def unshard(problem: Problem) -> Problem:
         for parts, slot in zip(outputs, into, strict=True)
         for number in range(len(parts))
     ]
-    graph = UOp.sink(*[part for parts in outputs for part in parts])
-    return replace(
-        problem, graph=graph, inputs=tuple(flat), donated=tuple(homes), constants=frozenset()
-    )
+    problem.graph = UOp.sink(*[part for parts in outputs for part in parts])
+    problem.inputs, problem.donated, problem.constants = flat, homes, set()
+
+
+def _is_split_within(call: UOp) -> bool:
+    return type(call.device) is tuple and placement_by_rule(call) is None
 
 
 def _without_idle_splits(graph: UOp) -> UOp:

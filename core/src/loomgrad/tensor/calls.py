@@ -1,10 +1,12 @@
-"""Steps of a schedule that are a plugin's own, such as collectives."""
+"""What plugins apply to tensors: named operations, and steps such as collectives."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from loomgrad.dtype import DType
+from loomgrad.ops import Operation
 from loomgrad.tensor import Tensor
 from loomgrad.tensor.tracing import active_trace
 from loomgrad.uop.args import PluginCall
@@ -42,3 +44,11 @@ def call_plugin(
     if gradient is None:
         return result
     return result._with_gradient(lambda g, _, *given: gradient(g, *given), *operands)
+
+
+def call_operation(operation: Operation, *operands: Tensor, **attributes: Any) -> Any:
+    """A named operation of tensors: a tensor, or a tuple of them if it has several results."""
+    results = operation(*[each._node for each in operands], **attributes)
+    if isinstance(results, UOp):
+        return operands[0]._derive(results, *operands[1:])
+    return tuple(operands[0]._derive(each, *operands[1:]) for each in results)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from loomgrad.dtype import Scalar
 from loomgrad.pickling import pickled_as
@@ -68,11 +68,42 @@ class Along(NamedTuple):
     axes: tuple[int, ...]
 
 
-class Statistic(NamedTuple):
-    """Of each row of a softmax: with MAX its largest score, with ADD 1 / its sum of powers."""
+@pickled_as("named")
+class Named(NamedTuple):
+    """A call of an `Operation`. `spelling` keeps attributes such as 1, 1.0 and True apart."""
 
-    op: Ops
-    shape: Shape
+    operation: Any
+    attributes: tuple[tuple[str, Any], ...]
+    spelling: str
+    results: int
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return dict(self.attributes)
+
+    def __repr__(self) -> str:
+        return f"{self.operation}({', '.join(f'{k}={_shown(v)}' for k, v in self.attributes)})"
+
+
+def _shown(attribute: Any) -> str:
+    return str(attribute.render()) if hasattr(attribute, "render") else repr(attribute)
+
+
+@pickled_as("named reduction")
+class NamedReduction(NamedTuple):
+    """The `arg` of a REDUCE that is no plain fold. Its value is a SINK of all that it reads."""
+
+    name: str
+    result: int = 0
+    claim: Named | None = None
+
+    def __repr__(self) -> str:
+        return f"{self.name}[{self.result}]"
+
+
+AVERAGE, ROW_MAX, ROW_SUM = (NamedReduction("online softmax", result) for result in range(3))
+"""Of a score and a value, the value's average under the scores' softmax; and its statistics."""
+WEIGHTED_SUM = NamedReduction("weighted sum")
 
 
 class CustomKernel(NamedTuple):

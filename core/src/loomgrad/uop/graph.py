@@ -18,7 +18,7 @@ from loomgrad.settings import SPEC, VIZ
 from loomgrad.uop.args import Axis, Devices, Shape, Size, Var
 from loomgrad.uop.bounds import bounds_of
 from loomgrad.uop.lines import inherit_line
-from loomgrad.uop.opcodes import COMPARISON, STREAMED, Ops
+from loomgrad.uop.opcodes import COMPARISON, Ops
 from loomgrad.uop.operators import Operators
 from loomgrad.uop.printing import describe, render
 from loomgrad.uop.shapes import SHAPE_RULES
@@ -280,8 +280,6 @@ _VARYING = frozenset({Ops.RANGE, Ops.IOTA, Ops.GROUP_ID, Ops.THREAD_ID})
 def _other_ranges(node: UOp) -> frozenset[UOp]:
     """Leaves the node itself out, since a node that held itself would never be freed."""
     live = frozenset[UOp]().union(*[source.ranges for source in node.src])
-    if node.op in STREAMED:
-        return live.difference(node.src[-1:])
     return live.difference(node.src[1:]) if node.op is Ops.REDUCE else live
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from loomgrad.uop.args import Shape
 from loomgrad.uop.graph import TRUE, ZERO, UOp
 from loomgrad.uop.linear import Linear
-from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.opcodes import ELEMENTWISE, MOVEMENT, Ops
 from loomgrad.uop.ranges import extent, ravel, split_digits, unravel
 from loomgrad.uop.shapes import capacity, upper
 
@@ -45,6 +45,19 @@ def reduced_index(index: Index, axes: tuple[int, ...], entries: Index) -> Index:
 def source_index(move: UOp, index: Index) -> tuple[Index, UOp]:
     """Where a movement op reads, and the condition that this is not padding."""
     return _source_index(move.op, move.arg, move.src[0].shape, index)
+
+
+def ranges_used(node: UOp, index: Index, depth: int = 4) -> frozenset[UOp]:
+    """The ranges that an element may vary with, as a few moves and elementwise ops show them."""
+    while node.op in MOVEMENT and node.op is not Ops.PAD:
+        node, index = node.src[0], source_index(node, index)[0]
+    possible, found = UOp.sink(*index).ranges, frozenset[UOp]()
+    if node.op not in ELEMENTWISE or not depth:
+        return possible
+    for source in node.src:
+        if found != possible:
+            found |= ranges_used(source, broadcast_index(index, source.shape), depth - 1)
+    return found
 
 
 def reshaped_index(index: Index, shape: Shape, other: Shape) -> Index:

@@ -72,8 +72,8 @@ class Ops(IntEnum):
     PAD = auto()  # (x), a Padding for each axis; fills with zeros
     UNFOLD = auto()  # (x), Window: appends an axis that runs within each window
     REDUCE_AXIS = auto()  # (x), Along: keeps the axes, with size 1
-    ATTEND = auto()  # (scores, value, query, key, ...), whether by softmax: scores @ value
-    ROW_STATISTIC = auto()  # (an ATTEND, cast and moved), Statistic: saved by that one's kernel
+    NAMED = auto()  # (*operands), Named: the first result of a named operation
+    RESULT = auto()  # (a NAMED, perhaps moved), a number: another of its results
     SCAN = auto()  # (x), Along: inclusive
     GATHER = auto()  # (x, *indices): picks on the leading axes; zero where out of range
     SCATTER = auto()  # (x, values, *indices), the combining op or None: x with picks changed
@@ -92,10 +92,7 @@ class Ops(IntEnum):
     RANGE = auto()  # (size), Axis
     LOAD = auto()  # (memory, offset, gate), Span or None: zero where the gate is false
     STORE = auto()  # (memory, offset, gate, value), Span or None
-    REDUCE = auto()  # (value, *ranges), the combining op; kernels only
-    AVERAGE = auto()  # (score, value, range): weighted by the scores' softmax; kernels only
-    WEIGHTED = auto()  # (score, value, range): the sum of score * value; kernels only
-    STATISTIC = auto()  # (score, range), MAX or ADD: of the scores' softmax; kernels only
+    REDUCE = auto()  # (value, *ranges), the combining op or a NamedReduction; kernels only
     PREFIX = auto()  # (value, range), the combining op: REDUCE so far; kernels only
 
     # Programs.
@@ -145,5 +142,4 @@ COMMUTATIVE = frozenset(
 )
 MOVEMENT = _between(Ops.RESHAPE, Ops.UNFOLD)
 SIZED = frozenset({Ops.IOTA, Ops.EMPTY, Ops.RESHAPE, Ops.EXPAND, Ops.SHRINK, Ops.PAD})
-STREAMED = _between(Ops.AVERAGE, Ops.STATISTIC)
 MEMORY = frozenset({Ops.GLOBAL, Ops.LOCAL, Ops.PRIVATE})

@@ -31,6 +31,11 @@ def placement_of(node: UOp) -> Placement:
         return Placement(node.arg.axis)
     if op is Ops.SPLIT:
         return Placement(node.arg, (node.arg,))
+    if op in (Ops.NAMED, Ops.RESULT):
+        call, number = (node, 0) if op is Ops.NAMED else (src[0], node.arg)
+        if (own := placement_by_rule(call)) is None:
+            return Placement(call.arg.operation.decomposed(call)[number].axis)
+        return own if op is Ops.NAMED else Placement(own.axis, (own.axis,))
     if op in ELEMENTWISE:
         axis = _common_axis(src, len(node.shape))
         return Placement(axis, tuple(_in_operand(axis, node.shape, each.shape) for each in src))
@@ -47,6 +52,20 @@ def placement_of(node: UOp) -> Placement:
     if op in (Ops.REDUCE_AXIS, Ops.SCAN) and axis in node.arg.axes:
         return whole if op is Ops.SCAN else Placement(None, (axis,), node.arg.op)
     return Placement(axis, (axis,))
+
+
+def placement_by_rule(call: UOp) -> Placement | None:
+    """That of a named operation which each device runs whole. Others are decomposed first."""
+    rule = call.arg.operation.sharding
+    return None if rule is None else rule(*call.src, **call.arg.keywords)
+
+
+def batched_placement(operands: Sequence[UOp], inner: int) -> Placement | None:
+    """For an operation on the last `inner` axes of operands whose other axes broadcast."""
+    rank = max(len(each.shape) for each in operands)
+    if (axis := _common_axis(operands, rank)) is not None and axis >= rank - inner:
+        return None
+    return Placement(axis, tuple(_in_operand(axis, (1,) * rank, each.shape) for each in operands))
 
 
 def _common_axis(operands: Sequence[UOp], rank: int) -> Split:

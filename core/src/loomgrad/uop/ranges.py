@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from loomgrad.dtype import dtypes
-from loomgrad.uop.args import Shape, Size
+from loomgrad.uop.args import NamedReduction, Shape, Size
 from loomgrad.uop.graph import TRUE, ZERO, UOp, as_index, toposort
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.opcodes import Ops
@@ -34,6 +34,11 @@ def load(memory: UOp, offset: Size, gate: UOp = TRUE) -> UOp:
 
 def store(memory: UOp, offset: Size, value: UOp, gate: UOp = TRUE) -> UOp:
     return UOp(Ops.STORE, dtypes.void, (memory, as_index(offset), gate, value))
+
+
+def along_keys(kind: NamedReduction, keys: UOp, *terms: UOp) -> UOp:
+    """One of flash attention's reductions, of a score and perhaps a value."""
+    return UOp(Ops.REDUCE, dtypes.float32, (UOp.sink(*terms), keys), kind)
 
 
 def ravel(index: Sequence[UOp], shape: Shape) -> UOp:

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from loomgrad.uop.args import Along, Padding, Shape, Shuffle, Size, Slice, Span, Window
+from loomgrad.dtype import DType
+from loomgrad.uop.args import Along, Named, Padding, Shape, Shuffle, Size, Slice, Span, Window
 from loomgrad.uop.opcodes import ELEMENTWISE, SIZED, Ops
 
 if TYPE_CHECKING:
@@ -144,8 +145,19 @@ def _reduced(src: Sources, along: Along) -> Shape:
     return tuple(1 if axis in along.axes else size for axis, size in enumerate(src[0].shape))
 
 
-def _attended(src: Sources, _: object) -> Shape:
-    return (*src[0].shape[:-1], src[1].shape[-2], 1)
+def _named(src: Sources, call: Named) -> Shape:
+    return tuple(call.operation.types(*src, **call.keywords)[0][0])
+
+
+def call_under(result: UOp) -> UOp:
+    """The NAMED node of a RESULT, or of its first result's moves."""
+    while result.op is not Ops.NAMED:
+        result = result.src[0]
+    return result
+
+
+def result_types(call: UOp) -> list[tuple[Shape, DType]]:
+    return list(call.arg.operation.types(*call.src, **call.arg.keywords))
 
 
 def _gathered(src: Sources, _: object) -> Shape:
@@ -163,7 +175,7 @@ def _shuffled(_: Sources, shuffle: Shuffle) -> Shape:
 SHAPE_RULES: dict[Ops, Callable[[Sources, Any], Shape]] = {
     **dict.fromkeys(ELEMENTWISE, _of_all_sources),
     **dict.fromkeys((Ops.IOTA, Ops.EMPTY, Ops.RESHAPE, Ops.EXPAND), _given),
-    **dict.fromkeys((Ops.PARAM, Ops.ROW_STATISTIC, Ops.CALL, Ops.INTRINSIC), _in_record),
+    **dict.fromkeys((Ops.PARAM, Ops.CALL, Ops.INTRINSIC), _in_record),
     **dict.fromkeys(
         (Ops.SCAN, Ops.SCATTER, Ops.UPDATE, Ops.COPY, Ops.CONTIGUOUS, Ops.DETACH), _of_first_source
     ),
@@ -175,7 +187,8 @@ SHAPE_RULES: dict[Ops, Callable[[Sources, Any], Shape]] = {
     Ops.PAD: _padded,
     Ops.UNFOLD: _unfolded,
     Ops.REDUCE_AXIS: _reduced,
-    Ops.ATTEND: _attended,
+    Ops.NAMED: _named,
+    Ops.RESULT: lambda src, number: tuple(result_types(call_under(src[0]))[number][0]),
     Ops.GATHER: _gathered,
     Ops.CUSTOM: lambda src, kernel: src[kernel.result].shape,
     Ops.LOAD: _loaded,

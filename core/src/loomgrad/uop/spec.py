@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 from loomgrad.dtype import dtypes
 from loomgrad.errors import SpecError
+from loomgrad.uop.args import NamedReduction
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import (
     BINARY,
@@ -42,7 +43,7 @@ def _node(op: Ops | Iterable[Ops], *src: UPat, more: bool = False) -> UPat:
 @_values.rule(_node(Ops.SINK, more=True), _node((Ops.DEFINE_VAR, Ops.IOTA)), _node(Ops.CAST, _any))
 @_tensors.rule(
     _node((Ops.PARAM, Ops.EMPTY)),
-    _node((Ops.CUSTOM, Ops.CALL, Ops.ATTEND, Ops.ROW_STATISTIC), more=True),
+    _node((Ops.CUSTOM, Ops.CALL, Ops.NAMED, Ops.RESULT), more=True),
 )
 @_memories.rule(_node(Ops.GLOBAL), _node(Ops.RANGE, _index))
 @_programs.rule(
@@ -148,13 +149,8 @@ def access_has_the_dtype_of_its_memory(x: UOp) -> bool:
 
 @_kernels.rule(_node((Ops.REDUCE, Ops.PREFIX), _any, more=True))
 def reduces_over_ranges(x: UOp) -> bool:
-    return x.arg in _COMBINERS and all(source.op is Ops.RANGE for source in x.src[1:])
-
-
-@_kernels.rule(_node((Ops.AVERAGE, Ops.WEIGHTED), _any, _any, UPat(Ops.RANGE)))
-@_kernels.rule(_node(Ops.STATISTIC, _any, UPat(Ops.RANGE)))
-def streams_in_float32(x: UOp) -> bool:
-    return all(each.dtype is dtypes.float32 for each in (x, *x.src[:-1]))
+    is_named = isinstance(x.arg, NamedReduction) and x.src[0].op is Ops.SINK
+    return (is_named or x.arg in _COMBINERS) and all(each.op is Ops.RANGE for each in x.src[1:])
 
 
 @_programs.rule(_node(Ops.IF, _flag))

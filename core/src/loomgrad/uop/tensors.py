@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterable, Sequence
 
 from loomgrad.dtype import DType, Scalar, accumulator_of, dtypes
 from loomgrad.uop.args import Along, Devices, Padding, Param, Shape, Size, Slice, Window
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import MOVEMENT, Ops
-from loomgrad.uop.shapes import left_pad, with_size
+from loomgrad.uop.shapes import left_pad, tidy, with_size
+
+_FUSED_PIECES = 4
 
 
 def parameter(slot: int, shape: Shape, dtype: DType, device: Devices) -> UOp:
@@ -61,6 +65,17 @@ def permute(x: UOp, order: Sequence[int]) -> UOp:
     return x if list(order) == sorted(order) else UOp(Ops.PERMUTE, x.dtype, (x,), tuple(order))
 
 
+def transpose(x: UOp) -> UOp:
+    """Swaps the last two axes."""
+    *batch, rows, columns = range(len(x.shape))
+    return permute(x, (*batch, columns, rows))
+
+
+def unsqueeze(x: UOp, axis: int) -> UOp:
+    at = axis % (len(x.shape) + 1)
+    return reshape(x, (*x.shape[:at], 1, *x.shape[at:]))
+
+
 def shrink(x: UOp, slices: Sequence[Slice]) -> UOp:
     whole = all(part == (0, size, 1) for part, size in zip(slices, x.shape, strict=True))
     return x if whole else UOp(Ops.SHRINK, x.dtype, (x,), tuple(slices))
@@ -76,6 +91,43 @@ def flip(x: UOp, axes: Iterable[int]) -> UOp:
 def pad(x: UOp, paddings: Sequence[Padding]) -> UOp:
     idle = all(padding == (0, 0, 0) for padding in paddings)
     return x if idle else UOp(Ops.PAD, x.dtype, (x,), tuple(paddings))
+
+
+def pad_or_crop(x: UOp, pairs: Sequence[tuple[Size, Size]], value: Scalar = 0) -> UOp:
+    """Adds `(before, after)` elements on each axis. Negative amounts crop."""
+    paddings = [Padding(*map(_at_least_zero, pair)) for pair in pairs]  # type: ignore[arg-type]
+    padded = pad(x, paddings)
+    if value != 0 or math.copysign(1, value) < 0:
+        padded = pad(full(x.shape, True, dtypes.bool, None), paddings).where(padded, value)
+    slices = [
+        Slice(tidy(added.before - before), tidy(before + size + after))
+        for added, (before, after), size in zip(paddings, pairs, x.shape, strict=True)
+    ]
+    return shrink(padded, slices)
+
+
+def _at_least_zero(amount: Size) -> Size:
+    return max(amount, 0) if isinstance(amount, int) else amount
+
+
+def concatenate(pieces: Sequence[UOp], axis: int) -> UOp:
+    """A few pieces are selected among, which fuses. More are each written into one buffer."""
+    starts = [*map(tidy, itertools.accumulate((each.shape[axis] for each in pieces), initial=0))]
+    shape = with_size(pieces[0].shape, axis, starts[-1])
+    blank = empty(shape, pieces[0].dtype)
+    joined = to_device(blank, pieces[0].device)
+    for number, (piece, start) in enumerate(zip(pieces, starts, strict=False)):
+        if len(pieces) > _FUSED_PIECES:
+            slices = [
+                Slice(start if at == axis else 0, size) for at, size in enumerate(piece.shape)
+            ]
+            joined = update(joined, shrink(blank, slices), piece)
+            continue
+        paddings = [Padding(0, 0)] * len(shape)
+        paddings[axis] = Padding(start, tidy(shape[axis] - starts[number + 1]))
+        placed = pad(piece, paddings)
+        joined = (positions(shape, axis) < start).where(joined, placed) if number else placed
+    return joined
 
 
 def unfold(x: UOp, window: Window) -> UOp:
@@ -153,3 +205,15 @@ def contiguous(x: UOp) -> UOp:
 
 def detach(x: UOp) -> UOp:
     return UOp(Ops.DETACH, x.dtype, (x,))
+
+
+def is_widening(x: UOp) -> bool:
+    if x.op is not Ops.CAST:
+        return False
+    source = x.src[0].dtype
+    return source.itemsize < x.dtype.itemsize and source.kind == x.dtype.kind
+
+
+def as_stored(x: UOp) -> UOp:
+    """`x` without a cast that only widens it."""
+    return x.src[0] if is_widening(x) else x

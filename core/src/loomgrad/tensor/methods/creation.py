@@ -30,7 +30,7 @@ def as_shape(sizes: tuple[Any, ...]) -> Shape:
 
 def fixed_shape(sizes: Any) -> tuple[int, ...]:
     shape = as_tuple(sizes)
-    if not all(isinstance(size, numbers.Integral) and size >= 0 for size in shape):
+    if not all(isinstance(size, numbers.Integral) and int(size) >= 0 for size in shape):
         raise ValueError(f"a shape over existing memory needs whole numbers, not {shape}")
     return tuple(map(int, shape))
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loomgrad.errors import MismatchError
-from loomgrad.ops.autodiff import backpropagate, downstream, history
+from loomgrad.ops.autodiff import downstream, history
+from loomgrad.ops.gradients import differentiate
 from loomgrad.runtime.device import engine_lock
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.storage.provenance import forget_history, lost_ancestors, release_loss
@@ -179,7 +180,7 @@ def _differentiate(nodes: list[UOp], seed: UOp, targets: Collection[UOp]) -> dic
     for node in (*passed, *toposort(bodies, lambda node: node not in known)):
         if isinstance(node, StorageVersion):
             node.seen = False
-    return backpropagate(nodes, seed, targets, reached)
+    return differentiate(nodes, seed, targets, reached)
 
 
 def _owner_of_gradient(version: StorageVersion) -> TensorBase | None:

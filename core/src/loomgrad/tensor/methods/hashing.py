@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from loomgrad.dtype import dtypes
 from loomgrad.errors import MismatchError
+from loomgrad.ops.stages import stage_number
 from loomgrad.tensor.base import TensorBase
-from loomgrad.tensor.stages import stage_number
 from loomgrad.uop import tensors
 
 if TYPE_CHECKING:

@@ -11,12 +11,12 @@ import numpy as np
 
 from loomgrad.dtype import Scalar, accumulator_of, dtypes
 from loomgrad.errors import MismatchError
+from loomgrad.ops.sorting import position_dtype
 from loomgrad.runtime.device import engine_lock
 from loomgrad.tensor.arguments import as_size
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.checks import class_labels, index_into
 from loomgrad.tensor.methods.movement import bound_value, check_inside
-from loomgrad.tensor.methods.reductions import position_dtype
 from loomgrad.tensor.tracing import exceeds, refuse_while_recording
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Size, Slice

@@ -9,15 +9,15 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from loomgrad.dtype import DTypeLike, accumulator_of, least_upper_dtype, to_dtype
+from loomgrad import ops
+from loomgrad.dtype import DType, DTypeLike, accumulator_of, least_upper_dtype, to_dtype
 from loomgrad.errors import MismatchError
+from loomgrad.ops.stages import stage_number
 from loomgrad.tensor.arguments import as_tuple
 from loomgrad.tensor.base import TensorBase
-from loomgrad.tensor.stages import stage_number
 from loomgrad.tensor.tracing import active_trace
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Size
-from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.shapes import capacity, product
 
 if TYPE_CHECKING:
@@ -44,14 +44,19 @@ class LinearAlgebra(TensorBase):
         common = least_upper_dtype(self.dtype, other.dtype)
         result = common if dtype is None else to_dtype(dtype)
         wide = accumulator_of(least_upper_dtype(common, result))
-        terms = self._node.cast(common).cast(wide) * other._node.cast(common).cast(wide)
-        summed = [axis % len(terms.shape) for axis in axes]
-        kept = tuple(size for axis, size in enumerate(terms.shape) if axis not in summed)
-        total = tensors.reduce(terms, Ops.ADD, summed)
+        a, b = self._node.cast(common), other._node.cast(common)
+        total = ops.dot(a, b, axes, wide)
+        summed = [axis % len(total.shape) for axis in axes]
+        kept = tuple(size for axis, size in enumerate(total.shape) if axis not in summed)
         if bias is None:
             return self._derive(tensors.reshape(total.cast(result), kept), other)
-        biased = self._derive(tensors.reshape(total, kept), other) + bias
-        return biased.cast(least_upper_dtype(result, bias.dtype) if dtype is None else result)
+        return self._derive(tensors.reshape(total, kept), other)._biased(bias, result, dtype)
+
+    def _biased(self: Tensor, bias: Tensor | None, unbiased: DType, asked: object) -> Tensor:
+        """This sum plus `bias`, rounded once. The bias widens the result unless one was `asked`."""
+        if bias is None:
+            return self.cast(unbiased)
+        return (self + bias).cast(unbiased if asked else least_upper_dtype(unbiased, bias.dtype))
 
     def dot(self: Tensor, w: Tensor, dtype: DTypeLike | None = None) -> Tensor:
         """The matrix product, with NumPy's rules for vectors and batches.

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from loomgrad.dtype import Scalar, dtypes, least_upper_dtype
+from loomgrad.dtype import Scalar, least_upper_dtype
 from loomgrad.errors import MismatchError
 from loomgrad.tensor.arguments import as_size, as_tuple
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.storage.host_data import check_fits
 from loomgrad.tensor.tracing import exceeds
 from loomgrad.uop import tensors
-from loomgrad.uop.args import Padding, Shape, Size, Slice, Window
+from loomgrad.uop.args import Shape, Size, Slice, Window
 from loomgrad.uop.graph import UOp, as_index
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.shapes import broadcast, left_pad, product, tidy, with_size
@@ -22,9 +20,6 @@ from loomgrad.uop.simplify import evaluate
 
 if TYPE_CHECKING:
     from loomgrad.tensor import Tensor
-
-
-_FUSED_PIECES = 4  # a cat of more writes each piece into a buffer, rather than selecting
 
 
 class Movement(TensorBase):
@@ -252,19 +247,9 @@ class Movement(TensorBase):
         self: Tensor, pairs: Sequence[tuple[Size, Size]], value: Scalar = 0
     ) -> Tensor:
         """Adds `(before, after)` elements on each axis. Negative amounts crop."""
-        paddings = [
-            Padding(_at_least_zero(before), _at_least_zero(after)) for before, after in pairs
-        ]
-        padded = tensors.pad(self._node, paddings)
-        if value != 0 or math.copysign(1, value) < 0:
+        if value != 0:
             check_fits(value, self.dtype)
-            inside = tensors.pad(tensors.full(self.shape, True, dtypes.bool, None), paddings)
-            padded = inside.where(padded, value)
-        slices = [
-            Slice(tidy(added.before - before), tidy(before + size + after))
-            for added, (before, after), size in zip(paddings, pairs, self.shape, strict=True)
-        ]
-        return self._derive(tensors.shrink(padded, slices))
+        return self._derive(tensors.pad_or_crop(self._node, pairs, value))
 
     def cat(self: Tensor, *args: Tensor, dim: int = 0) -> Tensor:
         """This tensor and the others, joined along an axis.
@@ -286,9 +271,7 @@ class Movement(TensorBase):
                 )
         dtype = least_upper_dtype(*{piece.dtype for piece in pieces})
         nodes = [piece._node.cast(dtype) for piece in pieces]
-        shape = with_size(self.shape, axis, tidy(sum(piece.shape[axis] for piece in pieces)))
-        join = _join_by_selecting if len(nodes) <= _FUSED_PIECES else _join_by_writing
-        return self._derive(join(nodes, axis, shape), *args)
+        return self._derive(tensors.concatenate(nodes, axis), *args)
 
     def stack(self: Tensor, *args: Tensor, dim: int = 0) -> Tensor:
         """This tensor and the others, joined along a new axis. `Tensor.stack` also takes a list.
@@ -337,31 +320,3 @@ def _exact_quotient(total: Size, part: Size) -> Size:
     top, bottom = (Linear.of(as_index(each)) for each in (total, part))
     unit = bottom.common_factor()
     return tidy(top.node().floordiv(unit).simplify().floordiv(bottom.split(unit)[0].node()))
-
-
-def _at_least_zero(amount: Size) -> Size:
-    return max(amount, 0) if isinstance(amount, int) else amount
-
-
-def _join_by_selecting(nodes: list[UOp], axis: int, shape: tuple[Size, ...]) -> UOp:
-    start: Size = 0
-    placed = []
-    for node in nodes:
-        paddings = [Padding(0, 0)] * len(shape)
-        paddings[axis] = Padding(start, tidy(shape[axis] - start - node.shape[axis]))
-        placed.append((tensors.positions(shape, axis) < start, tensors.pad(node, paddings)))
-        start = tidy(start + node.shape[axis])
-    return functools.reduce(
-        lambda earlier, piece: piece[0].where(earlier, piece[1]), placed[1:], placed[0][1]
-    )
-
-
-def _join_by_writing(nodes: list[UOp], axis: int, shape: tuple[Size, ...]) -> UOp:
-    whole = tensors.empty(shape, nodes[0].dtype)
-    result = tensors.to_device(whole, nodes[0].device)
-    start: Size = 0
-    for node in nodes:
-        slices = [Slice(start if each == axis else 0, size) for each, size in enumerate(node.shape)]
-        result = tensors.update(result, tensors.shrink(whole, slices), node)
-        start = tidy(start + node.shape[axis])
-    return result

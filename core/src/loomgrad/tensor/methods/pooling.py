@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from loomgrad.dtype import dtypes
 from loomgrad.errors import MismatchError
+from loomgrad.ops.convolutions import Sliding, per_axis
 from loomgrad.tensor.base import TensorBase
-from loomgrad.tensor.methods.network import Sliding, per_axis
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Window
 

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from loomgrad.dtype import DType, DTypeLike, accumulator_of, dtypes, signed_of, to_dtype
+from loomgrad import ops
+from loomgrad.dtype import DType, DTypeLike, accumulator_of, dtypes, to_dtype
+from loomgrad.ops.sorting import position_dtype
+from loomgrad.ops.stages import stage_number
 from loomgrad.runtime.device import Device
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.methods.arithmetic import Operand
-from loomgrad.tensor.stages import stage_number
 from loomgrad.tensor.tracing import exceeds
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Size
@@ -29,11 +31,6 @@ Axes: TypeAlias = int | Sequence[int] | None
 def as_positions(found: Tensor, size: Size) -> Tensor:
     """Clamps what lies on an axis already, so that its use as an index is seen to need no check."""
     return found._derive(found._node.maximum(0).alu(Ops.MIN, max(upper(size) - 1, 0)))
-
-
-def position_dtype(size: Size) -> DType:
-    """The dtype of positions on an axis of this size."""
-    return dtypes.int32 if upper(size) <= 1 << 31 else dtypes.int64
 
 
 class Reductions(TensorBase):
@@ -287,19 +284,10 @@ class Reductions(TensorBase):
         axis = self._axis(dim)
         if not self.ndim:
             return self._derive(UOp.const(dtypes.int32, 0))
-        key = _ordered_key(self.detach().transpose(axis, -1)._node, descending)
-        length = key.shape[-1]
-        kind = position_dtype(length)
-        position = tensors.iota(length).cast(max(kind, key.dtype))
-        if position.dtype is dtypes.int32 and Device[self.device].target.supports(dtypes.int64):
-            packed = (key.cast(dtypes.int64) << 32) | position.cast(dtypes.int64)
-            few = isinstance(count, int) and count <= len(_partner_masks(upper(length))) // 2
-            order = _smallest(packed, count) if few and count else _sorted([packed])[0]
-        else:
-            order = _sorted(
-                [key, tensors.expand(tensors.to_device(position, key.device), key.shape)]
-            )[1]
-        found = as_positions(self._derive(order.cast(kind)), length)
+        rows, known = self.detach().transpose(axis, -1)._node, count if type(count) is int else None
+        has_int64 = Device[self.device].target.supports(dtypes.int64)
+        order = ops.argsort(rows, descending=bool(descending), count=known, has_int64=has_int64)
+        found = as_positions(self._derive(order), rows.shape[-1])
         found = found if count is None else found._narrow(self.ndim - 1, 0, count)
         return found.transpose(axis, -1).clone()
 
@@ -364,60 +352,3 @@ class Reductions(TensorBase):
             more = count + (1 << bit)
             count = ((more <= length) & (self._gather(-1, more - 1) <= values)).where(more, count)
         return count
-
-
-def _ordered_key(x: UOp, descending: bool) -> UOp:
-    """Signed integers of 32 or 64 bits that compare as the elements are to be ordered."""
-    x = x.cast(accumulator_of(x.dtype))
-    kind = signed_of(x.dtype)
-    key = x.bitcast(kind)
-    if x.dtype.is_float:
-        key = x.ne(x).where(kind.max, (key < 0).where(-(key & kind.max), key))
-    elif x.dtype.kind == "unsigned":
-        key = key ^ kind.min
-    return key ^ -1 if descending else key
-
-
-def _partner_masks(length: int) -> list[int]:
-    """In each stage, position i meets i ^ mask, and the lower position takes the smaller key.
-
-    Each merge starts with a mirrored stage, so no run is ever descending and `length` needs no
-    padding to a power of two.
-    """
-    return [
-        mask
-        for merge in range(max(length - 1, 0).bit_length())
-        for mask in ((2 << merge) - 1, *(1 << bit for bit in reversed(range(merge))))
-    ]
-
-
-def _sorted(words: list[UOp]) -> list[UOp]:
-    """Sorts rows of distinct keys, each made of one element of every word, the major one first."""
-    shape = words[0].shape
-    *rows, own = (tensors.positions(shape, axis) for axis in range(len(shape)))
-    masks = _partner_masks(upper(shape[-1]))
-    kind = dtypes.int32 if upper(shape[-1]) < 1 << 30 else dtypes.int64
-    own, end = own.cast(kind), own.ufix(shape[-1]).cast(kind)
-    for mask in masks:
-        words = [tensors.contiguous(word) for word in words]
-        partner = own ^ stage_number(mask, max(masks)).cast(kind)
-        theirs = [tensors.gather(word, [*rows, partner]) for word in words]
-        smaller = theirs[-1] < words[-1]
-        for other, word in zip(theirs[-2::-1], words[-2::-1], strict=True):
-            smaller = (other < word) | (other.eq(word) & smaller)
-        swaps = (partner < end) & smaller.eq(own < partner)
-        words = [swaps.where(other, word) for other, word in zip(theirs, words, strict=True)]
-    return [tensors.contiguous(word) for word in words]
-
-
-def _smallest(keys: UOp, count: int) -> UOp:
-    """The `count` smallest of each row of distinct keys, found one by one."""
-    keys, last = tensors.contiguous(keys), [len(keys.shape) - 1]
-    least = tensors.contiguous(tensors.reduce(keys, Ops.MIN, last))
-    found = tensors.expand(least, (*keys.shape[:-1], count))
-    for rank in range(1, count):
-        larger = (least < keys).where(keys, keys.dtype.max)
-        least = tensors.contiguous(tensors.reduce(larger, Ops.MIN, last))
-        done = tensors.iota(count) < stage_number(rank, count)
-        found = tensors.contiguous(done.where(found, least))
-    return found

@@ -1,0 +1,48 @@
+"""Asks a backend, and the plugins' kernels for it, whether they claim a named operation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pluggy import HookRelay
+
+from loomgrad.codegen.claims import NamedKernel
+from loomgrad.ops.claimed import CLAIMED
+from loomgrad.plugin.kernels import Kernel
+from loomgrad.plugin.programs import Proposal
+from loomgrad.plugin.target import Target
+from loomgrad.uop.args import Memory, Shape
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.indexing import Index, fresh_index, ranges_in
+from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.ranges import load, ravel, store
+from loomgrad.uop.shapes import capacity, result_types, upper
+
+
+def claims(
+    kernel: NamedKernel, device: str, target: Target, hooks: HookRelay
+) -> Iterator[Proposal]:
+    """A plugin's kernel comes before the backend's own."""
+    own = kernel.call.operation.kernels.get(device.partition(":")[0])
+    for rule in filter(None, (own, hooks.loomgrad_claim)):
+        if (proposal := rule(kernel=kernel, target=target)) is not None:
+            yield proposal
+
+
+def unfused_kernel(node: UOp, device: str, hooks: HookRelay) -> Kernel | None:
+    """The kernel of a NAMED node alone, if there is anyone to ask about it."""
+    has_own = device.partition(":")[0] in node.arg.operation.kernels
+    types = [(each.shape, each.dtype) for each in node.src] + list(result_types(node))
+    if not (has_own or hooks.loomgrad_claim.get_hookimpls()) or any(0 in x for x, _ in types):
+        return None
+    memories = [UOp(Ops.GLOBAL, x[1], (), Memory(at, capacity(x[0]))) for at, x in enumerate(types)]
+    index, count = fresh_index(node.shape, 0), len(node.src)
+    indices = [each.at for each in CLAIMED.reads(node, index, ())] + [index]
+    indices += [CLAIMED.result_index(node, at, index) for at in range(1, len(types) - count)]
+    offsets = [_offset(at, shape) for at, (shape, _) in zip(indices, types, strict=True)]
+    values = CLAIMED.elements(node, list(map(load, memories[:count], offsets)), index, ())
+    return Kernel(ranges_in(index), tuple(map(store, memories[count:], offsets[count:], values)))
+
+
+def _offset(index: Index, shape: Shape) -> UOp:
+    return ravel(index, tuple(map(upper, shape)))

@@ -1,0 +1,139 @@
+"""`dot`, the sum of products behind every matrix product, einsum and convolution."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable
+
+from loomgrad.dtype import DType, accumulator_of, least_upper_dtype
+from loomgrad.ops.registry import Loop, Read, ValueType, operation
+from loomgrad.uop import tensors
+from loomgrad.uop.args import Shape
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.indexing import Index, broadcast_index, fresh_index, ranges_used, reduced_index
+from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.shapes import broadcast, capacity, left_pad
+
+_MOST_FACTORS = 6
+_LONGEST_UNROLLED = 4  # terms, up to which a sum is written out rather than tiled
+
+
+@operation("dot")
+def dot_op(a: UOp, b: UOp, *, axes: tuple[int, ...], dtype: DType) -> UOp:
+    """Broadcasts and multiplies in `dtype`, and sums `axes` down to size 1."""
+    return tensors.reduce(a.cast(dtype) * b.cast(dtype), Ops.ADD, axes)
+
+
+@dot_op.register_types
+def _types(a: UOp, b: UOp, *, axes: tuple[int, ...], dtype: DType) -> list[ValueType]:
+    sizes = enumerate(broadcast(a.shape, b.shape))
+    return [(tuple(1 if axis in axes else size for axis, size in sizes), dtype)]
+
+
+@dot_op.register_vjp
+def _vjp(g: UOp, _: UOp, a: UOp, b: UOp, *, axes: tuple[int, ...], dtype: DType) -> list[UOp]:
+    def for_factor(x: UOp, other: UOp) -> UOp:
+        shape = left_pad(x.shape, len(g.shape))
+        part = dot(g, other, [axis for axis, size in enumerate(shape) if size == 1], dtype)
+        return tensors.reshape(tensors.expand(part, shape), x.shape).cast(x.dtype)
+
+    return [for_factor(a, b), for_factor(b, a)]
+
+
+def dot(a: UOp, b: UOp, axes: Iterable[int], dtype: DType | None = None) -> UOp:
+    """The sum of `a * b` over `axes`, which keep size 1. `dtype` is that of the accumulator."""
+    dtype = dtype or accumulator_of(least_upper_dtype(a.dtype, b.dtype))
+    shape = broadcast(a.shape, b.shape)
+    summed = tuple(sorted(axis % len(shape) for axis in axes if shape[axis] != 1))
+    if not summed:
+        return a.cast(dtype) * b.cast(dtype)
+    node: UOp = dot_op(tensors.as_stored(a), tensors.as_stored(b), axes=summed, dtype=dtype)
+    return node
+
+
+def matmul(a: UOp, b: UOp, dtype: DType | None = None) -> UOp:
+    """`a @ b` for matrices, or batches of them. The result has the accumulator's `dtype`."""
+    rows, columns = tensors.unsqueeze(a, -2), tensors.unsqueeze(tensors.transpose(b), -3)
+    total = dot(rows, columns, [-1], dtype)
+    return tensors.reshape(total, total.shape[:-1])
+
+
+@dot_op.register_loop
+class _Gemm(Loop):
+    def sizes(self, node: UOp) -> Shape:
+        shape = broadcast(*[each.shape for each in node.src])
+        return tuple(shape[axis] for axis in node.arg.keywords["axes"])
+
+    def reads(self, node: UOp, index: Index, loop: Index) -> list[Read]:
+        at = reduced_index(index, node.arg.keywords["axes"], loop)
+        terms = capacity(node.shape) * capacity(self.sizes(node))
+        counts = [capacity(each.shape) for each in node.src]
+        return [
+            Read(broadcast_index(at, each.shape), count, reuse=terms / count)
+            for each, count in zip(node.src, counts, strict=True)
+        ]
+
+    def elements(self, node: UOp, operands: list[UOp], index: Index, loop: Index) -> list[UOp]:
+        a, b = (each.cast(node.dtype) for each in operands)
+        return [UOp(Ops.REDUCE, node.dtype, (a * b, *loop), Ops.ADD)]
+
+
+def is_gemm(node: UOp) -> bool:
+    """Whether a `dot` is long enough for tiles, and uses each factor for several results."""
+    shape = broadcast(*[each.shape for each in node.src])
+    sizes = [shape[axis] for axis in node.arg.keywords["axes"]]
+    if 0 in shape or (UOp not in map(type, sizes) and capacity(sizes) <= _LONGEST_UNROLLED):
+        return False
+    index = fresh_index(shape, 0)
+    summed = {index[axis] for axis in node.arg.keywords["axes"]}
+    a, b = (ranges_used(each, broadcast_index(index, each.shape)) for each in node.src)
+    return bool(a - b - summed and b - a - summed and a & b & summed)
+
+
+def as_dot(total: UOp, see: Callable[[UOp], UOp] = lambda node: node) -> tuple[UOp, UOp] | None:
+    """A hand-written sum of products as a `dot`, and as that with its scalar factors applied.
+
+    `see` looks through the nodes that only stand for another.
+    """
+    terms = see(total.src[0])
+    if total.dtype.is_float and tensors.is_widening(terms):  # each product is then left unrounded
+        terms = see(terms.src[0])
+    if total.arg.op is not Ops.ADD or terms.op is not Ops.MUL:
+        return None
+    factors, scalars = _factors(terms, see)
+    while len(factors) > 2:  # join the two whose product is smallest
+        pairs = [(a, b) for at, a in enumerate(factors) for b in factors[at + 1 :]]
+        a, b = min(pairs, key=lambda pair: capacity(broadcast(pair[0].shape, pair[1].shape)))
+        factors[factors.index(a)] = a * b
+        factors.remove(b)
+    if len(factors) < 2 or broadcast(*[each.shape for each in factors]) != terms.shape:
+        return None
+    product = dot(factors[0], factors[1], total.arg.axes, total.dtype)
+    scales = [each.cast(total.dtype) for each in scalars]
+    return product, functools.reduce(operator.mul, scales, product)
+
+
+def _factors(terms: UOp, see: Callable[[UOp], UOp]) -> tuple[list[UOp], list[UOp]]:
+    """The tensors and the scalars that multiply to `terms`, through the products of its size."""
+    found, scalars, pending = list[UOp](), list[UOp](), list(reversed(terms.src))
+    while pending:
+        seen = see(factor := pending.pop())
+        is_whole = seen.op is Ops.MUL and seen.shape == terms.shape
+        if is_whole and len(found) + len(pending) < _MOST_FACTORS and _is_outer(seen, see):
+            pending += reversed(seen.src)
+        elif seen.op is Ops.CONST and math.isfinite(seen.arg):
+            scalars.append(factor)
+        else:
+            found.append(factor)
+    return found, scalars
+
+
+def _is_outer(product: UOp, see: Callable[[UOp], UOp]) -> bool:
+    """Whether it is, or scales, a product that is larger than both of its factors."""
+    for _ in range(_MOST_FACTORS):
+        whole = [each for each in map(see, product.src) if each.shape == product.shape]
+        if len(whole) != 1 or (product := whole[0]).op is not Ops.MUL:
+            break
+    return not whole
