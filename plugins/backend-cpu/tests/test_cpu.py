@@ -20,9 +20,9 @@ from loomgrad.backend import (
 )
 from loomgrad.extend import Built, collect_events
 from loomgrad_cpu.compiler import LLVMCompiler
+from loomgrad_cpu.kernels import propose
 from loomgrad_cpu.renderer import LLVMRenderer
 from loomgrad_cpu.target import Processor, target_for
-from loomgrad_cpu.templates import propose
 
 PROCESSORS = {
     "zmm": Processor("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512bw,+avx512vl,+f16c"),

@@ -16,7 +16,7 @@ from torch.nn import functional
 import loomgrad_cpu
 from loomgrad import GlobalCounters, Tensor, Variable
 from loomgrad.formats.ggml import Packed, format_of
-from loomgrad_cpu.templates import propose
+from loomgrad_cpu.kernels import propose
 
 # Bytes in a vector, registers, cores, and which of the proposals to take.
 MACHINES = [(64, 32, 3, 0), (32, 16, 1, 1), (16, 32, 2, 2)]

@@ -12,9 +12,9 @@ from torch.nn import functional
 import loomgrad_cpu
 from loomgrad import Context, Tensor, TinyJit
 from loomgrad.extend import Built, clear_caches, collect_events
-from loomgrad_cpu.templates import propose
+from loomgrad_cpu.kernels import propose
 
-winograd = importlib.import_module("loomgrad_cpu.templates.winograd")
+winograd = importlib.import_module("loomgrad_cpu.kernels.winograd")
 BOTH = {"cpu winograd", "cpu winograd gradient"}
 
 

@@ -17,10 +17,10 @@ from loomgrad.backend import (
 )
 from loomgrad_cpu.allocator import HostAllocator
 from loomgrad_cpu.compiler import LLVMCompiler
+from loomgrad_cpu.kernels import propose
 from loomgrad_cpu.renderer import LLVMRenderer
 from loomgrad_cpu.runtime import HostRuntime
 from loomgrad_cpu.target import Processor, host_processor, target_for, thread_count
-from loomgrad_cpu.templates import propose
 
 API_VERSION = 2
 

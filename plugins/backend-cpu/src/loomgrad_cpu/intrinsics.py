@@ -5,8 +5,8 @@ from __future__ import annotations
 import struct
 
 from loomgrad.backend import dtypes
+from loomgrad_cpu.dot_instructions import UNITS
 from loomgrad_cpu.ir import Function, Type, Value, element_type, vector
-from loomgrad_cpu.units import UNITS
 
 WORDS = "words"  # (vector): its bits, as 32-bit words
 _VECTOR_UNITS = {unit.intrinsic: unit for unit in UNITS if unit.side == 1}

@@ -36,9 +36,9 @@ from loomgrad.backend import (
     upper,
     volume,
 )
-from loomgrad_cpu.templates.across import across_rows, tasks_across
-from loomgrad_cpu.templates.maps import vector_map
-from loomgrad_cpu.templates.simd import (
+from loomgrad_cpu.kernels.column_reductions import across_rows, tasks_across
+from loomgrad_cpu.kernels.pointwise import vector_map
+from loomgrad_cpu.kernels.simd import (
     CACHE_LINE,
     cycles_per_element,
     group_count,

@@ -24,10 +24,10 @@ from loomgrad.backend import (
     max_volume,
     multiply_add,
 )
-from loomgrad_cpu.templates.simd import access_cycles, even_share, up_to
-from loomgrad_cpu.templates.staging import Stretch, is_turned
-from loomgrad_cpu.templates.windows import Windows
-from loomgrad_cpu.templates.winograd.extremes import Peak, WatchedStage
+from loomgrad_cpu.kernels.simd import access_cycles, even_share, up_to
+from loomgrad_cpu.kernels.staging import Stretch, is_turned
+from loomgrad_cpu.kernels.windows import Windows
+from loomgrad_cpu.kernels.winograd.overflow import Peak, WatchedStage
 
 TERMS = 16  # of a transformed tile
 Transform: TypeAlias = Callable[..., list[UOp]]

@@ -32,7 +32,7 @@ from loomgrad.backend import (
     upper,
     volume,
 )
-from loomgrad_cpu.templates.simd import (
+from loomgrad_cpu.kernels.simd import (
     CACHE_LINE,
     group_count,
     is_heavy,

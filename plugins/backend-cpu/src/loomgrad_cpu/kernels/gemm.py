@@ -37,12 +37,12 @@ from loomgrad.backend import (
     upper,
     volume,
 )
-from loomgrad_cpu.templates.blocking import Blocking, blockings
-from loomgrad_cpu.templates.matrices import MatrixTile
-from loomgrad_cpu.templates.packing import Block, Columns, Rows, pack_all
-from loomgrad_cpu.templates.reductions import draft_for
-from loomgrad_cpu.templates.simd import CACHE_LINE, prefetch, shared_loops, up_to
-from loomgrad_cpu.templates.words import WordTile
+from loomgrad_cpu.kernels.amx import MatrixTile
+from loomgrad_cpu.kernels.blocking import Blocking, blockings
+from loomgrad_cpu.kernels.packing import Block, Columns, Rows, pack_all
+from loomgrad_cpu.kernels.reductions import draft_for
+from loomgrad_cpu.kernels.simd import CACHE_LINE, prefetch, shared_loops, up_to
+from loomgrad_cpu.kernels.vnni import WordTile
 
 _FLOPS_FOR_A_CORE = 1 << 19
 

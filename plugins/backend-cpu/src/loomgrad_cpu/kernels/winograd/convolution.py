@@ -23,8 +23,8 @@ from loomgrad.backend import (
     position_in,
     scratch,
 )
-from loomgrad_cpu.templates.blocking import Tile, register_tiles, step_cycles
-from loomgrad_cpu.templates.simd import (
+from loomgrad_cpu.kernels.blocking import Tile, register_tiles, step_cycles
+from loomgrad_cpu.kernels.simd import (
     CACHE_LINE,
     RegisterTile,
     group_count,
@@ -32,10 +32,10 @@ from loomgrad_cpu.templates.simd import (
     shared_loops,
     up_to,
 )
-from loomgrad_cpu.templates.staging import Stage, Stretch
-from loomgrad_cpu.templates.windows import Windows
-from loomgrad_cpu.templates.winograd.extremes import Peak, may_overflow
-from loomgrad_cpu.templates.winograd.tiles import (
+from loomgrad_cpu.kernels.staging import Stage, Stretch
+from loomgrad_cpu.kernels.windows import Windows
+from loomgrad_cpu.kernels.winograd.overflow import Peak, may_overflow
+from loomgrad_cpu.kernels.winograd.transforms import (
     TERMS,
     Template,
     Terms,

@@ -28,8 +28,8 @@ from loomgrad.backend import (
     upper,
     volume,
 )
-from loomgrad_cpu.templates.simd import access_cycles, vector_count
-from loomgrad_cpu.templates.words import Words, in_words
+from loomgrad_cpu.kernels.simd import access_cycles, vector_count
+from loomgrad_cpu.kernels.vnni import Words, in_words
 
 DEEPEST_BLOCK = 800  # of k, in 32-bit words: deeper ones would leave room for too few columns
 _TRANSPOSE_CYCLES = 5

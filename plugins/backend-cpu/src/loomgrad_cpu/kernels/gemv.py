@@ -37,8 +37,8 @@ from loomgrad.backend import (
     upper,
     volume,
 )
-from loomgrad_cpu.templates.quantised import Term
-from loomgrad_cpu.templates.simd import (
+from loomgrad_cpu.kernels.quantised import Term
+from loomgrad_cpu.kernels.simd import (
     clamped,
     group_count,
     shared_loops,

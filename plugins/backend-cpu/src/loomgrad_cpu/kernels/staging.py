@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from loomgrad.backend import TRUE, Builder, DType, Point, Ranges, Size, UOp, as_index, lanes
-from loomgrad_cpu.templates.simd import access_cycles, transpose, up_to
+from loomgrad_cpu.kernels.simd import access_cycles, transpose, up_to
 
 
 class Stretch(NamedTuple):

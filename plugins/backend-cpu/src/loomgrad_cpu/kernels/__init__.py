@@ -13,15 +13,15 @@ from loomgrad.backend import (
     Scatter,
     Target,
 )
-from loomgrad_cpu.templates.attention import streamed_sums
-from loomgrad_cpu.templates.decoding import few_queries, has_few_queries
-from loomgrad_cpu.templates.depthwise import depthwise
-from loomgrad_cpu.templates.dots import dot_products
-from loomgrad_cpu.templates.gemm import packed_contractions
-from loomgrad_cpu.templates.maps import vector_map
-from loomgrad_cpu.templates.reductions import vector_reduction
-from loomgrad_cpu.templates.scans import vector_scan
-from loomgrad_cpu.templates.winograd import winograd
+from loomgrad_cpu.kernels.depthwise import depthwise
+from loomgrad_cpu.kernels.flash_attention import streamed_sums
+from loomgrad_cpu.kernels.flash_decoding import few_queries, has_few_queries
+from loomgrad_cpu.kernels.gemm import packed_contractions
+from loomgrad_cpu.kernels.gemv import dot_products
+from loomgrad_cpu.kernels.pointwise import vector_map
+from loomgrad_cpu.kernels.reductions import vector_reduction
+from loomgrad_cpu.kernels.scans import vector_scan
+from loomgrad_cpu.kernels.winograd import winograd
 
 
 def propose(kernel: Kernel, target: Target) -> Iterator[Proposal]:

@@ -23,11 +23,11 @@ from loomgrad import Context, Tensor, Variable, dtypes
 from loomgrad.backend import Contraction, lower
 from loomgrad.extend import Built, collect_events
 from loomgrad_cpu.compiler import LLVMCompiler
+from loomgrad_cpu.dot_instructions import UNITS, units_of
 from loomgrad_cpu.ir import Function, Type, Value
+from loomgrad_cpu.kernels.gemm import packed_contractions
 from loomgrad_cpu.renderer import LLVMRenderer
 from loomgrad_cpu.target import Processor, host_processor, target_for
-from loomgrad_cpu.templates.gemm import packed_contractions
-from loomgrad_cpu.units import UNITS, units_of
 
 X86, AVX2, AVX512 = "x86_64-unknown-linux-gnu", "+avx2,+fma", "+avx512bw,+avx512vl"
 PROCESSORS = {
@@ -174,7 +174,7 @@ def test_each_unit_is_chosen_and_compiles_for_its_processor(unit, monkeypatch):
 
 @pytest.mark.parametrize("unit", units_of(HOST), ids=name_of)
 def test_the_hosts_instructions_do_what_their_models_do(unit, monkeypatch):
-    monkeypatch.setattr("loomgrad_cpu.units.UNITS", [unit])
+    monkeypatch.setattr("loomgrad_cpu.dot_instructions.UNITS", [unit])
     machine, depth = Machine("host", monkeypatch), 131 + UNITS.index(unit)
     machine.check((unit.a, unit.b), product, torch.matmul, (37, depth), (depth, 45))
     assert machine.used == {unit.intrinsic}

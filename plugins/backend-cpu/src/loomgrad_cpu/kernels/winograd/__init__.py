@@ -9,10 +9,10 @@ Infinities and NaN are where the direct sum has them: see `extremes`.
 from collections.abc import Iterator
 
 from loomgrad.backend import Contraction, Proposal, Target, dtypes, max_volume
-from loomgrad_cpu.templates.windows import windows_of
-from loomgrad_cpu.templates.winograd.convolution import Convolution
-from loomgrad_cpu.templates.winograd.gradient import FilterGradient
-from loomgrad_cpu.units import unit_for
+from loomgrad_cpu.dot_instructions import unit_for
+from loomgrad_cpu.kernels.windows import windows_of
+from loomgrad_cpu.kernels.winograd.convolution import Convolution
+from loomgrad_cpu.kernels.winograd.weight_gradient import FilterGradient
 
 _DIRECT_CYCLES = 0.7  # that the direct sum takes for each vector of products, with its packing
 

@@ -34,9 +34,9 @@ from loomgrad.backend import (
     volume,
     weight_of,
 )
-from loomgrad_cpu.templates.reductions import draft_for
-from loomgrad_cpu.templates.simd import even_share, group_count, shared_loops, up_to
-from loomgrad_cpu.templates.streaming import (
+from loomgrad_cpu.kernels.reductions import draft_for
+from loomgrad_cpu.kernels.simd import even_share, group_count, shared_loops, up_to
+from loomgrad_cpu.kernels.small_gemm import (
     RUNS,
     Interval,
     LocalRows,

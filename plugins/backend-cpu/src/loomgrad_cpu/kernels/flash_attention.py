@@ -37,7 +37,7 @@ from loomgrad.backend import (
     upper,
     volume,
 )
-from loomgrad_cpu.templates.simd import (
+from loomgrad_cpu.kernels.simd import (
     RegisterTile,
     group_count,
     shared_loops,

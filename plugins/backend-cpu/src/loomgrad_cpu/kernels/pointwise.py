@@ -26,7 +26,7 @@ from loomgrad.backend import (
     upper,
     volume,
 )
-from loomgrad_cpu.templates.simd import (
+from loomgrad_cpu.kernels.simd import (
     clamped,
     cycles_per_element,
     group_count,

@@ -16,7 +16,7 @@ from loomgrad.backend import (
     shuffle,
     upper,
 )
-from loomgrad_cpu.templates.simd import (
+from loomgrad_cpu.kernels.simd import (
     cycles_per_element,
     group_count,
     shared_loops,

@@ -30,9 +30,9 @@ from loomgrad.backend import (
     shuffle,
     unsigned_of,
 )
+from loomgrad_cpu.dot_instructions import DotUnit, unit_for
 from loomgrad_cpu.intrinsics import WORDS
-from loomgrad_cpu.templates.simd import RegisterTile
-from loomgrad_cpu.units import DotUnit, unit_for
+from loomgrad_cpu.kernels.simd import RegisterTile
 
 _WORD, _PART = 912, 913  # numbers for new ranges
 _OFFSETS = 0x80808080  # a word of zeros, with 128 added to each

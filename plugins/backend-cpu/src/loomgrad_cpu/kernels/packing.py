@@ -31,10 +31,10 @@ from loomgrad.backend import (
     upper,
     volume,
 )
-from loomgrad_cpu.templates.blocking import Blocking, Depth
-from loomgrad_cpu.templates.matrices import Square
-from loomgrad_cpu.templates.orientation import Way
-from loomgrad_cpu.templates.simd import (
+from loomgrad_cpu.kernels.amx import Square
+from loomgrad_cpu.kernels.blocking import Blocking, Depth
+from loomgrad_cpu.kernels.gemm_plan import Way
+from loomgrad_cpu.kernels.simd import (
     CACHE_LINE,
     group_count,
     prefetch,
@@ -43,7 +43,7 @@ from loomgrad_cpu.templates.simd import (
     transpose,
     up_to,
 )
-from loomgrad_cpu.templates.words import Words
+from loomgrad_cpu.kernels.vnni import Words
 
 _ROWS_PACKED_TOGETHER = 128  # when A is read along m, so that its cache lines are used up
 _PACKED = 1  # the number of its scratch memory, after a split sum's

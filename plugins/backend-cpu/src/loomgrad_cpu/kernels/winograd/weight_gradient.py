@@ -28,13 +28,13 @@ from loomgrad.backend import (
     position_in,
     scratch,
 )
-from loomgrad_cpu.templates.blocking import Tile, register_tiles, step_cycles
-from loomgrad_cpu.templates.maps import vector_map
-from loomgrad_cpu.templates.simd import RegisterTile, even_share, shared_loops, up_to
-from loomgrad_cpu.templates.staging import Stretch
-from loomgrad_cpu.templates.windows import Windows
-from loomgrad_cpu.templates.winograd.extremes import Peak, may_overflow
-from loomgrad_cpu.templates.winograd.tiles import TERMS, Template, Terms, Tiling, unmix_filter
+from loomgrad_cpu.kernels.blocking import Tile, register_tiles, step_cycles
+from loomgrad_cpu.kernels.pointwise import vector_map
+from loomgrad_cpu.kernels.simd import RegisterTile, even_share, shared_loops, up_to
+from loomgrad_cpu.kernels.staging import Stretch
+from loomgrad_cpu.kernels.windows import Windows
+from loomgrad_cpu.kernels.winograd.overflow import Peak, may_overflow
+from loomgrad_cpu.kernels.winograd.transforms import TERMS, Template, Terms, Tiling, unmix_filter
 
 _MOST_TILES = 96
 _SIDES = (128, 64, 32)  # that a task's channels and outputs may each be cut to

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from loomgrad.backend import Contraction, Ranges, Target, max_volume, upper, volume
-from loomgrad_cpu.templates.orientation import DEEPEST_BLOCK, Orientation, Way, orient
-from loomgrad_cpu.templates.simd import even_share
+from loomgrad_cpu.kernels.gemm_plan import DEEPEST_BLOCK, Orientation, Way, orient
+from loomgrad_cpu.kernels.simd import even_share
 
 _MOST_TILE_ROWS = 8
 _MEMORY_CYCLES = 5  # what a vector costs to pack beyond its instructions

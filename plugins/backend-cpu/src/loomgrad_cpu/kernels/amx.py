@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from loomgrad.backend import Builder, Intrinsic, Ops, UOp, as_index, dtypes
-from loomgrad_cpu.templates.blocking import Tile
-from loomgrad_cpu.units import DotUnit
+from loomgrad_cpu.dot_instructions import DotUnit
+from loomgrad_cpu.kernels.blocking import Tile
 
 _FIRST_OF_A, _FIRST_OF_B = 4, 6  # the registers before these hold the sums
 

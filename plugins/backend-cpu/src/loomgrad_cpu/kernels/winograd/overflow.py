@@ -7,7 +7,7 @@ and cancel products that would. So work whose operands are that large is done ag
 from __future__ import annotations
 
 from loomgrad.backend import Builder, Ops, Size, UOp, dtypes, reduce_lanes
-from loomgrad_cpu.templates.staging import Stage, Stretch
+from loomgrad_cpu.kernels.staging import Stage, Stretch
 
 _OVERFLOW = 2.0**128
 _GROWTH = 128  # bounds what the transforms make of a sum of magnitudes, with room for rounding

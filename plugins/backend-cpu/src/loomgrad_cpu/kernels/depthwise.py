@@ -26,15 +26,15 @@ from loomgrad.backend import (
     multiply_add,
     volume,
 )
-from loomgrad_cpu.templates.simd import (
+from loomgrad_cpu.kernels.simd import (
     GATHER_CYCLES,
     access_cycles,
     even_share,
     group_count,
     shared_loops,
 )
-from loomgrad_cpu.templates.staging import Stage, Stretch
-from loomgrad_cpu.templates.windows import Slide, Windows, windows_of
+from loomgrad_cpu.kernels.staging import Stage, Stretch
+from loomgrad_cpu.kernels.windows import Slide, Windows, windows_of
 
 _TOGETHER = 9  # sums in registers, which is enough to hide the latency of each
 _MOST_VECTORS = 4  # of channels in a patch
