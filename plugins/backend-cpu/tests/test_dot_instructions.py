@@ -1,6 +1,6 @@
-"""Narrow contractions on each dot unit.
+"""Low-precision GEMMs with each dot instruction.
 
-The host runs its own units. For other processors' units, a model stands in for the instruction, so
+The host runs its own instructions. For other processors', a model stands in for the instruction, so
 that all around it runs here: that tests the packing, but not what the instruction really does.
 """
 
@@ -23,9 +23,9 @@ from loomgrad import Context, Tensor, Variable, dtypes
 from loomgrad.backend import Contraction, lower
 from loomgrad.extend import Built, collect_events
 from loomgrad_cpu.compiler import LLVMCompiler
-from loomgrad_cpu.dot_instructions import UNITS, units_of
+from loomgrad_cpu.dot_instructions import INSTRUCTIONS, instructions_of
 from loomgrad_cpu.ir import Function, Type, Value
-from loomgrad_cpu.kernels.gemm import packed_contractions
+from loomgrad_cpu.kernels.gemm import propose_gemm
 from loomgrad_cpu.renderer import LLVMRenderer
 from loomgrad_cpu.target import Processor, host_processor, target_for
 
@@ -47,7 +47,11 @@ HOST = target_for(host_processor(), threads=3)
 devices = {name: f"CPU:{number}" for number, name in enumerate(["host", *PROCESSORS], 30)}
 
 registers = defaultdict(dict)  # AMX's, for each thread
-BY_NAME = {f"llvm.{unit.intrinsic}": unit for unit in UNITS if not unit.offsets_a}
+BY_NAME = {
+    f"llvm.{instruction.intrinsic}": instruction
+    for instruction in INSTRUCTIONS
+    if not instruction.shifts_a
+}
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * 3)
@@ -55,19 +59,19 @@ def amx(name, first, second, third):
     name, held = name.decode(), registers[threading.get_ident()]
     if name.endswith("tilezero"):
         held[first] = np.zeros((16, 64), np.uint8)
-    elif unit := BY_NAME.get(name):
-        total = held[first].view(np.float32 if unit.a.is_float else np.int32)
-        a, b = held[second].view(unit.a.numpy), held[third].view(unit.b.numpy)
-        b = b.reshape(16, 16, unit.group).transpose(0, 2, 1).reshape(-1, 16)
+    elif instruction := BY_NAME.get(name):
+        total = held[first].view(np.float32 if instruction.a.is_float else np.int32)
+        a, b = held[second].view(instruction.a.numpy), held[third].view(instruction.b.numpy)
+        b = b.reshape(16, 16, instruction.vnni_factor).transpose(0, 2, 1).reshape(-1, 16)
         with np.errstate(all="ignore"):
             total += a.astype(total.dtype) @ b.astype(total.dtype)
     else:
         memory = (ctypes.c_uint8 * (15 * third + 64)).from_address(second)
-        square = np.ndarray((16, 64), np.uint8, memory, strides=(third, 1))
+        tile = np.ndarray((16, 64), np.uint8, memory, strides=(third, 1))
         if "store" in name:
-            square[:] = held[first]
+            tile[:] = held[first]
         else:
-            held[first] = square.copy()
+            held[first] = tile.copy()
 
 
 def call_amx(f, name, arguments):
@@ -80,7 +84,7 @@ def call_amx(f, name, arguments):
     f.do(f"call void inttoptr (i64 {address} to ptr)(ptr @of.{name}, {', '.join(map(str, words))})")
 
 
-def vector_dot(f, unit, kind, arguments):
+def vector_dot(f, instruction, kind, arguments):
     def widened(x, dtype):
         if not dtype.is_float:
             return f.convert("sext" if dtype.min else "zext", x, "i32")
@@ -88,10 +92,16 @@ def vector_dot(f, unit, kind, arguments):
         return f.convert("bitcast", f.let(bits.type, f"shl {bits}, splat (i32 16)"), "float")
 
     *terms, a, b = arguments
-    a, b, prefix = widened(a, unit.a), widened(b, unit.b), "f" * unit.a.is_float
+    a, b, prefix = (
+        widened(a, instruction.a),
+        widened(b, instruction.b),
+        "f" * instruction.a.is_float,
+    )
     products = f.let(a.type, f"{prefix}mul {a}, {b.name}")
-    for part in range(unit.group):
-        terms.append(f.shuffle(products, products, range(part, a.type.lanes, unit.group)))
+    for part in range(instruction.vnni_factor):
+        terms.append(
+            f.shuffle(products, products, range(part, a.type.lanes, instruction.vnni_factor))
+        )
     total = terms.pop()
     for term in terms:
         total = f.let(kind, f"{prefix}add {total}, {term.name}")
@@ -99,7 +109,7 @@ def vector_dot(f, unit, kind, arguments):
 
 
 class Machine:
-    """Runs contractions as a processor would, with caches made tiny, and notes the units used."""
+    """Runs contractions as a processor would, with tiny caches, and notes the instructions used."""
 
     def __init__(self, name, monkeypatch):
         self.device, self.used, self.choice = devices[name], set(), 0
@@ -108,12 +118,12 @@ class Machine:
         real_call, real_propose = Function.call, loomgrad_cpu.propose
 
         def call(f, kind, intrinsic, *arguments):
-            if unit := BY_NAME.get(intrinsic):
-                self.used.add(unit.intrinsic)
+            if instruction := BY_NAME.get(intrinsic):
+                self.used.add(instruction.intrinsic)
             if name == "host" or not intrinsic.startswith(("llvm.x86", "llvm.aarch64")):
                 return real_call(f, kind, intrinsic, *arguments)
             if kind is not None:
-                return vector_dot(f, unit, kind, arguments)
+                return vector_dot(f, instruction, kind, arguments)
             if not intrinsic.endswith(("ldtilecfg", "tilerelease")):
                 call_amx(f, intrinsic, arguments)
             return None
@@ -121,7 +131,7 @@ class Machine:
         def propose(kernel, host):
             if not isinstance(kernel, Contraction):
                 return real_propose(kernel, host)
-            proposals = packed_contractions(kernel, target)
+            proposals = propose_gemm(kernel, target)
             return list(itertools.islice(proposals, self.choice + 1))[-1:]
 
         monkeypatch.setattr(Function, "call", call)
@@ -149,35 +159,35 @@ def product(a, b, dtype):
     return a.cast(dtype) @ b.cast(dtype)
 
 
-def name_of(unit):
-    return f"{unit.intrinsic}-{unit.a.name}"
+def name_of(instruction):
+    return f"{instruction.intrinsic}-{instruction.a.name}"
 
 
-def processor_with(unit):
+def processor_with(instruction):
     """The oldest, which has nothing better."""
-    return next(name for name in reversed(TARGETS) if unit in units_of(TARGETS[name]))
+    return next(name for name in reversed(TARGETS) if instruction in instructions_of(TARGETS[name]))
 
 
-@pytest.mark.parametrize("unit", UNITS, ids=name_of)
-def test_each_unit_is_chosen_and_compiles_for_its_processor(unit, monkeypatch):
-    name = processor_with(unit)
+@pytest.mark.parametrize("unit", INSTRUCTIONS, ids=name_of)
+def test_each_instruction_is_chosen_and_compiles_for_its_processor(instruction, monkeypatch):
+    name = processor_with(instruction)
     with collect_events() as events, monkeypatch.context() as patch:
         machine = Machine(name, patch)
-        machine.check((unit.a, unit.b), product, torch.matmul, (37, 131), (131, 45))
-    assert machine.used == {unit.intrinsic}
+        machine.check((instruction.a, instruction.b), product, torch.matmul, (37, 131), (131, 45))
+    assert machine.used == {instruction.intrinsic}
     [kernel] = [event.kernel for event in events if isinstance(event, Built)]
-    draft = next(packed_contractions(kernel, TARGETS[name])).functions[0]
+    draft = next(propose_gemm(kernel, TARGETS[name])).functions[0]
     text = LLVMRenderer(PROCESSORS[name]).render(lower(draft, TARGETS[name]))
-    instruction = r"\t(tdpb|vdpbf16ps|vpdp|v?pmaddwd|[su]dot)"
-    assert re.search(instruction, LLVMCompiler(PROCESSORS[name]).assembly(text))
+    mnemonic = r"\t(tdpb|vdpbf16ps|vpdp|v?pmaddwd|[su]dot)"
+    assert re.search(mnemonic, LLVMCompiler(PROCESSORS[name]).assembly(text))
 
 
-@pytest.mark.parametrize("unit", units_of(HOST), ids=name_of)
-def test_the_hosts_instructions_do_what_their_models_do(unit, monkeypatch):
-    monkeypatch.setattr("loomgrad_cpu.dot_instructions.UNITS", [unit])
-    machine, depth = Machine("host", monkeypatch), 131 + UNITS.index(unit)
-    machine.check((unit.a, unit.b), product, torch.matmul, (37, depth), (depth, 45))
-    assert machine.used == {unit.intrinsic}
+@pytest.mark.parametrize("unit", instructions_of(HOST), ids=name_of)
+def test_the_hosts_instructions_do_what_their_models_do(instruction, monkeypatch):
+    monkeypatch.setattr("loomgrad_cpu.dot_instructions.INSTRUCTIONS", [instruction])
+    machine, depth = Machine("host", monkeypatch), 131 + INSTRUCTIONS.index(instruction)
+    machine.check((instruction.a, instruction.b), product, torch.matmul, (37, depth), (depth, 45))
+    assert machine.used == {instruction.intrinsic}
 
 
 @pytest.fixture(
@@ -191,7 +201,7 @@ def check(request, monkeypatch):
         machine.choice = choice
         machine.used.clear()
         machine.check([getattr(dtypes, dtype)] * 2, ours, theirs, *shapes)
-        assert machine.used or not units_of(TARGETS.get(name, HOST))
+        assert machine.used or not instructions_of(TARGETS.get(name, HOST))
 
     return run
 
@@ -246,7 +256,7 @@ def test_integers_go_by_their_bounds(monkeypatch):
 @pytest.mark.parametrize(
     ("platform", "answer", "used"), [("linux", 0, True), ("linux", -1, False), ("win32", 0, False)]
 )
-def test_amx_needs_the_systems_leave(monkeypatch, platform, answer, used):
+def test_amx_needs_the_systems_permission(monkeypatch, platform, answer, used):
     features = llvm.FeatureMap({"amx-tile": True, "amx-int8": True})
     with monkeypatch.context() as patch:
         patch.delenv("LOOM_CPU_SIMD", raising=False)
@@ -256,7 +266,7 @@ def test_amx_needs_the_systems_leave(monkeypatch, platform, answer, used):
         assert host_processor.__wrapped__().has("amx-int8") is used
 
 
-def test_tc_0_turns_the_units_off(monkeypatch):
+def test_tc_0_turns_the_instructions_off(monkeypatch):
     machine = Machine("sapphirerapids", monkeypatch)
     with Context(TC=0):
         machine.check([dtypes.bfloat16] * 2, product, torch.matmul, (33, 40), (40, 33))

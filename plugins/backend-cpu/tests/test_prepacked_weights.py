@@ -1,4 +1,4 @@
-"""A TinyJit packs the weights that it only reads once, and again whenever they change."""
+"""A TinyJit prepacks the weights that it only reads, and does so again whenever they change."""
 
 import gc
 import pickle
@@ -44,7 +44,7 @@ def recorded(function, *arguments):
         (lambda x, w: x.conv2d(w, padding=1), (2, 32, 11, 11), (70, 32, 3, 3), "float32"),
     ],
 )
-def test_packed_weights_give_the_same_results(function, given, weights, dtype):
+def test_prepacked_weights_give_the_same_results(function, given, weights, dtype):
     w, x = draw(*weights, dtype=dtype), draw(*given, dtype=dtype)
     jitted, kept = recorded(lambda x: function(x, w), draw(*given, dtype=dtype))
     assert kept >= w.nbytes()

@@ -94,23 +94,23 @@ def test_a_depthwise_convolution_along_one_axis(check):
     check(ours, theirs, (3, 19, 200), (19, 1, 31), gradients=True)
 
 
-def test_long_reductions_across_rows(check):
+def test_long_column_reductions(check):
     check(lambda x: x.sum(0), None, (1101, 1030))
     check(lambda x: (x - x.mean(0)) / (x - x.mean(0)).square().mean(0), None, (9001, 37))
 
 
 @pytest.mark.parametrize("size", [1, 61])
 def test_symbolic_sizes_far_below_their_bounds(check, size):
-    def chain(n):
+    def products(n):
         return lambda a, b, c: (a[:n] @ b[:n].T) @ c[:n] * (a[:2] @ b[:n].T).sum()
 
     def ours(*operands):  # the other rows must stay as they are
         result, n = operands[2].clone(), Variable("n", 1, 150).bind(size)
-        result[:n] = chain(n)(*operands)
+        result[:n] = products(n)(*operands)
         return result
 
     def theirs(a, b, c):
-        return torch.cat([chain(size)(a, b, c), c[size:]])
+        return torch.cat([products(size)(a, b, c), c[size:]])
 
     check(ours, theirs, (150, 70), (150, 70), (150, 90))
 
@@ -128,12 +128,12 @@ def attend(q, k, v, mask=0):
     return (q @ k.transpose(-1, -2) * 0.3 + mask).softmax(-1) @ v
 
 
-def test_attention_for_a_few_queries(check):
+def test_flash_decoding(check):
     check(attend, None, (3, 1, 20), (3, 203, 20), (3, 203, 37), gradients=True)
     shared = (2, 7, 3, 24), (2, 1, 1101, 24), (2, 1, 1101, 24), (7, 3, 1101)
     check(attend, None, *shared)
-    turned = (2, 2, 20), (2, 20, 301), (2, 37, 301)
-    check(lambda q, k, v: attend(q, k.transpose(1, 2), v.transpose(1, 2)), None, *turned)
+    transposed = (2, 2, 20), (2, 20, 301), (2, 37, 301)
+    check(lambda q, k, v: attend(q, k.transpose(1, 2), v.transpose(1, 2)), None, *transposed)
     for width in 3, 19:  # which the kernel takes for its queries
         check(
             lambda q, k, v, n=width: attend(q, k, v.expand(50, n)), None, (1, 8), (50, 8), (50, 1)
@@ -185,7 +185,7 @@ def test_a_few_vectors_times_a_quantised_matrix_are_one_kernel(check, kind, rows
     check(ours, lambda x: x @ torch.tensor(gguf.dequantize(data, kind)).double().T, (rows, 512))
 
 
-def test_a_few_vectors_times_a_matrix(check):
+def test_gemv(check):
     check(lambda x, w, u: (x @ w.T).relu() * (x @ u.T), None, (1, 203), (75, 203), (75, 203))
     check(lambda x, w: x @ w.transpose(1, 2), None, (2, 5, 2100), (2, 37, 2100))
     check(lambda x, w, scale: (x * (w * scale)).sum((1, 2)), None, (9, 32), (50, 9, 32), (50, 9, 1))

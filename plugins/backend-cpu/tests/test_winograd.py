@@ -1,7 +1,6 @@
 """Winograd's method, forced on wherever it applies, at other processors' widths."""
 
 import dataclasses
-import importlib
 import itertools
 
 import numpy as np
@@ -12,10 +11,9 @@ from torch.nn import functional
 import loomgrad_cpu
 from loomgrad import Context, Tensor, TinyJit
 from loomgrad.extend import Built, clear_caches, collect_events
-from loomgrad_cpu.kernels import propose
+from loomgrad_cpu.kernels import propose, winograd
 
-winograd = importlib.import_module("loomgrad_cpu.kernels.winograd")
-BOTH = {"cpu winograd", "cpu winograd gradient"}
+BOTH = {"cpu winograd", "cpu winograd weight gradient"}
 
 
 @pytest.fixture
@@ -146,7 +144,7 @@ def test_products_that_overflow_do_not_cancel(machine):
     assert not np.isfinite(y.numpy()).any()
 
 
-def test_packed_filters_may_become_extreme_and_recover(machine):
+def test_prepacked_filters_may_become_extreme_and_recover(machine):
     machine()
     random = np.random.default_rng(0)
     x, plain = (random.random(shape, np.float32) for shape in [(1, 9, 7, 8), (40, 9, 3, 3)])

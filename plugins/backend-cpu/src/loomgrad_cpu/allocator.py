@@ -16,7 +16,7 @@ _DLPACK_CPU = 1
 
 
 class Block(int):
-    """An address, which a launch can pass as it is, and the `data` that lies there."""
+    """An allocation: an address that a launch can pass as it is, and the array that owns it."""
 
     data: npt.NDArray[np.uint8]
 
@@ -27,22 +27,22 @@ class Block(int):
 
 
 def aligned_block(nbytes: int, alignment: int = _ALIGNMENT) -> Block:
-    room = np.empty(nbytes + alignment, np.uint8)
-    skip = -(start := room.ctypes.data) % alignment
-    return Block(start + skip, room[skip : skip + nbytes])
+    padded = np.empty(nbytes + alignment, np.uint8)
+    skip = -(start := padded.ctypes.data) % alignment
+    return Block(start + skip, padded[skip : skip + nbytes])
 
 
 class HostAllocator(Allocator):
     def allocate(self, nbytes: int) -> Block:
         try:
             block = aligned_block(nbytes)
-        except ValueError as error:  # NumPy's word for a size past the address space
+        except ValueError as error:  # NumPy's error for a size past the address space
             raise MemoryError from error
         require_memory("for Python beside the tensors")
         return block
 
     def free(self, handle: Block) -> None:
-        """The memory goes with the last reference to its block."""
+        """Does nothing: the memory is freed with the last reference to its block."""
 
     def copy_in(self, handle: Block, data: memoryview) -> None:
         handle.data[: len(data)] = data

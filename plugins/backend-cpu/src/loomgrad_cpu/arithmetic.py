@@ -72,7 +72,7 @@ def _cast(f: Function, x: Value, source: DType, target: DType, element: str) -> 
         # By way of a wider signed integer, negative values wrap as in NumPy.
         through = "i32" if target.max <= dtypes.int32.max else "i64"
         x = f.convert("fptoui" if target is dtypes.uint64 else "fptosi", x, through)
-        x = f.let(x.type, f"freeze {x}")  # out of range, it is any one value and not poison
+        x = f.let(x.type, f"freeze {x}")  # out of range, an arbitrary value instead of poison
     if int(element[1:]) < int(x.type.element[1:]):
         return f.convert("trunc", x, element)
     return f.convert("sext" if source.kind == "signed" or source.is_float else "zext", x, element)

@@ -1,4 +1,4 @@
-"""LLVM IR to object code, and object code into this process."""
+"""Compiles LLVM IR to object code, and JIT-links object code into this process."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from loomgrad.backend import CompileError, Compiler
 from loomgrad_cpu.headroom import require_memory
 from loomgrad_cpu.target import Processor, host_processor
 
-_LIBRARIES_IN_A_LINKER = 1024  # it keeps some kilobytes for each, even once that is unloaded
+_LIBRARIES_IN_A_LINKER = 1024  # a linker leaks some kilobytes for each library, even unloaded
 _BYTES_PER_INPUT_BYTE = 128  # LLVM takes up to about 40
 
 
@@ -45,7 +45,7 @@ class LLVMCompiler(Compiler):
     def _module(self, text: str) -> Any:
         _require_memory(len(text))
         try:
-            module = llvm.parse_assembly(text, llvm.create_context())  # the global one only grows
+            module = llvm.parse_assembly(text, llvm.create_context())  # the global context leaks
             module.triple, module.data_layout = self.machine.triple, str(self.machine.target_data)
             module.verify()
         except RuntimeError as error:
@@ -70,14 +70,14 @@ _library_numbers = itertools.count()
 
 @functools.lru_cache(maxsize=1)
 def _linker(_generation: int) -> Any:
-    """An earlier one goes with the last of its libraries."""
+    """The current JIT linker. An earlier one is freed with the last of its libraries."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler(use_jit_link=_has_jit_link(host_processor()))
 
 
 class Library(dict[str, int]):
-    """Addresses by name. Their code stays loaded for as long as this lives."""
+    """Symbol addresses by name. Their code stays loaded for as long as this object lives."""
 
 
 def link(binary: bytes, *names: str) -> Library:

@@ -1,6 +1,7 @@
-"""The processors' dot instructions, and which of them suits a contraction.
+"""Dot-product instructions (AMX, VNNI, `vdpbf16ps`, `pmaddwd`, `sdot`), and the choice of one.
 
-Each multiplies two 32-bit words element by element, and adds all the products to a 32-bit sum.
+Each multiplies the narrow elements of two 32-bit words, and adds the products to a 32-bit
+accumulator.
 """
 
 from __future__ import annotations
@@ -10,86 +11,86 @@ from typing import NamedTuple
 from loomgrad.backend import TC, Contraction, DType, Target, UOp, dtypes, max_volume
 from loomgrad_cpu.target import Processor
 
-_EMPTIEST = 8  # a matrix instruction pays while one part in this many of its work is not padding
+_MAX_PADDING = 8  # AMX pays while padding multiplies its work by no more than this
 
 
-class DotUnit(NamedTuple):
-    """`a` is in the rows' words, and `b` in the columns'. The names are LLVM's."""
+class DotInstruction(NamedTuple):
+    """An instruction for operands of dtypes `a` and `b`. Names are LLVM's."""
 
     feature: str
     intrinsic: str
     vector_bytes: int
     a: DType
     b: DType
-    side: int = 1
-    """Above 1, it multiplies square matrices of words, in registers of their own."""
+    amx_size: int = 1
+    """The rows, and the words in a row, of an AMX tile register; 1 for a vector instruction."""
     accumulates: bool = True
-    offsets_a: bool = False
-    """Whether it wants unsigned bytes, and so is given `a + 128`."""
+    shifts_a: bool = False
+    """Whether signed bytes are passed as the unsigned `a + 128`, which needs compensation."""
     family: str = ""
-    """What the processor's name starts with, if the instruction is not fast on all that have it."""
+    """The prefix of the processors' names on which it is fast, if it is not fast on all."""
 
     @property
-    def group(self) -> int:
-        """The elements in a word."""
+    def vnni_factor(self) -> int:
+        """The number of elements in a 32-bit word."""
         return 4 // self.a.itemsize
 
 
 _BF16, _I8, _U8, _I16 = dtypes.bfloat16, dtypes.int8, dtypes.uint8, dtypes.int16
 
 # The fastest first. None saturates.
-UNITS = (
-    DotUnit("amx-bf16", "x86.tdpbf16ps", 64, _BF16, _BF16, side=16),
-    DotUnit("amx-int8", "x86.tdpbssd", 64, _I8, _I8, side=16),
-    DotUnit("amx-int8", "x86.tdpbsud", 64, _I8, _U8, side=16),
-    DotUnit("amx-int8", "x86.tdpbusd", 64, _U8, _I8, side=16),
-    DotUnit("amx-int8", "x86.tdpbuud", 64, _U8, _U8, side=16),
-    DotUnit("avx512bf16", "x86.avx512bf16.dpbf16ps.512", 64, _BF16, _BF16, family="znver"),
-    DotUnit("avx512vnni", "x86.avx512.vpdpbusd.512", 64, _U8, _I8),
-    DotUnit("avx512vnni", "x86.avx512.vpdpbusd.512", 64, _I8, _I8, offsets_a=True),
-    DotUnit("avx512vnni", "x86.avx512.vpdpwssd.512", 64, _I16, _I16),
-    DotUnit("avx512bw", "x86.avx512.pmaddw.d.512", 64, _I16, _I16, accumulates=False),
-    DotUnit("avxvnni", "x86.avx512.vpdpbusd.256", 32, _U8, _I8),
-    DotUnit("avxvnni", "x86.avx512.vpdpbusd.256", 32, _I8, _I8, offsets_a=True),
-    DotUnit("avxvnni", "x86.avx512.vpdpwssd.256", 32, _I16, _I16),
-    DotUnit("avx2", "x86.avx2.pmadd.wd", 32, _I16, _I16, accumulates=False),
-    DotUnit("sse2", "x86.sse2.pmadd.wd", 16, _I16, _I16, accumulates=False),
-    DotUnit("dotprod", "aarch64.neon.sdot.v4i32.v16i8", 16, _I8, _I8),
-    DotUnit("dotprod", "aarch64.neon.udot.v4i32.v16i8", 16, _U8, _U8),
+INSTRUCTIONS = (
+    DotInstruction("amx-bf16", "x86.tdpbf16ps", 64, _BF16, _BF16, amx_size=16),
+    DotInstruction("amx-int8", "x86.tdpbssd", 64, _I8, _I8, amx_size=16),
+    DotInstruction("amx-int8", "x86.tdpbsud", 64, _I8, _U8, amx_size=16),
+    DotInstruction("amx-int8", "x86.tdpbusd", 64, _U8, _I8, amx_size=16),
+    DotInstruction("amx-int8", "x86.tdpbuud", 64, _U8, _U8, amx_size=16),
+    DotInstruction("avx512bf16", "x86.avx512bf16.dpbf16ps.512", 64, _BF16, _BF16, family="znver"),
+    DotInstruction("avx512vnni", "x86.avx512.vpdpbusd.512", 64, _U8, _I8),
+    DotInstruction("avx512vnni", "x86.avx512.vpdpbusd.512", 64, _I8, _I8, shifts_a=True),
+    DotInstruction("avx512vnni", "x86.avx512.vpdpwssd.512", 64, _I16, _I16),
+    DotInstruction("avx512bw", "x86.avx512.pmaddw.d.512", 64, _I16, _I16, accumulates=False),
+    DotInstruction("avxvnni", "x86.avx512.vpdpbusd.256", 32, _U8, _I8),
+    DotInstruction("avxvnni", "x86.avx512.vpdpbusd.256", 32, _I8, _I8, shifts_a=True),
+    DotInstruction("avxvnni", "x86.avx512.vpdpwssd.256", 32, _I16, _I16),
+    DotInstruction("avx2", "x86.avx2.pmadd.wd", 32, _I16, _I16, accumulates=False),
+    DotInstruction("sse2", "x86.sse2.pmadd.wd", 16, _I16, _I16, accumulates=False),
+    DotInstruction("dotprod", "aarch64.neon.sdot.v4i32.v16i8", 16, _I8, _I8),
+    DotInstruction("dotprod", "aarch64.neon.udot.v4i32.v16i8", 16, _U8, _U8),
 )
 
 
-def units_of(target: Target) -> list[DotUnit]:
+def instructions_of(target: Target) -> list[DotInstruction]:
     processor = Processor.of(target)
     return [
-        unit
-        for unit in UNITS
-        if unit.vector_bytes == target.vector_bytes
-        and processor.has(unit.feature)
-        and processor.cpu.startswith(unit.family)
+        instruction
+        for instruction in INSTRUCTIONS
+        if instruction.vector_bytes == target.vector_bytes
+        and processor.has(instruction.feature)
+        and processor.cpu.startswith(instruction.family)
     ]
 
 
-def unit_for(kernel: Contraction, target: Target) -> DotUnit | None:
+def instruction_for(kernel: Contraction, target: Target) -> DotInstruction | None:
     total = kernel.product.dtype
     if not TC.value or total.itemsize != 4:
         return None
-    for unit in units_of(target):
-        holds = _holds(unit.a, kernel.a) and _holds(unit.b, kernel.b)
-        if holds and unit.a.is_float == total.is_float and _fills(unit, kernel):
-            return unit
+    for instruction in instructions_of(target):
+        holds = _holds(instruction.a, kernel.a) and _holds(instruction.b, kernel.b)
+        if holds and instruction.a.is_float == total.is_float and _is_utilised(instruction, kernel):
+            return instruction
     return None
 
 
 def _holds(dtype: DType, operand: UOp) -> bool:
-    """Integers go by their bounds, so bytes less a zero point count as 16 bits."""
+    """Whether `operand` fits `dtype`. Integers go by their bounds, not by their dtypes."""
     if dtype.is_float or operand.dtype.is_float:
         return operand.dtype is dtype
     return bool(dtype.min <= operand.vmin and operand.vmax <= dtype.max)
 
 
-def _fills(unit: DotUnit, kernel: Contraction) -> bool:
+def _is_utilised(instruction: DotInstruction, kernel: Contraction) -> bool:
     filled = 1.0
-    for ranges, step in (kernel.m, 1), (kernel.n, 1), (kernel.k, unit.group):
-        filled *= min(1, max_volume(ranges) / (step * unit.side))
-    return filled * _EMPTIEST >= 1
+    for ranges, step in (kernel.m, 1), (kernel.n, 1), (kernel.k, instruction.vnni_factor):
+        filled *= min(1, max_volume(ranges) / (step * instruction.amx_size))
+    return filled * _MAX_PADDING >= 1

@@ -1,28 +1,30 @@
-"""Dot instructions and their helpers as LLVM IR."""
+"""Dot-product instructions as LLVM intrinsics, and AMX's tile configuration."""
 
 from __future__ import annotations
 
 import struct
 
 from loomgrad.backend import dtypes
-from loomgrad_cpu.dot_instructions import UNITS
+from loomgrad_cpu.dot_instructions import INSTRUCTIONS
 from loomgrad_cpu.ir import Function, Type, Value, element_type, vector
 
-WORDS = "words"  # (vector): its bits, as 32-bit words
-_VECTOR_UNITS = {unit.intrinsic: unit for unit in UNITS if unit.side == 1}
-# AMX's first palette: the bytes in a row of each matrix register, and then its rows.
-_SHAPES = vector("i8", struct.pack("<B15x8H16x8B8x", 1, *[64] * 8, *[16] * 8))
+WORDS = "words"  # a pseudo-intrinsic that bitcasts a vector to 32-bit words
+_VECTOR_INSTRUCTIONS = {
+    instruction.intrinsic: instruction for instruction in INSTRUCTIONS if instruction.amx_size == 1
+}
+# AMX's palette 1: each of the eight tile registers has 16 rows of 64 bytes.
+_TILE_CONFIG = vector("i8", struct.pack("<B15x8H16x8B8x", 1, *[64] * 8, *[16] * 8))
 
 
 def intrinsic(f: Function, name: str, kind: Type, operands: list[Value]) -> Value:
-    """One that has a result."""
+    """Renders an intrinsic that has a result. AMX's have none, and the renderer calls them."""
     if name == WORDS:
         return _reinterpret(f, operands[0], kind)
-    unit, (total, *words) = _VECTOR_UNITS[name], operands
-    element = "bfloat" if unit.a is dtypes.bfloat16 else element_type(unit.a)
-    parts = Type(element, kind.lanes * unit.group)
+    instruction, (total, *words) = _VECTOR_INSTRUCTIONS[name], operands
+    element = "bfloat" if instruction.a is dtypes.bfloat16 else element_type(instruction.a)
+    parts = Type(element, kind.lanes * instruction.vnni_factor)
     a, b = (_reinterpret(f, f.splat(word, kind.lanes), parts) for word in words)
-    if unit.accumulates:
+    if instruction.accumulates:
         return f.call(kind, f"llvm.{name}", total, a, b)
     return f.let(kind, f"add {total}, {f.call(kind, f'llvm.{name}', a, b).name}")
 
@@ -31,11 +33,11 @@ def _reinterpret(f: Function, value: Value, kind: Type) -> Value:
     return f.let(kind, f"bitcast {value} to {kind}")
 
 
-def claim_matrix_registers(f: Function) -> None:
-    f.declarations[f"@shapes = private constant {_SHAPES}"] = None
+def configure_amx_tiles(f: Function) -> None:
+    f.declarations[f"@shapes = private constant {_TILE_CONFIG}"] = None
     f.call(None, "llvm.x86.ldtilecfg", Value(Type("ptr"), "@shapes"))
 
 
-def release_matrix_registers(f: Function) -> None:
-    """Or the system would save their 8 KiB whenever it switches threads."""
+def release_amx_tiles(f: Function) -> None:
+    """Without this, the operating system would save the tiles' 8 KiB at each context switch."""
     f.call(None, "llvm.x86.tilerelease")

@@ -21,7 +21,7 @@ class Type(NamedTuple):
 
     @property
     def mangled(self) -> str:
-        """As it is written in an intrinsic's name."""
+        """The type as it is spelled in an overloaded intrinsic's name."""
         return f"v{self.lanes}" * bool(self.lanes) + _MANGLED.get(self.element, self.element)
 
     def of(self, element: str) -> Type:

@@ -55,7 +55,7 @@ define internal i1 @has_work(ptr %pool) nounwind {
   ret i1 %any
 }
 
-; A worker's whole life.
+; A worker thread's main loop: it runs groups, spins for more, and then sleeps.
 define void @work(ptr %worker) nounwind {
 entry:
   %pool = load ptr, ptr %worker
@@ -129,7 +129,7 @@ done:
   ret void
 }
 
-; Runs commands in order. Each is the words: kernel, groups, number of arguments, the arguments.
+; Runs commands in order. Each is 64-bit words: kernel, groups, number of arguments, the arguments.
 ; A null kernel ends them.
 define void @run(ptr %pool, ptr %commands) nounwind {
 entry:

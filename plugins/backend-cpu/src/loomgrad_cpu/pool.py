@@ -20,7 +20,7 @@ _PAUSE_AND_REFETCH = {
     "aarch64": (_ISB, _ISB),  # `yield` takes no time on most cores
 }
 _WORKER_WORDS = 8
-_HUGE_PAGE = 2 << 20  # a packed block that lies in one fills the cache's sets evenly
+_HUGE_PAGE = 2 << 20  # a packed block within one huge page fills the cache's sets evenly
 _POINTER = ctypes.c_void_p
 
 

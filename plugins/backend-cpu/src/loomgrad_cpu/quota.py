@@ -12,12 +12,12 @@ def cpu_quota(process: Path = Path("/proc/self")) -> float:
     """How many cores' worth of time the process may use; infinity if there is no limit."""
     try:
         return min(map(_quota_in, _cgroup_folders(process)), default=math.inf)
-    except (OSError, ValueError):  # another system, or a sandbox with a /proc of its own making
+    except (OSError, ValueError):  # not Linux, or a sandbox with an unusual /proc
         return math.inf
 
 
 def _cgroup_folders(process: Path) -> Iterator[Path]:
-    """Those of the process's groups and of their ancestors, whose limits hold too."""
+    """The folders of the process's cgroups and of their ancestors, whose limits apply too."""
     groups = {}
     for line in (process / "cgroup").read_text(errors="surrogateescape").splitlines():
         _, controllers, path = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""Programs as LLVM IR."""
+"""Renders programs as LLVM IR."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from loomgrad.backend import (
 )
 from loomgrad_cpu.access import Access
 from loomgrad_cpu.arithmetic import elementwise
-from loomgrad_cpu.intrinsics import claim_matrix_registers, intrinsic, release_matrix_registers
+from loomgrad_cpu.intrinsics import configure_amx_tiles, intrinsic, release_amx_tiles
 from loomgrad_cpu.ir import Function, Type, Value, constant, element_type, vector
 from loomgrad_cpu.target import LOCAL_BYTES, Processor
 
@@ -44,12 +44,12 @@ def _stored_type(memory: UOp) -> str:
     return "i8" if memory.dtype is dtypes.bool else element_type(memory.dtype)
 
 
-def _is_matrix_instruction(node: UOp) -> bool:
+def _is_amx_instruction(node: UOp) -> bool:
     return node.op is Ops.INTRINSIC and node.dtype is dtypes.void
 
 
 class _Writer:
-    """A scalar index is 64 bits wide, which suits addresses; a vector is as narrow as is safe."""
+    """Writes one function. Scalar indices have 64 bits, and vectors the program's index dtype."""
 
     def __init__(self, program: Program, simd: str) -> None:
         self.simd = simd
@@ -60,13 +60,13 @@ class _Writer:
         self._arguments((*program.signature.buffers, *program.signature.variables))
         self._memories(program.instructions)
         given = set(self.values)
-        if uses_matrices := any(map(_is_matrix_instruction, program.instructions)):
-            claim_matrix_registers(f)
+        if uses_amx := any(map(_is_amx_instruction, program.instructions)):
+            configure_amx_tiles(f)
         for node in program.instructions:
             if node not in given and (value := self._instruction(node)) is not None:
                 self.values[node] = value
-        if uses_matrices:
-            release_matrix_registers(f)
+        if uses_amx:
+            release_amx_tiles(f)
         attributes = 'nounwind "min-legal-vector-width"="512"'
         parameters = "ptr %arguments, i64 %group, ptr %local"
         header = f"define void @{program.signature.name}({parameters}) {attributes}"
@@ -128,7 +128,7 @@ class _Writer:
             return Value(_WORD, "%group")
         if op in (Ops.RANGE, Ops.IF):
             return self._open(node)
-        if _is_matrix_instruction(node):
+        if _is_amx_instruction(node):
             f.call(None, f"llvm.{node.arg.name}", *self._call_arguments(node))
         elif op is Ops.INTRINSIC:
             return intrinsic(f, node.arg.name, self._type(node), self._call_arguments(node))
@@ -142,13 +142,13 @@ class _Writer:
         return None
 
     def _call_arguments(self, node: UOp) -> list[Value]:
-        """Its sources, where a memory and the offset that follows it become one address."""
+        """The node's sources, with each memory and the offset after it joined into one address."""
         found, sources = [], iter(node.src)
         for source in sources:
             value = self.values[source]
             if value.type == _POINTER:
-                place = f"{_stored_type(source)}, {value}, {self.values[next(sources)]}"
-                value = self.f.let(_POINTER, f"getelementptr {place}")
+                operands = f"{_stored_type(source)}, {value}, {self.values[next(sources)]}"
+                value = self.f.let(_POINTER, f"getelementptr {operands}")
             found.append(value)
         return found
 
@@ -174,7 +174,7 @@ class _Writer:
             f.start(f"{block}.latch")
             f.do(f"%{block}.next = add nuw nsw {self.values[node]}, 1")
             over = f.let(Type("i1"), f"icmp eq i64 %{block}.next, {self.values[node.src[0]].name}")
-            # Real counts keep the hottest loop's values in registers, however deep others are.
+            # Real trip counts make the register allocator favour the hottest loop.
             repeats = min(max(int(node.vmax), 1), 1 << 20)
             weights = f'!prof !{{!"branch_weights", i32 1, i32 {repeats}}}'
             f.do(f"br {over}, label %{block}.end, label %{block}, {weights}")
@@ -186,8 +186,8 @@ class _Writer:
         f, (memory, offset, gate) = self.f, node.src[:3]
         kind = Type(_stored_type(memory), node.arg.lanes if node.arg else _lanes(offset))
         condition = None if gate is TRUE else self.values[gate]
-        place = self.values[memory], self.values[offset]
-        access = Access(f, self.simd, *place, condition, kind, node.arg)
+        address = self.values[memory], self.values[offset]
+        access = Access(f, self.simd, *address, condition, kind, node.arg)
         if node.op is Ops.STORE:
             access.store(f.convert("zext", self._operand(node.src[3], kind.lanes), kind.element))
             return None

@@ -14,7 +14,7 @@ import numpy as np
 from loomgrad.backend import THREADS, DeviceError, Ops, Target, dtypes
 from loomgrad_cpu.quota import cpu_quota
 
-LOCAL_BYTES = 8 << 20  # each thread's room for packed operands
+LOCAL_BYTES = 8 << 20  # each thread's local memory, mostly for packed operands
 
 # For LOOM_CPU_SIMD, which narrows an x86 host: the processor to assume, and its features.
 _NARROWER = {"avx2": ("haswell", "+avx2,+f16c,+fma"), "baseline": ("x86-64", "+sse2")}
@@ -22,7 +22,7 @@ _ASK_FOR_AMX = 158, 0x1023, 18  # Linux's arch_prctl, ARCH_REQ_XCOMP_PERM and XF
 
 
 class Processor(NamedTuple):
-    """In LLVM's words."""
+    """An LLVM target triple, CPU name and feature string."""
 
     triple: str
     cpu: str
@@ -46,7 +46,7 @@ class Processor(NamedTuple):
 
 def _host_features() -> str:
     features = llvm.get_host_cpu_features()
-    if features.get("amx-tile"):  # Linux ends a process that uses AMX without its leave
+    if features.get("amx-tile"):  # Linux ends a process that uses AMX without permission
         request = map(ctypes.c_long, _ASK_FOR_AMX)
         if sys.platform != "linux" or ctypes.CDLL(None).syscall(*request) != 0:
             features.update({name: False for name in features if name.startswith("amx")})

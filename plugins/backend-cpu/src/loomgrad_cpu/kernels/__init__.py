@@ -1,4 +1,4 @@
-"""SIMD templates for each class of kernel."""
+"""The CPU's SIMD kernels, and the choice among them for each class of kernel."""
 
 from collections.abc import Iterator
 
@@ -13,31 +13,31 @@ from loomgrad.backend import (
     Scatter,
     Target,
 )
-from loomgrad_cpu.kernels.depthwise import depthwise
-from loomgrad_cpu.kernels.flash_attention import streamed_sums
-from loomgrad_cpu.kernels.flash_decoding import few_queries, has_few_queries
-from loomgrad_cpu.kernels.gemm import packed_contractions
-from loomgrad_cpu.kernels.gemv import dot_products
+from loomgrad_cpu.kernels.depthwise import propose_depthwise
+from loomgrad_cpu.kernels.flash_attention import propose_flash_attention
+from loomgrad_cpu.kernels.flash_decoding import has_few_queries, propose_flash_decoding
+from loomgrad_cpu.kernels.gemm import propose_gemm
+from loomgrad_cpu.kernels.gemv import propose_gemv
 from loomgrad_cpu.kernels.pointwise import vector_map
 from loomgrad_cpu.kernels.reductions import vector_reduction
 from loomgrad_cpu.kernels.scans import vector_scan
-from loomgrad_cpu.kernels.winograd import winograd
+from loomgrad_cpu.kernels.winograd import propose_winograd
 
 
 def propose(kernel: Kernel, target: Target) -> Iterator[Proposal]:
-    """The best first. The others are built only for BEAM."""
+    """Yields proposals, best first. All but the first are built only for autotuning (`BEAM`)."""
     match kernel:
         case Contraction():
-            yield from dot_products(kernel, target)
-            yield from winograd(kernel, target)
-            yield from packed_contractions(kernel, target)
+            yield from propose_gemv(kernel, target)
+            yield from propose_winograd(kernel, target)
+            yield from propose_gemm(kernel, target)
         case FlashAttention() if has_few_queries(kernel, target):
-            yield from few_queries(kernel, target)
+            yield from propose_flash_decoding(kernel, target)
         case FlashAttention():
-            yield streamed_sums(kernel, target)
+            yield propose_flash_attention(kernel, target)
         case Reduction():
-            yield from depthwise(kernel, target)
-            yield from dot_products(kernel, target)
+            yield from propose_depthwise(kernel, target)
+            yield from propose_gemv(kernel, target)
             yield vector_reduction(kernel, target)
         case Scan():
             yield vector_scan(kernel, target)

@@ -1,4 +1,8 @@
-"""Chooses a contraction's register tile, cache blocks and tasks, from estimates in cycles."""
+"""GEMM blocking: chooses the register tile, the cache blocks and the tasks, by a cost model.
+
+In BLIS's terms, `MicroTile` is MR × NR, `KBlocking` gives KC, and `Tasks` gives MC and NC. A run is
+one pass over the last range of k, and a panel is NR columns of B.
+"""
 
 from __future__ import annotations
 
@@ -8,26 +12,26 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from loomgrad.backend import Contraction, Ranges, Target, max_volume, upper, volume
-from loomgrad_cpu.kernels.gemm_plan import DEEPEST_BLOCK, Orientation, Way, orient
-from loomgrad_cpu.kernels.simd import even_share
+from loomgrad_cpu.kernels.gemm_plan import MAX_KC, GemmPlan, PackMode, plan_gemm
+from loomgrad_cpu.kernels.simd import balanced_size
 
-_MOST_TILE_ROWS = 8
+_MAX_TILE_ROWS = 8
 _MEMORY_CYCLES = 5  # what a vector costs to pack beyond its instructions
-_STREAMING_CYCLES = 2  # for each vector of A, which comes from afar for each block of B
-_KEEPING_CYCLES = 6  # for each vector of sums, at the end of a block of k
+_STREAMING_CYCLES = 2  # for each vector of A, which is read again for each block of B
+_ACCUMULATE_CYCLES = 6  # for each accumulator, at the end of a block of k
 
 
-class Tile(NamedTuple):
+class MicroTile(NamedTuple):
     rows: int
     vectors: int
 
     @property
     def height(self) -> int:
-        """The rows for which a packed tile of A has room."""
-        return max(self.rows, _MOST_TILE_ROWS)
+        """The rows allocated for a packed tile of A."""
+        return max(self.rows, _MAX_TILE_ROWS)
 
 
-class Depth(NamedTuple):
+class KBlocking(NamedTuple):
     """A block of k is `runs` whole runs of its last range, or one of `pieces` of a single run."""
 
     runs: int
@@ -41,9 +45,9 @@ class Depth(NamedTuple):
 
 
 class Tasks(NamedTuple):
-    """A task has `tiles` row tiles and `blocks` column blocks, each of `panels` tiles.
+    """A task has `tiles` row tiles and `blocks` column blocks, each of `panels` panels.
 
-    With several blocks, its rows of A are packed for the first and kept for the others.
+    With several blocks, its rows of A are packed for the first and reused for the others.
     """
 
     tiles: int
@@ -52,107 +56,112 @@ class Tasks(NamedTuple):
 
 
 class Blocking(NamedTuple):
-    plan: Orientation
-    tile: Tile
-    depth: Depth
+    plan: GemmPlan
+    tile: MicroTile
+    k_blocking: KBlocking
     tasks: Tasks
 
     @property
     def pitch(self) -> int:
-        return _pitch(self.depth, self.plan.columns.width)
+        return _pitch(self.k_blocking, self.plan.columns.width)
 
 
 def blockings(kernel: Contraction, target: Target) -> Iterator[Blocking]:
-    """The best by estimate, and then some with one choice made differently."""
+    """Yields the best blocking by estimate, and then variants that differ in one choice."""
     itemsize = kernel.product.dtype.itemsize
-    plan = orient(kernel, target)
+    plan = plan_gemm(kernel, target)
     m, vectors, width = max_volume(plan.kernel.m), upper(plan.columns.vectors), plan.words.width
-    if plan.words.side > 1:
-        tile, *others = _matrix_tiles(m, vectors, plan.words.side)
+    if plan.words.amx_size > 1:
+        tile, *others = _amx_tiles(m, vectors, plan.words.amx_size)
     else:
-        tile, *others = register_tiles(m, vectors, target, int(plan.words.is_offset))
-    limits = [DEEPEST_BLOCK * 4 // itemsize >> halvings for halvings in range(3)]
-    depths = list(dict.fromkeys(_depth_block(plan.kernel.k, width, each) for each in limits))
-    # Weights that are packed once stream through, a small block ahead of their use.
-    room = target.cache_bytes // 8 if plan.packs_once else target.cache_bytes // 2
+        tile, *others = micro_tiles(m, vectors, target, int(plan.words.is_shifted))
+    limits = [MAX_KC * 4 // itemsize >> halvings for halvings in range(3)]
+    k_blockings = list(dict.fromkeys(_block_k(plan.kernel.k, width, each) for each in limits))
+    # Prepacked weights are streamed, and prefetched one small block ahead.
+    capacity = target.cache_bytes // 8 if plan.prepacked else target.cache_bytes // 2
 
-    def options(tile: Tile, depths: list[Depth], room: int) -> list[Blocking]:
-        found = [(*_plan_tasks(plan, tile, depth, room, target), depth) for depth in depths]
-        return [Blocking(plan, tile, depth, tasks) for _, tasks, depth in sorted(found)]
+    def options(tile: MicroTile, k_blockings: list[KBlocking], capacity: int) -> list[Blocking]:
+        found = [(*_plan_tasks(plan, tile, each, capacity, target), each) for each in k_blockings]
+        return [Blocking(plan, tile, k_blocking, tasks) for _, tasks, k_blocking in sorted(found)]
 
-    best, *rest = options(tile, depths, room)
+    best, *rest = options(tile, k_blockings, capacity)
     yield best
-    for tile, bytes_for_b in ((others[0], room), (best.tile, room * 2), (best.tile, room // 2)):
-        rest += options(tile, [best.depth], bytes_for_b)
+    variants = (others[0], capacity), (best.tile, capacity * 2), (best.tile, capacity // 2)
+    for tile, bytes_for_b in variants:
+        rest += options(tile, [best.k_blocking], bytes_for_b)
     yield from (each for each in dict.fromkeys(rest) if each != best)
 
 
-def step_cycles(tile: Tile, extra: int = 0) -> float:
-    """For one step of k. B comes from the second-level cache."""
+def step_cycles(tile: MicroTile, extra: int = 0) -> float:
+    """The microkernel's cycles for one step of k, with B read from the L2 cache."""
     issuing = max((tile.rows + extra) * tile.vectors, tile.rows + tile.vectors + 2, 8) / 2
     return issuing + 0.5 + tile.vectors / 4
 
 
-def register_tiles(m: int, vectors: int, target: Target, extra: int = 0) -> list[Tile]:
-    """Those that fit in the registers beside a row of B and an element of A, fastest first.
+def micro_tiles(m: int, vectors: int, target: Target, extra: int = 0) -> list[MicroTile]:
+    """The tiles that fit in the registers beside a row of B and an element of A, fastest first.
 
-    Each also has `extra` rows of sums.
+    Each also has `extra` rows of accumulators.
     """
 
-    def cycles(tile: Tile) -> float:
+    def cycles(tile: MicroTile) -> float:
         step = step_cycles(tile, extra)
         return math.ceil(m / tile.rows) * math.ceil(vectors / tile.vectors) * step
 
     tiles = itertools.starmap(
-        Tile, itertools.product(range(1, _MOST_TILE_ROWS + 1), range(4, 0, -1))
+        MicroTile, itertools.product(range(1, _MAX_TILE_ROWS + 1), range(4, 0, -1))
     )
-    room = target.vector_registers - extra
-    fitting = (tile for tile in tiles if (tile.rows + extra + 1) * tile.vectors < room)
+    capacity = target.vector_registers - extra
+    fitting = (tile for tile in tiles if (tile.rows + extra + 1) * tile.vectors < capacity)
     return sorted(fitting, key=cycles)
 
 
-def _matrix_tiles(m: int, vectors: int, side: int) -> list[Tile]:
-    """Up to two squares each way, fastest first. Their time goes by the squares that they load."""
+def _amx_tiles(m: int, vectors: int, amx_size: int) -> list[MicroTile]:
+    """Tiles of up to 2 × 2 AMX registers, fastest first. Their time goes by their tile loads."""
 
-    def loads(tile: Tile) -> int:
-        each = tile.rows // side + tile.vectors
+    def loads(tile: MicroTile) -> int:
+        each = tile.rows // amx_size + tile.vectors
         return math.ceil(m / tile.rows) * math.ceil(vectors / tile.vectors) * each
 
-    return sorted((Tile(down * side, across) for down in (2, 1) for across in (2, 1)), key=loads)
+    tiles = (MicroTile(down * amx_size, across) for down in (2, 1) for across in (2, 1))
+    return sorted(tiles, key=loads)
 
 
-def _depth_block(k: Ranges, width: int, deepest: int) -> Depth:
+def _block_k(k: Ranges, width: int, max_kc: int) -> KBlocking:
     outer, last = max_volume(k[:-1]), max_volume(k[-1:])
-    if last > deepest:
-        length = math.ceil(even_share(last, deepest) / width) * width
+    if last > max_kc:
+        length = math.ceil(balanced_size(last, max_kc) / width) * width
         pieces = math.ceil(last / length)
-        return Depth(1, length, pieces, outer * pieces)
-    most = deepest // last if isinstance(volume(k[-1:]), int) else 1
+        return KBlocking(1, length, pieces, outer * pieces)
+    most = max_kc // last if isinstance(volume(k[-1:]), int) else 1
     taps = max_volume(k[1:-1])
     most -= most % taps if most > taps else 0
-    runs = most if taps > 1 and outer > most else even_share(outer, most)
-    return Depth(runs, last, 1, math.ceil(outer / runs))
+    runs = most if taps > 1 and outer > most else balanced_size(outer, most)
+    return KBlocking(runs, last, 1, math.ceil(outer / runs))
 
 
-def _pitch(depth: Depth, width: int) -> int:
-    """A vector along k may pass the block's end; an odd pitch spreads rows over cache sets."""
-    return (math.ceil(depth.size / width) + 1 | 1) * width
+def _pitch(k_blocking: KBlocking, width: int) -> int:
+    """The padded length of a packed row. An odd number of vectors avoids cache set conflicts.
+
+    There is one vector to spare, since a vector along k may pass the block's end.
+    """
+    return (math.ceil(k_blocking.size / width) + 1 | 1) * width
 
 
 def _plan_tasks(
-    plan: Orientation, tile: Tile, depth: Depth, room: int, target: Target
+    plan: GemmPlan, tile: MicroTile, k_blocking: KBlocking, capacity: int, target: Target
 ) -> tuple[float, Tasks]:
-    """The best tasks, after their cycles for each step of k. B's block has `room` bytes."""
+    """The best tasks, as (cycles per step of k, tasks). B's block has `capacity` bytes."""
     kernel, width = plan.kernel, plan.columns.width
     all_tiles = math.ceil(max_volume(kernel.m) / tile.rows)
     all_panels = math.ceil(upper(plan.columns.vectors) / tile.vectors)
     panel_bytes = tile.vectors * target.vector_bytes
-    most_panels = max(1, room // (max(depth.size, 128) * panel_bytes))
-    kept_tile_bytes = depth.blocks * _pitch(depth, width) * tile.height
+    most_panels = max(1, capacity // (max(k_blocking.size, 128) * panel_bytes))
+    kept_tile_bytes = k_blocking.blocks * _pitch(k_blocking, width) * tile.height
     kept_tile_bytes *= kernel.product.dtype.itemsize
-    pack_a = 0 if plan.a.way is Way.IN_PLACE else plan.a.cycles + _MEMORY_CYCLES
-    pack_b = 0 if plan.packs_once else plan.b.cycles
-    multiplying = plan.words.cycles + _KEEPING_CYCLES / depth.size
+    pack_a = 0 if plan.a.mode is PackMode.IN_PLACE else plan.a.cycles + _MEMORY_CYCLES
+    pack_b = 0 if plan.prepacked else plan.b.cycles
+    multiplying = plan.words.cycles + _ACCUMULATE_CYCLES / k_blocking.size
 
     def cycles(tasks: Tasks) -> float:
         count = max_volume(kernel.batch) * math.ceil(all_tiles / tasks.tiles)
@@ -165,7 +174,7 @@ def _plan_tasks(
 
     def options(panels: int, blocks: int) -> Iterator[Tasks]:
         most = all_tiles
-        if depth.blocks > 1:  # the partial sums are kept
+        if k_blocking.blocks > 1:  # the partial sums are kept
             most = min(most, target.local_bytes // 4 // (tile.rows * panels * panel_bytes))
         if blocks > 1:
             most = min(most, target.local_bytes // 2 // kept_tile_bytes)

@@ -1,4 +1,8 @@
-"""Reductions with neighbouring rows in the lanes, such as column sums or a batch norm."""
+"""Column (outer) reductions, such as `sum(0)` or batch norm, in which each lane has its own result.
+
+A strip is the results that are accumulated in registers at once. A band is the strips of one task,
+whose accumulators are in memory.
+"""
 
 from __future__ import annotations
 
@@ -34,45 +38,45 @@ from loomgrad.backend import (
 )
 from loomgrad_cpu.kernels.simd import (
     CACHE_LINE,
+    block_length,
     group_count,
     is_heavy,
+    parallel_for,
     prefetch_ahead,
-    shared_loops,
-    up_to,
     vector_count,
-    width_for,
+    vector_width,
     work_in,
 )
 
-_SHORT = 64  # terms, whose cache lines outlast one strip's pass over them
-_NARROWEST_BAND, _WIDEST_BAND = 256, 2048
-_PART = 512  # terms that are worth a thread's own totals
-_STEPS_TOGETHER = 4
-_MOST_TOTALS = 8192  # they are on the stack
+_SHORT = 64  # terms; up to this, cache lines stay cached from one strip to the next
+_MIN_BAND, _MAX_BAND = 256, 2048
+_MIN_TERMS_PER_SPLIT = 512  # for fewer, a thread's own partial sums do not pay
+_STEPS_PER_VISIT = 4
+_MAX_TOTALS = 8192  # they are on the stack
 
 
 def _strip_width(kernel: Reduction, axis: UOp, target: Target) -> int:
-    """The lanes whose totals are in registers at once."""
-    width = width_for(kernel, target)
+    """The number of lanes that are accumulated in registers at once."""
+    width = vector_width(kernel, target)
     heavy = is_heavy([each.src[0] for each in kernel.reductions]) or is_heavy(kernel.stores)
     most = 1 if heavy else min(8 // len(kernel.reductions), upper(extent(axis)) // width)
     return width << max(most, 1).bit_length() - 1
 
 
 def _band_width(kernel: Reduction, axis: UOp, target: Target) -> int:
-    """The lanes that one task takes. A long reduction takes many, so as to read memory in runs."""
+    """The number of lanes in a task. A long reduction takes many, for long contiguous reads."""
     strip, size = _strip_width(kernel, axis, target), upper(extent(axis))
     if max_volume(kernel.reduced) <= _SHORT:
         return strip
     others = max_volume(kernel.rows) // size
-    bands = min(math.ceil(target.cores / others), size // _NARROWEST_BAND)
-    if can_split(kernel) and max_volume(kernel.reduced) >= _PART * target.cores:
-        bands = 1  # the threads will have parts of the reduction, and so longer runs
-    return math.ceil(size / max(bands, math.ceil(size / _WIDEST_BAND)) / strip) * strip
+    bands = min(math.ceil(target.cores / others), size // _MIN_BAND)
+    if can_split(kernel) and max_volume(kernel.reduced) >= _MIN_TERMS_PER_SPLIT * target.cores:
+        bands = 1  # the threads split the reduction instead, for longer contiguous reads
+    return math.ceil(size / max(bands, math.ceil(size / _MAX_BAND)) / strip) * strip
 
 
 def _taps(kernel: Reduction, axis: UOp, most: int) -> list[UOp]:
-    """Rows that share a large load, such as a depthwise filter's taps. A band takes them all."""
+    """The row ranges that share a large load, such as a depthwise filter's taps. A band has all."""
     for access in accesses_in(each.src[0] for each in kernel.reductions):
         taps = [each for each in kernel.rows if each not in access.ranges]
         if {axis, *kernel.reduced} <= access.ranges and max_volume(taps) <= most and taps:
@@ -80,29 +84,29 @@ def _taps(kernel: Reduction, axis: UOp, most: int) -> list[UOp]:
     return []
 
 
-def tasks_across(kernel: Reduction, axis: UOp, target: Target) -> int:
-    """How many tasks `across_rows` has for the threads."""
-    return _AcrossRows(kernel, axis, target).tasks
+def column_reduction_tasks(kernel: Reduction, axis: UOp, target: Target) -> int:
+    """How many tasks `column_reduction` has for the threads."""
+    return _ColumnReduction(kernel, axis, target).tasks
 
 
-def across_rows(kernel: Reduction, axis: UOp, target: Target) -> Draft:
-    return _AcrossRows(kernel, axis, target).build()
+def column_reduction(kernel: Reduction, axis: UOp, target: Target) -> Draft:
+    return _ColumnReduction(kernel, axis, target).build()
 
 
 @dataclass
 class _Band(Accumulator):
-    """Totals in memory, for several strips of `width` lanes."""
+    """Accumulators in memory, for several strips of `width` lanes."""
 
     width: int
 
-    def place(self, strip: UOp) -> UOp:
+    def offset(self, strip: UOp) -> UOp:
         return strip * self.width + lanes(self.width)
 
     def at(self, strip: UOp) -> UOp:
-        return self.builder.read(self.memory, self.place(strip))
+        return self.builder.read(self.memory, self.offset(strip))
 
     def put(self, strip: UOp, value: UOp) -> None:
-        self.builder.write(self.memory, self.place(strip), value)
+        self.builder.write(self.memory, self.offset(strip), value)
 
     def clear(self) -> Self:
         with self.builder.loop(self.memory.arg.size // self.width) as strip:
@@ -114,14 +118,14 @@ class _Band(Accumulator):
             self.put(strip, self.at(strip).alu(self.op, other.at(strip)))
 
 
-class _AcrossRows:
+class _ColumnReduction:
     def __init__(self, kernel: Reduction, axis: UOp, target: Target) -> None:
         self.kernel, self.axis = kernel, axis
         self.width, self.band = (
             _strip_width(kernel, axis, target),
             _band_width(kernel, axis, target),
         )
-        self.taps = _taps(kernel, axis, _MOST_TOTALS // self.band) if self.band > self.width else []
+        self.taps = _taps(kernel, axis, _MAX_TOTALS // self.band) if self.band > self.width else []
         self.outer = [each for each in kernel.rows if each not in (axis, *self.taps)]
         self.bands = vector_count([axis], self.band)
         work = work_in(kernel, kernel.ranges + kernel.reduced)
@@ -132,7 +136,7 @@ class _AcrossRows:
     def build(self) -> Draft:
         b, kernel = self.b, self.kernel
         by_row, by_column = stores_by_role(kernel)
-        with shared_loops(b, self.outer, self.bands) as (point, band):
+        with parallel_for(b, self.outer, self.bands) as (point, band):
             for reductions in passes_of(kernel.reductions):
                 self._reduce(point, band, reductions)
             if by_column:
@@ -145,9 +149,9 @@ class _AcrossRows:
 
     @contextmanager
     def _strips(self, point: Point, band: UOp, stores: bool = True) -> Iterator[tuple[Point, UOp]]:
-        """A short last strip moves back over the one before, so that only stores need a mask."""
+        """Loops over a band's strips. A short last one overlaps, so that loads need no mask."""
         most, size = self.band // self.width, extent(self.axis)
-        strips = up_to(most, vector_count([self.axis], self.width), band * most)
+        strips = block_length(most, vector_count([self.axis], self.width), band * most)
         with self.b.loop(volume(self.taps)) as tap, self.b.loop(strips) as number:
             start = (band * most + number) * self.width
             position, inside = start + lanes(self.width), None
@@ -161,7 +165,7 @@ class _AcrossRows:
             yield point, strip
 
     def _prefetch(self, strip: Point, terms: list[UOp], steps: int) -> None:
-        """Asks for the strip's next turn: the processor follows only a few short runs at once."""
+        """Prefetches the strip `steps` ahead: the hardware follows only a few short streams."""
         start = strip.known[self.axis].substitute({lanes(self.width): as_index(0)})
         for access in accesses_in(terms):
             if stride_of(access, [self.axis]) == 1 and self.kernel.reduced[-1] in access.ranges:
@@ -171,20 +175,20 @@ class _AcrossRows:
 
     def _reduce(self, point: Point, band: UOp, reductions: list[UOp]) -> None:
         b, reduced, terms = self.b, self.kernel.reduced, [each.src[0] for each in reductions]
-        together = 1 if is_heavy(terms) or self.band == self.width else _STEPS_TOGETHER
+        steps = 1 if is_heavy(terms) or self.band == self.width else _STEPS_PER_VISIT
 
         def take(number: UOp, totals: Sequence[_Band]) -> None:
-            first = number * together
+            first = number * steps
             with self._strips(point, band, stores=False) as (here, strip):
                 parts = [b.accumulator(each, self.width) for each in reductions]
                 for part, total in zip(parts, totals, strict=True):
                     part.set(total.at(strip))
-                with b.loop(up_to(together, volume(reduced), first)) as step:
+                with b.loop(block_length(steps, volume(reduced), first)) as step:
                     row = here.at(reduced, first + step, TRUE)
                     for part, term in zip(parts, row.all(terms), strict=True):
                         part.take(term)
-                    if together > 1:
-                        self._prefetch(row, terms, together)
+                    if steps > 1:
+                        self._prefetch(row, terms, steps)
                 for part, total in zip(parts, totals, strict=True):
                     total.put(strip, part.get())
 
@@ -193,5 +197,5 @@ class _AcrossRows:
             _Band(b, b.private(each.dtype, size), each.arg, self.width).clear()
             for each in reductions
         ]
-        accumulate(b, totals, ceil_div(volume(reduced), together), take, weight=together)
+        accumulate(b, totals, ceil_div(volume(reduced), steps), take, weight=steps)
         self.finished |= zip(reductions, totals, strict=True)

@@ -1,7 +1,8 @@
-"""Attention for a few queries, as in decoding a token, which is bound by reading keys and values.
+"""Flash decoding: attention for a few queries, with split-K over the keys. It is memory-bound.
 
 Nothing is packed. A task has a row for each of the queries that share their keys, whatever their
-heads, and takes a block of keys through all its rows while that is in the cache.
+heads (grouped-query attention), and applies a block of keys to all its rows while that is in the
+cache.
 """
 
 from __future__ import annotations
@@ -35,47 +36,47 @@ from loomgrad.backend import (
     weight_of,
 )
 from loomgrad_cpu.kernels.reductions import draft_for
-from loomgrad_cpu.kernels.simd import even_share, group_count, shared_loops, up_to
+from loomgrad_cpu.kernels.simd import balanced_size, block_length, group_count, parallel_for
 from loomgrad_cpu.kernels.small_gemm import (
     RUNS,
     Interval,
     LocalRows,
-    Multiplier,
-    Spread,
-    Upcoming,
+    Prefetcher,
+    SmallGemm,
+    StridedBlock,
     or_zero,
     vectors_in,
 )
 
 _F32 = dtypes.float32
-_FEW = 8  # queries, or as many as a vector has lanes
+_MAX_QUERIES = 8  # queries, or as many as a vector has lanes
 _TILE_ROWS, _TASK_ROWS = 4, 16
-_SHORTEST_RUN = 8  # keys; short, so that two blocks fit in the first cache
-_UNBROKEN_BLOCK = 128  # for keys that lie side by side, and whose channels are far apart already
-_SHORTEST_PART = 256  # keys; for fewer, a second launch does not repay itself
+_MIN_RUN = 8  # keys; short, so that two blocks fit in the L1 cache
+_CONTIGUOUS_BLOCK = 128  # keys, if stored transposed: each channel is then a stream of its own
+_MIN_KEYS_PER_SPLIT = 256  # for fewer, the launch that combines the splits does not pay
 
 
 def has_few_queries(kernel: FlashAttention, target: Target) -> bool:
-    return max_volume(kernel.queries) <= max(target.vector_bytes // _F32.itemsize, _FEW)
+    return max_volume(kernel.queries) <= max(target.vector_bytes // _F32.itemsize, _MAX_QUERIES)
 
 
-def few_queries(kernel: FlashAttention, target: Target) -> Iterator[Proposal]:
+def propose_flash_decoding(kernel: FlashAttention, target: Target) -> Iterator[Proposal]:
     """Keys are split among threads where the tasks alone would leave cores idle."""
     if not isinstance(kernel, Attention):
-        yield Proposal("cpu decoding chain", (_Chain(kernel, target).build(),))
+        yield Proposal("cpu flash decoding backward", (_FlashDecoding(kernel, target).build(),))
         return
-    whole = _Softmax(kernel, target)
-    most = max_volume([kernel.keys]) // _SHORTEST_PART
-    parts = group_count(whole.tasks * most, whole.work, target) // whole.tasks
-    if parts > 1 and whole.tasks % target.cores:
-        each_part, joining = split_keys(kernel, parts, whole.width)
-        drafts = _Softmax(each_part, target).build(), draft_for(joining, target)
-        yield Proposal("cpu split decoding attention", drafts)
-    yield Proposal("cpu decoding attention", (whole.build(),))
+    unsplit = _OnlineSoftmax(kernel, target)
+    most = max_volume([kernel.keys]) // _MIN_KEYS_PER_SPLIT
+    splits = group_count(unsplit.tasks * most, unsplit.work, target) // unsplit.tasks
+    if splits > 1 and unsplit.tasks % target.cores:
+        split, combine = split_keys(kernel, splits, unsplit.width)
+        drafts = _OnlineSoftmax(split, target).build(), draft_for(combine, target)
+        yield Proposal("cpu split-k flash decoding", drafts)
+    yield Proposal("cpu flash decoding", (unsplit.build(),))
 
 
-class _Chain:
-    """The weights are the scores themselves."""
+class _FlashDecoding:
+    """The loop over blocks of keys, with the scores as the weights, as attention backward needs."""
 
     def __init__(self, kernel: FlashAttention, target: Target) -> None:
         self.kernel, self.width = kernel, target.vector_bytes // _F32.itemsize
@@ -83,8 +84,8 @@ class _Chain:
         varying = UOp.sink(*keys, kernel.value, kernel.key_start, kernel.key_limit).ranges
         self.outer = tuple(axis for axis in kernel.batch if axis in varying)
         self.rows = tuple(axis for axis in kernel.batch if axis not in varying) + kernel.queries
-        rows = even_share(max_volume(self.rows), _TASK_ROWS)
-        tile_rows = even_share(rows, _TILE_ROWS)
+        rows = balanced_size(max_volume(self.rows), _TASK_ROWS)
+        tile_rows = balanced_size(rows, _TILE_ROWS)
         self.height = math.ceil(rows / tile_rows) * tile_rows
         self.pieces = ceil_div(volume(self.rows), self.height)
         self.tasks = max_volume(self.outer) * upper(self.pieces)
@@ -95,22 +96,24 @@ class _Chain:
         )
         self.work = 2 * read * (max_volume(self.rows) + 1)
         self.b = b = Builder(kernel_name(kernel), group_count(self.tasks, self.work, target))
-        self.tile = Multiplier(b, tile_rows, target)
+        self.gemm = SmallGemm(b, tile_rows, target)
         loads = accesses_in([*keys, kernel.value])
-        self.spreads = all(stride_of(each, [kernel.keys]) != 1 for each in loads)
-        self.block = RUNS * max(self.width, _SHORTEST_RUN) if self.spreads else _UNBROKEN_BLOCK
+        self.interleaves = all(stride_of(each, [kernel.keys]) != 1 for each in loads)
+        self.block = RUNS * max(self.width, _MIN_RUN) if self.interleaves else _CONTIGUOUS_BLOCK
         self.queries = [
-            LocalRows(b, self.height, self.tile.room_for(max_volume(each))) for each in depths
+            LocalRows(b, self.height, self.gemm.padded_length(max_volume(each))) for each in depths
         ]
-        self.products = [LocalRows(b, tile_rows, self.tile.room_for(self.block)) for _ in depths]
+        self.products = [
+            LocalRows(b, tile_rows, self.gemm.padded_length(self.block)) for _ in depths
+        ]
         self.weights = self.products[0]
-        self.sums = LocalRows(b, self.height, self.tile.room_for(max_volume(kernel.width)))
+        self.sums = LocalRows(b, self.height, self.gemm.padded_length(max_volume(kernel.width)))
 
     def build(self) -> Draft:
         b, kernel = self.b, self.kernel
-        with shared_loops(b, self.outer, self.pieces) as (point, piece):
+        with parallel_for(b, self.outer, self.pieces) as (point, piece):
             first = piece * self.height
-            rows = Interval(self.rows, first, up_to(self.height, volume(self.rows), first))
+            rows = Interval(self.rows, first, block_length(self.height, volume(self.rows), first))
             with b.loop(self.height) as row:
                 self._start(rows.clamped(point, row), row)
             all_queries = kernel, point, as_index(0), max_volume(kernel.queries)
@@ -119,9 +122,11 @@ class _Chain:
             seen = Interval((kernel.keys,), start, length)
             with b.loop(blocks := ceil_div(length, self.block)) as number:
                 numbers = number, (number + 1).minimum(blocks - 1)
-                keys, following = (Spread.of(seen, at, self.block, self.spreads) for at in numbers)
-                with b.loop(ceil_div(rows.length, self.tile.rows)) as tile:
-                    self._take_block(point, rows, tile, keys, following)
+                keys, following = (
+                    StridedBlock.of(seen, at, self.block, self.interleaves) for at in numbers
+                )
+                with b.loop(ceil_div(rows.length, self.gemm.rows)) as tile:
+                    self._attend_block(point, rows, tile, keys, following)
             with b.loop(rows.length) as row:
                 self._finish(rows.at(point, row), row)
         return b.finish()
@@ -135,24 +140,24 @@ class _Chain:
         for offset in vectors_in(self.b, self.sums.length, self.width):
             self.sums.write(row, offset, UOp.const(_F32, 0))
 
-    def _take_block(
-        self, point: Point, rows: Interval, tile: UOp, keys: Spread, following: Spread
+    def _attend_block(
+        self, point: Point, rows: Interval, tile: UOp, keys: StridedBlock, following: StridedBlock
     ) -> None:
-        """Values are prefetched while keys are multiplied, and the following keys in turn."""
-        kernel, multiply = self.kernel, self.tile.multiply
-        top, tiles = tile * self.tile.rows, self.height // self.tile.rows
-        upcoming = Upcoming(kernel.value, keys, kernel.width, tile, tiles)
+        """Prefetches the values during Q @ Kᵀ, and the following keys during P @ V."""
+        kernel, multiply = self.kernel, self.gemm.multiply
+        top, tiles = tile * self.gemm.rows, self.height // self.gemm.rows
+        ahead = Prefetcher(kernel.value, keys, kernel.width, tile, tiles)
         for each, queries, into in zip(kernel.products, self.queries, self.products, strict=True):
             depth = Interval.over(each.depth)
-            multiply(point, queries.below(top), each.key, depth, keys, into.write, upcoming)
-        with self.b.loop(self.tile.rows) as row:
-            self._weigh(rows.clamped(point, top + row), top, row, keys)
+            multiply(point, queries.below(top), each.key, depth, keys, into.write, ahead)
+        with self.b.loop(self.gemm.rows) as row:
+            self._compute_weights(rows.clamped(point, top + row), top, row, keys)
         first, width = kernel.products[0], Interval.over(*kernel.width)
-        upcoming = Upcoming(first.key, following, (first.depth,), tile, tiles)
-        multiply(point, self.weights, kernel.value, keys, width, self.sums.below(top).add, upcoming)
+        ahead = Prefetcher(first.key, following, (first.depth,), tile, tiles)
+        multiply(point, self.weights, kernel.value, keys, width, self.sums.below(top).add, ahead)
 
-    def _scores(self, point: Point, row: UOp, keys: Spread, outside: float) -> Iterator[UOp]:
-        """Yields inside a loop, each vector of scores as it replaces the products."""
+    def _scores(self, point: Point, row: UOp, keys: StridedBlock, outside: float) -> Iterator[UOp]:
+        """Overwrites the products with the scores, and yields each vector inside the loop."""
         for offset in vectors_in(self.b, keys.length, self.width):
             here = keys.at(point, offset)
             for product, products in zip(self.kernel.products, self.products, strict=True):
@@ -161,7 +166,7 @@ class _Chain:
             self.weights.write(row, offset, score)
             yield score
 
-    def _weigh(self, point: Point, top: UOp, row: UOp, keys: Spread) -> None:
+    def _compute_weights(self, point: Point, top: UOp, row: UOp, keys: StridedBlock) -> None:
         for _ in self._scores(point, row, keys, 0):
             pass
 
@@ -177,44 +182,44 @@ class _Chain:
             self.b.store_all(here.all(stores))
 
 
-class _Softmax(_Chain):
-    """The weights are relative to the largest score so far, and the sums fade as that grows."""
+class _OnlineSoftmax(_FlashDecoding):
+    """The forward pass: weights are exp(score - row max). Sums are rescaled as the max grows."""
 
     kernel: Attention
 
     def __init__(self, kernel: Attention, target: Target) -> None:
         super().__init__(kernel, target)
-        self.largest, self.total = (
+        self.row_max, self.row_sum = (
             LocalRows(self.b, self.height, 1),
             LocalRows(self.b, self.height, 1),
         )
 
     def _start(self, point: Point, row: UOp) -> None:
         super()._start(point, row)
-        self.largest.write(row, 0, UOp.const(_F32, -math.inf))
-        self.total.write(row, 0, UOp.const(_F32, 0))
+        self.row_max.write(row, 0, UOp.const(_F32, -math.inf))
+        self.row_sum.write(row, 0, UOp.const(_F32, 0))
 
-    def _weigh(self, point: Point, top: UOp, row: UOp, keys: Spread) -> None:
-        b, width, before = self.b, self.width, self.largest.read(top + row, 0)
-        largest, total = b.register(_F32, 0, width), b.register(_F32, 0, width)
-        largest.set(before)
+    def _compute_weights(self, point: Point, top: UOp, row: UOp, keys: StridedBlock) -> None:
+        b, width, old_max = self.b, self.width, self.row_max.read(top + row, 0)
+        row_max, block_sum = b.register(_F32, 0, width), b.register(_F32, 0, width)
+        row_max.set(old_max)
         for score in self._scores(point, row, keys, -math.inf):
-            so_far = largest.get()
-            largest.set((score > so_far).where(score, so_far))  # a NaN shows in the total instead
-        after = reduce_lanes(largest.get(), Ops.MAX, width)
+            so_far = row_max.get()
+            row_max.set((score > so_far).where(score, so_far))  # a NaN reaches the row sum
+        new_max = reduce_lanes(row_max.get(), Ops.MAX, width)
         for offset in vectors_in(b, keys.length, width):
-            weight = weight_of(self.weights.read(row, offset), after)
+            weight = weight_of(self.weights.read(row, offset), new_max)
             self.weights.write(row, offset, weight)
-            total.set(total.get() + weight)
-        row, fading = top + row, weight_of(before, after)
-        added = reduce_lanes(total.get(), Ops.ADD, width)
-        self.largest.write(row, 0, after)
-        self.total.write(row, 0, self.total.read(row, 0) * fading + added)
+            block_sum.set(block_sum.get() + weight)
+        row, rescale = top + row, weight_of(old_max, new_max)
+        added = reduce_lanes(block_sum.get(), Ops.ADD, width)
+        self.row_max.write(row, 0, new_max)
+        self.row_sum.write(row, 0, self.row_sum.read(row, 0) * rescale + added)
         for offset in vectors_in(b, volume(self.kernel.width), width):
-            self.sums.write(row, offset, self.sums.read(row, offset) * fading)
+            self.sums.write(row, offset, self.sums.read(row, offset) * rescale)
 
     def _finish(self, point: Point, row: UOp) -> None:
-        kernel, largest, total = self.kernel, self.largest.read(row, 0), self.total.read(row, 0)
-        self._store(kernel.result_stores, point, row, 1 / total)
-        here = point.knowing(kernel.row_max, largest).knowing(kernel.row_sum, total)
+        kernel, row_max, row_sum = self.kernel, self.row_max.read(row, 0), self.row_sum.read(row, 0)
+        self._store(kernel.result_stores, point, row, 1 / row_sum)
+        here = point.knowing(kernel.row_max, row_max).knowing(kernel.row_sum, row_sum)
         self.b.store_all(here.all(kernel.row_stores))

@@ -1,6 +1,7 @@
-"""Contractions: blocks of the operands are multiplied in a tile of registers.
+"""Packed GEMM in the manner of GotoBLAS and BLIS, with split-K. Convolutions are implicit GEMMs.
 
-The epilogue runs on each strip of results while that is still in the cache. All that it reads and
+Cache blocks of A and B are packed, and a microkernel multiplies them in registers. The fused
+epilogue runs on each strip of results while that is still in the cache. All that it reads and
 writes is prefetched between the multiplications, which hides even an optimizer's whole update.
 """
 
@@ -37,38 +38,38 @@ from loomgrad.backend import (
     upper,
     volume,
 )
-from loomgrad_cpu.kernels.amx import MatrixTile
+from loomgrad_cpu.kernels.amx import AmxMicrokernel
 from loomgrad_cpu.kernels.blocking import Blocking, blockings
-from loomgrad_cpu.kernels.packing import Block, Columns, Rows, pack_all
+from loomgrad_cpu.kernels.packing import KBlock, PackedA, PackedB, prepack
 from loomgrad_cpu.kernels.reductions import draft_for
-from loomgrad_cpu.kernels.simd import CACHE_LINE, prefetch, shared_loops, up_to
-from loomgrad_cpu.kernels.vnni import WordTile
+from loomgrad_cpu.kernels.simd import CACHE_LINE, block_length, parallel_for, prefetch
+from loomgrad_cpu.kernels.vnni import VnniMicrokernel
 
-_FLOPS_FOR_A_CORE = 1 << 19
+_MIN_FLOPS_PER_CORE = 1 << 19
 
 
-def packed_contractions(kernel: Contraction, target: Target) -> Iterator[Proposal]:
+def propose_gemm(kernel: Contraction, target: Target) -> Iterator[Proposal]:
     m, n, k, batch = map(max_volume, (kernel.m, kernel.n, kernel.k, kernel.batch))
-    useful = max(1, 2 * batch * m * n * k // _FLOPS_FOR_A_CORE)
+    useful = max(1, 2 * batch * m * n * k // _MIN_FLOPS_PER_CORE)
     target = dataclasses.replace(target, cores=min(target.cores, useful))
     if batch < target.cores and k >= 4096 and k >= 8 * max(m, n):
-        parts, joining = split_contraction(kernel, 2 * target.cores)
+        parts, combine = split_contraction(kernel, 2 * target.cores)
         first = _drafts(next(blockings(parts, target)), target)
-        yield Proposal("cpu split gemm", (*first, draft_for(joining, target)))
+        yield Proposal("cpu split-k gemm", (*first, draft_for(combine, target)))
     for blocking in blockings(kernel, target):
         yield Proposal("cpu gemm", _drafts(blocking, target))
-    if (best := next(blockings(kernel, target))).plan.packs_once:  # the copy may be over a limit
-        each_time = best._replace(plan=best.plan._replace(packs_once=False))
-        yield Proposal("cpu gemm", _drafts(each_time, target))
+    if (best := next(blockings(kernel, target))).plan.prepacked:  # its copy may be over a limit
+        not_prepacked = best._replace(plan=best.plan._replace(prepacked=False))
+        yield Proposal("cpu gemm", _drafts(not_prepacked, target))
 
 
 def _drafts(blocking: Blocking, target: Target) -> tuple[Draft, ...]:
     product = _Gemm(blocking, target).build()
-    return (pack_all(blocking, target), product) if blocking.plan.packs_once else (product,)
+    return (prepack(blocking, target), product) if blocking.plan.prepacked else (product,)
 
 
-def _streams(kernel: Contraction, columns: Ranges, target: Target) -> list[UOp]:
-    """Loads for the memory that the epilogue runs through, if it is too large to be cached."""
+def _epilogue_streams(kernel: Contraction, columns: Ranges, target: Target) -> list[UOp]:
+    """The epilogue's contiguous accesses that are too large for the cache, as loads to prefetch."""
     found = (
         load(*access.src[:2])
         for access in accesses_in(kernel.stores)
@@ -81,7 +82,7 @@ def _streams(kernel: Contraction, columns: Ranges, target: Target) -> list[UOp]:
 
 class _Gemm:
     def __init__(self, blocking: Blocking, target: Target) -> None:
-        plan, self.tile, self.depth, self.tasks = blocking
+        plan, self.tile, self.k_blocking, self.tasks = blocking
         self.kernel, self.columns, self.width = plan.kernel, plan.columns, plan.columns.width
         self.words = plan.words
         kernel, tile, tasks = self.kernel, self.tile, self.tasks
@@ -93,46 +94,46 @@ class _Gemm:
         groups = min(max_volume(kernel.batch) * self.count, 32 * target.cores)
         self.b = b = Builder(kernel_name(kernel), groups if target.cores > 1 else 1)
 
-        self.packed_b = Columns(b, blocking)
-        kept_rows = tile.rows * (tasks.tiles if self.depth.blocks > 1 else 1)
+        self.packed_b = PackedB(b, blocking)
+        sum_rows = tile.rows * (tasks.tiles if self.k_blocking.blocks > 1 else 1)
         self.row_vectors = tasks.panels * tile.vectors
-        self.sums = b.local(kernel.product.dtype, kept_rows * self.row_vectors * self.width)
-        self.a = Rows(b, blocking)
-        self.streams = _streams(kernel, self.columns.inner, target)
+        self.sums = b.local(kernel.product.dtype, sum_rows * self.row_vectors * self.width)
+        self.a = PackedA(b, blocking)
+        self.streams = _epilogue_streams(kernel, self.columns.inner, target)
         self.row_lines = math.ceil(tile.vectors * target.vector_bytes / CACHE_LINE)
-        chunks = min(tile.rows * self.row_lines, self.depth.size // 16) if self.streams else 1
-        self.steps = math.ceil(self.depth.size / self.words.side)
+        chunks = min(tile.rows * self.row_lines, self.k_blocking.size // 16) if self.streams else 1
+        self.steps = math.ceil(self.k_blocking.size / self.words.amx_size)
         self.chunk = math.ceil(self.steps / max(chunks, 1))  # steps between prefetches
-        blocks = ceil_div(volume(kernel.k[:-1]), self.depth.runs) * self.depth.pieces
+        blocks = ceil_div(volume(kernel.k[:-1]), self.k_blocking.runs) * self.k_blocking.pieces
         self.blocks = as_index(blocks).maximum(1).simplify()  # an empty k has an epilogue too
 
     def build(self) -> Draft:
         b, tasks = self.b, self.tasks
-        with shared_loops(b, self.kernel.batch, self.count) as (point, task):
+        with parallel_for(b, self.kernel.batch, self.count) as (point, task):
             first_block = task.floordiv(self.row_tasks) * tasks.blocks
             all_blocks = ceil_div(self.all_panels, tasks.panels)
             with (
-                b.loop(up_to(tasks.blocks, all_blocks, first_block)) as turn,
+                b.loop(block_length(tasks.blocks, all_blocks, first_block)) as iteration,
                 b.loop(self.blocks) as number,
             ):
                 self._multiply_block(
                     point,
-                    Block.of(self.kernel.k, self.depth, number),
+                    KBlock.of(self.kernel.k, self.k_blocking, number),
                     first_tile=task.floormod(self.row_tasks) * tasks.tiles,
-                    first_panel=(first_block + turn) * tasks.panels,
-                    packs_a=turn.eq(0),
+                    first_panel=(first_block + iteration) * tasks.panels,
+                    packs_a=iteration.eq(0),
                 )
         return b.finish()
 
     def _multiply_block(
-        self, point: Point, block: Block, first_tile: UOp, first_panel: UOp, packs_a: UOp
+        self, point: Point, block: KBlock, first_tile: UOp, first_panel: UOp, packs_a: UOp
     ) -> None:
         b, a, rows = self.b, self.a, self.tile.rows
-        tiles = up_to(self.tasks.tiles, self.all_tiles, first_tile)
-        panels = up_to(self.tasks.panels, self.all_panels, first_panel)
+        tiles = block_length(self.tasks.tiles, self.all_tiles, first_tile)
+        panels = block_length(self.tasks.panels, self.all_panels, first_panel)
         is_last = block.number.eq(self.blocks - 1)
         packed = self.packed_b.slot(point, block.number, first_panel)
-        if not self.packed_b.plan.packs_once:
+        if not self.packed_b.plan.prepacked:
             self.packed_b.pack(point, block, first_panel, panels)
         with b.loop(ceil_div(tiles, a.strip)) as strip:
             start, slot = strip * a.strip, a.slot(block, strip)
@@ -141,44 +142,45 @@ class _Gemm:
                 a.pack(point, block, slot, (first_tile + start) * rows, count)
             with b.loop(count) as within:
                 top = (first_tile + start + within) * rows
-                kept_row = (start + within) * (rows if self.depth.blocks > 1 else 0)
+                sum_row = (start + within) * (rows if self.k_blocking.blocks > 1 else 0)
                 with b.loop(panels) as panel:
-                    turn = (start + within) * panels + panel
-                    ahead = partial(self.packed_b.prefetch_next, point, block, first_panel, turn)
-                    steps = self._steps(point, block, top, first_panel + panel, ahead)
-                    corner = as_index(self._start_of_sum(kept_row, panel * self.tile.vectors))
-                    if (unit := self.words.unit) and unit.side > 1:
-                        squares = MatrixTile(b, unit, self.tile)
+                    call = (start + within) * panels + panel
+                    ahead = partial(self.packed_b.prefetch_next, point, block, first_panel, call)
+                    steps = self._k_loop(point, block, top, first_panel + panel, ahead)
+                    corner = as_index(self._start_of_sum(sum_row, panel * self.tile.vectors))
+                    if (instruction := self.words.instruction) and instruction.amx_size > 1:
+                        amx = AmxMicrokernel(b, instruction, self.tile)
                         with steps as step:
-                            a_at = partial(a.square, slot + within, step)
-                            squares.add(a_at, partial(self.packed_b.square, packed + panel, step))
-                        self._keep_squares(squares, corner, block)
+                            a_at = partial(a.amx_operand, slot + within, step)
+                            amx.add(a_at, partial(self.packed_b.amx_operand, packed + panel, step))
+                        self._accumulate_amx(amx, corner, block)
                     else:
-                        totals = WordTile(b, self.sums.dtype, self.words, *self.tile)
+                        microkernel = VnniMicrokernel(b, self.sums.dtype, self.words, *self.tile)
                         with steps as step:
                             factor_at = partial(a.read, point, block, slot + within, top, step)
-                            totals.add(factor_at, partial(self.packed_b.read, packed + panel, step))
-                        for (row, vector), total in totals.items():
-                            self._keep(total, corner + self._place_of_sum(row, vector), block)
+                            vector_at = partial(self.packed_b.read, packed + panel, step)
+                            microkernel.add(factor_at, vector_at)
+                        for (row, vector), total in microkernel.items():
+                            self._accumulate(total, corner + self._sum_offset(row, vector), block)
                 with b.when(is_last):
-                    self._finish(point, top, kept_row, first_panel * self.tile.vectors)
+                    self._epilogue(point, top, sum_row, first_panel * self.tile.vectors)
 
     @contextmanager
-    def _steps(
-        self, point: Point, block: Block, top: UOp, panel: UOp, ahead: Callable[[UOp], None]
+    def _k_loop(
+        self, point: Point, block: KBlock, top: UOp, panel: UOp, ahead: Callable[[UOp], None]
     ) -> Iterator[UOp]:
-        """Loops through a block of k for one tile."""
-        b, steps = self.b, ceil_div(block.size, self.words.side)
+        """The microkernel's loop over a block of k, in chunks with prefetches between them."""
+        b, steps = self.b, ceil_div(block.size, self.words.amx_size)
         with b.loop(ceil_div(steps, self.chunk)) as chunk:
             if self.streams:
                 with b.when(block.number.eq(self.blocks - 1)):
                     self._prefetch_results(point, top, panel, chunk)
-            with b.loop(up_to(self.chunk, steps, chunk * self.chunk)) as rest:
-                yield (step := (chunk * self.chunk + rest) * self.words.side)
+            with b.loop(block_length(self.chunk, steps, chunk * self.chunk)) as rest:
+                yield (step := (chunk * self.chunk + rest) * self.words.amx_size)
                 ahead(step)
 
     def _prefetch_results(self, point: Point, top: UOp, panel: UOp, chunk: UOp) -> None:
-        """Asks for one chunk's share of the cache lines under a tile."""
+        """Prefetches one chunk's share of the cache lines that a tile's epilogue will access."""
         lines = self.tile.rows * self.row_lines
         share = math.ceil(lines / math.ceil(self.steps / self.chunk))
         with self.b.loop((lines - chunk * share).minimum(share)) as number:
@@ -192,38 +194,38 @@ class _Gemm:
     def _start_of_sum(self, row: Size, vector: Size) -> Size:
         return (row * self.row_vectors + vector) * self.width
 
-    def _place_of_sum(self, row: Size, vector: Size) -> UOp:
+    def _sum_offset(self, row: Size, vector: Size) -> UOp:
         return lanes(self.width) + self._start_of_sum(row, vector)
 
-    def _keep(self, total: UOp, place: UOp, block: Block) -> None:
-        if self.depth.blocks > 1:
-            total += self.b.read(self.sums, place, block.number > 0)
-        self.b.write(self.sums, place, total)
+    def _accumulate(self, total: UOp, offset: UOp, block: KBlock) -> None:
+        if self.k_blocking.blocks > 1:
+            total += self.b.read(self.sums, offset, block.number > 0)
+        self.b.write(self.sums, offset, total)
 
-    def _keep_squares(self, squares: MatrixTile, corner: UOp, block: Block) -> None:
+    def _accumulate_amx(self, amx: AmxMicrokernel, corner: UOp, block: KBlock) -> None:
         b, (rows, vectors), width = self.b, self.tile, self.width
-        if self.depth.blocks == 1:
-            squares.store(self.sums, corner, self.row_vectors * width)
+        if self.k_blocking.blocks == 1:
+            amx.store(self.sums, corner, self.row_vectors * width)
             return
         latest = b.local(self.sums.dtype, rows * vectors * width)
-        squares.store(latest, as_index(0), vectors * width)
+        amx.store(latest, as_index(0), vectors * width)
         with b.loop(rows) as row:
             for vector in range(vectors):
                 total = b.read(latest, (row * vectors + vector) * width + lanes(width))
-                self._keep(total, corner + self._place_of_sum(row, vector), block)
+                self._accumulate(total, corner + self._sum_offset(row, vector), block)
 
-    def _finish(self, point: Point, top: UOp, kept_row: UOp, first_vector: UOp) -> None:
+    def _epilogue(self, point: Point, top: UOp, sum_row: UOp, first_vector: UOp) -> None:
         b, kernel = self.b, self.kernel
-        # A polynomial waits less for its own results with two registers in flight.
-        is_long = any(node.op in TRANSCENDENTAL for node in kernel.nodes)
-        together = 2 if is_long and self.row_vectors % 2 == 0 and not self.columns.outer else 1
-        vectors = up_to(self.row_vectors, self.columns.vectors, first_vector)
+        # Unrolling by two hides the latency of a polynomial.
+        is_costly = any(node.op in TRANSCENDENTAL for node in kernel.nodes)
+        unroll = 2 if is_costly and self.row_vectors % 2 == 0 and not self.columns.outer else 1
+        vectors = block_length(self.row_vectors, self.columns.vectors, first_vector)
         with (
-            b.loop(up_to(self.tile.rows, volume(kernel.m), top)) as row,
-            b.loop(ceil_div(vectors, together)) as step,
+            b.loop(block_length(self.tile.rows, volume(kernel.m), top)) as row,
+            b.loop(ceil_div(vectors, unroll)) as step,
         ):
-            vector, across = step * together, lanes(together * self.width)
-            total = b.read(self.sums, self._start_of_sum(kept_row + row, vector) + across)
+            vector, across = step * unroll, lanes(unroll * self.width)
+            total = b.read(self.sums, self._start_of_sum(sum_row + row, vector) + across)
             here = point.at(kernel.m, top + row, TRUE).knowing(kernel.product, total)
             here = self.columns.at(here, first_vector + vector, across, TRUE)
             b.store_all(here.all(kernel.stores))

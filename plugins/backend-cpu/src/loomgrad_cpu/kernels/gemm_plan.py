@@ -1,4 +1,4 @@
-"""Chooses the order of a contraction's k, which operand lies in the lanes, and how each is read."""
+"""GEMM planning: the order of k, which operand is vectorised, and how each operand is packed."""
 
 from __future__ import annotations
 
@@ -29,21 +29,21 @@ from loomgrad.backend import (
     volume,
 )
 from loomgrad_cpu.kernels.simd import access_cycles, vector_count
-from loomgrad_cpu.kernels.vnni import Words, in_words
+from loomgrad_cpu.kernels.vnni import WordFormat, vnni_forms
 
-DEEPEST_BLOCK = 800  # of k, in 32-bit words: deeper ones would leave room for too few columns
+MAX_KC = 800  # in 32-bit words: with more, too few columns of B would fit in the cache
 _TRANSPOSE_CYCLES = 5
-_MOST_TAPS = 49
-_FEW_ROWS = 256  # past this, packing takes too little of the time to be worth a copy
-_MOST_PADDING = 2  # times: a copy of small matrices would be mostly padding
-_CHANNEL_BLOCK, _CHANNEL = 910, 911  # numbers for new ranges
+_MAX_TAPS = 49
+_MAX_PREPACKED_ROWS = 256  # past this, packing takes too little of the time to be worth a copy
+_MAX_PADDING = 2  # a factor: a prepacked copy of small matrices would be mostly padding
+_CHANNEL_BLOCK, _CHANNEL = 910, 911  # range numbers
 
 
 @dataclass(frozen=True)
-class Runs:
-    """Ranges as runs: `inner` is taken as one axis, and each run is padded to whole vectors.
+class ColumnVectors:
+    """How n is cut into vectors: `inner` is flattened and padded, for each point of `outer`.
 
-    If `interleaved`, the runs take turns, a vector each.
+    If `interleaved`, consecutive vectors step through `outer` first.
     """
 
     outer: Ranges
@@ -56,7 +56,7 @@ class Runs:
         return volume(self.outer) * vector_count(self.inner, self.width)
 
     def at(self, point: Point, vector: UOp, lane: Size, exists: UOp) -> Point:
-        """`exists` says whether there is such a vector."""
+        """The point at a lane of a vector. `exists` is false for a vector that is only padding."""
         per_run = vector_count(self.inner, self.width)
         run, number = vector.floordiv(per_run), vector.floormod(per_run)
         if not self.outer:
@@ -68,68 +68,73 @@ class Runs:
         return point.at(self.inner, within, exists & (within < as_index(volume(self.inner))))
 
 
-class Way(Enum):
-    """How an operand's vectors are read for packing."""
+class PackMode(Enum):
+    """The axis along which an operand's loads are vectorised while it is packed."""
 
     IN_PLACE = auto()  # it is not packed at all
-    ACROSS = auto()  # along its rows or columns
-    BY_RUN = auto()  # along the last range of k
-    FLAT = auto()  # along all of k, taken as one axis
+    ALONG_MN = auto()  # along m for A, or n for B
+    ALONG_LAST_K = auto()  # along the last range of k
+    ALONG_FLAT_K = auto()  # along all of k, flattened
 
 
-class Reading(NamedTuple):
+class Packing(NamedTuple):
     cycles: float  # for each vector
-    way: Way
+    mode: PackMode
 
 
-class Orientation(NamedTuple):
-    """`kernel.b` is the operand that lies in the lanes, and `kernel.k` counts words."""
+class GemmPlan(NamedTuple):
+    """`kernel.b` is the vectorised operand, and `kernel.k` counts words."""
 
     cycles: float
     kernel: Contraction
-    words: Words
-    columns: Runs
-    a: Reading
-    b: Reading
-    packs_once: bool  # all of B, which is steady
+    words: WordFormat
+    columns: ColumnVectors
+    a: Packing
+    b: Packing
+    prepacked: bool  # whether B is constant, and packed once by a function of its own
 
 
-def orient(kernel: Contraction, target: Target) -> Orientation:
-    options: list[Orientation] = []
-    along_depth = functools.cache(_along_depth)
-    for each in _orders_of_depth(kernel, target.vector_bytes // kernel.product.dtype.itemsize):
+def plan_gemm(kernel: Contraction, target: Target) -> GemmPlan:
+    options: list[GemmPlan] = []
+    along_k = functools.cache(_along_k)
+    for each in _k_orders(kernel, target.vector_bytes // kernel.product.dtype.itemsize):
         swapped = dataclasses.replace(each, m=each.n, n=each.m, a=each.b, b=each.a)
-        for grouped, words in (*in_words(each, target), *in_words(swapped, target)):
-            a, b = (along_depth(operand, grouped.k, words) for operand in (grouped.a, grouped.b))
+        for grouped, words in (*vnni_forms(each, target), *vnni_forms(swapped, target)):
+            a, b = (along_k(operand, grouped.k, words) for operand in (grouped.a, grouped.b))
             options += _column_choices(grouped, words, a, b)
     return min(options, key=lambda option: option.cycles)
 
 
 def _column_choices(
-    kernel: Contraction, words: Words, a_along_depth: Reading, b_along_depth: Reading
-) -> Iterator[Orientation]:
+    kernel: Contraction, words: WordFormat, a_along_k: Packing, b_along_k: Packing
+) -> Iterator[GemmPlan]:
     m, k, width = max_volume(kernel.m), max_volume(kernel.k), words.width
-    a = _cheaper(a_along_depth, Reading(3 * _cycles(kernel.a, kernel.m, words), Way.ACROSS))
+    a = _cheaper(a_along_k, Packing(3 * _cycles(kernel.a, kernel.m, words), PackMode.ALONG_MN))
     is_plain = kernel.a.op is Ops.LOAD and kernel.a.src[2] is TRUE and len(kernel.k) == 1
     if is_plain and kernel.a.dtype is words.dtype and stride_of(kernel.a, kernel.k) == 1:
-        a = Reading(1, Way.IN_PLACE)
-    turned = Reading(b_along_depth.cycles * (1 + _TRANSPOSE_CYCLES / 2), b_along_depth.way)
+        a = Packing(1, PackMode.IN_PLACE)
+    transposed = Packing(b_along_k.cycles * (1 + _TRANSPOSE_CYCLES / 2), b_along_k.mode)
     n = kernel.n
-    choices = [Runs(n[:cut], n[cut:], width) for cut in range(len(n))]
+    choices = [ColumnVectors(n[:cut], n[cut:], width) for cut in range(len(n))]
     for axis in _contiguous(n[:-1], [kernel.b], width):  # channels, before a window's taps
-        choices.append(Runs(tuple(each for each in n if each is not axis), (axis,), width, True))
+        outer = tuple(each for each in n if each is not axis)
+        choices.append(ColumnVectors(outer, (axis,), width, interleaved=True))
     for columns in choices:
         if isinstance(volume(columns.inner[1:]), int):
-            b = _cheaper(Reading(_cycles(kernel.b, columns.inner, words), Way.ACROSS), turned)
-            finish = access_cycles(kernel.stores, columns.inner)
-            once = _packs_once(kernel, words, columns)
-            each_vector = k * (m * words.cycles + (0 if once else b.cycles)) + m * finish
+            along_n = Packing(_cycles(kernel.b, columns.inner, words), PackMode.ALONG_MN)
+            b = _cheaper(along_n, transposed)
+            epilogue = access_cycles(kernel.stores, columns.inner)
+            prepacked = _should_prepack(kernel, words, columns)
+            each_vector = k * (m * words.cycles + (0 if prepacked else b.cycles)) + m * epilogue
             cycles = upper(columns.vectors) * each_vector + m * k * a.cycles / width
-            yield Orientation(cycles, kernel, words, columns, a, b, once)
+            yield GemmPlan(cycles, kernel, words, columns, a, b, prepacked)
 
 
-def _packs_once(kernel: Contraction, words: Words, columns: Runs) -> bool:
-    """A copy that is wider than the weights would take longer to read than they take to pack."""
+def _should_prepack(kernel: Contraction, words: WordFormat, columns: ColumnVectors) -> bool:
+    """Whether to pack B once, ahead of time. It must be constant, and its copy not much larger.
+
+    A larger copy would take longer to read than the weights take to pack.
+    """
     axes = kernel.batch + kernel.n + kernel.k
     if not is_constant(kernel.b) or not isinstance(count := volume(axes), int):
         return False
@@ -137,59 +142,62 @@ def _packs_once(kernel: Contraction, words: Words, columns: Runs) -> bool:
     stored = sum(memory.arg.size * memory.dtype.itemsize for memory in memories)
     vectors = max_volume(kernel.batch) * upper(columns.vectors)
     padded = vectors * words.width * (max_volume(kernel.k) + words.width)
-    narrow = max(count, padded / _MOST_PADDING) * words.dtype.itemsize < 1.5 * stored
-    return narrow and max_volume(kernel.m) <= _FEW_ROWS
+    narrow = max(count, padded / _MAX_PADDING) * words.dtype.itemsize < 1.5 * stored
+    return narrow and max_volume(kernel.m) <= _MAX_PREPACKED_ROWS
 
 
-def _cheaper(*readings: Reading) -> Reading:
-    return min(readings, key=lambda reading: reading.cycles)
+def _cheaper(*packings: Packing) -> Packing:
+    return min(packings, key=lambda packing: packing.cycles)
 
 
-def _cycles(operand: UOp, along: Ranges, words: Words) -> int:
-    """To read and pack a vector of words."""
-    return words.group * access_cycles([operand], along) + 1
+def _cycles(operand: UOp, along: Ranges, words: WordFormat) -> int:
+    """The cycles to read and pack a vector of words."""
+    return words.vnni_factor * access_cycles([operand], along) + 1
 
 
-def _along_depth(operand: UOp, k: Ranges, words: Words) -> Reading:
+def _along_k(operand: UOp, k: Ranges, words: WordFormat) -> Packing:
     last = max_volume(k[-1:])
     padding = math.ceil(last / words.width) * words.width / last
-    by_run = Reading(_cycles(operand, k[-1:] + words.along, words) * padding, Way.BY_RUN)
+    by_run = Packing(_cycles(operand, k[-1:] + words.along, words) * padding, PackMode.ALONG_LAST_K)
     if len(k) == 1 or not isinstance(volume(k[1:]), int):
         return by_run
-    return _cheaper(by_run, Reading(_cycles(operand, k + words.along, words), Way.FLAT))
+    flat = Packing(_cycles(operand, k + words.along, words), PackMode.ALONG_FLAT_K)
+    return _cheaper(by_run, flat)
 
 
-def _orders_of_depth(kernel: Contraction, width: int) -> Iterator[Contraction]:
+def _k_orders(kernel: Contraction, width: int) -> Iterator[Contraction]:
     k = kernel.k
-    cut = next((at for at in range(1, len(k) - 1) if max_volume(k[at:]) <= _MOST_TAPS), None)
+    cut = next((at for at in range(1, len(k) - 1) if max_volume(k[at:]) <= _MAX_TAPS), None)
     if cut is not None and isinstance(volume(k[cut:]), int):
         taps = UOp.range(volume(k[cut:]), k[-1].arg.number)  # a window's short ranges, as one
-        yield _with_depth(kernel, (*k[:cut], taps), Point().at(k[cut:], taps))
+        yield _with_k(kernel, (*k[:cut], taps), Point().at(k[cut:], taps))
     yield kernel
     for axis in _contiguous(k[:-1], [kernel.a, kernel.b], width):
         yield _channels_last(kernel, axis, width)
 
 
 def _contiguous(ranges: Ranges, operands: list[UOp], width: int) -> list[UOp]:
-    """Those of `ranges` that fill a vector, and along which some load has its elements in a row."""
+    """The `ranges` that are at least a vector long, and along which some load is contiguous."""
     loads = accesses_in(operands)
     long = (axis for axis in ranges if isinstance(size := extent(axis), int) and size >= width)
     return [axis for axis in long if any(stride_of(each, [axis]) == 1 for each in loads)]
 
 
 def _channels_last(kernel: Contraction, axis: UOp, width: int) -> Contraction:
-    """Makes `axis` the last of k. A block then has all the taps for some of the channels, so that
-    it uses up the cache lines of an operand that is stored the other way round."""
+    """Makes `axis` the last range of k, blocked so that a block has all taps of some channels.
+
+    A block then uses whole cache lines even of an operand that is stored with its taps last.
+    """
     taps, size = tuple(each for each in kernel.k if each is not axis), max_volume([axis])
-    fitting = range(4 * width, DEEPEST_BLOCK // max_volume(taps) + 1, width)
+    fitting = range(4 * width, MAX_KC // max_volume(taps) + 1, width)
     length = max((each for each in fitting if size % each == 0), default=size)
     if length == size:
         return dataclasses.replace(kernel, k=(*taps, axis))
     block, channel = UOp.range(size // length, _CHANNEL_BLOCK), UOp.range(length, _CHANNEL)
     point = Point().at([axis], block * length + channel)
-    return _with_depth(kernel, (block, *taps, channel), point)
+    return _with_k(kernel, (block, *taps, channel), point)
 
 
-def _with_depth(kernel: Contraction, k: Ranges, point: Point) -> Contraction:
+def _with_k(kernel: Contraction, k: Ranges, point: Point) -> Contraction:
     a, b = UOp.sink(*point.all([kernel.a, kernel.b])).simplify().src
     return dataclasses.replace(kernel, k=k, a=a, b=b)

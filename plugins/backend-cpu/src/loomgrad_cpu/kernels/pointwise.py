@@ -1,4 +1,4 @@
-"""Pointwise kernels, scatters and transposes."""
+"""Pointwise (elementwise) kernels, scatters and tiled transposes."""
 
 from __future__ import annotations
 
@@ -30,71 +30,71 @@ from loomgrad_cpu.kernels.simd import (
     clamped,
     cycles_per_element,
     group_count,
-    is_repeatable,
+    is_idempotent,
+    parallel_for,
     prefetch,
-    shared_loops,
     transpose,
     vector_count,
-    vectors_along,
-    width_for,
+    vector_loop,
+    vector_width,
     work_in,
 )
 
-_MOST_TRANSPOSED = 2
-_LONGEST_TABLE = 2048
-_ROWS_AHEAD = 2
-_LONG_RUN = 16  # vectors, beside which a longer tail costs little
+_MAX_TRANSPOSED = 2
+_MAX_TABLE = 2048
+_PREFETCH_DISTANCE = 2
+_LONG_RUN = 16  # vectors; from this length on, unrolling is worth its longer tail
 
 
 def vector_map(kernel: Map | Scatter, target: Target) -> Proposal:
-    width = width_for(kernel, target)
+    width = vector_width(kernel, target)
     ordered = kernel.ordered if isinstance(kernel, Scatter) else ()
     parallel = [axis for axis in kernel.ranges if axis not in ordered]
     if isinstance(kernel, Map) and (found := transposed_loads(kernel.stores, parallel)):
         across, loads = found
         wide_enough = min(upper(extent(axis)) for axis in (across, parallel[-1])) >= width // 2
-        if wide_enough and len(loads) <= _MOST_TRANSPOSED:
-            return Proposal("cpu transpose", (_transposing(kernel, across, loads, target),))
+        if wide_enough and len(loads) <= _MAX_TRANSPOSED:
+            return Proposal("cpu transpose", (_tiled_transpose(kernel, across, loads, target),))
     axis = min(reversed(parallel), key=lambda each: cycles_per_element(kernel.stores, each, width))
-    length, repeatable = upper(extent(axis)), is_repeatable(kernel)
+    length, idempotent = upper(extent(axis)), is_idempotent(kernel)
     if length % (2 * width) == 0 or length >= _LONG_RUN * width:
-        width *= 2  # two registers keep more cache lines, and more of a polynomial, in flight
+        width *= 2  # unrolling hides the latency of loads and of polynomials
     outer, inner = parallel[: parallel.index(axis)], parallel[parallel.index(axis) + 1 :]
     vectors = upper(vector_count([axis], width))
     groups = group_count(max_volume(outer) * vectors, work_in(kernel, kernel.ranges), target)
     pieces = 1 if max_volume(outer) >= groups else min(groups, vectors)
     b = Builder(kernel_name(kernel), groups)
     staged = _stage_tables(b, kernel, axis, width) if max_volume(outer) >= 4 * groups else {}
-    with shared_loops(b, outer, pieces) as (point, piece), b.loop(volume(ordered)) as turn:
-        point = point.at(ordered, turn, TRUE)
-        for vector, position in vectors_along(b, point, axis, width, repeatable, piece, pieces):
+    with parallel_for(b, outer, pieces) as (point, piece), b.loop(volume(ordered)) as iteration:
+        point = point.at(ordered, iteration, TRUE)
+        for vector, position in vector_loop(b, point, axis, width, idempotent, piece, pieces):
             for load, table in staged.items():
                 vector = vector.knowing(load, b.read(table, position))
             if outer and not inner and not ordered:
-                _prefetch_picked_rows(b, kernel, vector, outer[-1], axis, width)
+                _prefetch_gathered_rows(b, kernel, vector, outer[-1], axis, width)
             with b.loop(volume(inner)) as step:
                 store_at(b, kernel, vector.at(inner, step, TRUE))
     return Proposal("cpu map", (b.finish(),))
 
 
-def _prefetch_picked_rows(
+def _prefetch_gathered_rows(
     b: Builder, kernel: Kernel, vector: Point, down: UOp, axis: UOp, width: int
 ) -> None:
-    """The processor cannot foresee which rows a gather will pick, but its indices say so."""
+    """Prefetches a gather's next rows from its indices, which the hardware cannot predict."""
     for access in accesses_in(kernel.stores):
-        picks = [node for node in access.src[1].toposort() if node.op is Ops.LOAD]
-        if any(down in pick.ranges for pick in picks) and stride_of(access, [axis]) == 1:
+        indices = [node for node in access.src[1].toposort() if node.op is Ops.LOAD]
+        if any(down in index.ranges for index in indices) and stride_of(access, [axis]) == 1:
             start = vector.at(
                 [axis], vector.known[axis].substitute({lanes(width): as_index(0)}), TRUE
             )
-            prefetch(b, clamped(start, [down], vector.known[down] + _ROWS_AHEAD)(access))
+            prefetch(b, clamped(start, [down], vector.known[down] + _PREFETCH_DISTANCE)(access))
 
 
 def _stage_tables(b: Builder, kernel: Kernel, axis: UOp, width: int) -> dict[UOp, UOp]:
-    """Copies short strided loads that every row repeats, such as a depthwise filter's taps."""
+    """Copies short strided loads that are the same in every row, such as a depthwise filter."""
     count, tables = vector_count([axis], width), {}
     written = {each.src[0] for each in kernel.stores}
-    for access in accesses_in(kernel.stores) if upper(count) * width <= _LONGEST_TABLE else ():
+    for access in accesses_in(kernel.stores) if upper(count) * width <= _MAX_TABLE else ():
         is_table = access.ranges == {axis} and access.src[0] not in written
         if is_table and stride_of(access, [axis]) not in (0, 1):
             tables[access] = table = b.local(access.dtype, upper(count) * width)
@@ -104,16 +104,16 @@ def _stage_tables(b: Builder, kernel: Kernel, axis: UOp, width: int) -> dict[UOp
     return tables
 
 
-def _transposing(kernel: Kernel, across: UOp, loads: list[UOp], target: Target) -> Draft:
-    """Reads square tiles of `loads` along `across`, and turns them in registers."""
-    width, along = width_for(kernel, target), kernel.ranges[-1]
+def _tiled_transpose(kernel: Kernel, across: UOp, loads: list[UOp], target: Target) -> Draft:
+    """Reads square tiles of `loads` along `across`, and transposes them in registers."""
+    width, along = vector_width(kernel, target), kernel.ranges[-1]
     outer = [axis for axis in kernel.ranges[:-1] if axis is not across]
     strips = vector_count([across], width)
     groups = group_count(max_volume(outer) * upper(strips), work_in(kernel, kernel.ranges), target)
     b = Builder(kernel_name(kernel), groups)
     tiles = {load: b.private(load.dtype, width * width) for load in loads}
     with (
-        shared_loops(b, outer, strips) as (point, strip),
+        parallel_for(b, outer, strips) as (point, strip),
         b.loop(vector_count([along], width)) as step,
     ):
         top, left = strip * width, step * width

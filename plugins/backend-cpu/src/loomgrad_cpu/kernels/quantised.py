@@ -1,4 +1,4 @@
-"""The terms of a dot product, with less work where a factor is small integers times a scale."""
+"""Fused dequantisation for GEMV, where a weight is a small integer code times a block's scale."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ from loomgrad.backend import (
     shuffle,
 )
 
-_LARGEST_CODE = 255  # small, so that a sum overflows hardly sooner for being unscaled
-_SHORT_DECODING = 7  # operations on each element, with its loads and the product
+_MAX_CODE = 255  # small, so that an unscaled sum overflows little sooner than a scaled one
+_CHEAP_DEQUANTISATION = 7  # operations on each element, with its loads and the product
 
 
 def _codes_and_scale(weight: UOp, block: Ranges) -> tuple[UOp, UOp] | None:
     if weight.op is Ops.MUL and weight.dtype is dtypes.float32 and block:
         for codes, scale in weight.src, weight.src[::-1]:
             if codes.op is Ops.CAST and block[-1] not in scale.ranges:
-                (whole,) = codes.src
-                if whole.dtype.is_int and max(-whole.vmin, whole.vmax) <= _LARGEST_CODE:
+                (integers,) = codes.src
+                if integers.dtype.is_int and max(-integers.vmin, integers.vmax) <= _MAX_CODE:
                     return codes, scale
     return None
 
@@ -38,7 +38,7 @@ def _with_offset_fused(weight: UOp, block: Ranges) -> UOp:
     return weight
 
 
-class Term:
+class DotTerm:
     """A product, summed over `block` in vectors of `width`, whose weights serve `rows` sums.
 
     For one row, each `run` of elements that share a scale is summed first and scaled once.
@@ -50,28 +50,28 @@ class Term:
         self.scale: UOp | None = None
         nodes = [node for node in product.toposort() if block and node.dtype is not dtypes.index]
         shared = [node for node in nodes if block[-1] not in node.ranges]
-        self.has_long_decoding = len(nodes) - len(shared) > _SHORT_DECODING
+        self.has_costly_dequantisation = len(nodes) - len(shared) > _CHEAP_DEQUANTISATION
         casts = (node for node in shared if node.op is Ops.CAST)
         native = target.native_dtypes & {dtypes.float16}
         self.halves = [node for node in casts if node.src[0].dtype in native]
         for other, weight in product.src, product.src[::-1]:
             if rows == 1 and (parts := _codes_and_scale(weight, block)):
                 self.factors, self.scale = [other, parts[0]], parts[1]
-                steady = takewhile(lambda axis: axis not in parts[1].ranges, reversed(block))
-                self.run = max_volume(steady)
+                invariant = takewhile(lambda axis: axis not in parts[1].ranges, reversed(block))
+                self.run = max_volume(invariant)
                 break
 
-    def add_to(self, total: Accumulator, places: Sequence[Point], gate: UOp) -> None:
-        """`places` are the vectors of a run."""
-        places = [self._spread_halves(each) for each in places]
-        (a, b), *others = (each.all(self.factors) for each in places)
+    def add_to(self, total: Accumulator, points: Sequence[Point], gate: UOp) -> None:
+        """Accumulates one run, whose vectors are at `points`."""
+        points = [self._broadcast_half_scales(each) for each in points]
+        (a, b), *others = (each.all(self.factors) for each in points)
         part = a * b
         for a, b in others:
             part = multiply_add(a, b, total.builder.emit(part))
-        total.take(part if self.scale is None else part * places[0](self.scale), gate)
+        total.take(part if self.scale is None else part * points[0](self.scale), gate)
 
-    def _spread_halves(self, point: Point) -> Point:
-        """A float16 scale is broadcast as it is loaded, which saves doing so once it is wide."""
+    def _broadcast_half_scales(self, point: Point) -> Point:
+        """Broadcasts a float16 scale as it is loaded, which saves a shuffle after widening it."""
         for cast in self.halves:
             half = point(cast.src[0])
             point = point.knowing(

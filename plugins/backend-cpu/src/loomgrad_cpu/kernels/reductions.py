@@ -1,4 +1,4 @@
-"""Reductions, with lanes either along a row or across neighbouring rows."""
+"""Row (inner) reductions, and the choice between row, column and split reductions."""
 
 from __future__ import annotations
 
@@ -36,52 +36,52 @@ from loomgrad.backend import (
     upper,
     volume,
 )
-from loomgrad_cpu.kernels.column_reductions import across_rows, tasks_across
+from loomgrad_cpu.kernels.column_reductions import column_reduction, column_reduction_tasks
 from loomgrad_cpu.kernels.pointwise import vector_map
 from loomgrad_cpu.kernels.simd import (
     CACHE_LINE,
     cycles_per_element,
     group_count,
     is_heavy,
-    is_repeatable,
+    is_idempotent,
+    parallel_for,
     prefetch,
-    shared_loops,
     vector_count,
-    vectors_along,
-    width_for,
+    vector_loop,
+    vector_width,
     work_in,
 )
 
-_LONGEST_KEPT_ROW = 1 << 15
-_LONGEST_PREFETCHED_ROW = 1 << 13
+_MAX_CACHED_ROW = 1 << 15
+_MAX_PREFETCHED_ROW = 1 << 13
 
 
 def vector_reduction(kernel: Reduction, target: Target) -> Proposal:
-    across = _axis_across(kernel, target)
+    across = _vectorised_row_range(kernel, target)
     items, length = max_volume(kernel.rows), max_volume(kernel.reduced)
     if across is not None:
-        items = tasks_across(kernel, across, target)
+        items = column_reduction_tasks(kernel, across, target)
     work = work_in(kernel, kernel.rows + kernel.reduced)
     # Each pass of a split costs two launches, and leaves nothing in the cache for the next.
     parts = group_count(length // 256, work if can_split(kernel) else work // 16, target)
     enough = 2 * target.cores if across is None else target.cores
     if items < min(parts, enough) and (kernels := split_passes(kernel, parts)):
         return Proposal("cpu split reduction", tuple(draft_for(each, target) for each in kernels))
-    way = "row" if across is None else "column"
-    return Proposal(f"cpu {way} reduction", (draft_for(kernel, target),))
+    kind = "row" if across is None else "column"
+    return Proposal(f"cpu {kind} reduction", (draft_for(kernel, target),))
 
 
 def draft_for(kernel: Reduction | Map, target: Target) -> Draft | Source:
     if isinstance(kernel, Map):
         return vector_map(kernel, target).functions[0]
-    if (across := _axis_across(kernel, target)) is None:
-        return _AlongRows(kernel, target).build()
-    return across_rows(kernel, across, target)
+    if (across := _vectorised_row_range(kernel, target)) is None:
+        return _RowReduction(kernel, target).build()
+    return column_reduction(kernel, across, target)
 
 
-def _axis_across(kernel: Reduction, target: Target) -> UOp | None:
-    """The row range to put in the lanes, if that beats the innermost reduced range."""
-    terms, width = [each.src[0] for each in kernel.reductions], width_for(kernel, target)
+def _vectorised_row_range(kernel: Reduction, target: Target) -> UOp | None:
+    """The row range to vectorise for a column reduction, or None if a row reduction is faster."""
+    terms, width = [each.src[0] for each in kernel.reductions], vector_width(kernel, target)
     last = kernel.reduced[-1]
     along = cycles_per_element(terms, last, width) + 12 / max_volume(kernel.reduced)
     costs = {axis: cycles_per_element(terms, axis, width) for axis in reversed(kernel.rows)}
@@ -89,70 +89,72 @@ def _axis_across(kernel: Reduction, target: Target) -> UOp | None:
     return best if best is not None and costs[best] < along else None
 
 
-class _AlongRows:
-    """One pass over a row for each level of reductions, and a last one for its outputs."""
+class _RowReduction:
+    """Makes one pass over a row for each level of dependent reductions, and one for its outputs."""
 
     def __init__(self, kernel: Reduction, target: Target) -> None:
-        self.kernel, self.width = kernel, width_for(kernel, target)
+        self.kernel, self.width = kernel, vector_width(kernel, target)
         work = work_in(kernel, kernel.ranges + kernel.reduced)
         self.b = Builder(kernel_name(kernel), group_count(max_volume(kernel.rows), work, target))
-        self.kept: dict[UOp, UOp] = {}  # costly values of the row, and the memory that has them
+        self.cached: dict[UOp, UOp] = {}  # costly values of the row, and the memory that has them
 
     def build(self) -> Draft:
         kernel, b = self.kernel, self.b
         passes = passes_of(kernel.reductions)
         by_row, by_column = stores_by_role(kernel)
-        with shared_loops(b, kernel.rows) as (point, _):
+        with parallel_for(b, kernel.rows) as (point, _):
             for number, reductions in enumerate(passes):
                 later = [each.src[0] for rest in passes[number + 1 :] for each in rest] + by_column
-                point = self._reduce(point, reductions, later, looks_ahead=number == 1)
+                point = self._reduce(point, reductions, later, prefetches=number == 1)
             if by_column:
                 self._store_columns(point, by_column)
             b.store_all(point.all(by_row))
         return b.finish()
 
-    def _worth_keeping(self, terms: list[UOp], later: list[UOp]) -> list[UOp]:
+    def _worth_caching(self, terms: list[UOp], later: list[UOp]) -> list[UOp]:
         if (
             self.kernel.columns != self.kernel.reduced
-            or max_volume(self.kernel.reduced) > _LONGEST_KEPT_ROW
+            or max_volume(self.kernel.reduced) > _MAX_CACHED_ROW
         ):
             return []
         now, again = (
             toposort(roots, lambda node: node.op is not Ops.REDUCE) for roots in (terms, later)
         )
-        costly = (node for node in now if node.op in TRANSCENDENTAL and node not in self.kept)
+        costly = (node for node in now if node.op in TRANSCENDENTAL and node not in self.cached)
         return [
             node for node in costly if node in again and self.kernel.reduced[-1] in node.ranges
         ][-2:]
 
-    def _with_kept(self, point: Point, place: UOp) -> Point:
-        for node, memory in self.kept.items():
-            point = point.knowing(node, self.b.read(memory, place))
+    def _with_cached(self, point: Point, offset: UOp) -> Point:
+        for node, memory in self.cached.items():
+            point = point.knowing(node, self.b.read(memory, offset))
         return point
 
     def _reduce(
-        self, point: Point, reductions: list[UOp], later: list[UOp], looks_ahead: bool
+        self, point: Point, reductions: list[UOp], later: list[UOp], prefetches: bool
     ) -> Point:
         b, (*outer, last) = self.b, self.kernel.reduced
         terms, size = [each.src[0] for each in reductions], as_index(extent(last))
-        # Several registers for each sum hide the latency of its terms and its additions.
+        # Several accumulators for each sum hide the latency of its terms and its additions.
         registers = max(1, (2 if is_heavy(terms) else 4) // len(reductions))
         while registers > 1 and size.vmax < 4 * registers * self.width:
             registers //= 2
         width = self.width * registers
-        room = max_volume(self.kernel.reduced) + 4 * self.width
-        keep = {node: b.local(node.dtype, room) for node in self._worth_keeping(terms, later)}
+        capacity = max_volume(self.kernel.reduced) + 4 * self.width
+        to_cache = {
+            node: b.local(node.dtype, capacity) for node in self._worth_caching(terms, later)
+        }
 
         def take(
             row: Point, line: UOp, start: UOp, gate: UOp, totals: Sequence[Accumulator]
         ) -> None:
-            place = line * size + start + lanes(width)
-            here = self._with_kept(row.at([last], start + lanes(width), gate), place)
-            for node, memory in keep.items():
-                b.write(memory, place, here(node))
+            offset = line * size + start + lanes(width)
+            here = self._with_cached(row.at([last], start + lanes(width), gate), offset)
+            for node, memory in to_cache.items():
+                b.write(memory, offset, here(node))
             for total, term in zip(totals, here.all(terms), strict=True):
                 total.take(term, gate)
-            if looks_ahead and gate is TRUE:
+            if prefetches and gate is TRUE:
                 self._prefetch_next_row(row, start, width)
 
         def take_line(line: UOp, totals: Sequence[Accumulator]) -> None:
@@ -167,19 +169,15 @@ class _AlongRows:
 
         totals = [b.accumulator(each, width) for each in reductions]
         accumulate(b, totals, volume(outer), take_line, weight=upper(vector_count([last], width)))
-        self.kept |= keep
+        self.cached |= to_cache
         for reduction, total in zip(reductions, totals, strict=True):
             point = point.knowing(reduction, reduce_lanes(total.get(), reduction.arg, width))
         return point
 
     def _prefetch_next_row(self, row: Point, start: UOp, width: int) -> None:
-        """This pass finds its row in the cache, so memory is idle and can bring the next."""
+        """Prefetches the next row during the second pass, whose own row is in the cache."""
         kernel, last = self.kernel, self.kernel.reduced[-1]
-        if (
-            not kernel.rows
-            or len(kernel.reduced) > 1
-            or max_volume([last]) > _LONGEST_PREFETCHED_ROW
-        ):
+        if not kernel.rows or len(kernel.reduced) > 1 or max_volume([last]) > _MAX_PREFETCHED_ROW:
             return
         for access in accesses_in([*kernel.stores, *(each.src[0] for each in kernel.reductions)]):
             pitch = stride_of(access, kernel.rows[-1:])
@@ -191,6 +189,6 @@ class _AlongRows:
     def _store_columns(self, point: Point, stores: list[UOp]) -> None:
         b, (*outer, last) = self.b, self.kernel.columns
         with b.loop(volume(outer)) as line:
-            row, repeatable = point.at(outer, line, TRUE), is_repeatable(self.kernel)
-            for here, position in vectors_along(b, row, last, self.width, repeatable):
-                b.store_all(self._with_kept(here, line * extent(last) + position).all(stores))
+            row, idempotent = point.at(outer, line, TRUE), is_idempotent(self.kernel)
+            for here, position in vector_loop(b, row, last, self.width, idempotent):
+                b.store_all(self._with_cached(here, line * extent(last) + position).all(stores))

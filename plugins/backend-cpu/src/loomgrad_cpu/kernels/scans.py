@@ -1,4 +1,4 @@
-"""Running sums and the like, within a register or across neighbouring rows."""
+"""Scans (prefix sums and the like), vectorised along the scanned axis or across rows."""
 
 from __future__ import annotations
 
@@ -19,26 +19,26 @@ from loomgrad.backend import (
 from loomgrad_cpu.kernels.simd import (
     cycles_per_element,
     group_count,
-    shared_loops,
+    parallel_for,
     vector_count,
-    vectors_along,
-    width_for,
+    vector_loop,
+    vector_width,
     work_in,
 )
 
 
 def vector_scan(kernel: Scan, target: Target) -> Proposal:
-    width, prefix = width_for(kernel, target), kernel.prefix
+    width, prefix = vector_width(kernel, target), kernel.prefix
     terms, along = prefix.src
     axis = min(kernel.ranges, key=lambda each: cycles_per_element(kernel.stores, each, width))
     outer = [each for each in kernel.ranges if each not in (axis, along)]
     strips = 1 if axis is along else vector_count([axis], width)
     groups = group_count(max_volume(outer) * upper(strips), work_in(kernel, kernel.ranges), target)
     b = Builder(kernel_name(kernel), groups)
-    with shared_loops(b, outer, strips) as (point, strip):
+    with parallel_for(b, outer, strips) as (point, strip):
         total = b.accumulator(prefix, width)
         if axis is along:
-            for here, _ in vectors_along(b, point, along, width, repeatable=False):
+            for here, _ in vector_loop(b, point, along, width, idempotent=False):
                 running = scan_lanes(here(terms), prefix.arg, width)
                 before = total.get()
                 total.take(shuffle(running, running, [width - 1] * width, width))

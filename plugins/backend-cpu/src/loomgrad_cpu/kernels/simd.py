@@ -1,4 +1,7 @@
-"""Loops over vectors and over threads, and what a vector access costs."""
+"""What the CPU's kernels share: parallel and vector loops, a cost model and the microkernel.
+
+A group is one task of the thread pool.
+"""
 
 from __future__ import annotations
 
@@ -34,21 +37,21 @@ from loomgrad.backend import (
     volume,
 )
 
-_WORK_FOR_A_GROUP = 1 << 16  # operations on elements, below which waking a thread does not pay
-_WORK_FOR_A_SPARE_GROUP = 1 << 19  # cores contend to claim each, and swap data between runs
-_GROUPS_FOR_A_CORE = 4  # more than one, so that a slow core can take fewer
+_GRAIN_SIZE = 1 << 16  # operations in a group, below which waking a thread does not pay
+_EXTRA_GRAIN_SIZE = 1 << 19  # the same for a core's further groups, which cost locality
+_GROUPS_PER_CORE = 4  # more than one, so that a slow core can take fewer
 GATHER_CYCLES = 48
 CACHE_LINE = 64
 
 
-def width_for(kernel: Kernel, target: Target) -> int:
+def vector_width(kernel: Kernel, target: Target) -> int:
     """Lanes in a register, for the widest values in the kernel."""
     widest = max(node.dtype.itemsize for node in kernel.nodes if node.dtype is not dtypes.index)
     return target.vector_bytes // max(widest, 4)
 
 
 def access_cycles(roots: Iterable[UOp], along: Sequence[UOp]) -> int:
-    """Roughly what the loads and stores of `roots` take for one vector that lies `along`."""
+    """Estimates the cycles for the loads and stores of `roots`, vectorised `along` some ranges."""
     total = 0
     for access in accesses_in(roots):
         stride = stride_of(access, along)
@@ -59,7 +62,7 @@ def access_cycles(roots: Iterable[UOp], along: Sequence[UOp]) -> int:
 
 
 def cycles_per_element(roots: Sequence[UOp], axis: UOp, width: int) -> float:
-    """`access_cycles`, with arithmetic, over the lanes that a short axis really fills."""
+    """Estimates the cycles per element if `axis` is vectorised, with arithmetic and idle lanes."""
     size = upper(extent(axis))
     return (access_cycles(roots, [axis]) + 4 * len(roots) + 4) * math.ceil(size / width) / size
 
@@ -74,8 +77,8 @@ def is_heavy(roots: Sequence[UOp]) -> bool:
 def group_count(items: int, work: int, target: Target) -> int:
     if target.cores == 1:
         return 1
-    first = min(target.cores, work // _WORK_FOR_A_GROUP)
-    balanced = min(_GROUPS_FOR_A_CORE * target.cores, work // _WORK_FOR_A_SPARE_GROUP)
+    first = min(target.cores, work // _GRAIN_SIZE)
+    balanced = min(_GROUPS_PER_CORE * target.cores, work // _EXTRA_GRAIN_SIZE)
     return max(1, min(items, max(first, balanced - balanced % target.cores)))
 
 
@@ -85,8 +88,8 @@ def work_in(kernel: Kernel, ranges: Iterable[UOp]) -> int:
 
 
 @contextmanager
-def share_of(b: Builder, count: Size) -> Iterator[UOp]:
-    """Loops over this group's run of `count` items."""
+def _group_share(b: Builder, count: Size) -> Iterator[UOp]:
+    """Loops over this group's contiguous share of `count` items."""
     start, end = (as_index(count) * group // b.groups for group in (b.group, b.group + 1))
     even = isinstance(count, int) and count % b.groups == 0
     with b.loop(count // b.groups if even else end - start) as step:
@@ -94,25 +97,25 @@ def share_of(b: Builder, count: Size) -> Iterator[UOp]:
 
 
 @contextmanager
-def shared_loops(
+def parallel_for(
     b: Builder, ranges: Sequence[UOp], pieces: Size = 1
 ) -> Iterator[tuple[Point, UOp]]:
-    """Loops over this group's share of `ranges`, each point cut in `pieces`. Gives the piece too.
+    """Loops over this group's share of `ranges` × `pieces`. Yields the point and the piece.
 
-    Only as many leading ranges as balance the groups are divided out of one counter.
+    Only as many leading ranges are collapsed into one counter as it takes to balance the groups.
     """
     leading = len(ranges)
     while pieces == 1 and leading and max_volume(ranges[: leading - 1]) >= 8 * b.groups - 7:
         leading -= 1
     with ExitStack() as loops:
-        item = loops.enter_context(share_of(b, volume(ranges[:leading]) * pieces))
+        item = loops.enter_context(_group_share(b, volume(ranges[:leading]) * pieces))
         point = Point().at(ranges[:leading], item.floordiv(pieces), TRUE)
         for axis in ranges[leading:]:
             point = point.at([axis], loops.enter_context(b.loop(extent(axis))), TRUE)
         yield point, item.floormod(pieces)
 
 
-def is_repeatable(kernel: Kernel) -> bool:
+def is_idempotent(kernel: Kernel) -> bool:
     """Whether doing a point's stores twice is the same as doing them once."""
     read = {node.src[0] for node in kernel.nodes if node.op is Ops.LOAD}
     return not isinstance(kernel, Scatter) and read.isdisjoint(
@@ -120,19 +123,19 @@ def is_repeatable(kernel: Kernel) -> bool:
     )
 
 
-def vectors_along(
+def vector_loop(
     b: Builder,
     point: Point,
     axis: UOp,
     width: int,
-    repeatable: bool,
+    idempotent: bool,
     piece: UOp | None = None,
     pieces: int = 1,
 ) -> Iterator[tuple[Point, UOp]]:
-    """Yields inside a loop over whole vectors, and then once more for the tail, if any.
+    """Vectorises `axis`: yields inside a loop over whole vectors, and again for any tail.
 
-    Gives the point and the vector's position. With `piece`, only that share of the axis is done.
-    A `repeatable` tail goes back over the vector before it, and so needs no mask.
+    Gives the point and the vector's position. With `piece`, only that share of the axis is done. If
+    `idempotent`, the tail overlaps the vector before it, and so needs no mask.
     """
     size = as_index(extent(axis))
     whole = size.floordiv(width).simplify()
@@ -147,7 +150,7 @@ def vectors_along(
     if (rest := size.floormod(width).simplify()).vmax > 0:
         with b.when((rest > 0) & (TRUE if piece is None else piece.eq(pieces - 1))):
             position, inside = whole * width + lanes(width), lanes(width) < rest
-            if repeatable and whole.vmin >= pieces:
+            if idempotent and whole.vmin >= pieces:
                 position, inside = size - width + lanes(width), TRUE
             yield point.at([axis], position, inside), position
 
@@ -156,42 +159,47 @@ def vector_count(ranges: Sequence[UOp], width: int) -> Size:
     return ceil_div(volume(ranges), width)
 
 
-def even_share(whole: int, most: int) -> int:
-    """The size of the fewest equal parts that have at most `most` each."""
+def balanced_size(whole: int, most: int) -> int:
+    """The size of each part when `whole` is split evenly into the fewest parts of up to `most`."""
     return math.ceil(whole / math.ceil(whole / most))
 
 
-def up_to(most: int, total: Size, start: UOp) -> UOp:
+def block_length(most: int, size: Size, start: UOp) -> UOp:
     """The length of a block of `most` at `start`, where the last block may be short."""
-    total = as_index(total)
-    if total.op is Ops.CONST and total.arg % most == 0:
+    size = as_index(size)
+    if size.op is Ops.CONST and size.arg % most == 0:
         return as_index(most)
-    return (total - start).minimum(most).simplify()
+    return (size - start).minimum(most).simplify()
 
 
 def clamped(point: Point, ranges: Sequence[UOp], position: UOp) -> Point:
-    """Past the end of `ranges` this stays at their last point, so that no load needs a gate."""
+    """Like `Point.at`, but clamps `position` to the end of `ranges`, so that no load is gated."""
     return point.at(ranges, position.minimum(as_index(volume(ranges)) - 1), TRUE)
 
 
 def prefetch(b: Builder, access: UOp) -> None:
-    """Asks for the cache line that a scalar load would read, whatever its gate."""
+    """Prefetches the cache line that a scalar load would read, whatever its gate."""
     b.effect(Ops.PREFETCH, dtypes.void, *access.src[:2])
 
 
 def prefetch_ahead(b: Builder, point: Point, root: UOp, axis: UOp, steps: int) -> None:
-    """Asks for what `root` will load or store when a scalar point has moved along `axis`."""
+    """Prefetches what `root` will access `steps` further along `axis` from a scalar point."""
     for access in accesses_in([root]):
         reads_data = any(node.op is Ops.LOAD for node in access.src[1].toposort())
         if not reads_data and (stride := stride_of(access, [axis])):
             prefetch(b, load(access.src[0], point(access.src[1]) + steps * stride))
 
 
-class RegisterTile:
-    """Sums of products: a scalar for each of `rows`, times a vector for each of `columns`."""
+class Microkernel:
+    """The GEMM microkernel: a register tile of `rows` × `columns` vector accumulators.
+
+    `add` is one rank-1 update: a broadcast scalar for each row times a vector for each column.
+    """
 
     def __init__(self, b: Builder, dtype: DType, width: int, rows: int, columns: int) -> None:
-        self.totals = [[b.register(dtype, 0, width) for _ in range(columns)] for _ in range(rows)]
+        self.accumulators = [
+            [b.register(dtype, 0, width) for _ in range(columns)] for _ in range(rows)
+        ]
 
     def add(
         self,
@@ -199,15 +207,15 @@ class RegisterTile:
         vector_at: Callable[[int], UOp],
         multiply_add: Callable[[UOp, UOp, UOp], UOp] = multiply_add,
     ) -> None:
-        vectors = [vector_at(column) for column in range(len(self.totals[0]))]
-        for row, totals in enumerate(self.totals):
+        vectors = [vector_at(column) for column in range(len(self.accumulators[0]))]
+        for row, accumulators in enumerate(self.accumulators):
             factor = factor_at(row)
-            for total, vector in zip(totals, vectors, strict=True):
-                total.set(multiply_add(factor, vector, total.get()))
+            for accumulator, vector in zip(accumulators, vectors, strict=True):
+                accumulator.set(multiply_add(factor, vector, accumulator.get()))
 
     def items(self) -> list[tuple[tuple[int, int], UOp]]:
-        """The sums, by row and column."""
-        rows = enumerate(self.totals)
+        """The accumulators' values, by row and column."""
+        rows = enumerate(self.accumulators)
         return [((row, at), each.get()) for row, line in rows for at, each in enumerate(line)]
 
 
@@ -225,8 +233,8 @@ def transpose(rows: list[UOp], width: int) -> list[UOp]:
     return rows
 
 
-def sum_each(vectors: list[UOp]) -> UOp:
-    """The sum of each vector's lanes, side by side. There are as many vectors as lanes."""
+def horizontal_sums(vectors: list[UOp]) -> UOp:
+    """A vector whose lane i is the sum of `vectors[i]`. There are as many vectors as lanes."""
     width, block = len(vectors), 1
     while block < width:
         own = [lane + (width if lane & block else 0) for lane in range(width)]

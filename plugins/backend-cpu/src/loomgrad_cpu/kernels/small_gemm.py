@@ -1,4 +1,4 @@
-"""A few rows in local memory times a matrix that is read where it lies, a block at a time."""
+"""Small GEMM without packing, for flash decoding: a few local rows times a matrix read in place."""
 
 from __future__ import annotations
 
@@ -31,22 +31,22 @@ from loomgrad.backend import (
 )
 from loomgrad_cpu.kernels.simd import (
     CACHE_LINE,
-    RegisterTile,
+    Microkernel,
     access_cycles,
-    even_share,
+    balanced_size,
+    block_length,
+    horizontal_sums,
     prefetch,
-    sum_each,
-    up_to,
 )
 
 _F32 = dtypes.float32
 RUNS = 4  # in a block
-_MOST_COLUMNS = 8
+_MAX_COLUMNS = 8
 
 
 @dataclass(frozen=True)
 class Interval:
-    """`length` points of `ranges`, from `start`."""
+    """`length` consecutive points of `ranges`, from `start`."""
 
     ranges: Ranges
     start: Size
@@ -60,7 +60,7 @@ class Interval:
         return offset + self.start
 
     def at(self, point: Point, offset: UOp) -> Point:
-        """A vector of offsets may pass the end. A single one may not."""
+        """The point at `offset`. A vector is masked past the end; a scalar must be within it."""
         inside = offset < self.length if offset.shape else TRUE
         return point.at(self.ranges, self.position(offset), inside)
 
@@ -69,60 +69,63 @@ class Interval:
 
 
 @dataclass(frozen=True)
-class Spread(Interval):
-    """Runs that lie far `apart`, since memory is fastest when it is read in several places."""
+class StridedBlock(Interval):
+    """A block of `RUNS` contiguous runs, `spacing` apart: several streams read memory fastest."""
 
     run: int
-    apart: UOp
+    spacing: UOp
 
     @staticmethod
-    def of(lines: Interval, number: UOp, size: int, spreads: bool) -> Spread:
-        """Each block continues the runs of the one before, but for the last, which are unbroken.
+    def of(lines: Interval, number: UOp, size: int, interleaves: bool) -> StridedBlock:
+        """Block `number` of `lines`. Its runs continue the previous block's. The last are dense.
 
-        An odd number are spread: runs that are a power of two apart compete for one bank.
+        An odd number of blocks are interleaved, since a spacing that is a power of two causes bank
+        conflicts.
         """
         length, run = as_index(lines.length), size // RUNS
-        spread = (length - size).floordiv(2 * size) * 2 + 1 if spreads else as_index(0)
-        start = (number < spread).where(number * run, number * size) + lines.start
-        apart = (number < spread).where(spread * run, run)
-        return Spread(lines.ranges, start, up_to(size, length, number * size), run, apart)
+        interleaved = (length - size).floordiv(2 * size) * 2 + 1 if interleaves else as_index(0)
+        start = (number < interleaved).where(number * run, number * size) + lines.start
+        spacing = (number < interleaved).where(interleaved * run, run)
+        count = block_length(size, length, number * size)
+        return StridedBlock(lines.ranges, start, count, run, spacing)
 
     def position(self, offset: UOp) -> UOp:
-        return offset // self.run * self.apart + offset % self.run + self.start
+        return offset // self.run * self.spacing + offset % self.run + self.start
 
 
-class Upcoming(NamedTuple):
-    """`operand` at a block of lines that each go `along`. One share of it is prefetched."""
+class Prefetcher(NamedTuple):
+    """Software prefetch of one of `shares` of a block of `operand`, whose rows run `along`."""
 
     operand: UOp
-    block: Spread
+    block: StridedBlock
     along: Ranges
     share: UOp
     shares: int
 
     def prefetch(self, b: Builder, point: Point, loops: Sequence[tuple[UOp, Size]]) -> None:
-        """Asks for a little at each step of `loops`, which are counters and their counts.
+        """Spreads the prefetches over the iterations of `loops`, which are (counter, count) pairs.
 
-        The innermost one moves evenly through as many runs as it has time for.
+        The innermost loop advances evenly through as many runs as its count allows.
         """
         block, size = self.block, self.block.run * RUNS
         *outer, (step, steps) = ((at, max(upper(count), 1)) for at, count in loops)
-        turn, turns, length = self.share, self.shares, max_volume(self.along)
+        iteration, iterations, length = self.share, self.shares, max_volume(self.along)
         for at, count in outer:
-            turn, turns = turn * count + at, turns * count
+            iteration, iterations = iteration * count + at, iterations * count
         for access in accesses_in([self.operand]):
             memory, offset = access.src[:2]
-            by_line, turned = (stride_of(access, at) == 1 for at in (self.along, block.ranges))
-            if not (by_line or turned) or any(each.op is Ops.LOAD for each in offset.toposort()):
+            by_line, transposed = (stride_of(access, at) == 1 for at in (self.along, block.ranges))
+            is_gather = any(each.op is Ops.LOAD for each in offset.toposort())
+            if is_gather or not (by_line or transposed):
                 continue
             line = CACHE_LINE // memory.dtype.itemsize
-            lines = math.ceil(size * length / (line * turns * steps))
+            lines = math.ceil(size * length / (line * iterations * steps))
             runs = min(1 << (lines - 1).bit_length(), RUNS)
             groups = RUNS // runs
-            advance = min(math.ceil(block.run * length * groups / (turns * steps)), 2 * line)
+            advance = min(math.ceil(block.run * length * groups / (iterations * steps)), 2 * line)
             for run, skip in itertools.product(range(runs), range(0, advance, line)):
-                first = (turn % groups * runs + run) * block.run
-                within = (turn // groups * steps + step) * advance + skip
+                first = (iteration % groups * runs + run) * block.run
+                within = (iteration // groups * steps + step) * advance + skip
                 if by_line:
                     row, column = block.position(first) + within // length, within % length
                 else:
@@ -156,7 +159,7 @@ class LocalRows:
 
 
 def vectors_in(b: Builder, length: Size, width: int) -> Iterator[UOp]:
-    """Yields inside a loop, the offsets of each vector. The last may pass the end."""
+    """Yields each vector's offsets inside a loop. The last vector may pass the end."""
     with b.loop(ceil_div(length, width)) as step:
         yield step * width + lanes(width)
 
@@ -165,18 +168,18 @@ def or_zero(point: Point, operand: UOp) -> UOp:
     return point.inside.where(point(operand).cast(_F32), 0)
 
 
-class Multiplier:
-    """Has a register tile of `rows`. The lanes lie along whichever axis is cheaper to read."""
+class SmallGemm:
+    """A register tile of `rows` rows, vectorised along n or k, whichever is cheaper to read."""
 
     def __init__(self, b: Builder, rows: int, target: Target) -> None:
         self.b, self.rows, self.width = b, rows, target.vector_bytes // _F32.itemsize
         fitting = (target.vector_registers - 1) // rows - 1
-        self.columns = min(1 << fitting.bit_length() - 1, self.width, _MOST_COLUMNS)
+        self.columns = min(1 << fitting.bit_length() - 1, self.width, _MAX_COLUMNS)
 
-    def room_for(self, length: int) -> int:
-        """The length of a row that whole tiles can be written to."""
+    def padded_length(self, length: int) -> int:
+        """`length` rounded up to whole register tiles."""
         vectors = math.ceil(length / self.width)
-        count = even_share(vectors, self.columns)
+        count = balanced_size(vectors, self.columns)
         return math.ceil(vectors / count) * count * self.width
 
     def multiply(
@@ -187,24 +190,24 @@ class Multiplier:
         summed: Interval,
         kept: Interval,
         put: Callable[[Size, UOp, UOp], None],
-        upcoming: Upcoming,
+        prefetcher: Prefetcher,
     ) -> None:
-        """Gives `put` each vector of the product, by row and offset, and prefetches `upcoming`."""
+        """Computes `left @ right`, and calls `put(row, offsets, vector)` for each result vector."""
         b, width = self.b, self.width
         across = access_cycles([right], kept.ranges[-1:]) <= access_cycles([right], summed.ranges)
         vectors = ceil_div(kept.length, width)
-        count = even_share(max(upper(vectors), 1), self.columns) if across else self.columns
+        count = balanced_size(max(upper(vectors), 1), self.columns) if across else self.columns
         tiles = ceil_div(kept.length, count * width if across else count)
 
         def tile(number: UOp, columns: list[Point]) -> list[tuple[tuple[int, int], UOp]]:
-            totals = RegisterTile(b, _F32, width, count, self.rows)
-            size = upcoming.block.run
+            totals = Microkernel(b, _F32, width, count, self.rows)
+            size = prefetcher.block.run
             runs = ceil_div(summed.length, size) if across else 1
             with b.loop(runs) as run:
                 steps = ceil_div(summed.length, width)
-                steps = up_to(size, summed.length, run * size) if across else steps
+                steps = block_length(size, summed.length, run * size) if across else steps
                 with b.loop(steps) as step:
-                    upcoming.prefetch(b, point, [(number, tiles), (run, runs), (step, steps)])
+                    prefetcher.prefetch(b, point, [(number, tiles), (run, runs), (step, steps)])
                     offset = run * size + step if across else step * width + lanes(width)
                     factors = [or_zero(summed.at(each, offset), right) for each in columns]
                     totals.add(factors.__getitem__, lambda row: left.read(row, offset))
@@ -225,4 +228,4 @@ class Multiplier:
                     lines.write(row, (part * count + column) * width + lanes(width), total)
             with b.loop(self.rows) as line:
                 totals = [lines.read(line, at * width + lanes(width)) for at in range(width)]
-                put(line, vector * width + lanes(width), sum_each(totals))
+                put(line, vector * width + lanes(width), horizontal_sums(totals))

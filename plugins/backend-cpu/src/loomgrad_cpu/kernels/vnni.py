@@ -1,6 +1,6 @@
-"""A contraction over words, each of which holds the terms that a dot unit sums at once.
+"""The VNNI format: consecutive elements along k share a 32-bit word, as dot instructions need.
 
-Its operands are then blocked and packed just as 32-bit numbers are.
+A low-precision GEMM then counts k in words, and is blocked and packed just as a 32-bit one is.
 """
 
 from __future__ import annotations
@@ -30,70 +30,73 @@ from loomgrad.backend import (
     shuffle,
     unsigned_of,
 )
-from loomgrad_cpu.dot_instructions import DotUnit, unit_for
+from loomgrad_cpu.dot_instructions import DotInstruction, instruction_for
 from loomgrad_cpu.intrinsics import WORDS
-from loomgrad_cpu.kernels.simd import RegisterTile
+from loomgrad_cpu.kernels.simd import Microkernel
 
-_WORD, _PART = 912, 913  # numbers for new ranges
-_OFFSETS = 0x80808080  # a word of zeros, with 128 added to each
+_WORD, _PART = 912, 913  # range numbers
+_ZERO_WORD = 0x80808080  # a word of zeros, with 128 added to each
 
 
-class Words(NamedTuple):
-    """What operands are packed as. Without a unit, a word is one element in the product's dtype."""
+class WordFormat(NamedTuple):
+    """The format of packed operands. With no dot instruction, a word is a single element."""
 
     dtype: DType
     width: int
-    unit: DotUnit | None = None
-    part: Ranges = ()  # runs through a word's elements
+    instruction: DotInstruction | None = None
+    part: Ranges = ()  # the range over a word's elements
     along: Ranges = ()  # `part` again, if it continues the last range of k
 
     @property
-    def group(self) -> int:
+    def vnni_factor(self) -> int:
         return max_volume(self.part)
 
     @property
-    def side(self) -> int:
-        """The rows of A, and the steps of k, that one instruction takes."""
-        return self.unit.side if self.unit else 1
+    def amx_size(self) -> int:
+        """The rows of A, and the steps of k, that one instruction takes: 1 except on AMX."""
+        return self.instruction.amx_size if self.instruction else 1
 
     @property
-    def is_offset(self) -> bool:
-        return self.unit is not None and self.unit.offsets_a
+    def is_shifted(self) -> bool:
+        return self.instruction is not None and self.instruction.shifts_a
 
     @property
     def cycles(self) -> float:
-        """To multiply a word by a vector of them. Matrices wait for the second-level cache."""
-        return 1 / 2 if self.side == 1 else 2 / self.side
+        """The cycles to multiply a word by a vector of words. AMX is bound by the L2 cache."""
+        return 1 / 2 if self.amx_size == 1 else 2 / self.amx_size
 
     def of(self, operand: UOp, point: Point) -> UOp:
-        """Its words at a point. If that has `part` in its lanes, the elements are in place."""
-        if self.unit is None:
+        """Packs `operand` at `point` into words, by a bitcast if the lanes run along `part`."""
+        if self.instruction is None:
             return point(operand).cast(self.dtype)
         if self.part[0] in point.known:
-            count = self.width * self.group
+            count = self.width * self.vnni_factor
             run = shuffle(elements := point(operand), elements, range(count), count)
             return UOp(Ops.INTRINSIC, self.dtype, (run,), Intrinsic(WORDS, (self.width,)))
-        parts = (point.at(self.part, at, TRUE)(operand) for at in range(self.group))
-        shifted = (part.cast(self.dtype) << 32 // self.group * at for at, part in enumerate(parts))
+        parts = (point.at(self.part, at, TRUE)(operand) for at in range(self.vnni_factor))
+        bits = 32 // self.vnni_factor
+        shifted = (part.cast(self.dtype) << bits * at for at, part in enumerate(parts))
         return functools.reduce(operator.or_, shifted)
 
     def multiply_add(self, factor: UOp, vector: UOp, total: UOp) -> UOp:
-        if self.unit is None:
+        if self.instruction is None:
             return multiply_add(factor, vector, total)
-        instruction = Intrinsic(self.unit.intrinsic, (self.width,))
-        return UOp(Ops.INTRINSIC, total.dtype, (total, factor, vector), instruction)
+        intrinsic = Intrinsic(self.instruction.intrinsic, (self.width,))
+        return UOp(Ops.INTRINSIC, total.dtype, (total, factor, vector), intrinsic)
 
 
-class WordTile:
-    """A RegisterTile of words. If A is offset, one more row, of zeros, sums what that adds."""
+class VnniMicrokernel:
+    """A microkernel on words. If A is shifted by 128, an extra row sums the s8s8 compensation."""
 
-    def __init__(self, b: Builder, dtype: DType, words: Words, rows: int, vectors: int) -> None:
+    def __init__(
+        self, b: Builder, dtype: DType, words: WordFormat, rows: int, vectors: int
+    ) -> None:
         self.words, self.rows = words, rows
-        self.registers = RegisterTile(b, dtype, words.width, rows + words.is_offset, vectors)
+        self.registers = Microkernel(b, dtype, words.width, rows + words.is_shifted, vectors)
 
     def add(self, factor_at: Callable[[int], UOp], vector_at: Callable[[int], UOp]) -> None:
         def factor(row: int) -> UOp:
-            return factor_at(row) if row < self.rows else UOp.const(self.words.dtype, _OFFSETS)
+            return factor_at(row) if row < self.rows else UOp.const(self.words.dtype, _ZERO_WORD)
 
         self.registers.add(factor, vector_at, self.words.multiply_add)
 
@@ -101,26 +104,27 @@ class WordTile:
         sums = dict(self.registers.items())
         for (row, at), total in sums.items():
             if row < self.rows:
-                yield (row, at), total - sums[self.rows, at] if self.words.is_offset else total
+                yield ((row, at), total - sums[self.rows, at] if self.words.is_shifted else total)
 
 
-def in_words(kernel: Contraction, target: Target) -> Iterator[tuple[Contraction, Words]]:
-    """With a unit, each range of k in turn is cut into words, and zeros fill the last of them.
+def vnni_forms(kernel: Contraction, target: Target) -> Iterator[tuple[Contraction, WordFormat]]:
+    """The contraction with k counted in words, once for each range of k that could be split.
 
-    The operands then give an element's bits.
+    The last word is padded with zeros, and the operands give each element's bits. With no dot
+    instruction, the contraction is unchanged.
     """
     width = target.vector_bytes // kernel.product.dtype.itemsize
-    if (unit := unit_for(kernel, target)) is None:
-        yield kernel, Words(kernel.product.dtype, width)
+    if (instruction := instruction_for(kernel, target)) is None:
+        yield kernel, WordFormat(kernel.product.dtype, width)
         return
-    part, bits = UOp.range(unit.group, _PART), unsigned_of(unit.a)
+    part, bits = UOp.range(instruction.vnni_factor, _PART), unsigned_of(instruction.a)
     for axis in kernel.k:
-        word = UOp.range(ceil_div(extent(axis), unit.group), _WORD)
-        point = Point().at([axis], word * unit.group + part)
-        narrow = point.all([kernel.a.cast(unit.a), kernel.b.cast(unit.b)])
+        word = UOp.range(ceil_div(extent(axis), instruction.vnni_factor), _WORD)
+        point = Point().at([axis], word * instruction.vnni_factor + part)
+        narrow = point.all([kernel.a.cast(instruction.a), kernel.b.cast(instruction.b)])
         a, b = (point.inside.where(each.bitcast(bits), 0).simplify() for each in narrow)
-        if unit.offsets_a:
+        if instruction.shifts_a:
             a ^= 128
         k = tuple(word if each is axis else each for each in kernel.k)
-        words = Words(dtypes.uint32, width, unit, (part,), (part,) * (word is k[-1]))
+        words = WordFormat(dtypes.uint32, width, instruction, (part,), (part,) * (word is k[-1]))
         yield dataclasses.replace(kernel, k=k, a=a, b=b), words

@@ -1,4 +1,4 @@
-"""Finds the windows that slide over an operand of a sum of products."""
+"""Recognises a convolution, or its weight gradient, by the sliding windows of an operand."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ from loomgrad.backend import (
 _ZERO = as_index(0)
 
 
-class Slide(NamedTuple):
-    """Two ranges of which an operand uses only `position * stride + tap`."""
+class SpatialAxis(NamedTuple):
+    """An axis of a convolution. The image is indexed by `position * stride + tap`."""
 
     position: UOp
     tap: UOp
@@ -39,39 +39,39 @@ class Slide(NamedTuple):
         return max_volume([self.tap])
 
     def span(self, positions: int) -> int:
-        """The pixels under that many windows."""
+        """The number of input pixels that so many consecutive windows cover."""
         return (positions - 1) * self.stride + self.taps
 
 
-_STILL = Slide(UOp.range(1, 914), UOp.range(1, 915), 1)  # down an image that has one axis
+_UNIT_AXIS = SpatialAxis(UOp.range(1, 914), UOp.range(1, 915), 1)  # a 1-D image's y axis
 
 
-class Windows(NamedTuple):
-    """`total` sums `image * other`. The image slides `down` and `across`, at each of `images`.
+class SlidingWindows(NamedTuple):
+    """A convolution: `total` sums `image * other`, with `images` as the batch.
 
-    `other` is the filters, or if the kernel `sums_positions`, the gradient of a convolution's
-    result. It alone has `outputs`. `channels` are what else the filters have.
+    `other` is the filters, or if `is_weight_gradient`, the gradient of the convolution's output.
+    Only it has `out_channels`. `channels` are the filters' remaining ranges: the input channels.
     """
 
     kernel: Kernel
     total: UOp
     image: UOp
     other: UOp
-    down: Slide
-    across: Slide
+    y: SpatialAxis
+    x: SpatialAxis
     images: Ranges
     channels: Ranges
-    outputs: Ranges
-    sums_positions: bool
+    out_channels: Ranges
+    is_weight_gradient: bool
 
     @property
     def pixels(self) -> UOp:
         """The image, with the ranges of the taps standing for its rows and columns."""
-        return self.image.substitute({self.down.position: _ZERO, self.across.position: _ZERO})
+        return self.image.substitute({self.y.position: _ZERO, self.x.position: _ZERO})
 
 
 class _Operands(NamedTuple):
-    """One way to take a sum's operands, with the ranges of its result by which of them has each."""
+    """One assignment of a sum's operands to image and other, and the result's ranges by operand."""
 
     total: UOp
     image: UOp
@@ -81,17 +81,20 @@ class _Operands(NamedTuple):
     channels: Ranges = ()  # of a depthwise sum: a contraction's batch is left to its template
 
 
-def windows_of(kernel: Contraction | Reduction) -> Windows | None:
-    """With a stride of 1, positions and taps can stand for each other. The taps are the fewer."""
+def match_convolution(kernel: Contraction | Reduction) -> SlidingWindows | None:
+    """The kernel as a convolution, if it is one.
+
+    With a stride of 1, positions and taps are interchangeable, so the match with fewer taps wins.
+    """
     summed = kernel.reduced if isinstance(kernel, Reduction) else kernel.k
     if not all(isinstance(extent(axis), int) for axis in kernel.ranges + summed):
         return None
     found = (
-        _windows(kernel, operands, summed, sums_positions)
+        _windows(kernel, operands, summed, is_weight_gradient)
         for operands in _operands_of(kernel)
-        for sums_positions in (False, True)
+        for is_weight_gradient in (False, True)
     )
-    return min(filter(None, found), key=lambda it: it.down.taps * it.across.taps, default=None)
+    return min(filter(None, found), key=lambda it: it.y.taps * it.x.taps, default=None)
 
 
 def _operands_of(kernel: Contraction | Reduction) -> Iterator[_Operands]:
@@ -109,31 +112,31 @@ def _operands_of(kernel: Contraction | Reduction) -> Iterator[_Operands]:
 
 
 def _windows(
-    kernel: Kernel, operands: _Operands, summed: Ranges, sums_positions: bool
-) -> Windows | None:
-    total, image, other, own, outputs, channels = operands
-    positions, taps = (summed, own) if sums_positions else (own, summed)
-    slides = list(_slides(image, positions, taps))[-2:]  # a volume's third stays among the rest
-    used = {axis for slide in slides for axis in (slide.position, slide.tap)}
+    kernel: Kernel, operands: _Operands, summed: Ranges, is_weight_gradient: bool
+) -> SlidingWindows | None:
+    total, image, other, own, out_channels, channels = operands
+    positions, taps = (summed, own) if is_weight_gradient else (own, summed)
+    axes = list(_spatial_axes(image, positions, taps))[-2:]  # in 3-D, depth joins the rest
+    used = {axis for spatial in axes for axis in (spatial.position, spatial.tap)}
     images, rest = _without(positions, used), _without(taps, used)
-    if not slides or len(used) < 2 * len(slides) or (channels and rest):
+    if not axes or len(used) < 2 * len(axes) or (channels and rest):
         return None
-    down, across = [_STILL, *slides][-2:]
+    y, x = [_UNIT_AXIS, *axes][-2:]
     channels += rest
-    return Windows(
-        kernel, total, image, other, down, across, images, channels, outputs, sums_positions
+    return SlidingWindows(
+        kernel, total, image, other, y, x, images, channels, out_channels, is_weight_gradient
     )
 
 
-def _slides(image: UOp, positions: Ranges, taps: Ranges) -> Iterator[Slide]:
-    """The first load suggests a stride, and the whole expression must then bear it out."""
+def _spatial_axes(image: UOp, positions: Ranges, taps: Ranges) -> Iterator[SpatialAxis]:
+    """Guesses each stride from the first load, and checks it against the whole expression."""
     for access in accesses_in([image])[:1]:
         for position, tap in itertools.product(positions, taps):
             far, near = stride_of(access, [position]), stride_of(access, [tap])
             if far and near and 0 < (stride := far // near) < max_volume([tap]):
                 moved = {tap: position * stride + tap, position: _ZERO}
                 if image.substitute(moved).simplify() is image:
-                    yield Slide(position, tap, stride)
+                    yield SpatialAxis(position, tap, stride)
 
 
 def _without(ranges: Ranges, others: Container[UOp]) -> Ranges:

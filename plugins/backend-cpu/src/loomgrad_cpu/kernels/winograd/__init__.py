@@ -1,31 +1,32 @@
-"""3×3 convolutions and their gradients by Winograd's method, in tiles of 2×2 results.
+"""Winograd convolution F(2×2, 3×3): 3×3 convolutions and their gradients, in 2×2 output tiles.
 
 A tile takes 16 multiplications for each pair of channels, where the direct sum takes 36. Larger
 tiles would take fewer, but lose a digit and mix neighbouring windows: with these, a result depends
-on its own window alone, so that zeros stay zeros and equal windows give equal results.
-Infinities and NaN are where the direct sum has them: see `extremes`.
+on its own window alone, so that zeros stay zeros and equal windows give equal results. Infinities
+and NaN are where the direct sum has them: see `overflow`.
 """
 
 from collections.abc import Iterator
 
 from loomgrad.backend import Contraction, Proposal, Target, dtypes, max_volume
-from loomgrad_cpu.dot_instructions import unit_for
-from loomgrad_cpu.kernels.windows import windows_of
-from loomgrad_cpu.kernels.winograd.convolution import Convolution
-from loomgrad_cpu.kernels.winograd.weight_gradient import FilterGradient
+from loomgrad_cpu.dot_instructions import instruction_for
+from loomgrad_cpu.kernels.windows import match_convolution
+from loomgrad_cpu.kernels.winograd.convolution import WinogradConvolution
+from loomgrad_cpu.kernels.winograd.weight_gradient import WinogradWeightGradient
 
-_DIRECT_CYCLES = 0.7  # that the direct sum takes for each vector of products, with its packing
+_DIRECT_CYCLES = 0.7  # for each vector of products in the implicit GEMM, with its packing
 
 
-def winograd(kernel: Contraction, target: Target) -> Iterator[Proposal]:
+def propose_winograd(kernel: Contraction, target: Target) -> Iterator[Proposal]:
     """One proposal, if the kernel has this form and the estimate says that it pays."""
-    if kernel.product.dtype is not dtypes.float32 or unit_for(kernel, target):
+    if kernel.product.dtype is not dtypes.float32 or instruction_for(kernel, target):
         return
-    if (windows := windows_of(kernel)) is None or not windows.channels:
+    if (windows := match_convolution(kernel)) is None or not windows.channels:
         return
-    if any((slide.taps, slide.stride) != (3, 1) for slide in (windows.down, windows.across)):
+    if any((axis.taps, axis.stride) != (3, 1) for axis in (windows.y, windows.x)):
         return
-    template = (FilterGradient if windows.sums_positions else Convolution)(kernel, windows, target)
+    kind = WinogradWeightGradient if windows.is_weight_gradient else WinogradConvolution
+    template = kind(kernel, windows, target)
     vectors = max_volume(kernel.ranges + kernel.k) / template.width
     if template.cycles < _DIRECT_CYCLES * vectors / target.cores:
         yield template.proposal()

@@ -1,20 +1,21 @@
-"""Finds the operands for which Winograd's method and the direct sum may overflow differently.
+"""Winograd's overflow check: finds operands on which it may differ from the direct sum.
 
 The transforms subtract, which turns an infinity into NaN; they may overflow where no product does,
-and cancel products that would. So work whose operands are that large is done again, directly.
+and cancel products that would. So a block whose operands are that large is computed again,
+directly.
 """
 
 from __future__ import annotations
 
 from loomgrad.backend import Builder, Ops, Size, UOp, dtypes, reduce_lanes
-from loomgrad_cpu.kernels.staging import Stage, Stretch
+from loomgrad_cpu.kernels.staging import StagingBuffer, TileExtent
 
 _OVERFLOW = 2.0**128
-_GROWTH = 128  # bounds what the transforms make of a sum of magnitudes, with room for rounding
+_GROWTH = 128  # bounds how much the transforms amplify magnitudes, with a margin for rounding
 
 
-class Peak:
-    """The largest magnitude in each lane, and at least 1. As integers, NaNs are the largest."""
+class AbsMax:
+    """Each lane's running absolute maximum, at least 1. Bits are compared, so NaN is largest."""
 
     def __init__(self, b: Builder, width: int) -> None:
         self.width, self._bits = width, b.register(dtypes.int32, 0x3F80_0000, width)
@@ -29,20 +30,20 @@ class Peak:
         return reduce_lanes(self._bits.get(), Ops.MAX, self.width).bitcast(dtypes.float32)
 
 
-def may_overflow(one: Peak, other: Peak, terms: int) -> UOp:
+def may_overflow(one: AbsMax, other: AbsMax, terms: int) -> UOp:
     """Whether a sum of that many products may meet an infinity or NaN, by either method."""
     return (one.overall() * other.overall() < _OVERFLOW / _GROWTH / terms).eq(False)
 
 
-class WatchedStage(Stage):
-    """Notes all that it is filled with in `peak`."""
+class AbsMaxBuffer(StagingBuffer):
+    """A staging buffer that tracks the absolute maximum of all that is written to it."""
 
     def __init__(
-        self, b: Builder, peak: Peak, rows: int, columns: Stretch, channels: Stretch
+        self, b: Builder, absmax: AbsMax, rows: int, columns: TileExtent, channels: TileExtent
     ) -> None:
-        super().__init__(b, dtypes.float32, peak.width, rows, columns, channels)
-        self.peak = peak
+        super().__init__(b, dtypes.float32, absmax.width, rows, columns, channels)
+        self.absmax = absmax
 
     def write(self, row: Size, column: Size, vector: UOp, value: UOp) -> None:
         super().write(row, column, vector, value)
-        self.peak.take(value)
+        self.absmax.take(value)
