@@ -168,7 +168,7 @@ def processor_with(instruction):
     return next(name for name in reversed(TARGETS) if instruction in instructions_of(TARGETS[name]))
 
 
-@pytest.mark.parametrize("unit", INSTRUCTIONS, ids=name_of)
+@pytest.mark.parametrize("instruction", INSTRUCTIONS, ids=name_of)
 def test_each_instruction_is_chosen_and_compiles_for_its_processor(instruction, monkeypatch):
     name = processor_with(instruction)
     with collect_events() as events, monkeypatch.context() as patch:
@@ -182,7 +182,7 @@ def test_each_instruction_is_chosen_and_compiles_for_its_processor(instruction, 
     assert re.search(mnemonic, LLVMCompiler(PROCESSORS[name]).assembly(text))
 
 
-@pytest.mark.parametrize("unit", instructions_of(HOST), ids=name_of)
+@pytest.mark.parametrize("instruction", instructions_of(HOST), ids=name_of)
 def test_the_hosts_instructions_do_what_their_models_do(instruction, monkeypatch):
     monkeypatch.setattr("loomgrad_cpu.dot_instructions.INSTRUCTIONS", [instruction])
     machine, depth = Machine("host", monkeypatch), 131 + INSTRUCTIONS.index(instruction)

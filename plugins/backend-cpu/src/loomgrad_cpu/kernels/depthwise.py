@@ -113,7 +113,7 @@ class _Depthwise:
 
     def _stage_image(self, point: Point, patch: UOp, band: UOp) -> StagingBuffer:
         y, x = self._positions(patch)
-        rows, columns = (_receptive_field(y, self.windows.y), _receptive_field(x, self.windows.x))
+        rows, columns = _receptive_field(y, self.windows.y), _receptive_field(x, self.windows.x)
         stage = StagingBuffer(
             self.b, self.dtype, self.width, rows.length, columns, self._channels(band)
         )

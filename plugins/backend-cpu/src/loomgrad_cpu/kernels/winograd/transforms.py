@@ -130,7 +130,7 @@ class Tiling(NamedTuple):
 
     def column_extent(self, block: UOp, overlap: int) -> TileExtent:
         """The columns of pixels in a block, with a halo of `overlap`."""
-        start, axis = (block.floormod(self.pieces) * 2 * self.columns, self.windows.x.position)
+        start, axis = block.floormod(self.pieces) * 2 * self.columns, self.windows.x.position
         return TileExtent((axis,), start, 2 * self.columns + overlap, self.length + overlap)
 
     def locate(self, point: Point, block: UOp, row: UOp) -> tuple[Point, UOp]:

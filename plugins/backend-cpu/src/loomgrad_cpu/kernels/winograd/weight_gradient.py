@@ -90,7 +90,7 @@ class WinogradWeightGradient(WinogradBase):
         return _Tasks(tiling, tile, channels, outputs, math.ceil(tiling.blocks / share))
 
     def _estimate(self, tasks: _Tasks) -> float:
-        windows, width, (tiling, tile, channels, outputs, parts) = (self.windows, self.width, tasks)
+        windows, width, (tiling, tile, channels, outputs, parts) = self.windows, self.width, tasks
         in_vectors, out_vectors = math.ceil(channels / width), outputs // width
         each = COMPONENTS * channels * out_vectors * step_cycles(tile) / (tile.rows * tile.vectors)
         each += in_vectors * tiling.cycles([windows.image], windows.channels, width, 4)
@@ -110,7 +110,7 @@ class WinogradWeightGradient(WinogradBase):
 
     def _sum_parts(self) -> Draft:
         windows, width, (tiling, _, channels, outputs, parts) = self.windows, self.width, self.tasks
-        across, count = (self.pitch // outputs, parts * self._channel_blocks(channels, outputs))
+        across, count = self.pitch // outputs, parts * self._channel_blocks(channels, outputs)
         b = Builder(kernel_name(self.kernel), self.batch * count if self.target.cores > 1 else 1)
         images = Components(b, self.dtype, width, tiling.tiles, math.ceil(channels / width))
         gradients = Components(b, self.dtype, width, tiling.tiles, outputs // width)
