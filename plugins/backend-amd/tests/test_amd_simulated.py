@@ -95,6 +95,34 @@ def test_gpus_copy_to_each_other_and_temporaries_share_an_arena(clang):
     """)
 
 
+def test_a_run_is_ordered_with_another_librarys_stream(clang):
+    run("""
+        from rocm.bindings import hip
+        from loomgrad import dtypes, ops
+        from loomgrad.runtime import Buffer, compile
+        x = ops.parameter(0, (3,), dtypes.float32, "AMD:1")
+        square, runtime = compile(x * x, [x]), Device["AMD:1"].runtime
+        buffer = Buffer.from_array("AMD:1", np.float32([1, 2, 3]))
+        with runtime.context.current():
+            ours, created = int(runtime.context.stream), int(hip.hipStreamCreate()[1])
+        for theirs in (created, 0):
+            stand_in.stream_waits.clear()
+            before, host_waits = stand_in._commands[1], stand_in.host_waits
+            (y,) = square.run([buffer], stream=theirs)
+            assert stand_in.stream_waits == {(ours, theirs): before, (theirs, ours): before + 1}
+            assert stand_in.host_waits == host_waits
+            assert y.to_array((3,), np.dtype("float32")).tolist() == [1, 4, 9]
+
+        stand_in.stream_waits.clear()
+        with pytest.raises(KeyError), runtime.on_stream(created):
+            raise KeyError
+        assert (created, ours) in stand_in.stream_waits
+        with pytest.raises(DeviceError, match="not the current device's"):
+            square.run([buffer], stream=int(Device["AMD"].runtime.context.stream))
+        assert not live("event") and hip.hipGetDevice()[1] == 0
+    """)
+
+
 def test_what_users_are_told(clang):
     run("""
         chips = [Device[f"AMD:{index}"].target for index in range(4)]

@@ -6,12 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from cuda.bindings import driver as cu
 
-from loomgrad import Tensor, TinyJit, Variable, dtypes
+from loomgrad import Tensor, TinyJit, Variable, dtypes, ops
 from loomgrad.errors import OutOfMemoryError
 from loomgrad.helpers import Context
 from loomgrad.plugin.events import Built
 from loomgrad.plugin.trace import collect_events
+from loomgrad.runtime import Buffer, compile
 from loomgrad_cuda import driver
 from loomgrad_cuda.allocator import CUDAAllocator
 
@@ -112,6 +114,37 @@ def test_a_peer_copy_keeps_its_place_in_both_streams(gpu):
     gpu.allocator.free(source)
     peer.free(target)
     np.testing.assert_array_equal(copied, array)
+
+
+@pytest.fixture(params=["non-blocking", "default"])
+def their_stream(gpu, request):
+    """A raw handle, as another library gives it, with the GPU's context current."""
+    with gpu.runtime.context:
+        stream = driver.check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        yield int(stream) if request.param == "non-blocking" else 0
+        driver.check(cu.cuStreamDestroy(stream))
+
+
+def test_a_run_keeps_its_place_in_another_librarys_stream(gpu, their_stream):
+    array = small_integers(1 << 26)
+    tail = array[-1024:]  # the kernel writes these last, so a copy that does not wait misses them
+    x = ops.parameter(0, array.shape, dtypes.float32, "CUDA")
+    square = compile(x * x, [x])
+    source, late = Buffer.from_array("CUDA", array), Buffer.from_array("CUDA", array * 0 + 5)
+    copied = Buffer.from_array("CUDA", tail * 0 - 1)
+    square.run([late])  # the next run reuses its output's memory, and so starts at once
+    gpu.synchronize()
+
+    for _ in range(200):  # the real input comes long after the run is queued
+        driver.check(cu.cuMemsetD8Async(late.handle, 0, array.nbytes, their_stream))
+    driver.check(cu.cuMemcpyDtoDAsync(late.handle, source.handle, array.nbytes, their_stream))
+    (result,) = square.run([late], stream=their_stream)
+    end = result.handle + array.nbytes - tail.nbytes
+    driver.check(cu.cuMemcpyDtoDAsync(copied.handle, end, tail.nbytes, their_stream))
+    driver.check(cu.cuStreamSynchronize(their_stream))
+
+    np.testing.assert_array_equal(copied.to_array(tail.shape, tail.dtype), tail * tail)
+    np.testing.assert_array_equal(result.to_array(array.shape, array.dtype), array * array)
 
 
 def test_work_goes_on_after_memory_runs_out():

@@ -48,11 +48,11 @@ class HIPAllocator(Allocator):
     def copy_from_peer(self, target: int, peer: Allocator, source: int, nbytes: int) -> bool:
         assert isinstance(peer, HIPAllocator)
         ours, theirs = self.context, peer.context
-        ours.follow(theirs)
+        ours.wait_stream(ours.stream, theirs, theirs.stream)
         with ours.current():
             places = target, ours.index, source, theirs.index
             check(hip.hipMemcpyPeerAsync(*places, nbytes, ours.stream))
-        theirs.follow(ours)  # or its next launch could overwrite the source
+        theirs.wait_stream(theirs.stream, ours, ours.stream)  # or it could overwrite the source
         return True
 
     def part(self, handle: int, offset: int, nbytes: int) -> int:

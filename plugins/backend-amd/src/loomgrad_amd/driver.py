@@ -88,14 +88,17 @@ class Context:
         with self.current():
             check(hip.hipStreamSynchronize(self.stream))
 
-    def follow(self, other: Context) -> None:
-        """Makes this stream wait for all that the other has been given so far."""
+    def wait_stream(self, stream: Any, other: Context, other_stream: Any) -> None:
+        """Makes `stream`, of this GPU, wait for all that is now queued on one of `other`'s.
+
+        The host does not wait.
+        """
         with other.current():
             event = check(hip.hipEventCreate())
             try:
-                check(hip.hipEventRecord(event, other.stream))
+                check(hip.hipEventRecord(event, other_stream))
                 with self.current():
-                    check(hip.hipStreamWaitEvent(self.stream, event, 0))
+                    check(hip.hipStreamWaitEvent(stream, event, 0))
             finally:
                 hip.hipEventDestroy(event)
 

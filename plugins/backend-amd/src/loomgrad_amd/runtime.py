@@ -8,6 +8,7 @@ import ctypes
 import itertools
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from contextlib import contextmanager
 from typing import Any
 
 from rocm.bindings import hip
@@ -150,6 +151,16 @@ class HIPRuntime(Runtime):
             finally:
                 hip.hipEventDestroy(start)
                 hip.hipEventDestroy(end)
+
+    @contextmanager
+    def on_stream(self, stream: int) -> Iterator[None]:
+        """`stream` is a raw hipStream_t of this GPU, or 0 for its default stream."""
+        context = self.context
+        context.wait_stream(context.stream, context, stream)
+        try:
+            yield
+        finally:
+            context.wait_stream(stream, context, context.stream)
 
     def graph(self, calls: Sequence[Call]) -> Graph:
         return HIPGraph(self.context, calls)

@@ -86,14 +86,14 @@ class CUDAAllocator(Allocator):
 
     def copy_from_peer(self, target: int, peer: Allocator, source: int, nbytes: int) -> bool:
         theirs, ours = cast(CUDAAllocator, peer).context, self.context
-        ours.wait_for(theirs)
+        ours.wait_stream(ours.stream, theirs, theirs.stream)
         with ours:
             check(
                 cu.cuMemcpyPeerAsync(
                     target, ours.handle, source, theirs.handle, nbytes, ours.stream
                 )
             )
-        theirs.wait_for(ours)  # before it writes to the source again
+        theirs.wait_stream(theirs.stream, ours, ours.stream)  # or it could overwrite the source
         return True
 
     def export(self, handle: int) -> tuple[int, int, int]:

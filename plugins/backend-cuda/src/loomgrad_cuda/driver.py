@@ -94,14 +94,19 @@ class Context:
         with self:
             check(cu.cuStreamSynchronize(self.stream))
 
-    def wait_for(self, other: Context) -> None:
-        """Holds back our stream, but not the host, until all that the other has now is done."""
+    def wait_stream(self, stream: Any, other: Context, other_stream: Any) -> None:
+        """Makes `stream`, of this GPU, wait for all that is now queued on one of `other`'s.
+
+        The host does not wait.
+        """
         with other:
             event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-            check(cu.cuEventRecord(event, other.stream))
-        with self:
-            check(cu.cuStreamWaitEvent(self.stream, event, 0))
-        check(cu.cuEventDestroy(event))
+            try:
+                check(cu.cuEventRecord(event, other_stream))
+                with self:
+                    check(cu.cuStreamWaitEvent(stream, event, 0))
+            finally:
+                cu.cuEventDestroy(event)
 
     def release_with(self, owner: object, destroy: Callable[[Any], object], handle: Any) -> None:
         """Destroys `handle` once `owner` is gone."""

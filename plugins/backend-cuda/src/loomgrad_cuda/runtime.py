@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from cuda.bindings import driver as cu
 
@@ -39,6 +40,16 @@ class CUDARuntime(Runtime):
             finally:
                 cu.cuEventDestroy(start)
                 cu.cuEventDestroy(end)
+
+    @contextmanager
+    def on_stream(self, stream: int) -> Iterator[None]:
+        """`stream` is a raw CUstream of this GPU, or 0 for its default stream."""
+        context = self.context
+        context.wait_stream(context.stream, context, stream)
+        try:
+            yield
+        finally:
+            context.wait_stream(stream, context, context.stream)
 
     def graph(self, calls: Sequence[Call]) -> Graph:
         return CUDAGraph(self.context, calls)

@@ -59,6 +59,7 @@ class _Moment(NamedTuple):
     """What an event records."""
 
     device: int
+    stream: int
     commands: int
     time: float
 
@@ -74,6 +75,9 @@ class StandIn:
     def __init__(self) -> None:
         self.objects: dict[int, tuple[str, Any]] = {}
         self.memory: dict[int, tuple[int, Block]] = {}
+        # By a stream and one that it has waited for: the commands that the latter's device had.
+        self.stream_waits: dict[tuple[int, int], int] = {}
+        self.host_waits = 0
         self._handles, self._thread = itertools.count(1 << 40, 8), _Thread()
         # By device: its commands so far, and how many of each peer's it has awaited and must await.
         self._commands: Counter[int] = Counter()
@@ -149,8 +153,10 @@ class StandIn:
 
     def hipStreamSynchronize(self, stream: int) -> None:
         self._device_of(stream)
+        self.host_waits += 1
 
-    def hipDeviceSynchronize(self) -> None: ...
+    def hipDeviceSynchronize(self) -> None:
+        self.host_waits += 1
 
     def hipMalloc(self, result: int, nbytes: int) -> None:
         _require(nbytes <= _MEMORY_BYTES, "out of memory", _Status.hipErrorOutOfMemory)
@@ -250,17 +256,20 @@ class StandIn:
         self._create(result, "event", [])
 
     def hipEventRecord(self, event: int, stream: int) -> None:
-        device = self._device_of(stream)
+        device = self._device_of(stream) if stream else self._thread.device
         self._get(event, "event").append(
-            _Moment(device, self._commands[device], time.perf_counter())
+            _Moment(device, stream, self._commands[device], time.perf_counter())
         )
 
     def hipStreamWaitEvent(self, stream: int, event: int, flags: Int) -> None:
-        peer, commands, _ = self._get(event, "event")[-1]
-        self._awaited[self._device_of(stream)][peer] = commands
+        peer, recorded_on, commands, _ = self._get(event, "event")[-1]
+        self.stream_waits[stream, recorded_on] = commands
+        if stream:  # peer copies are never on the default stream
+            self._awaited[self._device_of(stream)][peer] = commands
 
     def hipEventSynchronize(self, event: int) -> None:
         self._get(event, "event")
+        self.host_waits += 1
 
     def hipEventElapsedTime(self, result: int, start: int, end: int) -> None:
         seconds = self._get(end, "event")[-1].time - self._get(start, "event")[-1].time
