@@ -33,7 +33,7 @@ def test_cpu_with_narrower_vectors(simd, monkeypatch):
 @pytest.mark.long
 def test_python():
     report = assert_conforms("PYTHON", quick=True)
-    assert any("matrix-unit" in template for template in report.templates)
+    assert any("tensor core" in template for template in report.templates)
     assert not report.having("unsupported")
 
 

@@ -42,7 +42,7 @@ def test_little_of_everything(small):
     """The number of threads is no power of two."""
     device = small(max_threads=24, subgroup_size=4, local_bytes=4096, max_buffers=8, max_groups=100)
     report = assert_conforms(device, quick=True, patterns=["runtime/", "fused/", "writes/"])
-    assert {"split reduction", "streamed attention", "split scan"} <= set(report.templates)
+    assert {"split reduction", "flash attention", "reduce-then-scan"} <= set(report.templates)
 
 
 @pytest.mark.parametrize("local_bytes", [0, 8 << 10])

@@ -59,7 +59,7 @@ def test_attention_has_a_template_for_few_threads(built_for, threads):
         return Tensor.scaled_dot_product_attention(*operands).square().sum().gradient(*operands)
 
     templates = [each.template for each in built_for(work, max_threads=threads)]
-    assert sum(each.startswith("streamed") for each in templates) == 4
+    assert sum(each.startswith("flash attention") for each in templates) == 4
 
 
 def test_nothing_needs_local_memory_to_have_a_template(built_for):
@@ -67,7 +67,7 @@ def test_nothing_needs_local_memory_to_have_a_template(built_for):
         return empty(4096) + 1, empty(4, 1 << 15) @ empty(1 << 15, 4), empty(1 << 16).cumsum(0)
 
     templates = {each.template for each in built_for(work, local_bytes=0)}
-    assert templates == {"vector map", "split reduction", "split scan"}
+    assert templates == {"vectorized pointwise", "split reduction", "reduce-then-scan"}
 
 
 def _filling(memories, groups=1, threads=1, local=0):
@@ -99,7 +99,7 @@ def propose_first(monkeypatch):
 def test_a_proposal_past_a_limit_gives_way_to_the_next(built_for, propose_first, limit):
     propose_first(GREEDY[limit]())
     (built,) = built_for(lambda: [empty(999) + 1], max_buffer_bytes=1 << 20, max_groups=1000)
-    assert built.template == "vector map"
+    assert built.template == "vectorized pointwise"
 
 
 def test_a_bundle_past_a_limit_is_built_part_by_part(built_for, propose_first):
@@ -121,7 +121,7 @@ def test_beam_tries_only_what_fits(propose_first):
 
 def test_workgroups_past_the_limit_take_turns(built_for):
     (built,) = built_for(lambda: [empty(1 << 20) + 1], max_groups=100)
-    assert built.template == "vector map"
+    assert built.template == "vectorized pointwise"
     assert 50 < built.sources[0].signature.groups <= 100
 
 
@@ -132,7 +132,7 @@ def test_attention_leaves_room_for_what_its_scores_read(built_for, most):
         scores = sum((empty(2, 64, 64) for _ in range(most - 8)), q @ k.transpose(1, 2))
         return [sum((empty(2, 64, 32) for _ in range(most - 8)), scores.softmax() @ v)]
 
-    assert any("attention" in each.template for each in built_for(work, max_buffers=most))
+    assert any("flash" in each.template for each in built_for(work, max_buffers=most))
 
 
 @pytest.mark.parametrize("most", [4, 5, 6, 8])

@@ -80,7 +80,7 @@ def test_kernels_become_code_objects_for_the_chip(sample, chip):
     built = [next(candidates(each, "AMD", target, hooks, HIPRenderer())) for each in kernels]
     sources = [source for each in built for source in each.sources]
     assert sources
-    assert ("attention" in sample) == any("attention" in each.template for each in built)
+    assert ("attention" in sample) == any("flash" in each.template for each in built)
     for source in sources:
         assert source.signature.local_bytes <= target.local_bytes
         binary = hooks.loomgrad_compiler(target=target).compile(source.text)

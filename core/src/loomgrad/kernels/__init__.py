@@ -1,1 +1,1 @@
-"""Templates that every backend shares. Each takes a classified kernel and a target."""
+"""Kernel templates that all backends share. Each takes a classified kernel and a target."""

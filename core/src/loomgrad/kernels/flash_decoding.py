@@ -1,7 +1,8 @@
-"""Attention for one query or a few, which is bound by reading the keys and values.
+"""Flash decoding: attention for one query or a few, which is bound by reading the KV cache.
 
-They go straight to registers. A team of threads lies along a key, and keeps a softmax of its own
-over the keys that it takes; the teams' results are weighed together at the end.
+Keys and values go straight to registers. Each team of threads takes its own keys, with its threads
+along the head dimension, and keeps its own online softmax; the teams' results are combined at the
+end. A long sequence is also split among workgroups (split-KV), and a second kernel combines those.
 """
 
 from __future__ import annotations
@@ -15,13 +16,13 @@ from loomgrad.codegen.builder import Builder, kernel_name, lanes, multiply_add, 
 from loomgrad.codegen.point import Point
 from loomgrad.dtype import dtypes
 from loomgrad.kernels.key_ranges import first_key_for_tile, keys_for_tile, split_keys, weight_of
-from loomgrad.kernels.reductions import draft_for
+from loomgrad.kernels.reductions import reduction_draft
 from loomgrad.kernels.workgroups import (
     aligned_width,
     at_vector,
-    combine_threads,
-    power_of_two,
-    usual_threads,
+    default_threads,
+    next_power_of_two,
+    reduce_threads,
 )
 from loomgrad.plugin.kernels import Attention, Ranges
 from loomgrad.plugin.programs import Draft, Proposal
@@ -33,9 +34,9 @@ from loomgrad.uop.shapes import ceil_div
 
 _F32 = dtypes.float32
 _MOST_QUERIES = 8
-_MOST_SUMS = 32  # in a thread's registers
+_MOST_ACCUMULATORS = 32  # in a thread's registers
 _IN_FLIGHT = 4  # keys, for each team
-_LONGEST_WALK = 8  # steps through the keys; for more, a second launch repays itself
+_MOST_UNSPLIT_STEPS = 8  # steps through the keys; with more, split-KV is worth its launch
 
 
 class _Plan(NamedTuple):
@@ -55,18 +56,18 @@ class _Plan(NamedTuple):
         return max_volume(kernel.batch) * -(-max_volume(kernel.queries) // self.queries)
 
     def vectors(self, along: Ranges) -> int:
-        """How many a thread has of one row."""
+        """How many vectors of one row a thread has."""
         return -(-max_volume(along) // (self.team * self.width))
 
 
-def decoding_attention(kernel: Attention, target: Target) -> Iterator[Proposal]:
+def flash_decoding_proposals(kernel: Attention, target: Target) -> Iterator[Proposal]:
     for plan in dict.fromkeys(_plans(kernel, target)):
         if plan.parts == 1:
-            yield Proposal("decoding attention", (_Decoder(kernel, plan, target).draft(),))
+            yield Proposal("flash decoding", (_Decoder(kernel, plan, target).draft(),))
         else:
-            partial, joining = split_keys(kernel, plan.parts, plan.block)
-            drafts = _Decoder(partial, plan, target).draft(), draft_for(joining, target)
-            yield Proposal("split decoding attention", drafts)
+            partial, combining = split_keys(kernel, plan.parts, plan.block)
+            drafts = _Decoder(partial, plan, target).draft(), reduction_draft(combining, target)
+            yield Proposal("split-KV flash decoding", drafts)
 
 
 def _plans(kernel: Attention, target: Target) -> Iterator[_Plan]:
@@ -79,13 +80,13 @@ def _plans(kernel: Attention, target: Target) -> Iterator[_Plan]:
         aligned_width([kernel.value], kernel.width[-1], target),
     )
     longest = max(max_volume([product.depth]), max_volume(kernel.width))
-    team = min(power_of_two(longest / width), target.subgroup_size)
-    share = power_of_two(longest / team)
-    if share > 8:
+    team = min(next_power_of_two(longest / width), target.subgroup_size)
+    per_thread = next_power_of_two(longest / team)
+    if per_thread > 8:
         return
-    threads, keys = usual_threads(target), max_volume([kernel.keys])
-    exchanged = threads // target.subgroup_size * team * (share + 2) * _F32.itemsize
-    most = min(power_of_two(queries), _MOST_SUMS // share)
+    threads, keys = default_threads(target), max_volume([kernel.keys])
+    exchanged = threads // target.subgroup_size * team * (per_thread + 2) * _F32.itemsize
+    most = min(next_power_of_two(queries), _MOST_ACCUMULATORS // per_thread)
     while most * exchanged > target.local_bytes:
         most //= 2
     if not most:
@@ -97,7 +98,7 @@ def _plans(kernel: Attention, target: Target) -> Iterator[_Plan]:
         parts = min(steps // 2, per_core * target.cores // plan.groups(kernel))
         return plan._replace(parts=max(parts, 1))
 
-    if steps > _LONGEST_WALK:
+    if steps > _MOST_UNSPLIT_STEPS:
         yield split(together, 2)
     # Queries that share keys read them once, unless cores would stand idle.
     yield alone if alone.groups(kernel) <= target.cores else together
@@ -112,11 +113,12 @@ class _Decoder:
         self.point = Point().at(kernel.batch, b.group // tiles)
         self.first = b.group % tiles * plan.queries
         self.teams, self.team = b.threads // plan.team, b.thread // plan.team
-        self.depth, self.share = (kernel.product.depth,), power_of_two(plan.vectors(kernel.width))
+        self.depth = (kernel.product.depth,)
+        self.per_thread = next_power_of_two(plan.vectors(kernel.width))
         self.queries = b.private(_F32, plan.queries * plan.vectors(self.depth) * plan.width)
-        self.largest = b.register(_F32, -math.inf, plan.queries)
-        self.total = b.register(_F32, 0, plan.queries)
-        self.sums = b.register(_F32, 0, plan.queries * self.share * plan.width)
+        self.row_max = b.register(_F32, -math.inf, plan.queries)
+        self.row_sum = b.register(_F32, 0, plan.queries)
+        self.output = b.register(_F32, 0, plan.queries * self.per_thread * plan.width)
 
     def draft(self) -> Draft:
         b, kernel, plan = self.b, self.kernel, self.plan
@@ -129,8 +131,8 @@ class _Decoder:
         end = keys_for_tile(kernel, self.point, self.first, plan.queries)
         with b.loop(ceil_div((end - start).maximum(0), plan.block)) as step:
             first = start + step * plan.block + self.team
-            keys = [first + turn * self.teams for turn in range(_IN_FLIGHT)]
-            self._take([self.point.at([kernel.keys], key) for key in keys])
+            keys = [first + nth * self.teams for nth in range(_IN_FLIGHT)]
+            self._online_softmax([self.point.at([kernel.keys], key) for key in keys])
         self._finish()
         return b.finish()
 
@@ -147,24 +149,24 @@ class _Decoder:
         places, guarded = self._places(point, along), (self.kernel.keys, *along)
         return [self.b.emit(each.guard(guarded).where(each(operand), 0)) for each in places]
 
-    def _take(self, keys: list[Point]) -> None:
+    def _online_softmax(self, keys: list[Point]) -> None:
         b, kernel = self.b, self.kernel
         rows = [self._row(key, kernel.product.key, self.depth) for key in keys]
         values = [self._row(key, kernel.value, kernel.width) for key in keys]
         with b.loop(self.plan.queries, unroll=True) as query:
             scores = [self._score(query, *each) for each in zip(keys, rows, strict=True)]
-            before = b.read(self.largest.memory, query)
-            after = functools.reduce(UOp.maximum, scores, before)
-            fading, *weights = (weight_of(each, after) for each in (before, *scores))
-            b.write(self.largest.memory, query, after)
-            total = b.read(self.total.memory, query) * fading
-            b.write(self.total.memory, query, sum(weights, total))
+            old_max = b.read(self.row_max.memory, query)
+            new_max = functools.reduce(UOp.maximum, scores, old_max)
+            rescale, *weights = (weight_of(each, new_max) for each in (old_max, *scores))
+            b.write(self.row_max.memory, query, new_max)
+            row_sum = b.read(self.row_sum.memory, query) * rescale
+            b.write(self.row_sum.memory, query, sum(weights, row_sum))
             for number, vectors in enumerate(zip(*values, strict=True)):
-                place = self._lanes(query * self.share + number)
-                sums = b.read(self.sums.memory, place) * fading
+                place = self._lanes(query * self.per_thread + number)
+                output = b.read(self.output.memory, place) * rescale
                 for weight, vector in zip(weights, vectors, strict=True):
-                    sums = multiply_add(weight, vector.cast(_F32), sums)
-                b.write(self.sums.memory, place, sums)
+                    output = multiply_add(weight, vector.cast(_F32), output)
+                b.write(self.output.memory, place, output)
 
     def _score(self, query: UOp, key: Point, row: list[UOp]) -> UOp:
         b, kernel, plan = self.b, self.kernel, self.plan
@@ -172,33 +174,33 @@ class _Decoder:
             b.read(self.queries, self._lanes(query * len(row) + number)) * vector.cast(_F32)
             for number, vector in enumerate(row)
         )
-        share = reduce_lanes(sum(others, first), Ops.ADD, plan.width)
-        product = combine_threads(b, share, Ops.ADD, plan.team, 1, self.target)
+        partial = reduce_lanes(sum(others, first), Ops.ADD, plan.width)
+        product = reduce_threads(b, partial, Ops.ADD, plan.team, 1, self.target)
         here = key.at(kernel.queries, self.first + query).knowing(kernel.product.node, product)
         return key.guard([kernel.keys]).where(here(kernel.score), -math.inf)
 
     def _finish(self) -> None:
         b, kernel, plan = self.b, self.kernel, self.plan
-        across = functools.partial(
-            combine_threads, b, count=self.teams, stride=plan.team, target=self.target
+        reduce_teams = functools.partial(
+            reduce_threads, b, count=self.teams, stride=plan.team, target=self.target
         )
-        own, is_first = self.largest.get(), self.team.eq(0)
-        self.largest.set(largest := across(own, Ops.MAX))
-        fading = b.register(_F32, 0, plan.queries)
-        fading.set(weight_of(own, largest))
-        with b.loop(plan.queries * self.share, unroll=True) as vector:
-            factor, held = b.read(fading.memory, vector // self.share), self._lanes(vector)
-            b.write(self.sums.memory, held, b.read(self.sums.memory, held) * factor)
-        self.total.set(across(self.total.get() * fading.get(), Ops.ADD, wanted=is_first))
-        self.sums.set(across(self.sums.get(), Ops.ADD, wanted=is_first))
+        team_max, is_first = self.row_max.get(), self.team.eq(0)
+        self.row_max.set(row_max := reduce_teams(team_max, Ops.MAX))
+        rescale = b.register(_F32, 0, plan.queries)
+        rescale.set(weight_of(team_max, row_max))
+        with b.loop(plan.queries * self.per_thread, unroll=True) as vector:
+            factor, held = b.read(rescale.memory, vector // self.per_thread), self._lanes(vector)
+            b.write(self.output.memory, held, b.read(self.output.memory, held) * factor)
+        self.row_sum.set(reduce_teams(self.row_sum.get() * rescale.get(), Ops.ADD, wanted=is_first))
+        self.output.set(reduce_teams(self.output.get(), Ops.ADD, wanted=is_first))
         with b.when(is_first), b.loop(plan.queries, unroll=True) as query:
             here = self.point.at(kernel.queries, self.first + query)
-            total = b.read(self.total.memory, query)
+            row_sum = b.read(self.row_sum.memory, query)
             for number, place in enumerate(self._places(here, kernel.width)):
-                sums = b.read(self.sums.memory, self._lanes(query * self.share + number))
-                finished = place.knowing(kernel.result, sums * (1 / total))
+                output = b.read(self.output.memory, self._lanes(query * self.per_thread + number))
+                finished = place.knowing(kernel.result, output * (1 / row_sum))
                 b.store_all(finished.all(kernel.result_stores))
             if kernel.row_stores:
-                here = here.knowing(kernel.row_max, b.read(self.largest.memory, query))
+                here = here.knowing(kernel.row_max, b.read(self.row_max.memory, query))
                 with b.when(b.thread.eq(0)):
-                    b.store_all(here.knowing(kernel.row_sum, total).all(kernel.row_stores))
+                    b.store_all(here.knowing(kernel.row_sum, row_sum).all(kernel.row_stores))

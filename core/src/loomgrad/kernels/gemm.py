@@ -1,7 +1,8 @@
-"""Contractions for GPUs. While one pair of tiles is multiplied, the next is on its way from memory.
+"""Tiled GEMM with double buffering and split-K, on tensor cores or on plain arithmetic.
 
-Operands pass through registers into LOCAL memory, so any expression can be one: a cast, a
-transposed view, or a convolution's padded windows.
+While one pair of tiles is multiplied, the next is loaded. Operands pass through registers into
+LOCAL (shared) memory, so any expression can be one: a cast, a transposed view, or a convolution's
+padded windows, which makes this an implicit GEMM. The kernel's stores are the fused epilogue.
 """
 
 from __future__ import annotations
@@ -13,18 +14,18 @@ from typing import NamedTuple
 from loomgrad.codegen.builder import Builder, kernel_name, lanes
 from loomgrad.codegen.point import Point
 from loomgrad.dtype import DType
-from loomgrad.kernels.reductions import draft_for
+from loomgrad.kernels.reductions import reduction_draft
 from loomgrad.kernels.split_k import split_contraction
 from loomgrad.kernels.tensor_cores import (
     PADDING_BYTES,
-    PlainMultiplier,
+    SimtMMA,
+    TensorCoreMMA,
     Tile,
     TileReader,
-    UnitMultiplier,
-    square_threads,
-    unit_for,
+    matrix_unit_for,
+    simt_threads,
 )
-from loomgrad.kernels.workgroups import aligned_width, at_vector, scattered
+from loomgrad.kernels.workgroups import aligned_width, at_vector, uncoalesced_cost
 from loomgrad.plugin.kernels import Contraction, Ranges
 from loomgrad.plugin.programs import Draft, Proposal
 from loomgrad.plugin.target import MatrixUnit, Target
@@ -32,10 +33,10 @@ from loomgrad.uop.graph import UOp, as_index
 from loomgrad.uop.ranges import max_volume, volume
 from loomgrad.uop.shapes import ceil_div
 
-_LONGEST_SUM = 1 << 14  # longer ones are split, which also keeps them accurate
-_SHORTEST_SUM = 256
+_LONGEST_K = 1 << 14  # longer ones are split, which also keeps them accurate
+_SHORTEST_K = 256
 _THREADS_FOR_A_CORE = 512  # with fewer, a core waits for memory
-_SIDES = (128, 64, 32, 16)
+_TILE_SIZES = (128, 64, 32, 16)
 _ALTERNATIVES = 6
 
 
@@ -43,7 +44,7 @@ class _Plan(NamedTuple):
     tile: Tile
     threads: int
     unit: MatrixUnit | None
-    across: int = 1
+    subgroups_n: int = 1
 
     def groups(self, kernel: Contraction) -> int:
         tiles = math.ceil(max_volume(kernel.m) / self.tile.m) * math.ceil(
@@ -52,31 +53,31 @@ class _Plan(NamedTuple):
         return max_volume(kernel.batch) * tiles
 
 
-def tiled_contractions(kernel: Contraction, target: Target) -> Iterator[Proposal]:
-    """For each tile, from the best: the split of k that the formula asks for, and another."""
+def gemm_proposals(kernel: Contraction, target: Target) -> Iterator[Proposal]:
+    """For each tile shape, best first: the heuristic's split-K factor, and one alternative."""
     k = max_volume(kernel.k)
-    fewest = k // _LONGEST_SUM
-    offered = unit_for((kernel.a, kernel.b), kernel.product.dtype, target)
+    fewest = k // _LONGEST_K
+    offered = matrix_unit_for((kernel.a, kernel.b), kernel.product.dtype, target)
     for plan in _plans(kernel, offered, target) or _plans(kernel, None, target):
         unit = plan.unit
-        name = "tiled contraction" if unit is None else f"matrix-unit contraction ({unit.name})"
-        room = _THREADS_FOR_A_CORE * target.cores // (plan.groups(kernel) * plan.threads)
-        filling, most = min(room, k // _SHORTEST_SUM), 2 * k // _SHORTEST_SUM
-        repays = filling >= 4 or k >= 8 * _SHORTEST_SUM
-        choices = (filling, min(2 * filling, most)) if repays else (1, filling)
+        name = "tiled GEMM" if unit is None else f"tensor core GEMM ({unit.name})"
+        capacity = _THREADS_FOR_A_CORE * target.cores // (plan.groups(kernel) * plan.threads)
+        filling, most = min(capacity, k // _SHORTEST_K), 2 * k // _SHORTEST_K
+        is_worth_splitting = filling >= 4 or k >= 8 * _SHORTEST_K
+        choices = (filling, min(2 * filling, most)) if is_worth_splitting else (1, filling)
         for parts in dict.fromkeys(max(each, fewest, 1) for each in choices):
             if parts == 1:
                 yield Proposal(name, (_build(kernel, plan, target),))
             else:
-                partial, joining = split_contraction(kernel, parts)
-                drafts = _build(partial, plan, target), draft_for(joining, target)
-                yield Proposal(f"split {name}", drafts)
+                partial, combining = split_contraction(kernel, parts)
+                drafts = _build(partial, plan, target), reduction_draft(combining, target)
+                yield Proposal(f"split-K {name}", drafts)
 
 
 def _plans(kernel: Contraction, unit: MatrixUnit | None, target: Target) -> list[_Plan]:
     itemsize = (unit.operand if unit else kernel.product.dtype).itemsize
     plans = []
-    for m, n in ((m, n) for m in _SIDES for n in _SIDES if max(m, n) <= 4 * min(m, n)):
+    for m, n in ((m, n) for m in _TILE_SIZES for n in _TILE_SIZES if max(m, n) <= 4 * min(m, n)):
         tile = Tile(m, n, max(64 // itemsize, unit.k if unit else 1))
         padded = (m + n + 2 * PADDING_BYTES // itemsize) * (tile.k + PADDING_BYTES // itemsize)
         if (
@@ -85,23 +86,24 @@ def _plans(kernel: Contraction, unit: MatrixUnit | None, target: Target) -> list
         ):
             continue
         if unit is None:
-            plans.append(_Plan(tile, square_threads(min(m, n), target), None))
+            plans.append(_Plan(tile, simt_threads(min(m, n), target), None))
         elif m >= unit.m and n >= unit.n:
-            down, across = min(2, m // unit.m), min(4 if m * n > 64 * 64 else 2, n // unit.n)
-            if (threads := down * across * target.subgroup_size) <= target.max_threads:
-                plans.append(_Plan(tile, threads, unit, across))
+            subgroups_m = min(2, m // unit.m)
+            subgroups_n = min(4 if m * n > 64 * 64 else 2, n // unit.n)
+            if (threads := subgroups_m * subgroups_n * target.subgroup_size) <= target.max_threads:
+                plans.append(_Plan(tile, threads, unit, subgroups_n))
 
-    def time(plan: _Plan) -> float:
-        """A step costs its products and its loads. Few groups can be made more by splitting k."""
+    def estimated_time(plan: _Plan) -> float:
+        """A step costs its products and its loads. Split-K makes up for too few workgroups."""
         m, n, _ = plan.tile
         parts = max(1, max_volume(kernel.k) // 1024)
         waves = max(plan.groups(kernel) / target.cores, 1 / parts)
         return (math.ceil(waves) if waves > 1 else waves) * (m * n + (64 if unit else 16) * (m + n))
 
-    return sorted(plans, key=time)[:_ALTERNATIVES]
+    return sorted(plans, key=estimated_time)[:_ALTERNATIVES]
 
 
-class _Stage:
+class _DoubleBuffer:
     """Brings one operand's tiles into two alternating halves of LOCAL memory."""
 
     def __init__(
@@ -117,9 +119,9 @@ class _Stage:
     ) -> None:
         self.b, self.operand, self.rows, self.k, self.dtype = b, operand, rows, k, dtype
         self.height, self.depth = height, depth = shape
-        self.along_k = scattered([operand], k[-1]) <= scattered([operand], rows[-1]) and (
-            max_volume(k[-1:]) >= 8 or scattered([operand], rows[-1]) > 0
-        )
+        self.along_k = uncoalesced_cost([operand], k[-1]) <= uncoalesced_cost(
+            [operand], rows[-1]
+        ) and (max_volume(k[-1:]) >= 8 or uncoalesced_cost([operand], rows[-1]) > 0)
         width = aligned_width([operand], (k if self.along_k else rows)[-1], target)
         self.width = min(
             width, max(1, height * depth // b.threads), PADDING_BYTES // dtype.itemsize
@@ -132,10 +134,10 @@ class _Stage:
         self.memory = b.local(dtype, 2 * self.half)
         self.registers = b.private(dtype, self.count * self.width)
 
-    def _place(self, turn: UOp) -> tuple[UOp, UOp, UOp]:
-        """Where a thread's vector is, as a row and a k counted in vectors; and if it has one."""
+    def _place(self, nth: UOp) -> tuple[UOp, UOp, UOp]:
+        """The row and k of a thread's nth vector, counted in vectors, and whether it exists."""
         number, vectors = (
-            turn * self.b.threads + self.b.thread,
+            nth * self.b.threads + self.b.thread,
             self.height * self.depth // self.width,
         )
         per_line = (self.depth if self.along_k else self.height) // self.width
@@ -145,31 +147,31 @@ class _Stage:
     def _widths(self) -> tuple[int, int]:
         return (1, self.width) if self.along_k else (self.width, 1)
 
-    def fetch(self, point: Point, tile: UOp, step: UOp) -> None:
+    def load_registers(self, point: Point, tile: UOp, step: UOp) -> None:
         row_width, k_width = self._widths()
-        with self.b.loop(self.count, unroll=True) as turn:
-            row, k, exists = self._place(turn)
+        with self.b.loop(self.count, unroll=True) as nth:
+            row, k, exists = self._place(nth)
             here = at_vector(
                 point, self.rows, tile * (self.height // row_width) + row, row_width, exists
             )
             here = at_vector(here, self.k, step * (self.depth // k_width) + k, k_width)
             value = here.guard(self.k).where(here(self.operand), 0).cast(self.dtype)
-            self.b.write(self.registers, turn * self.width + lanes(self.width), value)
+            self.b.write(self.registers, nth * self.width + lanes(self.width), value)
 
     def _offset(self, step: UOp, row: UOp, k: UOp) -> UOp:
         return step % 2 * self.half + row * self.strides[0] + k * self.strides[1]
 
-    def publish(self, step: UOp) -> None:
+    def store_local(self, step: UOp) -> None:
         row_width, k_width = self._widths()
-        with self.b.loop(self.count, unroll=True) as turn:
-            row, k, exists = self._place(turn)
+        with self.b.loop(self.count, unroll=True) as nth:
+            row, k, exists = self._place(nth)
             offset = self._offset(
                 step, row * row_width + lanes(row_width), k * k_width + lanes(k_width)
             )
             self.b.write(
                 self.memory,
                 offset,
-                self.b.read(self.registers, turn * self.width + lanes(self.width)),
+                self.b.read(self.registers, nth * self.width + lanes(self.width)),
                 exists,
             )
 
@@ -180,32 +182,34 @@ class _Stage:
 def _build(kernel: Contraction, plan: _Plan, target: Target) -> Draft:
     tile, unit = plan.tile, plan.unit
     b = Builder(kernel_name(kernel), plan.groups(kernel), plan.threads)
-    downs, rights = (
+    tiles_m, tiles_n = (
         math.ceil(max_volume(kernel.m) / tile.m),
         math.ceil(max_volume(kernel.n) / tile.n),
     )
-    point = Point().at(kernel.batch, b.group // (downs * rights))
-    down, right = b.group % downs, b.group // downs % rights
+    point = Point().at(kernel.batch, b.group // (tiles_m * tiles_n))
+    tile_m, tile_n = b.group % tiles_m, b.group // tiles_m % tiles_n
     dtype = unit.operand if unit else kernel.product.dtype
-    stages = {
-        _Stage(b, kernel.a, kernel.m, kernel.k, (tile.m, tile.k), dtype, bool(unit), target): down,
-        _Stage(b, kernel.b, kernel.n, kernel.k, (tile.n, tile.k), dtype, bool(unit), target): right,
+    buffers = {
+        _DoubleBuffer(
+            b, kernel.a, kernel.m, kernel.k, (tile.m, tile.k), dtype, bool(unit), target
+        ): tile_m,
+        _DoubleBuffer(
+            b, kernel.b, kernel.n, kernel.k, (tile.n, tile.k), dtype, bool(unit), target
+        ): tile_n,
     }
-    multiplier = (
-        UnitMultiplier(b, tile, unit, plan.across) if unit else PlainMultiplier(b, tile, dtype)
-    )
-    for stage, number in stages.items():
-        stage.fetch(point, number, as_index(0))
+    mma = TensorCoreMMA(b, tile, unit, plan.subgroups_n) if unit else SimtMMA(b, tile, dtype)
+    for buffer, number in buffers.items():
+        buffer.load_registers(point, number, as_index(0))
     with b.loop(ceil_div(volume(kernel.k), tile.k)) as step:
-        for stage in stages:
-            stage.publish(step)
+        for buffer in buffers:
+            buffer.store_local(step)
         b.barrier()
-        for stage, number in stages.items():
-            stage.fetch(point, number, step + 1)
-        multiplier.multiply(*[stage.reader(step) for stage in stages])
-    for row, column, width, value, _ in multiplier.results():
-        here = point.at(kernel.m, down * tile.m + row).at(
-            kernel.n, right * tile.n + column + lanes(width)
+        for buffer, number in buffers.items():
+            buffer.load_registers(point, number, step + 1)
+        mma.multiply(*[buffer.reader(step) for buffer in buffers])
+    for row, column, width, value, _ in mma.slices():
+        here = point.at(kernel.m, tile_m * tile.m + row).at(
+            kernel.n, tile_n * tile.n + column + lanes(width)
         )
         b.store_all(here.knowing(kernel.product, value).all(kernel.stores))
     return b.finish()

@@ -1,4 +1,4 @@
-"""Runs independent functions as one, each in workgroups of its own."""
+"""Horizontal fusion: independent kernels share one launch, each in workgroups of its own."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from loomgrad.uop.opcodes import Ops
 
 
 def side_by_side(proposals: Sequence[Proposal]) -> Proposal:
-    """Those that are more than one plain draft keep functions of their own."""
+    """Fuses the proposals that are one draft of independent threads. Others launch as they are."""
     drafts: list[Draft] = []
     others: list[Draft | Source] = []
     for proposal in proposals:
@@ -20,7 +20,7 @@ def side_by_side(proposals: Sequence[Proposal]) -> Proposal:
             others += proposal.functions
         else:
             drafts.append(first)
-    return Proposal("bundle", (*([_joined(drafts)] if drafts else []), *others))
+    return Proposal("horizontal fusion", (*([_fused(drafts)] if drafts else []), *others))
 
 
 def _cooperates(draft: Draft) -> bool:
@@ -29,9 +29,9 @@ def _cooperates(draft: Draft) -> bool:
     return any(node.op in together for node in toposort(draft.statements))
 
 
-def _joined(drafts: Sequence[Draft]) -> Draft:
+def _fused(drafts: Sequence[Draft]) -> Draft:
     groups, threads = sum(each.groups for each in drafts), max(each.threads for each in drafts)
-    b, first = Builder(f"bundle_{len(drafts)}", groups, threads), 0
+    b, first = Builder(f"horizontal_fusion_{len(drafts)}", groups, threads), 0
     for draft in drafts:
         own, group = Builder("", draft.groups, draft.threads), b.group - first
         moved = {

@@ -1,4 +1,9 @@
-"""Scans along the contiguous axis for GPUs: a workgroup goes through a row, a chunk at a time."""
+"""Prefix scans along the contiguous axis for GPUs: chunked, reduce-then-scan, or single-pass.
+
+A workgroup scans a row one chunk at a time, with a carry. A few long rows are split among
+workgroups, which get their carries from a first kernel (reduce-then-scan), or from each other by a
+deterministic form of decoupled look-back.
+"""
 
 from __future__ import annotations
 
@@ -18,15 +23,15 @@ from loomgrad.codegen.lowering import LOCAL_ALIGNMENT
 from loomgrad.codegen.point import Point
 from loomgrad.codegen.strides import accesses_in
 from loomgrad.dtype import dtypes
-from loomgrad.kernels.reductions import draft_for
+from loomgrad.kernels.reductions import reduction_draft
 from loomgrad.kernels.split_k import totals_of_parts
 from loomgrad.kernels.workgroups import (
     aligned_width,
-    combine_threads,
-    load_first,
-    power_of_two,
+    default_threads,
+    hoist_loads,
+    next_power_of_two,
+    reduce_threads,
     scan_threads,
-    usual_threads,
 )
 from loomgrad.plugin.kernels import Scan
 from loomgrad.plugin.programs import Draft, Proposal
@@ -37,53 +42,53 @@ from loomgrad.uop.ranges import extent, load, max_volume
 from loomgrad.uop.shapes import ceil_div
 
 _IN_FLIGHT = (4, 8, 2)  # vectors that a thread loads together, and the alternatives
-_FEWEST_CHUNKS = 8  # in a row that repays a second launch
-_WORD = dtypes.uint64  # a total's bits, and above them one that says that it is there
+_FEWEST_CHUNKS = 8  # in a row that is worth a second launch
+_WORD = dtypes.uint64  # a total's 32 bits, and above them a flag that it is ready
 
 
 class _Plan(NamedTuple):
-    """In a chunk, each of `threads` takes `turns` vectors of `width`."""
+    """In a chunk, each of `threads` takes `vectors` of `width` lanes."""
 
     width: int
     threads: int
-    turns: int
+    vectors: int
 
     @property
     def chunk(self) -> int:
-        return self.width * self.threads * self.turns
+        return self.width * self.threads * self.vectors
 
     def starts(self, b: Builder, chunk: UOp) -> list[UOp]:
         """Where this thread's vectors are in the row."""
-        turns = (chunk * self.turns + turn for turn in range(self.turns))
-        return [(turn * self.threads + b.thread) * self.width for turn in turns]
+        numbers = (chunk * self.vectors + nth for nth in range(self.vectors))
+        return [(nth * self.threads + b.thread) * self.width for nth in numbers]
 
 
-def chunked_scans(kernel: Scan, target: Target) -> Iterator[Proposal]:
-    """A few long rows are cut in parts, each of which starts from the totals of those before it."""
+def scan_proposals(kernel: Scan, target: Target) -> Iterator[Proposal]:
+    """For each size of chunk: one workgroup for each row, or else the ways to split long rows."""
     length, rows = max_volume(kernel.ranges[-1:]), max_volume(kernel.ranges[:-1])
     width = aligned_width(kernel.stores, kernel.ranges[-1], target, ragged=rows == 1)
     if (most_threads := _most_threads(kernel, target)) == 1:
         return
-    threads = min(most_threads, power_of_two(length / width))
+    threads = min(most_threads, next_power_of_two(length / width))
     steps = -(-length // (width * threads))
-    most = max(1, min(steps, steps * rows // (4 * target.cores)))  # cores come before depth
-    for turns in dict.fromkeys(min(each, most) for each in _IN_FLIGHT):
-        plan = _Plan(width, threads, turns)
+    most = max(1, min(steps, steps * rows // (4 * target.cores)))  # fill the cores first
+    for vectors in dict.fromkeys(min(each, most) for each in _IN_FLIGHT):
+        plan = _Plan(width, threads, vectors)
         chunks = -(-length // plan.chunk)
         per_part = -(-chunks * rows // (8 * target.cores))
         if chunks < _FEWEST_CHUNKS or 2 * per_part > chunks:
-            yield Proposal("chunked scan", (_in_parts(kernel, plan, target, chunks, None),))
+            yield Proposal("chunked scan", (_chunked(kernel, plan, target, chunks, None),))
             continue
         if target.groups_can_wait and kernel.prefix.dtype.itemsize == 4 and chunks <= threads**2:
-            yield Proposal("single-pass scan", _single_pass(kernel, plan, target, chunks))
+            yield Proposal("single-pass scan", _look_back(kernel, plan, target, chunks))
         totals, summing = totals_of_parts(kernel, per_part * plan.chunk)
-        drafts = draft_for(summing, target), _in_parts(kernel, plan, target, per_part, totals)
-        yield Proposal("split scan", drafts)
+        drafts = reduction_draft(summing, target), _chunked(kernel, plan, target, per_part, totals)
+        yield Proposal("reduce-then-scan", drafts)
 
 
 def _most_threads(kernel: Scan, target: Target) -> int:
-    """Beyond a subgroup, each turn takes up to two LOCAL arrays, as do the earlier totals."""
-    threads, arrays = usual_threads(target), 2 * (_IN_FLIGHT[0] + 1)
+    """The most whose exchanges fit in LOCAL memory: two arrays a vector, and two for the carry."""
+    threads, arrays = default_threads(target), 2 * (_IN_FLIGHT[0] + 1)
     while threads > target.subgroup_size and (
         arrays * max(threads * kernel.prefix.dtype.itemsize, LOCAL_ALIGNMENT) > target.local_bytes
     ):
@@ -91,9 +96,7 @@ def _most_threads(kernel: Scan, target: Target) -> int:
     return threads
 
 
-def _in_parts(
-    kernel: Scan, plan: _Plan, target: Target, per_part: int, totals: UOp | None
-) -> Draft:
+def _chunked(kernel: Scan, plan: _Plan, target: Target, per_part: int, totals: UOp | None) -> Draft:
     *rows, along = kernel.ranges
     parts = -(-max_volume([along]) // (per_part * plan.chunk))
     b = Builder(kernel_name(kernel), max_volume(rows) * parts, plan.threads)
@@ -103,21 +106,22 @@ def _in_parts(
         with b.loop(-(-parts // b.threads)) as step:
             earlier = step * b.threads + b.thread
             carry.take(load(totals, row * parts + earlier, earlier < part), earlier < part)
-        carry.set(combine_threads(b, carry.get(), carry.op, b.threads, 1, target))
+        carry.set(reduce_threads(b, carry.get(), carry.op, b.threads, 1, target))
     with b.loop(ceil_div(extent(along), plan.chunk) if totals is None else per_part) as step:
         prefixes = _scan_chunk(b, kernel, plan, target, point, part * per_part + step, carry)
         _store(b, kernel, plan, point, prefixes)
     return b.finish()
 
 
-def _single_pass(kernel: Scan, plan: _Plan, target: Target, chunks: int) -> tuple[Draft, Draft]:
-    """A workgroup has one chunk, publishes its total, and waits for those that it needs.
+def _look_back(kernel: Scan, plan: _Plan, target: Target, chunks: int) -> tuple[Draft, Draft]:
+    """Decoupled look-back: a workgroup scans one chunk, publishes its total and awaits others.
 
-    Those are the totals of the earlier chunks in its run, and of the earlier runs, which the last
-    chunk of each publishes. Their order does not depend on timing, so floats repeat exactly.
+    Chunks are grouped in windows, whose last chunk publishes the window's total. A chunk adds the
+    totals of the earlier chunks in its window and of the earlier windows. That order does not
+    depend on timing, so float results are bitwise repeatable.
     """
-    rows, run = kernel.ranges[:-1], power_of_two(chunks**0.5)
-    pitch = chunks + -(-chunks // run)
+    rows, window = kernel.ranges[:-1], next_power_of_two(chunks**0.5)
+    pitch = chunks + -(-chunks // window)
     words = scratch(_WORD, max_volume(rows) * pitch)
     b = Builder(kernel_name(kernel), max_volume(rows) * chunks, plan.threads)
     row, chunk = b.group // chunks, b.group % chunks
@@ -132,23 +136,25 @@ def _single_pass(kernel: Scan, plan: _Plan, target: Target, chunks: int) -> tupl
         with b.when(wanted & b.thread.eq(0)):
             b.effect(Ops.PUBLISH, dtypes.void, words, row * pitch + offset, word)
 
-    def gather(first: UOp, count: UOp) -> UOp:
+    def look_back(first: UOp, count: UOp) -> UOp:
         total = own.fresh()
         with b.when(b.thread < count):
             word = b.effect(Ops.AWAIT, _WORD, words, row * pitch + first + b.thread)
             total.take(word.cast(dtypes.uint32).bitcast(kernel.prefix.dtype))
-        return combine_threads(b, total.get(), own.op, b.threads, 1, target)
+        return reduce_threads(b, total.get(), own.op, b.threads, 1, target)
 
     publish(chunk, own.get())
-    in_run = gather(chunk // run * run, chunk % run)
-    publish(chunks + chunk // run, in_run.alu(own.op, own.get()), (chunk % run).eq(run - 1))
-    before = gather(as_index(chunks), chunk // run).alu(own.op, in_run)
+    in_window = look_back(chunk // window * window, chunk % window)
+    publish(
+        chunks + chunk // window, in_window.alu(own.op, own.get()), (chunk % window).eq(window - 1)
+    )
+    before = look_back(as_index(chunks), chunk // window).alu(own.op, in_window)
     _store(b, kernel, plan, point, {at: before.alu(own.op, each) for at, each in prefixes.items()})
     return _clearing(kernel, words, target), b.finish()
 
 
 def _prefetch(b: Builder, kernel: Scan, plan: _Plan, point: Point, chunk: UOp) -> None:
-    """Keeps memory busy while workgroups wait, and makes a later one's loads prompt."""
+    """Prefetches a later workgroup's chunk, which keeps memory busy during the look-back."""
     terms, along = kernel.prefix.src
     for start in plan.starts(b, chunk):
         for access in point.at([along], start).all(accesses_in([terms])):
@@ -157,7 +163,7 @@ def _prefetch(b: Builder, kernel: Scan, plan: _Plan, point: Point, chunk: UOp) -
 
 
 def _clearing(kernel: Scan, words: UOp, target: Target) -> Draft:
-    threads = usual_threads(target)
+    threads = default_threads(target)
     b = Builder(kernel_name(kernel, "clear"), -(-words.arg.size // threads), threads)
     number = b.group * threads + b.thread
     b.write(words, number, words.const_like(0), number < words.arg.size)
@@ -173,11 +179,11 @@ def _scan_chunk(
     chunk: UOp,
     carry: Accumulator,
 ) -> dict[UOp, UOp]:
-    """This thread's vectors of results, by where they start. `carry` takes the whole chunk."""
+    """This thread's vectors of prefixes, by where they start. Adds the whole chunk to `carry`."""
     terms, along = kernel.prefix.src
     width, starts = plan.width, plan.starts(b, chunk)
     places = [point.at([along], start + lanes(width)) for start in starts]
-    load_first(b, places, [terms])
+    hoist_loads(b, places, [terms])
     prefixes = {}
     for start, here in zip(starts, places, strict=True):
         within = scan_lanes(here.guard([along]).where(here(terms), carry.identity), carry.op, width)

@@ -1,6 +1,7 @@
-"""Scatters for GPUs. Each offset has one owner, who makes its writes in their order.
+"""Deterministic scatter for GPUs, by the owner-computes rule, with no atomics.
 
-That spreads the work with no atomics, and gives the same result on every run.
+Each offset is owned by one thread or workgroup, which makes all the writes to it in their order. So
+every run gives the same result.
 """
 
 from __future__ import annotations
@@ -14,10 +15,10 @@ from loomgrad.kernels.loops import store_at
 from loomgrad.kernels.workgroups import (
     aligned_width,
     at_vector,
-    power_of_two,
-    running,
+    default_threads,
+    new_accumulator,
+    next_power_of_two,
     scan_threads,
-    usual_threads,
     vector_volume,
 )
 from loomgrad.plugin.kernels import Ranges, Scatter
@@ -31,12 +32,12 @@ from loomgrad.uop.ranges import max_volume, volume
 from loomgrad.uop.shapes import ceil_div, upper
 
 _MOST_OWNERS = 64  # among threads, each of which looks at every write
-_FEWEST_ROWS = 64  # that repay a list
+_FEWEST_ROWS = 64  # for which compaction is worthwhile
 _KEYS = 8  # that a thread looks at together
 _IN_FLIGHT = 4  # rows
 
 
-def owned_scatters(kernel: Scatter, target: Target) -> Iterator[Proposal]:
+def scatter_proposals(kernel: Scatter, target: Target) -> Iterator[Proposal]:
     parallel = tuple(axis for axis in kernel.ranges if axis not in kernel.ordered)
     terms = Linear.of(kernel.stores[0].src[1]).terms
     row = Linear(
@@ -46,7 +47,7 @@ def owned_scatters(kernel: Scatter, target: Target) -> Iterator[Proposal]:
     if whole_rows and max_volume(kernel.ordered) >= _FEWEST_ROWS:
         key = row.node().floordiv(row.common_factor()).simplify()
         yield Proposal("row scatter", (_by_workgroups(kernel, parallel, key, target),))
-    yield Proposal("owned scatter", (_by_threads(kernel, parallel, target),))
+    yield Proposal("owner-computes scatter", (_by_threads(kernel, parallel, target),))
 
 
 def _by_threads(kernel: Scatter, parallel: Ranges, target: Target) -> Draft:
@@ -55,13 +56,13 @@ def _by_threads(kernel: Scatter, parallel: Ranges, target: Target) -> Draft:
     owners = max(
         1, min(_MOST_OWNERS, max_volume(kernel.ordered) // 8, 512 * target.cores // points)
     )
-    threads = min(usual_threads(target), power_of_two(points * owners))
+    threads = min(default_threads(target), next_power_of_two(points * owners))
     b = Builder(kernel_name(kernel), -(-points * owners // threads), threads)
     number = b.group * threads + b.thread
     with b.when((number < points * owners) & (number % points < as_index(volume(parallel)))):
         point = Point().at(parallel, number % points, TRUE)
-        with b.loop(volume(kernel.ordered)) as turn:
-            here = point.at(kernel.ordered, turn, TRUE)
+        with b.loop(volume(kernel.ordered)) as nth:
+            here = point.at(kernel.ordered, nth, TRUE)
             owner = here(kernel.stores[0].src[1]).floordiv(points).floormod(owners)
             with b.when(owner.eq(number // points) if owners > 1 else TRUE):
                 store_at(b, kernel, here)
@@ -69,31 +70,31 @@ def _by_threads(kernel: Scatter, parallel: Ranges, target: Target) -> Draft:
 
 
 def _by_workgroups(kernel: Scatter, parallel: Ranges, key: UOp, target: Target) -> Draft:
-    """A workgroup lists the writes whose rows, by `key`, it owns. Its threads lie along a row."""
+    """A workgroup compacts the writes to the rows that it owns, by `key`, and then makes them."""
     width, ordered = aligned_width(kernel.stores, parallel[-1], target), kernel.ordered
     vectors = upper(vector_volume(parallel, width))
-    threads = min(usual_threads(target), power_of_two(max(vectors, 32)))
+    threads = min(default_threads(target), next_power_of_two(max(vectors, 32)))
     slabs, chunk = -(-vectors // threads), threads * _KEYS
     # An odd number, so that evenly spaced rows seldom have one owner.
     owners = min(max_volume(ordered) // _IN_FLIGHT, 1024 * target.cores // (slabs * threads)) | 1
     b = Builder(kernel_name(kernel), owners * slabs, threads)
     point = at_vector(Point(), parallel, b.group % slabs * threads + b.thread, width)
-    listed = b.local(dtypes.int32, chunk)
+    compacted = b.local(dtypes.int32, chunk)
     with b.loop(ceil_div(volume(ordered), chunk)) as step:
         places = b.thread * _KEYS + lanes(_KEYS)
         here = Point().at(ordered, step * chunk + places)
         owned = here.inside & here(key).floormod(owners).eq(b.group // slabs)
         ranks = scan_lanes(owned.cast(dtypes.int32), Ops.ADD, _KEYS)
-        total = running(b, Ops.ADD, dtypes.int32)
+        total = new_accumulator(b, Ops.ADD, dtypes.int32)
         before = scan_threads(b, total, shuffle(ranks, ranks, [_KEYS - 1], _KEYS), target)
-        b.write(listed, _below(before + ranks - 1, chunk), places.cast(dtypes.int32), owned)
+        b.write(compacted, _clamped(before + ranks - 1, chunk), places.cast(dtypes.int32), owned)
         b.barrier()
-        count = _below(total.get(), chunk + 1)
+        count = _clamped(total.get(), chunk + 1)
         with b.loop(ceil_div(count, _IN_FLIGHT)) as batch:
-            slots = [batch * _IN_FLIGHT + turn for turn in range(_IN_FLIGHT)]
-            picks = [_below(b.read(listed, slot, slot < count), chunk) for slot in slots]
+            slots = [batch * _IN_FLIGHT + nth for nth in range(_IN_FLIGHT)]
+            picks = [_clamped(b.read(compacted, slot, slot < count), chunk) for slot in slots]
             rows = [
-                point.at(ordered, _below(step * chunk + pick, volume(ordered)), slot < count)
+                point.at(ordered, _clamped(step * chunk + pick, volume(ordered)), slot < count)
                 for slot, pick in zip(slots, picks, strict=True)
             ]
             _write_rows(b, kernel, key, rows)
@@ -101,13 +102,13 @@ def _by_workgroups(kernel: Scatter, parallel: Ranges, key: UOp, target: Target) 
     return b.finish()
 
 
-def _below(number: UOp, limit: Size) -> UOp:
-    """An index that is known to be under `limit`, as one whose bounds say so."""
+def _clamped(number: UOp, limit: Size) -> UOp:
+    """Clamps an index that is already under `limit`, so that its bounds can be proved."""
     return number.cast(dtypes.index).maximum(0).minimum(limit - 1)
 
 
 def _write_rows(b: Builder, kernel: Scatter, key: UOp, rows: list[Point]) -> None:
-    """All are read before any is written, so a row takes an earlier one's result from registers."""
+    """Loads all the rows before it stores any. A duplicate takes the earlier one's new value."""
     writes = [row(kernel.stores[0]).src for row in rows]
     values = [b.emit(value) for *_, value in writes]
     if kernel.combine is not None:

@@ -1,4 +1,4 @@
-"""Cuts a long reduction into parts that run in parallel, and a kernel that joins them."""
+"""Split-K: a long reduction runs as parallel parts, and a second kernel combines their results."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ PART, _WITHIN, JOIN = 900, 901, 902  # numbers for the new ranges
 
 
 def position_in(ranges: Ranges) -> UOp:
-    """The offset of their point in scratch memory that has room for all."""
+    """The row-major offset of the ranges' point, in scratch memory sized for their upper bounds."""
     return ravel(ranges, tuple(upper(extent(axis)) for axis in ranges))
 
 
@@ -30,11 +30,11 @@ def can_split(kernel: Reduction) -> bool:
 
 def split_reduction(kernel: Reduction, parts: int) -> tuple[Reduction, Reduction]:
     """The parts become the outermost row of the first kernel. There may be fewer than asked."""
-    part, reduced, point = _cut(kernel.reduced, parts)
+    part, reduced, point = _split_range(kernel.reduced, parts)
     partials = [_over_part(each, point, reduced) for each in kernel.reductions]
-    stores, joining = _through_scratch(kernel, kernel.reductions, partials, part)
+    stores, combining = _through_scratch(kernel, kernel.reductions, partials, part)
     rows = (part, *kernel.rows)
-    return Reduction(rows, stores, rows, reduced, tuple(partials)), joining
+    return Reduction(rows, stores, rows, reduced, tuple(partials)), combining
 
 
 def split_passes(kernel: Reduction, parts: int) -> list[Reduction | Map] | None:
@@ -76,20 +76,20 @@ def stores_by_role(kernel: Reduction) -> tuple[list[UOp], list[UOp]]:
 
 def split_contraction(kernel: Contraction, parts: int) -> tuple[Contraction, Reduction]:
     """The parts become the outermost batch range of the first kernel."""
-    part, k, point = _cut(kernel.k, parts)
+    part, k, point = _split_range(kernel.k, parts)
     a, b = (point.inside.where(point(operand), 0).simplify() for operand in (kernel.a, kernel.b))
     dtype = kernel.product.dtype
     product = kernel.product.with_src(a.cast(dtype) * b.cast(dtype), *k)
-    stores, joining = _through_scratch(kernel, (kernel.product,), [product], part)
+    stores, combining = _through_scratch(kernel, (kernel.product,), [product], part)
     ranges, batch = (part, *kernel.ranges), (part, *kernel.batch)
     changes = {"ranges": ranges, "stores": stores, "batch": batch, "k": k, "a": a, "b": b}
-    return dataclasses.replace(kernel, product=product, **changes), joining  # type: ignore[arg-type]
+    return dataclasses.replace(kernel, product=product, **changes), combining  # type: ignore[arg-type]
 
 
 def totals_of_parts(kernel: Scan, length: int) -> tuple[UOp, Reduction]:
-    """Scratch memory with the total of each `length` terms of each row, and what fills it."""
+    """Scratch for the total of each `length` terms of a row, and the kernel that fills it."""
     prefix, along = kernel.prefix, kernel.prefix.src[1]
-    part, within, point = _cut_every(along, length)
+    part, within, point = _split_every(along, length)
     rows = (*(axis for axis in kernel.ranges if axis is not along), part)
     total, memory = _over_part(prefix, point, (within,)), scratch(prefix.dtype, max_volume(rows))
     return memory, Reduction(
@@ -103,17 +103,17 @@ def _over_part(whole: UOp, point: Point, reduced: Ranges) -> UOp:
     return UOp(Ops.REDUCE, whole.dtype, (terms.simplify(), *reduced), whole.arg)
 
 
-def _cut(reduced: Ranges, parts: int) -> tuple[UOp, Ranges, Point]:
-    """Cuts the outermost range that is long enough, or else the longest."""
+def _split_range(reduced: Ranges, parts: int) -> tuple[UOp, Ranges, Point]:
+    """Splits the outermost range that is long enough, or else the longest."""
     axis = max(reduced, key=lambda axis: min(upper(extent(axis)), parts))
     length = max(2, -(-upper(extent(axis)) // parts))
     if length > 64:
         length = -(-length // 64) * 64  # keeps vectors and tiles aligned
-    part, within, point = _cut_every(axis, length)
+    part, within, point = _split_every(axis, length)
     return part, tuple(within if each is axis else each for each in reduced), point
 
 
-def _cut_every(axis: UOp, length: int) -> tuple[UOp, UOp, Point]:
+def _split_every(axis: UOp, length: int) -> tuple[UOp, UOp, Point]:
     part, within = UOp.range(-(-upper(extent(axis)) // length), PART), UOp.range(length, _WITHIN)
     return part, within, Point().at([axis], part * length + within)
 
@@ -122,10 +122,10 @@ def _through_scratch(
     kernel: Reduction | Contraction, wholes: tuple[UOp, ...], partials: list[UOp], part: UOp
 ) -> tuple[tuple[UOp, ...], Reduction]:
     rows, join = kernel.ranges, UOp.range(extent(part), JOIN)
-    stores, joined = [], {}
+    stores, combined = [], {}
     for number, (whole, partial) in enumerate(zip(wholes, partials, strict=True)):
         memory = scratch(whole.dtype, max_volume((part, *rows)), number)
         stores.append(store(memory, position_in((part, *rows)), partial))
-        joined[whole] = whole.with_src(load(memory, position_in((join, *rows))), join)
-    final = UOp.sink(*kernel.stores).substitute(joined).src
-    return tuple(stores), Reduction(rows, final, rows, (join,), tuple(joined.values()))
+        combined[whole] = whole.with_src(load(memory, position_in((join, *rows))), join)
+    final = UOp.sink(*kernel.stores).substitute(combined).src
+    return tuple(stores), Reduction(rows, final, rows, (join,), tuple(combined.values()))

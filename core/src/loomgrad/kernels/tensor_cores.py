@@ -1,4 +1,8 @@
-"""How a workgroup multiplies tiles in LOCAL memory: by matrix units, or by plain arithmetic."""
+"""Tile MMA (matrix multiply-accumulate) from LOCAL memory: on tensor cores, or SIMT.
+
+A MatrixUnit describes a tensor core instruction of any vendor: mma.sync, WMMA, MFMA or a simdgroup
+matrix.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +13,13 @@ from typing import NamedTuple, TypeAlias
 from loomgrad.codegen.builder import Builder, lanes, multiply_add
 from loomgrad.dtype import DType
 from loomgrad.errors import PluginError
-from loomgrad.kernels.workgroups import usual_threads
+from loomgrad.kernels.workgroups import default_threads
 from loomgrad.plugin.target import Fragment, MatrixUnit, Target
 from loomgrad.settings import ALLOW_TF32, TC
 from loomgrad.uop.graph import UOp, as_index
 from loomgrad.uop.opcodes import Ops
 
-PADDING_BYTES = 16  # added to each line of a tile, so that a column spreads over the banks
+PADDING_BYTES = 16  # added to each line of a tile, to avoid bank conflicts
 _UNROLLED = 16  # steps along k; with more, compilers hold too many reads in registers
 
 # Reads an operand's tile at (row of A or column of B, k). Either index may be a vector.
@@ -28,8 +32,8 @@ class Tile(NamedTuple):
     k: int
 
 
-class Result(NamedTuple):
-    """`width` sums, from `column` on, in one row of the tile; and their place in `sums`."""
+class AccumulatorSlice(NamedTuple):
+    """`width` accumulators from `column` on, in one row of the tile, and their register offset."""
 
     row: UOp
     column: UOp
@@ -38,7 +42,9 @@ class Result(NamedTuple):
     place: UOp
 
 
-def unit_for(operands: Sequence[UOp], accumulator: DType, target: Target) -> MatrixUnit | None:
+def matrix_unit_for(
+    operands: Sequence[UOp], accumulator: DType, target: Target
+) -> MatrixUnit | None:
     for unit in target.matrix_units if TC.value else ():
         fits = (
             all(each.dtype is unit.operand for each in operands) and unit.accumulator is accumulator
@@ -48,21 +54,22 @@ def unit_for(operands: Sequence[UOp], accumulator: DType, target: Target) -> Mat
     return None
 
 
-def square_threads(side: int, target: Target) -> int:
-    """How many threads a PlainMultiplier has, for a tile whose shorter side this is."""
-    return min(1 << (usual_threads(target).bit_length() - 1) // 2, side // 2) ** 2
+def simt_threads(side: int, target: Target) -> int:
+    """How many threads a SimtMMA has, for a tile whose shorter side is `side`."""
+    return min(1 << (default_threads(target).bit_length() - 1) // 2, side // 2) ** 2
 
 
-class PlainMultiplier:
-    """Threads form a square. Each has patches of the tile, spread so that reads do not clash."""
+class SimtMMA:
+    """Register tiling with plain FMAs. Threads form a square, and their patches interleave."""
 
     def __init__(self, b: Builder, tile: Tile, dtype: DType) -> None:
         self.b, self.tile, self.dtype = b, tile, dtype
         self.side = side = 1 << (b.threads.bit_length() - 1) // 2
         self.rows, self.columns = tile.m // side, tile.n // side
-        self.sums = b.private(dtype, self.rows * self.columns)
+        self.accumulators = b.private(dtype, self.rows * self.columns)
         with b.loop(self.rows, unroll=True) as row:
-            b.write(self.sums, row * self.columns + lanes(self.columns), UOp.const(dtype, 0))
+            place = row * self.columns + lanes(self.columns)
+            b.write(self.accumulators, place, UOp.const(dtype, 0))
 
     def _start(self, patch: UOp, owner: UOp, count: int) -> UOp:
         return (patch * self.side + owner) * min(count, 4)
@@ -72,82 +79,81 @@ class PlainMultiplier:
         run = min(self.tile.k, _UNROLLED)
         with b.loop(self.tile.k // run) as step, b.loop(run, unroll=True) as within:
             k = step * run + within
-            column = self._fetch(read_a, k, b.thread // self.side, self.rows)
-            line = b.read(
-                self._fetch(read_b, k, b.thread % self.side, self.columns), lanes(self.columns)
-            )
+            column = self._load(read_a, k, b.thread // self.side, self.rows)
+            loaded = self._load(read_b, k, b.thread % self.side, self.columns)
+            line = b.read(loaded, lanes(self.columns))
             with b.loop(self.rows, unroll=True) as row:
                 place = row * self.columns + lanes(self.columns)
-                factor, total = b.read(column, row), b.read(self.sums, place)
-                b.write(self.sums, place, multiply_add(factor, line, total))
+                factor, total = b.read(column, row), b.read(self.accumulators, place)
+                b.write(self.accumulators, place, multiply_add(factor, line, total))
 
-    def _fetch(self, read: TileReader, k: UOp, owner: UOp, count: int) -> UOp:
+    def _load(self, read: TileReader, k: UOp, owner: UOp, count: int) -> UOp:
         values, width = self.b.private(self.dtype, count), min(count, 4)
         with self.b.loop(count // width, unroll=True) as patch:
             vector = read(self._start(patch, owner, count) + lanes(width), k)
             self.b.write(values, patch * width + lanes(width), vector)
         return values
 
-    def results(self) -> Iterator[Result]:
+    def slices(self) -> Iterator[AccumulatorSlice]:
         b, height, width = self.b, min(self.rows, 4), min(self.columns, 4)
         with (
             b.loop(self.rows, unroll=True) as row,
             b.loop(self.columns // width, unroll=True) as patch,
         ):
             place = row * self.columns + patch * width + lanes(width)
-            yield Result(
+            yield AccumulatorSlice(
                 self._start(row // height, b.thread // self.side, self.rows) + row % height,
                 self._start(patch, b.thread % self.side, self.columns),
                 width,
-                b.read(self.sums, place),
+                b.read(self.accumulators, place),
                 place,
             )
 
 
-class UnitMultiplier:
-    """Subgroups form a grid, `across` wide. Each has a block of the tile, of whole units."""
+class TensorCoreMMA:
+    """Subgroups (warps) form a grid, `subgroups_n` wide. Each has a warp tile of whole MMAs."""
 
-    def __init__(self, b: Builder, tile: Tile, unit: MatrixUnit, across: int) -> None:
+    def __init__(self, b: Builder, tile: Tile, unit: MatrixUnit, subgroups_n: int) -> None:
         self.b, self.tile, self.unit = b, tile, unit
         size = len(unit.c_layout)
         self.lane, subgroup = b.thread % size, b.thread // size
         self.rows, self.columns = (
-            tile.m // (b.threads // size // across) // unit.m,
-            tile.n // across // unit.n,
+            tile.m // (b.threads // size // subgroups_n) // unit.m,
+            tile.n // subgroups_n // unit.n,
         )
         self.top, self.left = (
-            subgroup // across * self.rows * unit.m,
-            subgroup % across * self.columns * unit.n,
+            subgroup // subgroups_n * self.rows * unit.m,
+            subgroup % subgroups_n * self.columns * unit.n,
         )
-        self.share = len(unit.c_layout[0])
-        self.sums = b.private(unit.accumulator, self.rows * self.columns * self.share)
+        self.fragment_size = count = len(unit.c_layout[0])
+        self.accumulators = b.private(unit.accumulator, self.rows * self.columns * count)
         with b.loop(self.rows * self.columns, unroll=True) as number:
-            b.write(
-                self.sums, number * self.share + lanes(self.share), UOp.const(unit.accumulator, 0)
-            )
+            place = number * count + lanes(count)
+            b.write(self.accumulators, place, UOp.const(unit.accumulator, 0))
 
     def multiply(self, read_a: TileReader, read_b: TileReader) -> None:
-        b, unit = self.b, self.unit
+        b, unit, count = self.b, self.unit, self.fragment_size
         b_layout = tuple(tuple((column, k) for k, column in held) for held in unit.b_layout)
         with b.loop(self.tile.k // unit.k, unroll=True) as step:
-            a = self._fetch(read_a, unit.a_layout, self.top, self.rows, unit.m, step * unit.k)
-            others = self._fetch(read_b, b_layout, self.left, self.columns, unit.n, step * unit.k)
+            a = self._load(read_a, unit.a_layout, self.top, self.rows, unit.m, step * unit.k)
+            others = self._load(read_b, b_layout, self.left, self.columns, unit.n, step * unit.k)
             with b.loop(self.rows, unroll=True) as row, b.loop(self.columns, unroll=True) as column:
-                place = (row * self.columns + column) * self.share + lanes(self.share)
-                operands = a(row), others(column), b.read(self.sums, place)
-                b.write(self.sums, place, b.effect(Ops.MMA, unit.accumulator, *operands, arg=unit))
+                place = (row * self.columns + column) * count + lanes(count)
+                operands = a(row), others(column), b.read(self.accumulators, place)
+                total = b.effect(Ops.MMA, unit.accumulator, *operands, arg=unit)
+                b.write(self.accumulators, place, total)
 
-    def _fetch(
+    def _load(
         self, read: TileReader, layout: Fragment, first: UOp, count: int, pitch: int, k: UOp
     ) -> Callable[[UOp], UOp]:
-        """Loads this thread's share of `count` fragments, and returns what reads one back."""
-        b, share = self.b, len(layout[0])
-        fragments = b.private(self.unit.operand, count * share)
+        """Loads this thread's part of `count` fragments, and returns a function that reads one."""
+        b, fragment_size = self.b, len(layout[0])
+        fragments = b.private(self.unit.operand, count * fragment_size)
         with b.loop(count, unroll=True) as number:
             for element, row, column, width in self._runs(layout):
                 value = read(first + number * pitch + row, k + column + lanes(width))
-                b.write(fragments, number * share + element + lanes(width), value)
-        return lambda number: b.read(fragments, number * share + lanes(share))
+                b.write(fragments, number * fragment_size + element + lanes(width), value)
+        return lambda number: b.read(fragments, number * fragment_size + lanes(fragment_size))
 
     def _runs(self, layout: Fragment) -> Iterator[tuple[int, UOp, UOp, int]]:
         """This thread's elements in runs along a row: first element, row, column and length."""
@@ -160,7 +166,7 @@ class UnitMultiplier:
             yield element, row + down, column + right, 1 + len(rest)
 
     def _lane_offset(self, layout: Fragment, axis: int) -> UOp:
-        """Each bit of a thread's number moves all its elements by a fixed amount."""
+        """A lane's offset in a fragment, as a linear layout: each bit of its id adds a constant."""
         bits = range(len(layout).bit_length() - 1)
         moves = [layout[1 << bit][0][axis] - layout[0][0][axis] for bit in bits]
         for lane, held in enumerate(layout):
@@ -173,13 +179,13 @@ class UnitMultiplier:
             (self.lane // (1 << bit) % 2 * move for bit, move in enumerate(moves)), as_index(0)
         )
 
-    def results(self) -> Iterator[Result]:
+    def slices(self) -> Iterator[AccumulatorSlice]:
         b, unit = self.b, self.unit
         with b.loop(self.rows, unroll=True) as row, b.loop(self.columns, unroll=True) as column:
             for element, down, right, width in self._runs(unit.c_layout):
-                place = (row * self.columns + column) * self.share + element + lanes(width)
+                place = (row * self.columns + column) * self.fragment_size + element + lanes(width)
                 top, left = self.top + row * unit.m + down, self.left + column * unit.n + right
-                yield Result(top, left, width, b.read(self.sums, place), place)
+                yield AccumulatorSlice(top, left, width, b.read(self.accumulators, place), place)
 
 
-Multiplier: TypeAlias = PlainMultiplier | UnitMultiplier
+TileMMA: TypeAlias = SimtMMA | TensorCoreMMA

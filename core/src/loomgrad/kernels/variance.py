@@ -1,8 +1,9 @@
-"""A variance that reads its terms once, for rows too long to stay in a cache.
+"""One-pass variance by the shifted-data algorithm, for rows too long to stay in a cache.
 
 For any c, and e = m - c, the sum of (x - m)² is that of (x - c)², less 2e times that of x - c, plus
 ne². With c the mean of a sixteenth of the terms, no part exceeds about 16 times the result, so
-cancellation costs a few bits at worst, however far the mean is from zero.
+cancellation costs a few bits at worst, however far the mean is from zero. Unlike Welford's
+algorithm, it needs only plain sums.
 """
 
 from __future__ import annotations
@@ -37,8 +38,8 @@ def shifted_variance(kernel: Reduction) -> tuple[Reduction, Reduction] | None:
 
     sample = UOp.range(max_volume([axis]) // _SAMPLED, _NUMBER)
     ranges = tuple(sample if each is axis else each for each in reduced)
-    rough = total(x.substitute({axis: sample}).simplify(), ranges)
-    memory, mean = scratch(x.dtype, max_volume(rows), _NUMBER), rough / max_volume(ranges)
+    sample_sum = total(x.substitute({axis: sample}).simplify(), ranges)
+    memory, mean = scratch(x.dtype, max_volume(rows), _NUMBER), sample_sum / max_volume(ranges)
     saving = store(memory, position_in(rows), (mean - mean).eq(0).where(mean, 0))
 
     c = load(memory, position_in(rows))
@@ -47,7 +48,7 @@ def shifted_variance(kernel: Reduction) -> tuple[Reduction, Reduction] | None:
     exact = second.eq(math.inf).where(second + (m - m), exact)
     stores = UOp.sink(*kernel.stores).substitute({squares: exact}).src
     one_pass = dataclasses.replace(kernel, stores=stores, reductions=(*passes[0], first, second))
-    return Reduction(rows, (saving,), rows, ranges, (rough,)), one_pass
+    return Reduction(rows, (saving,), rows, ranges, (sample_sum,)), one_pass
 
 
 def _deviation(squares: UOp, kernel: Reduction) -> tuple[UOp, UOp] | None:

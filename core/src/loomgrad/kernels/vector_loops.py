@@ -1,4 +1,4 @@
-"""How a team of threads goes through a row in aligned vectors, wherever the row starts."""
+"""Vector loops with peeling: threads read a row in aligned vectors, wherever the row starts."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from loomgrad.codegen.builder import lanes
 from loomgrad.codegen.point import Point
 from loomgrad.kernels.workgroups import (
     at_vector,
+    common_alignment,
     contiguous_starts,
-    dividing,
     vector_volume,
 )
 from loomgrad.plugin.kernels import Ranges
@@ -22,10 +22,10 @@ from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import max_volume, volume
 from loomgrad.uop.shapes import tidy
 
-_FEWEST_VECTORS = 64  # in a row whose ends are worth code of their own
+_FEWEST_VECTORS = 64  # in a row whose ends are worth peeling
 
 
-class Walk(NamedTuple):
+class VectorLoop(NamedTuple):
     """Vectors of `width` over `ranges`.
 
     With `start`, the offset of a row that is not aligned, the vectors begin at its first aligned
@@ -37,19 +37,19 @@ class Walk(NamedTuple):
     start: UOp | None = None
 
     @staticmethod
-    def of(roots: Sequence[UOp], ranges: Ranges, target: Target) -> Walk:
-        """The widest that suits the accesses of `roots`."""
+    def of(roots: Sequence[UOp], ranges: Ranges, target: Target) -> VectorLoop:
+        """The loop with the widest vectors that the accesses of `roots` allow."""
         widest, starts = contiguous_starts(roots, ranges[-1], target)
-        aligned = dividing(widest, [*starts, ranges[-1].src[0]])
-        shifted = dividing(widest, [start - starts[0] for start in starts])
+        aligned = common_alignment(widest, [*starts, ranges[-1].src[0]])
+        shifted = common_alignment(widest, [start - starts[0] for start in starts])
         is_long = len(ranges) == 1 and max_volume(ranges) >= _FEWEST_VECTORS * shifted
         if is_long and shifted > aligned and all(n.op is not Ops.REDUCE for n in toposort(starts)):
-            return Walk(ranges, shifted, starts[0])
-        return Walk(ranges, aligned)
+            return VectorLoop(ranges, shifted, starts[0])
+        return VectorLoop(ranges, aligned)
 
     @property
     def vectors(self) -> Size:
-        """The most that a row has."""
+        """The most vectors that a row has."""
         if self.start is None:
             return vector_volume(self.ranges, self.width)
         return tidy(as_index(volume(self.ranges)).floordiv(self.width))
@@ -62,8 +62,8 @@ class Walk(NamedTuple):
         position = head + number * self.width + lanes(self.width)
         return point.at(self.ranges, position, number < count)
 
-    def ends(self, point: Point, member: UOp, members: int) -> list[Point]:
-        """`point` at one member's share of the elements that are in no vector."""
+    def peeled(self, point: Point, member: UOp, members: int) -> list[Point]:
+        """`point` at this member's share of the unaligned head and tail, which are in no vector."""
         if self.start is None:
             return []
         head, count = self._body(point, self.start)

@@ -1,4 +1,4 @@
-"""What the templates for GPUs share: vector widths, and values that threads combine."""
+"""Workgroup (thread block) primitives: vector widths, subgroup shuffles, reductions and scans."""
 
 from __future__ import annotations
 
@@ -24,15 +24,15 @@ _SMALLER = 8  # an access to this many times fewer elements than another is serv
 _RADIX = 32  # the most values that a thread reads back from LOCAL memory in one round
 
 
-def power_of_two(at_least: float) -> int:
+def next_power_of_two(at_least: float) -> int:
     return 1 << max(int(-(-at_least // 1)) - 1, 0).bit_length()
 
 
-def usual_threads(target: Target) -> int:
+def default_threads(target: Target) -> int:
     return min(256, target.max_threads)
 
 
-def scattered(roots: Sequence[UOp], axis: UOp) -> int:
+def uncoalesced_cost(roots: Sequence[UOp], axis: UOp) -> int:
     """How badly neighbouring threads along `axis` would coalesce: bigger buffers weigh more."""
     accesses = accesses_in(roots)
     return sum(
@@ -43,7 +43,7 @@ def scattered(roots: Sequence[UOp], axis: UOp) -> int:
 def aligned_width(roots: Sequence[UOp], axis: UOp, target: Target, ragged: bool = False) -> int:
     """The widest vector along `axis` for which the large accesses are contiguous and aligned."""
     width, starts = contiguous_starts(roots, axis, target)
-    return dividing(width, starts if ragged else [*starts, axis.src[0]])
+    return common_alignment(width, starts if ragged else [*starts, axis.src[0]])
 
 
 def contiguous_starts(roots: Sequence[UOp], axis: UOp, target: Target) -> tuple[int, list[UOp]]:
@@ -57,13 +57,13 @@ def contiguous_starts(roots: Sequence[UOp], axis: UOp, target: Target) -> tuple[
     return max(min(width, _MOST_LANES), 1), [each.src[1] - axis for each in large]
 
 
-def dividing(width: int, offsets: Sequence[UOp]) -> int:
+def common_alignment(width: int, offsets: Sequence[UOp]) -> int:
     """The largest power of two up to `width` that divides all of `offsets`."""
     return math.gcd(width, *(Linear.of(offset).common_factor() for offset in offsets))
 
 
 def vector_volume(ranges: Sequence[UOp], width: int) -> Size:
-    """The number of vectors in `ranges`, whose last has the lanes and a size that they divide."""
+    """The number of vectors in `ranges`. Lanes lie along the last, whose size `width` divides."""
     return ceil_div(volume(ranges), width)
 
 
@@ -80,15 +80,15 @@ def at_vector(
     return point.at(ranges[-1:], number.floormod(per_line) * width + lanes(width), inside)
 
 
-def load_first(b: Builder, places: list[Point], roots: list[UOp]) -> None:
-    """Loads that come before all arithmetic are in flight together."""
+def hoist_loads(b: Builder, places: list[Point], roots: list[UOp]) -> None:
+    """Emits the loads ahead of all arithmetic, so that they are in flight together."""
     for place in places:
         for access in place.all(accesses_in(roots)):
             b.emit(access)
 
 
-def exchange(b: Builder, value: UOp, distance: int) -> UOp:
-    """`value` from the thread of this subgroup whose id differs by the bit `distance`."""
+def shuffle_xor(b: Builder, value: UOp, distance: int) -> UOp:
+    """A butterfly shuffle: `value` from the subgroup's thread whose id is ours XOR `distance`."""
     return b.effect(Ops.SUBGROUP_XOR, value.dtype, value, arg=distance)
 
 
@@ -111,7 +111,7 @@ class LocalPool:
         return self.arrays[dtype, size]
 
 
-def combine_threads(
+def reduce_threads(
     b: Builder,
     value: UOp,
     op: Ops,
@@ -125,7 +125,7 @@ def combine_threads(
     end, width = count * stride, int(value.shape[0]) if value.shape else 1  # type: ignore[arg-type]
     teams, team = stride, b.thread % stride
     while stride < min(end, target.subgroup_size):
-        value = value.alu(op, exchange(b, value, stride))
+        value = value.alu(op, shuffle_xor(b, value, stride))
         stride *= 2
     while stride < end:
         radix, run = min(end // stride, _RADIX), b.thread // stride
@@ -134,7 +134,7 @@ def combine_threads(
         offset = (run * teams + team) * width + lanes(width)
         b.write(memory, offset, value.cast(dtype), b.thread % stride < teams)
         b.barrier()
-        total = running(b, op, value.dtype, width)
+        total = new_accumulator(b, op, value.dtype, width)
         with b.when(wanted if stride * radix == end else TRUE), b.loop(radix, unroll=True) as other:
             place = ((run // radix * radix + other) * teams + team) * width + lanes(width)
             total.take(b.read(memory, place).cast(value.dtype))
@@ -142,17 +142,17 @@ def combine_threads(
     return value
 
 
-def running(b: Builder, op: Ops, dtype: DType, width: int = 1) -> Accumulator:
+def new_accumulator(b: Builder, op: Ops, dtype: DType, width: int = 1) -> Accumulator:
     """An accumulator for a reduction that is not one of the kernel's own."""
     return b.accumulator(UOp(Ops.REDUCE, dtype, (UOp.const(dtype, 0),), op), width)
 
 
 def scan_threads(b: Builder, carry: Accumulator, value: UOp, target: Target) -> UOp:
-    """Takes every thread's value into `carry`, and returns what it held before this thread's."""
+    """An exclusive scan of `value` over the workgroup, from `carry`, which then has the total."""
     op, before, stride = carry.op, carry.identity, 1
     while stride < b.threads:
         if stride < target.subgroup_size:
-            other = exchange(b, value, stride)
+            other = shuffle_xor(b, value, stride)
             before = (b.thread // stride % 2).eq(1).where(other.alu(op, before), before)
             value, stride = value.alu(op, other), stride * 2
             continue
