@@ -53,8 +53,8 @@ _PRODUCTS = {
     "tiles of 128": ([(1400, 128), (128, 1408)], lambda a, b: a @ b),
     "tiles of 192": ([(1400, 128), (128, 2112)], lambda a, b: a @ b),
     "several tiles of 256": ([(2810, 320), (320, 3072)], lambda a, b: a @ b),
-    "pairs": ([(2810, 328), (328, 3064)], lambda a, b: a @ b),
-    "pairs with an idle block": (
+    "clusters": ([(2810, 328), (328, 3064)], lambda a, b: a @ b),
+    "clusters with an idle block": (
         [(2, 1100, 904), (2, 2600, 904)],
         lambda a, b: a @ b.transpose(1, 2),
     ),
@@ -92,11 +92,11 @@ _PRODUCTS = {
         [(6, 64, 4000), (160, 64, 5)],
         lambda x, w: x.flip(2).conv2d(w, padding=2).flip(2).contiguous(),
     ),
-    "stores in pieces, to padded rows": (
+    "overlapped epilogue, to padded rows": (
         [(2100, 1000), (4101, 1000), (4101,), (2100, 4101)],
         lambda x, w, bias, skip: _centred((x @ w.T + bias).relu() + skip),
     ),
-    "long sums in parts": (
+    "split-K": (
         [(2, 9000, 136), (2, 9000, 200), (200,)],
         lambda a, b, bias: (a.transpose(1, 2) @ b + bias).relu(),
     ),
@@ -179,7 +179,7 @@ def _windowed(q, k, v):
     return q.scaled_dot_product_attention(k, v, (ago >= 0) & (ago < 300))
 
 
-def _sunken(q, k, v, noise):
+def _lowest_scores(q, k, v, noise):
     """A mask by key, and rows whose scores are all about the lowest number."""
     odd = Tensor.arange(200, device=q.device)[:, None] % 2
     scores = q.matmul(k.transpose(1, 2), dtype=dtypes.float32) / 8 + noise.float()
@@ -202,7 +202,7 @@ _ATTENTIONS |= {
         "causal": ([(47, 520, 64)] * 3, _attend(is_causal=True)),
         "ragged": ([(3, 45, 72), (3, 333, 72), (3, 333, 104)], _attend()),
         "window": ([(2, 700, 64)] * 3, _windowed),
-        "sunken rows": ([(2, 200, 64), (2, 260, 64), (2, 260, 64), (2, 1, 260)], _sunken),
+        "lowest scores": ([(2, 200, 64), (2, 260, 64), (2, 260, 64), (2, 1, 260)], _lowest_scores),
     }.items()
 }
 

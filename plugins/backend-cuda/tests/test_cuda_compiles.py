@@ -123,9 +123,7 @@ def check_hopper(sources_of, monkeypatch):
 def _check_hopper(sources_of, shapes, compute):
     operands = [empty(*shape, dtype=dtypes.bfloat16) for shape in shapes]
     sources = sources_of("sm_90a", lambda: compute(*operands))
-    products = [
-        each for each in sources if re.match("contraction|attention|chain", each.signature.name)
-    ]
+    products = [each for each in sources if re.match("contraction|attention", each.signature.name)]
     assert products and all(re.search(r"(wgmma|pack\d)$", each.signature.name) for each in products)
     for source in products:
         assert source.signature.local_bytes <= TARGETS["sm_90a"].local_bytes
@@ -171,9 +169,9 @@ def test_a_failed_compile_gives_the_compilers_words():
         (1400, 128, 1408, "TILE_N = 128, .* CLUSTER = 1"),
         (1400, 128, 2112, "TILE_N = 192, .* CLUSTER = 1"),
         (2810, 328, 3064, "CLUSTER = 2"),
-        (4096, 1024, 4096, "PUTS_OFF = 1"),
+        (4096, 1024, 4096, "OVERLAPS_EPILOGUE = 1"),
         (65536, 1024, 136, "m64n144k16"),
-        (512, 16384, 512, "PARTS = [2-9]"),
+        (512, 16384, 512, "SPLIT_K = [2-9]"),
     ],
 )
 def test_hopper_tiles_follow_the_size_and_the_alignment(sources_of, m, k, n, choice):

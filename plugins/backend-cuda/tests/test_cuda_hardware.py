@@ -56,7 +56,8 @@ def test_attention_is_within_its_rounding(gpu, attention, dtype):
         scale = theirs.abs().max().item()  # a gradient's terms cancel, and its roundings do not
         np.testing.assert_allclose(ours.float().numpy(), theirs.numpy(), step, step * scale)
     templates = {event.template for event in events if isinstance(event, Built)}
-    wanted = {"wgmma attention", "wgmma chain"} if results[1:] else {"wgmma attention"}
+    forward = "wgmma flash attention"
+    wanted = {forward, f"{forward} backward"} if results[1:] else {forward}
     assert (wanted <= templates) == (gpu.target.arch == "sm_90a")
 
 
@@ -85,7 +86,7 @@ def test_a_graph_follows_new_scalars():
         assert step(x, Variable("count", 1, 50).bind(count)).item() == (array[:count] + 1).sum()
 
 
-def test_a_long_graph_follows_both_in_all_its_chains():
+def test_a_long_graph_follows_both_in_all_its_segments():
     @TinyJit
     def step(x, count):
         y = x

@@ -70,7 +70,7 @@ class Function:
         return node
 
 
-class _Chain:
+class _Segment:
     """Launches with fixed arguments, as one HIP graph."""
 
     def __init__(self, context: Context, launches: Iterable[tuple[Function, bytes]]) -> None:
@@ -88,7 +88,7 @@ class _Chain:
 
 
 class HIPGraph(TrackedGraph):
-    """Calls whose arguments have ever changed are launched singly, and those between as chains.
+    """Calls whose arguments have ever changed are launched singly, and those between as graphs.
 
     A node is never patched, since HIP takes device memory for each patch and does not reuse it.
     """
@@ -98,7 +98,7 @@ class HIPGraph(TrackedGraph):
         self._context = context
         self._words: dict[int, bytes] = {}
         self._changing: set[int] = set()
-        self._parts: list[_Chain | int] = []
+        self._parts: list[_Segment | int] = []
 
     def launch(self, stale: Set[int]) -> None:
         for number in stale:
@@ -110,19 +110,19 @@ class HIPGraph(TrackedGraph):
         with self._context.current():
             self._parts = self._parts or list(self._divide())
             for part in self._parts:
-                if isinstance(part, _Chain):
+                if isinstance(part, _Segment):
                     part.launch()
                 else:
                     self.calls[part].function.launch(self._words[part])
 
-    def _divide(self) -> Iterator[_Chain | int]:
+    def _divide(self) -> Iterator[_Segment | int]:
         for changing, run in itertools.groupby(range(len(self.calls)), self._changing.__contains__):
             numbers = list(run)
             if changing or len(numbers) == 1:
                 yield from numbers
             else:
                 launches = ((self.calls[n].function, self._words[n]) for n in numbers)
-                yield _Chain(self._context, launches)
+                yield _Segment(self._context, launches)
 
 
 class HIPRuntime(Runtime):

@@ -1,4 +1,4 @@
-"""The Target of a chip."""
+"""The Target of a chip, with the fragment layouts of its tensor cores (WMMA and MFMA)."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from loomgrad.backend import TRANSCENDENTAL, DType, MatrixUnit, Ops, Target, dtypes
 
-# A lane's quarter or half of the wave, and one of its elements, to a k or to a row of the sums.
+# Maps a lane's quarter or half of the wave, and one of its elements, to a k or an accumulator row.
 _Place = Callable[[int, int], int]
 
 

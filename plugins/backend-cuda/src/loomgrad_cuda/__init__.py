@@ -81,12 +81,12 @@ def loomgrad_runtime(index: int) -> Runtime:
 @hookimpl
 def loomgrad_propose(kernel: Kernel, target: Target) -> Iterable[Proposal]:
     if target.arch == "sm_90a" and TC.value:
-        from loomgrad_cuda.hopper import attention, gemm
+        from loomgrad_cuda.hopper import flash_attention, gemm
 
         if isinstance(kernel, Contraction):
             return gemm.propose_gemm(kernel, target)
         if isinstance(kernel, FlashAttention):
-            return attention.propose_attention(kernel, target)
+            return flash_attention.propose_attention(kernel, target)
     return ()
 
 

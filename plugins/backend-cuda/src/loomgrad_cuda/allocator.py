@@ -13,15 +13,16 @@ from loomgrad_cuda.driver import Context, check
 
 _DLPACK_CUDA = 2
 _ALIGNMENT = 16  # of vectors and tensor maps
-_STAGE_BYTES = 4 << 20
+_STAGING_BYTES = 4 << 20
 
 
-class _Stage:
+class _StagingBuffer:
     """Pinned memory, and an event that follows the last copy that used it."""
 
     def __init__(self) -> None:
-        self.address = int(check(cu.cuMemAllocHost(_STAGE_BYTES)))
-        self.data = memoryview((ctypes.c_char * _STAGE_BYTES).from_address(self.address)).cast("B")
+        self.address = int(check(cu.cuMemAllocHost(_STAGING_BYTES)))
+        pinned = (ctypes.c_char * _STAGING_BYTES).from_address(self.address)
+        self.data = memoryview(pinned).cast("B")
         self.event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         self.used = 0
 
@@ -31,9 +32,9 @@ class CUDAAllocator(Allocator):
         self.context = context
 
     @cached_property
-    def _stages(self) -> list[_Stage]:
-        """The host works on one while the device works on the other."""
-        return [_Stage(), _Stage()]
+    def _staging(self) -> list[_StagingBuffer]:
+        """Double buffering: the host works on one while the device works on the other."""
+        return [_StagingBuffer(), _StagingBuffer()]
 
     def allocate(self, nbytes: int) -> int:
         if nbytes >> 63:
@@ -47,15 +48,15 @@ class CUDAAllocator(Allocator):
             check(cu.cuMemFree(handle))
 
     def copy_in(self, handle: int, data: memoryview) -> None:
-        """Small copies share a stage, so the host seldom waits for the device."""
+        """Small copies share a staging buffer, so the host seldom waits for the device."""
         stream = self.context.stream
         with self.context:
-            for start in range(0, len(data), _STAGE_BYTES):
-                part, stage = data[start : start + _STAGE_BYTES], self._stages[0]
-                if stage.used + len(part) > _STAGE_BYTES:
+            for start in range(0, len(data), _STAGING_BYTES):
+                part, stage = data[start : start + _STAGING_BYTES], self._staging[0]
+                if stage.used + len(part) > _STAGING_BYTES:
                     check(cu.cuEventRecord(stage.event, stream))
-                    self._stages.reverse()
-                    stage = self._stages[0]
+                    self._staging.reverse()
+                    stage = self._staging[0]
                     check(cu.cuEventSynchronize(stage.event))
                     stage.used = 0
                 stage.data[stage.used : stage.used + len(part)] = part
@@ -64,11 +65,11 @@ class CUDAAllocator(Allocator):
                 check(cu.cuMemcpyHtoDAsync(handle + start, source, len(part), stream))
 
     def copy_out(self, data: memoryview, handle: int) -> None:
-        stream, starts = self.context.stream, range(0, len(data), _STAGE_BYTES)
-        parts = [data[start : start + _STAGE_BYTES] for start in starts]
+        stream, starts = self.context.stream, range(0, len(data), _STAGING_BYTES)
+        parts = [data[start : start + _STAGING_BYTES] for start in starts]
         with self.context:
             for number in range(len(parts) + 1):
-                filling, filled = self._stages[number % 2], self._stages[1 - number % 2]
+                filling, filled = self._staging[number % 2], self._staging[1 - number % 2]
                 if number < len(parts):
                     source, size = handle + starts[number], len(parts[number])
                     check(cu.cuMemcpyDtoHAsync(filling.address, source, size, stream))

@@ -76,8 +76,8 @@ class Context:
 
     def __init__(self, index: int) -> None:
         self.index, self.device = index, check(cu.cuDeviceGet(index))
-        # Whether a kernel may start while the one before it ends: see await_earlier_kernels.
-        self.starts_early = _capability(index) >= (9, 0)
+        # Programmatic dependent launch: see await_earlier_kernels in include/ptx.cuh.
+        self.has_dependent_launch = _capability(index) >= (9, 0)
         self.handle = check(cu.cuDevicePrimaryCtxRetain(self.device))
         with self:
             # It keeps its order with the default stream, where others use the memory we share.

@@ -12,7 +12,7 @@ from cuda.bindings import driver as cu
 
 from loomgrad.backend import Scalar, Signature, entry_name, scalar_packer
 from loomgrad_cuda.driver import Context, check
-from loomgrad_cuda.hopper.operands import TensorMap
+from loomgrad_cuda.hopper.tma import TensorMap
 
 _MAP_BYTES = 128
 
@@ -37,11 +37,11 @@ class Function:
         self.arguments = Arguments(context, signature)
         config = sized(cu.CUlaunchConfig(), signature)
         config.hStream = context.stream
-        if context.starts_early:
-            early, names = cu.CUlaunchAttribute(), cu.CUlaunchAttributeID
-            early.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            early.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [early], 1
+        if context.has_dependent_launch:
+            attribute, names = cu.CUlaunchAttribute(), cu.CUlaunchAttributeID
+            attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
         self.launch = functools.partial(
             cu.cuLaunchKernelEx, config, cu.CUfunction(int(kernel)), self.arguments.address, 0
         )

@@ -12,7 +12,7 @@ from loomgrad.backend import Call, Scalar, TrackedGraph
 from loomgrad_cuda.driver import Context, check
 from loomgrad_cuda.function import Arguments, sized
 
-_FIRST_CHAIN = 16
+_FIRST_SEGMENT = 16
 
 
 class _Node:
@@ -32,21 +32,21 @@ class _Node:
 
 
 class CUDAGraph(TrackedGraph):
-    """Chains of growing length, so that the GPU runs one while the host patches the next.
+    """CUDA graphs of growing length, so that the GPU runs one while the host patches the next.
 
-    They are built at the first replay, when addresses are known.
+    These segments are built at the first replay, when addresses are known.
     """
 
     def __init__(self, context: Context, calls: Sequence[Call]) -> None:
         super().__init__(calls)
         self._context, self._nodes = context, [_Node(context, call) for call in calls]
-        self._chains: list[tuple[frozenset[int], Any]] = []
+        self._segments: list[tuple[frozenset[int], Any]] = []
 
     def launch(self, stale: Set[int]) -> None:
         with self._context:
-            if not self._chains:
-                self._chains = [*map(self._instantiate, _cut(len(self._nodes)))]
-            for numbers, executable in self._chains:
+            if not self._segments:
+                self._segments = [*map(self._instantiate, _segment_ranges(len(self._nodes)))]
+            for numbers, executable in self._segments:
                 for number in numbers & stale:
                     if (node := self._nodes[number]).update(*self.arguments(number)):
                         patch = cu.cuGraphExecKernelNodeSetParams
@@ -56,7 +56,7 @@ class CUDAGraph(TrackedGraph):
     def _instantiate(self, numbers: range) -> tuple[frozenset[int], Any]:
         graph, edge = check(cu.cuGraphCreate(0)), cu.CUgraphEdgeData()
         self._context.release_with(self, cu.cuGraphDestroy, graph)
-        if self._context.starts_early:
+        if self._context.has_dependent_launch:
             edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
             edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value
         nodes = [self._nodes[number] for number in numbers]
@@ -72,9 +72,9 @@ class CUDAGraph(TrackedGraph):
         return frozenset(numbers), executable
 
 
-def _cut(count: int) -> Iterator[range]:
+def _segment_ranges(count: int) -> Iterator[range]:
     start = 0
     while start < count:
-        end = min(count, 2 * start + _FIRST_CHAIN)
+        end = min(count, 2 * start + _FIRST_SEGMENT)
         yield range(start, end)
         start = end

@@ -1,4 +1,4 @@
-"""The Target of an architecture."""
+"""The Target of an architecture, with the fragment layouts of its tensor cores (mma.sync)."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Makes a kernel's text stand alone. Only a device can compile it, which the runtime has it do."""
+"""Inlines the header into a kernel's source. The runtime compiles that on the device."""
 
 from __future__ import annotations
 

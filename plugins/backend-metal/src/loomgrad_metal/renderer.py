@@ -112,8 +112,10 @@ class MetalRenderer(CFamilyRenderer):
     def special(self, node: UOp, name: str, operands: Sequence[str]) -> str:
         if node.op is Ops.SUBGROUP_XOR:
             if node.shape:
-                return f"exchange<{upper(node.shape[0])}>({name}, {operands[0]}, {node.arg});"
-            return f"{name} = exchanged(decltype({name})({operands[0]}), {node.arg});"
+                return (
+                    f"shuffle_xor_lanes<{upper(node.shape[0])}>({name}, {operands[0]}, {node.arg});"
+                )
+            return f"{name} = shuffle_xor(decltype({name})({operands[0]}), {node.arg});"
         if node.op is Ops.MMA:
             return f"{node.arg.name}({name}, {', '.join(operands)});"
         return super().special(node, name, operands)

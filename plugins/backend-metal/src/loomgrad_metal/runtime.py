@@ -21,7 +21,7 @@ from loomgrad_metal.queue import Queue
 
 
 class Function:
-    """macOS keeps its own cache of compiled source."""
+    """A compute pipeline, compiled from source. macOS keeps its own cache of those."""
 
     def __init__(self, queue: Queue, text: str, signature: Signature) -> None:
         gpu, driver, name = queue.gpu, queue.driver, signature.name

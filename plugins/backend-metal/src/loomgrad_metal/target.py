@@ -1,4 +1,4 @@
-"""The Target of a GPU."""
+"""The Target of a GPU. Its simdgroup matrices serve the templates for tensor cores."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Storage buffers. WebGPU copies only whole words, so a shader sets the bytes of a last part."""
+"""Storage buffers. WebGPU copies only whole words, so a shader writes any trailing bytes."""
 
 from __future__ import annotations
 

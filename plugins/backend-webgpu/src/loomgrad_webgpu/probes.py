@@ -11,12 +11,12 @@ _WORDS = "@group(0) @binding(0) var<storage, read_write> words: array<u32>;"
 
 # The first word is zero, which the compiler cannot know.
 _ROUNDS = 1 << 18
-_COUNT_ROUNDS = f"""{_WORDS}
+_COUNT_ITERATIONS = f"""{_WORDS}
 @compute @workgroup_size(1) fn main() {{
   let rounds = words[0] + {_ROUNDS}u;
   for (var done = 1u; done <= rounds; done++) {{ words[0] = done; }}
 }}"""
-_DRIVERS_OWN_ROUNDS = 4096  # it may clear workgroup memory in a loop
+_DRIVERS_OWN_ITERATIONS = 4096  # it may clear workgroup memory in a loop
 
 _THREADS = 128
 _SUBGROUP_SIZES = f"""{_WORDS}
@@ -29,7 +29,7 @@ fn main(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_size) si
   words[thread] = select(1u, size, in_order);
 }}"""
 # Others, Intel among them, choose a width for each shader. AMD's is 32 or 64.
-_STEADY_VENDORS = {0x10DE: "NVIDIA", 0x1002: "AMD", 0x106B: "Apple", 0x10005: "Mesa"}
+_FIXED_WIDTH_VENDORS = {0x10DE: "NVIDIA", 0x1002: "AMD", 0x106B: "Apple", 0x10005: "Mesa"}
 
 
 def target_of(context: Context) -> WebGPUTarget:
@@ -55,18 +55,18 @@ def _max_iterations(context: Context) -> int | None:
     """Older releases of Mesa's software driver silently end a thread's loops after a while."""
     if context.info["adapter_type"] != "CPU":
         return None
-    (done,) = _run(context, _COUNT_ROUNDS, 1)
-    return None if done == _ROUNDS else done - _DRIVERS_OWN_ROUNDS
+    (done,) = _run(context, _COUNT_ITERATIONS, 1)
+    return None if done == _ROUNDS else done - _DRIVERS_OWN_ITERATIONS
 
 
-def _has_steady_width(info: dict[str, Any]) -> bool:
+def _has_fixed_width(info: dict[str, Any]) -> bool:
     if info["backend_type"] == "Metal":  # where wgpu gives every vendor as 0
         return bool(info["device"].startswith("Apple "))
-    return info["vendor_id"] in _STEADY_VENDORS
+    return info["vendor_id"] in _FIXED_WIDTH_VENDORS
 
 
 def _subgroup_size(context: Context) -> int:
     """WebGPU promises neither a width nor that a subgroup's threads are neighbours."""
-    if "subgroup" in context.device.features and _has_steady_width(context.info):
+    if "subgroup" in context.device.features and _has_fixed_width(context.info):
         return min(32, *_run(context, _SUBGROUP_SIZES, _THREADS))
     return 1

@@ -18,7 +18,7 @@ def _round_up(nbytes: int, unit: int) -> int:
 
 
 class Function:
-    """Its first binding is the shader's `Arguments`."""
+    """A compute pipeline, whose first binding is the shader's `Arguments`."""
 
     def __init__(self, context: Context, binary: bytes, signature: Signature) -> None:
         self._context = context

@@ -39,11 +39,11 @@ from loomgrad_webgpu.target import WebGPUTarget
 Value: TypeAlias = str | int  # an index that is known is a number
 
 _MEMORY = (Ops.GLOBAL, Ops.LOCAL, Ops.PRIVATE)
-_REMAINDER_ROUNDS = 36  # the most that float_remainder loops
+_REMAINDER_ITERATIONS = 36  # the most that float_remainder loops
 
 
 class Statements:
-    """`lines` are the function's body. `iterations` bounds a thread's turns through all loops."""
+    """`lines` are the function's body. `iterations` bounds a thread's total over all loops."""
 
     def __init__(self, program: Program, target: WebGPUTarget) -> None:
         self._program, self._target = program, target
@@ -163,7 +163,7 @@ class Statements:
             return [self._value(node.src[side], lane) for side, lane in picks]
         if op is Ops.SUBGROUP_XOR:
             return [
-                self._let(_exchange(self._text(node.src[0], lane), dtype, node.arg))
+                self._let(_shuffle_xor(self._text(node.src[0], lane), dtype, node.arg))
                 for lane in lanes
             ]
         raise NotImplementedError(f"WGSL has no {op.name}")
@@ -182,7 +182,7 @@ class Statements:
         if op is Ops.WHERE:
             return f"select({', '.join(reversed(operands))})"
         if op is Ops.FMOD:
-            self.iterations += self._repeats * _REMAINDER_ROUNDS
+            self.iterations += self._repeats * _REMAINDER_ITERATIONS
         if op is Ops.MULACC and source.is_float:  # a compiler knows nothing of loads as it is
             pairs = zip(node.src, operands, strict=True)
             operands = [x if each.op is Ops.LOAD else f"left({x})" for each, x in pairs]
@@ -241,11 +241,11 @@ def _scalar(number: int, dtype: DType) -> str:
     return f"bitcast<{type_name(dtype)}>({bits})"
 
 
-def _exchange(x: str, dtype: DType, mask: int) -> str:
+def _shuffle_xor(x: str, dtype: DType, mask: int) -> str:
     """Only 32-bit numbers can be passed between threads."""
     if dtype is dtypes.bool:
         return f"subgroupShuffleXor(u32({x}), {mask}u) != 0u"
     if dtype.itemsize == 8:
-        high, low = (_exchange(f"u32(u64({x}) >> {by}u)", dtypes.uint32, mask) for by in (32, 0))
+        high, low = (_shuffle_xor(f"u32(u64({x}) >> {by}u)", dtypes.uint32, mask) for by in (32, 0))
         return f"{type_name(dtype)}((u64({high}) << 32u) | u64({low}))"
     return f"subgroupShuffleXor({x}, {mask}u)"

@@ -1,1 +1,1 @@
-"""Contractions and attention on sm_90's warpgroup matrix unit, fed by its copy engine."""
+"""Warp-specialised GEMM and flash attention for Hopper (sm_90a), with wgmma and TMA."""

@@ -1,4 +1,4 @@
-"""A kernel's own stores, for a thread's share of the 16 rows by 64 columns that its warp stages."""
+"""The fused epilogue: the kernel's stores, on the 16 × 64 subtile that a warp has staged."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ from loomgrad.backend import (
     toposort,
     upper,
 )
-from loomgrad_cuda.hopper.holes import VECTOR, Holes
-from loomgrad_cuda.hopper.operands import BLOCK, SIXTEEN_BIT
+from loomgrad_cuda.hopper.template_slots import VECTOR, TemplateSlots
+from loomgrad_cuda.hopper.tma import BOX, SIXTEEN_BIT
 
 _ROWS, _WARP = 16, 32
-_MOST_WRITTEN_OUT = 100  # instructions
+_MOST_UNROLLED = 100  # instructions
 # A division branches to a slow path, and so keeps a vector's lanes from overlapping.
 _COSTS = dict.fromkeys(TRANSCENDENTAL, 10) | dict.fromkeys([Ops.FDIV, Ops.RECIP, Ops.SQRT], 50)
 
@@ -36,7 +36,7 @@ def staged_node(stores: Sequence[UOp], result: UOp) -> UOp:
     return users[0] if rounds else result
 
 
-def work_of(stores: Sequence[UOp], result: UOp) -> tuple[int, int]:
+def epilogue_cost(stores: Sequence[UOp], result: UOp) -> tuple[int, int]:
     """Roughly the instructions and the bytes of memory that each element takes."""
     nodes = toposort(stores, lambda node: node is not result)
     each = [node for node in nodes if node.ranges >= result.ranges]
@@ -53,45 +53,48 @@ class Epilogue:
 
     def __init__(
         self,
-        holes: Holes,
+        slots: TemplateSlots,
         stores: Sequence[UOp],
         result: UOp,
         covered: tuple[int, int],
         run: int,
         place: Callable[[UOp, UOp, int], Point],
     ) -> None:
-        self._holes, self._stores, self._place = holes, stores, place
+        self._slots, self._stores, self._place = slots, stores, place
         self._staged = staged_node(stores, result)
-        self._top = holes.position("down", covered[0] // _ROWS) * _ROWS
-        self._across = holes.position("across", covered[1] // BLOCK)
-        self._lane = holes.position("lane", _WARP)
+        self._top = slots.position("down", covered[0] // _ROWS) * _ROWS
+        self._across = slots.position("across", covered[1] // BOX)
+        self._lane = slots.position("lane", _WARP)
         # A warp's store should fill whole sectors, so a vector of wide elements is shorter.
         widest = max(store.src[0].dtype.itemsize for store in stores)
-        self._downward = False
+        self._by_column = False
         self._width = VECTOR if widest <= 2 else VECTOR // 2
         if run % self._width or not self._is_aligned(self._width):
-            # Vectors go down the columns, and either they or the threads lie along memory.
+            # Vectors run down the columns, and either they or the threads are contiguous in memory.
             self._width = 1
-            self._downward = self._is_aligned(VECTOR)
-        self._vectors = _ROWS * BLOCK // _WARP // (self._width if self._width > 1 else VECTOR)
+            self._by_column = self._is_aligned(VECTOR)
+        self._vectors = _ROWS * BOX // _WARP // (self._width if self._width > 1 else VECTOR)
 
     @property
     def dtype(self) -> DType:
         return self._staged.dtype
 
-    def add_whole(self) -> None:
-        """Short stores are written out, so that all their loads are under way at once."""
-        b, (instructions, _) = Builder("epilogue"), work_of(self._stores, self._staged)
-        count = self._vectors if instructions <= _MOST_WRITTEN_OUT else 2
+    def add_full(self) -> None:
+        """Fills the `epilogue` slot. A short one is unrolled, so that its loads overlap."""
+        b, (instructions, _) = Builder("epilogue"), epilogue_cost(self._stores, self._staged)
+        count = self._vectors if instructions <= _MOST_UNROLLED else 2
         with b.loop(self._vectors // count) as nth:
             self._add(b, nth * count, self._points(nth * count, count))
-        self._holes.add(b)
+        self._slots.add(b)
 
     def add_piece(self, pieces: int) -> int:
-        """One piece, if there are any, and apart its loads. Returns the words that those fill."""
+        """Fills the slots for one piece of an overlapped epilogue: its loads, and its stores.
+
+        Returns how many 32-bit words the loaded values take.
+        """
         loading, storing, words = Builder("piece_loads"), Builder("piece"), 0
         count = self._vectors // pieces if pieces else 0
-        first = self._holes.position("piece", max(1, pieces)) * count
+        first = self._slots.position("piece", max(1, pieces)) * count
         nodes = toposort(self._stores, lambda node: node is not self._staged)
         loads = [n for n in nodes if n.op is Ops.LOAD and self._staged not in n.toposort()]
         points = []
@@ -109,12 +112,12 @@ class Epilogue:
                     words += -(-length * load.dtype.itemsize // 4)
             points.append(point)
         self._add(storing, first, points)
-        self._holes.add(loading)
-        self._holes.add(storing)
+        self._slots.add(loading)
+        self._slots.add(storing)
         return words
 
     def _points(self, first: UOp, count: int) -> list[Point]:
-        """Those of some vectors. One that a row ends within is left out."""
+        """The points of `count` vectors. One that a row ends within is masked out."""
         return [self._at_lane(self._point(first + nth), self._width - 1) for nth in range(count)]
 
     def _add(self, b: Builder, first: UOp, points: Sequence[Point]) -> None:
@@ -129,17 +132,17 @@ class Epilogue:
 
     def _staged_at(self, number: UOp) -> tuple[UOp, UOp]:
         """The row at which one of a thread's vectors starts, and its number in that row."""
-        if self._downward:
+        if self._by_column:
             return self._lane.floormod(2) * VECTOR, self._lane.floordiv(2) + number * (_WARP // 2)
         if self._width == 1:
             return number.floordiv(2) * VECTOR, self._lane + number.floormod(2) * _WARP
-        in_row = BLOCK // self._width
+        in_row = BOX // self._width
         return self._lane.floordiv(in_row) + number * (_WARP // in_row), self._lane.floormod(in_row)
 
     def _point(self, number: UOp) -> Point:
         (row, nth), width = self._staged_at(number), self._width
         rows = self._top + row + lanes(1 if width > 1 else VECTOR)
-        return self._place(rows, self._across * (BLOCK // width) + nth, width)
+        return self._place(rows, self._across * (BOX // width) + nth, width)
 
     def _placed(self, b: Builder, point: Point, number: UOp) -> list[UOp]:
         along_row = self._width > 1

@@ -1,4 +1,4 @@
-"""Copies an operand to scratch memory, in a layout that the copy engine accepts."""
+"""Packing: copies an operand to scratch memory, in a layout that TMA accepts."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from loomgrad.backend import (
     scratch,
     stride_along,
 )
-from loomgrad_cuda.hopper.blocks import at_vector
-from loomgrad_cuda.hopper.holes import VECTOR
-from loomgrad_cuda.hopper.operands import BLOCK
+from loomgrad_cuda.hopper.boxes import at_vector
+from loomgrad_cuda.hopper.template_slots import VECTOR
+from loomgrad_cuda.hopper.tma import BOX
 from loomgrad_cuda.hopper.windows import size_of
 
 _THREADS = 256
 _LINES_FOR_A_WARP = 16
 
 
-def spacing(node: UOp, axis: UOp) -> int:
+def memory_stride(node: UOp, axis: UOp) -> int:
     """How far apart in memory `node` reads at the first two steps of `axis`."""
     offsets = [each.src[1] for each in node.toposort() if each.op is Ops.LOAD]
     distances = [0]
@@ -43,17 +43,17 @@ def pack(
 ) -> tuple[Draft, UOp]:
     """A function that copies `node`, and the load that reads the copy.
 
-    Lines are filled out with zeros to a multiple of `unit`, and blocks may overhang the last
+    Lines are filled out with zeros to a multiple of `unit`, and boxes may overhang the last
     by `spare_lines` and a little.
     """
     pitch, lines = -(-size_of(line) // unit) * unit, max_volume(across)
     memory, vectors = (
-        scratch(node.dtype, (lines + spare_lines) * pitch + BLOCK, number),
+        scratch(node.dtype, (lines + spare_lines) * pitch + BOX, number),
         pitch // VECTOR,
     )
 
     # Where the source runs across the lines, so do the threads, in pairs that write whole sectors.
-    crosswise = bool(across) and spacing(node, across[-1]) < spacing(node, line)
+    crosswise = bool(across) and memory_stride(node, across[-1]) < memory_stride(node, line)
     side, pair = _LINES_FOR_A_WARP if crosswise else 1, 2 - vectors % 2
     b = Builder(name, -(-(lines + -lines % side) * vectors // _THREADS), _THREADS)
     nth = (b.group * _THREADS + b.thread).floordiv(pair)

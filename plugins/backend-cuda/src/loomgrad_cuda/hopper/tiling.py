@@ -1,4 +1,4 @@
-"""Chooses the shape of a contraction's work: tiles, pairs of blocks, parts of K, and the stores."""
+"""The GEMM's cost model: tile width, cluster size, split-K factor and epilogue overlap."""
 
 from __future__ import annotations
 
@@ -6,28 +6,28 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from loomgrad_cuda.hopper.operands import BLOCK, Operand
+from loomgrad_cuda.hopper.tma import BOX, TMAOperand
 
 TILE_ROWS = 128
 
 # Times on an H100, in units of what one column of a wide tile takes for one step along K.
 _WIDTHS = {256: 256, 192: 204, 128: 156, 64: 120, 0: 90}  # narrow tiles wait for shared memory
 _ALIGNED_LINE, _STRADDLING_LINE, _CUT_LINE = 0.6, 1.1, 2.0  # to fetch 128 bytes from L2
-_START_A_PAIR, _START_A_JOIN = 500, 1000
+_CLUSTER_LAUNCH, _COMBINE_LAUNCH = 500, 1000
 _INSTRUCTION, _BYTE = 0.2, 1.3  # of each element's stores, for a column of a tile
-_SAVED_BYTE, _JOINED_BYTE = 3, 0.017  # likewise for parts, which all the cores then join
-_TURNED_STORES, _TURNED_JOIN = 1.5, 3  # how much longer they take
-_HAND_OVER = 1  # for a column of a tile whose stores are put off
+_SAVED_BYTE, _COMBINED_BYTE = 3, 0.017  # likewise for split-K partial sums: saved, then added
+_SWAPPED_STORES, _SWAPPED_COMBINE = 1.5, 3  # how much longer they take
+_OVERLAP_SETUP = 1  # for a column of a tile whose epilogue is overlapped
 
-_MOST_WAVES_OF_PARTS, _FEWEST_STEPS, _STEPS_AHEAD = 4, 4, 1
-_MOST_PUT_OFF = 150  # instructions; longer pieces let the ring run dry
-_REGISTERS = 176  # of a thread's, for its sums and for what waits to be stored
+_MOST_SPLIT_K_WAVES, _FEWEST_STEPS, _STEPS_AHEAD = 4, 4, 1
+_MOST_OVERLAPPED = 150  # instructions; a longer epilogue stalls the pipeline
+_REGISTERS = 176  # of a thread's, for its accumulators and the last tile's results
 
 
-class Work(NamedTuple):
-    """A contraction's sizes, and what the stores of each element take."""
+class Problem(NamedTuple):
+    """A GEMM's sizes, and what its epilogue costs for each element."""
 
-    matrices: int
+    batches: int
     rows: int
     columns: int
     steps: int
@@ -37,70 +37,72 @@ class Work(NamedTuple):
     staged_bytes: int
     scattered: bool
     """Whether a tile's columns are far apart in the result."""
-    turned: bool
+    swapped: bool
     """Whether the result runs along the tiles' rows."""
 
 
 class Tiling(NamedTuple):
     width: int
     cluster: int
-    down: int
-    across: int
-    matrices: int
-    parts: int = 1
-    joined: bool = False
-    """Whether the tiles only save their sums, and a second kernel makes the stores."""
+    tiles_m: int
+    tiles_n: int
+    batches: int
+    split_k: int = 1
+    separate_epilogue: bool = False
+    """Whether the tiles only save their accumulators, and a second kernel runs the epilogue."""
     pieces: int = 0
-    """If not 0, a block's stores are made in so many pieces between the next tile's steps."""
+    """If not 0, each subtile's epilogue runs in so many pieces, in the next tile's main loop."""
 
     @property
     def tiles(self) -> int:
-        return self.matrices * self.parts * self.down * self.across
+        return self.batches * self.split_k * self.tiles_m * self.tiles_n
 
-    def blocks(self, cores: int) -> int:
+    def grid_size(self, cores: int) -> int:
         return min(self.tiles, cores // self.cluster * self.cluster)
 
 
-def line_time(operand: Operand) -> float:
+def line_time(operand: TMAOperand) -> float:
     line, *outer = operand.dimensions.values()
-    straddles = math.gcd(operand.offset, *(each.stride for each in outer)) % BLOCK
-    usual, cut = _STRADDLING_LINE if straddles else _ALIGNED_LINE, line.size % BLOCK > 0
-    return usual + cut * (_CUT_LINE - usual) / -(-line.size // BLOCK)
+    straddles = math.gcd(operand.offset, *(each.stride for each in outer)) % BOX
+    usual, cut = _STRADDLING_LINE if straddles else _ALIGNED_LINE, line.size % BOX > 0
+    return usual + cut * (_CUT_LINE - usual) / -(-line.size // BOX)
 
 
-def tilings(work: Work, cores: int) -> Iterator[Tiling]:
-    for width in (each for each in _WIDTHS if 0 < each < work.columns + BLOCK):
+def tilings(problem: Problem, cores: int) -> Iterator[Tiling]:
+    for width in (each for each in _WIDTHS if 0 < each < problem.columns + BOX):
         for cluster in (1, 2)[:cores]:
-            down = -(-work.rows // (cluster * TILE_ROWS)) * cluster
-            whole = Tiling(width, cluster, down, -(-work.columns // width), work.matrices)
-            if not work.scattered:
+            tiles_m = -(-problem.rows // (cluster * TILE_ROWS)) * cluster
+            whole = Tiling(width, cluster, tiles_m, -(-problem.columns // width), problem.batches)
+            if not problem.scattered:
                 yield whole
-                held = (width - BLOCK) * work.staged_bytes // 8
-                pieces = [each for each in (4, 2, 1) if each * width // BLOCK <= work.steps]
-                fits = width // 2 + held <= _REGISTERS and work.instructions <= _MOST_PUT_OFF
+                held = (width - BOX) * problem.staged_bytes // 8
+                pieces = [each for each in (4, 2, 1) if each * width // BOX <= problem.steps]
+                fits = width // 2 + held <= _REGISTERS and problem.instructions <= _MOST_OVERLAPPED
                 if pieces and fits and whole.tiles > cores:
                     yield whole._replace(pieces=pieces[0])
-            filling = (waves * cores // whole.tiles for waves in range(_MOST_WAVES_OF_PARTS + 1))
-            for parts in sorted({max(1, min(n, work.steps // _FEWEST_STEPS)) for n in filling}):
-                yield whole._replace(parts=parts, joined=True)
+            filling = (waves * cores // whole.tiles for waves in range(_MOST_SPLIT_K_WAVES + 1))
+            most = problem.steps // _FEWEST_STEPS
+            for split_k in sorted({max(1, min(each, most)) for each in filling}):
+                yield whole._replace(split_k=split_k, separate_epilogue=True)
 
 
-def duration(tiling: Tiling, work: Work, cores: int) -> float:
-    width, (a_line, b_line) = min(tiling.width, work.columns), work.line_times
-    low, high = _WIDTHS[(width - 1) // BLOCK * BLOCK], _WIDTHS[-(-width // BLOCK) * BLOCK]
-    step = high - (high - low) * (-width % BLOCK) / BLOCK
+def estimated_time(tiling: Tiling, problem: Problem, cores: int) -> float:
+    width, (a_line, b_line) = min(tiling.width, problem.columns), problem.line_times
+    low, high = _WIDTHS[(width - 1) // BOX * BOX], _WIDTHS[-(-width // BOX) * BOX]
+    step = high - (high - low) * (-width % BOX) / BOX
     fetch = TILE_ROWS * a_line + width / tiling.cluster * b_line
-    sums = -(-work.steps // tiling.parts) * max(step, fetch)
-    stores = width * (work.instructions * _INSTRUCTION + work.nbytes * _BYTE)
-    stores *= _TURNED_STORES if work.turned else 1
-    once = _START_A_PAIR * (tiling.cluster - 1.0)
-    if tiling.joined:
-        saved = work.staged_bytes if tiling.parts == 1 else 4
-        stores = width * saved * _SAVED_BYTE
-        nbytes = tiling.tiles * (saved + work.nbytes / tiling.parts)
-        once += _START_A_JOIN + width * nbytes * _JOINED_BYTE * (_TURNED_JOIN if work.turned else 1)
-    waves = -(-tiling.tiles // tiling.blocks(cores))
-    # Stores that are put off run beside the other warpgroup's steps, as far as the ring lets it go.
-    hidden = min(stores, sums / 2, tiling.pieces * tiling.width / BLOCK * _STEPS_AHEAD * step)
-    each = sums + stores - hidden + (width * _HAND_OVER if tiling.pieces else 0)
-    return once + (waves - 1) * each + sums + stores
+    mainloop = -(-problem.steps // tiling.split_k) * max(step, fetch)
+    epilogue = width * (problem.instructions * _INSTRUCTION + problem.nbytes * _BYTE)
+    epilogue *= _SWAPPED_STORES if problem.swapped else 1
+    once = _CLUSTER_LAUNCH * (tiling.cluster - 1.0)
+    if tiling.separate_epilogue:
+        saved = problem.staged_bytes if tiling.split_k == 1 else 4
+        epilogue = width * saved * _SAVED_BYTE
+        nbytes = tiling.tiles * (saved + problem.nbytes / tiling.split_k)
+        slowdown = _SWAPPED_COMBINE if problem.swapped else 1
+        once += _COMBINE_LAUNCH + width * nbytes * _COMBINED_BYTE * slowdown
+    waves = -(-tiling.tiles // tiling.grid_size(cores))
+    # An overlapped epilogue hides behind the other warpgroup's steps, as far as the stages allow.
+    hidden = min(epilogue, mainloop / 2, tiling.pieces * tiling.width / BOX * _STEPS_AHEAD * step)
+    each = mainloop + epilogue - hidden + (width * _OVERLAP_SETUP if tiling.pieces else 0)
+    return once + (waves - 1) * each + mainloop + epilogue

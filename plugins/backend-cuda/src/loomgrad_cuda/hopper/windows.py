@@ -1,4 +1,4 @@
-"""Finds the windows that a convolution slides over an operand."""
+"""Implicit GEMM: finds a convolution's sliding windows in an operand, so no im2col is stored."""
 
 from __future__ import annotations
 
@@ -43,12 +43,12 @@ class Window(NamedTuple):
         zero = as_index(0)
         total = axis - self.place.substitute({self.position: zero, self.tap: zero})
         values = (total, zero) if self.step == 1 else (zero, total * self.dilation)
-        joined = node.substitute(dict(zip((self.position, self.tap), values, strict=True)))
-        same = joined.substitute({axis: self.place}).simplify() is node.simplify()
-        return joined if same else None
+        merged = node.substitute(dict(zip((self.position, self.tap), values, strict=True)))
+        same = merged.substitute({axis: self.place}).simplify() is node.simplify()
+        return merged if same else None
 
 
-def join_windows(node: UOp, own: Ranges, k: Ranges) -> tuple[UOp, dict[UOp, Window]]:
+def merge_windows(node: UOp, own: Ranges, k: Ranges) -> tuple[UOp, dict[UOp, Window]]:
     """An operand over new ranges, and the window that each of them stands for.
 
     The shorter range of a window is taken for its taps. They are among `k` for a convolution, and
@@ -66,6 +66,6 @@ def join_windows(node: UOp, own: Ranges, k: Ranges) -> tuple[UOp, dict[UOp, Wind
     for window in sorted(candidates, key=lambda window: -window.overlap):
         if window.overlap > _LEAST_OVERLAP and {window.position, window.tap} <= node.ranges:
             axis = UOp.range(window.span, _FIRST_SPAN + len(windows))
-            if (joined := window.along(node, axis)) is not None:
-                node, windows[axis] = joined, window
+            if (merged := window.along(node, axis)) is not None:
+                node, windows[axis] = merged, window
     return node.simplify(), windows

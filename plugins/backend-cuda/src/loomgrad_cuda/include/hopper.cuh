@@ -1,9 +1,9 @@
-// The instructions that only sm_90a has. Addresses in shared memory are 32-bit offsets.
+// sm_90a's mbarrier, TMA and wgmma instructions. Addresses in shared memory are 32-bit offsets.
 
 #include "kernel.cuh"
 
 struct __align__(64) TensorMap { unsigned long long opaque[16]; };
-struct Corner { int at[5]; };
+struct Coordinates { int at[5]; };
 using Descriptor = unsigned long long;
 
 DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -12,8 +12,8 @@ DEVICE void barrier_init(unsigned barrier, unsigned arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// Lets the copy engine and the cluster see barriers that have just been initialised.
-DEVICE void publish_barriers() {
+// Lets TMA and the cluster see barriers that have just been initialised.
+DEVICE void fence_barrier_init() {
   asm volatile("fence.proxy.async.shared::cta; fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
@@ -46,18 +46,18 @@ DEVICE void barrier_wait(unsigned barrier, unsigned parity) {
   } while (!over);
 }
 
-// Starts to copy the map's box at a corner. What lies outside the tensor comes as zeros. With two
-// receivers, it goes to the same address and barrier in both blocks of the cluster.
+// Starts a TMA load of the map's box. What lies outside the tensor is filled with zeros. With two
+// receivers, it is multicast to the same address and barrier in both blocks of the cluster.
 template <int receivers>
-DEVICE void copy_box(unsigned to, const TensorMap& map, unsigned barrier, Corner corner) {
-#define COPY_BOX(multicast, mask)                                                                 \
+DEVICE void tma_load(unsigned to, const TensorMap& map, unsigned barrier, Coordinates corner) {
+#define TMA_LOAD(multicast, mask)                                                                 \
   asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"      \
                multicast " [%0], [%1, {%3, %4, %5, %6, %7}], [%2]" mask ";"                       \
                ::"r"(to), "l"(&map), "r"(barrier), "r"(corner.at[0]), "r"(corner.at[1]),          \
                  "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4]), "h"(short(0b11))        \
                : "memory")
-  if constexpr (receivers == 2) COPY_BOX(".multicast::cluster", ", %8");
-  else COPY_BOX("", "");
+  if constexpr (receivers == 2) TMA_LOAD(".multicast::cluster", ", %8");
+  else TMA_LOAD("", "");
 }
 
 template <int count> DEVICE void shrink_registers() {
@@ -68,14 +68,14 @@ template <int count> DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count));
 }
 
-// A wgmma operand in swizzled lines of 128 bytes. `leading` is the distance between blocks of 64
-// rows, which only a transposed operand needs.
+// A wgmma operand with the 128-byte swizzle. `leading` is the distance between boxes of 64 rows,
+// which only a transposed operand needs.
 DEVICE Descriptor matrix_descriptor(unsigned address, unsigned leading) {
   constexpr unsigned long long eight_lines = 1024, swizzle_128 = 1;
   return (address & 0x3ffff) >> 4 | leading >> 4 << 16 | eight_lines >> 4 << 32 | swizzle_128 << 62;
 }
 
-DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int pending> DEVICE void wgmma_wait() {
@@ -83,17 +83,17 @@ template <int pending> DEVICE void wgmma_wait() {
 }
 
 // Stops the compiler from reading the registers any earlier than here.
-template <int N> DEVICE void pin(float (&registers)[N]) {
+template <int N> DEVICE void fence_registers(float (&registers)[N]) {
 #pragma unroll
   for (int i = 0; i < N; i++) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
-template <int N> DEVICE void pin(unsigned (&registers)[N]) {
+template <int N> DEVICE void fence_registers(unsigned (&registers)[N]) {
 #pragma unroll
   for (int i = 0; i < N; i++) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
-// Given a bit_cast, the compiler may keep sums as integers and copy them while wgmmas run.
+// Given a bit_cast, the compiler may keep accumulators as integers and copy them while wgmmas run.
 DEVICE unsigned bits_of(float x) {
   unsigned bits;
   asm volatile("mov.b32 %0, %1;" : "=r"(bits) : "f"(x));

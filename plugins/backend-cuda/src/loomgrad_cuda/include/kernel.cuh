@@ -86,12 +86,12 @@ DEVICE void await_word(unsigned long long& word, const volatile unsigned long lo
 }
 
 // An IEEE division would double its cost. Results that are subnormal come out as zero.
-DEVICE float sigmoid(float x) { return rough_reciprocal(1 + expf(-x)); }
+DEVICE float sigmoid(float x) { return approx_reciprocal(1 + expf(-x)); }
 
 // Both halves are computed, since the lanes of a warp seldom agree on a branch.
 DEVICE float hyperbolic_tangent(float x) {
   float size = fabsf(x), square = x * x;
-  float far = fmaf(rough_reciprocal(rough_exp2(size * 2.88539008f) + 1), -2, 1);
+  float far = fmaf(approx_reciprocal(approx_exp2(size * 2.88539008f) + 1), -2, 1);
   float series = fmaf(square, -0.0062691197f, 0.02111096f);
   series = fmaf(fmaf(fmaf(series, square, -0.05387395f), square, 0.13332915f), square, -0.3333333f);
   return copysignf(size < 0.6f ? fmaf(series * square, size, size) : far, x);
@@ -99,7 +99,7 @@ DEVICE float hyperbolic_tangent(float x) {
 
 #if __CUDA_ARCH__ >= 800
 
-// The target's matrix units, by their names.
+// The tensor core instructions, by the names of the target's MatrixUnits.
 #define DEFINE_UNIT(type, instruction)                                                          \
   DEVICE void mma_m16n8k16_##type(float* d, const type* a, const type* b, const float* c) {     \
     unsigned words[6];                                                                          \

@@ -10,8 +10,9 @@ struct bfloat16 { unsigned short bits; };
 // Where the simulator checks a vector's alignment.
 template <class T> DEVICE T* aligned(T* pointer) { return pointer; }
 
-// Every kernel starts with this. From sm_90 on it is launched while the one before it still runs.
-// The loop runs once: a load from a restricted pointer may be moved past a barrier, but not a loop.
+// Programmatic dependent launch: from sm_90 on, a kernel is launched while the one before it still
+// runs, so every kernel starts with this wait. The loop runs once: a load from a restricted pointer
+// may be moved past a barrier, but not a loop.
 DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   unsigned rows;
@@ -41,12 +42,12 @@ DEVICE unsigned narrow_pair(float16, float low, float high) {
 }
 
 // Both are good to 2 ulp, and take subnormals for zero.
-DEVICE float rough_exp2(float x) {
+DEVICE float approx_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-DEVICE float rough_reciprocal(float x) {
+DEVICE float approx_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }

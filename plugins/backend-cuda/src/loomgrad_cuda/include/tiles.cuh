@@ -1,17 +1,18 @@
-// What the sm_90a kernels share: getting operands into shared memory, and results out of it.
+// What the sm_90a kernels share: the TMA pipeline, and the epilogue's staging in shared memory.
 //
-// An operand lies in slabs of 64 elements along K, and a slab has a block for each 64 rows. A block
-// is a line of 128 bytes for each row or, if the operand is transposed, for each element along K.
+// An operand lies in K tiles of 64 elements, each with a box for every 64 rows. A box has a line of
+// 128 bytes for each row or, if the operand is transposed, for each element along K.
 
 #include "hopper.cuh"
 
-constexpr int LINE = 128, BLOCK = 64 * LINE, SLAB = 64, STAGING = 4096;
-constexpr int FETCHING_WARPS = 4, MULTIPLYING_WARPS = 8;
+constexpr int LINE_BYTES = 128, BOX_BYTES = 64 * LINE_BYTES, TILE_K = 64, STAGING_BYTES = 4096;
+constexpr int PRODUCER_WARPS = 4, CONSUMER_WARPS = 8;
 
-// One side's place in a ring of stages, which the copy engine fills and two warpgroups empty.
-template <int stages, int bytes, int cluster = 1> struct Ring {
+// A producer's or consumer's state in a multistage pipeline: a ring buffer with full and empty
+// mbarriers, which TMA fills and two warpgroups consume.
+template <int stages, int bytes, int cluster = 1> struct Pipeline {
   static constexpr int BYTES = stages * bytes, BARRIER_BYTES = stages * 16;
-  unsigned start, barriers, stage = 0, parity = 0;
+  unsigned start, barriers, stage = 0, phase = 0;
 
   DEVICE unsigned address() const { return start + stage * bytes; }
   DEVICE unsigned full() const { return barriers + 16 * stage; }
@@ -21,54 +22,55 @@ template <int stages, int bytes, int cluster = 1> struct Ring {
     if (threadIdx.x < stages) {
       barrier_init(full() + 16 * threadIdx.x, 1);
       barrier_init(empty() + 16 * threadIdx.x, 2 * cluster);
-      publish_barriers();
+      fence_barrier_init();
     }
   }
 
   DEVICE void advance() {
-    if (++stage == stages) stage = 0, parity ^= 1;
+    if (++stage == stages) stage = 0, phase ^= 1;
   }
 
-  DEVICE void wait_until_empty() const { barrier_wait(empty(), parity ^ 1); }
-  DEVICE void expect() const { barrier_expect(full(), bytes); }
-  DEVICE void wait_until_full() const { barrier_wait(full(), parity); }
+  DEVICE void producer_acquire() const { barrier_wait(empty(), phase ^ 1); }
+  DEVICE void expect_bytes() const { barrier_expect(full(), bytes); }
+  DEVICE void consumer_wait() const { barrier_wait(full(), phase); }
 
   // Tells every block that fills the stage that this warpgroup is done with it.
-  DEVICE void release() const {
+  DEVICE void consumer_release() const {
     int thread = threadIdx.x % 128;
     if (thread < cluster) cluster == 1 ? barrier_arrive(empty()) : barrier_arrive(empty(), thread);
   }
 };
 
-// The nth 16 elements along K of an operand with so many rows in each slab.
-template <bool transposed, int rows> DEVICE Descriptor describe(unsigned address, int nth) {
-  int skip = nth / 4 * rows * LINE + nth % 4 * (transposed ? 16 * LINE : 32);
-  return matrix_descriptor(address, BLOCK) + skip / 16;
+// The wgmma descriptor of the nth 16 elements along K, for an operand with `rows` in each K tile.
+template <bool transposed, int rows> DEVICE Descriptor descriptor(unsigned address, int nth) {
+  int skip = nth / 4 * rows * LINE_BYTES + nth % 4 * (transposed ? 16 * LINE_BYTES : 32);
+  return matrix_descriptor(address, BOX_BYTES) + skip / 16;
 }
 
-DEVICE float rough_exp(float x) { return rough_exp2(x * 1.44269504f); }
+DEVICE float approx_exp(float x) { return approx_exp2(x * 1.44269504f); }
 
-// From 0 for those that multiply. The shuffle tells the compiler that a warp's threads agree.
-DEVICE int warp_number() { return __shfl_sync(~0u, threadIdx.x / 32, 0) - FETCHING_WARPS; }
+// From 0 for consumers, and negative for producers. The shuffle shows that it is warp-uniform.
+DEVICE int warp_number() { return __shfl_sync(~0u, threadIdx.x / 32, 0) - PRODUCER_WARPS; }
 
-// Turns a warp's fragments of 16 rows by 64 columns into vectors.
+// Epilogue staging: turns a warp's accumulator fragments of 16 rows by 64 columns into vectors.
 template <class T> struct Staging {
   using Fragments = unsigned[8 * sizeof(T)];
 
   char* memory;
   int lane;
 
-  // Where a row has its nth 16 bytes. Rows are scrambled differently, to use all the banks.
+  // Where a row has its nth 16 bytes. An XOR swizzle avoids bank conflicts.
   DEVICE char* at(int row, int nth) const {
-    int scramble = sizeof(T) == 2 ? row % 8 : row % 4 * 2 ^ nth / 8;
-    return memory + row * 64 * sizeof(T) + (nth ^ scramble) * 16;
+    int swizzle = sizeof(T) == 2 ? row % 8 : row % 4 * 2 ^ nth / 8;
+    return memory + row * 64 * sizeof(T) + (nth ^ swizzle) * 16;
   }
 
-  DEVICE static void narrow(Fragments& words, const float* sums) {
+  DEVICE static void narrow(Fragments& words, const float* accumulators) {
 #pragma unroll
     for (int i = 0; i < sizeof words / 4; i++) {
-      if constexpr (sizeof(T) == 2) words[i] = narrow_pair(T{}, sums[2 * i], sums[2 * i + 1]);
-      else words[i] = bits_of(sums[i]);
+      if constexpr (sizeof(T) == 2)
+        words[i] = narrow_pair(T{}, accumulators[2 * i], accumulators[2 * i + 1]);
+      else words[i] = bits_of(accumulators[i]);
     }
   }
 
@@ -88,9 +90,9 @@ template <class T> struct Staging {
     __syncwarp();
   }
 
-  DEVICE void write(const float* sums) const {
+  DEVICE void write(const float* accumulators) const {
     Fragments words;
-    narrow(words, sums);
+    narrow(words, accumulators);
     write(words);
   }
 

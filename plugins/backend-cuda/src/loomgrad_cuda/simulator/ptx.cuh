@@ -32,8 +32,8 @@ DEVICE unsigned narrow_pair(bfloat16, float low, float high) {
 }
 
 DEVICE float flush(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
-DEVICE float rough_exp2(float x) { return flush(exp2f(x)); }
-DEVICE float rough_reciprocal(float x) { return flush(1 / flush(x)); }
+DEVICE float approx_exp2(float x) { return flush(exp2f(x)); }
+DEVICE float approx_reciprocal(float x) { return flush(1 / flush(x)); }
 
 // These take -0 to be less than +0.
 DEVICE float max_or_nan(float a, float b) {

@@ -42,18 +42,19 @@ INLINE void store_vectors(thread T* lanes, Pointer memory, bool gate) {
 }
 
 // simd_shuffle_xor takes neither bools nor 64-bit integers.
-template <typename T> INLINE T exchanged(T x, ushort mask) { return simd_shuffle_xor(x, mask); }
+template <typename T> INLINE T shuffle_xor(T x, ushort mask) { return simd_shuffle_xor(x, mask); }
 
-INLINE bool exchanged(bool x, ushort mask) { return exchanged((uint)x, mask) != 0u; }
+INLINE bool shuffle_xor(bool x, ushort mask) { return shuffle_xor((uint)x, mask) != 0u; }
 
-INLINE ulong exchanged(ulong x, ushort mask) {
-  return (ulong)exchanged((uint)(x >> 32), mask) << 32 | (ulong)exchanged((uint)x, mask);
+INLINE ulong shuffle_xor(ulong x, ushort mask) {
+  return (ulong)shuffle_xor((uint)(x >> 32), mask) << 32 | (ulong)shuffle_xor((uint)x, mask);
 }
 
-INLINE long exchanged(long x, ushort mask) { return (long)exchanged((ulong)x, mask); }
+INLINE long shuffle_xor(long x, ushort mask) { return (long)shuffle_xor((ulong)x, mask); }
 
-template <int count, typename T> INLINE void exchange(thread T* to, thread T* from, ushort mask) {
-  UNROLL for (int i = 0; i < count; i++) to[i] = exchanged(from[i], mask);
+template <int count, typename T>
+INLINE void shuffle_xor_lanes(thread T* to, thread T* from, ushort mask) {
+  UNROLL for (int i = 0; i < count; i++) to[i] = shuffle_xor(from[i], mask);
 }
 
 // d = a @ b + c over a SIMD group, in which each thread holds two elements of each matrix.

@@ -1,8 +1,8 @@
-"""Whether the copy engine can fetch a product's operands, and the tensor maps that say how.
+"""TMA (Tensor Memory Accelerator) operands: which loads it can make, and their tensor maps.
 
-It fetches blocks of 64 lines. A line is 64 neighbours in memory, and the lines are a box over other
-ranges. What lies outside the tensor comes as zeros, which is how a padded image is read in place.
-But a line with such zeros takes four times as long, so none are asked for that are not needed.
+TMA loads 64 lines at a time. A line is 64 contiguous elements, and the lines form a box over other
+ranges. What lies outside the tensor is filled with zeros, which is how a padded image is read in
+place. But a line with such zeros takes four times as long, so needless ones are avoided.
 """
 
 from __future__ import annotations
@@ -21,11 +21,11 @@ from loomgrad.backend import (
     extent,
     stride_along,
 )
-from loomgrad_cuda.hopper.windows import Window, join_windows, size_of
+from loomgrad_cuda.hopper.windows import Window, merge_windows, size_of
 
 SIXTEEN_BIT = dtypes.float16, dtypes.bfloat16
-BLOCK = 64
-DEPTH = 16  # what one instruction sums
+BOX = 64
+WGMMA_K = 16  # the K of one wgmma instruction
 LINE_BYTES = 128
 _RANK = 5  # the most axes that a tensor map has
 _ITEMSIZE = 2
@@ -55,8 +55,8 @@ class _Dimension(NamedTuple):
     """Whether the load needs zeros after it."""
 
 
-class Operand(NamedTuple):
-    """A load that the copy engine can make."""
+class TMAOperand(NamedTuple):
+    """A load that TMA can make."""
 
     buffer: UOp
     offset: int
@@ -69,7 +69,7 @@ class Operand(NamedTuple):
     windows: tuple[Window, ...]
 
     @staticmethod
-    def of(node: UOp, own: Ranges, k: Ranges) -> Operand | None:
+    def of(node: UOp, own: Ranges, k: Ranges) -> TMAOperand | None:
         """`own` is M or N. None if no tensor map can describe the operand."""
         if node.op is not Ops.LOAD:
             return None
@@ -77,7 +77,7 @@ class Operand(NamedTuple):
         if line is None or not node.ranges.issuperset(own + k):
             return None
         others = (tuple(axis for axis in side if axis is not line) for side in (own, k))
-        node, windows = join_windows(node, *others)
+        node, windows = merge_windows(node, *others)
         if node.op is not Ops.LOAD:
             return None
         strides, offset = Linear.of(node.src[1])
@@ -100,7 +100,7 @@ class Operand(NamedTuple):
             )
         ):
             return None
-        return Operand(node.src[0], offset, line, line in own, dimensions, (*windows.values(),))
+        return TMAOperand(node.src[0], offset, line, line in own, dimensions, (*windows.values(),))
 
     def allows(self, axis: UOp, side: int) -> bool:
         """Whether a box can have so many elements along `axis`."""
@@ -113,14 +113,14 @@ class Operand(NamedTuple):
         """Whether all that lies past the end of `axis` comes as zeros."""
         return all(axis is not window.position for window in self.windows)
 
-    def with_whole_lines(self) -> Operand:
-        """This, read on to the end of a block."""
+    def with_whole_lines(self) -> TMAOperand:
+        """Extends each line to a multiple of 64 elements, which spares TMA the zero fill."""
         line = self.dimensions[self.line]
-        whole = line._replace(size=-(-line.size // BLOCK) * BLOCK)
+        whole = line._replace(size=-(-line.size // BOX) * BOX)
         return self._replace(dimensions={**self.dimensions, self.line: whole})
 
-    def overhung(self, sides: Mapping[UOp, int]) -> Operand:
-        """This, read on to the ends of boxes that are not summed, as far as its buffer allows."""
+    def with_overhang(self, sides: Mapping[UOp, int]) -> TMAOperand:
+        """Extends ranges that are not summed to whole boxes, as far as the buffer allows."""
         dimensions = dict(self.dimensions)
         last = self.offset + sum((each.size - 1) * each.stride for each in dimensions.values())
         for axis, side in reversed([*sides.items()]):
@@ -132,7 +132,7 @@ class Operand(NamedTuple):
                     last += more * dimension.stride
         return self._replace(dimensions=dimensions)
 
-    def boxed(self, sides: Mapping[UOp, int]) -> Operand:
+    def boxed(self, sides: Mapping[UOp, int]) -> TMAOperand:
         """With its dimensions in the order of a box's lines. `sides` has the outermost first."""
         order = [self.line, *(axis for axis in reversed([*sides]) if sides[axis] > 1)]
         return self._replace(dimensions={a: self.dimensions[a] for a in [*order, *self.dimensions]})
@@ -147,13 +147,13 @@ class Operand(NamedTuple):
         sizes, strides, box, steps = zip(*axes, strict=True)
         return TensorMap(self.buffer, self.offset * _ITEMSIZE, sizes, strides[1:], box, steps)
 
-    def corner(self, sides: Mapping[UOp, int], starts: Mapping[UOp, str]) -> str:
+    def coordinates(self, sides: Mapping[UOp, int], starts: Mapping[UOp, str]) -> str:
         """C++ for a box's coordinates in that map, from C++ for where it starts on each range."""
         coordinates = []
         for _, _, (terms, constant), _ in self.boxed(sides).dimensions.values():
             parts = [f"int({starts[axis]}) * {factor}" for axis, factor in terms.items()]
             coordinates.append(" + ".join([*parts, str(constant)]))
-        return f"Corner{{{', '.join(coordinates)}}}"
+        return f"Coordinates{{{', '.join(coordinates)}}}"
 
 
 def _bounds(load: UOp) -> dict[UOp, tuple[int, int]] | None:

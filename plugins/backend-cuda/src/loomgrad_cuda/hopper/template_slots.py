@@ -1,4 +1,4 @@
-"""Fills a hand-written kernel's holes with a kernel's own expressions, as the core lowers them."""
+"""Template slots: fills a .cu template's `$names` with a kernel's own lowered expressions."""
 
 from __future__ import annotations
 
@@ -21,32 +21,32 @@ from loomgrad.backend import (
     entry_name,
     lower,
 )
-from loomgrad_cuda.hopper.operands import Operand, TensorMap
+from loomgrad_cuda.hopper.tma import TensorMap, TMAOperand
 from loomgrad_cuda.renderer import CUDARenderer
 
-THREADS = 384  # a warpgroup that fetches, and two that multiply
+THREADS = 384  # a producer warpgroup, and two consumers
 VECTOR = 8
-OWN_BYTES = 8 * 16 * 64 * 4 + 256  # the floats that 8 warps stage, and the barriers
+FIXED_SHARED_BYTES = 8 * 16 * 64 * 4 + 256  # 8 warps' epilogue staging, and the mbarriers
 
 
-class _RoughRenderer(CUDARenderer):
-    """For values that are then rounded to 16 bits."""
+class _ApproximateRenderer(CUDARenderer):
+    """Uses the approximate exp, for values that are then rounded to 16 bits."""
 
     def arithmetic(self, op: Ops, dtype: DType, operands: Sequence[str], wraps: bool) -> str:
         if op is Ops.EXP and dtype is dtypes.float32:
-            return f"rough_exp({operands[0]})"
+            return f"approx_exp({operands[0]})"
         return super().arithmetic(op, dtype, operands, wraps)
 
 
-_RENDERER, _ROUGH_RENDERER = CUDARenderer(), _RoughRenderer()
+_RENDERER, _APPROXIMATE_RENDERER = CUDARenderer(), _ApproximateRenderer()
 
 
-def _fill(file: str, **holes: object) -> str:
-    return Template(Path(__file__).with_name(file).read_text()).substitute(holes)
+def _fill(file: str, **slots: object) -> str:
+    return Template(Path(__file__).with_name(file).read_text()).substitute(slots)
 
 
-def wgmma(name: str, width: int, a: Operand | None, b: Operand) -> str:
-    """A C++ function for the instruction. With no `a`, that operand is in registers."""
+def wgmma(name: str, width: int, a: TMAOperand | None, b: TMAOperand) -> str:
+    """A C++ function for one wgmma instruction. With no `a`, that operand is in registers."""
     count = width // 2
     a_operands = ['"l"(a)'] if a else [f'"r"(a[{i}])' for i in range(4)]
     a_names = ", ".join(f"%{count + 2 + i}" for i in range(len(a_operands)))
@@ -56,7 +56,7 @@ def wgmma(name: str, width: int, a: Operand | None, b: Operand) -> str:
         width=width,
         element="f16" if b.buffer.dtype is dtypes.float16 else "bf16",
         registers=", ".join(f"%{i}" for i in range(count)),
-        sums=", ".join(f'"+f"(sums[{i}])' for i in range(count)),
+        accumulators=", ".join(f'"+f"(accumulators[{i}])' for i in range(count)),
         adds=f"%{count}",
         b=f"%{count + 1}",
         a=a_names if a else f"{{{a_names}}}",
@@ -70,7 +70,7 @@ def type_name(dtype: DType) -> str:
     return _RENDERER.type_names[dtype]
 
 
-class Holes:
+class TemplateSlots:
     """A program called `f` fills `$f`, `$f_parameters` and `$f_arguments`."""
 
     def __init__(self, target: Target) -> None:
@@ -80,16 +80,16 @@ class Holes:
         self._positions: dict[UOp, str] = {}
 
     def position(self, text: str, count: int) -> UOp:
-        """An index under `count`, which C++ has as `text` wherever a program is called."""
+        """An index under `count`, whose value is the C++ `text` wherever a slot's program runs."""
         if count == 1:
             return as_index(0)
         variable = UOp.variable(f"the kernel's own {text}", 0, count - 1)
         self._positions[variable] = text
         return variable
 
-    def add(self, builder: Builder, rough: bool = False) -> None:
+    def add(self, builder: Builder, approximate: bool = False) -> None:
         self.programs[builder.name] = program = lower(builder.finish(), self.target)
-        renderer = _ROUGH_RENDERER if rough else _RENDERER
+        renderer = _APPROXIMATE_RENDERER if approximate else _RENDERER
         self._bodies[builder.name] = "\n".join(renderer.statements(program))
 
     def source(
@@ -99,7 +99,7 @@ class Holes:
         groups: int,
         stage_bytes: int,
         maps: Sequence[TensorMap],
-        **holes: object,
+        **slots: object,
     ) -> Source:
         parts = [program.signature for program in self.programs.values()]
         buffers = {view.buffer for view in maps}.union(*(part.buffers for part in parts))
@@ -111,7 +111,7 @@ class Holes:
             frozenset().union(*(part.written for part in parts)),
             groups,
             THREADS,
-            stage_bytes + OWN_BYTES,
+            stage_bytes + FIXED_SHARED_BYTES,
             tuple(maps),
         )
         whole = dataclasses.replace(self.programs["epilogue"], signature=signature)
@@ -121,8 +121,8 @@ class Holes:
         texts = self._positions | {node: f"arguments.{name}" for node, name in given}
         for key, program in self.programs.items():
             needed = program.signature.buffers + program.signature.variables
-            holes[f"{key}_parameters"] = "".join(f", {p}" for p in _RENDERER.parameters(program))
-            holes[f"{key}_arguments"] = "".join(f", {texts[node]}" for node in needed)
+            slots[f"{key}_parameters"] = "".join(f", {p}" for p in _RENDERER.parameters(program))
+            slots[f"{key}_arguments"] = "".join(f", {texts[node]}" for node in needed)
         text = _fill(
             file,
             name=entry_name(name),
@@ -130,6 +130,6 @@ class Holes:
             members="; ".join(parameters),
             arguments=", ".join(names),
             **self._bodies,
-            **holes,
+            **slots,
         )
         return Source(signature, text)

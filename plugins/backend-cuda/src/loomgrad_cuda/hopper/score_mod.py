@@ -1,4 +1,4 @@
-"""The programs with which attention.cu makes scores of its products."""
+"""Score modification, as in FlexAttention: flash_attention.cu's slots for scale, bias and mask."""
 
 from __future__ import annotations
 
@@ -19,39 +19,41 @@ from loomgrad.backend import (
     lanes,
     toposort,
 )
-from loomgrad_cuda.hopper.blocks import at_vector
-from loomgrad_cuda.hopper.holes import Holes
+from loomgrad_cuda.hopper.boxes import at_vector
+from loomgrad_cuda.hopper.template_slots import TemplateSlots
 from loomgrad_cuda.hopper.windows import size_of
 
 _MOST_TERMS = 4
 
 
-def add_limits(holes: Holes, kernel: FlashAttention, point: Point, first: UOp, count: int) -> None:
-    """The keys that any of `count` queries sees, and those that all of them do."""
+def add_limits(
+    slots: TemplateSlots, kernel: FlashAttention, point: Point, first: UOp, count: int
+) -> None:
+    """Fills `limits`: the keys that any of `count` queries sees, and those that all of them do."""
     ends = [point.at(kernel.queries, at) for at in (first, first + (count - 1))]
     (a, b), (c, d) = ([end(cut) for end in ends] for cut in (kernel.key_start, kernel.key_limit))
     limits = a.minimum(b), c.maximum(d), a.maximum(b), c.minimum(d)
     builder = Builder("limits")
     _call(builder, "limits.set", *(x.minimum(size_of(kernel.keys)).maximum(0) for x in limits))
-    holes.add(builder)
+    slots.add(builder)
 
 
 def add_scores(
-    holes: Holes, kernel: FlashAttention, point: Point, query: UOp, block: int
+    slots: TemplateSlots, kernel: FlashAttention, point: Point, query: UOp, block: int
 ) -> dict[str, int]:
-    """Returns how many terms a score takes from its row, and how many from its key."""
+    """Fills the score slots. Returns how many terms are hoisted for a row, and for a key."""
     row, keys = point.at(kernel.queries, query), (kernel.keys,)
     covered, few = -(-size_of(kernel.keys) // block) * block, block // 32
-    by_row, by_key = _terms(kernel)
-    few_keys = at_vector(point, keys, holes.position("few_keys", covered // few), few)
+    by_row, by_key = _hoisted_terms(kernel)
+    few_keys = at_vector(point, keys, slots.position("few_keys", covered // few), few)
     for name, terms, place in ("row_terms", by_row, row), ("key_terms", by_key, few_keys):
         b = Builder(name)
         for number, value in enumerate(place.all(terms)):
             _call(b, "terms.set", as_index(number), value)
-        holes.add(b)
+        slots.add(b)
 
-    softmax, pair = isinstance(kernel, Attention), holes.position("pair", covered // 2)
-    weightless = -math.inf if softmax else 0.0
+    softmax, pair = isinstance(kernel, Attention), slots.position("pair", covered // 2)
+    masked = -math.inf if softmax else 0.0
     for name, score, at in (
         ("edge_score", _unrounded(kernel, kernel.score), at_vector(row, keys, pair, 2)),
         (
@@ -63,27 +65,27 @@ def add_scores(
         b = Builder(name)
         at = _given(b, at, "scores.product", [each.node for each in kernel.products], (2,))
         at = _given(b, _given(b, at, "scores.key_term", by_key, (2,)), "scores.row_term", by_row)
-        _call(b, "scores.set", at.guard(keys).where(at(score), weightless))
-        holes.add(b, rough=not softmax)
+        _call(b, "scores.set", at.guard(keys).where(at(score), masked))
+        slots.add(b, approximate=not softmax)
 
     b = Builder("save")
     if isinstance(kernel, Attention):
         known = _given(b, row, "statistics.get", [kernel.row_max, kernel.row_sum])
         b.store_all(known.all(kernel.row_stores))
-    holes.add(b)
+    slots.add(b)
     return {"row_count": len(by_row), "key_count": len(by_key)}
 
 
 def _unrounded(kernel: FlashAttention, score: UOp) -> UOp:
-    """A weight without a last rounding that attention.cu makes anyway."""
+    """`score` without its last rounding, which the template makes anyway."""
     casts = score.op is Ops.CAST and score.src[0].op is Ops.CAST
     if isinstance(kernel, AttentionBackward) and casts and score.src[0].dtype is kernel.value.dtype:
         return score.src[0].src[0].cast(score.dtype)
     return score
 
 
-def _terms(kernel: FlashAttention) -> tuple[list[UOp], list[UOp]]:
-    """The largest parts of the score that read memory and lack the keys, or else the queries."""
+def _hoisted_terms(kernel: FlashAttention) -> tuple[list[UOp], list[UOp]]:
+    """The largest parts of the score that read memory and depend only on the row, or on the key."""
     products = {product.node for product in kernel.products}
 
     def is_term(node: UOp) -> bool:
@@ -106,7 +108,7 @@ def _call(b: Builder, function: str, *arguments: UOp) -> None:
 def _given(
     b: Builder, point: Point, getter: str, nodes: list[UOp], shape: tuple[int, ...] = ()
 ) -> Point:
-    """`point` with what a C++ function gives for the numbers of these nodes in their place."""
+    """`point` with the nth of `nodes` replaced by the C++ call `getter(n)`."""
     for number, node in enumerate(nodes):
         value = b.effect(Ops.INTRINSIC, node.dtype, as_index(number), arg=Intrinsic(getter, shape))
         point = point.knowing(node, value)

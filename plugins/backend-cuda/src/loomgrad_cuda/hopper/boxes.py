@@ -1,4 +1,4 @@
-"""Cuts several ranges into boxes of 64 elements, which are what the kernels fetch and multiply."""
+"""TMA boxes: cuts several ranges into boxes of 64 elements, the unit that is loaded."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from loomgrad.backend import Point, Ranges, UOp, ceil_div, lanes, max_volume
-from loomgrad_cuda.hopper.operands import BLOCK, DEPTH, Operand
+from loomgrad_cuda.hopper.tma import BOX, WGMMA_K, TMAOperand
 from loomgrad_cuda.hopper.windows import size_of
 
-_SIDES = [1 << bits for bits in range(BLOCK.bit_length())]
+_SIDES = [1 << bits for bits in range(BOX.bit_length())]
 _MOST_WASTE = 4
 
 
@@ -22,7 +22,7 @@ def at_vector(point: Point, ranges: Ranges, nth: UOp, width: int) -> Point:
 
 
 @dataclass(frozen=True)
-class Blocks:
+class Boxes:
     """Boxes, and the elements in each, are numbered with the last range innermost."""
 
     sides: dict[UOp, int]
@@ -39,11 +39,11 @@ class Blocks:
     def last(self) -> int:
         """How much of the last box along the innermost range is not padding, in whole 16s."""
         axis, side = self.innermost
-        return BLOCK - (-size_of(axis) % BLOCK // DEPTH * DEPTH if side == BLOCK else 0)
+        return BOX - (-size_of(axis) % BOX // WGMMA_K * WGMMA_K if side == BOX else 0)
 
     @property
     def length(self) -> int:
-        return (self.count - 1) * BLOCK + self.last
+        return (self.count - 1) * BOX + self.last
 
     def _digits(self) -> Iterator[tuple[UOp, int, int, int]]:
         """Each range and its side, with what a step along it counts for in boxes and in a box."""
@@ -61,7 +61,7 @@ class Blocks:
 
     def place(self, point: Point, nth: UOp, width: int = 1) -> Point:
         """`point` at the nth vector of all the boxes. It must fit in their innermost side."""
-        number, outermost = nth.floordiv(BLOCK // width), next(iter(self.sides))
+        number, outermost = nth.floordiv(BOX // width), next(iter(self.sides))
         for axis, side, boxes, elements in self._digits():
             box = number.floordiv(boxes)
             if axis is not outermost:
@@ -72,11 +72,11 @@ class Blocks:
         return point
 
 
-def one_by_one(ranges: Ranges) -> Blocks:
-    return Blocks(dict.fromkeys(ranges, 1))
+def unit_boxes(ranges: Ranges) -> Boxes:
+    return Boxes(dict.fromkeys(ranges, 1))
 
 
-def possible_blocks(ranges: Ranges, operands: Sequence[Operand]) -> list[Blocks]:
+def possible_boxes(ranges: Ranges, operands: Sequence[TMAOperand]) -> list[Boxes]:
     """Those that waste little, with the longest inner sides first.
 
     Ranges that two operands share are summed, so a box may overhang only where both have zeros.
@@ -86,11 +86,11 @@ def possible_blocks(ranges: Ranges, operands: Sequence[Operand]) -> list[Blocks]
 
     def fits(axis: UOp, side: int) -> bool:
         harmless = len(operands) == 1 or size_of(axis) % side == 0
-        return (side == BLOCK or axis not in lines) and all(
+        return (side == BOX or axis not in lines) and all(
             each.allows(axis, side) and (harmless or each.ends_with(axis)) for each in operands
         )
 
     choices = [[side for side in _SIDES if fits(axis, side)] for axis in ranges]
-    boxes = (box for box in itertools.product(*choices) if math.prod(box) == BLOCK)
-    found = (Blocks(dict(zip(ranges, box, strict=True))) for box in boxes)
-    return [each for each in found if each.count <= _MOST_WASTE * -(-max_volume(ranges) // BLOCK)]
+    boxes = (box for box in itertools.product(*choices) if math.prod(box) == BOX)
+    found = (Boxes(dict(zip(ranges, box, strict=True))) for box in boxes)
+    return [each for each in found if each.count <= _MOST_WASTE * -(-max_volume(ranges) // BOX)]
