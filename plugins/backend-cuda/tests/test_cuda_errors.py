@@ -9,10 +9,10 @@ from unittest import mock
 import pytest
 from cuda.bindings import driver as cu
 from cuda.bindings import nvrtc
-from loomgrad.device import OpenDevice
 
 import loomgrad_cuda
 from loomgrad.backend import Call, DeviceError, Signature
+from loomgrad.runtime.device import OpenDevice
 from loomgrad_cuda import driver, graph
 from loomgrad_cuda.allocator import CUDAAllocator
 
