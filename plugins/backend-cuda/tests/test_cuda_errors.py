@@ -140,6 +140,19 @@ def test_graph_edges_keep_their_data_with_either_bindings(monkeypatch, major):
     assert edges == [bindings.CUgraphEdgeData()] * 2
 
 
+def test_events_order_our_stream_with_another(stand_in):
+    calls = []
+    stand_in.CUevent_flags = cu.CUevent_flags
+    stand_in.cuStreamCreate = lambda _: (OK, "ours")
+    stand_in.cuEventCreate = lambda _: (OK, "event")
+    stand_in.cuEventRecord = lambda _, stream: calls.append(f"record on {stream}") or (OK,)
+    stand_in.cuStreamWaitEvent = lambda stream, *_: calls.append(f"{stream} waits") or (OK,)
+    stand_in.cuEventDestroy = lambda _: calls.append("destroy") or (OK,)
+    with OpenDevice("CUDA").runtime.on_stream(7):
+        assert calls == ["record on 7", "ours waits", "destroy"]
+    assert calls[3:] == ["record on ours", "7 waits", "destroy"]
+
+
 def test_a_driver_with_no_gpu(stand_in):
     stand_in.cuInit = lambda _: (cu.CUresult.CUDA_ERROR_NO_DEVICE,)
     with pytest.raises(DeviceError, match=r"the driver's words \(CUDA_ERROR_NO_DEVICE\)"):
