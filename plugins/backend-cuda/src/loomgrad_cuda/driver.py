@@ -76,8 +76,8 @@ class Context:
 
     def __init__(self, index: int) -> None:
         self.index, self.device = index, check(cu.cuDeviceGet(index))
-        # Whether a kernel may start while the one before it ends: see await_earlier_kernels.
-        self.starts_early = _capability(index) >= (9, 0)
+        # Programmatic dependent launch: see await_earlier_kernels in include/ptx.cuh.
+        self.has_dependent_launch = _capability(index) >= (9, 0)
         self.handle = check(cu.cuDevicePrimaryCtxRetain(self.device))
         with self:
             # It keeps its order with the default stream, where others use the memory we share.
@@ -94,14 +94,19 @@ class Context:
         with self:
             check(cu.cuStreamSynchronize(self.stream))
 
-    def wait_for(self, other: Context) -> None:
-        """Holds back our stream, but not the host, until all that the other has now is done."""
+    def wait_stream(self, stream: Any, other: Context, other_stream: Any) -> None:
+        """Makes `stream`, of this GPU, wait for all that is now queued on one of `other`'s.
+
+        The host does not wait.
+        """
         with other:
             event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-            check(cu.cuEventRecord(event, other.stream))
-        with self:
-            check(cu.cuStreamWaitEvent(self.stream, event, 0))
-        check(cu.cuEventDestroy(event))
+            try:
+                check(cu.cuEventRecord(event, other_stream))
+                with self:
+                    check(cu.cuStreamWaitEvent(stream, event, 0))
+            finally:
+                cu.cuEventDestroy(event)
 
     def release_with(self, owner: object, destroy: Callable[[Any], object], handle: Any) -> None:
         """Destroys `handle` once `owner` is gone."""
