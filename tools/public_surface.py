@@ -1,9 +1,11 @@
-"""Compares the public names, signatures, settings and commands with `public-surface.txt`."""
+"""Compares what the manual shows of the exported names, hooks, settings and commands with
+`public-surface.txt`."""
 
 from __future__ import annotations
 
 import argparse
 import enum
+import functools
 import importlib
 import inspect
 import operator
@@ -16,34 +18,43 @@ from typing import Any
 from loomgrad import settings
 from loomgrad.plugin import hooks, host
 
-PINNED = Path(__file__).resolve().parents[1] / "public-surface.txt"
+ROOT = Path(__file__).resolve().parents[1]
+PINNED = ROOT / "public-surface.txt"
 HEADER = "# What loomgrad promises to keep. `make pin` writes this file: see CONTRIBUTING.md."
 
-# These are public as far as their `__all__` says.
+# Where the manual's names are looked for.
 MODULES = """
     loomgrad loomgrad.nn loomgrad.nn.optim loomgrad.nn.state loomgrad.nn.datasets loomgrad.nn.gguf
     loomgrad.nn.onnx loomgrad.helpers loomgrad.tensor loomgrad.engine.jit loomgrad.uop.ops
     loomgrad.llm.gguf loomgrad.backend loomgrad.extend loomgrad_onnx loomgrad_distributed
     loomgrad_models.language loomgrad_models.vision loomgrad_models.speech loomgrad_models.diffusion
-    loomgrad_conformance.simulator
+    loomgrad_conformance.simulator loomgrad.device loomgrad.dtype loomgrad.errors
+    loomgrad_conformance.runner loomgrad_models.bert loomgrad_models.clip loomgrad_onnx.backend
 """.split()  # noqa: SIM905
-# Of these, only the names given are.
-NAMES = {
-    "loomgrad.device": "Device is_dtype_supported",
-    "loomgrad.dtype": "DType DTypeLike dtypes least_upper_dtype least_upper_float",
-    "loomgrad.errors": "CompileError DeviceError DownloadError FileFormatError JitError LoomError"
-    " MismatchError OutOfMemoryError PluginError RewriteCycleError SettingError SpecError",
-    "loomgrad_conformance.runner": "assert_conforms run_suite",
-    "loomgrad_models.bert": "Bert MaskedBert",
-    "loomgrad_models.clip": "Clip",
-    "loomgrad_onnx.backend": "is_compatible prepare run_model run_node supports_device",
-}
-# Members of public classes that only loomgrad itself should use.
-INTERNAL_MEMBERS = {
-    "assignments", "derived", "facts", "first_match", "last_try", "parse", "process_value",
-    "rules_for", "set_in_this_thread", "verify_new",
-}  # fmt: skip
+# Modules, and names elsewhere, that are not pinned although the manual shows them.
+EXPERIMENTAL_MODULES = ["loomgrad.ops", "loomgrad.runtime"]
+EXPERIMENTAL_NAMES = {"loomgrad_claim"}
 _PROTOCOLS = "__array__", "__dlpack__", "__dlpack_device__", "__enter__", "__iter__", "__len__"
+
+
+@functools.cache
+def shown() -> set[str]:
+    """The names and options in the manual's code, and the dtypes in its prose."""
+    pages = [page.read_text("utf-8") for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))]
+    code = " ".join(text for page in pages for _, text in re.findall(r"(?s)(`+)(.+?)\1", page))
+    words = {*re.findall(r"\w+", code), *re.findall(r"[\w-]+", code)}
+    words.update(map(str.capitalize, re.findall(r"(\w+)\.\w", code)))  # as in `vocabulary.encode`
+    words.update(re.findall(r"\b[a-z]+\d\w*", " ".join(pages)))
+    return words - EXPERIMENTAL_NAMES
+
+
+def exported(path: str) -> dict[str, Any]:
+    """A module's `__all__`, or else what it defines, by full path."""
+    module = importlib.import_module(path)
+    names = getattr(module, "__all__", None) or vars(module).keys() & re.findall(
+        r"(?m)^(?:def |class )?([A-Za-z]\w*)(?:[(:]| =)", inspect.getsource(module)
+    )
+    return {f"{path}.{name}": getattr(module, name) for name in names}
 
 
 def is_ours(kind: type) -> bool:
@@ -52,19 +63,19 @@ def is_ours(kind: type) -> bool:
 
 def parameters_of(function: Any) -> str:
     """Without annotations, and with only those defaults that read the same everywhere."""
-    shown = []
+    bare = []
     for each in inspect.signature(function).parameters.values():
         default = each.default
         if default is not each.empty and not isinstance(default, int | float | str | tuple | None):
             default = ...
-        shown.append(each.replace(annotation=each.empty, default=default))
-    return str(inspect.Signature(shown)).replace("Ellipsis", "...")
+        bare.append(each.replace(annotation=each.empty, default=default))
+    return str(inspect.Signature(bare)).replace("Ellipsis", "...")
 
 
 def is_public(name: str, member: Any) -> bool:
-    """Of the special methods, those such as `__add__`, `__radd__` and `__len__` are."""
+    """The manual shows special methods such as `__add__`, `__radd__` and `__len__` by their use."""
     if not name.startswith("_"):
-        return name not in INTERNAL_MEMBERS
+        return name in shown()
     spellings = name, name.replace("__r", "__", 1)
     is_operator = any(inspect.isbuiltin(vars(operator).get(each)) for each in spellings)
     return callable(member) and name != "__eq__" and (is_operator or name in _PROTOCOLS)
@@ -100,11 +111,12 @@ def describe_class(path: str, kind: type, listed: Collection[type]) -> Iterator[
 
 def names() -> Iterator[str]:
     """A class's members are listed where it, or one of its objects, is first met."""
-    values = {}
-    for path in (*MODULES, *NAMES):
-        module = importlib.import_module(path)
-        for name in sorted(NAMES[path].split() if path in NAMES else module.__all__):
-            values[f"{path}.{name}"] = getattr(module, name)
+    values = {
+        path: value
+        for module in MODULES
+        for path, value in sorted(exported(module).items())
+        if path.rpartition(".")[2] in shown()
+    }
     kinds = {path: x if inspect.isclass(x) else type(x) for path, x in values.items()}
     homes = {kind: path for path, kind in reversed(kinds.items()) if is_ours(kind)}
     for path, kind in kinds.items():
@@ -119,19 +131,24 @@ def names() -> Iterator[str]:
 
 def surface() -> Iterator[str]:
     yield from names()
-    yield f"API_VERSION {hooks.API_VERSION}"
+    yield f"OLDEST_API_VERSION {hooks.OLDEST_API_VERSION}"
     for name, hook in (members_of(hooks.BackendHooks) | members_of(hooks.ToolHooks)).items():
         yield f"hook {name}{parameters_of(hook)}"
     for setting in settings.ALL.values():
-        yield from (f"setting {name}" for name in (f"LOOM_{setting.name}", setting.bare) if name)
+        spellings = f"LOOM_{setting.name}", setting.bare
+        if shown().intersection((setting.name, *spellings)):
+            yield from (f"setting {name}" for name in spellings if name)
     yield "command devices"
     commands = [each for found in host.tools().hook.loomgrad_commands() for each in found]
     for command in sorted(commands, key=lambda command: command.name):
+        if command.name not in shown():
+            continue
         command.add_arguments(parser := argparse.ArgumentParser(add_help=False))
         yield f"command {command.name}"
         for action in parser._actions:
             for option in action.option_strings or [action.dest]:
-                yield f"command {command.name} {option}"
+                if option in shown() or not action.option_strings:
+                    yield f"command {command.name} {option}"
 
 
 def keeps(new: str, old: str) -> bool:
@@ -169,7 +186,7 @@ def main() -> None:
     if options.write:
         PINNED.write_text("\n".join([HEADER, *found, ""]), "utf-8")
     elif added := sorted(set(found) - set(pinned)):
-        sys.exit("\n".join(["If these are meant to be public for good, run `make pin`:", *added]))
+        sys.exit("\n".join(["The manual shows these. To promise them, run `make pin`:", *added]))
 
 
 if __name__ == "__main__":

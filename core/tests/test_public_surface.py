@@ -34,9 +34,28 @@ def test_what_counts_as_a_break(found, is_break):
     assert bool(runpy.run_path(str(TOOL))["breaks"](["C(a)", "f(x, y=1)"], found)) is is_break
 
 
-def test_plugins_import_only_what_is_pinned():
-    lines = (ROOT / "public-surface.txt").read_text("utf-8").splitlines()
-    public = {line.partition("(")[0] for line in lines}
+def test_only_what_the_manual_shows_is_pinned(tmp_path):
+    (tmp_path / "README.md").write_text(
+        "`Ops` has `ADD`, but MUL is prose.\n```python\nvocabulary.encode(text)\n```\n"
+        "`loomgrad_target`, `loomgrad_claim`, `loomgrad.runtime.Executable`, `viz --port`, `BEAM`"
+    )
+    surface = runpy.run_path(str(TOOL))["surface"]
+    surface.__globals__["ROOT"] = tmp_path
+    assert {line.partition("(")[0] for line in surface()} >= {
+        "loomgrad.uop.ops.Ops.ADD",
+        "loomgrad_models.language.Vocabulary.encode",
+        "hook loomgrad_target",
+        "command viz --port",
+        "setting LOOM_BEAM",
+    }
+    hidden = "MUL", "encode_chat", "loomgrad_claim", "Executable", "--perfetto", "DEBUG", "Tensor"
+    assert [line for line in surface() if any(name in line for name in hidden)] == []
+
+
+def test_plugins_import_only_what_is_exported():
+    tool = runpy.run_path(str(TOOL))
+    modules = [*tool["MODULES"], *tool["EXPERIMENTAL_MODULES"]]
+    public = {path for module in modules for path in tool["exported"](module)}
     public |= {name.rpartition(".")[0] for name in public}  # their modules
     files = [*ROOT.glob("plugins/*/src/**/*.py"), *ROOT.glob("conformance/src/**/*.py")]
     imported = {
