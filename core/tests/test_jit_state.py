@@ -19,6 +19,7 @@ import time
 import types
 import weakref
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -320,6 +321,132 @@ def test_state_that_was_read_is_guarded(make):
         change(n)
         assert [jitted(one()).item() for _ in range(5)] == pytest.approx([n] * 5)
     assert len(runs) == 4
+
+
+@pytest.mark.parametrize("limit", [None, 1, 128])
+@pytest.mark.parametrize("refills", [False, True])
+@pytest.mark.parametrize("wrap", [float, one])
+def test_a_cache_that_is_cleared_is_guarded(limit, refills, wrap):
+    model = Box()
+    scale = functools.lru_cache(limit)(lambda: wrap(model.scale))
+    runs = python_runs(jitted := TinyJit(lambda x: x * scale()))
+    for model.scale in (1, 2):
+        scale.cache_clear()
+        if refills:
+            scale()
+        assert [jitted(one()).item() for _ in range(3)] == [model.scale] * 3
+    runs.clear()
+    model.scale = 3
+    assert (jitted(one()).item(), runs) == (2, [])
+
+
+def test_a_cached_result_that_is_evicted_is_guarded():
+    model = Box()
+    scale = functools.lru_cache(1)(lambda n: n * model.scale)
+    jitted = TinyJit(lambda x: x * scale(1))
+    for model.scale in (1, 2):
+        scale(0), scale(1)
+        assert [jitted(one()).item() for _ in range(3)] == [model.scale] * 3
+
+
+def test_a_result_that_was_cached_while_recording_is_guarded():
+    config = functools.cache(lambda: Box(scale=1))
+    jitted = TinyJit(lambda x: x * config().scale)
+    jitted(one())
+    config.cache_clear()
+    jitted(one())
+    config().scale = 2
+    assert jitted(one()).item() == 2
+
+
+@pytest.mark.parametrize("limit", [None, 128])
+def test_a_cache_that_only_grows_does_not_stop_replays(limit):
+    double = functools.lru_cache(limit)(lambda n: 2 * n)
+    runs = python_runs(jitted := TinyJit(lambda x: x * double(3)))
+    for n in range(8):
+        assert jitted(one()).item() == 6
+        double(n)
+    assert len(runs) == 2
+
+
+def equal_in_a_new_list(box):
+    mine = [box.mine]
+    theirs = [box.theirs]
+    return mine == theirs
+
+
+def equal_over_several_lines(box):
+    return "k=1" in str(
+        box.mine,
+    )
+
+
+def equal_as_results(box):
+    def get(name):
+        return box.both[name]
+
+    return get("mine") == get("theirs")
+
+
+def equal_by_another_name(box):
+    show = repr
+    return show(box.mine).endswith("1)")
+
+
+class Structure(msgspec.Struct):
+    k: object
+
+
+@pytest.mark.parametrize("kind", [types.SimpleNamespace, Structure])
+@pytest.mark.parametrize(
+    "is_equal",
+    [
+        lambda box: box.mine == box.theirs,
+        lambda box: not box.theirs != box.mine,  # noqa: SIM202
+        lambda box: box.mine in [box.theirs],
+        lambda box: box.both["mine"] == box.both["theirs"],
+        lambda box: box.both.get("mine") == box.both.get("theirs"),
+        lambda box: box.outer == type(box.outer)(k=[box.theirs]),
+        lambda box: [box.mine].count(box.theirs),
+        lambda box: operator.eq(box.mine, box.theirs),
+        lambda box: "k=1" in repr(box.mine),
+        lambda box: str(box.mine).endswith("1)"),
+        lambda box: box.show(box.mine).endswith("1)"),
+        lambda box: f"{box.mine}".endswith("1)"),
+        lambda box: ("%s" % box.mine).endswith("1)"),  # noqa: UP031
+        equal_in_a_new_list,
+        equal_over_several_lines,
+        equal_as_results,
+        equal_by_another_name,
+    ],
+)
+def test_attributes_that_native_code_reads_are_guarded(kind, is_equal):
+    both = {"mine": kind(k=1), "theirs": kind(k=1)}
+    box = Box(**both, both=both, outer=kind(k=[both["mine"]]), show=str)
+    runs = python_runs(jitted := TinyJit(lambda x: x * (2 if is_equal(box) else 3)))
+    for box.mine.k, wanted in ((1, 2), (4, 3)):
+        assert [jitted(one()).item() for _ in range(4)] == [wanted] * 4
+    assert len(runs) == 3
+
+
+def test_a_structure_that_msgspec_converts_is_guarded():
+    options = Structure(1)
+    jitted = TinyJit(lambda x: x * msgspec.structs.astuple(options)[0])
+    for options.k in (1, 2):
+        assert [jitted(one()).item() for _ in range(3)] == [options.k] * 3
+
+
+def test_a_namespace_is_guarded_only_in_what_was_read():
+    def scaled(x, options):
+        is_on = table["on"] == 1 and options.mode == f"{options.scale}x"
+        return x * options.scale if is_on else x
+
+    options, table = types.SimpleNamespace(scale=2, mode="2x", step=0), {"on": 1}
+    runs = python_runs(jitted := TinyJit(lambda x: scaled(x, options)))
+    for options.step in range(8):
+        table["step"] = options.step
+        assert jitted(one()).item() == 2
+    assert len(runs) == 2
 
 
 def test_equal_numbers_of_other_kinds_are_told_apart():

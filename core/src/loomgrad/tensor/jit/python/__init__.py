@@ -5,5 +5,6 @@ names it uses, and a `Snapshot` notes what those names lead to before the line c
 snapshot then gives `Guards`, and its difference from the state afterwards gives an `Outcome`.
 
 Where the bytecode does not show whose attribute a line uses, the name is followed in every object
-that has it. So more may be guarded than was read, but not less.
+that has it. So more may be guarded than was read, but not less. Likewise, a line that compares
+or formats a `SimpleNamespace` counts as reading all its attributes.
 """

@@ -21,9 +21,10 @@ class Scope(Enum):
 
 
 class Access(Enum):
-    """All but the first two need only part of the value, so the rest is not guarded."""
+    """The last three need only part of the value, so the rest is not guarded."""
 
     READ = auto()
+    INSPECT = auto()  # a read on a line that may compare or format the value
     WRITE = auto()
     CALL = auto()  # x.name(...), which was not of an object where that is a number
     INCREMENT = auto()  # name += ...
@@ -46,6 +47,8 @@ MISSING_ATTRIBUTE = Use(Scope.ATTRIBUTE, "?")
 """The line goes on if an attribute is absent."""
 MUTATION = Use(Scope.ATTRIBUTE, "!")
 """The line may change a container."""
+INSPECTION = Use(Scope.LOCAL, "=")
+"""The line may compare or format values."""
 
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _LOADS = {
@@ -68,6 +71,12 @@ _REFLECTS_ON_ARGUMENT = {"getattr", "hasattr", "setattr", "delattr", "vars", "di
 _REFLECTS_ON_OWNER = {"__dict__", "__getstate__", "__reduce__", "__reduce_ex__"}
 _REFLECTS_ON_EITHER = {"__getattribute__", "__setattr__", "__delattr__"}
 _FORMAT_WITH_ATTRIBUTE = re.compile(r"\{\w*\.[^\W\d]")
+_INSPECTING_OPERATORS = ("==", "!=", "%", "%=")
+_INSPECTING_STEPS = ("CONTAINS_OP", "CONVERT_VALUE", "FORMAT_")
+_INSPECTING_NAMES = frozenset({
+    "__contains__", "__eq__", "__format__", "__ne__", "__repr__", "__str__", "ascii", "contains",
+    "count", "countOf", "format", "format_map", "index", "indexOf", "remove", "repr", "str",
+})  # fmt: skip
 _MUTATORS = frozenset({
     "add", "append", "appendleft", "clear", "discard", "extend", "extendleft", "insert",
     "move_to_end", "pop", "popitem", "popleft", "remove", "reverse", "rotate", "setdefault", "sort",
@@ -80,6 +89,8 @@ def uses_by_line(code: CodeType) -> dict[int | None, list[Use]]:
     reader, found = _Reader(code), defaultdict[int | None, list[Use]](list)
     for at, step in enumerate(reader.steps):
         found[_line_of(step)] += reader.uses(at)
+    for line in reader.inspecting.intersection(found):
+        found[line].append(INSPECTION)
     return dict(found)
 
 
@@ -95,6 +106,29 @@ def _is_constant(step: dis.Instruction, *kinds: type) -> bool:
     return step.opname in _CONSTANTS and type(step.argval) in kinds
 
 
+def _inspecting_lines(steps: Sequence[dis.Instruction]) -> set[int]:
+    """The lines of the comparisons, formatted strings and calls such as `str(...)`."""
+    named = {
+        _line_of(step)
+        for step in steps
+        if step.opname in _LOADS and step.argval in _INSPECTING_NAMES
+    }
+    lines: set[int] = set()
+    for step in steps:
+        operator = step.argrepr.removeprefix("bool(").removesuffix(")")
+        if (
+            step.opname.startswith(_INSPECTING_STEPS)
+            or (step.opname.endswith("_OP") and operator in _INSPECTING_OPERATORS)
+            or (step.opname.startswith("CALL") and _line_of(step) in named)
+        ) and (span := step.positions):
+            lines.update(range(span.lineno or 0, (span.end_lineno or 0) + 1))
+    return lines
+
+
+def _is_method(step: dis.Instruction) -> bool:
+    return step.opname == "LOAD_METHOD" or "NULL|self" in step.argrepr
+
+
 class _Reader:
     def __init__(self, code: CodeType) -> None:
         self.steps = [each for each in dis.get_instructions(code) if each.opname not in _PADDING]
@@ -105,6 +139,7 @@ class _Reader:
             for name in (step.argval if type(step.argval) is tuple else [step.argval])
         }
         self._increments = {at for store in range(len(self.steps)) for at in self._increment(store)}
+        self.inspecting = _inspecting_lines(self.steps)
 
     def _increment(self, store: int) -> tuple[int, ...]:
         """The load and the store of `x += ...` or `x.n = x.n + 1`, if one ends at `store`."""
@@ -180,10 +215,20 @@ class _Reader:
             yield Use(_LOADS[step.opname], step.argval, *self._access(at), self._owner(at))
             yield from [MUTATION] * (step.argval in _MUTATORS)
             yield from self._reflection(at)
+        elif "LOAD_FAST" in step.opname:  # one step may load two variables
+            *others, last = step.argval if type(step.argval) is tuple else [step.argval]
+            names = others * (_line_of(step) in self.inspecting) + [last] * self._is_inspected(at)
+            yield from (Use(Scope.LOCAL, name, Access.INSPECT) for name in names)
+
+    def _is_inspected(self, at: int) -> bool:
+        """Whether the value that a step loads may itself be compared or formatted."""
+        after = self.steps[at + 1]
+        is_whole = after.opname not in (*_ATTRIBUTES, "STORE_ATTR") or _is_method(after)
+        return is_whole and _line_of(self.steps[at]) in self.inspecting
 
     def _access(self, at: int) -> tuple[Access, int | str | None]:
         step, rest = self.steps[at], self.steps[at + 1 : at + 6]
-        if step.opname == "LOAD_METHOD" or "NULL|self" in step.argrepr:
+        if _is_method(step):
             return Access.CALL, None
         key = None
         if len(rest) > 2 and _is_constant(rest[0], int, str):
@@ -195,8 +240,11 @@ class _Reader:
                 key, rest = rest[0].argval, rest[2:]
         if at in self._increments:
             return Access.INCREMENT, None
-        appends = rest[0].opname in _ATTRIBUTES and rest[0].argval == "append"
-        return Access.APPEND if appends else Access.READ, key
+        if rest[0].opname in _ATTRIBUTES and rest[0].argval == "append":
+            return Access.APPEND, key
+        return Access.INSPECT if self._is_inspected(
+            at + 2 * (key is not None)
+        ) else Access.READ, key
 
     def _reflection(self, at: int) -> Iterator[Use]:
         name, following = self.steps[at].argval, self.steps[at + 1 : at + 8]
@@ -213,6 +261,8 @@ class _Reader:
             yield ANY_ATTRIBUTE._replace(owner=self._first_argument(at))
         elif name in ("attrgetter", "methodcaller"):
             yield ANY_ATTRIBUTE
+        elif name in ("ascii", "repr", "str") and "STORE" in following[0].opname:
+            yield ANY_ATTRIBUTE  # it may be called by another name
         elif name in ("format", "format_map") and not _is_constant(self.steps[at - 1], str):
             yield ANY_ATTRIBUTE  # the template may name some
 

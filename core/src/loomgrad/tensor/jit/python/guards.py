@@ -16,7 +16,9 @@ from loomgrad.tensor.jit.python.bytecode import MISSING_ATTRIBUTE, Scope
 from loomgrad.tensor.jit.python.objects import (
     MISSING,
     can_change_items,
+    entries_of,
     get_attribute,
+    holds_entries,
     holds_items,
     is_native,
     items_of,
@@ -48,6 +50,8 @@ class Guard:
         self.is_replaceable = node.is_replaceable and not (node.is_keyed and node.references > 1)
         self.attributes: dict[Any, Any] = {}
         self.items: list[Any] | None = None
+        self.keys = list(node.entries or ())
+        """Those of the `items`, for a cached function."""
         self.absent: Any = ()
         """Attributes that it must not gain."""
 
@@ -166,7 +170,10 @@ class _Comparison:
             label = guard.name if guard.kind is types.CellType else name
             self.meet(expected, get_attribute(value, name), label, guard.lines[name])
         if guard.items is not None:
-            if len(items := items_of(value)) != len(guard.items):
+            items = items_of(value)
+            if guard.keys:
+                items = list(map(entries_of(value).get, guard.keys, itertools.repeat(MISSING)))
+            if len(items) != len(guard.items):
                 raise _ChangedError(guard.name, guard.line)
             for expected, item in zip(guard.items, items, strict=True):
                 self.meet(expected, item, guard.name, guard.line)
@@ -219,6 +226,11 @@ def _probes(node: Node, guard: Guard, is_input: bool) -> Iterator[_Probe | None]
     if isinstance(value, TensorBase):
         for read, expected in zip(_METADATA, () if is_input else node.metadata or (), strict=False):
             yield read, (value,), expected
+    elif node.entries and value.cache_info().maxsize is None:
+        cache = entries_of(value)
+        yield from ((dict.get, (cache, key, MISSING), each) for key, each in node.entries.items())
+    elif node.entries:
+        yield holds_entries, (value, node.entries), True
     elif guard.items is not None and isinstance(value, np.ndarray | bytearray):
         yield None
     elif guard.items is not None and can_change_items(value):

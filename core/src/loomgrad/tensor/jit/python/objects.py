@@ -27,6 +27,8 @@ WRAPPERS: Final[tuple[type, ...]] = (
 )  # fmt: skip
 """They pass calls or lookups on to what they were made with, which never changes."""
 
+CACHED_FUNCTION: Final[type] = type(functools.cache(len))
+
 _PLAIN = frozenset({type(None), type(...), bool, int, float, complex, str, bytes, range})
 _DESCRIBED: dict[type, tuple[str, ...]] = {
     types.CellType: ("cell_contents",),
@@ -64,6 +66,11 @@ def is_native(kind: type) -> bool:
     """Whether it is written in C, so that its instances may have state which cannot be seen."""
     has_constructor = isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
     return has_constructor or kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE
+
+
+def is_native_record(value: object) -> bool:
+    """Whether its `==` and `repr` read all its attributes in C, where no line shows it."""
+    return isinstance(value, types.SimpleNamespace) or hasattr(type(value), "__struct_fields__")
 
 
 def members_of(value: object) -> dict[str, Any]:
@@ -151,6 +158,21 @@ def can_change_items(value: object) -> bool:
 def holds_items(value: object, items: Sequence[Any]) -> bool:
     present = items_of(value)
     return len(present) == len(items) and all(map(operator.is_, present, items))
+
+
+def entries_of(cached: Any) -> dict[Any, Any]:
+    """A cached function's results by their keys: the cache itself, if it has no size limit."""
+    parts, (*_, limit, size) = gc.get_referents(cached), cached.cache_info()
+    if limit is None:
+        return next(each for each in parts if type(each) is dict and each is not vars(cached))
+    # After the function's class come the key, the result and the class of each entry.
+    return dict(zip(parts[1 : 3 * size : 3], parts[2 : 3 * size : 3], strict=True))
+
+
+def holds_entries(cached: object, entries: dict[Any, Any]) -> bool:
+    """It may have gained others."""
+    present = map(entries_of(cached).get, entries, itertools.repeat(MISSING))
+    return all(map(operator.is_, present, entries.values()))
 
 
 def refill(value: Any, *items: Any) -> None:

@@ -7,7 +7,14 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, cast
 
-from loomgrad.tensor.jit.python.bytecode import MISSING_ATTRIBUTE, Scope, Use, uses_by_line
+from loomgrad.tensor.jit.python.bytecode import (
+    INSPECTION,
+    MISSING_ATTRIBUTE,
+    Access,
+    Scope,
+    Use,
+    uses_by_line,
+)
 from loomgrad.tensor.jit.python.objects import MISSING
 from loomgrad.tensor.jit.python.purity import is_standard, is_trusted
 from loomgrad.tensor.jit.python.snapshot import Snapshot
@@ -65,6 +72,9 @@ class Observer:
         snapshot, code = self._snapshot, frame.f_code
         if event == "exception" and issubclass(argument[0], AttributeError):
             snapshot.note(MISSING_ATTRIBUTE, frame)
+        elif event == "return" and (caller := frame.f_back) and caller.f_trace == self._on_line:
+            if INSPECTION in uses_by_line(caller.f_code).get(caller.f_lineno, ()):
+                snapshot.note_inspected(argument)
         elif event == "line" and snapshot.hazard is None:
             module = frame.f_globals.get("__name__")
             if not is_standard(module):
@@ -73,9 +83,16 @@ class Observer:
             if (id(code), id(frame.f_globals), line) not in self._seen:
                 self._seen.add((id(code), id(frame.f_globals), line))
                 for use in uses:
-                    if use.owner is None:
+                    if use.owner is None and use.scope is not Scope.LOCAL:
                         snapshot.note(use, frame)
-            self._note_attributes([use for use in uses if use.owner], frame)
+            owned = [use for use in uses if use.owner]
+            self._note_attributes(owned, frame)
+            inspected = list(filter(_inspects_variable, uses))
+            for use in inspected:
+                snapshot.note_inspected(frame.f_locals.get(use.name))
+            if owned or inspected:
+                # Before 3.13, Python writes these back. A new copy undoes no other thread's change.
+                _ = frame.f_locals
         return self._on_line
 
     def _note_attributes(self, uses: list[Use], frame: FrameType) -> None:
@@ -90,6 +107,8 @@ class Observer:
             ) not in self._seen:
                 self._seen.add(key)
                 self._snapshot.note_attribute(owner, use)
-        if uses:
-            # Before 3.13, Python writes these back. A fresh copy undoes no other thread's change.
-            _ = frame.f_locals
+
+
+def _inspects_variable(use: Use) -> bool:
+    is_variable = use.scope in (Scope.LOCAL, Scope.CELL) and use.key is None
+    return is_variable and use.access is Access.INSPECT

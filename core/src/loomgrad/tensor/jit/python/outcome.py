@@ -20,6 +20,7 @@ from loomgrad.tensor.jit.python.objects import (
     can_change_items,
     container_kind,
     delete_attribute,
+    entries_of,
     get_attribute,
     is_atom,
     is_native,
@@ -130,6 +131,8 @@ class Difference:
         value, items = node.value, node.items
         if isinstance(value, TensorBase) and node.metadata:
             self.is_its_own &= metadata_of(value)[-1] is node.metadata[-1]
+        if node.entries is not None:  # a result that it has just cached has no guard yet
+            self.is_its_own &= entries_of(value).keys() == node.entries.keys()
         is_whole = node.items_read or node.is_keyed
         if (
             node.has_attributes

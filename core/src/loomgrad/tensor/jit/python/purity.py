@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 import types
 from typing import Any
@@ -24,6 +25,7 @@ _IMPURE_BUILTINS = frozenset({
     "breakpoint", "eval", "exec", "globals", "input", "locals", "__import__", "memoryview",
     "ProxyType", "CallableProxyType",
 })  # fmt: skip
+_INSPECTORS = frozenset(map(id, (ascii, format, repr, str, operator.eq, operator.ne)))
 _NUMPY_FILES = frozenset({
     "fromfile", "genfromtxt", "load", "loadtxt", "memmap", "save", "savetxt", "savez",
     "savez_compressed",
@@ -53,6 +55,12 @@ def is_inert(value: object) -> bool:
     """Whether nothing in it needs a guard."""
     known = id(sys.stdout), id(sys.stderr), id(active_trace)
     return id(value) in known or is_trusted(module_of(value))
+
+
+def reads_attributes(value: object) -> bool:
+    """Whether it is a native function that may read any attribute of its arguments."""
+    is_builtin = isinstance(value, types.BuiltinFunctionType)
+    return id(value) in _INSPECTORS or (is_builtin and str(module_of(value)).startswith("msgspec"))
 
 
 def hazard_of(value: Any) -> str | None:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
-import gc
 import operator
 import sys
 import types
@@ -20,12 +18,15 @@ from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.jit.arguments import TENSOR_FIELDS, is_keyed
 from loomgrad.tensor.jit.python.bytecode import ANY_ATTRIBUTE, Access, Scope, Use
 from loomgrad.tensor.jit.python.objects import (
+    CACHED_FUNCTION,
     CONTAINERS,
     MISSING,
     WRAPPERS,
     attributes_of,
+    entries_of,
     is_atom,
     is_native,
+    is_native_record,
     items_of,
     members_of,
 )
@@ -35,6 +36,7 @@ from loomgrad.tensor.jit.python.purity import (
     is_standard,
     is_trusted,
     module_of,
+    reads_attributes,
 )
 from loomgrad.tensor.jit.tiny_jit import TinyJit
 from loomgrad.tensor.tracing import Hazard
@@ -45,8 +47,6 @@ from loomgrad.uop.lines import Line
 _MOST_VALUES = 200_000
 _MOST_ARRAY_BYTES = 16 << 20
 
-_CACHED_FUNCTION = type(functools.cache(len))
-
 
 class Node:
     """One object. `name` is that of the attribute or variable by which it was first reached."""
@@ -56,6 +56,8 @@ class Node:
         self.line = line
         self.attributes: dict[Any, Any] = {}
         self.items: Sequence[Any] = ()
+        self.entries: dict[Any, Any] | None = None
+        """Those of a cached function, whose results are its `items`."""
         self.metadata = metadata_of(value) if isinstance(value, TensorBase) else None
         self.read: dict[Any, Line] = {}
         """The attributes that were followed."""
@@ -63,7 +65,7 @@ class Node:
         self.accesses: dict[Any, set[Access]] = defaultdict(set)
         """Those that are known to be of this object, unlike the uses of attributes."""
         self.references = 0
-        self.has_attributes = self.is_reflected_on = False
+        self.has_attributes = self.is_reflected_on = self.is_inspected = False
         self.is_replaceable = False
         """Whether another object with the same contents would do as well."""
         self.is_keyed = False
@@ -97,6 +99,7 @@ class Snapshot:
         self._holders: dict[tuple[Scope, str], list[Node]] = defaultdict(list)
         self._work: deque[tuple[Any, ...]] = deque()  # since chains of objects can be long
         self._values = self._array_bytes = 0
+        self._has_records = False
 
     def refuse(self, action: str, line: Line | None = None) -> None:
         self.hazard = self.hazard or Hazard(action, line or self.line)
@@ -159,6 +162,28 @@ class Snapshot:
                 self._use_by_name(node, use)
         self._finish()
 
+    def note_inspected(self, value: object) -> None:
+        """A line may compare or format this value of a local variable or of a call."""
+        if self._has_records:
+            self._inspect(value, set())
+            self._finish()
+
+    def _inspect(self, value: object, seen: set[int]) -> None:
+        """Reads every attribute of the native records that `value` is or holds."""
+        is_record, node = is_native_record(value), self.nodes.get(id(value))
+        if not (is_record or isinstance(value, CONTAINERS + WRAPPERS)):
+            return
+        if id(value) in seen or (node is not None and node.is_inspected):
+            return
+        seen.add(id(value))
+        if node is not None:
+            node.is_inspected = True
+            self._open(node)
+            if is_record and not node.is_keyed:
+                self._use_by_name(node, ANY_ATTRIBUTE)
+        held = attributes_of(value).values() if is_record else items_of(value)
+        self._work += [(self._inspect, each, seen) for each in held if not is_atom(each)]
+
     def _note_by_name(self, use: Use) -> None:
         if not self.has(use):
             self.names.add(use.name)
@@ -207,6 +232,10 @@ class Snapshot:
             child.is_appended_to = True
         else:
             self._work.append((self._open, child))
+            if use.access is Access.INSPECT:
+                self._work.append((self._inspect, child.value, set()))
+            if reads_attributes(child.value):
+                self._note_by_name(ANY_ATTRIBUTE)
 
     def _is_in_key(self, node: Node) -> bool:
         """Whether its attributes are. A container has only its items there."""
@@ -255,10 +284,8 @@ class Snapshot:
         elif isinstance(value, types.BuiltinFunctionType | types.MethodWrapperType):
             if not isinstance(value.__self__, types.ModuleType):
                 self._follow(value.__self__, node.name)
-        elif kind is _CACHED_FUNCTION:
-            for each in () if is_trusted(value.__module__) else gc.get_referents(value):
-                for part in list(each.values()) if type(each) is dict else [each]:
-                    self._follow(part, node.name)
+        elif kind is CACHED_FUNCTION:
+            self._describe_cached_function(node)
         elif isinstance(value, np.ndarray | bytearray):
             self._describe_array(node)
         elif isinstance(value, TinyJit | Setting):
@@ -292,6 +319,7 @@ class Snapshot:
                 node.attributes.pop(name, None)
             self._await_names(node)
         node.items = items_of(value)
+        self._has_records |= is_native_record(value)
         if _is_watched(node.kind):
             self._follow(node.kind, node.kind.__name__)
 
@@ -324,6 +352,15 @@ class Snapshot:
         self._read_at_once(node, [each for each in members_of(function) if node.attributes[each]])
         for name, cell in cells:
             self._await(self._node(cell, name), Scope.CELL, name)
+
+    def _describe_cached_function(self, node: Node) -> None:
+        """No line shows which entry a call finds, so all are guarded."""
+        if not is_trusted(node.value.__module__):
+            self._describe_instance(node)
+            node.entries = dict(entries_of(node.value))
+            node.items = list(node.entries.values())
+            self._open(node)
+            self._follow(node.value.__wrapped__, node.name)
 
     def _describe_module(self, module: types.ModuleType) -> None:
         node = self._node(vars(module), module.__name__)
