@@ -3,17 +3,22 @@
 `python core/tests/test_stored.py VERSION` adds a release's files to `stored/`, for good.
 """
 
+import dataclasses
+import io
 import json
 import pickle
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
+from loomgrad.uop.ops import KernelInfo
 
 import loomgrad_distributed as distributed
-from loomgrad import Tensor, TinyJit, Variable, nn
+from loomgrad import Tensor, TinyJit, UOp, Variable, nn
+from loomgrad.extend import call_plugin
 from loomgrad.nn import optim
 from loomgrad_conformance.runner import run_suite
 from loomgrad_viz.trace import read_trace
@@ -81,6 +86,163 @@ def recorded(function, *arguments):
     return function
 
 
+def numbers(*shape, seed=0):
+    return Tensor(np.random.default_rng(seed).normal(size=shape).astype(np.float32))
+
+
+RECORDINGS = {}
+
+
+def recording(make):
+    """`make` gives a function to record, and one that gives its arguments for a seed."""
+    RECORDINGS[make.__name__] = make
+    return make
+
+
+def of_shapes(*shapes):
+    return lambda seed: [numbers(*shape, seed=(seed, at)) for at, shape in enumerate(shapes)]
+
+
+@recording
+def causal_attention():
+    def attend(*operands):
+        return Tensor.scaled_dot_product_attention(*operands, is_causal=True)
+
+    return attend, of_shapes(*[(1, 2, 32, 16)] * 3)
+
+
+@recording
+def attention_gradients():
+    attend, arguments = causal_attention()
+    return lambda *operands: attend(*operands).square().sum().gradient(*operands), arguments
+
+
+@recording
+def scatter():
+    def both(x, index):
+        return x[:4].scatter(0, index, x[4:]), x[:4].scatter_reduce(0, index, x[4:], "sum")
+
+    return both, lambda seed: [numbers(7, seed=seed), Tensor([seed % 4, 2, 2])]
+
+
+@recording
+def checked_index():
+    table = numbers(5, 2)
+    return lambda rows: table[rows + 1], lambda seed: [Tensor([seed % 4, 0])]
+
+
+@recording
+def cumsum():
+    return lambda x: x.cumsum(1), of_shapes((2, 9))
+
+
+@recording
+def sort():
+    return lambda x: x.sort(), of_shapes((4,))
+
+
+@recording
+def custom_kernel():
+    def histogram(counts, values):
+        i = UOp.range(values.shape[0], 0)
+        add = counts[values[i]].store(counts[values[i]] + 1)
+        return add.end(i).sink(arg=KernelInfo(name="histogram"))
+
+    def count(values):
+        return Tensor.zeros(3).custom_kernel(values, fxn=histogram)[0]
+
+    return count, lambda seed: [Tensor([2, seed % 3, 2])]
+
+
+@recording
+def fused_updates():
+    weights = [numbers(size) for size in (2, 3, 5)]
+    optimizer = optim.SGD(weights, lr=0.1, momentum=0.5)
+
+    @Tensor.train()
+    def step(x):
+        optimizer.zero_grad()
+        sum((each * x).square().sum() for each in weights).backward()
+        optimizer.step()
+        return weights, weights[0].grad
+
+    return step, of_shapes((1,))
+
+
+@recording
+def convolution():
+    weight = numbers(4, 2, 3, 3)
+    return lambda x: x.conv2d(weight, padding=1).relu().max_pool2d(), of_shapes((1, 2, 6, 6))
+
+
+@recording
+def prepacked_product():
+    weight = numbers(32, 32)
+    return lambda x: x @ weight.T, of_shapes((8, 32))
+
+
+@recording
+def sharded():
+    devices = "CPU", "CPU:1"
+    weight = numbers(4, 2).shard(devices, 0).realize()
+
+    def both(x):
+        return (x * Tensor([2.0]).shard(devices), (x @ weight).to("CPU"))
+
+    return both, lambda seed: [numbers(3, 4, seed=seed).shard(devices, 1)]
+
+
+@recording
+def seeded():
+    def noisy(x):
+        Tensor.manual_seed(7)
+        return x + Tensor.rand(2)
+
+    return noisy, of_shapes((2,))
+
+
+class Pair(NamedTuple):
+    low: Tensor
+    high: Tensor
+
+
+@dataclasses.dataclass
+class Summary:
+    bounds: Pair
+    label: str
+
+
+@recording
+def dataclass_in_a_dict():
+    return lambda x: {"summary": Summary(Pair(x.min(), x.max()), "x")}, of_shapes((3,))
+
+
+@recording
+def repeated_argument():
+    return lambda x, y: x * y + x, lambda seed: [numbers(3, seed=seed)] * 2
+
+
+@recording
+def view_argument():
+    return lambda x: (x * 2, x[0]), lambda seed: [numbers(8, 3, seed=seed)[seed : seed + 2].T]
+
+
+@recording
+def replaced_tensor():
+    state = numbers(2)
+    return lambda x: state.replace(state * x) + 1, of_shapes((2,))
+
+
+def copy_bytes(result, operand):
+    operand.device.synchronize()
+    operand.device.allocator.copy(result.handle, operand.handle, operand.nbytes)
+
+
+@recording
+def plugin_call():
+    return lambda x: call_plugin("copy", copy_bytes, [x * 2], (3,), x.dtype) + 1, of_shapes((3,))
+
+
 def python(folder, code):
     subprocess.run([sys.executable, "-c", code], cwd=folder, check=True)
 
@@ -115,6 +277,12 @@ def store_pickles(folder):
         ),
         "jit_step": (step, counter.weight),
     }
+    train(pickled.setdefault("training_group", new_training("group")))
+    for name, make in RECORDINGS.items():
+        function, arguments = make()
+        pickled[f"jit_{name}"] = jitted = TinyJit(function)
+        for seed in (1, 2):
+            jitted(*arguments(seed))
     for name, value in pickled.items():
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(value))
 
@@ -166,8 +334,40 @@ STORES = store_state_dicts, store_pickles, store_checkpoint, store_tool_files
 state_dicts, pickles, checkpoint, tool_files = map(stored_by, STORES)
 
 
+class Unpickler(pickle.Unpickler):
+    """Lists the globals that a pickle names. This file was `__main__` when a release wrote it."""
+
+    def __init__(self, data):
+        super().__init__(io.BytesIO(data))
+        self.named = set()
+
+    def find_class(self, module, name):
+        self.named.add(f"{module}.{name}")
+        return globals()[name] if module == "__main__" else super().find_class(module, name)
+
+
 def unpickled(folder, name):
-    return pickle.loads((folder / f"{name}.pickle").read_bytes())
+    return Unpickler((folder / f"{name}.pickle").read_bytes()).load()
+
+
+@pytest.mark.parametrize("pickles", ["now"], indirect=True)
+def test_new_pickles_name_only_public_classes(pickles):
+    lines = (Path(__file__).parents[2] / "public-surface.txt").read_text("utf-8").splitlines()
+    allowed = {"loomgrad.pickling.restore", *[line.partition("(")[0] for line in lines]}
+    named = {}
+    for file in pickles.glob("*.pickle"):
+        (reader := Unpickler(file.read_bytes())).load()
+        named |= {name: file.name for name in reader.named if name.startswith("loomgrad")}
+    assert "loomgrad.nn.optim.Adam" in named
+    assert {name: file for name, file in named.items() if name not in allowed} == {}
+
+
+def test_an_optimizer_of_a_later_format_is_refused(monkeypatch):
+    optimizer = new_training("adam")["optimizer"]
+    state = optimizer.__getstate__()
+    monkeypatch.setattr(optimizer, "__getstate__", lambda: state | {"_format": 99})
+    with pytest.raises(pickle.UnpicklingError, match="optimizer was pickled in format 99"):
+        pickle.loads(pickle.dumps(optimizer))
 
 
 def test_ops_are_pickled_by_name_since_their_numbers_change():
@@ -203,9 +403,35 @@ def test_pickled_tensors_keep_their_views_and_gradients(pickles):
     assert (weight.requires_grad, weight.grad.tolist()) == (True, [6])
 
 
-def test_a_pickled_optimizer_goes_on(pickles):
-    resumed = unpickled(pickles, "training")
-    np.testing.assert_allclose(train(resumed), train(new_training("adam"), 4), rtol=1e-5)
+@pytest.mark.parametrize(("file", "name"), [("training", "adam"), ("training_group", "group")])
+def test_a_pickled_optimizer_goes_on(pickles, file, name):
+    resumed = unpickled(pickles, file)
+    np.testing.assert_allclose(train(resumed), train(new_training(name), 4), rtol=1e-5)
+
+
+def assert_same(got, wanted):
+    assert type(got) is type(wanted)
+    if isinstance(wanted, Tensor):
+        assert (got.shape, got.dtype, got.device) == (wanted.shape, wanted.dtype, wanted.device)
+        np.testing.assert_allclose(got.numpy(), wanted.numpy(), rtol=1e-5, atol=1e-5)
+    elif isinstance(wanted, dict):
+        assert_same(list(got.items()), list(wanted.items()))
+    elif isinstance(wanted, list | tuple):
+        for pair in zip(got, wanted, strict=True):
+            assert_same(*pair)
+    elif dataclasses.is_dataclass(wanted):
+        assert_same(vars(got), vars(wanted))
+    else:
+        assert got == wanted
+
+
+@pytest.mark.parametrize("name", RECORDINGS)
+def test_a_pickled_recording_gives_what_its_function_would(pickles, name):
+    replay, (function, arguments) = unpickled(pickles, f"jit_{name}"), RECORDINGS[name]()
+    for seed in (1, 2):
+        function(*arguments(seed))
+    for seed in (3, 4):
+        assert_same(replay(*arguments(seed)), function(*arguments(seed)))
 
 
 def test_a_pickled_recording_replays_with_its_state(pickles):

@@ -1,4 +1,4 @@
-"""What pickles hold: plain data under stable names, and calls of `restore` alone.
+"""What pickles hold: plain data under stable names, calls of `restore`, and public classes.
 
 No internal class or module is named, so those are free to change. The kinds and their fields are
 the format: a change to either needs a new version, and a step in `formats.migration`.
@@ -20,12 +20,16 @@ FORMAT_VERSION = 2
 _loaders: dict[str, Callable[..., Any]] = {}
 
 
-def restore(version: int, kind: str, fields: dict[str, Any]) -> Any:
+def check_version(version: int, kind: str) -> None:
     if version != FORMAT_VERSION:
         raise pickle.UnpicklingError(
             f"this {kind} was pickled in format {version}, and this loomgrad reads formats up to"
             f" {FORMAT_VERSION}: upgrade loomgrad"
         )
+
+
+def restore(version: int, kind: str, fields: dict[str, Any]) -> Any:
+    check_version(version, kind)
     for module in ("loomgrad.tensor", "loomgrad.tensor.jit.variant"):
         if kind not in _loaders:
             importlib.import_module(module)

@@ -84,6 +84,16 @@ def _recording(old: Any) -> Recording:
     )
 
 
+def optimizer_state(old: dict[str, Any]) -> dict[str, Any]:
+    """The attributes of an optimizer whose pickle has no version."""
+    if "optimizers" in old:  # a group, which now computes these two
+        return {name: each for name, each in old.items() if name not in ("params", "buffers")}
+    count = len(old["params"])
+    order = list(range(count + len(old["buffers"])))
+    added = {"_order": order, "_first_slots": [count, *order], "version": None, "slots": None}
+    return added | {"remainders": {}} | ({"powers": {}} if "b1_t" in old else {}) | old
+
+
 def _check_version(*versions: int) -> None:
     if set(versions) != {1}:
         raise pickle.UnpicklingError(f"no release of loomgrad wrote format {versions}")

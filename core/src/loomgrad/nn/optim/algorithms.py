@@ -150,9 +150,6 @@ class LAMB(Optimizer):
         self.powers: dict[int, Tensor] = {}
         """Its own `b1_t` and `b2_t`, for each parameter that has missed a step."""
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        super().__setstate__({"powers": {}} | state)
-
     def _lists(self) -> dict[str, list[Tensor]]:
         return {"m": self.m, "v": self.v}
 

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from loomgrad import pickling
 from loomgrad.dtype import DType, accumulator_of, dtypes
 from loomgrad.nn.optim import resuming
 from loomgrad.runtime.interrupts import Uninterrupted
@@ -68,12 +69,17 @@ class Optimizer:
         """The number of `params` and then `_order`, once unfreezing has changed them."""
         _living[id(self)] = self
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_format": pickling.FORMAT_VERSION}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Fills in what a pickle of format 1 lacks."""
-        count = len(state["params"])
-        order = list(range(count + len(state["buffers"])))
-        added = {"_order": order, "_first_slots": [count, *order], "version": None, "slots": None}
-        vars(self).update({"remainders": {}} | added | state)
+        if "_format" in state:
+            pickling.check_version(state.pop("_format"), "optimizer")
+        else:
+            from loomgrad.formats.migration import optimizer_state  # which loads the compiler
+
+            state = optimizer_state(state)
+        vars(self).update(state)
         _living[id(self)] = self
 
     def _scalar(self, value: float) -> Tensor:
@@ -185,9 +191,6 @@ class OptimizerGroup(Optimizer):
 
     def __init__(self, *optimizers: Optimizer) -> None:
         self.optimizers = optimizers
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({k: each for k, each in state.items() if k not in ("params", "buffers")})
 
     @property
     def params(self) -> list[Tensor]:  # type: ignore[override]
