@@ -309,12 +309,15 @@ def test_it_says_why_it_declines(function, reason):
 
 
 def test_a_symbolic_length_is_recognised_under_the_jit():
-    q, k, v = map(Tensor, arrays_for(SPELLINGS[tokens_first]))
-    attend = TinyJit(lambda n: tokens_first(q, k[:, :n], v[:, :n]))
-    length = Variable("length", 1, N)
-    assert largest_buffer(tokens_first(q, k[:, : length.bind(9)], v[:, : length.bind(9)])) < 1 << 15
+    q, k, v = map(Tensor, arrays_for([Q, K, V]))
+
+    def attend(n):
+        return all_transposed(q, k[:, :, :n], v[:, :, :n])
+
+    jitted, length = TinyJit(attend), Variable("length", 1, N)
+    assert largest_buffer(attend(length.bind(9))) < SCORE_BYTES / 4
     for n in (5, 1, N, 33):
-        assert_close([attend(length.bind(n))], [tokens_first(q, k[:, :n], v[:, :n]).numpy()])
+        assert_close([jitted(length.bind(n))], [attend(n).numpy()])
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])

@@ -68,7 +68,7 @@ def test_long_odd_rows_of_a_temporary_are_padded_to_whole_cache_lines():
     x, w = (Tensor(rng.standard_normal(shape, np.float32)) for shape in ((5, 16), (16, 2051)))
 
     def result():
-        return (x @ w).log_softmax().exp() @ w.T
+        return (x @ w).log_softmax().exp().square() @ w.T
 
     first = kernels_of(result())[0]
     assert [stride_of(first.stores[0], [axis]) for axis in first.ranges] == [2080, 1]
