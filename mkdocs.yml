@@ -45,6 +45,7 @@ nav:
       - performance.md
       - architecture.md
       - tutorial.md
+      - operations.md
       - backend-guide.md
       - conformance.md
       - contributing.md

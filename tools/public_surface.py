@@ -33,7 +33,7 @@ MODULES = """
 """.split()  # noqa: SIM905
 # Modules, and names elsewhere, that are not pinned although the manual shows them.
 EXPERIMENTAL_MODULES = ["loomgrad.ops", "loomgrad.runtime"]
-EXPERIMENTAL_NAMES = {"loomgrad_claim"}
+EXPERIMENTAL_NAMES = {"loomgrad_claim", "NamedKernel", "call_operation", "on_stream"}
 _PROTOCOLS = "__array__", "__dlpack__", "__dlpack_device__", "__enter__", "__iter__", "__len__"
 
 

@@ -268,3 +268,25 @@ def test_noopt_builds_plain_loops_that_agree():
         plain = (Tensor(a) @ Tensor(a).T).softmax().numpy()
     assert {each.template for each in events if isinstance(each, Built)} == {"plain loops"}
     np.testing.assert_allclose((Tensor(a) @ Tensor(a).T).softmax().numpy(), plain, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        lambda a, b, c: (a * b * 0.5).sum(-1),
+        lambda a, b, c: (0.5 * (b * a)).sum(-1),
+        lambda a, b, c: (a * 0.5 * b).sum(-1),
+        lambda a, b, c: (a * b / 4).sum(-1),
+        lambda a, b, c: (-(a * b)).sum(-1),
+        lambda a, b, c: (a * b * c).mean(-1),
+        lambda a, b, c: (a.expand(24, 40, 32) * b.expand(24, 40, 32) * 3).sum(-1),
+    ],
+)
+def test_a_scaled_product_of_broadcasts_is_a_product(spelling, dtype):
+    rng = np.random.default_rng(0)
+    arrays = [rng.integers(-3, 4, shape) for shape in ((24, 1, 32), (40, 32), (32,))]
+    result = spelling(*[Tensor(each, dtype=dtype).realize() for each in arrays])
+    assert classes_of(result)[-1] is Contraction
+    exact = spelling(*[Tensor(each, dtype="float64") for each in arrays]).cast(dtype)
+    np.testing.assert_array_equal(result.numpy(), exact.numpy())

@@ -14,6 +14,7 @@ from loomgrad.ops.sorting import argsort
 from loomgrad.uop.tensors import (
     concatenate,
     expand,
+    flip,
     full,
     gather,
     iota,
@@ -30,7 +31,7 @@ from loomgrad.uop.tensors import (
 
 __all__ = [
     "OPERATIONS", "Operation", "Sliding", "argsort", "argument", "attention", "batch_norm",
-    "concatenate", "convolution", "dot", "expand", "full", "gather", "gradient", "iota",
+    "concatenate", "convolution", "dot", "expand", "flip", "full", "gather", "gradient", "iota",
     "layer_norm", "log_softmax", "matmul", "operation", "pad_or_crop", "parameter", "permute",
     "reduce", "reshape", "scaled_dot_product_attention", "scan", "scatter", "softmax", "to_device",
     "transpose", "transposed_convolution",

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable
 
-from loomgrad.dtype import DType, accumulator_of, least_upper_dtype
+from loomgrad.dtype import DType, Scalar, accumulator_of, least_upper_dtype
 from loomgrad.ops.registry import Loop, Read, ValueType, operation
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Shape
@@ -16,7 +17,7 @@ from loomgrad.uop.indexing import Index, broadcast_index, fresh_index, ranges_us
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.shapes import broadcast, capacity, left_pad
 
-_MOST_FACTORS = 6
+_MOST_FACTORS = 8
 _LONGEST_UNROLLED = 4  # terms, up to which a sum is written out rather than tiled
 
 
@@ -93,47 +94,52 @@ def is_gemm(node: UOp) -> bool:
 
 
 def as_dot(total: UOp, see: Callable[[UOp], UOp] = lambda node: node) -> tuple[UOp, UOp] | None:
-    """A hand-written sum of products as a `dot`, and as that with its scalar factors applied.
+    """A hand-written sum of products as a `dot`, and as that with its constant factors applied.
 
     `see` looks through the nodes that only stand for another.
     """
-    terms = see(total.src[0])
-    if total.dtype.is_float and tensors.is_widening(terms):  # each product is then left unrounded
-        terms = see(terms.src[0])
-    if total.arg.op is not Ops.ADD or terms.op is not Ops.MUL:
+    if total.arg.op is not Ops.ADD:
         return None
-    factors, scalars = _factors(terms, see)
+    factors, scales = _factors(total.src[0], see)
     while len(factors) > 2:  # join the two whose product is smallest
-        pairs = [(a, b) for at, a in enumerate(factors) for b in factors[at + 1 :]]
+        pairs = itertools.combinations(factors, 2)
         a, b = min(pairs, key=lambda pair: capacity(broadcast(pair[0].shape, pair[1].shape)))
-        factors[factors.index(a)] = a * b
+        factors[factors.index(a)] = a.cast(total.dtype) * b.cast(total.dtype)
         factors.remove(b)
-    if len(factors) < 2 or broadcast(*[each.shape for each in factors]) != terms.shape:
+    if len(factors) < 2 or broadcast(*[each.shape for each in factors]) != total.src[0].shape:
         return None
     product = dot(factors[0], factors[1], total.arg.axes, total.dtype)
-    scales = [each.cast(total.dtype) for each in scalars]
     return product, functools.reduce(operator.mul, scales, product)
 
 
-def _factors(terms: UOp, see: Callable[[UOp], UOp]) -> tuple[list[UOp], list[UOp]]:
-    """The tensors and the scalars that multiply to `terms`, through the products of its size."""
-    found, scalars, pending = list[UOp](), list[UOp](), list(reversed(terms.src))
-    while pending:
-        seen = see(factor := pending.pop())
-        is_whole = seen.op is Ops.MUL and seen.shape == terms.shape
-        if is_whole and len(found) + len(pending) < _MOST_FACTORS and _is_outer(seen, see):
-            pending += reversed(seen.src)
-        elif seen.op is Ops.CONST and math.isfinite(seen.arg):
-            scalars.append(factor)
-        else:
-            found.append(factor)
-    return found, scalars
-
-
-def _is_outer(product: UOp, see: Callable[[UOp], UOp]) -> bool:
-    """Whether it is, or scales, a product that is larger than both of its factors."""
+def _factors(terms: UOp, see: Callable[[UOp], UOp]) -> tuple[list[UOp], list[Scalar]]:
+    """What multiplies to `terms`. Only a product that is larger than its factors is opened."""
+    found, scales, node = list[UOp](), list[Scalar](), terms
     for _ in range(_MOST_FACTORS):
-        whole = [each for each in map(see, product.src) if each.shape == product.shape]
-        if len(whole) != 1 or (product := whole[0]).op is not Ops.MUL:
+        node = see(node)
+        whole = [each for each in node.src if each.shape == terms.shape]
+        others = [each for each in node.src if each not in whole]
+        constant = see(others[0]) if len(others) == len(whole) == 1 else node
+        scale = constant.arg if constant.op is Ops.CONST and math.isfinite(constant.arg) else None
+        if node.op is Ops.MUL and not whole:
+            return [*node.src, *found], scales
+        if node.op is Ops.MUL and len(whole) == 1 and scale is None:
+            found += others
+        elif node.op is Ops.MUL and scale is not None:
+            scales.append(scale)
+        elif node.op is Ops.FDIV and scale and whole[0] is node.src[0]:
+            scales.append(1 / scale)
+        elif node.op is Ops.NEG:
+            scales.append(-1)
+        elif not (node.op is Ops.CAST and _only_rounds(node)):
             break
-    return not whole
+        node = whole[0]
+    plain = see(terms)
+    plain = see(plain.src[0]) if plain.op is Ops.CAST and _only_rounds(plain) else plain
+    return [*plain.src] if plain.op is Ops.MUL else [], []
+
+
+def _only_rounds(cast: UOp) -> bool:
+    """Whether leaving it out only makes a product more exact."""
+    (source,), sizes = cast.src, range(2, max(cast.dtype.itemsize, 4) + 1)
+    return all(each.dtype.is_float and each.dtype.itemsize in sizes for each in (cast, source))

@@ -41,6 +41,7 @@ class Executable:
 
     def __init__(self, schedule: Schedule, shardings: Sequence[Sharding | None] | None) -> None:
         self.schedule, self._shardings = schedule, shardings
+        self.is_sharded = shardings is not None
         launches = [step for step in schedule.steps if isinstance(step, Launch)]
         self.kernels = [launch.kernel for launch in launches]
         loaded = load_kernels((step.kernel, step.device) for step in launches)
@@ -101,6 +102,8 @@ class Executable:
         """
         self._check(parts_of(buffers), scalars)
         devices = {need.device for need in self.schedule.buffers} if stream is not None else ()
+        if len(devices) > 1:
+            raise ValueError(f"a stream is of one device, but this run uses {sorted(devices)}")
         with engine_lock, ExitStack() as stack:
             for name in devices:
                 stack.enter_context(Device[name].runtime.on_stream(stream))

@@ -91,7 +91,7 @@ class TensorBase(metaclass=_TrainingMode):
     @classmethod
     def _at(cls, impl: StorageOrView) -> Self:
         tensor = object.__new__(cls)
-        tensor._settle_in(impl)
+        tensor._impl, tensor._born, impl.owner = impl, next(clock), weakref.ref(tensor)
         return tensor
 
     @classmethod

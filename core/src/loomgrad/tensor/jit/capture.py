@@ -142,7 +142,8 @@ def first_run(
         vars(trace).clear()  # it would count as a reader too
         nothing = Found([], set(), None, [None] * len(storages), [], [])
         inputs = read_values(nothing, storages, list(range(len(storages))))
-        results = recording.run(storages, inputs, object(), values, tensors, {}, release)
+        ranges = recording.index_ranges
+        results = recording.run(storages, inputs, object(), ranges, values, tensors, {}, release)
         for tensor, result in zip(made, tensors_in(results), strict=True):
             if tensor._born > start:
                 tensor._settle_in(result._impl)

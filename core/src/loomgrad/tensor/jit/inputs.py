@@ -67,7 +67,12 @@ class Inputs:
         self.varying = sorted({*self._moving, *written})
         """The positions whose versions differ from call to call."""
         self._constants = sorted(set(range(self._count)) - set(self.varying))
+        self.has_other_guards = bool(self._others)
         self._storages, self._values = Memo(), Memo()
+
+    def unchanged(self) -> Found | None:
+        """What `find` last knew of the captured tensors, if that still holds."""
+        return None if self._storages.value is None else self._values.value  # type: ignore[no-any-return]
 
     def find(
         self, tensors: Sequence[TensorBase], successors: Successors

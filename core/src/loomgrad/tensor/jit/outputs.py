@@ -83,8 +83,13 @@ def rebuild(template: Any, storages: list[Storage], rebind: Rebind) -> Any:
             built[leaf] = leaf.over(storages, rebind)
         return built[leaf]
 
-    is_flat = type(template) in (list, tuple) and set(map(type, template)) == {Output}
-    return type(template)(map(build, template)) if is_flat else map_leaves(template, build)
+    return map_leaves(template, build)
+
+
+def is_flat(template: Any) -> bool:
+    """Whether it is a plain sequence of distinct outputs, which needs no walk to be rebuilt."""
+    is_plain = type(template) in (list, tuple) and all(type(each) is Output for each in template)
+    return is_plain and len(set(template)) == len(template)
 
 
 def sources_of(

@@ -19,7 +19,7 @@ from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.checks import check_input
 from loomgrad.tensor.jit.arguments import MISMATCH, Arguments
 from loomgrad.tensor.jit.inputs import Inputs, TensorGuard, read_values
-from loomgrad.tensor.jit.outputs import Output, Provenances, Rebind, rebuild
+from loomgrad.tensor.jit.outputs import Output, Provenances, Rebind, is_flat, rebuild
 from loomgrad.tensor.jit.shape_guards import ShapeGuards
 from loomgrad.tensor.storage.checks import pending_checks
 from loomgrad.tensor.storage.realize import overwrite
@@ -63,11 +63,14 @@ class Recording:
     repointed: Sequence[Locator]
 
     def __post_init__(self) -> None:
-        self._inputs = Inputs(self.guards, self.written, self.changing)
-        self._provenances = Provenances(self.sources, self._inputs.varying)
-        numbers = self._provenances.numbers[len(self.written) :]
+        self.inputs = Inputs(self.guards, self.written, self.changing)
+        self.provenances = Provenances(self.sources, self.inputs.varying)
+        self._is_flat = is_flat(self.template[0])
+        numbers = self.provenances.numbers[len(self.written) :]
         described = zip(self.fresh, numbers, strict=True)
-        self._fresh = [(at, *each, n) for at, (each, n) in enumerate(described, len(self.written))]
+        self.numbered_fresh = [
+            (at, *each, n) for at, (each, n) in enumerate(described, len(self.written))
+        ]
 
     def captured(self) -> set[TensorBase]:
         """The tensors that it reads, beside the arguments and gradients."""
@@ -92,39 +95,44 @@ class Recording:
     def replay(self, arguments: Arguments, successors: Successors, has_body: bool) -> Any:
         """With `has_body`, a bad index is a mismatch: the body raises after what comes before."""
         tensors = arguments.tensors
-        if self.pinned and any(
-            tensors[at] is not successors.get(each, each) for at, each in self.pinned.items()
-        ):
+        if self.pinned and not self._has_pinned(tensors, successors):
             return MISMATCH
         if arguments.binds and not self.shape_guards.hold(arguments.binds):
             return MISMATCH
         with engine_lock:
-            if (found := self._inputs.find(tensors, successors)) is None:
+            if (found := self.inputs.find(tensors, successors)) is None:
                 return MISMATCH
             storages, known = found
-            for position, allowed in self.index_ranges if has_body else ():
-                if allowed.violation(storages[position].version.value_range) is not None:
-                    return MISMATCH
+            unproved = []
+            for position, allowed in self.index_ranges:
+                if not allowed.includes(value_range := storages[position].version.value_range):
+                    if has_body and allowed.violation(value_range) is not None:
+                        return MISMATCH
+                    unproved.append((position, allowed))
             values: list[Any] = arguments.bound_values() if arguments.binds else []
             for call in self.host_calls:
                 values += call()
-            inputs = read_values(known, storages, self._inputs.varying)
-            return self.run(storages, inputs, known.stamp, values, tensors, successors)
+            inputs = read_values(known, storages, self.inputs.varying)
+            return self.run(storages, inputs, known.stamp, unproved, values, tensors, successors)
+
+    def _has_pinned(self, tensors: Sequence[TensorBase], successors: Successors) -> bool:
+        return all(tensors[at] is successors.get(each, each) for at, each in self.pinned.items())
 
     def run(
         self,
         storages: list[Storage],
         inputs: tuple[list[Any], list[StorageVersion], list[Storage]],
         stamp: object,
+        index_ranges: Sequence[tuple[int, IndexRange]],
         values: list[Scalar],
-        tensors: list[TensorBase],
+        tensors: Sequence[TensorBase],
         successors: Successors,
         before_writing: Callable[[], None] | None = None,
     ) -> Any:
         """Runs on `storages`, of which `read_values` gave `inputs`. `values` are for `binds`."""
         given, checked, shared = inputs
         flags: list[tuple[AnyBuffer, Check]] = []
-        for position, allowed in self.index_ranges:
+        for position, allowed in index_ranges:
             flags += check_input(storages[position].version, allowed)
         if shared:
             begin_sharing(shared, [storages[position] for position in self.written])
@@ -136,7 +144,7 @@ class Recording:
                     scalars[slot] = value
         given += self.literals
         buffers, results = self.executable.allocate(given)
-        provenances = self._provenances.of(storages, stamp)
+        provenances = self.provenances.of(storages, stamp)
         if self.checks:
             flags += zip(results[-len(self.checks) :], self.checks, strict=True)
         checks = pending_checks(flags, checked) if flags or checked else None
@@ -146,13 +154,13 @@ class Recording:
                 if before_writing is not None:
                     before_writing()
                 self._run_in_place(storages, results, buffers, scalars)
-                for position, number in zip(self.written, self._provenances.numbers, strict=False):
+                for position, number in zip(self.written, self.provenances.numbers, strict=False):
                     version = storages[position].version
                     version.provenance = None if number is None else provenances[number]
                     version.checks = checks
         else:
             self.executable.launch(buffers, scalars)
-        for position, dtype, shape, value_range, number in self._fresh:
+        for position, dtype, shape, value_range, number in self.numbered_fresh:
             shape = map_sizes(shape, rebind) if rebind else shape
             version = StorageVersion.holding(results[position], dtype, shape)
             version.provenance = None if number is None else provenances[number]
@@ -164,7 +172,12 @@ class Recording:
             return self._leave_behind(storages, tensors, rebind, successors)
         if type(result := self.template[0]) is Output:
             return result.over(storages, rebind)
-        return rebuild(result, storages, rebind)
+        if not self._is_flat:
+            return rebuild(result, storages, rebind)
+        made = []
+        for output in result:
+            made.append(output.over(storages, rebind))
+        return made if type(result) is list else tuple(made)
 
     def _run_in_place(
         self, inputs: list[Storage], homes: list[Any], buffers: list[Buffer], scalars: list[Scalar]
@@ -188,7 +201,7 @@ class Recording:
     def _leave_behind(
         self,
         storages: list[Storage],
-        tensors: list[TensorBase],
+        tensors: Sequence[TensorBase],
         rebind: Rebind,
         successors: Successors,
     ) -> Any:

@@ -6,11 +6,10 @@ import copy
 import functools
 import math
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from loomgrad.dtype import dtypes
 from loomgrad.errors import JitError, JitWarning
 from loomgrad.pickling import loader, reduction
 from loomgrad.runtime.device import engine_lock
@@ -83,7 +82,8 @@ class TinyJit(Generic[R]):
         self.cnt = self._new_keys = 0
         self._entries: LruCache[Hashable, _Entry] = LruCache(_MOST_KEYS)
         self._latest: Variant | None = None
-        self._last_lookup: tuple[object, _Entry | None] = None, None
+        self._repeat: Callable[[Sequence[Any]], Any] | None = None  # of the latest
+        self._can_repeat = True
 
     @property
     def jit_cache(self) -> list[Kernel]:
@@ -130,28 +130,31 @@ class TinyJit(Generic[R]):
             self._entries.put(key, _Entry(variants))
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
+        repeat = self._repeat  # read once, since another thread may drop it
+        if repeat is not None and not kwargs and active_trace.get() is None:
+            result: R = repeat(args)
+            if result is not MISMATCH:
+                self.cnt += 1
+                return result
         if self.fxn is None and not self.cnt and len(args) == 1 and callable(args[0]):
             return TinyJit(*args)  # type: ignore[return-value]  # written as @TinyJit(...)
         self.cnt += 1
-        settings = call_settings()
-        if active_trace.get() is not None or (self.fxn and not settings[0]):
+        if active_trace.get() is not None or (self.fxn and not call_settings()[0]):
             return self._body()(*args, **kwargs)
         arguments = Arguments(args, kwargs)
-        lookup = arguments.key, settings, dtypes.default_int
-        last, entry = self._last_lookup  # comparing with it costs less than hashing
-        if entry is None or lookup != last:
-            with engine_lock:
-                entry = self._entries.get(key := (arguments.key, surroundings()))
-            self._last_lookup = lookup, entry
-            if entry is None:
-                return self._first_call(key, arguments)
-            self._new_keys = 0
+        key = arguments.key, surroundings()
+        with engine_lock:
+            entry = self._entries.get(key)
+        if entry is None:
+            return self._first_call(key, arguments)
+        self._new_keys = 0
         for variant in entry.variants:
-            result: R = variant.replay(arguments)
-            if result is not MISMATCH:
-                if entry.debt:
-                    entry.debt = max(entry.debt - 1 / _REPLAYS_PER_RECORDING, 0)
-                self._latest = variant
+            if (result := variant.replay(arguments)) is not MISMATCH:
+                entry.debt = max(entry.debt - 1 / _REPLAYS_PER_RECORDING, 0)
+                if variant is not self._latest:
+                    self._latest, self._repeat, self._can_repeat = variant, None, True
+                elif self._can_repeat and not entry.debt:
+                    self._repeat, self._can_repeat = variant.repeater(arguments), False
                 return result
         if entry.pause <= 0:
             return self._record(entry, arguments)
@@ -192,6 +195,7 @@ class TinyJit(Generic[R]):
             entry.pause = min(4 ** (entry.debt - _MOST_VARIANTS + 2), _LONGEST_PAUSE)
             entry.debt = min(entry.debt, 2 * _MOST_VARIANTS)
         if outcome is not None:
+            self._repeat, self._can_repeat = None, True
             self._latest, entry.variants = outcome, [outcome, *entry.variants[: _MOST_VARIANTS - 1]]
         return result
 

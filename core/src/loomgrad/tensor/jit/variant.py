@@ -17,6 +17,7 @@ from loomgrad.tensor.jit.python.observer import Observer
 from loomgrad.tensor.jit.python.outcome import Difference, Outcome
 from loomgrad.tensor.jit.python.snapshot import Node, Snapshot
 from loomgrad.tensor.jit.recording import Recording
+from loomgrad.tensor.jit.repeats import repeater
 from loomgrad.tensor.storage.checks import PendingChecks
 from loomgrad.tensor.storage.executables import with_executables
 from loomgrad.tensor.tracing import Hazard, Trace, active_trace
@@ -64,6 +65,12 @@ class Variant:
                 return made
             numbered = {guard.number: value for guard, value in replaced.items()}
             return outcome.repeat(made, arguments.tensors, numbered)
+
+    def repeater(self, arguments: Arguments) -> Callable[[Sequence[Any]], Any] | None:
+        """For calls like this one, which it has just replayed."""
+        suspects = tuple if self.guards is None else self.guards.suspects
+        is_plain = self.outcome is None and not suspects()
+        return repeater(self.recording, arguments, suspects) if is_plain else None
 
     @property
     def failure(self) -> Hazard | None:
