@@ -56,7 +56,8 @@ def test_a_consumer_that_reshapes_or_reduces_gets_its_own_kernel(decayed):
 @pytest.mark.parametrize("settings", [{"NOOPT": 1}, {"DEV": "PYTHON"}])
 def test_elsewhere_the_decomposition_serves(decayed, settings):
     with Context(**settings):
-        assert "decayed sum" not in templates(y := decayed(Tensor(X)))
+        y = decayed(Tensor(X))
+        assert "decayed sum" not in templates(y)
     assert_allclose(y.numpy(), expected(X), atol=1e-5)
 
 
@@ -146,8 +147,9 @@ class ClaimsNarrowSoftmax:
 def test_a_backend_claims_what_it_can_within_its_limits(width, threads, is_claimed):
     (claimer := ClaimsNarrowSoftmax()).threads = threads
     backend("CPU").register(claimer)
+    y = Tensor(X[:, :width]).softmax() * 2
     try:
-        assert ("pairs" in templates(y := Tensor(X[:, :width]).softmax() * 2)) is is_claimed
+        assert ("pairs" in templates(y)) is is_claimed
     finally:
         backend("CPU").unregister(claimer)
         clear_caches()

@@ -102,7 +102,7 @@ def test_a_proposal_past_a_limit_gives_way_to_the_next(built_for, propose_first,
     assert built.template == "vectorized pointwise"
 
 
-def test_a_bundle_past_a_limit_is_built_part_by_part(built_for, propose_first):
+def test_a_horizontal_fusion_past_a_limit_is_built_part_by_part(built_for, propose_first):
     propose_first(GREEDY["threads"]())
     (built,) = built_for(lambda: [x.assign(x + empty(*x.shape)) for x in map(empty, (8, 9, 10))])
     assert built.template == "horizontal fusion"

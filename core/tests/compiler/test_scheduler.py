@@ -202,7 +202,7 @@ def test_an_optimizer_s_small_updates_share_a_launch():
     assert sorted(len(getattr(each, "parts", [each])) for each in kernels) == [1, 40]
 
 
-def test_the_bundles_of_equal_layers_are_one_kernel():
+def test_the_fused_updates_of_equal_layers_are_one_kernel():
     weights = [given(size) for _ in range(60) for size in (5, 6, 6, 7)] + [given(8)]
     optimizer = nn.optim.Adam(weights)
     for weight in weights:
@@ -210,10 +210,10 @@ def test_the_bundles_of_equal_layers_are_one_kernel():
     with Tensor.train():
         optimizer.step()
         kernels = kernels_of(*optimizer.schedule_step())
-    bundles = [each for each in kernels if hasattr(each, "parts")]
-    assert sum(len(each.parts) for each in bundles) == 240
-    assert len(bundles) < 16
-    assert len(set(bundles)) == 1
+    fused = [each for each in kernels if hasattr(each, "parts")]
+    assert sum(len(each.parts) for each in fused) == 240
+    assert len(fused) < 16
+    assert len(set(fused)) == 1
 
 
 def test_updates_that_depend_on_each_other_keep_their_order():
