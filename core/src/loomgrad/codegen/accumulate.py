@@ -1,4 +1,4 @@
-"""What every reduction template needs: its passes, and sums that stay accurate when long."""
+"""Helpers for reduction templates: ordering their passes, and blocked summation."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ def accumulate(
     body: Callable[[UOp, Sequence[A]], None],
     weight: int = 1,
 ) -> None:
-    """Loops `count` times over `body(step, accumulators)`, which takes `weight` terms into each.
+    """Loops `count` times over `body(step, accumulators)`, which adds `weight` terms to each.
 
-    Long float sums go through a tree of blocks on their way to `totals`.
+    Long float sums are added up in a tree of blocks, which bounds their rounding error.
     """
     length = max(2, SUM_BLOCK // weight)
     rounds = any(total.op is Ops.ADD and total.memory.dtype.is_float for total in totals)

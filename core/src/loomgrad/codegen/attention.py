@@ -1,4 +1,4 @@
-"""The record of a flash attention kernel, and the keys that its masks let it skip."""
+"""Builds the `FlashAttention` record of a kernel, with the keys that its masks let it skip."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import along_keys, extent
 from loomgrad.uop.shapes import upper
 
-_UNUSED = 998  # a number for a range
-# The constants that an op gives back whatever its other operand is, and in how many operands.
+_UNUSED = 998  # a range number that nothing else uses
+# Each op's absorbing constants, and in how many of its leading operands they absorb.
 _ABSORBED = {
     Ops.ADD: [(-math.inf, 2)],
     Ops.SUB: [(-math.inf, 1)],
@@ -65,7 +65,7 @@ def flash_attention(ranges: Ranges, stores: tuple[UOp, ...]) -> FlashAttention:
 
 
 def _empty_product() -> UOp:
-    """Stands in where a constant mask has replaced every score, since templates expect one."""
+    """A dummy product for when a constant mask has replaced every score: templates expect one."""
     zero = UOp.const(dtypes.float32, 0)
     return UOp(Ops.REDUCE, zero.dtype, (zero.alu(Ops.MUL, zero), UOp.range(2, _UNUSED)), Ops.ADD)
 
@@ -75,8 +75,10 @@ def _has_statistic(store: UOp) -> bool:
 
 
 def _cuts(score: UOp, keys: UOp, weightless: float) -> Iterator[tuple[UOp, dict[UOp, UOp]]]:
-    """For each comparison of positions that masks keys: what is positive for a key that counts,
-    and the comparison's truth there."""
+    """Finds the comparisons of positions that mask keys, such as a causal mask's.
+
+    Yields an expression that is positive for unmasked keys, and the comparison's value for them.
+    """
     for test in toposort([score], lambda node: node.op not in (Ops.LOAD, Ops.REDUCE)):
         if test.op not in (Ops.CMPLT, Ops.CMPLE) or not test.src[0].dtype.is_int:
             continue
@@ -90,7 +92,7 @@ def _cuts(score: UOp, keys: UOp, weightless: float) -> Iterator[tuple[UOp, dict[
 
 
 def _absorbed(score: UOp) -> float | None:
-    """The constant that `score` is, if whatever else enters it is finite."""
+    """The constant that `score` folds to, assuming that its other inputs are finite."""
     known: dict[UOp, float] = {}
     for node in toposort([score], lambda node: node.dtype.is_float):
         op, parts = node.op, [known.get(source) for source in node.src]

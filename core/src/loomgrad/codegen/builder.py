@@ -1,4 +1,4 @@
-"""What templates write their programs with."""
+"""`Builder`, with which templates write their programs, and helpers for vectors."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def reduce_lanes(vector: UOp, op: Ops, width: int) -> UOp:
 
 
 def scan_lanes(vector: UOp, op: Ops, width: int) -> UOp:
-    """Each of `width` lanes combined with all before it. Their number must be a power of two."""
+    """The inclusive scan of `width` lanes. Their number must be a power of two."""
     identity = vector.const_like(identity_of(op, vector.dtype))
     for distance in (1 << power for power in range(width.bit_length() - 1)):
         earlier = [lane - distance if lane >= distance else width for lane in range(width)]
@@ -179,7 +179,7 @@ class Accumulator(Register):
         return self
 
     def fresh(self) -> Self:
-        """Another of the same kind, at its identity."""
+        """A new register like this one, set to its op's identity."""
         memory = self.builder.private(self.memory.dtype, self.memory.arg.size)
         return replace(self, memory=memory).clear()
 

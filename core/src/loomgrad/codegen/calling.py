@@ -1,4 +1,4 @@
-"""How a runtime names a compiled function, and passes its scalars."""
+"""The calling convention of compiled functions: their symbols and scalar arguments."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def entry_name(name: str) -> str:
 
 
 def scalar_packer(signature: Signature) -> Callable[[Sequence[Scalar]], bytes]:
-    """What lays out a launch's scalars, each at the start of a little-endian 64-bit word."""
+    """Packs a launch's scalars, each at the start of a little-endian 64-bit word."""
     types = [variable.dtype for variable in signature.variables]
     pack = struct.Struct("<" + "".join(_WORD_FORMATS.get(dtype, "q") for dtype in types)).pack
     if not any(dtype.is_narrow_float for dtype in types):

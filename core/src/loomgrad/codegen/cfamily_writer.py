@@ -1,4 +1,4 @@
-"""Walks a program's instructions, and has a `CFamilyRenderer` spell each one."""
+"""Walks a program's instructions, and has a `CFamilyRenderer` render each one."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def variable_names(program: Program) -> dict[UOp, str]:
-    """By position, since a variable's own name is a user's text."""
+    """Names variables by position, since their own names are arbitrary user text."""
     return {each: f"scalar{number}" for number, each in enumerate(program.signature.variables)}
 
 

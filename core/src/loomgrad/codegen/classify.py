@@ -1,4 +1,4 @@
-"""Recognises what kind of kernel a set of stores is, and tidies its ranges."""
+"""Classifies a kernel by its stores, and sorts and merges its ranges."""
 
 from __future__ import annotations
 
@@ -68,13 +68,13 @@ class _Body:
             self._replace_ranges(sink, parts)
 
     def sort_by_store(self) -> None:
-        """The innermost range is the one along which the main result is contiguous."""
+        """Sorts ranges so that the main result is contiguous along the innermost."""
         strides = {axis: stride_along(self.sink.src[0].src[1], axis) for axis in self.ranges}
         if all(strides.values()):
             self.ranges = tuple(sorted(self.ranges, key=lambda axis: -abs(strides[axis] or 0)))
 
     def merge(self, role: Callable[[UOp], Hashable]) -> None:
-        """Joins ranges of one role that every index runs through as if they were one."""
+        """Coalesces ranges of the same role that every index uses as one flat range."""
         roles = {axis: role(axis) for axis in self.ranges + self.reduced}
         while pair := self._mergeable(roles):
             outer, inner = pair

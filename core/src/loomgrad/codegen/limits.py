@@ -1,4 +1,4 @@
-"""Checks functions against a target's limits, and meets those that any draft can be made to."""
+"""Checks functions against a target's limits, and fits drafts to those on groups and buffers."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _ACCESSES = (Ops.LOAD, Ops.STORE, Ops.PREFETCH, Ops.PUBLISH, Ops.AWAIT)
 
 
 def excess(kernel: Kernel, signatures: Sequence[Signature], target: Target) -> str | None:
-    """Says which limit a kernel's functions would pass, if any."""
+    """Says which limit a kernel's functions would exceed, if any."""
     for needed, what, name, limit in _needs(kernel, signatures, target):
         if limit is not None and needed > limit:
             return f"needs {needed:,} {what}, over the limit of {limit:,} ({name})"
@@ -44,7 +44,7 @@ def _needs(
 
 
 def within_groups(draft: Draft, most: int) -> Draft:
-    """If `draft` has over `most` workgroups, each takes a run of them in turn.
+    """If `draft` has over `most` workgroups, each loops over a consecutive run of them.
 
     Runs keep their order, so a workgroup that waits for an earlier one still can.
     """
@@ -77,7 +77,7 @@ def within_buffers(proposal: Proposal, kernel: Kernel, most: int) -> Proposal:
 
 
 def _packed(memories: Sequence[UOp]) -> dict[UOp, tuple[UOp, int]]:
-    """A shared buffer and an offset for each that is not prepacked or used as several dtypes."""
+    """Merges scratch buffers by dtype, except those prepacked or used as several dtypes."""
     slots: dict[int, list[UOp]] = defaultdict(list)
     for memory in memories:
         slots[memory.arg.slot].append(memory)

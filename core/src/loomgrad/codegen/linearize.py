@@ -1,4 +1,4 @@
-"""Orders a draft's expressions among its statements, each as far out of loops as it can go."""
+"""Orders a draft's expressions among its statements, and hoists loop invariants."""
 
 from __future__ import annotations
 

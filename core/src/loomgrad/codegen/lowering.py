@@ -23,7 +23,7 @@ LOCAL_ALIGNMENT = 64
 
 
 def lower(draft: Draft, target: Target, rules: PatternMatcher | None = None) -> Program:
-    """`rules` are the backend's own, and come last."""
+    """Lowers a draft to a program. `rules` are the backend's own, and run last."""
     draft = within_groups(draft, target.max_groups)
     sink = UOp.sink(*draft.statements).simplify()
     sink = graph_rewrite(sink, _lowering_rules, target, name="lower")
@@ -49,7 +49,7 @@ def lower(draft: Draft, target: Target, rules: PatternMatcher | None = None) -> 
 
 
 def aligned_bytes(memory: UOp) -> int:
-    """The room that a LOCAL takes when they are laid out one after another."""
+    """The bytes that a LOCAL takes, with padding to align the next."""
     return int(-(-memory.arg.size * memory.dtype.itemsize // LOCAL_ALIGNMENT) * LOCAL_ALIGNMENT)
 
 

@@ -1,4 +1,4 @@
-"""Places a kernel's expressions at a position that a template chooses."""
+"""Evaluates a kernel's expressions at a position that a template chooses."""
 
 from __future__ import annotations
 

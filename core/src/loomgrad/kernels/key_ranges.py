@@ -1,4 +1,4 @@
-"""The keys that a workgroup goes through: those that its queries see, or a part, as in split-K."""
+"""The keys that a flash attention workgroup visits: skipping masked blocks, and split-K."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ def _at_ends(kernel: FlashAttention, bound: UOp, point: Point, first: UOp, count
 
 
 def weight_of(score: UOp, row_max: UOp) -> UOp:
-    """exp(score - row_max), which is 0 and not NaN where every key so far is masked."""
+    """exp(score - row_max) for online softmax: 0 and not NaN where all keys so far are masked."""
     return (score - row_max.eq(-math.inf).where(0, row_max)).alu(Ops.EXP)
 
 
 def split_keys(kernel: Attention, parts: int, block: int) -> tuple[Attention, Reduction]:
-    """Attention over each part of the keys, in whole blocks, and a kernel that weighs the parts.
+    """Split-K: attention over each part of the keys, and a kernel that combines the parts.
 
     The parts follow a symbolic size, so they stay even however few keys there are.
     """

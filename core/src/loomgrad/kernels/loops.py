@@ -98,7 +98,7 @@ def _as_nested_sums(kernel: FlashAttention) -> Kernel:
 
 
 def _with_reductions(b: Builder, roots: Sequence[UOp], point: Point) -> Point:
-    """`point`, knowing each reduction under `roots` that depends on no range but its own."""
+    """`point`, with the value of each reduction under `roots` that needs no further range."""
     known = point.known
     for node in toposort(roots, lambda node: node not in known):
         if node.op is Ops.REDUCE and node.ranges <= point.known.keys():

@@ -62,7 +62,7 @@ def candidates(
 
 
 def is_claimed(node: UOp, device: str, target: Target, hooks: HookRelay) -> bool:
-    """Whether anyone has a kernel for a named operation's node that is within the limits."""
+    """Whether a backend or plugin has a kernel for this named operation that fits the limits."""
     if (kernel := unfused_kernel(node, device, hooks)) is None:
         return False
     return any(_within_limits(classify(kernel), device, target, hooks))
@@ -79,7 +79,7 @@ def _within_limits(kernel: Kernel, device: str, target: Target, hooks: HookRelay
 
 
 def _fitting(kernel: Kernel, device: str, target: Target, hooks: HookRelay) -> Iterator[_Way]:
-    """The proposals that fit; or else plain loops, which need the least of everything."""
+    """The proposals within the target's limits, or else plain loops as the fallback."""
     ways = _within_limits(kernel, device, target, hooks)
     if (first := next(ways, None)) is not None:
         yield first

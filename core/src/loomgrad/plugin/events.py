@@ -41,7 +41,7 @@ class Passed:
 
 @dataclass(frozen=True)
 class FusionRefused:
-    """A value gets a buffer of its own."""
+    """A value is materialized, or an operation is not fused, for this `reason`."""
 
     node: UOp
     reason: str
@@ -83,7 +83,7 @@ class Built:
 
 @dataclass(frozen=True)
 class Searched:
-    """`BEAM` has timed a kernel's candidates. `winner` is a position among them."""
+    """The autotuner (`BEAM`) has timed a kernel's candidates. `winner` is an index into them."""
 
     candidates: tuple[Built, ...]
     seconds: tuple[float, ...]

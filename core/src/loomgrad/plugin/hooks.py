@@ -124,4 +124,4 @@ class ToolHooks:
 
     @_hookspec
     def loomgrad_trace(self, event: Event) -> None:
-        """Hears of each of the compiler's steps. The set of event types may grow."""
+        """Receives an event for each of the compiler's steps. The set of event types may grow."""

@@ -47,7 +47,7 @@ def _manager(specs: type) -> pluggy.PluginManager:
 
 
 def _load(entry: EntryPoint, specs: type) -> tuple[Any, pluggy.PluginManager]:
-    """The plugin and a manager that has only it, so that its faults touch no other."""
+    """The plugin, in a manager of its own so that its errors affect no other plugin."""
     try:
         plugin = entry.load()
     except Exception as error:

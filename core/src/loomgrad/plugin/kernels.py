@@ -141,7 +141,7 @@ class Attention(FlashAttention):
 
 @dataclass(frozen=True)
 class AttentionBackward(FlashAttention):
-    """The weights are the scores, which have one product or two: a gradient of attention.
+    """A kernel of attention's VJP. The weights are the scores, which have one product or two.
 
     For the gradients of keys and values, attention's keys are the queries here.
     """

@@ -1,4 +1,4 @@
-"""What code generation makes of a kernel."""
+"""The results of code generation: drafts, programs, sources and their signatures."""
 
 from __future__ import annotations
 

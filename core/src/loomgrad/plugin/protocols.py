@@ -68,7 +68,7 @@ class Allocator(ABC):
     def free(self, handle: Any) -> None: ...
 
     def reuse(self, handle: Any) -> None:  # noqa: B027 (few allocators know what memory holds)
-        """Hears that cached memory goes to a new tensor, so that its contents no longer matter.
+        """Called when cached memory goes to a new tensor, so its contents no longer matter.
 
         It may be called from any thread, and must not raise or wait.
         """

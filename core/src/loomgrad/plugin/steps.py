@@ -1,4 +1,4 @@
-"""What the scheduler makes of a graph. Buffers and scalars are named by their slots."""
+"""The scheduler's result: a list of steps. Buffers and scalars are named by their slots."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ Fragment: TypeAlias = tuple[tuple[tuple[int, int], ...], ...]
 
 @dataclass(frozen=True)
 class MatrixUnit:
-    """An instruction by which a subgroup adds an m×k by k×n product to an m×n accumulator.
+    """A tensor core instruction: a subgroup adds an m×k by k×n product to an m×n accumulator.
 
     With `reduced_precision`, operands lose bits, so the unit is used only under `ALLOW_TF32`.
     """

@@ -1,4 +1,4 @@
-"""The compiler's front door, `compile`, and what runs its results: buffers, devices and caches."""
+"""The compiler's entry point, `compile`, and what runs its results: buffers, devices, caches."""
 
 from typing import TYPE_CHECKING
 

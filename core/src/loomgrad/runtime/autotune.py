@@ -27,14 +27,14 @@ FORMAT_VERSION = 1  # an entry is the position of the winner among the candidate
 _ROUNDS = 3
 _SECONDS_FOR_A_ROUND = 1e-3
 _MOST_REPEATS = 16
-_CLEAR_GAIN = 0.98  # the template's own choice yields only to a time below this share of its own
+_CLEAR_GAIN = 0.98  # a candidate must take less than this share of the default's time to win
 _PATTERN = 1 << 16  # random elements, which repeat to fill a buffer
 
 
 def autotune(
     candidates: Sequence[Built], load: Callable[[Sequence[Built]], list[Functions]]
 ) -> Built:
-    """The first candidate, if they cannot be timed safely or there is no memory for it."""
+    """The fastest candidate; the first if they cannot be timed safely or memory runs out."""
     first = candidates[0]
     device = Device[first.device]
     if len(candidates) == 1 or (values := _trial_values(first.kernel)) is None:
@@ -56,7 +56,7 @@ def autotune(
 
 
 def _trial_values(kernel: Kernel) -> dict[UOp, Scalar] | None:
-    """Sizes at their largest. Their bounds need not hold together, so offsets are checked."""
+    """Values to time with, sizes at their largest. None if an access would be out of bounds."""
     values: dict[UOp, Scalar] = {
         each: each.vmax if each.dtype is dtypes.index else min(max(1, each.vmin), each.vmax)
         for each in kernel.variables
@@ -86,7 +86,7 @@ def _time(built: Built, loaded: list[Functions], values: dict[UOp, Scalar]) -> l
 def _timer(
     runtime: Runtime, functions: Functions, handles: dict[int, Any], values: dict[UOp, Scalar]
 ) -> Callable[[], float]:
-    """What measures one run. Short ones repeat in a graph, which hides the host's own time."""
+    """A function that times one run. Short runs repeat in a graph, to hide launch overhead."""
     variables, scalars = list(values), dict(enumerate(values.values()))
     calls = [
         Call(
@@ -112,7 +112,7 @@ def _timer(
 
 
 def _filled(built: Built, memory: UOp) -> Buffer:
-    """Floats near 1, and integers that spread a gather or scatter over all that it may reach."""
+    """A trial input: floats near 1, or integers that span a gather's or scatter's range."""
     random, count = np.random.default_rng(0), min(memory.arg.size, _PATTERN)
     pattern = (
         random.uniform(0.5, 1.5, count)
@@ -124,7 +124,7 @@ def _filled(built: Built, memory: UOp) -> Buffer:
 
 
 def _index_limit(kernel: Kernel, memory: UOp) -> int:
-    """The most that the kernel compares the elements of `memory` with, or else 2."""
+    """The largest bound that the kernel checks the elements of `memory` against, at least 2."""
     limits = [2]
     for node in kernel.nodes:
         if node.op is Ops.CMPLT and node.src[1].op is Ops.CONST:

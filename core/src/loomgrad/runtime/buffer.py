@@ -1,4 +1,4 @@
-"""Device memory, and the cache that spares the allocator most calls."""
+"""Device buffers, and the caching allocator behind them."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _free: Callable[[Any], None] = freed.append
 
 
 class Pool:
-    """Keeps freed memory by size class. It idles no more than was ever in use at once."""
+    """Caches freed memory by size class, up to the peak that was in use at once."""
 
     def __init__(self, name: str) -> None:
         self.device = Device[name]
@@ -46,7 +46,7 @@ class Pool:
         idle = sum(size * len(handles) for size, handles in list(self.idle.items()))
         near_peak = (
             self._held - idle + nbytes > self._peak * 3 // 4
-        )  # where idle memory would add up
+        )  # where cached memory would raise the peak
         if idle > _ALWAYS_CACHED and (near_peak or idle > self._peak):
             self.release_idle()
             idle = 0
@@ -89,7 +89,7 @@ class AllocationRequest:
             request, handle = entry = freed.pop()
         except IndexError:
             request = entry = None
-        if request is self:  # as in any loop, and the counters stay as they are
+        if request is self:  # the fast path: reuses the buffer freed last, so no counter changes
             self.pool.allocator.reuse(handle)
         else:
             freed.extend([entry] if entry else ())
@@ -149,7 +149,7 @@ class Buffer:
     release: Callable[[], object]
     stamp: int
     """Equal stamps mean equal contents. Whatever writes to an input buffer must renew it."""
-    __del__ = property(attrgetter("release"))  # no Python code runs, and so no signal's handler
+    __del__ = property(attrgetter("release"))  # runs no Python code, and so no signal handler
 
     @staticmethod
     def new(device: str, nbytes: int) -> Buffer:

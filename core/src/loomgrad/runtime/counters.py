@@ -20,7 +20,7 @@ freed: deque[tuple[Any, Any]] = deque()
 
 
 def count_freed() -> None:
-    """Returns dead buffers to their pools. Done as they die, it would swallow a Ctrl-C."""
+    """Returns freed buffers to their pools. In a finalizer, this could swallow a Ctrl-C."""
     while freed:
         try:
             request, handle = freed.popleft()

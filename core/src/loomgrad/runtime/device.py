@@ -181,7 +181,7 @@ class _Devices:
 
 
 def _ceilings() -> Iterator[tuple[float, str]]:
-    """Each backend that loads, with the highest priority that its hardware could have."""
+    """Each backend that loads, with an upper bound on the priorities of its devices."""
     for name in host.backend_entries():
         with suppress(DeviceError):
             ceiling = host.backend(name).hook.loomgrad_highest_priority()

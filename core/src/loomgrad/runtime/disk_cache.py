@@ -1,4 +1,4 @@
-"""Compiled binaries on disk. The cache is an aid: if it cannot be read or written, we compile."""
+"""Compiled binaries on disk. If the cache cannot be read or written, kernels are compiled."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MOST_BYTES_IN_A_FOLDER = (1 << 30) // 256
 
 
 def cache_folder() -> Path:
-    """Where loomgrad keeps what it can make or fetch again."""
+    """The folder for files that loomgrad can rebuild or download again."""
     import platformdirs
 
     return Path(os.path.expanduser(CACHE_DIR.value or platformdirs.user_cache_dir("loomgrad")))

@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C from cutting a write, or a call to a backend's compiler, in half."""
+"""Defers Ctrl-C during a write, or a call to a backend's compiler."""
 
 from __future__ import annotations
 

@@ -78,14 +78,14 @@ def run_timed(steps: Iterable[Ready], buffers: Sequence[Buffer], scalars: Sequen
             earlier = 0.0 if nbytes else earlier + seconds
         else:
             device = buffers[step.buffers[0]].pool.device
-            seconds = Runtime.time(device.runtime, work)  # by the host's clock, since it takes part
+            seconds = Runtime.time(device.runtime, work)  # a host step, so by the host's clock
             name, nbytes = ("copy", step.nbytes) if isinstance(step, Copy) else (step.name, 0)
             emit(Launched(device.name, name, 0, nbytes, seconds))
         GlobalCounters.time_sum_s += seconds
 
 
 class DeviceGraphs:
-    """Steps whose runs of launches on one device are graphs. Only `changing` slots may change."""
+    """Steps with consecutive launches as device graphs. Only `changing` slots may change."""
 
     def __init__(self, parts: list[Graph | list[Ready]], changing: int) -> None:
         self._parts, self._changing = parts, changing

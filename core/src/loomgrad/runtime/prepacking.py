@@ -1,4 +1,4 @@
-"""Prepacking: a product's constant operand is copied once into the form that its kernel likes."""
+"""Prepacking: a matmul's constant operand is copied once into the layout that its kernel reads."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Packer(NamedTuple):
 
 
 class Prepacked:
-    """The copies that one executable uses. Each is made again when its sources have changed."""
+    """One executable's prepacked buffers. Each is packed again when its sources change."""
 
     def __init__(self, packers: Sequence[Packer]) -> None:
         self.packers = packers

@@ -18,7 +18,7 @@ from loomgrad.uop.shapes import capacity
 
 @pickled_as("sharding")
 class Sharding(NamedTuple):
-    """Each device has a share of `axis`, or with None all. The axes before it have `rows`."""
+    """Split on `axis`, or replicated if that is None. `rows` is the product of earlier axes."""
 
     devices: int
     axis: int | None
@@ -67,7 +67,7 @@ def store_array(device: Devices, array: npt.NDArray[Any]) -> AnyBuffer:
 
 
 def parts_of(buffers: Iterable[AnyBuffer]) -> list[Buffer]:
-    """A schedule has a slot for each shard."""
+    """Flattens sharded buffers, since a schedule has a slot for each shard."""
     return [
         part for each in buffers for part in (each.parts if isinstance(each, Shards) else (each,))
     ]

@@ -1,4 +1,4 @@
-"""Moves values between devices, as ordinary copies and kernels. A value has a part on each."""
+"""Collectives, built from ordinary copies and kernels. A value has a part on each device."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def share(x: UOp, axis: int, number: int, devices: int) -> UOp:
 
 
 def join(parts: Sequence[UOp], axis: int, device: str) -> UOp:
-    """The parts end to end on `device`."""
+    """The parts concatenated on `device`."""
     shape = with_size(parts[0].shape, axis, sum(upper(part.shape[axis]) for part in parts))
     blank = tensors.empty(shape, parts[0].dtype)
     whole, start = tensors.to_device(blank, device), 0
@@ -50,7 +50,7 @@ def all_reduce(parts: Sequence[UOp], op: Ops, devices: Sequence[str]) -> list[UO
 
 
 def _ring(parts: Sequence[UOp], op: Ops, devices: Sequence[str]) -> list[UOp]:
-    """Each of n chunks goes round once to be combined, and once more to be handed out."""
+    """Ring all-reduce: a reduce-scatter of n chunks, and then an all-gather."""
     count, size = len(devices), capacity(parts[0].shape)
     flat = [tensors.reshape(part, (size,)) for part in parts]
     held: list[list[UOp]] = [[] for _ in devices]

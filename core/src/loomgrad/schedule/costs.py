@@ -1,4 +1,4 @@
-"""Estimates, from the inputs up, what it takes to compute one element of each value afresh."""
+"""Fusion's cost model: what it takes to rematerialize one element of each value."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _OPS = {**dict.fromkeys(TRANSCENDENTAL, 12), Ops.GATHER: 12, Ops.PAD: 1}  # othe
 _MOST_WORK = 1000
 _MOST_READS = 16
 MOST_NODES = 400  # in a kernel
-_UNROLLED = 9  # the longest reduction that is written out term by term
+_UNROLLED = 9  # the longest reduction that is unrolled
 
 OWN_KERNEL = frozenset({Ops.UPDATE, Ops.SCATTER, Ops.SCAN, Ops.CUSTOM, Ops.CALL, Ops.RESULT})
 
@@ -50,7 +50,7 @@ def reduced_shape(reduce: UOp) -> tuple[int | UOp, ...]:
 
 
 def is_loop(node: UOp) -> bool:
-    """Whether `node` is a named operation, or a reduction too long to write out."""
+    """Whether `node` is a named operation, or a reduction too long to unroll."""
     if node.op is not Ops.REDUCE_AXIS:
         return node.op is Ops.NAMED
     shape = reduced_shape(node)
@@ -58,7 +58,7 @@ def is_loop(node: UOp) -> bool:
 
 
 def estimate(nodes: list[UOp], stored: Collection[UOp]) -> dict[UOp, Cost]:
-    """The cost of each node, given those that are sure to be stored."""
+    """The cost of each node, given those that are sure to be materialized."""
     consumers = Counter(source for node in nodes for source in set(node.src))
     costs: dict[UOp, Cost] = {}
     as_source: dict[UOp, Cost] = {}

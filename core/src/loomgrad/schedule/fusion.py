@@ -1,8 +1,8 @@
-"""Decides which values get a buffer, and which kernel computes each.
+"""Fusion: decides which values are materialized, and which kernel computes each.
 
-The graph is walked from consumers to producers. Every consumer has said at which index it needs a
-value by the time that the value is reached, so the choice is local: compute it in each of those
-places, or store it once.
+The graph is walked from consumers to producers. All the uses of a value, with their indices, are
+known by the time that it is reached, so the choice is local: rematerialize it at each use, or
+materialize it once.
 """
 
 from __future__ import annotations
@@ -40,9 +40,9 @@ from loomgrad.uop.shapes import call_under, capacity
 
 _LAUNCH_BYTES = 1 << 15  # what one more kernel costs, in bytes moved
 _MOST_USES = 8
-_FEW_ROWS = 4  # that a register tile holds, so that an operand is decoded only once
-_TRIVIAL_OPS = 2  # on one stored value, which the same consumers mostly read anyway
-_MOST_REPEATED_OPS = 80  # bounds the code that recomputing may add, and so the time to compile
+_FEW_ROWS = 4  # fit one register tile, so that an operand is dequantized only once
+_TRIVIAL_OPS = 2  # this many ops on one buffer are always rematerialized
+_MOST_REPEATED_OPS = 80  # bounds the code, and so the compile time, that rematerializing adds
 _RECENT_KERNELS = 8  # that are searched for a reduction's sibling
 _HOISTED_LOOP = 8  # a loop at least this long hides the work that is hoisted out of it
 
@@ -57,7 +57,7 @@ def whole_buffer_sources(node: UOp) -> tuple[UOp, ...]:
 
 
 def fuse(problem: Problem) -> None:
-    """The groups come out with each after those that it reads."""
+    """Partitions the graph into groups, one for each kernel, in topological order."""
     outputs, wanted = problem.outputs, problem.materialized
     nodes = toposort(outputs, lambda node: 0 not in node.shape)
     fusion = _Fusion(
@@ -89,9 +89,7 @@ class _Fusion:
             return
         if not (uses or node in self.needed_by):
             return
-        if (
-            node.op is Ops.RESULT
-        ):  # the kernel that stores the first result saves it, and runs first
+        if node.op is Ops.RESULT:  # saved by the first result's kernel, which runs earlier
             self.further[call_under(node)].append(node)
             self.needed_by[node.src[0]] = position
         elif node.op in costs.OWN_KERNEL or is_transfer(node):
@@ -140,7 +138,7 @@ class _Fusion:
         return "recomputing it costs more" if (count - size) * cost.as_bytes > storing else None
 
     def _overloads(self, use: Use, node: UOp) -> bool:
-        """Whether `node` is too much work for an operand. Decoding for a few rows never is."""
+        """Whether `node` is too costly as a prologue. Dequantizing for a few rows never is."""
         cost, most = self.costs[node], use.group.target.prologue_ops
         widens = sum(read.dtype.itemsize for read in cost.reads) < node.dtype.itemsize
         return cost.work > most and not (most and widens and use.reuse <= _FEW_ROWS)
@@ -166,7 +164,7 @@ class _Fusion:
         return found
 
     def _try_reduction(self, node: UOp, use: Use) -> str | None:
-        """Claims the reduction now: if it were refused later, its epilogue would be cut off."""
+        """Fuses the reduction now, or says why not: a later refusal would strand its epilogue."""
         reduce, index = self._reduction_under(node, use.index)
         use = replace(use, index=index)
         if (reason := use.group.refusal(reduce, use)) is None:
@@ -174,7 +172,7 @@ class _Fusion:
         return reason
 
     def _store(self, node: UOp, position: int, uses: list[Use]) -> None:
-        """A kernel that runs before all others that need `node` saves it if it can: so no cycle."""
+        """Materializes `node`, if possible in an existing kernel that precedes its other users."""
         needed = self.needed_by.get(node, math.inf)
         first = min((use.group.position for use in uses), default=math.inf)
         hosts = [use for use in uses if use.group.position == first < needed]
@@ -195,7 +193,7 @@ class _Fusion:
         self._start_group(node, position)
 
     def _siblings(self, node: UOp, reduce: UOp, before: float) -> Iterator[Use]:
-        """Places for a reduction's result in kernels that reduce what it reads, in the same way."""
+        """Uses that would fuse `reduce` into kernels with a like reduction of the same inputs."""
         if reduce.op is Ops.NAMED or not all(isinstance(size, int) for size in node.shape):
             return
         terms = reduce.src[0]
@@ -240,7 +238,7 @@ class _Fusion:
         group = use.group
         group.nodes += use.copies
         group.frontier.discard(node)
-        if self.costs[node].reduction is node:  # holds room for what must be computed with it
+        if self.costs[node].reduction is node:  # reserves buffer arguments for its operands
             group.frontier.update(each for each in node.src if each.device is not None)
         if _is_hoisted(use, self.costs[node]):
             use = replace(use, count=min(use.count, capacity(node.shape)))
@@ -326,12 +324,12 @@ def _merges_permuted_axes(node: UOp) -> bool:
 
 
 def _is_hoisted(use: Use, cost: costs.Cost) -> bool:
-    """Whether the value stays the same throughout a long innermost loop."""
+    """Whether the value is invariant in a long innermost loop, and so is hoisted out of it."""
     if use.innermost is None or cost.work > _MOST_REPEATED_OPS:
         return False
     return invariant_run(use.index, use.innermost) >= _HOISTED_LOOP
 
 
 def _unknown(index: Index, axis: int) -> UOp:
-    """Stands for an index that is read from a tensor at `index`."""
+    """A placeholder for an index that is read from a tensor at `index`."""
     return UOp(Ops.INTRINSIC, dtypes.index, index, Intrinsic(f"picked{axis}"))

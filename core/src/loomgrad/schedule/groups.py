@@ -1,4 +1,4 @@
-"""A kernel in the making: the values that it stores, and the reductions that it has taken in."""
+"""A fusion group, which becomes one kernel: the values that it stores, and its reductions."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ from loomgrad.uop.ranges import extent, max_volume
 from loomgrad.uop.shapes import capacity, product
 
 REDUCED_NUMBERS, UNROLLED_NUMBERS = 100, 200  # the numbers of new ranges
-_LONG_ROW = 1 << 15  # past this, rows that are too few to fill the device are reduced in parts
+_LONG_ROW = 1 << 15  # past this, rows too few to fill the device get a split reduction
 
 
 @dataclass(frozen=True, slots=True)
 class Use:
-    """One place where a kernel needs a value."""
+    """One use of a value in a kernel."""
 
     group: Group
     index: Index
@@ -56,7 +56,7 @@ class Windows(NamedTuple):
 
 @dataclass(eq=False)
 class Group:
-    """`root` is computed at `index`; `stored` has it and the values saved on the way."""
+    """`root` is computed at `index`; `stored` has it and the kernel's other outputs."""
 
     root: UOp
     position: int
@@ -83,7 +83,7 @@ class Group:
         return [*self.stored.items(), *self.loaded]
 
     def note_windows(self, unfold: UOp, index: Index) -> None:
-        """Channels are on the axis before the first that has windows, which is noted last."""
+        """Records a convolution's UNFOLD. The channel axis precedes the first windowed axis."""
         axis, known = unfold.arg.axis, self.windows.positions if self.windows else frozenset()
         if axis >= 2:
             ranges = UOp.sink(*index).ranges
@@ -146,7 +146,7 @@ class Group:
         self.has_contraction |= reduce.op is Ops.NAMED
 
     def can_store(self, node: UOp, use: Use, ends_reduction: bool) -> bool:
-        """Whether this kernel passes each element of `node` once, and so can save it on the way."""
+        """Whether this kernel computes each element of `node` once, and so can also store it."""
         size = capacity(node.shape)
         if use.masked or use.operand or self.is_sequential or distinct_points(use.index) != size:
             return False

@@ -21,13 +21,13 @@ from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import max_volume
 
 _SMALL = 1 << 20  # elements, past which a launch costs little beside their memory
-_MOST_POINTS = 1 << 24  # that wait, and so keep their operands alive
+_MOST_POINTS = 1 << 24  # of deferred updates, which keep their operands alive
 _MOST_NODES = 120  # in a part: equal kernels are compiled once, but each part has its own code
 
 
 @dataclass
 class _Waiting:
-    """Updates that have been put off, by their positions among the steps."""
+    """Deferred updates, by their positions among the steps."""
 
     target: Target
     updates: dict[int, Launch] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Writes out a group's values as expressions of loads."""
+"""Inlines a group's values into one kernel, as expressions of loads."""
 
 from __future__ import annotations
 

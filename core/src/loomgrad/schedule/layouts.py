@@ -1,7 +1,7 @@
-"""Chooses how each temporary lies in its buffer. Inputs and outputs are row-major.
+"""Chooses the memory layout of each temporary. Inputs and outputs are row-major.
 
-Around a convolution, activations have their channels last. That spreads from each convolution's
-kernel, through the values that it touches, to the kernels that touch those.
+Around a convolution, activations are channels-last. That layout propagates from each convolution's
+kernel, through the values that it accesses, to the other kernels that access them.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _LONG_ROW = 64 * _LINE_BYTES  # padding a row this long wastes under 2%
 
 
 class Layout(NamedTuple):
-    """Axes in `order`, outermost first, with room for `sizes`. A symbolic size has its largest."""
+    """Axes in `order`, outermost first, padded to `sizes`. A symbolic size has its largest."""
 
     order: tuple[int, ...]
     sizes: tuple[int, ...]
@@ -100,7 +100,7 @@ def _put_channels_last(
 
 
 def _activations(group: Group) -> Iterator[tuple[UOp, Index, frozenset[UOp]]]:
-    """What a convolution touches at the positions of its windows, with its channels' ranges."""
+    """The activations that a convolution reads and writes, with the ranges of their channels."""
     if (windows := group.windows) is None:
         return
     channels = windows.channel.ranges | (frozenset(group.ranges) - windows.ranges)
@@ -110,7 +110,7 @@ def _activations(group: Group) -> Iterator[tuple[UOp, Index, frozenset[UOp]]]:
 
 
 def _axes_along(index: Index, ranges: frozenset[UOp]) -> list[int]:
-    """The axes that follow `ranges`; none if some also follow others."""
+    """The axes indexed by `ranges`; none if any of them also depends on other ranges."""
     axes = [axis for axis, entry in enumerate(index) if not ranges.isdisjoint(entry.ranges)]
     return axes if all(index[axis].ranges <= ranges for axis in axes) else []
 

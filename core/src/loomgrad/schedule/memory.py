@@ -1,4 +1,4 @@
-"""Lets temporaries whose lives do not overlap share memory."""
+"""Memory planning: temporaries whose lifetimes do not overlap share memory."""
 
 from __future__ import annotations
 
@@ -49,19 +49,19 @@ def plan_memory(schedule: Schedule, target_of: Callable[[str], Target]) -> Sched
 
 
 def _allows_arena(target: Target) -> bool:
-    """Under a limit on buffers, one could be too large where each temporary fits."""
+    """False under a limit on buffer size, which an arena could exceed though its parts fit."""
     return target.divisible_memory and not (target.max_buffer_bytes or MAX_BUFFER_SIZE.value)
 
 
 class _Spares:
-    """Whole buffers, used again by temporaries of a similar size."""
+    """A free list of whole buffers, reused by temporaries of a similar size."""
 
     def __init__(self, buffers: list[Allocation]) -> None:
         self.buffers = buffers
         self.idle: list[tuple[int, int]] = []  # sorted (bytes, place)
 
     def take(self, need: Allocation) -> int:
-        """The idle buffer nearest in size, within a factor of two, grown if need be, if any."""
+        """An idle buffer within a factor of two in size, grown if need be, or else a new one."""
         larger = bisect.bisect_left(self.idle, (need.nbytes, -1))
         for candidate in (larger, larger - 1):
             if 0 <= candidate < len(self.idle):
@@ -78,7 +78,7 @@ class _Spares:
 
 
 class _Arena:
-    """One buffer, cut up: a temporary takes the smallest gap that fits, or else the end."""
+    """A best-fit allocator in one buffer, which grows when no gap fits."""
 
     def __init__(self, device: str, buffers: list[Allocation]) -> None:
         self.buffers, self.place = buffers, len(buffers)

@@ -31,7 +31,7 @@ def name_attention(problem: Problem) -> None:
 
 
 def _replace(problem: Problem, replacements: Mapping[UOp, UOp]) -> None:
-    """Unlike `substitute`, it also searches the replacements."""
+    """Replaces nodes in the graph and, unlike `substitute`, inside the replacements too."""
     if not replacements:
         return
     done: dict[UOp, UOp] = {}
@@ -54,7 +54,7 @@ def decomposed(graph: UOp, is_chosen: _Choice) -> UOp:
 
 
 def decompose(problem: Problem) -> None:
-    """An operation stays if it is claimed, or has a loop that the target can run."""
+    """Decomposes named operations, unless claimed or with a loop that the target can run."""
     claimed: dict[UOp, bool] = {}
 
     def must_go(node: UOp) -> bool:
@@ -77,7 +77,7 @@ def decompose(problem: Problem) -> None:
 
 
 def fix_scalars(problem: Problem) -> None:
-    """Stages that differ only in such a number then share one compiled kernel."""
+    """Makes bound variables launch arguments, so kernels that differ only in them compile once."""
     variables: dict[UOp, UOp] = {}
     for node in problem.graph.toposort():
         if node.op is Ops.BIND:
@@ -90,8 +90,11 @@ def fix_scalars(problem: Problem) -> None:
 
 
 def share_results(problem: Problem) -> None:
-    """Attention's result is mostly stored transposed, for the next product. Its backward pass then
-    reads it there. The further results wait for that store, by whose kernel they are saved."""
+    """Has a VJP read an operation's result in the form in which it is materialized.
+
+    Attention's result is mostly stored transposed, for the next matmul. The kernel that stores it
+    also saves the operation's other results, so they depend on that store.
+    """
     nodes = problem.graph.toposort()
     calls = {node.src[0] for node in nodes if node.op is Ops.RESULT and not node.src[0].tag}
     consumers: dict[UOp, list[UOp]] = defaultdict(list)
@@ -118,7 +121,7 @@ def share_results(problem: Problem) -> None:
 
 
 def _moves_after(call: UOp, consumers: Mapping[UOp, list[UOp]], kept: set[UOp]) -> list[UOp]:
-    """The reshapes and permutations that follow it, while there is no choice among them."""
+    """The chain of reshapes and permutations after `call`, up to where it branches."""
     moves = [each for each in consumers[call] if each.op in (Ops.RESHAPE, Ops.PERMUTE)]
     if len(moves) != 1 or call in kept or any(each.op is Ops.SINK for each in consumers[call]):
         return []

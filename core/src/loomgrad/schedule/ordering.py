@@ -1,7 +1,8 @@
-"""Puts kernels in order and gives each value a buffer. Only this pass knows about hazards.
+"""Orders kernels and assigns buffers. Only this pass knows about write-after-read hazards.
 
-A write takes over the buffer of the value that it replaces. It waits for that value's readers;
-where it cannot, because they need its result or it is such a reader itself, they get a copy.
+A write in place reuses the buffer of the value that it replaces, so it runs after that value's
+readers. Where it cannot, because they need its result or it is such a reader itself, they get a
+copy.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ class _Task:
     group: Group
     inlined: Inlined | None  # None for a transfer, a call, or a buffer that needs no contents
     reads: set[UOp]
-    base: UOp | None  # what its result starts out as
+    base: UOp | None  # the initial contents of its result
     missing: int = 0  # values that it reads and that are not computed yet
 
 
@@ -77,7 +78,7 @@ class _Ordering:
         self._run_all()
 
     def _choose_replacements(self, into: Mapping[UOp, UOp]) -> dict[UOp, UOp]:
-        """For each value that is written over another, that other."""
+        """Maps each value that is written in place to the value whose buffer it reuses."""
         bases = {task.group.root: task.base for task in self._tasks if task.base is not None}
         replaces: dict[UOp, UOp] = {}
         kept = set(self._outputs)
@@ -99,7 +100,7 @@ class _Ordering:
         return replaces
 
     def _priority(self, task: _Task) -> tuple[bool, int]:
-        """A kernel that allocates next to nothing may free its inputs, or let others do so."""
+        """Kernels that allocate almost nothing go first, since they may let inputs be freed."""
         new = sum(self._nbytes(value) for value in task.group.stored if value not in self._outputs)
         return new > _NEGLIGIBLE_BYTES, task.group.position
 
@@ -195,9 +196,9 @@ def _task_for(group: Group, stored: set[UOp], layouts: Layouts) -> _Task:
 
 
 def _reads_out_of_step(task: _Task, old: UOp, new: UOp) -> bool:
-    """Whether the task reads `old` anywhere but at the point where it is writing `new`."""
+    """Whether writing `new` over `old` is a write-after-read hazard within the task itself."""
     if task.base is not None and task.base is not old and old in task.reads:
-        return True  # the copy of its base would wipe `old` out first
+        return True  # copying its base would overwrite `old` first
     if task.inlined is None:
         return False
     kernel: Kernel = task.inlined.kernel

@@ -1,4 +1,4 @@
-"""Chooses the constants that a product's kernel may pack ahead of time."""
+"""Chooses the constant operands that matmul kernels may prepack."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from loomgrad.uop.shapes import capacity
 
 
 def choose_prepacked(problem: Problem) -> None:
-    """In the order of their kernels, as far as `PACK_LIMIT` allows."""
+    """Takes constants in the order of their kernels, up to `PACK_LIMIT` bytes."""
     left = PACK_LIMIT.value
     for group in problem.groups if problem.constants else ():
         is_gemm = any(is_call(each, dot_op) and not each.tag for each in group.reductions)

@@ -1,4 +1,4 @@
-"""Tidies a tensor graph before it is cut into kernels. The context collects values to store."""
+"""Canonicalizes a tensor graph before fusion. The context collects values to materialize."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def prepare(problem: Problem) -> None:
 def separate_outputs(problem: Problem) -> None:
     outputs: dict[UOp, None] = {}
     for number, value in enumerate(map(holder, problem.graph.src)):
-        if value.op is Ops.PARAM or value in outputs:  # the tag keeps this idle op apart
+        if value.op is Ops.PARAM or value in outputs:  # the tag keeps this no-op distinct
             value = UOp(Ops.RESHAPE, value.dtype, (value,), value.shape, tag=number)
         outputs[value] = None
     problem.graph = UOp.sink(*outputs)
@@ -45,7 +45,7 @@ def holder(node: UOp) -> UOp:
 
 @prepare_rules.rule(UPat(Ops.CONTIGUOUS, name="node"))
 def note_contiguous(ctx: set[UOp], node: UOp) -> UOp:
-    """CONTIGUOUS has the value of its source, and asks that it be stored."""
+    """CONTIGUOUS has the value of its source, and marks it to be materialized."""
     ctx.add(holder(node.src[0]))
     return node.src[0]
 
@@ -67,7 +67,7 @@ def write_nothing(node: UOp) -> UOp | None:
 
 @prepare_rules.rule(UPat(Ops.SCATTER, src=(UPat(Ops.EXPAND),), allow_any_len=True, name="node"))
 def select_instead_of_scattering(node: UOp) -> UOp | None:
-    """One value for each row of a broadcast base is a comparison with the row's positions."""
+    """A scatter of one value per row into a broadcast base is a select on a one-hot mask."""
     base, values, *picks = node.src
     if not len(picks) == len(base.shape) == len(values.shape):
         return None
@@ -108,7 +108,7 @@ def join_permutes(first: UOp, second: UOp) -> UOp:
 
 @prepare_rules.rule(UPat(Ops.CAST, src=(UPat(Ops.CAST, name="widened"),), name="node"))
 def undo_widening(node: UOp, widened: UOp) -> UOp | None:
-    """A narrow float survives a trip through a wider one."""
+    """Widening a float and casting it back does nothing."""
     return widened.src[0] if is_widening(widened) and widened.src[0].dtype is node.dtype else None
 
 
@@ -120,14 +120,14 @@ def drop_idle_reshape(node: UOp) -> UOp | None:
 
 @prepare_rules.rule(UPat(Ops.REDUCE_AXIS, name="total"))
 def name_product(total: UOp) -> UOp | None:
-    """Σ a·b·c is c · dot(a, b) for a constant c, which is worth saying if that is a GEMM."""
+    """Σ a·b·c is c · dot(a, b) for a constant c. Applied only if the dot is a GEMM."""
     product, scaled = as_dot(total) or (total, total)
     return scaled if is_call(product, dot_op) and is_gemm(product) else None
 
 
 @prepare_rules.rule(UPat(Ops.NAMED, name="node"))
 def keep_only_gemms(node: UOp) -> UOp | None:
-    """A dot broadcasts its factors itself. One that reuses nothing is a plain reduction."""
+    """Drops broadcasts and widening casts of a dot's operands; decomposes it if it is no GEMM."""
     if not is_call(node, dot_op) or node.tag:
         return None
     bare = [tensors.as_stored(x.src[0] if x.op is Ops.EXPAND else x) for x in node.src]
@@ -139,7 +139,7 @@ def keep_only_gemms(node: UOp) -> UOp | None:
 
 @prepare_rules.rule(UPat(Ops.NAMED, name="node"))
 def note_materialized(ctx: set[UOp], node: UOp) -> None:
-    """A loop may need some of its operands stored."""
+    """Marks the operands that a named operation's loop needs materialized."""
     ctx.update(map(holder, loop_of(node).materialized(node)))
 
 
@@ -148,5 +148,5 @@ def is_transfer(node: UOp) -> bool:
 
 
 def is_free(node: UOp) -> bool:
-    """Whether storing `node` could only be worse than storing what it is made from."""
+    """Whether `node` costs nothing to rematerialize, so that its source is stored instead."""
     return node.op in MOVEMENT or node.op is Ops.COPY or node.device is None or is_widening(node)

@@ -43,7 +43,7 @@ class Problem:
 
     @property
     def outputs(self) -> list[UOp]:
-        """Those that have elements."""
+        """The outputs that are not empty."""
         return [value for value in self.graph.src if 0 not in value.shape]
 
     def target_of(self, node: UOp) -> Target:

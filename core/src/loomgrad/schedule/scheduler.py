@@ -27,10 +27,10 @@ PASSES = (
     separate_outputs,  # each output is a value of its own
     share_results,  # a backward pass reads an operation's result in the form that is stored
     # These cut it into kernels.
-    fuse,  # which values get buffers, and which kernel computes each
+    fuse,  # which values are materialized, and which kernel computes each
     choose_layouts,  # the order of each temporary's axes
-    choose_prepacked,  # which constants a product may pack ahead of time
-    order,  # kernels become steps, in an order that is safe for writes in place
+    choose_prepacked,  # which constants a matmul may prepack
+    order,  # kernels become steps, in an order free of write-after-read hazards
     fuse_horizontally,  # small independent updates share a launch
 )
 _OPTIMISATIONS = frozenset({name_attention, choose_layouts})  # which NOOPT leaves out

@@ -126,7 +126,7 @@ class _Rewriter:
         return found
 
     def _gathered(self, node: UOp, devices: tuple[str, ...]) -> list[UOp]:
-        """What is sent is the value under its moves and casts, which may be far smaller."""
+        """All-gathers `node`, before its moves and widening casts, which may make it far larger."""
         above = []
         while (node.op in MOVEMENT or _widens(node)) and (node, None) not in self.parts:
             above.append(node)
@@ -139,7 +139,7 @@ class _Rewriter:
         return parts
 
     def _shared(self, node: UOp, axis: int, devices: tuple[str, ...]) -> list[UOp]:
-        """A value is cut before it is stored or sent, so that a device holds only its share."""
+        """Shards `node` before it is stored or sent, so that a device holds only its share."""
         stored = node.op is Ops.CONTIGUOUS and node.axis is None
         source = node.src[0] if stored else node
         if source.op is Ops.COPY and type(source.src[0].device) is str:
@@ -196,6 +196,6 @@ def _local(node: UOp, src: list[UOp], placement: Placement, number: int, devices
                 src[first + axis] = (index.cast(least) if narrow else index) - number * size
             else:
                 src[first + axis] = tensors.reshape(tensors.iota(size), index.shape)
-        elif placement.combine is Ops.ADD and number:  # the first device brings the base
+        elif placement.combine is Ops.ADD and number:  # only the first device adds the base
             src[0] = tensors.full_like(src[0], 0)
     return node.with_src(*src)

@@ -1,4 +1,4 @@
-"""What a tensor is: a storage or a view of one, which is its `_impl`. The mixins build on this."""
+"""`TensorBase`, which the mixins build on. Its `_impl` is a storage or a view of one."""
 
 from __future__ import annotations
 
@@ -112,7 +112,7 @@ class TensorBase(metaclass=_TrainingMode):
         return snapshot(impl) if impl.storage.exported and not self._is_input() else impl.read()
 
     def _is_input(self) -> bool:
-        """Whether a recording reads it, which runs before anything outside can change it."""
+        """Whether it is an input of the recording in progress, so nothing outside can change it."""
         return (trace := active_trace.get()) is not None and self._impl.storage in trace.versions
 
     def _derive(self, node: UOp, *others: object) -> Self:

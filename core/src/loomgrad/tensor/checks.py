@@ -105,7 +105,7 @@ def check_input(index: StorageVersion, allowed: IndexRange) -> list[tuple[AnyBuf
 
 
 def _flags(index: UOp, size: Size, allowed: IndexRange) -> UOp:
-    """Zero where an element is allowed, and elsewhere a code from which its value can be told."""
+    """Zero where an element is allowed, and elsewhere a code for its value, for the error."""
     index = index.cast(accumulator_of(index.dtype))
     dtype, is_signed = index.dtype, index.dtype.kind != "unsigned"
     end = min(size, int(dtype.max)) if isinstance(size, int) else size.cast(dtype)

@@ -1,4 +1,4 @@
-"""Turns what users write with nodes into kernels and gradient rules."""
+"""Turns users' functions of nodes into custom kernels and VJP rules."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _accesses = PatternMatcher()
 
 
 def placeholder(slot: int, shape: tuple[int, ...], dtype: DType) -> UOp:
-    """What a kernel's function is given for a tensor."""
+    """The node that stands for a tensor in a custom kernel's function."""
     memory = UOp(Ops.GLOBAL, dtype, (), Memory(slot, math.prod(shape)))
     return UOp(Ops.RESHAPE, dtype, (memory,), shape)
 
@@ -86,7 +86,7 @@ def _writing(body: UOp, memory: UOp) -> UOp:
 
 
 class _NodeRule(NamedTuple):
-    """A user's gradient function, with its answer checked."""
+    """A user's VJP function, with its result checked."""
 
     function: GradientFunction
 

@@ -1,4 +1,4 @@
-"""Where the random stream stands.
+"""The state of the random number generator.
 
 The state lives on the host, so that values follow the order of calls, not of evaluation.
 """
@@ -43,19 +43,19 @@ class Stream:
             return key, self.seed, counter
 
     def number_child(self) -> None:
-        """The lock is not held across the fork, which waits for the engine's locks after this."""
+        """Numbers the child before a fork. The lock is let go, as the engine's are taken next."""
         with self.lock:
             self.children += 1
             self._forking.child = self.children
 
     def become_child(self) -> None:
-        """Each child of one parent gets another seed, and a lock that no lost thread holds."""
+        """Reseeds a forked child, and replaces the lock, which a parent's thread may have held."""
         self.lock = threading.RLock()
         self.seed, self.children = _digest(self.seed) ^ _scattered(self._forking.child), 0
 
 
 def _scattered(number: int) -> int:
-    """An odd factor maps words one to one."""
+    """A multiplicative hash, which is one to one since the factor is odd."""
     return number * 0x9E3779B9 % _WORDS
 
 

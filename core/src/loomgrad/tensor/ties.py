@@ -18,7 +18,7 @@ T = TypeVar("T", bound=TensorBase)
 
 
 def without_ties(tensors: Iterable[T]) -> list[T]:
-    """Each weight once: a view gives way to what it views, and views that overlap to their base."""
+    """Deduplicates tied weights: views that overlap, or whose base is listed, become the base."""
     given = list(dict.fromkeys(tensors))
     impls = {tensor._impl for tensor in given}
     kept = [tensor for tensor in given if not any(map(impls.__contains__, _bases(tensor._impl)))]
@@ -46,7 +46,7 @@ def _whole(storage: Storage, view: T) -> T:
 
 
 def _bases(impl: StorageOrView) -> Iterator[StorageOrView]:
-    """Those that it views, and by which it would be trained as well."""
+    """The bases of a view, leaving out those through which it would not be trained."""
     is_frozen = impl.flags.requires_grad is False
     while isinstance(impl, View) and (is_frozen or not impl.detached):
         impl = impl.parent

@@ -1,4 +1,4 @@
-"""Notes what a function does to the world outside it, while TinyJit records it."""
+"""Traces a function's inputs and side effects while TinyJit records it."""
 
 from __future__ import annotations
 

@@ -91,7 +91,7 @@ def _shown(attribute: Any) -> str:
 
 @pickled_as("named reduction")
 class NamedReduction(NamedTuple):
-    """The `arg` of a REDUCE that is no plain fold. Its value is a SINK of all that it reads."""
+    """The `arg` of a REDUCE that is not a plain fold. Its value is a SINK of all that it reads."""
 
     name: str
     result: int = 0
@@ -140,7 +140,7 @@ class IndexRange(NamedTuple):
     ignored: int | None = None
 
     def error(self, flag: int) -> Exception:
-        """A flag is a negative value, or one more than any other, clipped to 32 bits."""
+        """The error for a flag: a negative value as it is, or any other plus one, in 32 bits."""
         clipped = " or beyond" if flag in (-(2**31), 2**31 - 1) else ""
         return self._error(f"{flag - (flag > 0)}{clipped}")
 

@@ -129,7 +129,7 @@ def distinct_points(index: Index) -> int | None:
 
 @functools.lru_cache(maxsize=8192)
 def invariant_run(index: Index, axis: UOp) -> int:
-    """For how many steps of `axis` on end the index does not move, as a block's scale does not."""
+    """For how many consecutive steps of `axis` the index is constant, as a block's scale is."""
     root, parts = split_digits(UOp.sink(*index), [axis])
     idle = itertools.takewhile(lambda digit: digit not in root.ranges, reversed(parts[axis]))
     return capacity(map(extent, idle))

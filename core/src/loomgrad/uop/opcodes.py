@@ -82,10 +82,10 @@ class Ops(IntEnum):
     CALL = auto()  # (*buffers), PluginCall: a new buffer that a plugin's function fills
     COPY = auto()  # (x), the device or devices to move it to, or to compute it on if it has none
     SPLIT = auto()  # (x), the axis that its devices share out, or None for each to have it all
-    CONTIGUOUS = auto()  # (x): gets a buffer of its own
+    CONTIGUOUS = auto()  # (x): x, materialized
     DETACH = auto()  # (x)
     CHECK = auto()  # (x, flag), Check: x, whose results are an error unless the flag is zero
-    CUSTOM_GRADIENT = auto()  # (value, *inputs), the rule that gives the inputs' gradients
+    CUSTOM_GRADIENT = auto()  # (value, *inputs), the VJP rule that gives the inputs' gradients
 
     # Kernels and programs.
     GLOBAL = auto()  # Memory: a buffer argument
@@ -105,7 +105,7 @@ class Ops(IntEnum):
     BARRIER = auto()  # all threads of the workgroup meet, and see each other's LOCAL stores
     SHUFFLE = auto()  # (a, b), Shuffle: one pick gives a scalar
     SUBGROUP_XOR = auto()  # (x), a mask: x from the thread whose id differs by the mask
-    MMA = auto()  # (a, b, c), the MatrixUnit: this thread's share of a @ b + c
+    MMA = auto()  # (a, b, c), the MatrixUnit: this thread's share of a tensor core's a @ b + c
     PREFETCH = auto()  # (memory, offset): a hint, which may be out of range
     PUBLISH = auto()  # (memory, offset, word): a uint64 store that later workgroups see, whole
     AWAIT = auto()  # (memory, offset): that word, once it is not zero

@@ -157,7 +157,7 @@ class PatternMatcher:
         return self._by_op[op]
 
     def first_match(self, uop: UOp, ctx: Any = None) -> tuple[Rule, Any] | None:
-        """The first rule that has something to say about `uop`, and what it said."""
+        """The first rule that replaces `uop`, and its replacement."""
         rules = self._by_op.get(uop.op)
         for rule in self.rules_for(uop.op) if rules is None else rules:
             if (result := rule.apply(uop, ctx)) is not None:

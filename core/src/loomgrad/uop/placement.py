@@ -14,7 +14,7 @@ Split: TypeAlias = int | None  # an axis, or None where each device has the whol
 
 
 class Placement(NamedTuple):
-    """With `combine`, each device has a part of every element, and they must be combined."""
+    """How a value is sharded. With `combine`, devices hold partial results to all-reduce."""
 
     axis: Split
     sources: tuple[Split, ...] = ()
@@ -22,7 +22,7 @@ class Placement(NamedTuple):
 
 
 def placement_of(node: UOp) -> Placement:
-    """Where no rule keeps a split, each device gets the whole of every source."""
+    """A node's placement. Where no rule keeps a split, all its sources are replicated."""
     op, src = node.op, node.src
     whole = Placement(None, (None,) * len(src))
     if type(node.device) is not tuple or op in (Ops.COPY, Ops.CUSTOM, Ops.CALL):
@@ -55,7 +55,7 @@ def placement_of(node: UOp) -> Placement:
 
 
 def placement_by_rule(call: UOp) -> Placement | None:
-    """That of a named operation which each device runs whole. Others are decomposed first."""
+    """The placement of a named operation that each device runs whole. Others are decomposed."""
     rule = call.arg.operation.sharding
     return None if rule is None else rule(*call.src, **call.arg.keywords)
 
@@ -69,7 +69,7 @@ def batched_placement(operands: Sequence[UOp], inner: int) -> Placement | None:
 
 
 def _common_axis(operands: Sequence[UOp], rank: int) -> Split:
-    """That of the largest operand which is split, so that the others are the ones to move."""
+    """The split axis of the largest split operand, so that only the smaller ones are resharded."""
     split = [each for each in operands if each.axis is not None]
     if not split:
         return None

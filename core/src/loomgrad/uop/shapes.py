@@ -42,7 +42,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def capacity(shape: Iterable[Size]) -> int:
-    """How many elements a buffer of this shape holds room for."""
+    """How many elements a buffer of this shape must hold, with symbolic sizes at their largest."""
     return math.prod(map(upper, shape))
 
 

@@ -99,13 +99,13 @@ def drop_idle_cast(node: UOp, x: UOp) -> UOp | None:
 
 @value_rules.rule(UPat(Ops.LOAD, name="load"))
 def skip_closed_load(load: UOp) -> UOp | None:
-    """A load whose gate is never open gives zero."""
+    """A load whose gate is always false gives zero."""
     return load.const_like(0) if load.src[2] is FALSE else None
 
 
 @value_rules.rule(UPat.var("gate").where(UPat(Ops.LOAD, name="load"), UPat.cvar("other")))
 def trust_gate(gate: UOp, load: UOp, other: UOp) -> UOp | None:
-    """A load is already zero where its gate is closed."""
+    """A load is already zero where its gate is false."""
     if other is load.const_like(0) and conjuncts(gate) <= conjuncts(load.src[2]):
         return load
     return None

@@ -62,7 +62,7 @@ def _node(op: Ops | Iterable[Ops], *src: UPat, more: bool = False) -> UPat:
     _node(Ops.REDUCE, _any, _index, more=True),  # while its ranges are being split or merged
 )
 def well_formed(x: UOp) -> bool:
-    """The pattern says it all."""
+    """Accepts any node that matches the pattern."""
     return True
 
 

@@ -135,7 +135,7 @@ def unfold(x: UOp, window: Window) -> UOp:
 
 
 def covering(window: Window, places: UOp) -> tuple[UOp, UOp]:
-    """For each place, a row of the windows that may hold it, and of where in them it would be."""
+    """For each position, a row of the windows that may hold it, and of its offsets in them."""
     _, size, step, dilation = window
     place = reshape(places, (*places.shape, 1))
     if dilation == 1:
@@ -146,7 +146,7 @@ def covering(window: Window, places: UOp) -> tuple[UOp, UOp]:
 
 
 def fold(x: UOp, window: Window, extent: Size) -> UOp:
-    """The adjoint of `unfold` on an axis of `extent`: sums what the windows hold for each place."""
+    """The VJP of `unfold` on an axis of `extent`: sums the windows' entries for each position."""
     axis = window.axis
     others = [other for other in range(len(x.shape) - 1) if other != axis]
     parts = gather(permute(x, (axis, len(x.shape) - 1, *others)), covering(window, iota(extent)))
@@ -161,7 +161,7 @@ def reduce(x: UOp, op: Ops, axes: Iterable[int]) -> UOp:
 
 
 def sum_to(x: UOp, shape: Shape) -> UOp:
-    """The adjoint of broadcasting `shape` to that of `x`."""
+    """The VJP of broadcasting `shape` to that of `x`."""
     if x.shape == shape:
         return x
     axes = [axis for axis, size in enumerate(left_pad(shape, len(x.shape))) if size == 1]

@@ -1,1 +1,1 @@
-"""Rules that write what a target lacks in terms of what it has. Their context is the Target."""
+"""Rules that decompose what a target lacks into what it has. Their context is the Target."""

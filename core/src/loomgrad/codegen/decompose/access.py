@@ -14,7 +14,7 @@ access_rules = PatternMatcher()
 
 @access_rules.rule(UPat(Ops.STORE, name="access"))
 def drop_closed_store(access: UOp) -> UOp | None:
-    """A store whose gate is never open does nothing."""
+    """A store whose gate is always false does nothing."""
     return UOp.sink() if access.src[2] is FALSE else None
 
 

@@ -56,7 +56,7 @@ def _with_sign_of(size: UOp, x: UOp) -> UOp:
 
 
 def _at_most(x: UOp, bound: float) -> UOp:
-    """Keeps NaN, and is one instruction."""
+    """min(x, bound) in a form that keeps NaN and is one instruction."""
     return (x > bound).where(bound, x)
 
 
@@ -82,7 +82,7 @@ def _exp(x: UOp, base_two: bool = False) -> UOp:
 
 
 def _sigmoid(x: UOp) -> UOp:
-    """Beside 1 a small power is lost, and a large one may overflow, so one factor is enough."""
+    """Scales by one power of two: underflow is lost beside 1, and overflow is harmless."""
     x = _at_most((x < -89).where(-89, x), 20)
     whole, biased = _nearest(x, -1 / _LN2)
     near_one = _polynomial(_less_multiple_of_ln2(x, -whole), [1.0, *_expm1_series(-1)])

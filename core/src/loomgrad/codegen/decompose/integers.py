@@ -1,4 +1,4 @@
-"""Total division, and arithmetic on bools."""
+"""Integer division that never traps, and arithmetic on bools."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def order_bools(node: UOp, a: UOp, b: UOp) -> UOp:
 
 @integer_rules.rule(UPat(Ops.ABS, (*dtypes.ints, dtypes.index, dtypes.bool), (_a,)))
 def negate_if_negative(a: UOp) -> UOp:
-    """Only floats keep ABS."""
+    """An integer's ABS is a select between x and -x. Only floats keep the op."""
     return a if a.vmin >= 0 else (a < 0).where(-a, a)
 
 

@@ -70,7 +70,7 @@ def bits_of(value: float, dtype: DType) -> int:
 
 
 class _Format(NamedTuple):
-    """The codes are without their sign."""
+    """A narrow float's encoding. Its codes leave out the sign bit."""
 
     bias: int
     largest: int

@@ -1,4 +1,4 @@
-"""Sorts a call's arguments into what may vary between replays and what keys a recording."""
+"""Splits a call's arguments into the inputs of a replay and the key of its recording."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from loomgrad.uop.shapes import map_sizes, tidy
 
 _KEYED_SETTINGS = (settings.TRAINING, settings.DEFAULT_FLOAT, *settings.COMPILATION)
 TENSOR_FIELDS = ("_impl", "_born", "_grad")
-MISMATCH = object()  # what a replay gives, having done nothing, for a call that it does not fit
+MISMATCH = object()  # a replay's result, with no side effects, when the call does not match
 REPEATED = "repeated"  # in a key, marks a tensor that was passed before
 _ATOMS = frozenset({type(None), bool, int, str, bytes})
 
@@ -62,7 +62,7 @@ def is_keyed(value: object) -> bool:
 
 
 def _fields(record: Any) -> dict[str, Any]:
-    """With the attributes that `__post_init__` or a user added."""
+    """A record's fields, with any attributes that `__post_init__` or a user added."""
     declared = getattr(record, "__dataclass_fields__", ()) and dataclasses.fields(record)
     slots = {
         each.name: getattr(record, each.name) for each in declared if hasattr(record, each.name)
@@ -244,7 +244,7 @@ class Arguments:
         return [bind.src[1].arg for bind in self.binds]
 
     def own_binds(self) -> dict[UOp, UOp]:
-        """Tags bound variables, by which a recording tells them from equal ones that it captures.
+        """Tags the arguments' bound variables, to tell them from equal ones that are captured.
 
         Those in the shape of a tensor argument stay as they are, so that they still match it.
         """
@@ -257,7 +257,7 @@ class Arguments:
     def swap(
         self, tensors: dict[TensorBase, TensorBase], binds: dict[UOp, UOp]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments with these replacements. Containers that can change are changed."""
+        """The arguments with these replacements. Mutable containers are changed in place."""
 
         def change(leaf: Any) -> Any:
             if isinstance(leaf, slice) and binds:
@@ -269,7 +269,7 @@ class Arguments:
         return _swap_leaves((self.args, dict(self.kwargs)), change, set())  # type: ignore[no-any-return]
 
     def stand_ins(self) -> dict[TensorBase, TensorBase]:
-        """An alias of each tensor, by which a recording tells it from the same tensor captured."""
+        """An alias of each tensor argument, to tell it from a capture of the same tensor."""
         aliases = {}
         for position, tensor in enumerate(self.tensors):
             impl = parent = tensor._impl

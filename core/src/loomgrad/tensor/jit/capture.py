@@ -1,4 +1,4 @@
-"""Compiles what a trace has noted into a recording, and gives that its first run."""
+"""Compiles a trace into a recording, and runs that for the first time."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class DisturbedError(Exception):
 def capture(
     trace: Trace, result: Any, binds: Sequence[UOp], rebound: Collection[TensorBase]
 ) -> Recording:
-    """`binds` stood for the arguments' own. The `rebound` tensors are new at each call."""
+    """Compiles `trace`. `binds` are the arguments' variables; `rebound` tensors vary by call."""
     left = [result, [tensor._grad for tensor in trace.grads_set], list(trace.repointed)]
     for tensor in tensors_in(left[:2]):
         trace.note_use(tensor)
@@ -92,7 +92,7 @@ def _guards_of(trace: Trace, positions: dict[Storage, int]) -> list[TensorGuard]
 
 
 def _constants(trace: Trace, changing: set[int]) -> tuple[int, ...]:
-    """The captured inputs that are likely to stay as they are. In training, none is."""
+    """Captured inputs that are unlikely to change, and so may be prepacked. None in training."""
     if TRAINING.value or trace.grads_set or any(each.flags.is_parameter for each in trace.writes):
         return ()
     numbered = enumerate(trace.versions)
@@ -100,7 +100,7 @@ def _constants(trace: Trace, changing: set[int]) -> tuple[int, ...]:
 
 
 def _is_disturbed(trace: Trace, key: GraphKey) -> bool:
-    """Whether the traced graph has a value of an input that the function did not give it."""
+    """Whether another thread changed or computed an input's versions during the trace."""
     for storage, writes in trace.writes.items():
         is_alone = storage.generation == trace.versions[storage].generation + len(writes)
         if not is_alone or any(each.buffer is not None for each in writes):
@@ -120,7 +120,7 @@ def first_run(
     made: Sequence[TensorBase],
     aliases: dict[TensorBase, TensorBase],
 ) -> None:
-    """Runs it instead of what was traced, under the lock that it was captured under.
+    """Runs the recording in place of the traced graph. Hold the lock from `capture` until now.
 
     The tensors that the function `made` get the results.
     """
@@ -128,7 +128,7 @@ def first_run(
     values = [bind.src[1].arg for bind in recording.binds]
 
     def release() -> None:
-        """Lazy values would count as readers of what the run overwrites."""
+        """Drops lazy values, which would count as readers of what the run overwrites."""
         for locator in recording.grads_set:
             locator.find(tensors, {})._grad = None
         for tensor in made:

@@ -1,4 +1,4 @@
-"""Finds a recording's inputs at each replay. What stays the same between calls is found once."""
+"""Finds a recording's inputs at each replay, and caches those that do not change."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from loomgrad.uop.graph import UOp
 
 @pickled_as("tensor guard")
 class TensorGuard(NamedTuple):
-    """What must be found for a replay to be right. `position` is that of its storage."""
+    """What a tensor must match for a replay to be valid. `position` is that of its storage."""
 
     locator: Locator
     position: int | None
@@ -41,7 +41,7 @@ class Found(NamedTuple):
 
 
 class Inputs:
-    """A model's weights are captured, and mostly not written. They then cost a replay nothing."""
+    """Looks up inputs. Captured tensors that stay unchanged, such as weights, are cached."""
 
     def __init__(
         self, guards: Sequence[TensorGuard], written: Collection[int], changing: Collection[int]
@@ -71,7 +71,7 @@ class Inputs:
         self._storages, self._values = Memo(), Memo()
 
     def unchanged(self) -> Found | None:
-        """What `find` last knew of the captured tensors, if that still holds."""
+        """The cached result of `find` for the captured tensors, if it is still valid."""
         return None if self._storages.value is None else self._values.value  # type: ignore[no-any-return]
 
     def find(
@@ -131,7 +131,7 @@ class Inputs:
 def read_values(
     known: Found, storages: list[Storage], positions: list[int]
 ) -> tuple[list[Any], list[StorageVersion], list[Storage]]:
-    """The last three fields of `known`, with the inputs at `positions`, which it computes."""
+    """Realizes the inputs at `positions`; gives the last three fields of `known` with them."""
     buffers, checked, shared = known.buffers.copy(), [*known.checked], [*known.shared]
     for position in positions:
         version = (storage := storages[position]).version

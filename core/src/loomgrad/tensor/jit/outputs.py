@@ -1,4 +1,4 @@
-"""What a recorded function leaves behind, in a form that each replay can build again."""
+"""Templates of a recorded function's outputs, from which each replay rebuilds the tensors."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Rebind: TypeAlias = "Callable[[Size], Size] | None"
 
 @loader("output")
 class Output:
-    """A tensor that the function left behind, as a view of an input's storage or of a fresh one."""
+    """An output tensor, as a view of an input's storage or of a fresh one."""
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ def sources_of(
 
 
 class Provenances:
-    """Gives each replay's values their provenance. The constants' part is worked out once."""
+    """Gives each replay's values their provenance. The constants' part is cached."""
 
     def __init__(self, sources: Sequence[frozenset[int]], varying: Collection[int]) -> None:
         self._sets = [each for each in dict.fromkeys(sources) if each]
@@ -118,7 +118,7 @@ class Provenances:
         self._parts: list[tuple[list[Origin], list[int]]] = []
 
     def of(self, storages: list[Storage], stamp: object) -> list[list[Origin]]:
-        """`stamp` stays one object while the constants keep their versions."""
+        """The provenances. `stamp` is the same object while the constants keep their versions."""
         if stamp is not self._stamp:
             self._stamp, self._parts = stamp, []
             for sources, varying in zip(self._sets, self._varying, strict=True):

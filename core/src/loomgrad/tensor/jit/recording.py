@@ -93,7 +93,7 @@ class Recording:
         )
 
     def replay(self, arguments: Arguments, successors: Successors, has_body: bool) -> Any:
-        """With `has_body`, a bad index is a mismatch: the body raises after what comes before."""
+        """Replays, or gives `MISMATCH`. With `has_body`, a bad index is left to the body."""
         tensors = arguments.tensors
         if self.pinned and not self._has_pinned(tensors, successors):
             return MISMATCH

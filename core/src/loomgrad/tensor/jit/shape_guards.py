@@ -1,4 +1,4 @@
-"""Python checked each symbolic slice and shape at one value. A replay checks them at its own."""
+"""Shape guards: a replay checks symbolic slices and shapes again, at its variables' values."""
 
 from __future__ import annotations
 

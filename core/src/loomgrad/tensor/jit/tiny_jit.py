@@ -1,4 +1,4 @@
-"""The decorator."""
+"""The `TinyJit` decorator."""
 
 from __future__ import annotations
 

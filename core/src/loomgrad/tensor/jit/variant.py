@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 @loader("variant")
 class Variant:
-    """One that was unpickled has no guards, since it has no function either."""
+    """A recording and its guards. An unpickled one has no guards, since it has no function."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Variant:
             return outcome.repeat(made, arguments.tensors, numbered)
 
     def repeater(self, arguments: Arguments) -> Callable[[Sequence[Any]], Any] | None:
-        """For calls like this one, which it has just replayed."""
+        """A fast path for calls like the one that it has just replayed, if there can be one."""
         suspects = tuple if self.guards is None else self.guards.suspects
         is_plain = self.outcome is None and not suspects()
         return repeater(self.recording, arguments, suspects) if is_plain else None

@@ -22,7 +22,7 @@ _checks_of = attrgetter("checks")
 
 
 class Checked(Protocol):
-    """A storage version, as far as checks need to know it."""
+    """The part of a `StorageVersion` that checks use."""
 
     checks: PendingChecks | None
     generation: int
@@ -88,7 +88,7 @@ class PendingChecks:
 def pending_checks(
     flags: Sequence[tuple[AnyBuffer, Check]], inputs: Sequence[Checked]
 ) -> PendingChecks | None:
-    """What the results of a run depend on."""
+    """The checks that the results of a run depend on."""
     if not any(set(map(_checks_of, inputs))):
         return PendingChecks(flags, ()) if flags else None
     pending = PendingChecks(flags, inputs)

@@ -39,7 +39,7 @@ def _lengthen(path: Path, nbytes: int) -> None:
 
 
 class DiskStorage(Storage):
-    """Its version has no value, so no graph can hold it."""
+    """A storage in a file. Its version has no value, so no graph can use it."""
 
     __slots__ = ("array",)
 

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_EXACT_VARIANTS = 2  # sets of literals that get code of their own, before those that differ vary
-_MANY_LITERALS = 200  # past this many distinct ones, all vary, so that kernels repeat
+_EXACT_VARIANTS = 2  # sets of literals that are specialized, before those that differ are arguments
+_MANY_LITERALS = 200  # past this many distinct ones, all are arguments, so that kernels repeat
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The bytes behind disk tensors. A file is never mapped, since one that shrank would be SIGBUS."""
+"""The bytes behind disk tensors. Files are never mapped: one that shrank would raise SIGBUS."""
 
 from __future__ import annotations
 
@@ -191,7 +191,7 @@ def _locked(descriptor: int) -> Iterator[None]:
 
 
 def _await_next_tick(stamped: int) -> None:
-    """A change within one tick of the last could leave the file's times as they are."""
+    """Waits out a tick of the file system's clock, so that the next change alters the times."""
     tick = _CLOCK_TICK_NS if stamped % 10**9 else _COARSE_TICK_NS
     if 0 <= (age := time.time_ns() - stamped) < tick:
         time.sleep((tick - age) / 1e9)

@@ -1,4 +1,4 @@
-"""A lazy graph without its identities and values: the key of the cache of executables."""
+"""The key of the cache of executables: a lazy graph's structure, without identities or values."""
 
 from __future__ import annotations
 

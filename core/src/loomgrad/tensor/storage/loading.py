@@ -1,4 +1,4 @@
-"""Storages that start out with data: on a device, from a file, or in one."""
+"""Creates storages with initial data: from an array, from a file, or in a file."""
 
 from __future__ import annotations
 

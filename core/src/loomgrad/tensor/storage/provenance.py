@@ -1,6 +1,6 @@
-"""Remembers what a value came from after its history is dropped.
+"""Provenance: which tensors a value was computed from, kept after its history is dropped.
 
-That is how a gradient that would need the dropped history is told from one that is truly zero.
+It tells a gradient that would need the dropped history from one that is truly zero.
 """
 
 from __future__ import annotations
@@ -69,7 +69,7 @@ def forget_history(versions: Sequence[StorageVersion]) -> None:
 
 
 def note_stepped(storage: Storage) -> None:
-    """A parameter is being written. Those of its losses that are released drop their history."""
+    """Notes an optimizer's step on a parameter. Its released losses drop their history."""
     losses, storage.losses = [reference() for reference in storage.losses], ()
     for loss in losses:
         if loss is not None and not loss.is_stepped:
@@ -78,7 +78,7 @@ def note_stepped(storage: Storage) -> None:
 
 
 def release_loss(version: StorageVersion) -> None:
-    """`backward` or `detach` was called on it, so it may be kept only for its value."""
+    """Notes `backward` or `detach` on a loss, so that its history can go after the step."""
     version.is_released = True
     _forget_if_spent(version)
 

@@ -1,4 +1,4 @@
-"""Computes versions, and keeps every other live tensor's value as it was."""
+"""Realizes storage versions, without changing the value of any other live tensor."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.opcodes import MOVEMENT, Ops
 from loomgrad.uop.shapes import capacity
 
-_WORTH_KEEPING = 1 << 30  # the most bytes that are stored unasked
+_WORTH_KEEPING = 1 << 30  # the most bytes of an intermediate that is materialized unasked
 _SMALL_STORAGE = 1 << 20
 _DEEPEST_HISTORY = 8
 _buffer_of, _checks_of, _depth_of, _was_seen = map(
@@ -88,7 +88,7 @@ def _note_checks(key: GraphKey, outputs: list[StorageVersion], results: list[Any
 
 
 def key_with_writes(outputs: list[StorageVersion]) -> tuple[GraphKey, dict[int, int]]:
-    """Extends `outputs` with what should be computed along with them, and last with the flags.
+    """Adds pending writes, reused intermediates and flags to `outputs`, and gives their key.
 
     Also gives the `donated` of `compile`: the inputs whose buffers they must be written into.
     """
@@ -116,7 +116,7 @@ def key_with_writes(outputs: list[StorageVersion]) -> tuple[GraphKey, dict[int, 
 
 
 def _pending_writes_behind(version: StorageVersion) -> Iterator[StorageVersion]:
-    """If `version` is a pending write, its storage's last one, so that none is done twice."""
+    """What to realize with `version`: its storage's last pending write, and its companions."""
     storage = version.impl and version.impl()
     if (
         isinstance(storage, Storage)
@@ -140,7 +140,7 @@ def _home_to_overwrite(version: StorageVersion) -> StorageVersion | None:
 
 
 def _met_again(outputs: list[StorageVersion]) -> list[StorageVersion]:
-    """Values that are being computed a second time. Keeping them stops lazy chains from growing."""
+    """Intermediates needed a second time. Materializing them stops lazy chains from growing."""
     again, asked = [], set(outputs)
 
     def sources(node: UOp) -> tuple[UOp, ...]:
@@ -158,7 +158,7 @@ def _met_again(outputs: list[StorageVersion]) -> list[StorageVersion]:
 
 
 def _is_worth_keeping(version: StorageVersion) -> bool:
-    """Views, copies and constants are not: they cost nothing to make again."""
+    """Whether to materialize it. Views, copies and constants are free to rematerialize."""
     work = version.src[0]
     while work.op in MOVEMENT or work.op is Ops.DETACH:
         work = work.src[0]
@@ -176,7 +176,7 @@ def _mark_seen(versions: list[StorageVersion]) -> None:
 def _settle(
     outputs: list[StorageVersion], buffers: list[AnyBuffer], asked: int, depth: int
 ) -> None:
-    """Values that were stored unasked keep their history, since a gradient may yet need it."""
+    """Gives outputs their buffers and drops their history, unless a gradient may yet need it."""
     finished = []
     for position, (version, buffer) in enumerate(zip(outputs, buffers, strict=True)):
         if version.dtype.is_int and 0 not in version.shape:
@@ -204,7 +204,8 @@ def overwrite(
 ) -> None:
     """Runs writes in place. Each replaced version that can still be read gets a copy first.
 
-    With no room for the copies, the old versions are lost; after a `fatal` error, the results.
+    If the copies run out of memory, the old versions are invalidated; after a `fatal` error, the
+    results are.
     """
     old = [version for reference in replaced if (version := reference()) is not None]
     try:
@@ -221,6 +222,6 @@ def overwrite(
 
 
 def _lose(versions: Iterable[StorageVersion]) -> None:
-    """Makes reading these an error, rather than a wrong answer."""
+    """Invalidates these versions, so that reading them is an error and not a wrong answer."""
     for version in versions:
         version.buffer, version.src = None, ()

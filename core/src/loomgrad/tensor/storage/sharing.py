@@ -17,7 +17,7 @@ from loomgrad.tensor.storage.versions import Storage, StorageOrView, StorageVers
 
 
 def export(storage: Storage) -> Buffer:
-    """Fixes a storage's address for others to use. What was built from it keeps its old value."""
+    """Pins a storage's buffer for another library. Lazy readers keep a copy of its old value."""
     with engine_lock:
         realize([storage.version])
         raise_if_failed(storage.version)
@@ -55,7 +55,7 @@ def snapshot(impl: StorageOrView) -> StorageVersion:
 
 
 def wait_for(storages: Iterable[Storage]) -> None:
-    """Lets the kernels finish that use these storages, before their owners change or free them."""
+    """Waits for kernels that use these storages, before their owners change or free them."""
     for device in {_buffer_of(storage).pool.device for storage in storages}:
         device.synchronize()
 

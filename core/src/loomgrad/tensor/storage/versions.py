@@ -1,4 +1,4 @@
-"""A tensor is a storage or a view of one. Storage has versions: a write makes the next."""
+"""A tensor is a storage or a view of one. Each write gives the storage a new version."""
 
 from __future__ import annotations
 
@@ -27,14 +27,15 @@ it unopened, so that a model's many weights cost little.
 """
 
 clock = itertools.count()
-_BUFFER = Ops.BUFFER  # an enum's member takes as long to find as a version to fill in
+_BUFFER = Ops.BUFFER  # looking up an enum member takes as long as making a version
 
 
 class StorageVersion(UOp):
     """The value that a storage or view had at one time: an expression, a buffer, or both.
 
-    It is the one node with an identity, which gradients are taken by, and the one that changes:
-    once computed it may forget its expression, and so free it for every graph that holds it.
+    Unlike other nodes it has an identity, which gradients are taken with respect to, and is
+    mutable: once realized it may drop its expression, which frees that for every graph that holds
+    it.
     """
 
     __slots__ = (
@@ -118,7 +119,7 @@ def new_version(
 
 
 class Flags:
-    """What gradients need to know of a tensor. A view shares its base's until it gets its own."""
+    """A tensor's autograd flags. A view shares its base's until it gets its own."""
 
     __slots__ = ("is_leaf", "requires_grad")
 
@@ -131,7 +132,7 @@ class Flags:
 
 
 class Memo:
-    """What was worked out from some storages. A change to any of them sets `value` to None."""
+    """A cached value that depends on some storages. A change to any sets `value` to None."""
 
     __slots__ = ("__weakref__", "value")
 
@@ -216,7 +217,7 @@ class Storage:
         self.partly_written = new.op in (Ops.UPDATE, Ops.SCATTER)
 
     def note_rearranged(self) -> None:
-        """Call it when one of its tensors gets other storage, other flags or another dtype."""
+        """Invalidates memos. Call it when a tensor of it changes storage, flags or dtype."""
         if watchers := [*self.watchers, *self.value_watchers]:
             self.watchers = self.value_watchers = ()
             _forget(watchers)
@@ -234,7 +235,7 @@ class Storage:
 
 
 class View:
-    """Movement ops over a storage or another view, whose current value it has when it is read."""
+    """Movement ops over a storage or another view. Reading it gives the current value."""
 
     __slots__ = (
         "__weakref__",
@@ -266,7 +267,7 @@ class View:
         return self.region.shape
 
     def forget(self) -> None:
-        """Has the next read start from the storage."""
+        """Drops cached versions, so that the next read starts from the storage."""
         impl: StorageOrView = self
         while isinstance(impl, View):
             impl._version, impl = None, impl.parent

@@ -109,7 +109,7 @@ class Guards:
             guard.absent = _absent(node, snapshot)
 
     def suspects(self) -> list[Guard]:
-        """Those that may not hold. Mostly there are none, and this is all that a replay costs."""
+        """The guards that may fail. Mostly there are none, and a replay checks nothing more."""
         found = self._unprobed
         try:
             for read, guards, expected, arguments in self._probes:
@@ -183,7 +183,7 @@ class _Comparison:
             raise _ChangedError(name, guard.line)
 
     def check_aliasing(self, known: dict[int, Guard]) -> None:
-        """Objects that were one must still be one, and those that were two still two."""
+        """Checks that objects alias each other exactly as they did when recorded."""
         seen = set()
         for guard, value in self.replaced.items():
             rival = known.get(id(value))

@@ -40,7 +40,7 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 def is_atom(value: object) -> bool:
-    """Whether it cannot change, and holds nothing that can."""
+    """Whether it is deeply immutable."""
     if type(value) is tuple:
         return all(map(is_atom, value))
     if type(value) is slice:

@@ -1,4 +1,4 @@
-"""Tells a snapshot of each line that a function runs, through Python's hook for debuggers."""
+"""Reports each line that a function runs to a snapshot, through `sys.settrace`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which code needs no watching, and which objects a replay could not stand in for."""
+"""Which code need not be traced, and which objects make a function unsafe to replay."""
 
 from __future__ import annotations
 

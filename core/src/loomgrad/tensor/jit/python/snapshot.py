@@ -1,4 +1,4 @@
-"""The objects that a function can reach by the names it has used so far, as they first were."""
+"""The initial state of the objects that a function can reach by the names it has used so far."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def metadata_of(tensor: TensorBase) -> tuple[object, ...]:
 
 
 def _is_watched(kind: type) -> bool:
-    """`Tensor` is, since programs add to it, and its own methods are those of its bases."""
+    """Whether a class is guarded. `Tensor` is: programs add to it, and it inherits its methods."""
     return kind is Tensor or not (is_trusted(kind.__module__) or is_native(kind))
 
 
@@ -238,7 +238,7 @@ class Snapshot:
                 self._note_by_name(ANY_ATTRIBUTE)
 
     def _is_in_key(self, node: Node) -> bool:
-        """Whether its attributes are. A container has only its items there."""
+        """Whether its attributes are in the recording's key. Of a container, only the items are."""
         return node.is_keyed and (node.kind is dict or not isinstance(node.value, CONTAINERS))
 
     def _read(self, node: Node, name: Any) -> Node | None:
