@@ -27,7 +27,7 @@ export async function kernelTab(state, unit) {
     section("Reads", unit.reads.map(valueOf)),
     section("Functions", unit.functions.map(launch)),
     section(
-      "Timed by BEAM",
+      "Autotuned (BEAM)",
       unit.candidates.map(([name, time]) => item(name, duration(time))),
     ),
   );

@@ -5,7 +5,14 @@ import { bar, html, table } from "./dom.js";
 import { bytes, duration, giga, plural, whole } from "./format.js";
 import { address, ask, change } from "./state.js";
 
-const COLOURS = { Contraction: "a", Attention: "b", Chain: "b", Reduction: "c", Map: "d" };
+const COLOURS = {
+  Contraction: "a",
+  Attention: "b",
+  AttentionBackward: "b",
+  Chain: "b", // what traces from 0.1.0 call AttentionBackward
+  Reduction: "c",
+  Map: "d",
+};
 const PHASE_COLOURS = { schedule: "a", build: "c", compile: "e" };
 
 /** Unless `isReal`, launches are laid end to end, without the time between them. */
