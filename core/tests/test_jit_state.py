@@ -1050,3 +1050,19 @@ def test_a_debuggers_hook_is_put_back():
         assert sys.gettrace() is hook
     finally:
         sys.settrace(earlier)
+
+
+def test_an_unchanged_training_step_leaves_no_guard_to_compare():
+    layer = nn.Linear(2, 2)
+    optimizer = nn.optim.Adam(nn.state.get_parameters(layer))
+
+    @TinyJit
+    @Tensor.train()
+    def step(x):
+        layer(x).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for _ in range(4):
+        step(Tensor([1.0, 2.0]))
+    assert step._latest.guards.suspects() == []

@@ -67,6 +67,11 @@ def own_softmax_with_reciprocal(q, k, v):
     return ((1 / e.sum(-1)).unsqueeze(-1) * e) @ v
 
 
+def adding_the_negated_max(q, k, v):
+    e = ((s := scores(q, k)) + -row_max(s)).exp()
+    return e / e.sum(-1, keepdim=True) @ v
+
+
 def unshifted(q, k, v):
     return (e := (scores(q, k) * 0.1).exp()) / e.sum(-1, keepdim=True) @ v
 
@@ -146,7 +151,7 @@ SPELLINGS = {
     [
         *(keys_first, all_transposed, own_softmax, own_softmax_with_reciprocal, unshifted),
         *(division_last, division_after_transposing, by_log_sum_exp, by_log_softmax),
-        broadcast_products,
+        *(broadcast_products, adding_the_negated_max),
     ],
     (Q, K, V),
 )
@@ -235,6 +240,35 @@ def test_intermediates_get_their_gradients():
     want = gradients(torch, *[torch.tensor(each, requires_grad=True) for each in arrays])
     assert largest_buffer(*got[:3]) < SCORE_BYTES / 4
     assert_close(got, [each.numpy() for each in want])
+
+
+@pytest.mark.parametrize("spelling", [own_softmax, division_last, broadcast_products])
+def test_second_gradients(spelling):
+    arrays = arrays_for([(9, 4), (7, 4), (7, 5)])
+    ours, theirs = list(map(Tensor, arrays)), [torch.tensor(x, requires_grad=True) for x in arrays]
+    first = spelling(*ours).square().sum().gradient(*ours)
+    got = sum(each.square().sum() for each in first).gradient(*ours)
+    first = torch.autograd.grad(spelling(*theirs).square().sum(), theirs, create_graph=True)
+    want = torch.autograd.grad(sum(each.square().sum() for each in first), theirs)
+    assert_close(got, [each.numpy() for each in want], 1e-4)
+
+
+def test_an_operand_that_is_also_used_elsewhere_gets_its_gradient_once():
+    def attend(q, k, v, bias):
+        return (scores(q + bias[None, None].mean(-1, keepdim=True), k) + bias).softmax(-1) @ v
+
+    assert_close(*ours_and_theirs(attend, [Q, K, V, (M, N)]))
+
+
+def test_a_sink_takes_the_rows_that_a_column_masks():
+    assert_close(*ours_and_theirs(sinks_joined, [Q, K, V, (H,), np.arange(M)[:, None] % 3 > 0]))
+
+
+def test_a_huge_mask_of_whole_rows_swallows_their_scores():
+    q, k, v = map(Tensor, arrays_for([Q, K, V]))
+    masked = scores(q, k) - Tensor(np.float32(np.arange(M)[:, None] % 2)) * 1e12
+    fused = (masked.softmax(-1) @ v).numpy()
+    np.testing.assert_allclose(fused, (masked.softmax(-1).realize() @ v).numpy(), atol=1e-5)
 
 
 def weights_returned(q, k, v):

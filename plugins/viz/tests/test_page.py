@@ -52,7 +52,7 @@ def test_an_mnist_step_from_its_rewrites_to_its_timeline(open_page, mnist_trace)
     (convolution,) = page.texts("h1")
     assert "Contraction on CPU" in page.texts(".fact")[0]
     assert page.texts(".notes .line") == ["features = convolution(images).relu().max_pool2d()"]
-    assert "REDUCE_AXIS" in page.texts(".node .op")
+    assert "NAMED" in page.texts(".node .op")
 
     page.click(".tabs a", "passes")
     assert {"LOAD", "REDUCE", "STORE"} <= set(page.texts(".node .op"))

@@ -20,10 +20,12 @@ _FLAT = frozenset({Ops.DETACH, Ops.BITCAST})
 
 
 class Rewrite(NamedTuple):
-    """An equal `value` for a node, with a better gradient than the `interior` that it bypasses."""
+    """An equal `value` for a node, made from the same `inputs`, and with a better gradient."""
 
     value: UOp
+    inputs: Collection[UOp]
     interior: Collection[UOp]
+    """The nodes between the inputs and that node, which the value bypasses."""
 
 
 def history(*roots: UOp) -> list[UOp]:
@@ -71,7 +73,7 @@ def backpropagate(
     rewrites: Mapping[UOp, Rewrite] = {},
 ) -> dict[UOp, UOp]:
     """The gradients of the `targets` in `nodes`, a `history`. `reached` is `downstream` of them."""
-    leading, gradients, known = reached.union(targets), dict(seeds), set(nodes if rewrites else ())
+    leading, gradients = reached.union(targets), dict(seeds)
     further: dict[UOp, dict[int, UOp]] = defaultdict(dict)  # of operations' results after the first
     bypassed: list[tuple[UOp, UOp]] = []
     for node in reversed(nodes):
@@ -83,7 +85,7 @@ def backpropagate(
                 further[node.src[0]][node.arg] = g
                 continue
             if g is not None and node in rewrites:
-                parts = _through_rewrite(node, g, rewrites[node], known, targets, bypassed)
+                parts = _through_rewrite(node, g, rewrites[node], targets, bypassed)
             elif g is not None and node.op is not Ops.NAMED:
                 parts = list(zip(node.src, _of_primitive(g, node), strict=False))
             else:
@@ -104,20 +106,14 @@ def _add(gradients: dict[UOp, UOp], node: UOp, part: UOp) -> None:
 
 
 def _through_rewrite(
-    node: UOp,
-    g: UOp,
-    rewrite: Rewrite,
-    known: set[UOp],
-    targets: Collection[UOp],
-    bypassed: list[tuple[UOp, UOp]],
+    node: UOp, g: UOp, rewrite: Rewrite, targets: Collection[UOp], bypassed: list[tuple[UOp, UOp]]
 ) -> list[tuple[UOp, UOp | None]]:
-    """The gradients of the `known` nodes that the rewrite starts from.
+    """The gradients of the rewrite's inputs.
 
     Targets in its interior get theirs as it was written. Those go to `bypassed`, and no further.
     """
-    new = _history_within([rewrite.value], lambda each: each not in known)
-    inputs = dict.fromkeys(source for each in new for source in each.src if source in known)
-    written = _history_within([node], lambda each: each in rewrite.interior and each not in inputs)
+    _, inputs, interior = rewrite
+    written = _history_within([node], lambda each: each in interior and each not in inputs)
     if inner := {each for each in written[:-1] if each in targets}:
         bypassed += backpropagate(written, {node: g}, inner, downstream(written, inner)).items()
     return list(vjp({rewrite.value: g}, inputs).items())

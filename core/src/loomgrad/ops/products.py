@@ -7,6 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from loomgrad.dtype import DType, Scalar, accumulator_of, least_upper_dtype
 from loomgrad.ops.registry import Loop, Read, ValueType, operation
@@ -93,14 +94,23 @@ def is_gemm(node: UOp) -> bool:
     return bool(a - b - summed and b - a - summed and a & b & summed)
 
 
-def as_dot(total: UOp, see: Callable[[UOp], UOp] = lambda node: node) -> tuple[UOp, UOp] | None:
-    """A hand-written sum of products as a `dot`, and as that with its constant factors applied.
+class WrittenDot(NamedTuple):
+    product: UOp
+    scaled: UOp
+    """The `dot` with the sum's constant factors applied."""
+    factors: list[UOp]
+    """The other factors, as they were written."""
+
+
+def as_dot(total: UOp, see: Callable[[UOp], UOp] = lambda node: node) -> WrittenDot | None:
+    """A hand-written sum of products as a `dot`.
 
     `see` looks through the nodes that only stand for another.
     """
     if total.arg.op is not Ops.ADD:
         return None
     factors, scales = _factors(total.src[0], see)
+    written = factors.copy()
     while len(factors) > 2:  # join the two whose product is smallest
         pairs = itertools.combinations(factors, 2)
         a, b = min(pairs, key=lambda pair: capacity(broadcast(pair[0].shape, pair[1].shape)))
@@ -109,7 +119,7 @@ def as_dot(total: UOp, see: Callable[[UOp], UOp] = lambda node: node) -> tuple[U
     if len(factors) < 2 or broadcast(*[each.shape for each in factors]) != total.src[0].shape:
         return None
     product = dot(factors[0], factors[1], total.arg.axes, total.dtype)
-    return product, functools.reduce(operator.mul, scales, product)
+    return WrittenDot(product, functools.reduce(operator.mul, scales, product), written)
 
 
 def _factors(terms: UOp, see: Callable[[UOp], UOp]) -> tuple[list[UOp], list[Scalar]]:

@@ -9,10 +9,12 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 from loomgrad.dtype import DType, dtypes
 from loomgrad.pickling import loader, reduction
 from loomgrad.plugin.target import Target
+from loomgrad.settings import VIZ
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Named, Shape
-from loomgrad.uop.graph import UOp
+from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.indexing import Index
+from loomgrad.uop.lines import inherit_line
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.placement import Placement
 
@@ -109,6 +111,8 @@ class Operation:
             if (made := [(each.shape, each.dtype) for each in parts]) != types:
                 raise TypeError(f"{self.name} decomposes into {made}, but its types are {types}")
             found = node.facts[self] = [tensors.to_device(each, node.device) for each in parts]
+            for new in toposort(found, lambda each: each not in node.src) if VIZ.value else ():
+                inherit_line(new, node)
         return found
 
 

@@ -11,9 +11,10 @@ from loomgrad.ops.recognition import recognise_attention
 from loomgrad.plugin.events import FusionRefused
 from loomgrad.plugin.trace import emit
 from loomgrad.schedule.problem import Problem
-from loomgrad.settings import NOOPT
+from loomgrad.settings import NOOPT, VIZ
 from loomgrad.uop import tensors
 from loomgrad.uop.graph import UOp, toposort
+from loomgrad.uop.lines import inherit_line
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.pattern import PatternMatcher, UPat
 from loomgrad.uop.rewrite import graph_rewrite
@@ -27,6 +28,9 @@ def name_attention(problem: Problem) -> None:
         emit(FusionRefused(node, f"it is not run as flash attention, since {reason}"))
 
     rewrites = recognise_attention(problem.graph.toposort(), declined)
+    for root, rewrite in rewrites.items() if VIZ.value else ():
+        for new in toposort([rewrite.value], lambda each: each not in rewrite.inputs):  # noqa: B023
+            inherit_line(new, root)
     _replace(problem, {root: rewrite.value for root, rewrite in rewrites.items()})
 
 

@@ -121,8 +121,12 @@ def drop_idle_reshape(node: UOp) -> UOp | None:
 @prepare_rules.rule(UPat(Ops.REDUCE_AXIS, name="total"))
 def name_product(total: UOp) -> UOp | None:
     """Σ a·b·c is c · dot(a, b) for a constant c. Applied only if the dot is a GEMM."""
-    product, scaled = as_dot(total) or (total, total)
-    return scaled if is_call(product, dot_op) and is_gemm(product) else None
+    found = as_dot(total)
+    return (
+        found.scaled
+        if found and is_call(found.product, dot_op) and is_gemm(found.product)
+        else None
+    )
 
 
 @prepare_rules.rule(UPat(Ops.NAMED, name="node"))

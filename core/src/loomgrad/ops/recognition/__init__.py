@@ -107,7 +107,7 @@ def _sparing_scores(
         new = toposort([value], lambda node: node not in known)
         is_shared = not any(is_call(node, attention) for node in new)
         if is_shared or alive.isdisjoint(formula.written_products):
-            rewrites[root] = Rewrite(value, formula.interior)
+            rewrites[root] = Rewrite(value, formula.inputs, formula.interior)
         else:
             declined(root, "something else needs its scores")
     return rewrites

@@ -1,12 +1,12 @@
 """Reads an element as Σ exp(score - shifts) · value / Σ exp(score - shifts), however it is spelt.
 
-The shifts cancel, so they may be anything that is the same for all keys.
+The shifts cancel, so they may be any reductions of the scores that are the same for all keys.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from loomgrad.ops.flash import argument
@@ -17,7 +17,7 @@ from loomgrad.uop.graph import ZERO, UOp, as_index
 from loomgrad.uop.indexing import fresh_index
 from loomgrad.uop.opcodes import ELEMENTWISE, Ops
 from loomgrad.uop.ranges import extent, unravel
-from loomgrad.uop.shapes import product, tidy
+from loomgrad.uop.shapes import capacity, product, tidy
 
 _KEY_NUMBER = 64  # of the range over the keys; those over the products' depths follow
 _MOST_TERMS, _DEEPEST = 400, 32  # in a score, with its masks
@@ -38,11 +38,32 @@ class Formula:
     """A further score in each row, which has no value."""
     written_products: list[UOp] = field(default_factory=list)
     interior: set[UOp] = field(default_factory=set)
+    inputs: Collection[UOp] = ()
+
+    @property
+    def score_terms(self) -> list[Term]:
+        factors = [term for query, key, _ in self.products.values() for term in (query, key)]
+        return [*factors, *self.captured.values(), *filter(None, [self.sink])]
 
 
 def read_formula(root: UOp) -> Formula | None:
     """None if `root` is no softmax times values."""
     return _Reader().read(Term(root, fresh_index(root.shape, 0)))
+
+
+def _reduces(shift: UOp, scores: UOp) -> bool:
+    """Whether `shift` is made from a reduction of as much as the scores, as a row max is.
+
+    Any other may be a mask, whose size is meant to swallow the scores.
+    """
+    nearest = [shift]
+    for _ in range(_DEEPEST):
+        sums = [node for node in nearest if node.op is Ops.REDUCE_AXIS]
+        if any(capacity(node.src[0].shape) >= capacity(scores.shape) for node in sums):
+            return True
+        sources = (x for node in nearest if node not in sums for x in node.src if x.dtype.is_float)
+        nearest = list(dict.fromkeys(sources))[:_DEEPEST]
+    return False
 
 
 class _Reader(Walker):
@@ -91,12 +112,22 @@ class _Reader(Walker):
     def _shifted(self, power: Term) -> tuple[Term, Counter[Term]]:
         """The score under an EXP, and what is taken from all of its row."""
         score, shifts = power.operands[0], Counter[Term]()
-        while (seen := self.see(score)).node.op is Ops.SUB:
-            if self.keys in self.see(seen.operands[1]).ranges:
+        while (parts := self._difference(score)) is not None:
+            if self.keys in self.see(parts[1]).ranges or not _reduces(parts[1].node, score.node):
                 break
-            score = seen.operands[0]
-            shifts.update(self._addends(seen.operands[1]))
+            score = parts[0]
+            shifts.update(self._addends(parts[1]))
         return score, shifts
+
+    def _difference(self, term: Term) -> list[Term] | None:
+        """The a and b of a - b, or of a + -b."""
+        term = self.see(term)
+        for first, second in (
+            [term.operands, term.operands[::-1]] if term.node.op is Ops.ADD else ()
+        ):
+            if (negated := self.see(second)).node.op is Ops.NEG:
+                return [first, *negated.operands]
+        return term.operands if term.node.op is Ops.SUB else None
 
     def _normalised(self, power: Term, divisor: Term | None) -> Term | None:
         """The score, if the power is divided by its row's sum or shifted by that sum's log."""
@@ -137,10 +168,14 @@ class _Reader(Walker):
             return None
         if len(extras) == 1 and extras[0].node.op is Ops.EXP:
             sink, left = extras[0].operands[0], shifts.copy()
-            while +left and (seen := self.see(sink)).node.op in (Ops.SUB, Ops.NEG):
-                left.subtract(self._addends(seen.operands[-1]))
-                is_zero = seen.node.op is Ops.NEG
-                sink = Term(seen.node.const_like(0), ()) if is_zero else seen.operands[0]
+            while +left:
+                if (seen := self.see(sink)).node.op is Ops.NEG:  # a sink of zero
+                    sink, shift = Term(seen.node.const_like(0), ()), seen.operands[0]
+                elif (parts := self._difference(seen)) is not None:
+                    sink, shift = parts
+                else:
+                    break
+                left.subtract(self._addends(shift))
             if not any(left.values()):
                 return self._outside_the_row(sink)
         raise DeclinedError("its divisor has more than the sum of its row and one sink")
@@ -158,6 +193,7 @@ class _Reader(Walker):
         if (body := self._body(score, 0)) is None:
             raise DeclinedError("its scores are not made from a product of queries and keys")
         self.formula.score = body
+        self.formula.inputs = self.inputs_under([self.formula.value, *self.formula.score_terms])
         return self.formula
 
     def _body(self, term: Term, depth: int) -> UOp | None:

@@ -30,7 +30,7 @@ class _Axes:
 
     def __init__(self, formula: Formula) -> None:
         queries, keys, depths = zip(*formula.products.values(), strict=True)
-        scored = [*queries, *keys, *formula.captured.values(), *filter(None, [formula.sink])]
+        scored = formula.score_terms
         terms, own = [formula.value, *scored], ranges_in(formula.root.at)
         whole = UOp.sink(*[UOp.sink(*term.at) for term in terms])
         split, self.digits = split_digits(whole, [*own, formula.keys, *depths])
@@ -126,12 +126,11 @@ def as_attention(formula: Formula) -> UOp:
 
 def _sees_a_key(score: UOp, captured: list[UOp], root: UOp) -> UOp:
     """Beside a sink, a row whose keys are all masked is zeros and not NaN."""
-    if all(each.shape[-1:] in ((), (1,)) for each in captured):
+    if not any(each.shape for each in captured):
         return TRUE
     allowed = apply_body(score, [score.const_like(0), *captured]).ne(-math.inf)
-    return tensors.reduce(
-        tensors.to_device(allowed, root.device), Ops.MAX, [len(allowed.shape) - 1]
-    )
+    last = len(allowed.shape) - 1
+    return tensors.reduce(tensors.to_device(allowed, root.device), Ops.MAX, [last])
 
 
 def _as_one_product(

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from loomgrad.ops.normalization import log_softmax, softmax
 from loomgrad.ops.products import as_dot
 from loomgrad.ops.registry import is_call
-from loomgrad.uop.graph import FALSE, TRUE, UOp, as_index
+from loomgrad.uop.graph import FALSE, TRUE, UOp, as_index, toposort
 from loomgrad.uop.indexing import Index, broadcast_index, reduced_index, source_index
 from loomgrad.uop.opcodes import MOVEMENT, Ops
+from loomgrad.uop.tensors import as_stored
 
 
 class DeclinedError(Exception):
@@ -47,6 +49,7 @@ class Walker:
         self.narrowest = 8
         self.written: dict[UOp, UOp] = {}
         """The hand-written sum behind each `dot` that it has made."""
+        self._made: set[UOp] = set()  # those, and their operands where it has multiplied factors
 
     def see(self, term: Term, skips_casts: bool = True) -> Term:
         """The same element, in the first node under `term` that computes anything."""
@@ -62,12 +65,21 @@ class Walker:
             elif is_call(node, softmax, log_softmax):
                 term = Term(node.arg.operation.decomposed(node)[0], index)
             elif node.op is Ops.REDUCE_AXIS and (made := as_dot(node, self._source)) is not None:
-                term, self.written[made[0]] = Term(made[1], index), node
+                term, self.written[made.product] = Term(made.scaled, index), node
+                given = {*made.factors, *map(as_stored, made.factors)}
+                self._made.update(toposort([made.product], lambda each: each not in given))  # noqa: B023
             elif node.op is Ops.CAST and skips_casts and node.src[0].dtype.is_float:
                 self.narrowest = min(self.narrowest, node.dtype.itemsize * node.dtype.is_float)
                 term = term.operands[0]
             else:
                 return term
+
+    def inputs_under(self, terms: Iterable[Term]) -> dict[UOp, None]:
+        """The nodes of the graph as it was written that these terms are, or are made from."""
+        roots = [term.node for term in terms]
+        made = toposort(roots, self._made.__contains__)
+        found = [*roots, *[source for node in made for source in node.src]]
+        return dict.fromkeys(node for node in found if node not in self._made)
 
     def _source(self, node: UOp) -> UOp:
         self.visited.add(node)

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from loomgrad.tensor.base import TensorBase
+from loomgrad.tensor.jit.arguments import TENSOR_FIELDS
 from loomgrad.tensor.jit.python.bytecode import MISSING_ATTRIBUTE, Scope
 from loomgrad.tensor.jit.python.objects import (
     MISSING,
@@ -221,6 +222,8 @@ def _probes(node: Node, guard: Guard, is_input: bool) -> Iterator[_Probe | None]
         yield from ((dict.get, (value, name, MISSING), MISSING) for name in guard.absent)
     elif guard.absent and (kind is dict or kind.__dictoffset__):
         size, namespace = len(node.attributes.keys() - members_of(value)), namespace_of(value)
+        if node.metadata is not None:  # the snapshot leaves a tensor's own fields out
+            size += len(namespace.keys() & TENSOR_FIELDS)
         # Python has one object for each small integer.
         yield (len, (namespace,), size) if size <= 256 else (_has_size, (namespace, size), True)
     if isinstance(value, TensorBase):
