@@ -12,14 +12,19 @@ EDITABLE = $(INSTALL) --no-build-isolation $(addprefix -e ./,$(1))
 # The tests start hundreds of interpreters, which would each compile NumPy and loomgrad again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs wheels pin bench
+.PHONY: demo test test-extended lint docs wheels pin bench
 
 demo: $(VENV)/.demo
 	@$(BIN)/loomgrad generate --model openai-community/gpt2 --prompt "$(PROMPT)" --max-tokens 40 --temperature 0
 
 # The workers fill the cores, so the threads of the oracles would only spin against each other.
+PYTEST = LOOM_THREADS=2 OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
+
 test: $(VENV)/.dev
-	LOOM_THREADS=2 OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
+	$(PYTEST) -m "not extended"
+
+test-extended: $(VENV)/.dev
+	$(PYTEST) -m extended
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

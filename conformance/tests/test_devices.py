@@ -22,7 +22,7 @@ def test_cpu(part):
     assert len(report.having("unsupported")) < 0.02 * len(report.outcomes)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are instruction sets of x86")
 @pytest.mark.parametrize("simd", ["avx2", "baseline"])
 def test_cpu_with_narrower_vectors(simd, monkeypatch):
@@ -30,7 +30,7 @@ def test_cpu_with_narrower_vectors(simd, monkeypatch):
     assert_conforms("CPU", quick=True, patterns=["runtime/", "dtypes/", "fused/", "writes/"])
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_python():
     report = assert_conforms("PYTHON", quick=True)
     assert any("tensor core" in template for template in report.templates)

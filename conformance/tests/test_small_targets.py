@@ -37,7 +37,7 @@ def small(install):
     return small
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_little_of_everything(small):
     """The number of threads is no power of two."""
     device = small(max_threads=24, subgroup_size=4, local_bytes=4096, max_buffers=8, max_groups=100)

@@ -31,7 +31,7 @@ def run(script, simulated=True):
     assert (done.returncode, done.stderr) == (0, ""), done.stderr
 
 
-@pytest.mark.long
+@pytest.mark.extended
 @pytest.mark.timeout(600)
 def test_the_quick_suite_passes_with_waves_of_64(clang):
     assert_conforms("AMD:2", simulate=True, quick=True)

@@ -55,7 +55,7 @@ def mapped(function, x, result_type):
     return run(b, result, x)
 
 
-@pytest.mark.long
+@pytest.mark.extended
 @pytest.mark.timeout(600)
 def test_the_quick_conformance_suite_passes():
     assert_conforms("CUDA", simulate=True, quick=True)

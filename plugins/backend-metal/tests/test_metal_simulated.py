@@ -75,7 +75,7 @@ def adding():
     return b
 
 
-@pytest.mark.long
+@pytest.mark.extended
 @pytest.mark.timeout(600)
 def test_the_quick_suite_passes(gpu):
     assert_conforms("METAL", simulate=True, quick=True)

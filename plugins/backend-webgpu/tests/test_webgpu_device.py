@@ -26,7 +26,7 @@ def run_python(program, **variables):
     return done
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_conforms(monkeypatch):
     monkeypatch.setenv("GALLIVM_PERF", "nopt")  # on lavapipe, the time goes into compiling
     assert_conforms("WEBGPU", quick=True)

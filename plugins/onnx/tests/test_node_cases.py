@@ -56,7 +56,7 @@ def results(case):
     return [(arrays(outputs), model.run(arrays(inputs))) for inputs, outputs in case.data_sets]
 
 
-@pytest.mark.long
+@pytest.mark.extended
 def test_each_case_passes_or_is_refused(cases):
     passed, failures = 0, {}
     for name in sorted(cases.keys() - RANDOM - ROUNDED):

@@ -82,15 +82,21 @@ def _vjp(
     # Σ softmax · (g @ valueᵀ) over a row is Σ g · result, which needs no scores.
     terms = g.cast(score.dtype) * result.cast(score.dtype)
     delta = tensors.reduce(terms, Ops.ADD, [len(terms.shape) - 1])
-    rows = row_max, row_scale, delta if of_scale is None else delta + of_scale * row_scale
+    of_scale = None if of_scale is None else of_scale * row_scale
+    rows = row_max, row_scale, delta if of_scale is None else delta + of_scale
     parts = attention_backward(query, key, value, g, *rows, *captured, score=score)
-    found: list[UOp | None] = [
-        tensors.sum_to(part, x.shape).cast(x.dtype)
-        for part, x in zip(parts, operands, strict=False)
-    ]
+    pairs = zip(parts, operands, strict=False)
+    found = [tensors.sum_to(part, x.shape).cast(x.dtype) for part, x in pairs]
+    if not any(each.dtype.is_float and each.device is not None for each in captured):
+        return [*found, *[None] * (1 + len(captured))]
+    # A captured operand's gradient needs all the scores, and their own sum cancels more exactly.
+    weights = _scores(_weights_body(score, 1, 3), (query, key), (row_max, row_scale, *captured))
+    terms = weights * matmul(g, tensors.transpose(value), score.dtype)
+    delta = tensors.reduce(terms, Ops.ADD, [len(terms.shape) - 1])
+    rows = row_max, row_scale, delta if of_scale is None else delta + of_scale
     return [*found, None] + [
         _scores(_gradient_body(score, slot, each.dtype), (query, key, g, value), (*rows, *captured))
-        if each.dtype.is_float and each.device is not None
+        if each.dtype.is_float
         else None
         for slot, each in enumerate(captured, 1)
     ]

@@ -29,9 +29,12 @@ class TrackedGraph(Graph):
         }
 
     def replay(self, buffers: Mapping[int, Any], scalars: Mapping[int, Scalar]) -> None:
-        self._buffers.update(buffers)
+        stale = self._always_stale
+        if buffers:
+            self._buffers.update(buffers)
+            stale = stale.union(*map(self._users.__getitem__, buffers))
         self._scalars.update(scalars)
-        self.launch(self._always_stale.union(*map(self._users.__getitem__, buffers)))
+        self.launch(stale)
 
     def arguments(self, number: int) -> tuple[list[Any], list[Scalar]]:
         """A call's buffers and scalars, as they now are."""

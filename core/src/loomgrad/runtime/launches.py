@@ -104,9 +104,12 @@ class DeviceGraphs:
 
     def run(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
         seen, self._handles = self._handles, None
-        handles = [*map(_handle_of, buffers[: self._changing] if seen else buffers)]
-        pairs = enumerate(handles)
-        changed = dict(itertools.compress(pairs, map(is_not, handles, seen)) if seen else pairs)
+        handles = [*map(_handle_of, buffers if seen is None else buffers[: self._changing])]
+        changed: dict[int, Any] = {}
+        if seen is None:
+            changed = dict(enumerate(handles))
+        elif any(map(is_not, handles, seen)):
+            changed = dict(itertools.compress(enumerate(handles), map(is_not, handles, seen)))
         values = dict(enumerate(scalars)) if scalars else {}
         for part in self._parts:
             if isinstance(part, list):
