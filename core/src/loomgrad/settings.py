@@ -175,6 +175,11 @@ COMPILATION = (NOOPT, TC, ALLOW_TF32)
 _PLANNING = (*COMPILATION, BEAM, MAX_BUFFER_SIZE, PACK_LIMIT)
 
 
+def stamp() -> tuple[object, int]:
+    """Equal stamps mean equal settings. It costs less than reading any one of them."""
+    return _overrides.get(), Setting.assignments
+
+
 def cached(read: Callable[[], T]) -> Callable[[], T]:
     """`read`, which depends on settings alone, run again only when some setting has changed."""
     last: Any = None, 0, None
@@ -183,8 +188,7 @@ def cached(read: Callable[[], T]) -> Callable[[], T]:
         nonlocal last
         overrides, assignments, result = last
         if overrides is not _overrides.get() or assignments != Setting.assignments:
-            stamp = _overrides.get(), Setting.assignments
-            last = *stamp, (result := read())
+            last = *stamp(), (result := read())
         return result  # type: ignore[no-any-return]
 
     return value

@@ -44,6 +44,13 @@ def _or_zero(attends: UOp, x: UOp) -> UOp:
     return x if attends is TRUE else attends.where(x, 0)
 
 
+def _softmax_parts(scores: UOp) -> tuple[UOp, UOp, UOp]:
+    """exp(score - row max), the row max and the row scale."""
+    row_max = tensors.reduce(scores, Ops.MAX, [len(scores.shape) - 1])
+    powers = (scores - row_max).alu(Ops.EXP)
+    return powers, row_max, tensors.reduce(powers, Ops.ADD, [len(scores.shape) - 1]).alu(Ops.RECIP)
+
+
 @operation("attention")
 def attention(
     query: UOp, key: UOp, value: UOp, attends: UOp, *captured: UOp, score: UOp, dtype: DType
@@ -55,10 +62,7 @@ def attention(
     gradient flows through it. A row is all zeros where the column `attends` is false.
     """
     shape = scores_shape((query, key), (value,), (attends, *captured))
-    scores = _scores(score, (query, key), captured)
-    row_max = tensors.reduce(scores, Ops.MAX, [len(scores.shape) - 1])
-    powers = (scores - row_max).alu(Ops.EXP)
-    row_scale = tensors.reduce(powers, Ops.ADD, [len(scores.shape) - 1]).alu(Ops.RECIP)
+    powers, row_max, row_scale = _softmax_parts(_scores(score, (query, key), captured))
     result = _or_zero(attends, _weighted(powers * row_scale, value)).cast(dtype)
     rows = (tensors.expand(_or_zero(attends, x), (*shape[:-1], 1)) for x in (row_max, row_scale))
     return [result, *rows]
@@ -77,7 +81,7 @@ def _vjp(
     gs: Sequence[UOp | None], results: Sequence[UOp], *operands: UOp, score: UOp, dtype: DType
 ) -> list[UOp | None]:
     (g, _, of_scale), (result, row_max, row_scale) = gs, results
-    query, key, value, _, *captured = operands
+    query, key, value, attends, *captured = operands
     g = tensors.full_like(result, 0) if g is None else tensors.as_stored(g)
     # Σ softmax · (g @ valueᵀ) over a row is Σ g · result, which needs no scores.
     terms = g.cast(score.dtype) * result.cast(score.dtype)
@@ -89,7 +93,9 @@ def _vjp(
     found = [tensors.sum_to(part, x.shape).cast(x.dtype) for part, x in pairs]
     if not any(each.dtype.is_float and each.device is not None for each in captured):
         return [*found, *[None] * (1 + len(captured))]
-    # A captured operand's gradient needs all the scores, and their own sum cancels more exactly.
+    # A captured operand's gradient needs all the scores, and their own sums cancel more exactly.
+    _, *statistics = _softmax_parts(_or_zero(attends, _scores(score, (query, key), captured)))
+    row_max, row_scale = (_or_zero(attends, each) for each in statistics)
     weights = _scores(_weights_body(score, 1, 3), (query, key), (row_max, row_scale, *captured))
     terms = weights * matmul(g, tensors.transpose(value), score.dtype)
     delta = tensors.reduce(terms, Ops.ADD, [len(terms.shape) - 1])

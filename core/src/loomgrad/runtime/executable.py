@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Self
@@ -20,7 +21,15 @@ from loomgrad.runtime.buffer import AllocationRequest, Buffer, request_for, stam
 from loomgrad.runtime.counters import GlobalCounters
 from loomgrad.runtime.device import Device, engine_lock
 from loomgrad.runtime.kernel_cache import Loaded, load_kernels
-from loomgrad.runtime.launches import Bound, DeviceGraphs, Ready, bind, run_steps, run_timed
+from loomgrad.runtime.launches import (
+    Bound,
+    DeviceGraphs,
+    Launcher,
+    Ready,
+    bind,
+    launcher_of,
+    run_timed,
+)
 from loomgrad.runtime.prepacking import Packer, Prepacked
 from loomgrad.runtime.shards import AnyBuffer, Sharding, as_shards, parts_of
 from loomgrad.schedule.memory import plan_memory
@@ -69,6 +78,7 @@ class Executable:
         self._temporary_needs = list(zip(requests[kept:], needs[kept:], strict=True))
         self._temporaries: list[Buffer] | None = None
         self._graphs: DeviceGraphs | None = None
+        self._one_by_one = launcher_of(self._steps)
         self._flops = sum(step.flops for step in self._steps if isinstance(step, Bound))
         self._nbytes = sum(step.nbytes for step in self._steps if not isinstance(step, Invoke))
 
@@ -153,16 +163,39 @@ class Executable:
             scalars = [*scalars, *self.schedule.fixed_scalars]
         for slot in self._donated:
             buffers[slot].stamp = next(stamps)
-        is_timed, allows_graphs = _launch_mode()
-        if is_timed:
-            run_timed(self._steps, buffers, scalars)
-        elif self._graphs is not None and allows_graphs:
-            self._graphs.run(buffers, scalars)
-        else:
-            run_steps(self._steps, buffers, scalars)
+        self._launcher()(buffers, scalars)
         GlobalCounters.kernel_count += len(self.kernels)
         GlobalCounters.global_ops += self._flops
         GlobalCounters.global_mem += self._nbytes
+
+    def _launcher(self) -> Launcher:
+        is_timed, allows_graphs = _launch_mode()
+        if is_timed:
+            return functools.partial(run_timed, self._steps)
+        return self._graphs.run if self._graphs and allows_graphs else self._one_by_one
+
+    def runner(self, scalars: Sequence[Scalar]) -> Callable[[list[Buffer]], list[Buffer]]:
+        """`allocate` and `launch` under the present settings, with all that is fixed looked up.
+
+        It is for a resident executable with no donated or sharded input.
+        """
+        scalars, launch = [*scalars, *self.schedule.fixed_scalars], self._launcher()
+        takes, outputs = [each.take for each in self._results], self.schedule.inputs
+        prepacked, temporaries = self._prepacked, self._temporaries or []
+        kernels, flops, nbytes = len(self.kernels), self._flops, self._nbytes
+
+        def run(buffers: list[Buffer]) -> list[Buffer]:
+            buffers += map(operator.call, takes)
+            results = buffers[outputs:]
+            if prepacked is not None:
+                buffers += prepacked.copies_of(buffers)
+            launch(buffers + temporaries, scalars)
+            GlobalCounters.kernel_count += kernels
+            GlobalCounters.global_ops += flops
+            GlobalCounters.global_mem += nbytes
+            return results
+
+        return run
 
     def _new_temporaries(self) -> list[Buffer]:
         made: list[Buffer] = []
@@ -184,7 +217,7 @@ def _restored(nodes: Iterable[object], schedule: Schedule, shardings: Any, resid
 def _packer(step: Bound, identity: bytes, request: AllocationRequest) -> Packer:
     function, (*sources, _), _ = step.call
     alone = step._replace(call=Call(function, tuple(range(len(sources) + 1)), ()))
-    return Packer(identity, tuple(sources), request, functools.partial(run_steps, [alone]))
+    return Packer(identity, tuple(sources), request, launcher_of([alone]))
 
 
 def _with_scratch(schedule: Schedule, loaded: Mapping[tuple[Kernel, str], Loaded]) -> Schedule:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter, is_not
 from typing import Any, NamedTuple, TypeAlias
 
@@ -34,6 +34,7 @@ class Bound(NamedTuple):
 
 
 Ready: TypeAlias = Bound | Copy | Invoke
+Launcher: TypeAlias = Callable[[Sequence[Buffer], Sequence[Scalar]], None]
 
 
 def bind(step: Launch, loaded: Loaded) -> Iterator[Bound]:
@@ -48,19 +49,37 @@ def bind(step: Launch, loaded: Loaded) -> Iterator[Bound]:
         yield Bound(Device[step.device], call, step.kernel, signature.name, *counts)
 
 
-def run_steps(steps: Iterable[Ready], buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
-    for step in steps:
-        if isinstance(step, Bound):
-            (function, slots, numbers), handles = step.call, []
-            for slot in slots:
-                handles.append(buffers[slot].handle)
-            values = [*map(scalars.__getitem__, numbers)] if numbers else ()
-            step.device.runtime.launch(function, handles, values)
-        elif isinstance(step, Copy):
-            buffers[step.buffers[0]].copy_from(buffers[step.buffers[1]], step.nbytes)
-        else:
-            given = zip(map(buffers.__getitem__, step.buffers), step.sizes, strict=True)
-            step.function(*itertools.starmap(_as_device_memory, given))
+def launcher_of(steps: Sequence[Ready]) -> Launcher:
+    """What runs them one by one."""
+    launchers = list(map(_launcher, steps))
+
+    def run_all(buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
+        for launch in launchers:
+            launch(buffers, scalars)
+
+    return launchers[0] if len(launchers) == 1 else run_all
+
+
+def _launcher(step: Ready) -> Launcher:
+    if not isinstance(step, Bound):
+        return functools.partial(_run_on_host, step)
+    (function, slots, numbers), runtime = step.call, step.device.runtime
+
+    def launch(buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
+        handles = []
+        for slot in slots:
+            handles.append(buffers[slot].handle)
+        runtime.launch(function, handles, [*map(scalars.__getitem__, numbers)] if numbers else ())
+
+    return launch
+
+
+def _run_on_host(step: Copy | Invoke, buffers: Sequence[Buffer], _: Sequence[Scalar]) -> None:
+    if isinstance(step, Copy):
+        buffers[step.buffers[0]].copy_from(buffers[step.buffers[1]], step.nbytes)
+    else:
+        given = zip(map(buffers.__getitem__, step.buffers), step.sizes, strict=True)
+        step.function(*itertools.starmap(_as_device_memory, given))
 
 
 def _as_device_memory(buffer: Buffer, nbytes: int) -> DeviceMemory:
@@ -70,7 +89,7 @@ def _as_device_memory(buffer: Buffer, nbytes: int) -> DeviceMemory:
 def run_timed(steps: Iterable[Ready], buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
     earlier = 0.0
     for step in steps:
-        work = functools.partial(run_steps, [step], buffers, scalars)
+        work = functools.partial(_launcher(step), buffers, scalars)
         if isinstance(step, Bound):
             device, _, kernel, name, flops, nbytes = step
             seconds = device.runtime.time(work)
@@ -87,20 +106,20 @@ def run_timed(steps: Iterable[Ready], buffers: Sequence[Buffer], scalars: Sequen
 class DeviceGraphs:
     """Steps with consecutive launches as device graphs. Only `changing` slots may change."""
 
-    def __init__(self, parts: list[Graph | list[Ready]], changing: int) -> None:
+    def __init__(self, parts: list[Graph | Launcher], changing: int) -> None:
         self._parts, self._changing = parts, changing
         self._handles: list[Any] | None = None  # as the graphs last saw them
 
     @staticmethod
     def of(steps: Iterable[Ready], changing: int) -> DeviceGraphs | None:
         """None if no device makes a graph of them."""
-        parts: list[Graph | list[Ready]] = []
+        parts: list[Graph | Launcher] = []
         for device, run in itertools.groupby(steps, lambda step: getattr(step, "device", None)):
             steps = list(run)
             calls = [step.call for step in steps if isinstance(step, Bound)]
             graph = device.runtime.graph(calls) if device and len(calls) > 1 else None
-            parts.append(steps if graph is None else graph)
-        return None if all(type(part) is list for part in parts) else DeviceGraphs(parts, changing)
+            parts.append(launcher_of(steps) if graph is None else graph)
+        return None if all(map(callable, parts)) else DeviceGraphs(parts, changing)
 
     def run(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
         seen, self._handles = self._handles, None
@@ -112,8 +131,8 @@ class DeviceGraphs:
             changed = dict(itertools.compress(enumerate(handles), map(is_not, handles, seen)))
         values = dict(enumerate(scalars)) if scalars else {}
         for part in self._parts:
-            if isinstance(part, list):
-                run_steps(part, buffers, scalars)
+            if callable(part):
+                part(buffers, scalars)
             else:
                 part.replay(changed, values)
         self._handles = handles

@@ -144,9 +144,15 @@ class IndexRange(NamedTuple):
         clipped = " or beyond" if flag in (-(2**31), 2**31 - 1) else ""
         return self._error(f"{flag - (flag > 0)}{clipped}")
 
-    def includes(self, values: ValueRange | None) -> bool:
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The least and the greatest value that is sure to be allowed."""
         size = self.size or 0
-        return values is not None and -size * self.counts_back <= values[0] and values[1] < size
+        return -size * self.counts_back, size - 1
+
+    def includes(self, values: ValueRange | None) -> bool:
+        low, high = self.bounds
+        return values is not None and low <= values[0] and values[1] <= high
 
     def violation(self, values: ValueRange | None) -> int | None:
         """An element that is sure not to be allowed."""

@@ -72,7 +72,7 @@ class Inputs:
 
     def unchanged(self) -> Found | None:
         """The cached result of `find` for the captured tensors, if it is still valid."""
-        return None if self._storages.value is None else self._values.value  # type: ignore[no-any-return]
+        return None if self._storages.value is None else self._values.value
 
     def find(
         self, tensors: Sequence[TensorBase], successors: Successors

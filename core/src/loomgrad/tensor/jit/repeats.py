@@ -9,9 +9,10 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from loomgrad import settings
 from loomgrad.dtype import dtypes
 from loomgrad.runtime.device import engine_lock
-from loomgrad.tensor.jit.arguments import MISMATCH, Arguments, call_settings
+from loomgrad.tensor.jit.arguments import MISMATCH, Arguments
 from loomgrad.tensor.jit.outputs import Output, is_flat
 from loomgrad.tensor.jit.recording import Recording
 from loomgrad.tensor.storage.versions import Storage, new_version
@@ -34,61 +35,56 @@ def repeater(
         return None
     if any(type(each._impl) is not Storage or type(each.device) is tuple for each in given):
         return None
-    count, settings, default_int = len(given), call_settings(), dtypes.default_int
-    types = [
-        (at, x.shape, x.dtype, x.device, x.requires_grad, x._impl.flags.is_leaf)
-        for at, x in enumerate(given)
-    ]
+    count, stamp, default_int = len(given), settings.stamp(), dtypes.default_int
+    types = [(x.shape, x.dtype, x.device, x.requires_grad, x._impl.flags.is_leaf) for x in given]
+    ranges = [(at, *allowed.bounds) for at, allowed in recording.index_ranges]
     made = [
         (*fresh, output.requires_grad, output.kind._at)
         for fresh, output in zip(recording.numbered_fresh, outputs, strict=True)
     ]
-    allocate, launch = recording.executable.allocate, recording.executable.launch
-    index_ranges, scalars, literals = recording.index_ranges, recording.scalars, recording.literals
-    provenances_of, container = (
-        recording.provenances.of,
-        None if outputs is not result else type(result),
-    )
+    run, provenances_of = recording.executable.runner(recording.scalars), recording.provenances.of
+    container, literals = type(result) if outputs is result else None, recording.literals
 
     def repeat(args: Sequence[Any]) -> Any:
-        if len(args) != count or call_settings() != settings or suspects():
+        is_alike = len(args) == count and dtypes.default_int is default_int
+        if not is_alike or settings.stamp() != stamp or suspects():
             return MISMATCH
         with engine_lock:
-            known = inputs.unchanged()
-            if (
-                known is None
-                or known.checked
-                or known.shared
-                or dtypes.default_int is not default_int
-            ):
+            if (known := inputs.unchanged()) is None:
                 return MISMATCH
-            storages, given = known.storages.copy(), known.buffers.copy()
-            for at, shape, dtype, device, requires_grad, is_leaf in types:
-                storage = getattr(args[at], "_impl", None)
-                if type(storage) is not Storage or storage.exported or storage in known.distinct:
+            all_storages, captured, constants, all_buffers, checked, shared = known
+            storages, buffers = [], []
+            for tensor, (shape, dtype, device, requires_grad, is_leaf) in zip(args, types):  # noqa: B905
+                storage = getattr(tensor, "_impl", None)
+                if type(storage) is not Storage or storage in captured or storage in storages:
                     return MISMATCH
                 version, flags = storage.version, storage.flags
                 if (
-                    (version.buffer is None or version.checks or storage in storages[:at])
+                    (version.buffer is None or version.checks or storage.exported)
                     or (version.shape != shape or version.dtype is not dtype)
                     or (version.device != device or flags.requires_grad is not requires_grad)
                     or flags.is_leaf != is_leaf
                 ):
                     return MISMATCH
-                storages[at], given[at] = storage, version.buffer
-            for at, allowed in index_ranges:
-                if not allowed.includes(storages[at].version.value_range):
+                storages.append(storage)
+                buffers.append(version.buffer)
+            if checked or shared:
+                return MISMATCH
+            if captured or literals:
+                storages += all_storages[count:]
+                buffers += (*all_buffers[count:], *literals)
+            for at, low, high in ranges:
+                values = storages[at].version.value_range
+                if values is None or values[0] < low or values[1] > high:
                     return MISMATCH
-            given += literals
-            buffers, results = allocate(given)
-            launch(buffers, scalars)
-            provenances = provenances_of(storages, known.stamp)
+            results: list[Any] = run(buffers)
+            provenances = provenances_of(storages, constants)
         for at, dtype, shape, value_range, number, requires_grad, tensor_at in made:
             version = new_version(dtype, shape, results[at].device, (), results[at])
             version.value_range = value_range
             version.provenance = None if number is None else provenances[number]
-            (storage := Storage(version)).flags.requires_grad = requires_grad
-            results[at] = tensor_at(storage)
+            results[at] = tensor_at(storage := Storage(version))
+            storage.flags.requires_grad = requires_grad
         return results[0] if container is None else container(results)
 
     return repeat

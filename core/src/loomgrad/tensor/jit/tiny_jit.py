@@ -14,6 +14,7 @@ from loomgrad.errors import JitError, JitWarning
 from loomgrad.pickling import loader, reduction
 from loomgrad.runtime.device import engine_lock
 from loomgrad.runtime.lru import LruCache
+from loomgrad.settings import stamp
 from loomgrad.tensor.jit.arguments import (
     MISMATCH,
     Arguments,
@@ -83,7 +84,7 @@ class TinyJit(Generic[R]):
         self._entries: LruCache[Hashable, _Entry] = LruCache(_MOST_KEYS)
         self._latest: Variant | None = None
         self._repeat: Callable[[Sequence[Any]], Any] | None = None  # of the latest
-        self._can_repeat = True
+        self._repeat_stamp: object = None  # of the settings under which that was last tried
 
     @property
     def jit_cache(self) -> list[Kernel]:
@@ -152,9 +153,9 @@ class TinyJit(Generic[R]):
             if (result := variant.replay(arguments)) is not MISMATCH:
                 entry.debt = max(entry.debt - 1 / _REPLAYS_PER_RECORDING, 0)
                 if variant is not self._latest:
-                    self._latest, self._repeat, self._can_repeat = variant, None, True
-                elif self._can_repeat and not entry.debt:
-                    self._repeat, self._can_repeat = variant.repeater(arguments), False
+                    self._latest, self._repeat, self._repeat_stamp = variant, None, None
+                elif self._repeat_stamp != stamp() and not entry.debt:
+                    self._repeat, self._repeat_stamp = variant.repeater(arguments), stamp()
                 return result
         if entry.pause <= 0:
             return self._record(entry, arguments)
@@ -195,7 +196,7 @@ class TinyJit(Generic[R]):
             entry.pause = min(4 ** (entry.debt - _MOST_VARIANTS + 2), _LONGEST_PAUSE)
             entry.debt = min(entry.debt, 2 * _MOST_VARIANTS)
         if outcome is not None:
-            self._repeat, self._can_repeat = None, True
+            self._repeat = self._repeat_stamp = None
             self._latest, entry.variants = outcome, [outcome, *entry.variants[: _MOST_VARIANTS - 1]]
         return result
 
