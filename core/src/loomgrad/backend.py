@@ -63,13 +63,15 @@ from loomgrad.plugin.runtimes import ForkGuard, TrackedGraph
 from loomgrad.plugin.target import REQUIRED_DTYPES, MatrixUnit, Target
 from loomgrad.settings import TC, THREADS
 from loomgrad.uop.args import Intrinsic, Size, Span
+from loomgrad.uop.formulas import Formulas
 from loomgrad.uop.graph import TRUE, UOp, as_index, toposort
 from loomgrad.uop.linear import Linear, stride_along
 from loomgrad.uop.opcodes import COMPARISON, ELEMENTWISE, TRANSCENDENTAL, Ops
 from loomgrad.uop.pattern import PatternMatcher, UPat
-from loomgrad.uop.ranges import extent, load, max_volume, store, volume
+from loomgrad.uop.polynomials import exact_quotient, symbolic_stride
+from loomgrad.uop.ranges import extent, load, max_volume, store, volume, volume_hint
 from loomgrad.uop.scalar import apply_op
-from loomgrad.uop.shapes import ceil_div, upper
+from loomgrad.uop.shapes import ceil_div, size_hint, tidy, upper
 from loomgrad.uop.simplify import conjuncts
 
 # API version 1 knows these by other names.
@@ -176,6 +178,12 @@ __all__ = [
     "transposed_loads",
     "unsigned_of",
     "upper",
+    "size_hint",
+    "tidy",
+    "volume_hint",
+    "exact_quotient",
+    "symbolic_stride",
+    "Formulas",
     "volume",
     "weight_of",
 ]

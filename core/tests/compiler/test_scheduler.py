@@ -5,11 +5,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from loomgrad import Context, Device, Tensor, TinyJit, Variable, nn
+from loomgrad import Context, GlobalCounters, Tensor, TinyJit, Variable, nn
 from loomgrad.backend import Attention, AttentionBackward, Contraction, Map, Reduction
 from loomgrad.codegen.classify import classify
 from loomgrad.extend import Built, Copy, FusionRefused, Launch, Scheduled, collect_events
-from loomgrad.schedule.memory import plan_memory
 from loomgrad.tensor.storage import executables
 
 
@@ -244,8 +243,11 @@ def test_temporaries_share_memory():
     x, w = given(64, 64), given(64, 64)
     for _ in range(20):
         x = x @ w
-    schedule = plan_memory(schedule_of(x), lambda name: Device[name].target)
-    assert (len(schedule.steps), len(schedule.buffers) - schedule.inputs) == (20, 3)
+    GlobalCounters.reset()
+    before = GlobalCounters.mem_used
+    x.realize()
+    assert GlobalCounters.kernel_count == 20
+    assert GlobalCounters.mem_peak - before == 3 * x.nbytes()
 
 
 def test_kernels_obey_the_limits_on_arguments_and_size():

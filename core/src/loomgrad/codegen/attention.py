@@ -19,7 +19,7 @@ from loomgrad.uop.graph import FALSE, TRUE, ZERO, UOp, toposort
 from loomgrad.uop.linear import stride_along
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import along_keys, extent
-from loomgrad.uop.shapes import upper
+from loomgrad.uop.shapes import size_hint
 
 _UNUSED = 998  # a range number that nothing else uses
 # Each op's absorbing constants, and in how many of its leading operands they absorb.
@@ -43,7 +43,7 @@ def flash_attention(ranges: Ranges, stores: tuple[UOp, ...]) -> FlashAttention:
     shared = UOp.sink(value, *[product.key for product in products]).ranges
     masked = UOp.sink(*[margin for margin, _ in cuts]).ranges
     own = [axis for axis in ranges if axis not in shared]
-    queries = tuple(sorted(own, key=lambda axis: (axis in masked, upper(extent(axis))))[-1:])
+    queries = tuple(sorted(own, key=lambda axis: (axis in masked, size_hint(extent(axis))))[-1:])
     by_row = [each for each in stores if result not in each.toposort()]
     rows = UOp.sink(score, *queries, *[each for each in by_row if _has_statistic(each)]).ranges
     width = tuple(axis for axis in ranges if axis not in rows)

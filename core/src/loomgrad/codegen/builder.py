@@ -54,14 +54,16 @@ def multiply_add(a: UOp, b: UOp, c: UOp) -> UOp:
 
 
 def scratch(
-    dtype: DType, size: int, number: int = 0, prepacked: bool = False, *, steady: bool = False
+    dtype: DType, size: Size, number: int = 0, prepacked: bool = False, *, steady: bool = False
 ) -> UOp:
     """Global memory that the functions of one proposal share.
 
     If `prepacked`, one function fills it from constants alone, and runs only when they change.
     API version 1 calls that `steady`.
     """
-    return UOp(Ops.GLOBAL, dtype, (), Memory(_FIRST_NUMBER + number, size, prepacked or steady))
+    used = size if isinstance(size := tidy(size), UOp) else None
+    memory = Memory(_FIRST_NUMBER + number, upper(size), prepacked or steady, used)
+    return UOp(Ops.GLOBAL, dtype, (), memory)
 
 
 def is_constant(operand: UOp) -> bool:
@@ -75,14 +77,18 @@ def kernel_name(kernel: Kernel, suffix: str = "") -> str:
     reduced = next((node.src[1:] for node in kernel.nodes if node.op is Ops.REDUCE), ())
     keys = (kernel.keys,) if isinstance(kernel, FlashAttention) else ()
     axes = dict.fromkeys(kernel.ranges + keys + reduced)
-    sizes = [str(upper(extent(axis))) for axis in axes] or ["1"]
+    sizes = [str(size) if isinstance(size := extent(axis), int) else "n" for axis in axes] or ["1"]
     return "_".join([type(kernel).__name__.lower(), *sizes, *filter(None, [suffix])])
 
 
 class Builder:
-    """Collects statements in order. Expressions need no statement: they are placed where used."""
+    """Collects statements in order. Expressions need no statement: they are placed where used.
 
-    def __init__(self, name: str, groups: int = 1, threads: int = 1) -> None:
+    If `groups` is symbolic, `self.groups` is its bound, and only the first `self.active` run.
+    """
+
+    def __init__(self, name: str, groups: Size = 1, threads: int = 1) -> None:
+        self.active, groups = tidy(groups), upper(tidy(groups))
         self.name, self.groups, self.threads = name, groups, threads
         self.group = UOp(Ops.GROUP_ID, dtypes.index, (), groups) if groups > 1 else ZERO
         self.thread = UOp(Ops.THREAD_ID, dtypes.index, (), threads) if threads > 1 else ZERO
@@ -90,7 +96,13 @@ class Builder:
         self._numbers = itertools.count(_FIRST_NUMBER)
 
     def finish(self) -> Draft:
-        return Draft(self.name, tuple(self._statements), self.groups, self.threads)
+        if isinstance(self.active, int):
+            return Draft(self.name, tuple(self._statements), self.groups, self.threads)
+        body, self._statements = self._statements, []
+        with self.when(self.group < self.active):  # a runtime is free to launch them all
+            self._statements += body
+        active = self.active if len(self._statements) > len(body) else None
+        return Draft(self.name, tuple(self._statements), self.groups, self.threads, active)
 
     def emit(self, node: UOp) -> UOp:
         """Computes `node` here, before the statements that follow."""

@@ -9,10 +9,11 @@ from loomgrad.codegen.claims import named_kernel
 from loomgrad.dtype import dtypes
 from loomgrad.plugin.kernels import Contraction, Kernel, Map, Ranges, Reduction, Scan, as_stored
 from loomgrad.uop.args import NamedReduction
-from loomgrad.uop.graph import ZERO, UOp
-from loomgrad.uop.linear import Linear, stride_along
+from loomgrad.uop.graph import ZERO, UOp, as_index
 from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.polynomials import Polynomial, symbolic_stride
 from loomgrad.uop.ranges import extent, split_digits, volume
+from loomgrad.uop.shapes import size_hint, tidy
 
 _LOOPS = (Ops.REDUCE, Ops.PREFIX)
 
@@ -69,9 +70,10 @@ class _Body:
 
     def sort_by_store(self) -> None:
         """Sorts ranges so that the main result is contiguous along the innermost."""
-        strides = {axis: stride_along(self.sink.src[0].src[1], axis) for axis in self.ranges}
-        if all(strides.values()):
-            self.ranges = tuple(sorted(self.ranges, key=lambda axis: -abs(strides[axis] or 0)))
+        strides = {axis: symbolic_stride(self.sink.src[0].src[1], axis) for axis in self.ranges}
+        steps = {axis: abs(size_hint(each)) for axis, each in strides.items() if each is not None}
+        if len(steps) == len(strides) and all(steps.values()):
+            self.ranges = tuple(sorted(self.ranges, key=lambda axis: -steps[axis]))
 
     def merge(self, role: Callable[[UOp], Hashable]) -> None:
         """Coalesces ranges of the same role that every index uses as one flat range."""
@@ -87,13 +89,13 @@ class _Body:
         axes = list(dict.fromkeys(self.ranges + self.reduced))
         if len(axes) < 2:
             return None
-        forms = [Linear.of(index).terms for index in _whole_indices(self.sink)]
+        forms = list(map(Polynomial.of, _whole_indices(self.sink.simplify())))
+        steps = {axis: [each.coefficient(axis).size() for each in forms] for axis in axes}
+        axes = [axis for axis in axes if not any(as_index(each).ranges for each in steps[axis])]
         for inner in reversed(axes):
-            if not isinstance(size := extent(inner), int):
-                continue
+            spans = [tidy(each * extent(inner)) for each in steps[inner]]
             for outer in reversed(axes):
-                alike = outer is not inner and roles[outer] == roles[inner]
-                if alike and all(each.get(outer, 0) == each.get(inner, 0) * size for each in forms):
+                if outer is not inner and roles[outer] == roles[inner] and steps[outer] == spans:
                     return outer, inner
         return None
 
@@ -125,7 +127,7 @@ def _whole_indices(sink: UOp) -> set[UOp]:
     """The index expressions that are not just terms of a larger sum."""
     found: set[UOp] = set()
     for node in sink.toposort():
-        linear = node.op is Ops.ADD or (node.op is Ops.MUL and node.src[1].op is Ops.CONST)
-        if not (linear and node.dtype is dtypes.index) and node.op is not Ops.REDUCE:
+        is_term = node.op in (Ops.ADD, Ops.MUL) and node.dtype is dtypes.index
+        if not is_term and node.op is not Ops.REDUCE:
             found.update(source for source in node.src if source.dtype is dtypes.index)
     return found

@@ -37,7 +37,7 @@ def _needs(
         yield each.groups, "workgroups", "max_groups", target.max_groups
         yield each.local_bytes, "bytes of local memory", "local_bytes", target.local_bytes
         yield len(each.buffers), "buffers", "max_buffers", target.max_buffers
-    for nbytes, _ in scratch_of(kernel, signatures).values():
+    for nbytes, *_ in scratch_of(kernel, signatures).values():
         yield nbytes, "bytes in a buffer", "max_buffer_bytes", target.max_buffer_bytes
         if target.computes:
             yield nbytes, "bytes in a buffer", "MAX_BUFFER_SIZE", MAX_BUFFER_SIZE.value or None

@@ -43,6 +43,7 @@ def lower(draft: Draft, target: Target, rules: PatternMatcher | None = None) -> 
         draft.groups,
         draft.threads,
         sum(map(aligned_bytes, _all(Ops.LOCAL, instructions))),
+        active=draft.active,
     )
     fits = all(map(_fits_int32, instructions))
     return Program(signature, tuple(instructions), dtypes.int32 if fits else dtypes.int64)

@@ -37,6 +37,13 @@ class _Fields:
         pass
 
 
+class _Allocation:
+    """It had a third field, which was None until memory was planned."""
+
+    def __new__(cls, device: str, nbytes: int, _within: None) -> Any:
+        return steps.Allocation(device, nbytes)
+
+
 class _Output(Output):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state["position"] = state.pop("cell")
@@ -132,10 +139,8 @@ FORMAT_1_NAMES: dict[str, Any] = {
     "_restore": _tensor,
     **{name: getattr(kernels, name) for name in ("Custom", "Kernel", "Scatter")},
     "Bundle": kernels.HorizontalFusion,
-    **{
-        name: getattr(steps, name)
-        for name in ("Allocation", "Copy", "Invoke", "Launch", "Schedule")
-    },
+    **{name: getattr(steps, name) for name in ("Copy", "Invoke", "Launch", "Schedule")},
+    "Allocation": _Allocation,
     "_restore_replayer": lambda _nodes, schedule: schedule,
     **dict.fromkeys(("Dependence", "Lineages", "Margins", "Recording"), _Fields),
     "_Guard": TensorGuard,

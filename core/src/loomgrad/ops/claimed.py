@@ -11,7 +11,7 @@ from loomgrad.uop.args import NamedReduction, Shape
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.indexing import Index, fresh_index, ranges_in
 from loomgrad.uop.opcodes import Ops
-from loomgrad.uop.shapes import capacity, result_types
+from loomgrad.uop.shapes import count_hint, result_types
 
 _FIRST_NUMBER = 300  # of the ranges of the operands, and then of the further results
 
@@ -29,7 +29,7 @@ class _Claimed(Loop):
 
     def reads(self, node: UOp, index: Index, loop: Index) -> list[Read]:
         pairs = zip(self._indices(node), node.src, strict=False)
-        return [Read(at, capacity(operand.shape)) for at, operand in pairs]
+        return [Read(at, count_hint(operand.shape)) for at, operand in pairs]
 
     def result_index(self, node: UOp, number: int, index: Index) -> Index:
         return self._indices(node)[len(node.src) + number - 1]

@@ -14,7 +14,7 @@ from loomgrad.uop.graph import TRUE, ZERO, UOp
 from loomgrad.uop.indexing import Index, broadcast_index, fresh_index, ranges_in, ranges_used
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import along_keys
-from loomgrad.uop.shapes import broadcast, capacity, upper
+from loomgrad.uop.shapes import broadcast, count_hint, size_hint, upper
 
 _DEPTH_NUMBERS = 198  # of the products' ranges
 _MOST_SCORE_OPS = 64
@@ -62,7 +62,7 @@ class _Flash(Loop):
             return "NOOPT is set"
         if score.dtype is not dtypes.float32 or 0 in node.shape:
             return "its scores are not float32, or there are none"
-        if upper(keys) < 2 or upper(queries) < target.attention_queries:
+        if upper(keys) < 2 or size_hint(queries) < target.attention_queries:
             return "it has too few queries or keys"
         for width in (each.shape[-1] for each in matrices):
             if not (isinstance(width, int) and 1 < width <= target.attention_width):
@@ -92,9 +92,9 @@ class _Flash(Loop):
         matrices = {value: (*batch, step, column)}
         for number, at in enumerate(factors):
             matrices[at] = *batch, (query, key)[number % 2], _depth(node.src[at], number // 2)
-        scores = capacity(node.shape[:-1]) * capacity(self.sizes(node))
+        scores = count_hint(node.shape[:-1]) * count_hint(self.sizes(node))
         return [
-            Read(broadcast_index(matrices[at], x.shape), capacity(x.shape))
+            Read(broadcast_index(matrices[at], x.shape), count_hint(x.shape))
             if at in matrices
             else Read(broadcast_index((*batch, query, key), x.shape), scores, is_factor=False)
             for at, x in enumerate(node.src)

@@ -16,7 +16,7 @@ from loomgrad.uop.args import Shape
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.indexing import Index, broadcast_index, fresh_index, ranges_used, reduced_index
 from loomgrad.uop.opcodes import Ops
-from loomgrad.uop.shapes import broadcast, capacity, left_pad
+from loomgrad.uop.shapes import broadcast, count_hint, left_pad
 
 _MOST_FACTORS = 8
 _LONGEST_UNROLLED = 4  # terms, up to which a sum is written out rather than tiled
@@ -70,8 +70,8 @@ class _Gemm(Loop):
 
     def reads(self, node: UOp, index: Index, loop: Index) -> list[Read]:
         at = reduced_index(index, node.arg.keywords["axes"], loop)
-        terms = capacity(node.shape) * capacity(self.sizes(node))
-        counts = [capacity(each.shape) for each in node.src]
+        terms = count_hint(node.shape) * count_hint(self.sizes(node))
+        counts = [count_hint(each.shape) for each in node.src]
         return [
             Read(broadcast_index(at, each.shape), count, reuse=terms / count)
             for each, count in zip(node.src, counts, strict=True)
@@ -86,7 +86,7 @@ def is_gemm(node: UOp) -> bool:
     """Whether a `dot` is long enough for tiles, and uses each factor for several results."""
     shape = broadcast(*[each.shape for each in node.src])
     sizes = [shape[axis] for axis in node.arg.keywords["axes"]]
-    if 0 in shape or (UOp not in map(type, sizes) and capacity(sizes) <= _LONGEST_UNROLLED):
+    if 0 in shape or (UOp not in map(type, sizes) and count_hint(sizes) <= _LONGEST_UNROLLED):
         return False
     index = fresh_index(shape, 0)
     summed = {index[axis] for axis in node.arg.keywords["axes"]}
@@ -113,7 +113,7 @@ def as_dot(total: UOp, see: Callable[[UOp], UOp] = lambda node: node) -> Written
     written = factors.copy()
     while len(factors) > 2:  # join the two whose product is smallest
         pairs = itertools.combinations(factors, 2)
-        a, b = min(pairs, key=lambda pair: capacity(broadcast(pair[0].shape, pair[1].shape)))
+        a, b = min(pairs, key=lambda pair: count_hint(broadcast(pair[0].shape, pair[1].shape)))
         factors[factors.index(a)] = a.cast(total.dtype) * b.cast(total.dtype)
         factors.remove(b)
     if len(factors) < 2 or broadcast(*[each.shape for each in factors]) != total.src[0].shape:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from loomgrad.dtype import DType
-from loomgrad.uop.graph import UOp
+from loomgrad.dtype import DType, Scalar
+from loomgrad.uop.args import Size
+from loomgrad.uop.formulas import Formulas
+from loomgrad.uop.graph import UOp, as_index
+from loomgrad.uop.shapes import tidy
 
 if TYPE_CHECKING:
     from loomgrad.plugin.kernels import Kernel
@@ -29,6 +33,17 @@ class Signature:
     threads: int = 1
     local_bytes: int = 0
     extra: Any = None
+    active: UOp | None = None
+    """How many of the workgroups have work, if that depends on the variables."""
+
+    def groups_for(self, scalars: Sequence[Scalar]) -> int:
+        """How many workgroups a launch needs. Any more, up to `groups`, do nothing."""
+        return self.groups if self.active is None else max(int(self._active(scalars)[0]), 1)
+
+    @cached_property
+    def _active(self) -> Formulas:
+        slots = {variable: slot for slot, variable in enumerate(self.variables)}
+        return Formulas([] if self.active is None else [self.active], slots)
 
     @property
     def prepares(self) -> bool:
@@ -38,17 +53,23 @@ class Signature:
 
 class Scratch(NamedTuple):
     nbytes: int
+    """At the most."""
     prepacked: bool
+    used: Size
+    """The bytes that one launch needs."""
 
 
 def scratch_of(kernel: Kernel, signatures: Iterable[Signature]) -> dict[int, Scratch]:
     """By slot, the memory that a kernel's functions take besides its own buffers."""
     own, found = {memory.arg.slot for memory in kernel.buffers}, dict[int, Scratch]()
     for memory in (each for signature in signatures for each in signature.buffers):
-        slot, size, prepacked = memory.arg
+        slot, size, prepacked, used = memory.arg
         if slot not in own:
-            need = Scratch(size * memory.dtype.itemsize, prepacked)
-            found[slot] = max(need, found.get(slot, need))
+            nbytes, itemsize = size * memory.dtype.itemsize, memory.dtype.itemsize
+            need = Scratch(nbytes, prepacked, nbytes if used is None else tidy(used * itemsize))
+            other = found.get(slot, need)
+            both = need.used if need == other else as_index(need.used).maximum(other.used)
+            found[slot] = Scratch(max(nbytes, other.nbytes), prepacked, tidy(both))
     return found
 
 
@@ -60,6 +81,7 @@ class Draft:
     statements: tuple[UOp, ...]
     groups: int
     threads: int
+    active: UOp | None = None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from loomgrad.dtype import Scalar
 from loomgrad.pickling import pickled_as
-from loomgrad.uop.args import Var
+from loomgrad.uop.args import Size, Var
 
 if TYPE_CHECKING:
     from loomgrad.plugin.kernels import Kernel
@@ -16,11 +16,10 @@ if TYPE_CHECKING:
 
 @pickled_as("allocation")
 class Allocation(NamedTuple):
-    """A buffer of its own, or the bytes at an offset `within` an earlier slot."""
+    """A buffer. Its size may depend on the schedule's variables."""
 
     device: str
-    nbytes: int
-    within: tuple[int, int] | None = None
+    nbytes: Size
 
 
 @pickled_as("launch")
@@ -38,7 +37,7 @@ class Copy(NamedTuple):
     """Copies bytes from the second buffer to the first, on one device or between two."""
 
     buffers: tuple[int, ...]
-    nbytes: int
+    nbytes: Size
 
 
 @pickled_as("invoke")

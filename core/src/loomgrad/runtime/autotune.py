@@ -20,6 +20,7 @@ from loomgrad.runtime.buffer import Buffer
 from loomgrad.runtime.device import Device
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.shapes import size_hint
 
 Functions: TypeAlias = tuple[tuple[Signature, Any], ...]
 
@@ -58,7 +59,7 @@ def autotune(
 def _trial_values(kernel: Kernel) -> dict[UOp, Scalar] | None:
     """Values to time with, sizes at their largest. None if an access would be out of bounds."""
     values: dict[UOp, Scalar] = {
-        each: each.vmax if each.dtype is dtypes.index else min(max(1, each.vmin), each.vmax)
+        each: size_hint(each) if each.dtype is dtypes.index else min(max(1, each.vmin), each.vmax)
         for each in kernel.variables
     }
     known = {variable: variable.const_like(value) for variable, value in values.items()}

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from loomgrad.dtype import dtypes
-from loomgrad.uop.args import AVERAGE, WEIGHTED_SUM
+from loomgrad.uop.args import AVERAGE, WEIGHTED_SUM, Size
+from loomgrad.uop.graph import UOp, as_index
 from loomgrad.uop.opcodes import ALU, Ops
-from loomgrad.uop.ranges import max_volume
+from loomgrad.uop.ranges import volume
+from loomgrad.uop.shapes import tidy, upper
 
 if TYPE_CHECKING:
     from loomgrad.plugin.kernels import Kernel
@@ -53,7 +55,7 @@ class DeviceCounters(_Memory):
 
 @dataclass(slots=True)
 class Counters(_Memory):
-    """Symbolic sizes count at their upper bounds. Time needs `VIZ=1`, or `DEBUG=2` and above."""
+    """Time needs `VIZ=1`, or `DEBUG=2` and above."""
 
     kernel_count: int = 0
     global_ops: int = 0
@@ -72,20 +74,29 @@ class Counters(_Memory):
 GlobalCounters = Counters()  # not a class, whose attributes take ten times as long to set
 
 
-def work_of(kernel: Kernel) -> tuple[int, int]:
+def work_of(kernel: Kernel) -> tuple[Size, Size]:
     """The arithmetic that a kernel does, and the least bytes that it must move."""
-    flops = 0
-    touched: dict[tuple[object, Ops], int] = {}
+    operations: Counter[frozenset[UOp]] = Counter()
+    accesses: dict[tuple[UOp, Ops], list[Size]] = defaultdict(list)
     for node in kernel.nodes:
         if node.op in (Ops.REDUCE, Ops.PREFIX):
             each = 1 if isinstance(node.arg, Ops) else 2 * (node.arg in (AVERAGE, WEIGHTED_SUM))
-            flops += each * max_volume(node.ranges.union(node.src[1:]))
+            operations[node.ranges.union(node.src[1:])] += each
         elif node.op in ALU and dtypes.index not in (node.dtype, node.src[0].dtype):
-            flops += max_volume(node.ranges)
+            operations[node.ranges] += 1
         elif node.op in (Ops.LOAD, Ops.STORE):
-            memory = node.src[0]
-            so_far = (
-                touched.get((memory, node.op), 0) + max_volume(node.ranges) * memory.dtype.itemsize
-            )
-            touched[memory, node.op] = min(so_far, memory.arg.size * memory.dtype.itemsize)
-    return flops, sum(touched.values())
+            accesses[node.src[0], node.op].append(volume(node.ranges))
+    flops = sum(count * volume(ranges) for ranges, count in operations.items())
+    nbytes = sum(
+        _touched(counts, memory.arg.size) * memory.dtype.itemsize
+        for (memory, _), counts in accesses.items()
+    )
+    return tidy(flops), tidy(nbytes)
+
+
+def _touched(counts: list[Size], size: int) -> Size:
+    """Accesses overlap, so together they count for no more than the whole buffer."""
+    total = tidy(sum(counts))
+    if isinstance(total, int):
+        return min(total, size)
+    return total if upper(total) <= size else as_index(max(counts, key=upper)).minimum(size)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,7 +16,7 @@ from loomgrad.dtype import Scalar
 from loomgrad.pickling import loader, reduction
 from loomgrad.plugin.kernels import Kernel
 from loomgrad.plugin.protocols import Call
-from loomgrad.plugin.steps import Allocation, Invoke, Launch, Schedule
+from loomgrad.plugin.steps import Allocation, Copy, Invoke, Launch, Schedule
 from loomgrad.plugin.trace import launches_are_timed
 from loomgrad.runtime.buffer import AllocationRequest, Buffer, request_for, stamps
 from loomgrad.runtime.counters import GlobalCounters
@@ -27,12 +28,19 @@ from loomgrad.runtime.launches import (
     Launcher,
     Ready,
     bind,
+    by_slot,
+    formulas_of,
     launcher_of,
+    of_launch,
     run_timed,
 )
 from loomgrad.runtime.prepacking import Packer, Prepacked
 from loomgrad.runtime.shards import AnyBuffer, Sharding, as_shards, parts_of
-from loomgrad.schedule.memory import plan_memory
+from loomgrad.runtime.temporaries import Temporaries
+from loomgrad.uop.args import Size
+from loomgrad.uop.formulas import Formulas
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.shapes import tidy, upper
 
 
 @settings.cached
@@ -54,40 +62,47 @@ class Executable:
         launches = [step for step in schedule.steps if isinstance(step, Launch)]
         self.kernels = [launch.kernel for launch in launches]
         loaded = load_kernels((step.kernel, step.device) for step in launches)
-        planned = plan_memory(_with_scratch(schedule, loaded), lambda name: Device[name].target)
-        needs = planned.buffers[schedule.inputs :]
-        requests = [request_for(need.device, need.nbytes) for need in needs]
-        self._outputs = planned.outputs[: len(schedule.outputs)]
+        whole, lasting = _in_run_order(_with_scratch(schedule, loaded))
+        self._inputs, needs = whole.buffers[: schedule.inputs], whole.buffers
+        self._outputs = whole.outputs[: len(schedule.outputs)]
         self._donated = [slot for slot in self._outputs if slot < schedule.inputs]
         self._steps: list[Ready] = []
         packers: list[Packer] = []
-        for step in planned.steps:
+        for step in whole.steps:
             if not isinstance(step, Launch):
                 self._steps.append(step)
                 continue
             kernel = loaded[step.kernel, step.device]
             for bound, identity in zip(bind(step, kernel), kernel.identities, strict=True):
                 if identity:
-                    request = requests[bound.call.buffers[-1] - schedule.inputs]
-                    packers.append(_packer(bound, identity, request))
+                    packers.append(_packer(bound, identity, needs[bound.call.buffers[-1]]))
                 else:
                     self._steps.append(bound)
-        self._results = requests[: len(self._outputs) - len(self._donated)]
         self._prepacked = Prepacked(packers) if packers else None
-        self._first_temporary = schedule.inputs + (kept := len(self._results) + len(packers))
-        self._temporary_needs = list(zip(requests[kept:], needs[kept:], strict=True))
-        self._temporaries: list[Buffer] | None = None
+        self._first_temporary = lasting
         self._graphs: DeviceGraphs | None = None
         self._one_by_one = launcher_of(self._steps)
-        self._flops = sum(step.flops for step in self._steps if isinstance(step, Bound))
-        self._nbytes = sum(step.nbytes for step in self._steps if not isinstance(step, Invoke))
+        uses = [[at - lasting for at in step.buffers if at >= lasting] for step in whole.steps]
+        sizes = dict.fromkeys(each.nbytes for each in needs[lasting:])
+        symbolic = [each for each in sizes if isinstance(each, UOp)]
+        self._temporaries = Temporaries(needs[lasting:], uses, symbolic) if sizes else None
+        self._results = needs[schedule.inputs : lasting - len(packers)]
+        result_sizes = [each.nbytes for each in self._results]
+        is_fixed = not symbolic and UOp not in map(type, result_sizes)
+        self._sizes = None if is_fixed else formulas_of([*symbolic, *result_sizes])
+        self._requests = self._requests_for(result_sizes) if is_fixed else []
+        self._work = formulas_of(_total_work(self._steps))
+        self._is_resident = False
+
+    def _requests_for(self, sizes: Sequence[Any]) -> list[AllocationRequest]:
+        pairs = zip(reversed(self._results), reversed(sizes), strict=False)
+        return [request_for(need.device, nbytes) for need, nbytes in pairs][::-1]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Listed sources first, the nodes are pickled without recursion.
         nodes = [kernel.nodes for kernel in self.kernels]
         fields = {"schedule": self.schedule, "shardings": self._shardings}
-        is_resident = self._temporaries is not None
-        return reduction("executable", nodes=nodes, **fields, resident=is_resident)
+        return reduction("executable", nodes=nodes, **fields, resident=self._is_resident)
 
     def __copy__(self) -> Self:
         vars(twin := object.__new__(type(self))).update(vars(self))
@@ -97,7 +112,9 @@ class Executable:
         """A copy for many runs: it keeps its temporaries, and launches as device graphs."""
         twin = copy.copy(self)
         with engine_lock:
-            twin._temporaries = self._new_temporaries()
+            twin._is_resident, twin._temporaries = True, copy.copy(self._temporaries)
+            if twin._temporaries is not None:
+                twin._temporaries.make_resident()
             twin._prepacked = self._prepacked and Prepacked(self._prepacked.packers)
             twin._graphs = DeviceGraphs.of(self._steps, self._first_temporary)
         return twin
@@ -117,41 +134,52 @@ class Executable:
         with engine_lock, ExitStack() as stack:
             for name in devices:
                 stack.enter_context(Device[name].runtime.on_stream(stream))
-            slots, results = self.allocate(list(buffers))
+            slots, results = self.allocate(list(buffers), scalars)
             self.launch(slots, scalars)
         return results
 
     def _check(self, buffers: list[Buffer], scalars: Sequence[Scalar]) -> None:
-        needs, variables = self.schedule.buffers[: self.schedule.inputs], self.schedule.variables
+        needs, variables = self._inputs, self.schedule.variables
         if (len(buffers), len(scalars)) != (len(needs), len(variables)):
             raise ValueError(
                 f"this executable takes {len(needs)} buffers and {len(variables)} scalars,"
                 f" not {len(buffers)} and {len(scalars)}"
             )
-        for slot, (buffer, need) in enumerate(zip(buffers, needs, strict=True)):
-            if buffer.device != need.device or buffer.nbytes < need.nbytes:
+        for (name, low, high, _), value in zip(variables, scalars, strict=True):
+            if value < low or value > high:
+                raise ValueError(f"{value} is outside the bounds of {name}, {low} to {high}")
+        sizes = self._input_sizes(scalars)
+        for slot, (buffer, need, nbytes) in enumerate(zip(buffers, needs, sizes, strict=True)):
+            if buffer.device != need.device or buffer.nbytes < nbytes:
                 raise ValueError(
-                    f"input {slot} needs {need.nbytes:,} bytes on {need.device},"
+                    f"input {slot} needs {nbytes:,} bytes on {need.device},"
                     f" not {buffer.nbytes:,} on {buffer.device}"
                 )
             if slot in self._donated and buffers.count(buffer) > 1:
                 raise ValueError(f"input {slot} is donated, so it cannot be another input too")
-        for (name, low, high), value in zip(variables, scalars, strict=True):
-            if value < low or value > high:
-                raise ValueError(f"{value} is outside the bounds of {name}, {low} to {high}")
 
-    def allocate(self, inputs: list[Any]) -> tuple[list[Buffer], list[Any]]:
+    @functools.cached_property
+    def _input_sizes(self) -> Formulas:
+        return formulas_of([each.nbytes for each in self._inputs])
+
+    def allocate(
+        self, inputs: list[Any], scalars: Sequence[Scalar]
+    ) -> tuple[list[Buffer], list[Any]]:
         """The first half of `run`, unchecked: all the run's buffers, and those of its outputs.
 
         It changes no input, so a lack of memory loses nothing. Hold `engine_lock` for both halves.
         """
         buffers: list[Buffer] = inputs if self._shardings is None else parts_of(inputs)
-        for request in self._results:
+        sizes = [] if self._sizes is None else self._sizes(scalars)
+        for request in self._requests_for(sizes) if sizes else self._requests:
             buffers.append(request.take())
         if self._prepacked is not None:
             buffers += self._prepacked.copies_of(buffers)
-        if self._temporary_needs:
-            buffers += self._temporaries or self._new_temporaries()
+        if self._temporaries is not None:
+            plans = self._temporaries.allocations
+            buffers += self._temporaries.take(sizes)
+            if self._graphs is not None and plans != self._temporaries.allocations:
+                self._graphs.forget()
         results = []
         for slot in self._outputs:  # as elsewhere on a replay's path, a loop is the quickest
             results.append(buffers[slot])
@@ -164,9 +192,10 @@ class Executable:
         for slot in self._donated:
             buffers[slot].stamp = next(stamps)
         self._launcher()(buffers, scalars)
+        flops, nbytes = self._work(scalars)
         GlobalCounters.kernel_count += len(self.kernels)
-        GlobalCounters.global_ops += self._flops
-        GlobalCounters.global_mem += self._nbytes
+        GlobalCounters.global_ops += flops
+        GlobalCounters.global_mem += nbytes
 
     def _launcher(self) -> Launcher:
         is_timed, allows_graphs = _launch_mode()
@@ -174,17 +203,21 @@ class Executable:
             return functools.partial(run_timed, self._steps)
         return self._graphs.run if self._graphs and allows_graphs else self._one_by_one
 
-    def runner(self, scalars: Sequence[Scalar]) -> Callable[[list[Buffer]], list[Buffer]]:
+    def runner(self, scalars: Sequence[Scalar]) -> Callable[[list[Any]], list[Buffer]]:
         """`allocate` and `launch` under the present settings, with all that is fixed looked up.
 
         It is for a resident executable with no donated or sharded input.
         """
         scalars, launch = [*scalars, *self.schedule.fixed_scalars], self._launcher()
-        takes, outputs = [each.take for each in self._results], self.schedule.inputs
-        prepacked, temporaries = self._prepacked, self._temporaries or []
-        kernels, flops, nbytes = len(self.kernels), self._flops, self._nbytes
+        sizes, outputs = self._sizes(scalars) if self._sizes else [], self.schedule.inputs
+        takes = [each.take for each in (self._requests_for(sizes) if sizes else self._requests)]
+        prepacked, temporaries = (
+            self._prepacked,
+            self._temporaries.take(sizes) if self._temporaries else [],
+        )
+        kernels, (flops, nbytes) = len(self.kernels), self._work(scalars)
 
-        def run(buffers: list[Buffer]) -> list[Buffer]:
+        def run(buffers: list[Any]) -> list[Buffer]:
             buffers += map(operator.call, takes)
             results = buffers[outputs:]
             if prepacked is not None:
@@ -197,16 +230,6 @@ class Executable:
 
         return run
 
-    def _new_temporaries(self) -> list[Buffer]:
-        made: list[Buffer] = []
-        for request, need in self._temporary_needs:
-            if need.within is None:
-                made.append(request.take())
-            else:
-                arena, offset = need.within
-                made.append(made[arena - self._first_temporary].part(offset, need.nbytes))
-        return made
-
 
 @loader("executable")
 def _restored(nodes: Iterable[object], schedule: Schedule, shardings: Any, resident: bool) -> Any:
@@ -214,22 +237,47 @@ def _restored(nodes: Iterable[object], schedule: Schedule, shardings: Any, resid
     return executable.resident() if resident else executable
 
 
-def _packer(step: Bound, identity: bytes, request: AllocationRequest) -> Packer:
+def _packer(step: Bound, identity: bytes, need: Allocation) -> Packer:
     function, (*sources, _), _ = step.call
     alone = step._replace(call=Call(function, tuple(range(len(sources) + 1)), ()))
+    request = request_for(need.device, upper(need.nbytes))
     return Packer(identity, tuple(sources), request, launcher_of([alone]))
 
 
 def _with_scratch(schedule: Schedule, loaded: Mapping[tuple[Kernel, str], Loaded]) -> Schedule:
     """Gives each launch its scratch as further buffers, so that it is planned with the rest.
 
-    Prepacked scratch must last, and so counts as an output.
+    Prepacked scratch must last, and so counts as an output. All sizes are written `by_slot`.
     """
-    buffers, steps, outputs = list(schedule.buffers), list(schedule.steps), list(schedule.outputs)
+    slots = {variable: slot for slot, variable in enumerate(schedule.variables)}
+    renamed = functools.cache(lambda size: by_slot(size, lambda variable: slots[variable.arg]))
+    buffers = [Allocation(device, renamed(nbytes)) for device, nbytes in schedule.buffers]
+    steps, outputs = list(schedule.steps), list(schedule.outputs)
     for number, step in enumerate(steps):
-        if isinstance(step, Launch):
-            first, scratch = len(buffers), loaded[step.kernel, step.device].scratch
-            buffers += [Allocation(step.device, nbytes) for nbytes, _ in scratch.values()]
-            outputs += [slot for slot, (_, lasts) in enumerate(scratch.values(), first) if lasts]
+        if isinstance(step, Copy):
+            steps[number] = step._replace(nbytes=renamed(step.nbytes))
+        elif isinstance(step, Launch):
+            first, scratch = len(buffers), loaded[step.kernel, step.device].scratch.values()
+            buffers += [Allocation(step.device, of_launch(each.used, step)) for each in scratch]
+            outputs += [slot for slot, each in enumerate(scratch, first) if each.prepacked]
             steps[number] = step._replace(buffers=(*step.buffers, *range(first, len(buffers))))
     return replace(schedule, buffers=tuple(buffers), outputs=tuple(outputs), steps=tuple(steps))
+
+
+def _in_run_order(schedule: Schedule) -> tuple[Schedule, int]:
+    """Puts the buffers in the order of a run, and counts those before the temporaries."""
+    lasting = dict.fromkeys([*range(schedule.inputs), *schedule.outputs])
+    used = lasting | {slot: None for step in schedule.steps for slot in step.buffers}
+    moved = {slot: place for place, slot in enumerate(used)}.__getitem__
+    return replace(
+        schedule,
+        buffers=tuple(schedule.buffers[slot] for slot in used),
+        outputs=tuple(map(moved, schedule.outputs)),
+        steps=tuple(s._replace(buffers=tuple(map(moved, s.buffers))) for s in schedule.steps),
+    ), len(lasting)
+
+
+def _total_work(steps: Sequence[Ready]) -> list[Size]:
+    flops = Counter(step.flops for step in steps if isinstance(step, Bound))
+    nbytes = Counter(step.nbytes for step in steps if not isinstance(step, Invoke))
+    return [tidy(sum(size * count for size, count in each.items())) for each in (flops, nbytes)]

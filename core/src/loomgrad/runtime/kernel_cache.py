@@ -23,6 +23,7 @@ from loomgrad.runtime.device import Device, OpenDevice, compiler_lock, engine_lo
 from loomgrad.runtime.interrupts import Uninterrupted
 from loomgrad.runtime.lru import LruCache
 from loomgrad.settings import BEAM, DEBUG, VIZ, compilation_key
+from loomgrad.uop.args import Size
 
 _Key: TypeAlias = tuple[str, str]  # a toolchain and a function's text
 
@@ -32,8 +33,8 @@ class Loaded(NamedTuple):
 
     functions: Functions
     scratch: dict[int, Scratch]
-    flops: int
-    nbytes: int
+    flops: Size
+    nbytes: Size
     identities: tuple[bytes, ...]
     """Equal for functions that prepack their operands alike."""
 

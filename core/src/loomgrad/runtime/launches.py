@@ -18,6 +18,11 @@ from loomgrad.runtime.buffer import Buffer, DeviceMemory
 from loomgrad.runtime.counters import GlobalCounters
 from loomgrad.runtime.device import Device, OpenDevice
 from loomgrad.runtime.kernel_cache import Loaded
+from loomgrad.uop.args import Size
+from loomgrad.uop.formulas import Formulas
+from loomgrad.uop.graph import UOp, as_index, toposort
+from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.shapes import tidy
 
 _handle_of = attrgetter("handle")
 
@@ -29,16 +34,37 @@ class Bound(NamedTuple):
     call: Call
     kernel: Kernel
     name: str
-    flops: int
-    nbytes: int
+    flops: Size
+    nbytes: Size
 
 
 Ready: TypeAlias = Bound | Copy | Invoke
 Launcher: TypeAlias = Callable[[Sequence[Buffer], Sequence[Scalar]], None]
 
 
+def by_slot(size: Size, slots: Callable[[UOp], int]) -> Size:
+    """`size`, with each variable named by its slot among a run's scalars."""
+    if isinstance(size, int):
+        return size
+    leaves = [node for node in size.toposort() if node.op is Ops.DEFINE_VAR]
+    named = {x: x.replace(arg=x.arg._replace(name=f"v{slots(x)}"), tag=None) for x in leaves}
+    return tidy(size.substitute(named))
+
+
+def of_launch(size: Size, step: Launch) -> Size:
+    """`by_slot`, for a size that is written with a kernel's own variables."""
+    return by_slot(size, lambda each: step.scalars[step.kernel.variables.index(each)])
+
+
+def formulas_of(sizes: Sequence[Size]) -> Formulas:
+    """Their values from a run's scalars. They must be written `by_slot`."""
+    leaves = [node for node in toposort(map(as_index, sizes)) if node.op is Ops.DEFINE_VAR]
+    return Formulas(sizes, {leaf: int(leaf.arg.name[1:]) for leaf in leaves})
+
+
 def bind(step: Launch, loaded: Loaded) -> Iterator[Bound]:
     functions, scratch, flops, nbytes, _ = loaded
+    flops, nbytes = of_launch(flops, step), of_launch(nbytes, step)
     own = range(len(step.buffers) - len(scratch))
     slots = dict(zip([*own, *scratch], step.buffers, strict=True))
     for number, (signature, function) in enumerate(functions, 1):
@@ -61,8 +87,10 @@ def launcher_of(steps: Sequence[Ready]) -> Launcher:
 
 
 def _launcher(step: Ready) -> Launcher:
-    if not isinstance(step, Bound):
-        return functools.partial(_run_on_host, step)
+    if isinstance(step, Copy):
+        return functools.partial(_copy, step, formulas_of([step.nbytes]))
+    if isinstance(step, Invoke):
+        return functools.partial(_invoke, step)
     (function, slots, numbers), runtime = step.call, step.device.runtime
 
     def launch(buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
@@ -74,12 +102,13 @@ def _launcher(step: Ready) -> Launcher:
     return launch
 
 
-def _run_on_host(step: Copy | Invoke, buffers: Sequence[Buffer], _: Sequence[Scalar]) -> None:
-    if isinstance(step, Copy):
-        buffers[step.buffers[0]].copy_from(buffers[step.buffers[1]], step.nbytes)
-    else:
-        given = zip(map(buffers.__getitem__, step.buffers), step.sizes, strict=True)
-        step.function(*itertools.starmap(_as_device_memory, given))
+def _copy(step: Copy, size: Formulas, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
+    buffers[step.buffers[0]].copy_from(buffers[step.buffers[1]], *size(scalars))
+
+
+def _invoke(step: Invoke, buffers: Sequence[Buffer], _: Sequence[Scalar]) -> None:
+    given = zip(map(buffers.__getitem__, step.buffers), step.sizes, strict=True)
+    step.function(*itertools.starmap(_as_device_memory, given))
 
 
 def _as_device_memory(buffer: Buffer, nbytes: int) -> DeviceMemory:
@@ -91,15 +120,16 @@ def run_timed(steps: Iterable[Ready], buffers: Sequence[Buffer], scalars: Sequen
     for step in steps:
         work = functools.partial(_launcher(step), buffers, scalars)
         if isinstance(step, Bound):
-            device, _, kernel, name, flops, nbytes = step
+            device, _, kernel, name, *counts = step
+            flops, nbytes = formulas_of(counts)(scalars)
             seconds = device.runtime.time(work)
             emit(Launched(device.name, name, flops, nbytes, seconds, kernel, earlier))
             earlier = 0.0 if nbytes else earlier + seconds
         else:
             device = buffers[step.buffers[0]].pool.device
             seconds = Runtime.time(device.runtime, work)  # a host step, so by the host's clock
-            name, nbytes = ("copy", step.nbytes) if isinstance(step, Copy) else (step.name, 0)
-            emit(Launched(device.name, name, 0, nbytes, seconds))
+            name, size = ("copy", step.nbytes) if isinstance(step, Copy) else (step.name, 0)
+            emit(Launched(device.name, name, 0, formulas_of([size])(scalars)[0], seconds))
         GlobalCounters.time_sum_s += seconds
 
 
@@ -120,6 +150,10 @@ class DeviceGraphs:
             graph = device.runtime.graph(calls) if device and len(calls) > 1 else None
             parts.append(launcher_of(steps) if graph is None else graph)
         return None if all(map(callable, parts)) else DeviceGraphs(parts, changing)
+
+    def forget(self) -> None:
+        """Lets the next run change any slot."""
+        self._handles = None
 
     def run(self, buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
         seen, self._handles = self._handles, None

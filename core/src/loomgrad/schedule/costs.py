@@ -10,7 +10,7 @@ from loomgrad.ops.registry import loop_of
 from loomgrad.schedule.prepare import is_free, is_transfer
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import ELEMENTWISE, TRANSCENDENTAL, Ops
-from loomgrad.uop.shapes import capacity
+from loomgrad.uop.shapes import count_hint
 
 BYTES_PER_OP = 0.125  # CPUs and GPUs alike do about eight operations in the time a byte moves
 _OPS = {**dict.fromkeys(TRANSCENDENTAL, 12), Ops.GATHER: 12, Ops.PAD: 1}  # others are 1 or free
@@ -54,7 +54,7 @@ def is_loop(node: UOp) -> bool:
     if node.op is not Ops.REDUCE_AXIS:
         return node.op is Ops.NAMED
     shape = reduced_shape(node)
-    return not all(isinstance(size, int) for size in shape) or capacity(shape) > _UNROLLED
+    return not all(isinstance(size, int) for size in shape) or count_hint(shape) > _UNROLLED
 
 
 def estimate(nodes: list[UOp], stored: Collection[UOp]) -> dict[UOp, Cost]:
@@ -77,7 +77,7 @@ def estimate(nodes: list[UOp], stored: Collection[UOp]) -> dict[UOp, Cost]:
 
 
 def _cost(node: UOp, as_source: dict[UOp, Cost], epilogues: dict[UOp, Cost]) -> Cost:
-    size = capacity(node.shape)
+    size = count_hint(node.shape)
     work = _OPS.get(node.op, 0 if is_free(node) else 1)
     own_work: float = work
     reads: frozenset[UOp] = frozenset()
@@ -85,13 +85,13 @@ def _cost(node: UOp, as_source: dict[UOp, Cost], epilogues: dict[UOp, Cost]) -> 
     for source in dict.fromkeys(node.src):
         work += as_source[source].work
         own_work += as_source[source].own_work
-        if capacity(source.shape) >= size and len(reads) < _MOST_READS:
+        if count_hint(source.shape) >= size and len(reads) < _MOST_READS:
             reads |= as_source[source].reads
         keeps_elements = node.op in ELEMENTWISE or node.op in (Ops.RESHAPE, Ops.PERMUTE)
         if leads_to is None and keeps_elements and source in epilogues:
-            leads_to = source if capacity(source.shape) == size else None
+            leads_to = source if count_hint(source.shape) == size else None
     if node.op in (Ops.REDUCE_AXIS, Ops.NAMED):
-        terms = capacity(reduced_shape(node))
+        terms = count_hint(reduced_shape(node))
         work, own_work = (work + len(reads) * 4) * terms, (own_work + len(reads) * 4) * terms
     reduction, steps = node if is_loop(node) else None, 0
     if leads_to is not None:

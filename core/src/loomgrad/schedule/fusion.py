@@ -35,8 +35,8 @@ from loomgrad.uop.indexing import (
     source_index,
 )
 from loomgrad.uop.opcodes import MOVEMENT, Ops
-from loomgrad.uop.ranges import max_volume
-from loomgrad.uop.shapes import call_under, capacity
+from loomgrad.uop.ranges import volume_hint
+from loomgrad.uop.shapes import call_under, count_hint
 
 _LAUNCH_BYTES = 1 << 15  # what one more kernel costs, in bytes moved
 _MOST_USES = 8
@@ -107,8 +107,10 @@ class _Fusion:
             use.group.loaded.append((node, use.index))
 
     def _reason_to_store(self, node: UOp, uses: list[Use]) -> str | None:
-        cost, size = self.costs[node], capacity(node.shape)
-        grows = any(capacity(source.shape) < size for source in node.src[:1] if node.op in MOVEMENT)
+        cost, size = self.costs[node], count_hint(node.shape)
+        grows = any(
+            count_hint(source.shape) < size for source in node.src[:1] if node.op in MOVEMENT
+        )
         if node.device is None or node.dtype is dtypes.index:
             return None
         if grows and node.op is not Ops.PAD:
@@ -194,7 +196,7 @@ class _Fusion:
 
     def _siblings(self, node: UOp, reduce: UOp, before: float) -> Iterator[Use]:
         """Uses that would fuse `reduce` into kernels with a like reduction of the same inputs."""
-        if reduce.op is Ops.NAMED or not all(isinstance(size, int) for size in node.shape):
+        if reduce.op is Ops.NAMED:
             return
         terms = reduce.src[0]
         for group in self.groups[: -_RECENT_KERNELS - 1 : -1]:
@@ -209,7 +211,7 @@ class _Fusion:
                 )
             ):
                 index = reshaped_index(group.index, group.root.shape, node.shape)
-                yield Use(group, index, capacity(node.shape), None)
+                yield Use(group, index, count_hint(node.shape), None)
 
     def _reads(self, terms: UOp) -> frozenset[UOp]:
         return self.costs[terms].reads | {terms}
@@ -225,7 +227,7 @@ class _Fusion:
         if node.op not in (Ops.CUSTOM, Ops.CALL) and not is_transfer(node):
             ranges = group.ranges
             innermost = ranges[-1] if ranges and not self._awaits_layout(group, node) else None
-            use = Use(group, index, max_volume(ranges), innermost)
+            use = Use(group, index, volume_hint(ranges), innermost)
             if costs.is_loop(node):
                 group.admit(node, use)
             self._inline(node, use)
@@ -241,7 +243,7 @@ class _Fusion:
         if self.costs[node].reduction is node:  # reserves buffer arguments for its operands
             group.frontier.update(each for each in node.src if each.device is not None)
         if _is_hoisted(use, self.costs[node]):
-            use = replace(use, count=min(use.count, capacity(node.shape)))
+            use = replace(use, count=min(use.count, count_hint(node.shape)))
         for source, needed in self._source_uses(node, use):
             if source.device is not None:
                 group.frontier.add(source)
@@ -307,12 +309,12 @@ class _Fusion:
         shape = costs.reduced_shape(reduce)
         if costs.is_loop(reduce):
             entries = use.group.reduced
-            count = min(use.count, capacity(reduce.shape)) * capacity(shape)
+            count = min(use.count, count_hint(reduce.shape)) * count_hint(shape)
             innermost = None if self._awaits_layout(use.group, reduce.src[0]) else entries[-1]
             use = replace(use, count=count, innermost=innermost, passes=frozenset([reduce]))
         else:
             entries = fresh_index(shape, UNROLLED_NUMBERS + 8 * use.copies.bit_length())
-            length = capacity(shape)
+            length = count_hint(shape)
             use = replace(use, count=use.count * length, copies=use.copies * length, masked=True)
         return replace(use, index=reduced_index(use.index, reduce.arg.axes, entries))
 

@@ -17,8 +17,8 @@ from loomgrad.uop.indexing import (
     ranges_in,
 )
 from loomgrad.uop.opcodes import Ops
-from loomgrad.uop.ranges import extent, max_volume
-from loomgrad.uop.shapes import capacity, product
+from loomgrad.uop.ranges import extent, volume, volume_hint
+from loomgrad.uop.shapes import count_hint, product, size_hint
 
 REDUCED_NUMBERS, UNROLLED_NUMBERS = 100, 200  # the numbers of new ranges
 _LONG_ROW = 1 << 15  # past this, rows too few to fill the device get a split reduction
@@ -99,7 +99,7 @@ class Group:
 
     def is_like(self, node: UOp) -> bool:
         """Whether it has a point for each element of `node`."""
-        return self.root.op not in OWN_KERNEL and product(self.root.shape) == capacity(node.shape)
+        return self.root.op not in OWN_KERNEL and product(self.root.shape) == product(node.shape)
 
     def has_room(self, node: UOp) -> bool:
         own = int(node not in self.frontier)  # if it would be stored here without being read
@@ -124,11 +124,12 @@ class Group:
             is_new = reduce not in self.reductions
             if not alike or (is_new and (self.has_contraction or reduce.op is Ops.NAMED)):
                 return "its consumer has another reduction"
-        elif points < max_volume(self.ranges):
+        elif points != volume(self.ranges):
             if reduce.op is Ops.NAMED:
                 return "it is a contraction that its consumer broadcasts"
-            row = max(capacity(reduced_shape(reduce)), max_volume(self.ranges) // points)
-            if row > _LONG_ROW and points < 2 * self.target.cores:
+            rows = size_hint(points)
+            row = max(count_hint(reduced_shape(reduce)), volume_hint(self.ranges) // rows)
+            if row > _LONG_ROW and rows < 2 * self.target.cores:
                 return "its rows are too few and too long for one kernel"
         return None
 
@@ -147,12 +148,10 @@ class Group:
 
     def can_store(self, node: UOp, use: Use, ends_reduction: bool) -> bool:
         """Whether this kernel computes each element of `node` once, and so can also store it."""
-        size = capacity(node.shape)
+        size = product(node.shape)
         if use.masked or use.operand or self.is_sequential or distinct_points(use.index) != size:
             return False
-        if not all(isinstance(each, int) for each in (*node.shape, *map(extent, self.ranges))):
-            return (node.shape, use.index) == (self.root.shape, self.index)
-        once = size == max_volume(self.ranges) or ends_reduction or self._is_row(use)
+        once = size == volume(self.ranges) or ends_reduction or self._is_row(use)
         return once and UOp.sink(*use.index).ranges <= set(self.ranges)
 
     def _is_row(self, use: Use) -> bool:

@@ -13,32 +13,33 @@ from typing import NamedTuple
 from loomgrad.schedule.fusion import whole_buffer_sources
 from loomgrad.schedule.groups import Group
 from loomgrad.schedule.problem import Problem
-from loomgrad.uop.args import Shape
+from loomgrad.uop.args import Shape, Size
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.indexing import Index
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import ravel
-from loomgrad.uop.shapes import capacity, upper
+from loomgrad.uop.shapes import capacity, ceil_div, count_hint, product, tidy, with_size
 
 _LINE_BYTES = 128
 _LONG_ROW = 64 * _LINE_BYTES  # padding a row this long wastes under 2%
 
 
 class Layout(NamedTuple):
-    """Axes in `order`, outermost first, padded to `sizes`. A symbolic size has its largest."""
+    """Axes in `order`, outermost first, padded to `sizes`."""
 
     order: tuple[int, ...]
-    sizes: tuple[int, ...]
+    sizes: Shape
 
     @staticmethod
     def of(shape: Shape, last: Sequence[int] = ()) -> Layout:
         """Row-major, but for the axes that come `last`."""
         order = *[axis for axis in range(len(shape)) if axis not in last], *last
-        return Layout(order, tuple(upper(shape[axis]) for axis in order))
+        return Layout(order, tuple(shape[axis] for axis in order))
 
     @property
     def size(self) -> int:
+        """The most elements that it can have."""
         return capacity(self.sizes)
 
     def offset(self, index: Index) -> UOp:
@@ -49,8 +50,8 @@ class Layouts(dict[UOp, Layout]):
     def __missing__(self, value: UOp) -> Layout:
         return Layout.of(value.shape)
 
-    def nbytes(self, value: UOp) -> int:
-        return self[value].size * value.dtype.itemsize
+    def nbytes(self, value: UOp) -> Size:
+        return product([*self[value].sizes, value.dtype.itemsize])
 
 
 def choose_layouts(problem: Problem) -> None:
@@ -88,7 +89,7 @@ def _put_channels_last(
         last = _axes_along(index, channels)
         if value in layouts or value not in touching or not _moves_any(value.shape, last):
             continue
-        run = capacity(value.shape[axis] for axis in last) * value.dtype.itemsize
+        run = count_hint(value.shape[axis] for axis in last) * value.dtype.itemsize
         if run < touching[value][0][0].target.vector_bytes:  # rows fill the lanes better
             continue
         layouts[value] = Layout.of(value.shape, last)
@@ -121,13 +122,19 @@ def _moves_any(shape: Shape, last: list[int]) -> bool:
 
 
 def _align_rows(value: UOp, indices: list[Index], layouts: Layouts) -> None:
-    """Pads long rows of an odd length, such as a vocabulary's, so that each starts a cache line."""
+    """Pads long rows of an odd length, such as a vocabulary's, so that each starts a cache line.
+
+    Symbolic rows that are the last axis are padded to a vector, whatever their length.
+    """
     axes = [axis for axis, size in enumerate(value.shape) if size != 1]
     if len(axes) < 2:
         return
-    row = upper(value.shape[axes[-1]]) * value.dtype.itemsize
+    length, itemsize = value.shape[axes[-1]], value.dtype.itemsize
+    if isinstance(length, int):
+        unit = _LINE_BYTES if length * itemsize % 16 and length * itemsize >= _LONG_ROW else 0
+    else:
+        unit = 16 * (axes[-1] == len(value.shape) - 1 and len(axes) > 2)
     atoms = {atom for index in indices for atom in Linear.of(index[axes[-1]]).terms}
-    if row % 16 and row >= _LONG_ROW and all(atom.op is not Ops.FLOORMOD for atom in atoms):
-        sizes = list(layouts[value].sizes)
-        sizes[axes[-1]] = (row + -row % _LINE_BYTES) // value.dtype.itemsize
-        layouts[value] = layouts[value]._replace(sizes=tuple(sizes))
+    if unit and all(atom.op is not Ops.FLOORMOD for atom in atoms):
+        padded = tidy(ceil_div(length, unit // itemsize) * (unit // itemsize))
+        layouts[value] = layouts[value]._replace(sizes=with_size(value.shape, axes[-1], padded))

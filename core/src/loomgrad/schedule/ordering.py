@@ -23,6 +23,7 @@ from loomgrad.schedule.prepare import is_transfer
 from loomgrad.schedule.problem import Problem
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.shapes import size_hint, upper
 
 _NEGLIGIBLE_BYTES = 1 << 12
 
@@ -101,7 +102,8 @@ class _Ordering:
 
     def _priority(self, task: _Task) -> tuple[bool, int]:
         """Kernels that allocate almost nothing go first, since they may let inputs be freed."""
-        new = sum(self._nbytes(value) for value in task.group.stored if value not in self._outputs)
+        stored = [value for value in task.group.stored if value not in self._outputs]
+        new = sum(size_hint(self._nbytes(value)) for value in stored)
         return new > _NEGLIGIBLE_BYTES, task.group.position
 
     def _run_all(self) -> None:
@@ -158,7 +160,7 @@ class _Ordering:
         elif root.op is Ops.CALL:
             values = root, *whole_buffer_sources(root)[: root.arg.operands]
             slots = tuple(self.buffer_of[value] for value in values)
-            sizes = tuple(map(self._nbytes, values))
+            sizes = tuple(upper(self._nbytes(value)) for value in values)
             self.steps.append(Invoke(root.arg.name, root.arg.function, slots, sizes))
 
     def _launch(self, inlined: Inlined, device: str) -> Launch:

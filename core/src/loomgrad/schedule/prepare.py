@@ -36,9 +36,7 @@ def separate_outputs(problem: Problem) -> None:
 
 def holder(node: UOp) -> UOp:
     """The value whose buffer is also that of `node`: a reshape does not move elements."""
-    while node.op is Ops.RESHAPE and all(
-        isinstance(size, int) for size in node.shape + node.src[0].shape
-    ):
+    while node.op is Ops.RESHAPE:
         node = node.src[0]
     return node
 

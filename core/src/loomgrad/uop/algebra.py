@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 
 from loomgrad.dtype import dtypes
-from loomgrad.uop.graph import UOp
-from loomgrad.uop.linear import Linear, canonical_order
+from loomgrad.uop.graph import UOp, as_index
+from loomgrad.uop.linear import Linear
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.pattern import PatternMatcher, UPat
+from loomgrad.uop.polynomials import Polynomial, factors_of, product_of
 
 index_rules = PatternMatcher()
 _x, _y = UPat.var("x", dtypes.index), UPat.var("y", dtypes.index)
@@ -23,7 +24,29 @@ def collect_terms(x: UOp) -> UOp:
         is_digit = atom.op is Ops.FLOORMOD and atom.src[1].op is Ops.CONST
         if is_digit and (joined := _join_digits(form, atom, factor)) is not None:
             return joined
+        if atom.op is Ops.MUL or (atom.op is Ops.FLOORMOD and not is_digit):
+            for low in factors_of(atom):
+                if low.op is Ops.FLOORMOD and (joined := _join_symbolic(form, low)) is not None:
+                    return joined
     return form.node()
+
+
+def _join_symbolic(form: Linear, low: UOp) -> UOp | None:
+    """Writes a % b as a - a // b * b, if a // b then cancels out."""
+    whole, base = low.src
+    total, high = Polynomial.of(form.node()), Polynomial.of(whole.floordiv(base).simplify())
+    digits = {each for monomial in high for each in monomial if each.op is Ops.FLOORDIV}
+    if not digits or any(not total.coefficient(each) for each in digits):
+        return None
+    spelled = Polynomial.of(whole)
+    for monomial, factor in high.items():
+        spelled = spelled.plus(Polynomial.of(base), -factor, monomial)
+    for monomial, factor in total.coefficient(low).items():
+        total = total.plus(spelled, factor, monomial).plus(
+            Polynomial({(low,): -factor}), 1, monomial
+        )
+    left = digits.intersection(each for monomial in total for each in monomial)
+    return as_index(total.size()) if left <= set(whole.toposort()) and left != digits else None
 
 
 def _join_digits(form: Linear, low: UOp, factor: int) -> UOp | None:
@@ -53,7 +76,7 @@ def multiply_out(x: UOp, y: UOp) -> UOp | None:
         if form != Linear({total: 1}):
             terms = (atom * other * factor for atom, factor in form.terms.items())
             return sum(terms, other * form.constant)
-    return y * x if canonical_order(y) < canonical_order(x) else None
+    return None if (ordered := product_of(factors_of(x * y))) is x * y else ordered
 
 
 @index_rules.rule(UPat((Ops.IDIV, Ops.MOD), dtypes.index, (_x, _y), name="node"))
@@ -115,20 +138,16 @@ def _coarser_digit(form: Linear, divisor: int) -> tuple[int, Linear, Linear] | N
 
 @index_rules.rule(UPat((Ops.FLOORDIV, Ops.FLOORMOD), dtypes.index, (_x, _y), name="node"))
 def divide_by_variable(node: UOp, x: UOp, y: UOp) -> UOp | None:
-    """(q * y + r) // y is q, and the remainder is r, for a range r that ends at y."""
+    """(q * y + r) // y is q, and the remainder is r, where 0 <= r < y."""
     if y.op is Ops.CONST:
         return None
-    form = Linear.of(x)
-    inner = next((a for a in form.terms if a.op is Ops.RANGE and a.src[0] is y), x.const_like(0))
-    quotient = x.const_like(0)
-    for atom, factor in form.terms.items():
-        if atom is y:
-            quotient += factor
-        elif atom.op is Ops.MUL and y in atom.src:
-            quotient += atom.src[atom.src[0] is y] * factor
-        elif atom is not inner or factor != 1:
-            return None
-    return None if form.constant else quotient if node.op is Ops.FLOORDIV else inner
+    divisor, one = Polynomial.of(y), Polynomial({(): 1})
+    quotient, rest = Polynomial.of(x).divided(divisor)
+    if rest.least() < 0:  # as where an axis is flipped
+        quotient, rest = quotient.plus(one, -1), rest.plus(divisor)
+    if rest.least() < 0 or (rest and divisor.plus(rest, -1).least() < 1):
+        return None
+    return as_index((quotient if node.op is Ops.FLOORDIV else rest).size())
 
 
 @index_rules.rule(_x <= _y)
@@ -142,7 +161,11 @@ def compare_difference(x: UOp, y: UOp) -> UOp | None:
     """x < y is decided by the bounds of x - y, and a range is less than its own end."""
     if x.op is Ops.RANGE and x.src[0] is y:
         return UOp.const(dtypes.bool, True)
-    low, high = Linear.of(x - y).bounds()
+    low, high = (form := Linear.of(x - y)).bounds()
+    if low < 0 <= high and any(
+        a.op is Ops.RANGE and a.src[0].op is not Ops.CONST for a in form.terms
+    ):
+        high = -Polynomial.of((y - x).simplify()).least()
     return UOp.const(dtypes.bool, high < 0) if high < 0 or low >= 0 else None
 
 

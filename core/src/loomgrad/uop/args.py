@@ -19,11 +19,12 @@ Devices: TypeAlias = "str | tuple[str, ...]"  # one device, or those of a sharde
 
 @pickled_as("variable")
 class Var(NamedTuple):
-    """A scalar's name and its inclusive bounds."""
+    """A scalar's name and inclusive bounds. Code is tuned for its `hint`, or else for `high`."""
 
     name: str
     low: Scalar
     high: Scalar
+    hint: int | None = None
 
 
 class Param(NamedTuple):
@@ -186,11 +187,13 @@ Check: TypeAlias = IndexRange | BadValue
 
 @pickled_as("memory")
 class Memory(NamedTuple):
-    """A flat array of `size` elements. A `constant` one seldom changes between launches."""
+    """A flat array of at most `size` elements. A `constant` one seldom changes between launches."""
 
     slot: int
     size: int
     constant: bool = False
+    used: UOp | None = None
+    """The size of scratch memory, if that is symbolic."""
 
 
 @pickled_as("axis")

@@ -156,7 +156,7 @@ class UOp(Operators):
         """This variable with a value, for use in shapes, slices and arithmetic."""
         if self.op is not Ops.DEFINE_VAR:
             raise MismatchError(f"only an unbound variable can be bound, not {self.render()}")
-        name, low, high = self.arg
+        name, low, high, _ = self.arg
         if not low <= val <= high:
             raise MismatchError(f"{val} is outside the bounds of {name}, {low} to {high}")
         return UOp(Ops.BIND, self.dtype, (self, self.const_like(val)))

@@ -7,12 +7,12 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from loomgrad.uop.args import Shape
+from loomgrad.uop.args import Shape, Size
 from loomgrad.uop.graph import TRUE, ZERO, UOp
-from loomgrad.uop.linear import Linear
 from loomgrad.uop.opcodes import ELEMENTWISE, MOVEMENT, Ops
-from loomgrad.uop.ranges import extent, ravel, split_digits, unravel
-from loomgrad.uop.shapes import capacity, upper
+from loomgrad.uop.polynomials import symbolic_stride
+from loomgrad.uop.ranges import extent, in_order, ravel, split_digits, unravel, volume, volume_hint
+from loomgrad.uop.shapes import count_hint, lower, product, size_hint, tidy, upper
 
 Index: TypeAlias = tuple[UOp, ...]
 
@@ -98,33 +98,41 @@ def _matching_runs(a: Shape, b: Shape) -> Iterator[tuple[slice, slice]]:
     """Cuts two shapes of one size into the shortest runs of axes that have the same size."""
     i = j = 0
     while i < len(a) or j < len(b):
-        start = i, j
-        while (i, j) == start or (left := capacity(a[:i])) != (right := capacity(b[:j])):
-            if (i, j) == start:
-                left, right = capacity(a[: i + 1]), capacity(b[: j + 1])
+        first, second = i, j
+        while i < len(a) or j < len(b):
+            more = int((i, j) == (first, second))
+            left, right = count_hint(a[first : i + more]), count_hint(b[second : j + more])
             if j == len(b) or (i < len(a) and left <= right):
                 i += 1
             else:
                 j += 1
-        yield slice(start[0], i), slice(start[1], j)
+            if product(a[:i]) == product(b[:j]):
+                break
+        yield slice(first, i), slice(second, j)
 
 
 @functools.lru_cache(maxsize=8192)
-def distinct_points(index: Index) -> int | None:
+def distinct_points(index: Index) -> Size | None:
     """How many elements `index` reaches, if it reaches each from one point of its ranges alone."""
     root = UOp.sink(*index)
     root, _ = split_digits(root, [axis for axis in root.ranges if axis.op is Ops.RANGE])
-    seen: list[UOp] = []
+    ranges, seen = {axis for axis in root.ranges if axis.op is Ops.RANGE}, list[UOp]()
     for entry in root.src:
-        reach = 1
-        for axis, step in sorted(Linear.of(entry).terms.items(), key=lambda term: abs(term[1])):
-            if not axis.ranges:  # a symbolic offset
-                continue
-            if axis.op is not Ops.RANGE or axis in seen or abs(step) < reach:
+        steps = [(axis, symbolic_stride(entry, axis)) for axis in in_order(entry.ranges & ranges)]
+        if entry.ranges - ranges or any(step is None or axis in seen for axis, step in steps):
+            return None
+        reach: Size = 1
+        sized = [(axis, _magnitude(step)) for axis, step in steps if step is not None]
+        for axis, step in sorted(sized, key=lambda pair: size_hint(pair[1])):
+            if (reach != 1 or lower(step) < 0) and lower(tidy(step - reach)) < 0:
                 return None
             seen.append(axis)
-            reach = abs(step) * upper(extent(axis))
-    return capacity(map(extent, seen))
+            reach = tidy(step * extent(axis))
+    return volume(seen)
+
+
+def _magnitude(step: Size) -> Size:
+    return tidy(-step) if upper(step) <= 0 else step
 
 
 @functools.lru_cache(maxsize=8192)
@@ -132,4 +140,4 @@ def invariant_run(index: Index, axis: UOp) -> int:
     """For how many consecutive steps of `axis` the index is constant, as a block's scale is."""
     root, parts = split_digits(UOp.sink(*index), [axis])
     idle = itertools.takewhile(lambda digit: digit not in root.ranges, reversed(parts[axis]))
-    return capacity(map(extent, idle))
+    return volume_hint(idle)

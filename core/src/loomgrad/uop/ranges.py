@@ -9,7 +9,8 @@ from loomgrad.uop.args import NamedReduction, Shape, Size
 from loomgrad.uop.graph import TRUE, ZERO, UOp, as_index, toposort
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.opcodes import Ops
-from loomgrad.uop.shapes import capacity, product, tidy
+from loomgrad.uop.polynomials import exact_quotient
+from loomgrad.uop.shapes import capacity, count_hint, product, tidy, upper
 
 
 def extent(axis: UOp) -> Size:
@@ -22,6 +23,11 @@ def volume(ranges: Iterable[UOp]) -> Size:
 
 def max_volume(ranges: Iterable[UOp]) -> int:
     return capacity(map(extent, ranges))
+
+
+def volume_hint(ranges: Iterable[UOp]) -> int:
+    """A typical `volume`, to tune for."""
+    return count_hint(map(extent, ranges))
 
 
 def in_order(ranges: Iterable[UOp]) -> tuple[UOp, ...]:
@@ -67,8 +73,8 @@ def split_digits(root: UOp, ranges: Sequence[UOp]) -> tuple[UOp, dict[UOp, tuple
     numbers = [node.arg.number for node in (*ranges, *root.toposort()) if node.op is Ops.RANGE]
     fresh = max(numbers, default=0) + 1
     while found := _find_split(root, {part for digits in parts.values() for part in digits}):
-        axis, base = found
-        high, low = UOp.range(axis.src[0].arg // base, fresh), UOp.range(base, fresh + 1)
+        axis, count, base = found
+        high, low = UOp.range(count, fresh), UOp.range(base, fresh + 1)
         fresh += 2
         root = root.substitute({axis: high * base + low}).simplify()
         for whole, digits in parts.items():
@@ -78,14 +84,14 @@ def split_digits(root: UOp, ranges: Sequence[UOp]) -> tuple[UOp, dict[UOp, tuple
     return root, parts
 
 
-def _find_split(root: UOp, ranges: set[UOp]) -> tuple[UOp, int] | None:
+def _find_split(root: UOp, ranges: set[UOp]) -> tuple[UOp, Size, Size] | None:
     for node in toposort([root]):
-        if node.op not in (Ops.FLOORDIV, Ops.FLOORMOD) or node.src[1].op is not Ops.CONST:
+        if node.op is not Ops.FLOORDIV and node.op is not Ops.FLOORMOD:
             continue
-        form, divisor = Linear.of(node.src[0]), node.src[1].arg
-        for axis, factor in form.terms.items():
-            if axis in ranges and axis.src[0].op is Ops.CONST and factor > 0:
-                base, size = divisor // factor, axis.src[0].arg
-                if base * factor == divisor and 1 < base < size and size % base == 0:
-                    return axis, base
+        for axis, factor in Linear.of(node.src[0]).terms.items():
+            if axis in ranges and factor > 0:
+                base = exact_quotient(tidy(node.src[1]), factor)
+                count = None if base is None else exact_quotient(extent(axis), base)
+                if base is not None and count is not None and min(upper(base), upper(count)) > 1:
+                    return axis, count, base
     return None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from loomgrad.dtype import DType
 from loomgrad.uop.args import Along, Named, Padding, Shape, Shuffle, Size, Slice, Span, Window
 from loomgrad.uop.opcodes import ELEMENTWISE, SIZED, Ops
+from loomgrad.uop.scalar import MEANINGS
 
 if TYPE_CHECKING:
     from loomgrad.uop.graph import UOp
@@ -42,8 +43,31 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def capacity(shape: Iterable[Size]) -> int:
-    """How many elements a buffer of this shape must hold, with symbolic sizes at their largest."""
+    """The number of elements, with symbolic sizes at their largest."""
     return math.prod(map(upper, shape))
+
+
+def size_hint(size: Size) -> int:
+    """A typical value of `size`, to tune for. Nothing may be right only for that value."""
+    if isinstance(size, int):
+        return size
+    hint = size.derived(_hinted_value)
+    return upper(size) if hint is None else min(max(hint, lower(size), 2), upper(size))
+
+
+def _hinted_value(node: UOp) -> int | None:
+    if node.op is Ops.DEFINE_VAR:
+        return node.arg.hint  # type: ignore[no-any-return]
+    hints = [source.derived(_hinted_value) for source in node.src]
+    if node.op not in MEANINGS or hints.count(None) == len(hints):
+        return hints[0] if node.op is Ops.BIND else None
+    pairs = zip(hints, node.src, strict=True)
+    return int(MEANINGS[node.op](*[each.vmax if hint is None else hint for hint, each in pairs]))
+
+
+def count_hint(shape: Iterable[Size]) -> int:
+    """A typical number of elements."""
+    return math.prod(map(size_hint, shape))
 
 
 def ceil_div(size: Size, divisor: int) -> Size:

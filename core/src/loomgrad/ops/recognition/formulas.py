@@ -17,7 +17,7 @@ from loomgrad.uop.graph import ZERO, UOp, as_index
 from loomgrad.uop.indexing import fresh_index
 from loomgrad.uop.opcodes import ELEMENTWISE, Ops
 from loomgrad.uop.ranges import extent, unravel
-from loomgrad.uop.shapes import capacity, product, tidy
+from loomgrad.uop.shapes import count_hint, product, tidy
 
 _KEY_NUMBER = 64  # of the range over the keys; those over the products' depths follow
 _MOST_TERMS, _DEEPEST = 400, 32  # in a score, with its masks
@@ -59,7 +59,7 @@ def _reduces(shift: UOp, scores: UOp) -> bool:
     nearest = [shift]
     for _ in range(_DEEPEST):
         sums = [node for node in nearest if node.op is Ops.REDUCE_AXIS]
-        if any(capacity(node.src[0].shape) >= capacity(scores.shape) for node in sums):
+        if any(count_hint(node.src[0].shape) >= count_hint(scores.shape) for node in sums):
             return True
         sources = (x for node in nearest if node not in sums for x in node.src if x.dtype.is_float)
         nearest = list(dict.fromkeys(sources))[:_DEEPEST]

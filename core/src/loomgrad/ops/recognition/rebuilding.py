@@ -18,7 +18,7 @@ from loomgrad.uop.indexing import Index, ranges_in
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import extent, split_digits, volume
-from loomgrad.uop.shapes import broadcast, tidy, upper
+from loomgrad.uop.shapes import broadcast, size_hint, tidy
 
 _Form: TypeAlias = tuple[dict[UOp, UOp], UOp | None]
 """A coefficient for each product, and what is added to them."""
@@ -48,7 +48,7 @@ class _Axes:
             for terms in (lacked_by, had_by)
         )
         found = [digit for digit in self.result if digit in had and digit not in lacked]
-        return tuple(sorted(found, key=lambda digit: upper(extent(digit)))[-1:])
+        return tuple(sorted(found, key=lambda digit: size_hint(extent(digit)))[-1:])
 
     def matrix(self, term: Term, rows: Index, columns: Index, is_full: bool = True) -> UOp:
         """`term` as a tensor with the batch axes and two more. Unless `is_full`, they broadcast."""

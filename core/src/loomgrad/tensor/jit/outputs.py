@@ -13,7 +13,7 @@ from loomgrad.tensor.storage.provenance import ancestors, origins_of
 from loomgrad.tensor.storage.versions import Flags, Origin, Storage, StorageVersion, View
 from loomgrad.uop.args import Size
 from loomgrad.uop.graph import UOp
-from loomgrad.uop.shapes import capacity
+from loomgrad.uop.shapes import count_hint
 
 Rebind: TypeAlias = "Callable[[Size], Size] | None"
 """Gives a symbolic size its value in one replay. None if there are no variables."""
@@ -60,7 +60,10 @@ def describe(left: Any, inputs: dict[Storage, int]) -> tuple[Any, list[StorageVe
         impl, storage = tensor._impl, tensor._impl.storage
         region = None if impl.region is storage.region else impl.region
         if (position := inputs.get(storage)) is None:
-            version, is_smaller = storage.version, capacity(impl.shape) <= capacity(storage.shape)
+            version, is_smaller = (
+                storage.version,
+                count_hint(impl.shape) <= count_hint(storage.shape),
+            )
             if region is not None and sharing[storage] == 1 and is_smaller:
                 version, region = impl.read(), None  # no one else can see the rest of the storage
             position = len(inputs) + fresh.setdefault(version, len(fresh))

@@ -143,7 +143,7 @@ class Recording:
                 if slot is not None:
                     scalars[slot] = value
         given += self.literals
-        buffers, results = self.executable.allocate(given)
+        buffers, results = self.executable.allocate(given, scalars)
         provenances = self.provenances.of(storages, stamp)
         if self.checks:
             flags += zip(results[-len(self.checks) :], self.checks, strict=True)

@@ -29,7 +29,8 @@ def needed_sources(node: UOp) -> tuple[UOp, ...]:
 def launch_variable(slot: int, like: UOp, low: Scalar, high: Scalar) -> UOp:
     """A stand-in for `like` whose value is in `slot`. Launch arguments have 32 bits or more."""
     wide = like.dtype if like.dtype is dtypes.index else accumulator_of(like.dtype)
-    return UOp(Ops.DEFINE_VAR, wide, (), Var(f"s{slot}", low, high)).cast(like.dtype)
+    hint = like.src[0].arg.hint if like.op is Ops.BIND else None
+    return UOp(Ops.DEFINE_VAR, wide, (), Var(f"s{slot}", low, high, hint)).cast(like.dtype)
 
 
 def start_bounds(part: Slice, whole: Size) -> tuple[int, int] | None:

@@ -17,7 +17,7 @@ from loomgrad.tensor.storage.value_ranges import range_of
 from loomgrad.tensor.storage.versions import Storage, StorageOrView, StorageVersion, View
 from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.opcodes import MOVEMENT, Ops
-from loomgrad.uop.shapes import capacity
+from loomgrad.uop.shapes import count_hint
 
 _WORTH_KEEPING = 1 << 30  # the most bytes of an intermediate that is materialized unasked
 _SMALL_STORAGE = 1 << 20
@@ -34,7 +34,7 @@ def version_to_realize(impl: StorageOrView) -> StorageVersion:
         isinstance(impl, View)
         and storage.version.buffer is None
         and storage.home is None
-        and capacity(storage.shape) > max(4 * capacity(impl.shape), _SMALL_STORAGE)
+        and count_hint(storage.shape) > max(4 * count_hint(impl.shape), _SMALL_STORAGE)
     ):
         impl.kept = impl.read()
         return impl.kept
@@ -52,7 +52,7 @@ def _realize(versions: Iterable[StorageVersion]) -> None:
     key, donated = key_with_writes(outputs)
     executable, scalars = executable_for(key, outputs, donated)
     depth = 1 + max([0, *map(_depth_of, key.inputs)])
-    buffers, results = executable.allocate(list(map(_buffer_of, key.inputs)))
+    buffers, results = executable.allocate(list(map(_buffer_of, key.inputs)), scalars)
     replaced = [weakref.ref(key.inputs[slot]) for slot in donated.values()]
     _mark_seen(key.passed)
     if key.flags or any(map(_checks_of, key.inputs)):
@@ -164,8 +164,8 @@ def _is_worth_keeping(version: StorageVersion) -> bool:
         work = work.src[0]
     if work.op is Ops.BUFFER or (work.op is Ops.COPY and not work.src[0].src):
         return False
-    count = capacity(version.shape)
-    return count <= 2 * capacity(work.shape) and count * version.dtype.itemsize <= _WORTH_KEEPING
+    count = count_hint(version.shape)
+    return count <= 2 * count_hint(work.shape) and count * version.dtype.itemsize <= _WORTH_KEEPING
 
 
 def _mark_seen(versions: list[StorageVersion]) -> None:

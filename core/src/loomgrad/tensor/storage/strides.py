@@ -20,7 +20,7 @@ from loomgrad.uop.indexing import (
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.opcodes import MOVEMENT, Ops
 from loomgrad.uop.ranges import ravel
-from loomgrad.uop.shapes import capacity, upper
+from loomgrad.uop.shapes import capacity, product, upper
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
@@ -43,7 +43,7 @@ def overlaps(region: UOp) -> bool:
         return False
     _, index, shape = _index_in_storage(region)
     if (count := distinct_points(index)) is not None:
-        return count != capacity(region.shape)
+        return count != product(region.shape)
     if not all(isinstance(size, int) for size in shape):
         return True
     # The algebra cannot tell, so count.
