@@ -31,7 +31,7 @@ class Machine:
     ) -> None:
         self.target, self.signature, self.instructions = target, signature, instructions
         self.buffers, self.scalars = buffers, scalars
-        self.ids = np.arange(signature.groups * signature.threads)[:, None]
+        self.ids = np.arange(signature.groups_for(scalars) * signature.threads)[:, None]
         self.groups, self.threads = np.divmod(self.ids, signature.threads)
         self.values: dict[int, Any] = {}
         self.ends = {

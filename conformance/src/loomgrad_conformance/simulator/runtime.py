@@ -77,7 +77,7 @@ class Function:
 def scalars_from(words: bytes, signature: Signature) -> list[Scalar]:
     """The scalars that a backend's own runtime laid out, each at the start of a 64-bit word."""
     return [
-        np.frombuffer(words, variable.dtype.numpy, 1, 8 * number)[0]
+        np.frombuffer(words, variable.dtype.numpy, 1, 8 * number)[0].item()
         for number, variable in enumerate(signature.variables)
     ]
 
@@ -116,7 +116,7 @@ class SimulatedRuntime(Runtime):
             for edge in (block.data[:_GUARD], block.data[end : end + _GUARD])
         ]
         before = [edge.tobytes() for edge in edges]
-        sizes = signature.groups, signature.threads, self.target.subgroup_size
+        sizes = signature.groups_for(scalars), signature.threads, self.target.subgroup_size
         with _running:
             fault = function.machine.simulator_launch(
                 function.entry, b"".join(words), *sizes, signature.local_bytes

@@ -16,6 +16,7 @@ from loomgrad_conformance.tiers import (
     ops,
     reductions,
     runtime,
+    sizes,
     writes,
 )
 
@@ -38,6 +39,7 @@ def all_cases(target: Target) -> list[Case]:
         *reductions.cases(),
         *contractions.cases(),
         *attention.cases(),
+        *sizes.cases(),
         *writes.cases(),
         *models.cases(),
         *map(program_case, range(_PROGRAMS)),

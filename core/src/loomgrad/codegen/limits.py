@@ -13,8 +13,9 @@ from loomgrad.plugin.programs import Draft, Proposal, Signature, scratch_of
 from loomgrad.plugin.target import Target
 from loomgrad.settings import MAX_BUFFER_SIZE
 from loomgrad.uop.args import Axis, Memory
-from loomgrad.uop.graph import UOp, toposort
+from loomgrad.uop.graph import UOp, as_index, toposort
 from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.shapes import ceil_div
 
 _TURN = 999  # numbers a loop and its barrier apart from those of kernels and builders
 _ALIGNMENT = 64  # elements, so that a vector that was aligned stays so
@@ -50,9 +51,11 @@ def within_groups(draft: Draft, most: int) -> Draft:
     """
     if draft.groups <= most:
         return draft
-    share = -(-draft.groups // most)
-    b = Builder(draft.name, -(-draft.groups // share), draft.threads)
-    count = (draft.groups - b.group * share).minimum(share)
+    active = as_index(draft.groups if draft.active is None else draft.active)
+    share = ceil_div(active, most)
+    groups = (active + share - 1).floordiv(share).minimum(most)
+    b = Builder(draft.name, groups, draft.threads)
+    count = (active - b.group * share).minimum(share)
     turn = b.emit(UOp(Ops.RANGE, dtypes.index, (count,), Axis(_TURN, False)))
     moved = {Builder("", draft.groups).group: (b.group * share + turn).minimum(draft.groups - 1)}
     for statement in UOp.sink(*draft.statements).substitute(moved).src:

@@ -11,12 +11,12 @@ from loomgrad.ops.claimed import CLAIMED
 from loomgrad.plugin.kernels import Kernel
 from loomgrad.plugin.programs import Proposal
 from loomgrad.plugin.target import Target
-from loomgrad.uop.args import Memory, Shape
+from loomgrad.uop.args import Memory
 from loomgrad.uop.graph import UOp
-from loomgrad.uop.indexing import Index, fresh_index, ranges_in
+from loomgrad.uop.indexing import fresh_index, ranges_in
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import load, ravel, store
-from loomgrad.uop.shapes import capacity, result_types, upper
+from loomgrad.uop.shapes import capacity, result_types
 
 
 def claims(
@@ -39,10 +39,6 @@ def unfused_kernel(node: UOp, device: str, hooks: HookRelay) -> Kernel | None:
     index, count = fresh_index(node.shape, 0), len(node.src)
     indices = [each.at for each in CLAIMED.reads(node, index, ())] + [index]
     indices += [CLAIMED.result_index(node, at, index) for at in range(1, len(types) - count)]
-    offsets = [_offset(at, shape) for at, (shape, _) in zip(indices, types, strict=True)]
+    offsets = [ravel(at, shape) for at, (shape, _) in zip(indices, types, strict=True)]
     values = CLAIMED.elements(node, list(map(load, memories[:count], offsets)), index, ())
     return Kernel(ranges_in(index), tuple(map(store, memories[count:], offsets[count:], values)))
-
-
-def _offset(index: Index, shape: Shape) -> UOp:
-    return ravel(index, tuple(map(upper, shape)))

@@ -11,6 +11,7 @@ from loomgrad.dtype import dtypes
 from loomgrad.plugin.kernels import Map, Ranges, Reduction
 from loomgrad.uop.graph import ZERO, UOp
 from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.polynomials import exact_quotient
 from loomgrad.uop.ranges import extent, max_volume
 from loomgrad.uop.shapes import ceil_div
 
@@ -50,7 +51,8 @@ def best_coarsening(kernel: Map | Reduction, last: UOp, width: int) -> Coarsenin
         return axis not in node.ranges
 
     def option(axis: UOp) -> Coarsening:
-        factor = next((each for each in _FACTORS if max_volume([axis]) % each == 0), _FACTORS[0])
+        dividing = (each for each in _FACTORS if exact_quotient(extent(axis), each) is not None)
+        factor = next(dividing, _FACTORS[0])
         shared = sum(cost for node, cost in costs.items() if is_shared(node, axis))
         return Coarsening(axis, factor, shared / sum(costs.values()))
 

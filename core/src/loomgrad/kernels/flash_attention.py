@@ -31,15 +31,16 @@ from loomgrad.kernels.tensor_cores import (
 from loomgrad.kernels.workgroups import (
     aligned_width,
     at_vector,
+    grid_position,
     next_power_of_two,
     reduce_threads,
 )
 from loomgrad.plugin.kernels import Attention, AttentionBackward, FlashAttention, Product, Ranges
 from loomgrad.plugin.programs import Draft, Proposal
 from loomgrad.plugin.target import MatrixUnit, Target
-from loomgrad.uop.graph import UOp
+from loomgrad.uop.graph import TRUE, UOp
 from loomgrad.uop.opcodes import Ops
-from loomgrad.uop.ranges import max_volume
+from loomgrad.uop.ranges import max_volume, volume, volume_hint
 from loomgrad.uop.shapes import ceil_div
 
 K = TypeVar("K", bound=FlashAttention)
@@ -59,7 +60,7 @@ def flash_attention_proposals(
         if isinstance(kernel, AttentionBackward):
             yield Proposal(f"flash attention backward{suffix}", (_Backward(kernel, plan).draft(),))
             continue
-        blocks = max_volume([kernel.keys]) // tile_size
+        blocks = volume_hint([kernel.keys]) // tile_size
         parts = min(blocks // _FEWEST_BLOCKS, 4 * target.cores // plan.groups(kernel))
         if parts >= 4:
             partial, combining = split_keys(kernel, parts, tile_size)
@@ -72,7 +73,7 @@ def _plans(kernel: FlashAttention, target: Target) -> list[_Plan]:
     """The plans that fit the target: on tensor cores if any do, or else SIMT, then small tiles."""
     operands = [each for product in kernel.products for each in (product.query, product.key)]
     offered = matrix_unit_for([*operands, kernel.value], _F32, target)
-    queries = max_volume(kernel.queries)
+    queries = volume_hint(kernel.queries)
     for unit, tile_sizes in (offered, _TILE_SIZES), (None, _TILE_SIZES), (None, _SMALL_TILE_SIZES):
         plans = [
             _Plan(tile_size, unit, target, _subgroups_n(kernel, tile_size, unit, target))
@@ -121,7 +122,8 @@ class _Plan(NamedTuple):
         return simt_threads(self.tile_size, self.target)
 
     def groups(self, kernel: FlashAttention) -> int:
-        return max_volume(kernel.batch) * -(-max_volume(kernel.queries) // self.tile_size)
+        """At typical sizes."""
+        return volume_hint(kernel.batch) * -(-volume_hint(kernel.queries) // self.tile_size)
 
     def fits(self, kernel: FlashAttention) -> bool:
         depths = [_padded_size((product.depth,)) for product in kernel.products]
@@ -159,12 +161,13 @@ class _FlashKernel(ABC, Generic[K]):
 
     def __init__(self, kernel: K, plan: _Plan) -> None:
         self.kernel, self.plan, self.tile_size = kernel, plan, plan.tile_size
-        self.b = b = Builder(kernel_name(kernel), plan.groups(kernel), plan.threads)
-        tiles = -(-max_volume(kernel.queries) // self.tile_size)
-        self.point, tile = Point().at(kernel.batch, b.group // tiles), b.group % tiles
+        matrices, tiles = volume(kernel.batch), ceil_div(volume(kernel.queries), self.tile_size)
+        self.b = b = Builder(kernel_name(kernel), matrices * tiles, plan.threads)
+        matrix, tile = grid_position(b, matrices, tiles)
+        self.point = Point().at(kernel.batch, matrix, TRUE)
         # Under a causal mask the tiles that see most keys start first.
         grows = not kernel.key_limit.ranges.isdisjoint(kernel.queries)
-        self.first = (tiles - 1 - tile if grows else tile) * self.tile_size
+        self.first = ((tiles - 1 - tile).maximum(0) if grows else tile) * self.tile_size
         self.queries = {
             each: self._local_tile(_padded_size((each.depth,))) for each in kernel.products
         }

@@ -21,15 +21,16 @@ from loomgrad.kernels.workgroups import (
     aligned_width,
     at_vector,
     default_threads,
+    grid_position,
     next_power_of_two,
     reduce_threads,
 )
 from loomgrad.plugin.kernels import Attention, Ranges
 from loomgrad.plugin.programs import Draft, Proposal
 from loomgrad.plugin.target import Target
-from loomgrad.uop.graph import UOp
+from loomgrad.uop.graph import TRUE, UOp
 from loomgrad.uop.opcodes import Ops
-from loomgrad.uop.ranges import max_volume
+from loomgrad.uop.ranges import max_volume, volume, volume_hint
 from loomgrad.uop.shapes import ceil_div
 
 _F32 = dtypes.float32
@@ -53,7 +54,8 @@ class _Plan(NamedTuple):
         return self.threads // self.team * _IN_FLIGHT
 
     def groups(self, kernel: Attention) -> int:
-        return max_volume(kernel.batch) * -(-max_volume(kernel.queries) // self.queries)
+        """At typical sizes."""
+        return volume_hint(kernel.batch) * -(-volume_hint(kernel.queries) // self.queries)
 
     def vectors(self, along: Ranges) -> int:
         """How many vectors of one row a thread has."""
@@ -72,7 +74,7 @@ def flash_decoding_proposals(kernel: Attention, target: Target) -> Iterator[Prop
 
 def _plans(kernel: Attention, target: Target) -> Iterator[_Plan]:
     """None for many queries, or if a row is too long for a subgroup's registers."""
-    product, queries = kernel.product, max_volume(kernel.queries)
+    product, queries = kernel.product, volume_hint(kernel.queries)
     if queries > _MOST_QUERIES or not kernel.width:
         return
     width = min(
@@ -84,7 +86,7 @@ def _plans(kernel: Attention, target: Target) -> Iterator[_Plan]:
     per_thread = next_power_of_two(longest / team)
     if per_thread > 8:
         return
-    threads, keys = default_threads(target), max_volume([kernel.keys])
+    threads, keys = default_threads(target), volume_hint([kernel.keys])
     exchanged = threads // target.subgroup_size * team * (per_thread + 2) * _F32.itemsize
     most = min(next_power_of_two(queries), _MOST_ACCUMULATORS // per_thread)
     while most * exchanged > target.local_bytes:
@@ -108,10 +110,10 @@ def _plans(kernel: Attention, target: Target) -> Iterator[_Plan]:
 class _Decoder:
     def __init__(self, kernel: Attention, plan: _Plan, target: Target) -> None:
         self.kernel, self.plan, self.target = kernel, plan, target
-        self.b = b = Builder(kernel_name(kernel), plan.groups(kernel), plan.threads)
-        tiles = -(-max_volume(kernel.queries) // plan.queries)
-        self.point = Point().at(kernel.batch, b.group // tiles)
-        self.first = b.group % tiles * plan.queries
+        matrices, tiles = volume(kernel.batch), ceil_div(volume(kernel.queries), plan.queries)
+        self.b = b = Builder(kernel_name(kernel), matrices * tiles, plan.threads)
+        matrix, tile = grid_position(b, matrices, tiles)
+        self.point, self.first = Point().at(kernel.batch, matrix, TRUE), tile * plan.queries
         self.teams, self.team = b.threads // plan.team, b.thread // plan.team
         self.depth = (kernel.product.depth,)
         self.per_thread = next_power_of_two(plan.vectors(kernel.width))

@@ -25,13 +25,14 @@ from loomgrad.kernels.tensor_cores import (
     matrix_unit_for,
     simt_threads,
 )
-from loomgrad.kernels.workgroups import aligned_width, at_vector, uncoalesced_cost
+from loomgrad.kernels.workgroups import aligned_width, at_vector, grid_position, uncoalesced_cost
 from loomgrad.plugin.kernels import Contraction, Ranges
 from loomgrad.plugin.programs import Draft, Proposal
 from loomgrad.plugin.target import MatrixUnit, Target
-from loomgrad.uop.graph import UOp, as_index
-from loomgrad.uop.ranges import max_volume, volume
-from loomgrad.uop.shapes import ceil_div
+from loomgrad.uop.args import Size
+from loomgrad.uop.graph import TRUE, UOp, as_index
+from loomgrad.uop.ranges import volume, volume_hint
+from loomgrad.uop.shapes import ceil_div, product
 
 _LONGEST_K = 1 << 14  # longer ones are split, which also keeps them accurate
 _SHORTEST_K = 256
@@ -46,16 +47,20 @@ class _Plan(NamedTuple):
     unit: MatrixUnit | None
     subgroups_n: int = 1
 
+    def grid(self, kernel: Contraction) -> tuple[Size, Size, Size]:
+        """The matrices, and the tiles of each along N and along M."""
+        m, n = volume(kernel.m), volume(kernel.n)
+        return volume(kernel.batch), ceil_div(n, self.tile.n), ceil_div(m, self.tile.m)
+
     def groups(self, kernel: Contraction) -> int:
-        tiles = math.ceil(max_volume(kernel.m) / self.tile.m) * math.ceil(
-            max_volume(kernel.n) / self.tile.n
-        )
-        return max_volume(kernel.batch) * tiles
+        """At typical sizes."""
+        tiles_m = math.ceil(volume_hint(kernel.m) / self.tile.m)
+        return volume_hint(kernel.batch) * tiles_m * math.ceil(volume_hint(kernel.n) / self.tile.n)
 
 
 def gemm_proposals(kernel: Contraction, target: Target) -> Iterator[Proposal]:
     """For each tile shape, best first: the heuristic's split-K factor, and one alternative."""
-    k = max_volume(kernel.k)
+    k = volume_hint(kernel.k)
     fewest = k // _LONGEST_K
     offered = matrix_unit_for((kernel.a, kernel.b), kernel.product.dtype, target)
     for plan in _plans(kernel, offered, target) or _plans(kernel, None, target):
@@ -96,7 +101,7 @@ def _plans(kernel: Contraction, unit: MatrixUnit | None, target: Target) -> list
     def estimated_time(plan: _Plan) -> float:
         """A step costs its products and its loads. Split-K makes up for too few workgroups."""
         m, n, _ = plan.tile
-        parts = max(1, max_volume(kernel.k) // 1024)
+        parts = max(1, volume_hint(kernel.k) // 1024)
         waves = max(plan.groups(kernel) / target.cores, 1 / parts)
         return (math.ceil(waves) if waves > 1 else waves) * (m * n + (64 if unit else 16) * (m + n))
 
@@ -121,7 +126,7 @@ class _DoubleBuffer:
         self.height, self.depth = height, depth = shape
         self.along_k = uncoalesced_cost([operand], k[-1]) <= uncoalesced_cost(
             [operand], rows[-1]
-        ) and (max_volume(k[-1:]) >= 8 or uncoalesced_cost([operand], rows[-1]) > 0)
+        ) and (volume_hint(k[-1:]) >= 8 or uncoalesced_cost([operand], rows[-1]) > 0)
         width = aligned_width([operand], (k if self.along_k else rows)[-1], target)
         self.width = min(
             width, max(1, height * depth // b.threads), PADDING_BYTES // dtype.itemsize
@@ -181,13 +186,9 @@ class _DoubleBuffer:
 
 def _build(kernel: Contraction, plan: _Plan, target: Target) -> Draft:
     tile, unit = plan.tile, plan.unit
-    b = Builder(kernel_name(kernel), plan.groups(kernel), plan.threads)
-    tiles_m, tiles_n = (
-        math.ceil(max_volume(kernel.m) / tile.m),
-        math.ceil(max_volume(kernel.n) / tile.n),
-    )
-    point = Point().at(kernel.batch, b.group // (tiles_m * tiles_n))
-    tile_m, tile_n = b.group % tiles_m, b.group // tiles_m % tiles_n
+    b = Builder(kernel_name(kernel), product(grid := plan.grid(kernel)), plan.threads)
+    matrix, tile_n, tile_m = grid_position(b, *grid)
+    point = Point().at(kernel.batch, matrix, TRUE)
     dtype = unit.operand if unit else kernel.product.dtype
     buffers = {
         _DoubleBuffer(

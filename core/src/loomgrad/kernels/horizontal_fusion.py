@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from loomgrad.codegen.builder import Builder
@@ -30,17 +31,17 @@ def _cooperates(draft: Draft) -> bool:
 
 
 def _fused(drafts: Sequence[Draft]) -> Draft:
-    groups, threads = sum(each.groups for each in drafts), max(each.threads for each in drafts)
-    b, first = Builder(f"horizontal_fusion_{len(drafts)}", groups, threads), 0
-    for draft in drafts:
+    counts = [each.groups if each.active is None else each.active for each in drafts]
+    *firsts, groups = itertools.accumulate(counts, initial=0)
+    b = Builder(f"horizontal_fusion_{len(drafts)}", groups, max(each.threads for each in drafts))
+    for draft, first, count in zip(drafts, firsts, counts, strict=True):
         own, group = Builder("", draft.groups, draft.threads), b.group - first
         moved = {
             old: new
             for old, new in [(own.group, group), (own.thread, b.thread)]
             if old.op is not Ops.CONST
         }
-        with b.when((group >= 0) & (group < draft.groups) & (b.thread < draft.threads)):
+        with b.when((group >= 0) & (group < count) & (b.thread < draft.threads)):
             for statement in UOp.sink(*draft.statements).substitute(moved).src:
                 b.emit(statement)
-        first += draft.groups
     return b.finish()

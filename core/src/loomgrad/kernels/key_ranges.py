@@ -13,7 +13,7 @@ from loomgrad.kernels.split_k import JOIN, PART, position_in
 from loomgrad.plugin.kernels import Attention, FlashAttention, Reduction
 from loomgrad.uop.graph import TRUE, UOp
 from loomgrad.uop.opcodes import Ops
-from loomgrad.uop.ranges import extent, load, max_volume, store
+from loomgrad.uop.ranges import extent, load, store, volume
 from loomgrad.uop.shapes import ceil_div
 
 
@@ -50,7 +50,7 @@ def split_keys(kernel: Attention, parts: int, block: int) -> tuple[Attention, Re
     saved = {kernel.result: rows + kernel.width, kernel.row_max: rows, kernel.row_sum: rows}
     stores, loads = [], []
     for number, (node, ranges) in enumerate(saved.items()):
-        memory = scratch(dtype, parts * max_volume(ranges), number)
+        memory = scratch(dtype, volume((part, *ranges)), number)
         stores.append(store(memory, position_in((part, *ranges)), node))
         loads.append(load(memory, position_in((join, *ranges))))
     within = (start <= kernel.keys) & (kernel.keys < limit)

@@ -21,9 +21,11 @@ from loomgrad.plugin.kernels import (
 )
 from loomgrad.plugin.programs import Draft
 from loomgrad.plugin.target import Target
+from loomgrad.uop.args import Size
 from loomgrad.uop.graph import TRUE, UOp, toposort
 from loomgrad.uop.opcodes import Ops
-from loomgrad.uop.ranges import in_order, max_volume, volume
+from loomgrad.uop.ranges import in_order, max_volume, volume, volume_hint
+from loomgrad.uop.shapes import ceil_div, size_hint
 
 _THREADS = 128
 _WORK_FOR_A_GROUP = 1 << 14
@@ -44,8 +46,8 @@ def plain_loops(kernel: Kernel, target: Target) -> Draft:
     elif isinstance(kernel, Scatter):
         serial = kernel.ordered
     parallel = tuple(axis for axis in kernel.ranges if axis not in serial)
-    work = max_volume({*parallel, *serial, *(reductions[0].src[1:] if reductions else ())})
-    b = _builder(name, max_volume(parallel), work, target)
+    work = volume_hint({*parallel, *serial, *(reductions[0].src[1:] if reductions else ())})
+    b = _builder(name, volume(parallel), work, target)
     with _each_point(b, parallel) as point:
         point = _with_reductions(b, kernel.stores, point)
         running = b.accumulator(kernel.prefix) if isinstance(kernel, Scan) else None
@@ -67,16 +69,18 @@ def store_at(b: Builder, kernel: Kernel, point: Point) -> None:
         b.store_all(stores)
 
 
-def _builder(name: str, points: int, work: int, target: Target) -> Builder:
+def _builder(name: str, points: Size, work: int, target: Target) -> Builder:
     if target.max_threads > 1:
-        threads = min(_THREADS, target.max_threads, points)
-        return Builder(name, -(-points // threads), threads)
-    return Builder(name, max(1, min(points, 4 * target.cores, work // _WORK_FOR_A_GROUP)))
+        threads = min(_THREADS, target.max_threads, size_hint(points))
+        return Builder(name, ceil_div(points, threads), threads)
+    groups = min(size_hint(points), 4 * target.cores, work // _WORK_FOR_A_GROUP)
+    return Builder(name, max(1, groups))
 
 
 @contextmanager
 def _each_point(b: Builder, ranges: Ranges) -> Iterator[Point]:
-    share = -(-max_volume(ranges) // (b.groups * b.threads))
+    threads = b.groups * b.threads
+    share = 1 if max_volume(ranges) <= threads else ceil_div(volume(ranges), threads)
     with b.loop(share) as step:
         position = (b.group * b.threads + b.thread) * share + step
         with b.when(position < volume(ranges)):

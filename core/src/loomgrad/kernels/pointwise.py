@@ -12,15 +12,16 @@ from loomgrad.kernels.workgroups import (
     aligned_width,
     at_vector,
     default_threads,
+    grid_position,
     next_power_of_two,
     vector_volume,
 )
 from loomgrad.plugin.kernels import Map
 from loomgrad.plugin.programs import Draft, Proposal
 from loomgrad.plugin.target import Target
-from loomgrad.uop.graph import UOp, as_index
-from loomgrad.uop.ranges import extent, max_volume, volume
-from loomgrad.uop.shapes import upper
+from loomgrad.uop.graph import TRUE, UOp, as_index
+from loomgrad.uop.ranges import extent, volume, volume_hint
+from loomgrad.uop.shapes import ceil_div, product, size_hint
 
 _TILE = 32
 _MANY_POINTS = 1 << 12  # for each core; from here a thread gains by taking several
@@ -30,10 +31,10 @@ def pointwise_proposals(kernel: Map, target: Target) -> Iterator[Proposal]:
     if found := transposed_loads(kernel.stores, kernel.ranges):
         across, loads = found
         local_bytes = sum(_TILE * (_TILE + 1) * load.dtype.itemsize + 64 for load in loads)
-        wide_enough = min(max_volume([across]), max_volume(kernel.ranges[-1:])) >= _TILE // 2
+        wide_enough = min(volume_hint([across]), volume_hint(kernel.ranges[-1:])) >= _TILE // 2
         if wide_enough and local_bytes <= target.local_bytes and target.max_threads >= _TILE:
             yield Proposal("tiled transpose", (_tiled_transpose(kernel, across, loads, target),))
-    points = max_volume(kernel.ranges) // target.cores
+    points = volume_hint(kernel.ranges) // target.cores
     if points >= _MANY_POINTS and (phases := unroll_phases(kernel)) is not kernel:
         yield Proposal("coarsened pointwise", (_vectorized(phases, kernel_name(kernel), target),))
     width, flat, counts = _width(kernel, target), len(kernel.ranges) == 1, [1]
@@ -42,7 +43,7 @@ def pointwise_proposals(kernel: Map, target: Target) -> Iterator[Proposal]:
         is_worthwhile = width < 4 or reuse >= 1 / 4  # narrow accesses keep few bytes in flight
         fits = factor * len(kernel.nodes) <= MOST_NODES
         counts = [factor, 1] if is_worthwhile and fits else [1, factor]
-        counts += [each for each in (8, 2) if each != factor and each <= max_volume([axis])]
+        counts += [each for each in (8, 2) if each != factor and each <= volume_hint([axis])]
     for count in counts:
         coarse = kernel if count == 1 else coarsened(kernel, axis, count, flat)
         draft = _vectorized(coarse, kernel_name(kernel), target)
@@ -55,9 +56,9 @@ def _width(kernel: Map, target: Target) -> int:
 
 def _vectorized(kernel: Map, name: str, target: Target) -> Draft:
     ranges, width = kernel.ranges, _width(kernel, target)
-    count = upper(vector_volume(ranges, width))
-    threads = min(default_threads(target), next_power_of_two(count))
-    b = Builder(name, -(-count // threads), threads)
+    count = vector_volume(ranges, width)
+    threads = min(default_threads(target), next_power_of_two(size_hint(count)))
+    b = Builder(name, ceil_div(count, threads), threads)
     number, size = b.group * threads + b.thread, as_index(volume(ranges))
     if size.vmax >= width:
         with b.when(number < size.floordiv(width)):
@@ -72,10 +73,10 @@ def _vectorized(kernel: Map, name: str, target: Target) -> Draft:
 def _tiled_transpose(kernel: Map, across: UOp, loads: list[UOp], target: Target) -> Draft:
     """Reads tiles of `loads` along `across` into LOCAL memory, so that all accesses coalesce."""
     along, outer = kernel.ranges[-1], [axis for axis in kernel.ranges[:-1] if axis is not across]
-    tiles_m, tiles_n = (-(-upper(extent(axis)) // _TILE) for axis in (across, along))
-    b = Builder(kernel_name(kernel), max_volume(outer) * tiles_m * tiles_n, default_threads(target))
-    point = Point().at(outer, b.group // (tiles_m * tiles_n))
-    top, left = b.group // tiles_n % tiles_m * _TILE, b.group % tiles_n * _TILE
+    grid = volume(outer), ceil_div(extent(across), _TILE), ceil_div(extent(along), _TILE)
+    b = Builder(kernel_name(kernel), product(grid), default_threads(target))
+    matrix, tile_m, tile_n = grid_position(b, *grid)
+    point, top, left = Point().at(outer, matrix, TRUE), tile_m * _TILE, tile_n * _TILE
     fast, lines = b.thread % _TILE, b.threads // _TILE
     pitch = _TILE + 1  # padded, to avoid bank conflicts
     tiles = {load: b.local(load.dtype, _TILE * pitch) for load in loads}

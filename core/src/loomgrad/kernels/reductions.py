@@ -38,8 +38,8 @@ from loomgrad.plugin.programs import Draft, Proposal, Source
 from loomgrad.plugin.target import Target
 from loomgrad.uop.args import Size
 from loomgrad.uop.graph import TRUE, UOp
-from loomgrad.uop.ranges import extent, max_volume
-from loomgrad.uop.shapes import ceil_div, upper
+from loomgrad.uop.ranges import extent, volume_hint
+from loomgrad.uop.shapes import ceil_div, size_hint, upper
 
 _IN_FLIGHT = 4  # vectors that a thread loads together; a row of no more stays in its registers
 _GROUPS_FOR_A_CORE = 4
@@ -75,8 +75,8 @@ class _LaneMapping(NamedTuple):
         return _LaneMapping(kernel.rows, False, 1, VectorLoop.of(roots, kernel.reduced, target))
 
     @property
-    def teams(self) -> int:
-        return upper(vector_volume(self.rows, self.row_width))
+    def teams(self) -> Size:
+        return vector_volume(self.rows, self.row_width)
 
 
 class _Plan(NamedTuple):
@@ -88,12 +88,12 @@ class _Plan(NamedTuple):
     parts: int = 1
     reuses_local: bool = False
 
-    def groups(self, mapping: _LaneMapping) -> int:
-        return -(-mapping.teams * self.size // self.threads)
+    def groups(self, mapping: _LaneMapping) -> Size:
+        return ceil_div(mapping.teams * self.size, self.threads)
 
 
 def reduction_proposals(kernel: Reduction, target: Target) -> Iterator[Proposal]:
-    terms = max_volume(kernel.rows + kernel.reduced) // target.cores
+    terms = volume_hint(kernel.rows + kernel.reduced) // target.cores
     is_plain = not kernel.columns and len(passes_of(kernel.reductions)) == 1
     if is_plain and terms >= _MANY_TERMS:
         yield from _window_reductions(kernel, target)
@@ -108,10 +108,10 @@ def reduction_proposals(kernel: Reduction, target: Target) -> Iterator[Proposal]
 
 def _window_reductions(kernel: Reduction, target: Target) -> Iterator[Proposal]:
     """For short windows, as in depthwise convolution: a thread takes several, and shares loads."""
-    if not kernel.rows or max_volume(kernel.reduced) > _WINDOW_SIDE**2:
+    if not kernel.rows or volume_hint(kernel.reduced) > _WINDOW_SIDE**2:
         return
     last, terms = kernel.rows[-1], [each.src[0] for each in kernel.reductions]
-    is_square = len(kernel.reduced) > 1 and max_volume(kernel.reduced[-1:]) <= _WINDOW_SIDE
+    is_square = len(kernel.reduced) > 1 and volume_hint(kernel.reduced[-1:]) <= _WINDOW_SIDE
     are_close = all(
         stride_of(each, [last]) in range(_WINDOW_SIDE + 1) for each in accesses_in(terms)
     )
@@ -121,7 +121,7 @@ def _window_reductions(kernel: Reduction, target: Target) -> Iterator[Proposal]:
     axis, factor, _ = best_coarsening(kernel, last, width)
     inner = (window_ranges(kernel, axis) or kernel.reduced)[-1]
     reduced = (*(each for each in kernel.reduced if each is not inner), inner)
-    plan = _Plan(1, default_threads(target), min(max_volume([inner]), 8))
+    plan = _Plan(1, default_threads(target), min(volume_hint([inner]), 8))
     for count in dict.fromkeys([factor, 1, 2 * factor]) if axis is not last else [1]:
         coarse = coarsened(kernel, axis, count)
         mapping = _LaneMapping(coarse.rows, True, width, VectorLoop(reduced))
@@ -132,9 +132,9 @@ def _coarsened_for_reuse(kernel: Reduction, target: Target) -> Reduction:
     """Coarsens each short range along which a large operand would be read again."""
     mapping = _LaneMapping.of(kernel, target)
     terms = [each.src[0] for each in kernel.reductions]
-    large = [each for each in accesses_in(terms) if max_volume(each.ranges) > target.cache_bytes]
+    large = [each for each in accesses_in(terms) if volume_hint(each.ranges) > target.cache_bytes]
     for axis in mapping.rows[: -1 if mapping.across_rows else None]:
-        factor = max_volume([axis])
+        factor = volume_hint([axis])
         count = len(kernel.reductions) * factor
         fits = count <= min(
             _MOST_REDUCTIONS, _MOST_ACCUMULATORS // (mapping.row_width * mapping.terms.width)
@@ -173,12 +173,12 @@ def reduction_draft(kernel: Reduction, target: Target) -> Draft:
 
 def _plans(kernel: Reduction, mapping: _LaneMapping, target: Target) -> Iterator[_Plan]:
     """The heuristic's plan, and then its neighbours for the autotuner."""
-    unsplit, vectors = _unsplit_plan(kernel, mapping, target), upper(mapping.terms.vectors)
+    unsplit, vectors = _unsplit_plan(kernel, mapping, target), size_hint(mapping.terms.vectors)
     launches = 2 * len(passes_of(kernel.reductions)) + bool(kernel.columns)
 
     def split(plan: _Plan, per_core: int) -> _Plan:
         rounds = vectors // (plan.size * plan.in_flight)
-        parts = min(rounds // 2, per_core * target.cores // plan.groups(mapping))
+        parts = min(rounds // 2, per_core * target.cores // size_hint(plan.groups(mapping)))
         return plan._replace(parts=parts) if parts > 1 and rounds >= 4 * launches else unsplit
 
     default = default_threads(target)
@@ -206,15 +206,15 @@ def _plans(kernel: Reduction, mapping: _LaneMapping, target: Target) -> Iterator
 
 
 def _unsplit_plan(kernel: Reduction, mapping: _LaneMapping, target: Target) -> _Plan:
-    threads, teams = default_threads(target), mapping.teams
-    vectors = upper(mapping.terms.vectors)
+    threads, teams = default_threads(target), size_hint(mapping.teams)
+    vectors = size_hint(mapping.terms.vectors)
     fills_device = teams * vectors >= _IN_FLIGHT * threads * target.cores
     if mapping.across_rows:
         # Neighbouring teams' accesses coalesce. A small reduction gains more from larger teams.
         side = min(next_power_of_two(teams), 32 if fills_device else max(2, 8 // mapping.row_width))
         wanted = min(vectors / _IN_FLIGHT, 2 * threads * target.cores / teams)
         return _Plan(min(next_power_of_two(wanted), max(threads // side, 1)), threads)
-    vectors = max(vectors, max_volume(kernel.columns) // mapping.terms.width)
+    vectors = max(vectors, volume_hint(kernel.columns) // mapping.terms.width)
     # With only a few waves of threads, the last wave's time counts, so each thread takes less.
     is_brief = teams * vectors * len(kernel.reductions) <= _MANY_TERMS * target.cores
     share = _IN_FLIGHT // 2 if is_brief and not kernel.columns else _IN_FLIGHT
@@ -276,9 +276,9 @@ def _draft(kernel: Reduction, mapping: _LaneMapping, plan: _Plan, target: Target
 
 def _rounds(loop: VectorLoop, plan: _Plan) -> tuple[Size, int]:
     """How often a thread loops over a row, and how many vectors it takes each time."""
-    share = -(-upper(loop.vectors) // plan.size)
-    if share <= plan.in_flight:
-        return 1, share
+    if (most := -(-upper(loop.vectors) // plan.size)) <= plan.in_flight:
+        return 1, most
+    share = -(-size_hint(loop.vectors) // plan.size)
     each_round = -(-share // -(-share // plan.in_flight))
     return ceil_div(loop.vectors, each_round * plan.size), each_round
 

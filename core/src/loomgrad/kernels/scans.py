@@ -28,6 +28,7 @@ from loomgrad.kernels.split_k import totals_of_parts
 from loomgrad.kernels.workgroups import (
     aligned_width,
     default_threads,
+    grid_position,
     hoist_loads,
     next_power_of_two,
     reduce_threads,
@@ -36,10 +37,11 @@ from loomgrad.kernels.workgroups import (
 from loomgrad.plugin.kernels import Scan
 from loomgrad.plugin.programs import Draft, Proposal
 from loomgrad.plugin.target import Target
+from loomgrad.uop.args import Size
 from loomgrad.uop.graph import TRUE, UOp, as_index
 from loomgrad.uop.opcodes import Ops
-from loomgrad.uop.ranges import extent, load, max_volume
-from loomgrad.uop.shapes import ceil_div
+from loomgrad.uop.ranges import extent, load, volume, volume_hint
+from loomgrad.uop.shapes import ceil_div, upper
 
 _IN_FLIGHT = (4, 8, 2)  # vectors that a thread loads together, and the alternatives
 _FEWEST_CHUNKS = 8  # in a row that is worth a second launch
@@ -57,6 +59,9 @@ class _Plan(NamedTuple):
     def chunk(self) -> int:
         return self.width * self.threads * self.vectors
 
+    def chunks(self, kernel: Scan) -> Size:
+        return ceil_div(extent(kernel.ranges[-1]), self.chunk)
+
     def starts(self, b: Builder, chunk: UOp) -> list[UOp]:
         """Where this thread's vectors are in the row."""
         numbers = (chunk * self.vectors + nth for nth in range(self.vectors))
@@ -65,7 +70,7 @@ class _Plan(NamedTuple):
 
 def scan_proposals(kernel: Scan, target: Target) -> Iterator[Proposal]:
     """For each size of chunk: one workgroup for each row, or else the ways to split long rows."""
-    length, rows = max_volume(kernel.ranges[-1:]), max_volume(kernel.ranges[:-1])
+    length, rows = volume_hint(kernel.ranges[-1:]), volume_hint(kernel.ranges[:-1])
     width = aligned_width(kernel.stores, kernel.ranges[-1], target, ragged=rows == 1)
     if (most_threads := _most_threads(kernel, target)) == 1:
         return
@@ -77,10 +82,11 @@ def scan_proposals(kernel: Scan, target: Target) -> Iterator[Proposal]:
         chunks = -(-length // plan.chunk)
         per_part = -(-chunks * rows // (8 * target.cores))
         if chunks < _FEWEST_CHUNKS or 2 * per_part > chunks:
-            yield Proposal("chunked scan", (_chunked(kernel, plan, target, chunks, None),))
+            yield Proposal("chunked scan", (_chunked(kernel, plan, target),))
             continue
-        if target.groups_can_wait and kernel.prefix.dtype.itemsize == 4 and chunks <= threads**2:
-            yield Proposal("single-pass scan", _look_back(kernel, plan, target, chunks))
+        can_look_back = target.groups_can_wait and upper(plan.chunks(kernel)) <= threads**2
+        if can_look_back and kernel.prefix.dtype.itemsize == 4:
+            yield Proposal("single-pass scan", _look_back(kernel, plan, target))
         totals, summing = totals_of_parts(kernel, per_part * plan.chunk)
         drafts = reduction_draft(summing, target), _chunked(kernel, plan, target, per_part, totals)
         yield Proposal("reduce-then-scan", drafts)
@@ -96,38 +102,42 @@ def _most_threads(kernel: Scan, target: Target) -> int:
     return threads
 
 
-def _chunked(kernel: Scan, plan: _Plan, target: Target, per_part: int, totals: UOp | None) -> Draft:
+def _chunked(
+    kernel: Scan, plan: _Plan, target: Target, per_part: int = 0, totals: UOp | None = None
+) -> Draft:
+    """With the `totals` of a row's parts, a workgroup takes `per_part` chunks, and else a row."""
     *rows, along = kernel.ranges
-    parts = -(-max_volume([along]) // (per_part * plan.chunk))
-    b = Builder(kernel_name(kernel), max_volume(rows) * parts, plan.threads)
-    row, part = b.group // parts, b.group % parts
-    point, carry = Point().at(rows, row), b.accumulator(kernel.prefix)
+    parts = 1 if totals is None else ceil_div(extent(along), per_part * plan.chunk)
+    b = Builder(kernel_name(kernel), volume(rows) * parts, plan.threads)
+    row, part = grid_position(b, volume(rows), parts)
+    point, carry = Point().at(rows, row, TRUE), b.accumulator(kernel.prefix)
     if totals is not None:
-        with b.loop(-(-parts // b.threads)) as step:
+        with b.loop(ceil_div(parts, b.threads)) as step:
             earlier = step * b.threads + b.thread
             carry.take(load(totals, row * parts + earlier, earlier < part), earlier < part)
         carry.set(reduce_threads(b, carry.get(), carry.op, b.threads, 1, target))
-    with b.loop(ceil_div(extent(along), plan.chunk) if totals is None else per_part) as step:
+    with b.loop(plan.chunks(kernel) if totals is None else per_part) as step:
         prefixes = _scan_chunk(b, kernel, plan, target, point, part * per_part + step, carry)
         _store(b, kernel, plan, point, prefixes)
     return b.finish()
 
 
-def _look_back(kernel: Scan, plan: _Plan, target: Target, chunks: int) -> tuple[Draft, Draft]:
+def _look_back(kernel: Scan, plan: _Plan, target: Target) -> tuple[Draft, Draft]:
     """Decoupled look-back: a workgroup scans one chunk, publishes its total and awaits others.
 
     Chunks are grouped in windows, whose last chunk publishes the window's total. A chunk adds the
     totals of the earlier chunks in its window and of the earlier windows. That order does not
     depend on timing, so float results are bitwise repeatable.
     """
-    rows, window = kernel.ranges[:-1], next_power_of_two(chunks**0.5)
-    pitch = chunks + -(-chunks // window)
-    words = scratch(_WORD, max_volume(rows) * pitch)
-    b = Builder(kernel_name(kernel), max_volume(rows) * chunks, plan.threads)
-    row, chunk = b.group // chunks, b.group % chunks
-    point, own = Point().at(rows, row), b.accumulator(kernel.prefix)
+    rows, chunks = kernel.ranges[:-1], plan.chunks(kernel)
+    window = next_power_of_two(upper(chunks) ** 0.5)
+    pitch = chunks + ceil_div(chunks, window)
+    words = scratch(_WORD, volume(rows) * pitch)
+    b = Builder(kernel_name(kernel), volume(rows) * chunks, plan.threads)
+    row, chunk = grid_position(b, volume(rows), chunks)
+    point, own = Point().at(rows, row, TRUE), b.accumulator(kernel.prefix)
     ahead = b.group + target.cores
-    with b.when(ahead < b.groups):
+    with b.when(ahead < b.active):
         _prefetch(b, kernel, plan, Point().at(rows, ahead // chunks), ahead % chunks)
     prefixes = _scan_chunk(b, kernel, plan, target, point, chunk, own)
 
@@ -150,7 +160,7 @@ def _look_back(kernel: Scan, plan: _Plan, target: Target, chunks: int) -> tuple[
     )
     before = look_back(as_index(chunks), chunk // window).alu(own.op, in_window)
     _store(b, kernel, plan, point, {at: before.alu(own.op, each) for at, each in prefixes.items()})
-    return _clearing(kernel, words, target), b.finish()
+    return _clearing(kernel, words, volume(rows) * pitch, target), b.finish()
 
 
 def _prefetch(b: Builder, kernel: Scan, plan: _Plan, point: Point, chunk: UOp) -> None:
@@ -162,11 +172,11 @@ def _prefetch(b: Builder, kernel: Scan, plan: _Plan, point: Point, chunk: UOp) -
                 b.effect(Ops.PREFETCH, dtypes.void, *access.src[:2])
 
 
-def _clearing(kernel: Scan, words: UOp, target: Target) -> Draft:
+def _clearing(kernel: Scan, words: UOp, count: Size, target: Target) -> Draft:
     threads = default_threads(target)
-    b = Builder(kernel_name(kernel, "clear"), -(-words.arg.size // threads), threads)
+    b = Builder(kernel_name(kernel, "clear"), ceil_div(count, threads), threads)
     number = b.group * threads + b.thread
-    b.write(words, number, words.const_like(0), number < words.arg.size)
+    b.write(words, number, words.const_like(0), number < count)
     return b.finish()
 
 

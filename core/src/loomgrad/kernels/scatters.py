@@ -16,6 +16,7 @@ from loomgrad.kernels.workgroups import (
     aligned_width,
     at_vector,
     default_threads,
+    grid_position,
     new_accumulator,
     next_power_of_two,
     scan_threads,
@@ -25,11 +26,11 @@ from loomgrad.plugin.kernels import Ranges, Scatter
 from loomgrad.plugin.programs import Draft, Proposal
 from loomgrad.plugin.target import Target
 from loomgrad.uop.args import Size
-from loomgrad.uop.graph import TRUE, UOp, as_index
+from loomgrad.uop.graph import TRUE, UOp
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.opcodes import Ops
-from loomgrad.uop.ranges import max_volume, volume
-from loomgrad.uop.shapes import ceil_div, upper
+from loomgrad.uop.ranges import volume, volume_hint
+from loomgrad.uop.shapes import ceil_div, size_hint
 
 _MOST_OWNERS = 64  # among threads, each of which looks at every write
 _FEWEST_ROWS = 64  # for which compaction is worthwhile
@@ -44,7 +45,7 @@ def scatter_proposals(kernel: Scatter, target: Target) -> Iterator[Proposal]:
         {atom: f for atom, f in terms.items() if not atom.ranges.isdisjoint(kernel.ordered)}
     )
     whole_rows = parallel and row.terms and row.node().ranges.isdisjoint(parallel)
-    if whole_rows and max_volume(kernel.ordered) >= _FEWEST_ROWS:
+    if whole_rows and volume_hint(kernel.ordered) >= _FEWEST_ROWS:
         key = row.node().floordiv(row.common_factor()).simplify()
         yield Proposal("row scatter", (_by_workgroups(kernel, parallel, key, target),))
     yield Proposal("owner-computes scatter", (_by_threads(kernel, parallel, target),))
@@ -52,19 +53,19 @@ def scatter_proposals(kernel: Scatter, target: Target) -> Iterator[Proposal]:
 
 def _by_threads(kernel: Scatter, parallel: Ranges, target: Target) -> Draft:
     """Several threads go through the same writes, and each makes those that it owns."""
-    points = max_volume(parallel)
+    points, usual = volume(parallel), volume_hint(parallel)
     owners = max(
-        1, min(_MOST_OWNERS, max_volume(kernel.ordered) // 8, 512 * target.cores // points)
+        1, min(_MOST_OWNERS, volume_hint(kernel.ordered) // 8, 512 * target.cores // usual)
     )
-    threads = min(default_threads(target), next_power_of_two(points * owners))
-    b = Builder(kernel_name(kernel), -(-points * owners // threads), threads)
+    threads = min(default_threads(target), next_power_of_two(usual * owners))
+    b = Builder(kernel_name(kernel), ceil_div(points * owners, threads), threads)
     number = b.group * threads + b.thread
-    with b.when((number < points * owners) & (number % points < as_index(volume(parallel)))):
-        point = Point().at(parallel, number % points, TRUE)
+    with b.when(number < points * owners):
+        point = Point().at(parallel, number.floormod(points), TRUE)
         with b.loop(volume(kernel.ordered)) as nth:
             here = point.at(kernel.ordered, nth, TRUE)
             owner = here(kernel.stores[0].src[1]).floordiv(points).floormod(owners)
-            with b.when(owner.eq(number // points) if owners > 1 else TRUE):
+            with b.when(owner.eq(number.floordiv(points)) if owners > 1 else TRUE):
                 store_at(b, kernel, here)
     return b.finish()
 
@@ -72,18 +73,20 @@ def _by_threads(kernel: Scatter, parallel: Ranges, target: Target) -> Draft:
 def _by_workgroups(kernel: Scatter, parallel: Ranges, key: UOp, target: Target) -> Draft:
     """A workgroup compacts the writes to the rows that it owns, by `key`, and then makes them."""
     width, ordered = aligned_width(kernel.stores, parallel[-1], target), kernel.ordered
-    vectors = upper(vector_volume(parallel, width))
-    threads = min(default_threads(target), next_power_of_two(max(vectors, 32)))
-    slabs, chunk = -(-vectors // threads), threads * _KEYS
+    vectors = vector_volume(parallel, width)
+    threads = min(default_threads(target), next_power_of_two(max(size_hint(vectors), 32)))
+    slabs, chunk = ceil_div(vectors, threads), threads * _KEYS
+    filling = 1024 * target.cores // (size_hint(slabs) * threads)
     # An odd number, so that evenly spaced rows seldom have one owner.
-    owners = min(max_volume(ordered) // _IN_FLIGHT, 1024 * target.cores // (slabs * threads)) | 1
+    owners = min(volume_hint(ordered) // _IN_FLIGHT, filling) | 1
     b = Builder(kernel_name(kernel), owners * slabs, threads)
-    point = at_vector(Point(), parallel, b.group % slabs * threads + b.thread, width)
+    owner, slab = grid_position(b, owners, slabs)
+    point = at_vector(Point(), parallel, slab * threads + b.thread, width)
     compacted = b.local(dtypes.int32, chunk)
     with b.loop(ceil_div(volume(ordered), chunk)) as step:
         places = b.thread * _KEYS + lanes(_KEYS)
         here = Point().at(ordered, step * chunk + places)
-        owned = here.inside & here(key).floormod(owners).eq(b.group // slabs)
+        owned = here.inside & here(key).floormod(owners).eq(owner)
         ranks = scan_lanes(owned.cast(dtypes.int32), Ops.ADD, _KEYS)
         total = new_accumulator(b, Ops.ADD, dtypes.int32)
         before = scan_threads(b, total, shuffle(ranks, ranks, [_KEYS - 1], _KEYS), target)

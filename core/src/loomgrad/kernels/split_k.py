@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 from loomgrad.codegen.accumulate import passes_of
 from loomgrad.codegen.builder import scratch
 from loomgrad.codegen.point import Point
 from loomgrad.plugin.kernels import Contraction, Map, Ranges, Reduction, Scan
+from loomgrad.uop.args import Size
 from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.opcodes import Ops
-from loomgrad.uop.ranges import extent, load, max_volume, ravel, store
+from loomgrad.uop.ranges import extent, load, ravel, store, volume
 from loomgrad.uop.scalar import identity_of
-from loomgrad.uop.shapes import upper
+from loomgrad.uop.shapes import ceil_div, size_hint, tidy
 
 PART, _WITHIN, JOIN = 900, 901, 902  # numbers for the new ranges
 
 
 def position_in(ranges: Ranges) -> UOp:
-    """The row-major offset of the ranges' point, in scratch memory sized for their upper bounds."""
-    return ravel(ranges, tuple(upper(extent(axis)) for axis in ranges))
+    """The row-major offset of the ranges' point, in scratch memory of their `volume`."""
+    return ravel(ranges, tuple(map(extent, ranges)))
 
 
 def can_split(kernel: Reduction) -> bool:
@@ -52,7 +54,7 @@ def split_passes(kernel: Reduction, parts: int) -> list[Reduction | Map] | None:
     for reductions in passes:
         first = len(kernel.reductions) + len(known)
         saved = {
-            each: scratch(each.dtype, max_volume(rows), number)
+            each: scratch(each.dtype, volume(rows), number)
             for number, each in enumerate(reductions, first)
         }
         stores = [store(memory, offset, each) for each, memory in saved.items()]
@@ -89,9 +91,9 @@ def split_contraction(kernel: Contraction, parts: int) -> tuple[Contraction, Red
 def totals_of_parts(kernel: Scan, length: int) -> tuple[UOp, Reduction]:
     """Scratch for the total of each `length` terms of a row, and the kernel that fills it."""
     prefix, along = kernel.prefix, kernel.prefix.src[1]
-    part, within, point = _split_every(along, length)
+    part, within, point = _split(along, ceil_div(extent(along), length), length)
     rows = (*(axis for axis in kernel.ranges if axis is not along), part)
-    total, memory = _over_part(prefix, point, (within,)), scratch(prefix.dtype, max_volume(rows))
+    total, memory = _over_part(prefix, point, (within,)), scratch(prefix.dtype, volume(rows))
     return memory, Reduction(
         rows, (store(memory, position_in(rows), total),), rows, (within,), (total,)
     )
@@ -104,17 +106,24 @@ def _over_part(whole: UOp, point: Point, reduced: Ranges) -> UOp:
 
 
 def _split_range(reduced: Ranges, parts: int) -> tuple[UOp, Ranges, Point]:
-    """Splits the outermost range that is long enough, or else the longest."""
-    axis = max(reduced, key=lambda axis: min(upper(extent(axis)), parts))
-    length = max(2, -(-upper(extent(axis)) // parts))
-    if length > 64:
-        length = -(-length // 64) * 64  # keeps vectors and tiles aligned
-    part, within, point = _split_every(axis, length)
+    """Splits the outermost range that is long enough, or else the longest.
+
+    A symbolic range has a fixed number of parts, whose length follows its size.
+    """
+    axis = max(reduced, key=lambda axis: min(size_hint(extent(axis)), parts))
+    size = extent(axis)
+    usual = max(2, -(-size_hint(size) // parts))
+    unit = 64 if usual > 64 else 1  # keeps vectors and tiles aligned
+    usual += -usual % unit
+    parts = -(-size_hint(size) // usual)
+    unit = math.gcd(usual, 64 if unit > 1 else 8)
+    length = usual if isinstance(size, int) else tidy(ceil_div(size, parts * unit) * unit)
+    part, within, point = _split(axis, parts, length)
     return part, tuple(within if each is axis else each for each in reduced), point
 
 
-def _split_every(axis: UOp, length: int) -> tuple[UOp, UOp, Point]:
-    part, within = UOp.range(-(-upper(extent(axis)) // length), PART), UOp.range(length, _WITHIN)
+def _split(axis: UOp, parts: Size, length: Size) -> tuple[UOp, UOp, Point]:
+    part, within = UOp.range(parts, PART), UOp.range(length, _WITHIN)
     return part, within, Point().at([axis], part * length + within)
 
 
@@ -124,7 +133,7 @@ def _through_scratch(
     rows, join = kernel.ranges, UOp.range(extent(part), JOIN)
     stores, combined = [], {}
     for number, (whole, partial) in enumerate(zip(wholes, partials, strict=True)):
-        memory = scratch(whole.dtype, max_volume((part, *rows)), number)
+        memory = scratch(whole.dtype, volume((part, *rows)), number)
         stores.append(store(memory, position_in((part, *rows)), partial))
         combined[whole] = whole.with_src(load(memory, position_in((join, *rows))), join)
     final = UOp.sink(*kernel.stores).substitute(combined).src

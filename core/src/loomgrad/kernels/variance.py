@@ -15,9 +15,10 @@ from loomgrad.codegen.accumulate import passes_of
 from loomgrad.codegen.builder import scratch
 from loomgrad.kernels.split_k import position_in
 from loomgrad.plugin.kernels import Reduction
-from loomgrad.uop.graph import UOp
+from loomgrad.uop.graph import UOp, as_index
 from loomgrad.uop.opcodes import Ops
-from loomgrad.uop.ranges import load, max_volume, store, volume
+from loomgrad.uop.ranges import extent, load, store, volume
+from loomgrad.uop.shapes import lower, tidy
 
 _SAMPLED = 16  # one term in this many
 _NUMBER = 920  # of the sample's range and of its scratch memory, clear of a split's
@@ -26,8 +27,8 @@ _NUMBER = 920  # of the sample's range and of its scratch memory, clear of a spl
 def shifted_variance(kernel: Reduction) -> tuple[Reduction, Reduction] | None:
     """A kernel that finds c and one of a single pass, if the second pass is a sum of (x - m)²."""
     passes, rows, reduced = passes_of(kernel.reductions), kernel.rows, kernel.reduced
-    count, axis = volume(reduced), next((a for a in reduced if max_volume([a]) >= _SAMPLED), None)
-    if [len(each) for each in passes[1:]] != [1] or axis is None or not isinstance(count, int):
+    axis = next((each for each in reduced if lower(extent(each)) >= _SAMPLED), None)
+    if [len(each) for each in passes[1:]] != [1] or axis is None:
         return None
     if (found := _deviation(squares := passes[1][0], kernel)) is None:
         return None
@@ -36,15 +37,18 @@ def shifted_variance(kernel: Reduction) -> tuple[Reduction, Reduction] | None:
     def total(terms: UOp, ranges: tuple[UOp, ...] = reduced) -> UOp:
         return squares.with_src(terms, *ranges)
 
-    sample = UOp.range(max_volume([axis]) // _SAMPLED, _NUMBER)
+    def count(ranges: tuple[UOp, ...]) -> UOp:
+        return as_index(volume(ranges)).cast(x.dtype).simplify()
+
+    sample = UOp.range(tidy(axis.src[0].floordiv(_SAMPLED)), _NUMBER)
     ranges = tuple(sample if each is axis else each for each in reduced)
     sample_sum = total(x.substitute({axis: sample}).simplify(), ranges)
-    memory, mean = scratch(x.dtype, max_volume(rows), _NUMBER), sample_sum / max_volume(ranges)
+    memory, mean = scratch(x.dtype, volume(rows), _NUMBER), sample_sum / count(ranges)
     saving = store(memory, position_in(rows), (mean - mean).eq(0).where(mean, 0))
 
     c = load(memory, position_in(rows))
     first, second, e = total(x - c), total((x - c) * (x - c)), m - c
-    exact = (second - e * (first * 2 - e * count)).maximum(0)
+    exact = (second - e * (first * 2 - e * count(reduced))).maximum(0)
     exact = second.eq(math.inf).where(second + (m - m), exact)
     stores = UOp.sink(*kernel.stores).substitute({squares: exact}).src
     one_pass = dataclasses.replace(kernel, stores=stores, reductions=(*passes[0], first, second))

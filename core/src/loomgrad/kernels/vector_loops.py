@@ -19,7 +19,7 @@ from loomgrad.uop.args import Size
 from loomgrad.uop.graph import UOp, as_index, toposort
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.opcodes import Ops
-from loomgrad.uop.ranges import max_volume, volume
+from loomgrad.uop.ranges import volume, volume_hint
 from loomgrad.uop.shapes import tidy
 
 _FEWEST_VECTORS = 64  # in a row whose ends are worth peeling
@@ -42,7 +42,7 @@ class VectorLoop(NamedTuple):
         widest, starts = contiguous_starts(roots, ranges[-1], target)
         aligned = common_alignment(widest, [*starts, ranges[-1].src[0]])
         shifted = common_alignment(widest, [start - starts[0] for start in starts])
-        is_long = len(ranges) == 1 and max_volume(ranges) >= _FEWEST_VECTORS * shifted
+        is_long = len(ranges) == 1 and volume_hint(ranges) >= _FEWEST_VECTORS * shifted
         if is_long and shifted > aligned and all(n.op is not Ops.REDUCE for n in toposort(starts)):
             return VectorLoop(ranges, shifted, starts[0])
         return VectorLoop(ranges, aligned)

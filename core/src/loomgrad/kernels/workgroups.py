@@ -16,8 +16,8 @@ from loomgrad.uop.args import Size
 from loomgrad.uop.graph import TRUE, UOp, as_index, toposort
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.opcodes import Ops
-from loomgrad.uop.ranges import extent, max_volume, volume
-from loomgrad.uop.shapes import ceil_div
+from loomgrad.uop.ranges import extent, max_volume, unravel, volume, volume_hint
+from loomgrad.uop.shapes import ceil_div, upper
 
 _MOST_LANES = 8
 _SMALLER = 8  # an access to this many times fewer elements than another is served by the cache
@@ -32,11 +32,21 @@ def default_threads(target: Target) -> int:
     return min(256, target.max_threads)
 
 
+def grid_position(b: Builder, *counts: Size) -> tuple[UOp, ...]:
+    """Where a workgroup is in a row-major grid of all the workgroups.
+
+    The clamp changes no value, but keeps the bounds of offsets within 32 bits.
+    """
+    outermost, *others = unravel(b.group, counts)
+    return outermost.minimum(upper(counts[0]) - 1).simplify(), *others
+
+
 def uncoalesced_cost(roots: Sequence[UOp], axis: UOp) -> int:
     """How badly neighbouring threads along `axis` would coalesce: bigger buffers weigh more."""
-    accesses = accesses_in(roots)
     return sum(
-        each.src[0].arg.size for each in accesses if stride_of(each, [axis]) not in (0, 1, -1)
+        each.src[0].arg.size * volume_hint(each.ranges) // max_volume(each.ranges)
+        for each in accesses_in(roots)
+        if stride_of(each, [axis]) not in (0, 1, -1)
     )
 
 
@@ -49,7 +59,7 @@ def aligned_width(roots: Sequence[UOp], axis: UOp, target: Target, ragged: bool 
 def contiguous_starts(roots: Sequence[UOp], axis: UOp, target: Target) -> tuple[int, list[UOp]]:
     """The widest vector for the large accesses along `axis`, and their offsets where it starts."""
     moving = [each for each in accesses_in(roots) if axis in each.src[1].ranges]
-    sizes = {each: max_volume(each.src[1].ranges) for each in moving}
+    sizes = {each: volume_hint(each.src[1].ranges) for each in moving}
     large = [each for each in moving if sizes[each] * _SMALLER >= max(sizes.values())]
     if not large or any(stride_of(each, [axis]) != 1 for each in large):
         return 1, []

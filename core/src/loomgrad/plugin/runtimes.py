@@ -21,20 +21,25 @@ class TrackedGraph(Graph):
         self._buffers: dict[int, Any] = {}
         self._scalars: dict[int, Scalar] = {}
         self._users: dict[int, list[int]] = defaultdict(list)
+        self._readers: dict[int, list[int]] = defaultdict(list)
         for number, call in enumerate(calls):
             for slot in call.buffers:
                 self._users[slot].append(number)
-        self._always_stale = {
-            number for number, call in enumerate(calls) if call.scalars or not call.buffers
-        }
+            for slot in call.scalars:
+                self._readers[slot].append(number)
+        self._stale = set(range(len(calls)))  # until a launch has gone through
 
     def replay(self, buffers: Mapping[int, Any], scalars: Mapping[int, Scalar]) -> None:
-        stale = self._always_stale
+        stale, known = self._stale, self._scalars
         if buffers:
+            stale.update(*map(self._users.__getitem__, buffers))
             self._buffers.update(buffers)
-            stale = stale.union(*map(self._users.__getitem__, buffers))
-        self._scalars.update(scalars)
+        for slot, value in scalars.items():
+            if not _is_same(value, known.get(slot)):
+                stale.update(self._readers[slot])
+                known[slot] = value
         self.launch(stale)
+        self._stale = set()
 
     def arguments(self, number: int) -> tuple[list[Any], list[Scalar]]:
         """A call's buffers and scalars, as they now are."""
@@ -44,6 +49,11 @@ class TrackedGraph(Graph):
     @abstractmethod
     def launch(self, stale: Set[int]) -> None:
         """Launches all calls. Only the `stale` ones may have other arguments than last time."""
+
+
+def _is_same(value: Scalar, other: Scalar | None) -> bool:
+    """-0.0 equals 0.0, but is another argument."""
+    return value == other and (value != 0 or repr(value) == repr(other))
 
 
 class ForkGuard:

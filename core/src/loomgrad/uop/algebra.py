@@ -177,6 +177,17 @@ def compare_whole_vectors(x: UOp, c: UOp) -> UOp | None:
     return None
 
 
+@index_rules.rule(_x < _y)
+def compare_whole_vectors_with_size(x: UOp, y: UOp) -> UOp | None:
+    """The same for a symbolic size y, of which the number of lanes is a factor."""
+    if x.shape and not y.shape and y.op is not Ops.CONST and isinstance(count := x.shape[0], int):
+        (whole, rest), (limit, spare) = Linear.of(x).split(count), Linear.of(y).split(count)
+        low, high = rest.bounds()
+        if spare == Linear({}) and 0 <= low and high < count and not whole.node().shape:
+            return whole.node() < limit.node()
+    return None
+
+
 @index_rules.rule(_c < _x)
 def compare_whole_vectors_from_below(c: UOp, x: UOp) -> UOp | None:
     """c < x is -1 < a where x - c - 1 is a * g + s, for the g lanes s of a vector."""

@@ -9,7 +9,7 @@ import itertools
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from rocm.bindings import hip
 
@@ -29,14 +29,24 @@ from loomgrad_amd.driver import Context, check
 _MOST_THREADS = 2**32 - 1  # of a launch
 
 
+class _Arguments(NamedTuple):
+    groups: int
+    words: bytes
+
+
+def _check_threads(signature: Signature, groups: int) -> None:
+    if (threads := groups * signature.threads) > _MOST_THREADS:
+        raise DeviceError(
+            f"{signature.name} needs {threads:,} threads, but HIP allows {_MOST_THREADS:,}"
+        )
+
+
 class Function:
     """`_parameters` is where HIP finds a pointer to each argument, all of which it copies."""
 
     def __init__(self, context: Context, binary: bytes, signature: Signature) -> None:
-        if (threads := signature.groups * signature.threads) > _MOST_THREADS:
-            raise DeviceError(
-                f"{signature.name} needs {threads:,} threads, but HIP allows {_MOST_THREADS:,}"
-            )
+        if signature.active is None:
+            _check_threads(signature, signature.groups)
         self.signature, self._stream = signature, context.stream
         self._binary = binary  # HIP may read it after loading
         with context.current():
@@ -51,21 +61,22 @@ class Function:
         self._pointers = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
         self._parameters = ctypes.addressof(self._pointers)
 
-    def pack(self, buffers: Sequence[int], scalars: Sequence[Scalar]) -> bytes:
-        return self._pack_buffers(*buffers) + self._pack_scalars(scalars)
+    def pack(self, buffers: Sequence[int], scalars: Sequence[Scalar]) -> _Arguments:
+        _check_threads(self.signature, groups := self.signature.groups_for(scalars))
+        return _Arguments(groups, self._pack_buffers(*buffers) + self._pack_scalars(scalars))
 
-    def launch(self, words: bytes) -> None:
-        signature, self._words.raw = self.signature, words
-        sizes = signature.groups, 1, 1, signature.threads, 1, 1, signature.local_bytes
+    def launch(self, arguments: _Arguments) -> None:
+        signature, (groups, self._words.raw) = self.signature, arguments
+        sizes = groups, 1, 1, signature.threads, 1, 1, signature.local_bytes
         check(hip.hipModuleLaunchKernel(self._handle, *sizes, self._stream, self._parameters, None))
 
-    def node(self, words: bytes) -> Any:
+    def node(self, arguments: _Arguments) -> Any:
         """That launch as a graph's node, which is good until the function is next used."""
-        signature, self._words.raw = self.signature, words
+        signature, (groups, self._words.raw) = self.signature, arguments
         node = hip.hipKernelNodeParams()
         node.func, node.kernelParams = self._handle, self._parameters
         node.sharedMemBytes = signature.local_bytes
-        for size, x in ((node.gridDim, signature.groups), (node.blockDim, signature.threads)):
+        for size, x in ((node.gridDim, groups), (node.blockDim, signature.threads)):
             size.x, size.y, size.z = x, 1, 1
         return node
 
@@ -73,12 +84,12 @@ class Function:
 class _Segment:
     """Launches with fixed arguments, as one HIP graph."""
 
-    def __init__(self, context: Context, launches: Iterable[tuple[Function, bytes]]) -> None:
+    def __init__(self, context: Context, launches: Iterable[tuple[Function, _Arguments]]) -> None:
         self._stream, graph = context.stream, check(hip.hipGraphCreate(0))
         context.release_with(self, hip.hipGraphDestroy, graph)
         previous, count = None, 0
-        for function, words in launches:
-            node = check(hip.hipGraphAddKernelNode(graph, previous, count, function.node(words)))
+        for function, given in launches:
+            node = check(hip.hipGraphAddKernelNode(graph, previous, count, function.node(given)))
             previous, count = node.createRef(), 1
         self._executable = check(hip.hipGraphInstantiateWithFlags(graph, 0))
         context.release_with(self, hip.hipGraphExecDestroy, self._executable)
@@ -96,24 +107,24 @@ class HIPGraph(TrackedGraph):
     def __init__(self, context: Context, calls: Sequence[Call]) -> None:
         super().__init__(calls)
         self._context = context
-        self._words: dict[int, bytes] = {}
+        self._given: dict[int, _Arguments] = {}
         self._changing: set[int] = set()
         self._parts: list[_Segment | int] = []
 
     def launch(self, stale: Set[int]) -> None:
         for number in stale:
-            words = self.calls[number].function.pack(*self.arguments(number))
-            if words != self._words.get(number, words) and number not in self._changing:
+            given = self.calls[number].function.pack(*self.arguments(number))
+            if given != self._given.get(number, given) and number not in self._changing:
                 self._parts = []
                 self._changing.add(number)
-            self._words[number] = words
+            self._given[number] = given
         with self._context.current():
             self._parts = self._parts or list(self._divide())
             for part in self._parts:
                 if isinstance(part, _Segment):
                     part.launch()
                 else:
-                    self.calls[part].function.launch(self._words[part])
+                    self.calls[part].function.launch(self._given[part])
 
     def _divide(self) -> Iterator[_Segment | int]:
         for changing, run in itertools.groupby(range(len(self.calls)), self._changing.__contains__):
@@ -121,7 +132,7 @@ class HIPGraph(TrackedGraph):
             if changing or len(numbers) == 1:
                 yield from numbers
             else:
-                launches = ((self.calls[n].function, self._words[n]) for n in numbers)
+                launches = ((self.calls[n].function, self._given[n]) for n in numbers)
                 yield _Segment(self._context, launches)
 
 

@@ -45,7 +45,7 @@ class Function:
         if (most := pipeline.maxTotalThreadsPerThreadgroup()) < signature.threads:
             raise DeviceError(f"{name} needs {signature.threads} threads, but Metal allows {most}")
         self.pipeline, self.local_bytes = pipeline, signature.local_bytes
-        self.sizes = (signature.groups, 1, 1), (signature.threads, 1, 1)
+        self.groups_for, self.threads = signature.groups_for, (signature.threads, 1, 1)
         self.pack_scalars = scalar_packer(signature)
         self.written = [signature.buffers.index(each) for each in signature.written]
 
@@ -87,7 +87,8 @@ class MetalRuntime(Runtime):
             encoder.setBytes_length_atIndex_(words, len(words), len(buffers))
         if function.local_bytes:
             encoder.setThreadgroupMemoryLength_atIndex_(function.local_bytes, 0)
-        encoder.dispatchThreadgroups_threadsPerThreadgroup_(*function.sizes)
+        groups = function.groups_for(scalars), 1, 1
+        encoder.dispatchThreadgroups_threadsPerThreadgroup_(groups, function.threads)
 
     def synchronize(self) -> None:
         self.queue.synchronize()

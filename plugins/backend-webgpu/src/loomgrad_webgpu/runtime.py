@@ -24,7 +24,7 @@ class Function:
         self._context = context
         self.pack_scalars = scalar_packer(signature)
         self.uniform_bytes = _round_up(_ZEROS + 8 * len(signature.variables), 16)
-        self._grid = grid_of(signature.groups)
+        self._groups_for, (self._columns, _) = signature.groups_for, grid_of(signature.groups)
         kinds = [
             "storage" if buffer in signature.written else "read-only-storage"
             for buffer in signature.buffers
@@ -37,9 +37,14 @@ class Function:
         """Where a single launch puts its scalars."""
         return self._context.device.create_buffer(size=self.uniform_bytes, usage=UNIFORM)
 
-    def bound(self, uniform: Any, buffers: Sequence[Any]) -> Dispatch:
-        bind_group = self._context.bind(self._layout, [uniform, *buffers])
-        return Dispatch(self._pipeline, bind_group, self._grid)
+    def bound(self, uniform: Any, buffers: Sequence[Any]) -> Any:
+        return self._context.bind(self._layout, [uniform, *buffers])
+
+    def dispatch(self, bind_group: Any, scalars: Sequence[Scalar]) -> Dispatch:
+        """The shader numbers its workgroups by the columns of the largest grid."""
+        groups = self._groups_for(scalars)
+        grid = min(groups, self._columns), -(-groups // self._columns)
+        return Dispatch(self._pipeline, bind_group, grid)
 
 
 class WebGPUGraph(TrackedGraph):
@@ -48,7 +53,8 @@ class WebGPUGraph(TrackedGraph):
     def __init__(self, context: Context, calls: Sequence[Call]) -> None:
         super().__init__(calls)
         self._context = context
-        self._bound: dict[int, tuple[list[Any], Dispatch]] = {}
+        self._bound: dict[int, tuple[list[Any], Any]] = {}
+        self._dispatches: dict[int, Dispatch] = {}
         self._starts: dict[int, int] = {}  # of each call's scalars in the uniform buffer
         size, alignment = 0, context.device.limits["min-uniform-buffer-offset-alignment"]
         for number, call in enumerate(calls):
@@ -65,7 +71,7 @@ class WebGPUGraph(TrackedGraph):
                 self._update(number)
             if self._packed:
                 self._context.queue.write_buffer(self._uniform, 0, self._packed)
-            self._context.submit(self._bound[number][1] for number in range(len(self.calls)))
+            self._context.submit(map(self._dispatches.__getitem__, range(len(self.calls))))
 
     def _update(self, number: int) -> None:
         function: Function = self.calls[number].function
@@ -76,6 +82,7 @@ class WebGPUGraph(TrackedGraph):
             uniform = {"buffer": self._uniform, "offset": start, "size": function.uniform_bytes}
         if number not in self._bound or self._bound[number][0] != buffers:
             self._bound[number] = buffers, function.bound(uniform, buffers)
+        self._dispatches[number] = function.dispatch(self._bound[number][1], scalars)
 
 
 class WebGPURuntime(Runtime):
@@ -90,7 +97,7 @@ class WebGPURuntime(Runtime):
             uniform = function.uniform if scalars else self.context.zeros
             if scalars:
                 self.context.queue.write_buffer(uniform, _ZEROS, function.pack_scalars(scalars))
-            self.context.submit([function.bound(uniform, buffers)])
+            self.context.submit([function.dispatch(function.bound(uniform, buffers), scalars)])
 
     def synchronize(self) -> None:
         with self.context:

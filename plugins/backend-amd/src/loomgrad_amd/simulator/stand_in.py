@@ -230,12 +230,14 @@ class StandIn:
 
     def _launch(self, function: int, sizes: tuple[int, ...], parameters: int) -> _Launch:
         signature = self._get(function - 1, "module").signature
-        expected = signature.groups, 1, 1, signature.threads, 1, 1, signature.local_bytes
-        fits = sizes == expected and 0 < signature.groups * signature.threads < 1 << 32
-        _require(fits, f"cannot launch with sizes {sizes}", _Status.hipErrorInvalidConfiguration)
         count = len(signature.buffers) + len(signature.variables)
         pointers = (ctypes.c_uint64 * count).from_address(parameters)
-        return _Launch(function, b"".join(ctypes.string_at(each, 8) for each in pointers))
+        words = b"".join(ctypes.string_at(each, 8) for each in pointers)
+        groups = signature.groups_for(scalars_from(words[8 * len(signature.buffers) :], signature))
+        expected = groups, 1, 1, signature.threads, 1, 1, signature.local_bytes
+        fits = sizes == expected and 0 < groups * signature.threads < 1 << 32
+        _require(fits, f"cannot launch with sizes {sizes}", _Status.hipErrorInvalidConfiguration)
+        return _Launch(function, words)
 
     def _run(self, launch: _Launch, stream: int) -> None:
         device, signature, function = self._get(launch.function - 1, "module")

@@ -126,14 +126,14 @@ class ComputeEncoder(_Encoder):
 
     def dispatchThreadgroups_threadsPerThreadgroup_(self, groups: _Size, threads: _Size) -> None:
         pipeline, signature = self.pipeline, self.pipeline.signature
-        expected = (signature.groups, 1, 1), (signature.threads, 1, 1)
-        require((groups, threads) == expected and groups[0], f"cannot launch {groups} × {threads}")
         require(self.local_bytes >= signature.local_bytes, "threadgroup memory is too small")
         buffers = [self.bound.get(slot) for slot in range(len(signature.buffers))]
         words = self.bound.get(len(buffers)) if signature.variables else b""
         bound = [each for each in buffers if isinstance(each, Buffer)]
         require(bound == buffers and isinstance(words, bytes), "an argument is not bound")
         blocks, scalars = [each.block for each in bound], scalars_from(words or b"", signature)
+        expected = (signature.groups_for(scalars), 1, 1), (signature.threads, 1, 1)
+        require((groups, threads) == expected and groups[0], f"cannot launch {groups} × {threads}")
         launch = pipeline.device.machine.launch
         self._add(lambda: launch(pipeline.function, blocks, scalars), pipeline, *bound)
 
