@@ -19,9 +19,10 @@ if TYPE_CHECKING:
     from loomgrad.helpers import fetch, getenv
     from loomgrad.tensor import Tensor
     from loomgrad.tensor.jit import TinyJit, function
+    from loomgrad.tensor.loops import scan
 else:
     _load = lazy_names(
-        __name__, {"helpers": "fetch getenv", "tensor": "Tensor", "tensor.jit": "TinyJit function"}
+        __name__, {"helpers": "fetch getenv", "tensor": "Tensor", "tensor.jit": "TinyJit function", "tensor.loops": "scan",}
     )
 
     def __getattr__(name: str) -> Any:
@@ -49,4 +50,5 @@ __all__ = [
     "function",
     "getenv",
     "nn",
+    "scan",
 ]

@@ -30,7 +30,7 @@ from loomgrad.plugin.events import (
 )
 from loomgrad.plugin.hooks import Command, hookimpl
 from loomgrad.plugin.host import simulate
-from loomgrad.plugin.steps import Copy, Invoke, Launch, Schedule
+from loomgrad.plugin.steps import Copy, ForLoop, Invoke, Launch, Schedule
 from loomgrad.plugin.trace import collect_events
 from loomgrad.runtime.buffer import DeviceMemory
 from loomgrad.runtime.device import hardware_of
@@ -67,6 +67,7 @@ __all__ = [
     "Ended",
     "Event",
     "FileFormatError",
+    "ForLoop",
     "Fused",
     "FusionRefused",
     "Invoke",

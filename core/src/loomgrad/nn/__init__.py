@@ -20,8 +20,11 @@ from loomgrad.nn.norms import (
     LayerNorm2d,
     RMSNorm,
 )
+from loomgrad.nn.recurrent import GRU, LSTM
 
 __all__ = [
+    "GRU",
+    "LSTM",
     "BatchNorm",
     "BatchNorm2d",
     "BatchNorm3d",

@@ -82,13 +82,9 @@ def without_annotations(body: UOp) -> UOp:
     return done[body]
 
 
-def row_slices(shape: Shape, step: Size) -> list[Slice]:
-    return [Slice(step, 1), *[Slice(0, size) for size in shape[1:]]]
-
-
 def row_of(sequence: UOp, step: Size) -> UOp:
-    row = tensors.shrink(sequence, row_slices(sequence.shape, step))
-    return tensors.reshape(row, sequence.shape[1:])
+    slices = [Slice(step, 1), *[Slice(0, size) for size in sequence.shape[1:]]]
+    return tensors.reshape(tensors.shrink(sequence, slices), sequence.shape[1:])
 
 
 def checked(value: UOp, flags: Sequence[UOp], checks: Sequence[Check]) -> UOp:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -50,7 +50,22 @@ class Invoke(NamedTuple):
     sizes: tuple[int, ...]
 
 
-Step: TypeAlias = Launch | Copy | Invoke
+@pickled_as("for loop")
+class ForLoop(NamedTuple):
+    """Runs a schedule `length` times. `buffers` line up with its inputs, which it writes in place.
+
+    Its variables are those of the outer schedule, then the length and the number of the step.
+    """
+
+    body: Schedule
+    length: Size
+    reverse: bool
+    buffers: tuple[int, ...]
+    captured: tuple[tuple[int, bool], ...]
+    """The inputs that no step changes, and whether each is a constant of the outer schedule too."""
+
+
+Step: TypeAlias = Launch | Copy | Invoke | ForLoop
 
 
 @pickled_as("schedule")
@@ -69,3 +84,11 @@ class Schedule:
     """Those of the scalars that a run is given."""
     fixed_scalars: tuple[Scalar, ...] = ()
     """The scalars after those, which are the same in every run."""
+
+    def launches(self) -> Iterator[Launch]:
+        """Its own, and those in its loops."""
+        for step in self.steps:
+            if isinstance(step, ForLoop):
+                yield from step.body.launches()
+            elif isinstance(step, Launch):
+                yield step

@@ -6,6 +6,7 @@ import gc
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from loomgrad.kernels import pipeline
+from loomgrad.ops.loops import with_bodies
 from loomgrad.plugin.steps import Schedule
 from loomgrad.runtime.device import Device, OpenDevice, compiler_lock
 from loomgrad.runtime.executable import Executable
@@ -62,7 +63,7 @@ def schedule(
     _check_leaves(nodes, inputs, variables)
     _check_positions(outputs, inputs, donated, constants)
     # Opened now, since that takes the engine's lock, which must not come after the compiler's.
-    devices = {name: _opened(name) for name in _devices_in(nodes)}
+    devices = {name: _opened(name) for name in _devices_in(with_bodies(nodes))}
 
     def is_claimed(node: UOp) -> bool:
         device = devices[str(node.device)]

@@ -16,7 +16,7 @@ from loomgrad.dtype import Scalar
 from loomgrad.pickling import loader, reduction
 from loomgrad.plugin.kernels import Kernel
 from loomgrad.plugin.protocols import Call
-from loomgrad.plugin.steps import Allocation, Copy, Invoke, Launch, Schedule
+from loomgrad.plugin.steps import Allocation, Copy, ForLoop, Launch, Schedule
 from loomgrad.plugin.trace import launches_are_timed
 from loomgrad.runtime.buffer import AllocationRequest, Buffer, request_for, stamps
 from loomgrad.runtime.counters import GlobalCounters
@@ -34,6 +34,7 @@ from loomgrad.runtime.launches import (
     of_launch,
     run_timed,
 )
+from loomgrad.runtime.loops import LoopRunner
 from loomgrad.runtime.prepacking import Packer, Prepacked
 from loomgrad.runtime.shards import AnyBuffer, Sharding, as_shards, parts_of
 from loomgrad.runtime.temporaries import Temporaries
@@ -59,7 +60,8 @@ class Executable:
     def __init__(self, schedule: Schedule, shardings: Sequence[Sharding | None] | None) -> None:
         self.schedule, self._shardings = schedule, shardings
         self.is_sharded = shardings is not None
-        launches = [step for step in schedule.steps if isinstance(step, Launch)]
+        launches = list(schedule.launches())
+        self._launch_count = sum(isinstance(step, Launch) for step in schedule.steps)
         self.kernels = [launch.kernel for launch in launches]
         loaded = load_kernels((step.kernel, step.device) for step in launches)
         whole, lasting = _in_run_order(_with_scratch(schedule, loaded))
@@ -69,6 +71,10 @@ class Executable:
         self._steps: list[Ready] = []
         packers: list[Packer] = []
         for step in whole.steps:
+            if isinstance(step, ForLoop):
+                body = Executable(step.body, None)
+                self._steps.append(LoopRunner(step, formulas_of([step.length]), body))
+                continue
             if not isinstance(step, Launch):
                 self._steps.append(step)
                 continue
@@ -115,9 +121,12 @@ class Executable:
             twin._is_resident, twin._temporaries = True, copy.copy(self._temporaries)
             if twin._temporaries is not None:
                 twin._temporaries.make_resident()
-            twin._prepacked = self._prepacked and Prepacked(self._prepacked.packers)
+            twin.forget_prepacked()
             twin._graphs = DeviceGraphs.of(self._steps, self._first_temporary)
         return twin
+
+    def forget_prepacked(self) -> None:
+        self._prepacked = self._prepacked and Prepacked(self._prepacked.packers)
 
     def run(
         self, buffers: Sequence[AnyBuffer], scalars: Sequence[Scalar] = (), stream: Any = None
@@ -193,7 +202,7 @@ class Executable:
             buffers[slot].stamp = next(stamps)
         self._launcher()(buffers, scalars)
         flops, nbytes = self._work(scalars)
-        GlobalCounters.kernel_count += len(self.kernels)
+        GlobalCounters.kernel_count += self._launch_count
         GlobalCounters.global_ops += flops
         GlobalCounters.global_mem += nbytes
 
@@ -215,7 +224,7 @@ class Executable:
             self._prepacked,
             self._temporaries.take(sizes) if self._temporaries else [],
         )
-        kernels, (flops, nbytes) = len(self.kernels), self._work(scalars)
+        kernels, (flops, nbytes) = self._launch_count, self._work(scalars)
 
         def run(buffers: list[Any]) -> list[Buffer]:
             buffers += map(operator.call, takes)
@@ -256,6 +265,8 @@ def _with_scratch(schedule: Schedule, loaded: Mapping[tuple[Kernel, str], Loaded
     for number, step in enumerate(steps):
         if isinstance(step, Copy):
             steps[number] = step._replace(nbytes=renamed(step.nbytes))
+        elif isinstance(step, ForLoop):
+            steps[number] = step._replace(length=renamed(step.length))
         elif isinstance(step, Launch):
             first, scratch = len(buffers), loaded[step.kernel, step.device].scratch.values()
             buffers += [Allocation(step.device, of_launch(each.used, step)) for each in scratch]
@@ -279,5 +290,5 @@ def _in_run_order(schedule: Schedule) -> tuple[Schedule, int]:
 
 def _total_work(steps: Sequence[Ready]) -> list[Size]:
     flops = Counter(step.flops for step in steps if isinstance(step, Bound))
-    nbytes = Counter(step.nbytes for step in steps if not isinstance(step, Invoke))
+    nbytes = Counter(step.nbytes for step in steps if isinstance(step, Bound | Copy))
     return [tidy(sum(size * count for size, count in each.items())) for each in (flops, nbytes)]

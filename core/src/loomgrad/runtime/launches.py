@@ -18,6 +18,7 @@ from loomgrad.runtime.buffer import Buffer, DeviceMemory
 from loomgrad.runtime.counters import GlobalCounters
 from loomgrad.runtime.device import Device, OpenDevice
 from loomgrad.runtime.kernel_cache import Loaded
+from loomgrad.runtime.loops import LoopRunner
 from loomgrad.uop.args import Size
 from loomgrad.uop.formulas import Formulas
 from loomgrad.uop.graph import UOp, as_index, toposort
@@ -38,7 +39,7 @@ class Bound(NamedTuple):
     nbytes: Size
 
 
-Ready: TypeAlias = Bound | Copy | Invoke
+Ready: TypeAlias = Bound | Copy | Invoke | LoopRunner
 Launcher: TypeAlias = Callable[[Sequence[Buffer], Sequence[Scalar]], None]
 
 
@@ -87,6 +88,8 @@ def launcher_of(steps: Sequence[Ready]) -> Launcher:
 
 
 def _launcher(step: Ready) -> Launcher:
+    if isinstance(step, LoopRunner):
+        return step
     if isinstance(step, Copy):
         return functools.partial(_copy, step, formulas_of([step.nbytes]))
     if isinstance(step, Invoke):
@@ -119,6 +122,9 @@ def run_timed(steps: Iterable[Ready], buffers: Sequence[Buffer], scalars: Sequen
     earlier = 0.0
     for step in steps:
         work = functools.partial(_launcher(step), buffers, scalars)
+        if isinstance(step, LoopRunner):
+            work()  # which times its own steps
+            continue
         if isinstance(step, Bound):
             device, _, kernel, name, *counts = step
             flops, nbytes = formulas_of(counts)(scalars)

@@ -11,7 +11,7 @@ from typing import Any
 
 from loomgrad.plugin.events import Fused
 from loomgrad.plugin.kernels import HorizontalFusion, Kernel
-from loomgrad.plugin.steps import Launch, Step
+from loomgrad.plugin.steps import Copy, Invoke, Launch, Step
 from loomgrad.plugin.target import Target
 from loomgrad.plugin.trace import emit
 from loomgrad.schedule.problem import Problem
@@ -98,9 +98,9 @@ def _batched(
 
 
 def _written_by(step: Step) -> set[int]:
-    if not isinstance(step, Launch):
+    if isinstance(step, Copy | Invoke):
         return {step.buffers[0]}
-    if type(step.kernel) is not Kernel:
+    if not isinstance(step, Launch) or type(step.kernel) is not Kernel:
         return set(step.buffers)
     return {step.buffers[each.src[0].arg.slot] for each in step.kernel.stores}
 

@@ -6,18 +6,18 @@ A step writes in place: its carries are donated, and so are the stacks that it a
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from loomgrad.dtype import dtypes
-from loomgrad.ops.loops import parameters_of, row_of, row_slices, scan_op, without_annotations
+from loomgrad.ops.loops import parameters_of, row_of, scan_op, without_annotations
 from loomgrad.ops.registry import is_call
 from loomgrad.plugin.steps import ForLoop, Schedule
 from loomgrad.schedule.prepare import is_free, is_transfer
 from loomgrad.schedule.problem import Problem
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Shape
-from loomgrad.uop.graph import UOp, toposort
+from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.shapes import capacity, upper
 
@@ -133,6 +133,9 @@ def _outlined(
     values = {slot: new_input(operands[slot].shape, operands[slot]) for slot in carries}
     stacks = [new_input((length, *row.shape), row) for row in loop.rows]
     written, captured = len(inputs), dict[UOp, UOp]()
+    if not carries and all(0 in parameters[slot].shape for slot in sequences):
+        sources.append(tensors.full((), 0, dtypes.int32, device))  # which gives the call its device
+        new_input((), sources[0])
     for slot, parameter in sorted(parameters.items()):
         if 0 in parameter.shape:
             values[slot] = tensors.full_like(parameter, 0)
@@ -159,13 +162,11 @@ def _outlined(
         outer.targets,
         outer.is_claimed,
     )
-    changing = [each.arg.slot for base, each in captured.items() if base not in outer.constants]
-    run = ForLoop(schedule(body), loop.length, loop.reverse, (), tuple(changing))
+    kept = tuple((each.arg.slot, base in outer.constants) for base, each in captured.items())
+    run = ForLoop(schedule(body), loop.length, loop.reverse, (), kept)
     shapes = [each.shape for each in sources[: len(carries)]]
     shapes += [(loop.length, *row.shape) for row in loop.rows]
     likes = tuple(map(tensors.empty, shapes, [each.dtype for each in inputs]))
-    if not sources or sources[0].device != device:  # a node is on the device of its first source
-        sources.insert(len(carries), tensors.full((), 0, dtypes.int32, device))
     call = UOp(Ops.CALL, dtypes.float32, tuple(sources), LoopCall(run, likes, len(carries)))
     return {
         key: UOp(Ops.CALL, like.dtype, (call,), LoopResult(number, like.shape))

@@ -19,6 +19,7 @@ from loomgrad.schedule.fusion import whole_buffer_sources
 from loomgrad.schedule.groups import Group
 from loomgrad.schedule.inlining import Inlined, inline
 from loomgrad.schedule.layouts import Layouts
+from loomgrad.schedule.loops import LoopCall, LoopResult
 from loomgrad.schedule.prepare import is_transfer
 from loomgrad.schedule.problem import Problem
 from loomgrad.uop.graph import UOp
@@ -76,6 +77,7 @@ class _Ordering:
             task.missing = sum(value.op is not Ops.PARAM for value in task.reads)
             for value in task.reads:
                 self._readers[value].add(task)
+        self._loop_results: dict[UOp, list[int]] = {}
         self._run_all()
 
     def _choose_replacements(self, into: Mapping[UOp, UOp]) -> dict[UOp, UOp]:
@@ -157,11 +159,27 @@ class _Ordering:
             self.steps.append(launch)
         elif is_transfer(root):
             self._copy(self.buffer_of[root], self.buffer_of[whole_buffer_sources(root)[0]], root)
+        elif isinstance(root.arg, LoopCall):
+            self._start_loop(root, device)
+        elif isinstance(root.arg, LoopResult):
+            slot = self._loop_results[root.src[0]][root.arg.number]
+            if root in self._replaces:
+                self._copy(self.buffer_of[root], slot, root)
+            else:
+                self.buffer_of[root] = slot
         elif root.op is Ops.CALL:
             values = root, *whole_buffer_sources(root)[: root.arg.operands]
             slots = tuple(self.buffer_of[value] for value in values)
             sizes = tuple(upper(self._nbytes(value)) for value in values)
             self.steps.append(Invoke(root.arg.name, root.arg.function, slots, sizes))
+
+    def _start_loop(self, call: UOp, device: str) -> None:
+        step, results, carries, _ = call.arg
+        sources = [self.buffer_of[value] for value in whole_buffer_sources(call)]
+        slots = self._loop_results[call] = [self._allocate(each, device) for each in results]
+        for slot, first, like in zip(slots, sources[:carries], results, strict=False):
+            self._copy(slot, first, like)
+        self.steps.append(step._replace(buffers=(*slots, *sources[carries:])))
 
     def _launch(self, inlined: Inlined, device: str) -> Launch:
         """Numbers the kernel's own arguments from zero, so that equal kernels are one object."""

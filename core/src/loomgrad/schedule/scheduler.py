@@ -8,6 +8,7 @@ from loomgrad.plugin.trace import emit, phase
 from loomgrad.schedule.fusion import fuse
 from loomgrad.schedule.horizontal_fusion import fuse_horizontally
 from loomgrad.schedule.layouts import choose_layouts
+from loomgrad.schedule.loops import outline_loops
 from loomgrad.schedule.named import decompose, fix_scalars, name_attention, share_results
 from loomgrad.schedule.ordering import order
 from loomgrad.schedule.prepacking import choose_prepacked
@@ -17,10 +18,16 @@ from loomgrad.schedule.sharding import unshard
 from loomgrad.settings import NOOPT, SPEC
 from loomgrad.uop.spec import verify
 
+
+def schedule_loops(problem: Problem) -> None:
+    outline_loops(problem, _after_passes)
+
+
 PASSES = (
     # These rewrite the graph.
     name_attention,  # hand-written softmax attention becomes the named operation
     unshard,  # each device gets its own part of the graph
+    schedule_loops,  # each scan's body goes through all these passes, and leaves a call
     decompose,  # named operations that no kernel takes whole become primitives
     fix_scalars,  # the bound variables of decompositions become launch arguments
     prepare,  # empty work goes, broadcasts come last, and a sum of products is a dot
@@ -39,13 +46,17 @@ _OPTIMISATIONS = frozenset({name_attention, choose_layouts})  # which NOOPT leav
 @phase("schedule")
 def create_schedule(problem: Problem) -> Schedule:
     emit(Passed("tensor graph", graph := problem.graph))
+    emit(Scheduled(graph, _after_passes(problem)))
+    return problem.schedule
+
+
+def _after_passes(problem: Problem) -> Schedule:
     if SPEC.value:
-        verify(graph.toposort(), "tensor")
+        verify(problem.graph.toposort(), "tensor")
     for run in PASSES:
         before = problem.graph
         if not (NOOPT.value and run in _OPTIMISATIONS):
             run(problem)
         if problem.graph is not before:
             emit(Passed(run.__name__, problem.graph))
-    emit(Scheduled(graph, problem.schedule))
     return problem.schedule

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias
 
 from loomgrad.errors import JitError
 from loomgrad.pickling import pickled_as
@@ -106,6 +106,15 @@ class Trace:
         if isinstance(impl, View):
             impl.forget()  # a value that it has kept would be taken for a constant
 
+    def forbid(self, action: str) -> NoReturn:
+        raise JitError(
+            f"cannot {action} while TinyJit is recording, since a replay could not repeat it:"
+            " return the tensor and do this outside the function"
+        )
+
+    def check_write(self, storage: Storage) -> None:
+        """Raises if the function may not write to it."""
+
     def note_write(self, storage: Storage) -> None:
         if storage in self.versions:
             self.writes.setdefault(storage, []).append(storage.version)
@@ -189,8 +198,5 @@ def exceeds(size: Size, limit: Size) -> bool:
 
 
 def refuse_while_recording(action: str, trace: Trace | None = None) -> None:
-    if trace or active_trace.get():
-        raise JitError(
-            f"cannot {action} while TinyJit is recording, since a replay could not repeat it:"
-            " return the tensor and do this outside the function"
-        )
+    if trace := trace or active_trace.get():
+        trace.forbid(action)

@@ -168,6 +168,8 @@ class Evaluation(TensorBase):
         """Replaces all of this tensor's elements by `value`, which was computed from `source`."""
         impl = self._use()
         storage = impl.storage
+        if (trace := active_trace.get()) is not None:
+            trace.check_write(storage)
         if impl is not storage and overlaps(impl.region):
             raise RuntimeError(
                 f"cannot write to this view of shape {self.shape}: its elements overlap"
@@ -186,7 +188,7 @@ class Evaluation(TensorBase):
             if storage.losses:
                 note_stepped(storage)
             storage.write(impl.region, tensors.to_device(value, self.device))
-            if (trace := active_trace.get()) is not None:
+            if trace is not None:
                 trace.note_write(storage)
         if storage.exported and not self._is_input():  # others can see its memory at any time
             realize([storage.version])

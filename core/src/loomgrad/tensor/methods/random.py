@@ -13,12 +13,13 @@ from loomgrad.runtime.device import Device
 from loomgrad.tensor.arguments import DeviceLike, checked_device
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.checks import require
+from loomgrad.tensor.loop_tracing import LoopTrace
 from loomgrad.tensor.methods.creation import as_shape
 from loomgrad.tensor.storage.host_data import check_fits
 from loomgrad.tensor.stream import StreamCall, stream
-from loomgrad.tensor.tracing import call_on_host
+from loomgrad.tensor.tracing import active_trace, call_on_host
 from loomgrad.uop import tensors
-from loomgrad.uop.args import Devices, Shape
+from loomgrad.uop.args import Devices, Shape, Size
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.shapes import capacity
 
@@ -72,11 +73,20 @@ def _word_at(position: UOp, words: int, state: list[UOp]) -> UOp:
     return is_first.where(*threefry(block, block + half, key, seed))
 
 
+def draw_state(device: str, words: Size) -> list[UOp]:
+    """The key, seed and counter of the stream's next `words`."""
+    if isinstance(trace := active_trace.get(), LoopTrace):
+        return trace.draw(device, words)
+    if not isinstance(words, int):
+        raise ValueError(f"rand needs a fixed number of elements, not {words}")
+    return call_on_host(StreamCall("draw", (device, words)), _STATE)
+
+
 def _random_bits(count: int, dtype: DType, device: Devices) -> UOp:
     """The stream's next `count` unsigned integers, as an expression that is on no device yet."""
     width = 8 * dtype.itemsize
     words = -(-count * width // 32)
-    state = call_on_host(StreamCall("draw", (Device[device].name, words)), _STATE)
+    state = draw_state(Device[device].name, words)
     element = tensors.iota(count)
     if width == 64:
         low, high = (_word_at(element * 2 + at, words, state).cast(dtype) for at in (0, 1))
