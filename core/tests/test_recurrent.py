@@ -33,7 +33,12 @@ def flat(result):
         ("LSTM", {"bias": False}, (4, 1, 3), [(1, 1, 5)] * 2),
         ("LSTM", {"num_layers": 2, "proj_size": 2, "batch_first": True}, (4, 3), [(2, 2), (2, 5)]),
         ("LSTM", {"num_layers": 2, "bidirectional": True, "dropout": 1.0}, (1, 2, 3), ()),
-        ("GRU", {"num_layers": 2, "bidirectional": True, "batch_first": True}, (2, 4, 3), [(4, 2, 5)]),
+        (
+            "GRU",
+            {"num_layers": 2, "bidirectional": True, "batch_first": True},
+            (2, 4, 3),
+            [(4, 2, 5)],
+        ),
         ("GRU", {"bias": False}, (4, 3), ()),
     ],
     ids=str,

@@ -22,7 +22,13 @@ if TYPE_CHECKING:
     from loomgrad.tensor.loops import scan
 else:
     _load = lazy_names(
-        __name__, {"helpers": "fetch getenv", "tensor": "Tensor", "tensor.jit": "TinyJit function", "tensor.loops": "scan",}
+        __name__,
+        {
+            "helpers": "fetch getenv",
+            "tensor": "Tensor",
+            "tensor.jit": "TinyJit function",
+            "tensor.loops": "scan",
+        },
     )
 
     def __getattr__(name: str) -> Any:

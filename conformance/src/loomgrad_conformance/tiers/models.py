@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from loomgrad import Tensor, TinyJit
+from loomgrad import Tensor, TinyJit, scan
 from loomgrad.backend import dtypes
 from loomgrad_conformance.cases import FLOATS, Case, Expression, agree, expression
 from loomgrad_conformance.inputs import Input, Random, draw, indices, weights
@@ -44,6 +44,21 @@ def recurrent(x: Any, w: Any, u: Any, out: Any) -> Any:
     return hidden @ out
 
 
+def scanned(tokens: Any, table: Any, u: Any, out: Any) -> Any:
+    def step(hidden: Any, token: Any) -> tuple[Any, Any]:
+        return (table[token] + hidden @ u).tanh(), hidden
+
+    hidden = table[:5]
+    if isinstance(tokens, Tensor):
+        hidden, earlier = scan(step, hidden, tokens)
+        return (hidden + earlier.sum(0)) @ out
+    total = 0
+    for time in range(tokens.shape[0]):
+        hidden, y = step(hidden, tokens[time])
+        total = y + total
+    return (hidden + total) @ out
+
+
 def _matrix(rows: int, columns: int) -> Input:
     return weights(rows, columns, terms=rows)
 
@@ -72,6 +87,7 @@ _MODELS: dict[Expression, tuple[int, list[Input]]] = {
         ],
     ),
     recurrent: (5, [(5, 3, 9), _matrix(9, 24), _matrix(12, 24), _matrix(12, _CLASSES)]),
+    scanned: (5, [indices(4, 5, below=7), (7, 12), _matrix(12, 12), _matrix(12, _CLASSES)]),
 }
 
 

@@ -65,8 +65,11 @@ class _Recurrent:
         raise NotImplementedError
 
     def _step(self, weights: dict[str, Tensor], state: _State, x: Tensor) -> tuple[_State, Tensor]:
-        """The next state and the output. `x` has been through `weight_ih` and `bias_ih`."""
+        """The next state and the output. `x` has been through `weight_ih` and `_input_bias`."""
         raise NotImplementedError
+
+    def _input_bias(self, weights: dict[str, Tensor]) -> Tensor:
+        return weights["bias_ih"]
 
     def flatten_parameters(self) -> None:
         """Does nothing. Programs for PyTorch call it to suit cuDNN."""
@@ -88,7 +91,8 @@ class _Recurrent:
             x, outputs = x.dropout(self.dropout) if layer and self.dropout else x, []
             for suffix in self._suffixes:
                 weights = self._weights(f"_l{layer}{suffix}")
-                inputs = x.linear(weights["weight_ih"].T, weights.get("bias_ih"))  # one GEMM
+                bias = self._input_bias(weights) if self.bias else None
+                inputs = x.linear(weights["weight_ih"].T, bias)  # one GEMM for all steps
                 first = tuple(
                     Tensor.zeros(shape[1:], dtype=inputs.dtype, device=x.device)
                     if state is None
@@ -126,9 +130,12 @@ class LSTM(_Recurrent):
     def _widths(self) -> tuple[int, ...]:
         return self.proj_size or self.hidden_size, self.hidden_size
 
+    def _input_bias(self, weights: dict[str, Tensor]) -> Tensor:
+        return weights["bias_ih"] + weights["bias_hh"]
+
     def _step(self, weights: dict[str, Tensor], state: _State, x: Tensor) -> tuple[_State, Tensor]:
         h, c = state
-        gates = x + h.linear(weights["weight_hh"].T, weights.get("bias_hh"))
+        gates = x + h.linear(weights["weight_hh"].T)
         admit, forget, candidate, output = gates.chunk(4, dim=-1)
         c = forget.sigmoid() * c + admit.sigmoid() * candidate.tanh()
         h = output.sigmoid() * c.tanh()

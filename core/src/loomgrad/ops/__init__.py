@@ -8,6 +8,7 @@ from loomgrad.ops.attentions import attention, scaled_dot_product_attention
 from loomgrad.ops.convolutions import Sliding, convolution, transposed_convolution
 from loomgrad.ops.flash import argument
 from loomgrad.ops.gradients import gradient
+from loomgrad.ops.grouped import grouped_dot
 from loomgrad.ops.normalization import batch_norm, layer_norm, log_softmax, softmax
 from loomgrad.ops.products import dot, matmul
 from loomgrad.ops.registry import OPERATIONS, Operation, operation
@@ -32,8 +33,8 @@ from loomgrad.uop.tensors import (
 
 __all__ = [
     "OPERATIONS", "Operation", "Sliding", "argsort", "argument", "attention", "batch_norm",
-    "concatenate", "convolution", "dot", "expand", "flip", "full", "gather", "gradient", "iota",
-    "layer_norm", "log_softmax", "matmul", "operation", "pad_or_crop", "parameter", "permute",
-    "reduce", "reshape", "scaled_dot_product_attention", "scan", "scatter", "softmax", "to_device",
-    "transpose", "transposed_convolution",
+    "concatenate", "convolution", "dot", "expand", "flip", "full", "gather", "gradient",
+    "grouped_dot", "iota", "layer_norm", "log_softmax", "matmul", "operation", "pad_or_crop",
+    "parameter", "permute", "reduce", "reshape", "scaled_dot_product_attention", "scan", "scatter",
+    "softmax", "to_device", "transpose", "transposed_convolution",
 ]  # fmt: skip

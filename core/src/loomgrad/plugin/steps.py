@@ -85,10 +85,10 @@ class Schedule:
     fixed_scalars: tuple[Scalar, ...] = ()
     """The scalars after those, which are the same in every run."""
 
-    def launches(self) -> Iterator[Launch]:
+    def all_launches(self) -> Iterator[Launch]:
         """Its own, and those in its loops."""
         for step in self.steps:
             if isinstance(step, ForLoop):
-                yield from step.body.launches()
+                yield from step.body.all_launches()
             elif isinstance(step, Launch):
                 yield step

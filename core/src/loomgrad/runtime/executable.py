@@ -60,7 +60,7 @@ class Executable:
     def __init__(self, schedule: Schedule, shardings: Sequence[Sharding | None] | None) -> None:
         self.schedule, self._shardings = schedule, shardings
         self.is_sharded = shardings is not None
-        launches = list(schedule.launches())
+        launches = list(schedule.all_launches())
         self._launch_count = sum(isinstance(step, Launch) for step in schedule.steps)
         self.kernels = [launch.kernel for launch in launches]
         loaded = load_kernels((step.kernel, step.device) for step in launches)

@@ -168,9 +168,10 @@ def _outlined(
     shapes += [(loop.length, *row.shape) for row in loop.rows]
     likes = tuple(map(tensors.empty, shapes, [each.dtype for each in inputs]))
     call = UOp(Ops.CALL, dtypes.float32, tuple(sources), LoopCall(run, likes, len(carries)))
+    keys: list[int | UOp] = [*carries, *loop.rows]
     return {
         key: UOp(Ops.CALL, like.dtype, (call,), LoopResult(number, like.shape))
-        for number, (key, like) in enumerate(zip([*carries, *loop.rows], likes, strict=True))
+        for number, (key, like) in enumerate(zip(keys, likes, strict=True))
     }
 
 
