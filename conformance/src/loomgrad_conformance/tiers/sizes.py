@@ -53,7 +53,7 @@ def _sized(
         references: list[Any] = []
         tensors: list[Any] = []
         for operand in operands:
-            maker, *shape = operand if callable(operand[0]) else (normal, *operand)
+            maker, shape = (operand[0], operand[1:]) if callable(operand[0]) else (normal, operand)
             values = maker(*(n.val if each == N else each for each in shape))(random, dtype)
             references.append(Array.of(values))
             tensors.append(_symbolic(values, shape, n))

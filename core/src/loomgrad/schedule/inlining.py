@@ -96,9 +96,8 @@ class _Inliner:
 
     def memory(self, node: UOp) -> UOp:
         if node not in self.memories:
-            memory = Memory(
-                len(self.memories), self.layouts[node].size, node in self.group.prepacked
-            )
+            layout, is_constant = self.layouts[node], node in self.group.prepacked
+            memory = Memory(len(self.memories), layout.size, is_constant, fewest=layout.fewest)
             self.memories[node] = UOp(Ops.GLOBAL, node.dtype, (), memory)
         return self.memories[node]
 

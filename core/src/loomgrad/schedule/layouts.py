@@ -6,6 +6,7 @@ kernel, through the values that it accesses, to the other kernels that access th
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from loomgrad.uop.indexing import Index
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import ravel
-from loomgrad.uop.shapes import capacity, ceil_div, count_hint, product, tidy, with_size
+from loomgrad.uop.shapes import capacity, ceil_div, count_hint, lower, product, tidy, with_size
 
 _LINE_BYTES = 128
 _LONG_ROW = 64 * _LINE_BYTES  # padding a row this long wastes under 2%
@@ -41,6 +42,11 @@ class Layout(NamedTuple):
     def size(self) -> int:
         """The most elements that it can have."""
         return capacity(self.sizes)
+
+    @property
+    def fewest(self) -> int | None:
+        """The fewest, if that is less."""
+        return least if (least := math.prod(map(lower, self.sizes))) < self.size else None
 
     def offset(self, index: Index) -> UOp:
         return ravel([index[axis] for axis in self.order], self.sizes)

@@ -194,6 +194,8 @@ class Memory(NamedTuple):
     constant: bool = False
     used: UOp | None = None
     """The size of scratch memory, if that is symbolic."""
+    fewest: int | None = None
+    """The elements that a kernel's own buffer is sure to have, if its size is symbolic."""
 
 
 @pickled_as("axis")
