@@ -6,6 +6,7 @@ Its names load at their first use, so that the compiler can be imported without 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from loomgrad import imports as _imports  # noqa: F401 (first, since it notes the time)
 from loomgrad.dtype import dtypes
 from loomgrad.imports import lazy_names
 from loomgrad.plugin import trace as _trace  # noqa: F401 (it listens to rewrites)

@@ -34,6 +34,7 @@ from loomgrad.kernels.split_k import (
     split_passes,
     stores_by_role,
 )
+from loomgrad.pickling import pickled_as
 from loomgrad.plugin.hooks import hookimpl
 from loomgrad.plugin.kernels import (
     Attention,
@@ -157,6 +158,7 @@ __all__ = [
     "max_volume",
     "multiply_add",
     "passes_of",
+    "pickled_as",
     "position_in",
     "reduce_lanes",
     "scalar_packer",

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import importlib
 import sys
+import time
 from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+STARTED_NS = time.time_ns()
+"""When loomgrad began to load. Source files that are older are those that this process runs."""
 
 _TINYGRAD_PATHS = {
     "device": {"runtime.device": "Device is_dtype_supported"},

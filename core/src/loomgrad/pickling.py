@@ -7,6 +7,7 @@ the format: a change to either needs a new version, and a step in `formats.migra
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib
 import pickle
 from collections.abc import Callable
@@ -17,6 +18,8 @@ T = TypeVar("T", bound=type)
 
 FORMAT_VERSION = 2
 
+RECORDS: dict[str, type] = {}
+"""The classes that `pickled_as` has named, by kind."""
 _loaders: dict[str, Callable[..., Any]] = {}
 
 
@@ -49,11 +52,16 @@ def loader(kind: str) -> Callable[[F], F]:
     return register
 
 
+@functools.cache
+def fields_of(record: Any) -> tuple[str, ...]:
+    return getattr(record, "_fields", None) or tuple(f.name for f in dataclasses.fields(record))
+
+
 def pickled_as(kind: str) -> Callable[[T], T]:
     """Has a named tuple or a dataclass pickled as `kind`, with its fields by name."""
 
     def register(record: Any) -> Any:
-        names = getattr(record, "_fields", None) or [f.name for f in dataclasses.fields(record)]
+        RECORDS[kind], names = record, fields_of(record)
         record.__reduce__ = lambda self: reduction(kind, **{n: getattr(self, n) for n in names})
         return loader(kind)(record)
 

@@ -124,4 +124,8 @@ class ToolHooks:
 
     @_hookspec
     def loomgrad_trace(self, event: Event) -> None:
-        """Receives an event for each of the compiler's steps. The set of event types may grow."""
+        """Receives an event for each of the compiler's steps. The set of event types may grow.
+
+        So that there are steps, no schedule or source is taken from disk while a tool has this
+        hook, unless its module sets `TRACES_ONLY_UNDER_VIZ`.
+        """

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loomgrad.dtype import DType
+from loomgrad.pickling import pickled_as
 from loomgrad.uop.graph import UOp
 
 if TYPE_CHECKING:
     from loomgrad.plugin.kernels import Kernel
 
 
+@pickled_as("signature")
 @dataclass(frozen=True)
 class Signature:
     """All that a runtime must know to launch a compiled function.
@@ -75,6 +77,7 @@ class Program:
     index_dtype: DType
 
 
+@pickled_as("source")
 @dataclass(frozen=True)
 class Source:
     """A function as text for a backend's compiler."""

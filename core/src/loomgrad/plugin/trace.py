@@ -36,6 +36,13 @@ def launches_are_timed() -> bool:
     return DEBUG.value >= 2 or VIZ.value > 0
 
 
+def compiler_is_traced() -> bool:
+    """Whether anyone takes the events of scheduling and building."""
+    listeners = tools().hook.loomgrad_trace.get_hookimpls()
+    is_heard = not all(getattr(each.plugin, "TRACES_ONLY_UNDER_VIZ", False) for each in listeners)
+    return is_heard or DEBUG.value >= 3 or VIZ.value > 0
+
+
 @contextmanager
 def phase(name: str, kernel: Kernel | None = None) -> Iterator[None]:
     """Brackets the events of a block, or of a decorated function."""

@@ -10,6 +10,7 @@ from loomgrad.plugin.steps import Schedule
 from loomgrad.runtime.device import Device, OpenDevice, compiler_lock
 from loomgrad.runtime.executable import Executable
 from loomgrad.runtime.shards import Sharding
+from loomgrad.runtime.stored_results import Shelf, write
 from loomgrad.schedule.problem import Problem
 from loomgrad.schedule.scheduler import create_schedule
 from loomgrad.uop.graph import UOp, toposort
@@ -57,12 +58,16 @@ def schedule(
     donated: Mapping[int, int],
     constants: Collection[int] = (),
 ) -> Schedule:
-    """The first half of `compile`, which builds no kernel."""
+    """The first half of `compile`, which builds no kernel. It looks on disk first."""
     nodes = toposort([*inputs, *outputs])
     _check_leaves(nodes, inputs, variables)
     _check_positions(outputs, inputs, donated, constants)
     # Opened now, since that takes the engine's lock, which must not come after the compiler's.
-    devices = {name: _opened(name) for name in _devices_in(nodes)}
+    devices = {name: _opened(name) for name in sorted(_devices_in(nodes))}
+    shelf, roles = Shelf.of([*devices.values()]), (sorted(donated.items()), sorted({*constants}))
+    entry = shelf and shelf.entry("schedule", [*inputs], [*variables], [*outputs], roles)
+    if entry and isinstance(stored := entry.read(), Schedule):
+        return stored
 
     def is_claimed(node: UOp) -> bool:
         device = devices[str(node.device)]
@@ -78,7 +83,9 @@ def schedule(
         is_claimed,
     )
     with compiler_lock:
-        return create_schedule(problem)
+        made = create_schedule(problem)
+    write([(entry, made)])
+    return made
 
 
 def _devices_in(nodes: Iterable[UOp]) -> set[str]:

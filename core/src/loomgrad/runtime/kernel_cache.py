@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import itertools
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from loomgrad.kernels.pipeline import candidates
-from loomgrad.plugin.events import Built, Compiled
+from loomgrad.plugin.events import Built
 from loomgrad.plugin.kernels import Kernel
 from loomgrad.plugin.programs import Scratch, Source, scratch_of
 from loomgrad.plugin.target import Target
 from loomgrad.plugin.trace import emit, phase
-from loomgrad.runtime import disk_cache
 from loomgrad.runtime.autotune import Functions, autotune
+from loomgrad.runtime.binaries import Batch, Key
 from loomgrad.runtime.counters import work_of
 from loomgrad.runtime.device import Device, OpenDevice, compiler_lock, engine_lock
 from loomgrad.runtime.interrupts import Uninterrupted
 from loomgrad.runtime.lru import LruCache
-from loomgrad.settings import BEAM, DEBUG, VIZ, compilation_key
-
-_Key: TypeAlias = tuple[str, str]  # a toolchain and a function's text
+from loomgrad.runtime.stored_results import Entry, Shelf, write
+from loomgrad.settings import BEAM, compilation_key
 
 
 class Loaded(NamedTuple):
@@ -47,24 +44,38 @@ def forget_kernels() -> None:
 
 
 def load_kernels(wanted: Iterable[tuple[Kernel, str]]) -> dict[tuple[Kernel, str], Loaded]:
-    """Takes kernels with their devices. New ones are compiled together, to use every core."""
+    """Takes kernels with their devices. Other cores compile each new one while the next is built."""
     options, wanted = compilation_key(), list(dict.fromkeys(wanted))
     devices = {name: Device[name] for _, name in wanted}
+    # The autotuner keeps its choices itself, since they depend on the very hardware.
+    shelves = {name: Shelf.of([each]) for name, each in devices.items() if BEAM.value <= 1}
     found: dict[tuple[Kernel, str], Loaded] = {}
-    new: dict[tuple[Kernel, str], Built] = {}
-    alike: dict[tuple[Kernel, str, Target], Built] = {}  # the shards of a tensor share their code
-    with engine_lock if BEAM.value > 1 else nullcontext(), compiler_lock:  # autotuning launches
+    new: dict[tuple[Kernel, str], tuple[Source, ...]] = {}
+    alike: dict[tuple[Kernel, str, Target], tuple[Source, ...]] = {}  # shards share their code
+    built: list[tuple[Entry | None, tuple[Source, ...]]] = []
+    timing = engine_lock if BEAM.value > 1 else nullcontext()  # autotuning launches
+    with timing, compiler_lock, Batch() as batch:
         for kernel, name in wanted:
             if (loaded := _loaded.get((kernel, name, options))) is not None:
                 found[kernel, name] = loaded
                 continue
             key = kernel, name.partition(":")[0], devices[name].target
             if key not in alike:
-                with phase("build", kernel):
-                    alike[key] = _build(kernel, name)
-            new[kernel, name] = dataclasses.replace(alike[key], device=name)
-    for (kernel, name), functions in zip(new, _load(list(new.values())), strict=True):
-        identities = tuple(map(_identity_of, new[kernel, name].sources))
+                entry = (shelf := shelves.get(name)) and shelf.entry("sources", kernel)
+                alike[key] = entry and entry.read()  # type: ignore[assignment]
+                if not _are_sources(alike[key]):
+                    if BEAM.value <= 1:  # or the threads would disturb the timing
+                        batch.start()
+                    alike[key] = _build(kernel, name).sources
+                    built.append((entry, alike[key]))
+            new[kernel, name] = alike[key]
+            for source in alike[key]:
+                batch.add(devices[name], source)
+        binaries = batch.finish()
+    write(built)
+    for (kernel, name), sources in new.items():
+        functions = _load(devices[name], sources, binaries)
+        identities = tuple(map(_identity_of, sources))
         scratch = scratch_of(kernel, [signature for signature, _ in functions])
         found[kernel, name] = Loaded(functions, scratch, *work_of(kernel), identities)
     with compiler_lock:
@@ -73,62 +84,36 @@ def load_kernels(wanted: Iterable[tuple[Kernel, str]]) -> dict[tuple[Kernel, str
     return found
 
 
+def _are_sources(value: object) -> bool:
+    return isinstance(value, tuple) and all(isinstance(each, Source) for each in value)
+
+
 def _identity_of(source: Source) -> bytes:
     return hashlib.sha256(source.text.encode()).digest() if source.signature.prepares else b""
 
 
 def _build(kernel: Kernel, name: str) -> Built:
     device = Device[name]
-    ways = candidates(kernel, name, device.target, device.hooks, device.renderer)
-    width = max(BEAM.value, 1) if device.target.computes else 1
-    built = autotune(list(itertools.islice(ways, width)), _load)
-    emit(built)
+    with phase("build", kernel):
+        ways = candidates(kernel, name, device.target, device.hooks, device.renderer)
+        width = max(BEAM.value, 1) if device.target.computes else 1
+        built = autotune(list(itertools.islice(ways, width)), _load_candidates)
+        emit(built)
     return built
 
 
-def _load(kernels: Sequence[Built]) -> list[Functions]:
-    devices = [Device[each.device] for each in kernels]
-    jobs = {
-        (device.toolchain, source.text): (device, source)
-        for device, each in zip(devices, kernels, strict=True)
-        for source in each.sources
-    }
-    with compiler_lock:
-        binaries = _compile(jobs)
+def _load_candidates(ways: Sequence[Built]) -> list[Functions]:
+    with Batch() as batch:
+        for way in ways:
+            for source in way.sources:
+                batch.add(Device[way.device], source)
+        binaries = batch.finish()
+    return [_load(Device[way.device], way.sources, binaries) for way in ways]
+
+
+def _load(
+    device: OpenDevice, sources: Sequence[Source], binaries: Mapping[Key, bytes]
+) -> Functions:
     with engine_lock, Uninterrupted():
-        return [
-            tuple(
-                (s.signature, device.runtime.load(binaries[device.toolchain, s.text], s.signature))
-                for s in each.sources
-            )
-            for device, each in zip(devices, kernels, strict=True)
-        ]
-
-
-@phase("compile")
-def _compile(jobs: dict[_Key, tuple[OpenDevice, Source]]) -> dict[_Key, bytes]:
-    binaries = {
-        key: hit
-        for key, (device, _) in jobs.items()
-        if device.target.computes and (hit := disk_cache.get(*key))
-    }
-    missing = [key for key in jobs if key not in binaries]
-
-    def compile_one(key: _Key) -> bytes:
-        device, source = jobs[key]
-        with Uninterrupted():  # a library's bindings may otherwise free an object twice
-            return device.compiler.compile(source.text)
-
-    if len(missing) > 1 and all(device.compiler.parallel for device, _ in jobs.values()):
-        from concurrent.futures import ThreadPoolExecutor
-
-        with ThreadPoolExecutor(os.cpu_count()) as threads:
-            fresh = dict(zip(missing, threads.map(compile_one, missing), strict=True))
-    else:
-        fresh = {key: compile_one(key) for key in missing}
-    for key, (device, source) in jobs.items():
-        if key in fresh and device.target.computes:
-            disk_cache.put(*key, fresh[key])
-        assembly = device.compiler.assembly(source.text) if VIZ.value or DEBUG.value >= 7 else None
-        emit(Compiled(device.name, source, key in binaries, assembly))
-    return binaries | fresh
+        load, toolchain = device.runtime.load, device.toolchain
+        return tuple((s.signature, load(binaries[toolchain, s.text], s.signature)) for s in sources)

@@ -11,6 +11,7 @@ from pathlib import Path
 from loomgrad.extend import VIZ, Command, Event, hookimpl
 
 API_VERSION = 2
+TRACES_ONLY_UNDER_VIZ = True
 
 
 @hookimpl

@@ -19,6 +19,7 @@ from loomgrad.backend import (
     conjuncts,
     dtypes,
     extent,
+    pickled_as,
     stride_along,
 )
 from loomgrad_cuda.hopper.windows import Window, merge_windows, size_of
@@ -33,6 +34,7 @@ _ALIGNMENT = 16 // _ITEMSIZE  # what starts and strides must be multiples of
 _LONGEST_STEP, _LONGEST_SIDE, _LONGEST_AXIS = 8, 256, 1 << 30
 
 
+@pickled_as("CUDA tensor map")
 class TensorMap(NamedTuple):
     """A view of a buffer, innermost axis first, and the box that one copy steps through.
 
