@@ -22,6 +22,7 @@ from loomgrad.runtime.interrupts import Uninterrupted
 from loomgrad.runtime.lru import LruCache
 from loomgrad.runtime.stored_results import Entry, Shelf, write
 from loomgrad.settings import BEAM, compilation_key
+from loomgrad.uop.args import Size
 
 
 class Loaded(NamedTuple):
@@ -29,8 +30,8 @@ class Loaded(NamedTuple):
 
     functions: Functions
     scratch: dict[int, Scratch]
-    flops: int
-    nbytes: int
+    flops: Size
+    nbytes: Size
     identities: tuple[bytes, ...]
     """Equal for functions that prepack their operands alike."""
 
