@@ -57,7 +57,7 @@ while len(os.listdir({str(arrivals)!r})) < 8:
             lambda _: run_fresh(together + COMPUTE, LOOM_CACHE_DIR=str(cache)), range(8)
         )
         assert {(done.stdout, done.stderr) for done in runs} == {(ANSWER, "")}
-    assert len(entries_in(cache)) == 2
+    assert len(entries_in(cache)) == 6  # for each, a schedule, its kernel's source and its binary
     assert found_in(cache) == [True, True]
 
 

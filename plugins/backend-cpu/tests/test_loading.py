@@ -4,10 +4,12 @@ import ctypes
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from loomgrad import Device
+from loomgrad import Context, Device, Tensor
+from loomgrad.extend import Compiled, clear_caches, collect_events
 from loomgrad_cpu import compiler
 
 # It has a constant, a frame of many pages, and a call to the C library.
@@ -57,7 +59,8 @@ for count in range(1, 8):
 def test_full_memory_is_a_memory_error_and_the_program_goes_on(limit):
     script = f"""
 import ctypes, resource
-from loomgrad import Device
+from loomgrad import Context, Device, Tensor
+from loomgrad.extend import Compiled, clear_caches, collect_events
 from loomgrad_cpu import compiler
 text, llvm = {FUNCTION!r}, Device["CPU"].compiler
 binary = llvm.compile(text)
@@ -86,3 +89,14 @@ print(refused, kind(loaded[-1]["f"])(2, 0))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "3 25.0\n"), done.stderr
+
+
+def test_threads_compile_side_by_side_to_the_same_binaries():
+    clear_caches()
+    with Context(DEVICE="CPU"), collect_events() as events:
+        Tensor.realize(*[Tensor.empty(n, 40).realize().softmax() for n in range(1, 9)])
+    texts = [event.source.text for event in events if isinstance(event, Compiled)]
+    llvm = Device["CPU"].compiler
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(llvm.compile, texts * 2)) == list(map(llvm.compile, texts)) * 2
+    assert len(texts) >= 8

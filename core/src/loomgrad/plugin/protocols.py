@@ -126,6 +126,9 @@ class Graph(ABC):
 class Runtime(ABC):
     """Runs functions on one device, in the order of their launches."""
 
+    loads_in_parallel: bool = False
+    """Whether `load` gains from being called in several threads at once, because it compiles."""
+
     @abstractmethod
     def load(self, binary: bytes, signature: Signature) -> Any:
         """A handle to the function, which stays loaded while the handle lives."""

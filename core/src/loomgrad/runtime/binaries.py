@@ -1,15 +1,16 @@
-"""From source texts to binaries: found on disk, or compiled in threads while more are built."""
+"""From source texts to functions: found on disk, or compiled in threads while more are built."""
 
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Self, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from loomgrad.plugin.events import Compiled
-from loomgrad.plugin.programs import Source
+from loomgrad.plugin.programs import Signature, Source
 from loomgrad.plugin.trace import emit, phase
 from loomgrad.runtime import disk_cache
-from loomgrad.runtime.device import OpenDevice
+from loomgrad.runtime.device import OpenDevice, engine_lock
 from loomgrad.runtime.interrupts import Uninterrupted
 from loomgrad.settings import DEBUG, VIZ
 
@@ -49,9 +50,7 @@ class Batch:
     def start(self) -> None:
         """Has what was added compiled in the background, as far as its compilers allow."""
         if self._waiting and self._threads is None:
-            from concurrent.futures import ThreadPoolExecutor
-
-            self._threads = ThreadPoolExecutor(os.cpu_count())
+            self._threads = _thread_pool()
         while self._waiting and self._threads:
             try:
                 job = self._threads.submit(self._compile, key := self._waiting.pop(0))
@@ -78,3 +77,29 @@ class Batch:
         device, source = self._jobs[key]
         with Uninterrupted():  # a library's bindings may otherwise free an object twice
             return device.compiler.compile(source.text)
+
+
+def load(
+    kernels: Sequence[tuple[OpenDevice, Sequence[Source]]], binaries: Mapping[Key, bytes]
+) -> list[tuple[tuple[Signature, Any], ...]]:
+    """Each kernel's functions, with their signatures."""
+    jobs = [(device, source) for device, sources in kernels for source in sources]
+
+    def load_one(job: tuple[OpenDevice, Source]) -> tuple[Signature, Any]:
+        device, source = job
+        binary = binaries[device.toolchain, source.text]
+        return source.signature, device.runtime.load(binary, source.signature)
+
+    with engine_lock, Uninterrupted():
+        if len(jobs) > 1 and all(device.runtime.loads_in_parallel for device, _ in jobs):
+            with _thread_pool() as threads:
+                functions = threads.map(load_one, jobs)
+        else:
+            functions = map(load_one, jobs)
+        return [tuple(next(functions) for _ in sources) for _, sources in kernels]
+
+
+def _thread_pool() -> ThreadPoolExecutor:
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(os.cpu_count())

@@ -15,7 +15,7 @@ from loomgrad.plugin.programs import Scratch, Source, scratch_of
 from loomgrad.plugin.target import Target
 from loomgrad.plugin.trace import emit, phase
 from loomgrad.runtime.autotune import Functions, autotune
-from loomgrad.runtime.binaries import Batch, Key
+from loomgrad.runtime.binaries import Batch, load
 from loomgrad.runtime.counters import work_of
 from loomgrad.runtime.device import Device, OpenDevice, compiler_lock, engine_lock
 from loomgrad.runtime.interrupts import Uninterrupted
@@ -45,7 +45,7 @@ def forget_kernels() -> None:
 
 
 def load_kernels(wanted: Iterable[tuple[Kernel, str]]) -> dict[tuple[Kernel, str], Loaded]:
-    """Takes kernels with their devices. Other cores compile each new one while the next is built."""
+    """Takes kernels with their devices. Other cores compile a new one while the next is built."""
     options, wanted = compilation_key(), list(dict.fromkeys(wanted))
     devices = {name: Device[name] for _, name in wanted}
     # The autotuner keeps its choices itself, since they depend on the very hardware.
@@ -74,8 +74,8 @@ def load_kernels(wanted: Iterable[tuple[Kernel, str]]) -> dict[tuple[Kernel, str
                 batch.add(devices[name], source)
         binaries = batch.finish()
     write(built)
-    for (kernel, name), sources in new.items():
-        functions = _load(devices[name], sources, binaries)
+    jobs = [(devices[name], sources) for (_, name), sources in new.items()]
+    for ((kernel, name), sources), functions in zip(new.items(), load(jobs, binaries), strict=True):
         identities = tuple(map(_identity_of, sources))
         scratch = scratch_of(kernel, [signature for signature, _ in functions])
         found[kernel, name] = Loaded(functions, scratch, *work_of(kernel), identities)
@@ -109,12 +109,4 @@ def _load_candidates(ways: Sequence[Built]) -> list[Functions]:
             for source in way.sources:
                 batch.add(Device[way.device], source)
         binaries = batch.finish()
-    return [_load(Device[way.device], way.sources, binaries) for way in ways]
-
-
-def _load(
-    device: OpenDevice, sources: Sequence[Source], binaries: Mapping[Key, bytes]
-) -> Functions:
-    with engine_lock, Uninterrupted():
-        load, toolchain = device.runtime.load, device.toolchain
-        return tuple((s.signature, load(binaries[toolchain, s.text], s.signature)) for s in sources)
+    return load([(Device[way.device], way.sources) for way in ways], binaries)

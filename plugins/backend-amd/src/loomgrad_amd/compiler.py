@@ -32,6 +32,8 @@ def hiprtc_release() -> str:
 
 
 class HIPRTCCompiler(Compiler):
+    """It is not `parallel`, since ROCm compiles one program at a time in a process."""
+
     def __init__(self, arch: str) -> None:
         self.arch, self.header = arch, HEADER.read_bytes()
         # Division, square roots and subnormals are IEEE's by default. A product must also be

@@ -64,6 +64,8 @@ class MetalGraph(TrackedGraph):
 
 
 class MetalRuntime(Runtime):
+    loads_in_parallel = True
+
     def __init__(self, queue: Queue) -> None:
         self.queue = queue
 

@@ -79,6 +79,8 @@ class WebGPUGraph(TrackedGraph):
 
 
 class WebGPURuntime(Runtime):
+    loads_in_parallel = True
+
     def __init__(self, context: Context) -> None:
         self.context = context
 

@@ -29,6 +29,8 @@ class _Compiler(MetalCompiler):
 
 
 class _Runtime(MetalRuntime):
+    loads_in_parallel = False  # it has nothing to compile, and tells the device of one function
+
     def load(self, binary: bytes, signature: Signature) -> Function:
         source, _, self.queue.gpu.precompiled = binary.partition(b"\0")
         self.queue.gpu.signature = signature
