@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -17,8 +17,7 @@ from loomgrad.plugin.trace import emit, phase
 from loomgrad.runtime.autotune import Functions, autotune
 from loomgrad.runtime.binaries import Batch, load
 from loomgrad.runtime.counters import work_of
-from loomgrad.runtime.device import Device, OpenDevice, compiler_lock, engine_lock
-from loomgrad.runtime.interrupts import Uninterrupted
+from loomgrad.runtime.device import Device, compiler_lock, engine_lock
 from loomgrad.runtime.lru import LruCache
 from loomgrad.runtime.stored_results import Entry, Shelf, write
 from loomgrad.settings import BEAM, compilation_key

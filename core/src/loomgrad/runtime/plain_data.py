@@ -65,7 +65,7 @@ class Encoder:
         return nodes[root]
 
     def _new_item(self, value: Any) -> str:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is tuple or kind is list:
             return self.row(kind.__name__, map(self.item, value))
         if kind is str or kind is bool or kind is float:
