@@ -14,12 +14,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import loomgrad
 from loomgrad import Context, Device, Tensor, TinyJit, UOp, Variable, dtypes, nn, ops
-from loomgrad.backend import Builder, Proposal, hookimpl
+from loomgrad.backend import Builder, Ops, Proposal, hookimpl
 from loomgrad.extend import Built, Scheduled, call_operation, clear_caches, collect_events
 from loomgrad.plugin import host
 from loomgrad.runtime import Buffer, compile, compiler, disk_cache, kernel_cache, packages
 from loomgrad.runtime.plain_data import Encoder, NotPlainError, decode
 from loomgrad.schedule import scheduler
+from loomgrad.uop.args import PluginCall
 
 A = np.arange(6, dtype=np.float32).reshape(2, 3)
 FACTOR = 2.0
@@ -92,6 +93,7 @@ PROGRAMS = {
     "sharded": lambda: Tensor(A).shard(("CPU", "CPU:1"), 0).sum(0).tolist(),
     "odd numbers": lambda: str((Tensor(A) * -0.0).pad((1, 0), value=np.nan).tolist()),
     "custom": custom,
+    "loop": lambda: Tensor.manual_seed(0) or nn.GRU(3, 2)(Tensor(A)[:, None])[0].tolist(),
 }  # fmt: skip
 
 
@@ -100,6 +102,21 @@ def test_a_second_start_schedules_and_builds_nothing(start, name):
     first, work = start(PROGRAMS[name])
     assert work["schedules"] > 0 < work["kernels"]
     assert start(PROGRAMS[name]) == (first, {})
+
+
+def test_a_call_of_a_plugin_is_that_of_this_process(start):
+    def run(value):
+        def fill(result, _):
+            data = np.float32([value] * 6).view(np.uint8).data
+            Device["CPU"].allocator.copy_in(result.handle, data)
+
+        x = ops.parameter(0, (6,), dtypes.float32, "CPU")
+        call = UOp(Ops.CALL, x.dtype, (x,), PluginCall("fill", fill, (6,), 1))
+        executable, work = start(lambda: compile(call + x, [x]))
+        (result,) = executable.run([Buffer.from_array("CPU", A)])
+        return result.to_array((6,), A.dtype)[1], work
+
+    assert [run(10), run(20)] == [(11, ALL_AGAIN), (21, {})]
 
 
 def test_a_new_graph_of_known_kernels_builds_none(start):

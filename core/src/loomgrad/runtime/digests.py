@@ -44,8 +44,13 @@ class KeyEncoder(Encoder):
             (name, rules)
             for name, operation in sorted(OPERATIONS.items())
             if self._is_known(operation.decomposition)
-            and (rules := [x for x in _rules_of(operation) if not self._is_known(x[1])])
+            and (rules := [x for x in _rules_of(operation) if self._is_added(x[1])])
         ]
+
+    def _is_added(self, rule: object) -> bool:
+        if isinstance(rule, FunctionType):
+            return not self._is_known(rule) or not rule.__module__.startswith(f"{CORE}.")
+        return (callable(rule) or isinstance(rule, Loop)) and not self._is_known(rule)
 
     def other(self, value: Any) -> str:
         if type(value) is PluginCall:  # the function is only ever called by the schedule's step
@@ -62,7 +67,9 @@ class KeyEncoder(Encoder):
         if kind is Operation:
             return ["operation", value.name, _rules_of(value)]
         if isinstance(value, type | FunctionType | BuiltinFunctionType) and self._is_known(value):
-            return ["named", value.__module__, value.__qualname__]
+            code = getattr(value, "__code__", None)  # which tells a module's lambdas apart
+            place = code and (code.co_firstlineno, code.co_code)
+            return ["named", value.__module__, value.__qualname__, place]
         if kind is FunctionType:
             cells = [_contents_of(cell) for cell in value.__closure__ or ()]
             reached = list(_globals_of(value.__code__, value.__globals__))
@@ -100,7 +107,8 @@ class KeyEncoder(Encoder):
             module, name = value.__globals__.get("__name__", ""), value.__code__.co_qualname
         if module in _PURE_MODULES or module.partition(".")[0] in self._packages:
             is_bound = not isinstance(getattr(value, "__self__", sys), ModuleType)
-            return bool(name) and "<" not in name and name not in _IMPURE_NAMES and not is_bound
+            is_plain = "<locals>" not in name and not is_bound
+            return bool(name) and is_plain and name not in _IMPURE_NAMES
         return False
 
 
