@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loomgrad.dtype import DType, Scalar
+from loomgrad.pickling import pickled_as
 from loomgrad.uop.args import Size
 from loomgrad.uop.formulas import Formulas
 from loomgrad.uop.graph import UOp, as_index
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from loomgrad.plugin.kernels import Kernel
 
 
+@pickled_as("signature")
 @dataclass(frozen=True)
 class Signature:
     """All that a runtime must know to launch a compiled function.
@@ -97,6 +99,7 @@ class Program:
     index_dtype: DType
 
 
+@pickled_as("source")
 @dataclass(frozen=True)
 class Source:
     """A function as text for a backend's compiler."""
