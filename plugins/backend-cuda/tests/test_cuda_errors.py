@@ -135,7 +135,7 @@ def test_graph_edges_keep_their_data_with_either_bindings(monkeypatch, major):
         del bindings.cuGraphAddDependencies_v2
     monkeypatch.setattr(graph, "cu", bindings)
     monkeypatch.setattr(graph, "check", lambda result: result)
-    function = SimpleNamespace(signature=Signature("f", (), (), frozenset()), handle=0)
+    function = SimpleNamespace(signature=Signature("f", (), (), frozenset()), handle=0, extras=None)
     graph.CUDAGraph(mock.MagicMock(), [Call(function, (), ())] * 3).replay({}, {})
     assert edges == [bindings.CUgraphEdgeData()] * 2
 

@@ -16,7 +16,9 @@ from loomgrad_conformance.simulator.compiler import (
 )
 from loomgrad_conformance.simulator.runtime import (
     Block,
+    Function,
     GuardedAllocator,
+    Launch,
     SimulatedRuntime,
     scalars_from,
 )
@@ -25,7 +27,9 @@ __all__ = [
     "Block",
     "ClangCompiler",
     "Dialect",
+    "Function",
     "GuardedAllocator",
+    "Launch",
     "SimulatedRuntime",
     "Simulator",
     "find_clang",

@@ -15,7 +15,7 @@
 #include "simulator.h"
 
 enum { MAX_THREADS = 1024, MAX_SUBGROUPS = 128, MAX_LANES = 64 };
-enum { STACK = (256 << 10) + 320, MAX_LOCAL = 256 << 10, GUARD = 1024, POISON = 0xff };
+enum { STACK = (256 << 10) + 320, MAX_LOCAL = 512 << 10, GUARD = 1024, POISON = 0xff };
 enum { SHUFFLE_SITE = -1, MATRIX_SITE = -2 };
 
 typedef struct Fiber {
@@ -42,7 +42,7 @@ _Alignas(1024) char simulator_local[MAX_LOCAL + GUARD];
 static void (*kernel)(long long*);
 static long long* arguments;
 static unsigned threads, lanes, started, finished, fibers_made, fibers_used;
-static Fiber fibers[MAX_THREADS], *current, *ready;
+static Fiber fibers[MAX_THREADS], *current, *ready, *sleeping;
 static Meeting workgroup;
 static Subgroup subgroups[MAX_SUBGROUPS];
 static jmp_buf launcher;
@@ -90,23 +90,35 @@ static int make_fiber(void) {
   return ++fibers_made;
 }
 
+static void wait_in(Fiber** list) {
+  unsigned thread = simulator_thread;
+  current->next = *list;
+  *list = current;
+  if (!_setjmp(current->resume)) run_next();
+  simulator_thread = thread;
+}
+
+static void release(Fiber** list) {
+  Fiber** last = list;
+  while (*last) last = &(*last)->next;
+  *last = ready;
+  ready = *list;
+  *list = NULL;
+}
+
+void simulator_sleep(void) { wait_in(&sleeping); }
+void simulator_wake(void) { release(&sleeping); }
+
 static void meet(Meeting* meeting, unsigned expected, int site) {
   if (meeting->arrived && meeting->site != site)
     simulator_fault("divergent barrier: threads wait at different places");
   meeting->site = site;
   if (++meeting->arrived == expected) {
-    Fiber** last = &meeting->waiting;
-    while (*last) last = &(*last)->next;
-    *last = ready;
-    ready = meeting->waiting;
+    release(&meeting->waiting);
     *meeting = (Meeting){.round = meeting->round + 1};
     return;
   }
-  unsigned thread = simulator_thread;
-  current->next = meeting->waiting;
-  meeting->waiting = current;
-  if (!_setjmp(current->resume)) run_next();
-  simulator_thread = thread;
+  wait_in(&meeting->waiting);
 }
 
 void simulator_barrier(int site) { meet(&workgroup, threads, site); }
@@ -153,7 +165,7 @@ const char* simulator_launch(void (*function)(long long*), long long* words, uns
   for (int i = 0; i < MAX_SUBGROUPS; i++) subgroups[i].meeting = (Meeting){0};
   for (simulator_group = 0; simulator_group < groups; simulator_group++) {
     memset(simulator_local, POISON, local_bytes + GUARD);
-    started = finished = fibers_used = 0, ready = NULL;
+    started = finished = fibers_used = 0, ready = sleeping = NULL;
     if (!_setjmp(launcher)) run_next();
     if (fault[0]) return fault;
     char* guard = simulator_local + local_bytes;

@@ -69,7 +69,7 @@ def _machine() -> ctypes.CDLL:
 class Function:
     def __init__(self, binary: bytes, signature: Signature) -> None:
         self.signature, self.machine = signature, _machine()
-        library = _load(binary)
+        self.library = library = _load(binary)
         self.entry = library.simulator_entry
         weakref.finalize(self, _ctypes.dlclose, library._handle)
 
@@ -80,6 +80,15 @@ def scalars_from(words: bytes, signature: Signature) -> list[Scalar]:
         np.frombuffer(words, variable.dtype.numpy, 1, 8 * number)[0].item()
         for number, variable in enumerate(signature.variables)
     ]
+
+
+class Launch(NamedTuple):
+    """What the machine runs. `more_arguments` follow the words of the buffers and scalars."""
+
+    groups: int
+    threads: int
+    local_bytes: int
+    more_arguments: bytes = b""
 
 
 class SimulatedRuntime(Runtime):
@@ -100,6 +109,13 @@ class SimulatedRuntime(Runtime):
             )
         return Function(binary, signature)
 
+    def prepare(
+        self, function: Function, buffers: Sequence[Block], scalars: Sequence[Scalar]
+    ) -> Launch:
+        """Called just before each launch. A backend with a `Signature.extra` overrides it."""
+        signature = function.signature
+        return Launch(signature.groups_for(scalars), signature.threads, signature.local_bytes)
+
     def launch(
         self, function: Function, buffers: Sequence[Block], scalars: Sequence[Scalar]
     ) -> None:
@@ -116,11 +132,11 @@ class SimulatedRuntime(Runtime):
             for edge in (block.data[:_GUARD], block.data[end : end + _GUARD])
         ]
         before = [edge.tobytes() for edge in edges]
-        sizes = signature.groups_for(scalars), signature.threads, self.target.subgroup_size
         with _running:
-            fault = function.machine.simulator_launch(
-                function.entry, b"".join(words), *sizes, signature.local_bytes
-            )
+            given = self.prepare(function, buffers, scalars)
+            sizes = given.groups, given.threads, self.target.subgroup_size, given.local_bytes
+            arguments = b"".join([*words, given.more_arguments])
+            fault = function.machine.simulator_launch(function.entry, arguments, *sizes)
         if not fault and before != [edge.tobytes() for edge in edges]:
             fault = b"a store is outside its buffer"
         if fault:

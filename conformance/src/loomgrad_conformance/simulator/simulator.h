@@ -16,6 +16,10 @@ extern char simulator_local[];
 // Waits for the workgroup. All of its threads must give the same `site`.
 void simulator_barrier(int site);
 
+// For other ways to wait: a thread sleeps until another wakes all that do.
+void simulator_sleep(void);
+void simulator_wake(void);
+
 // Gives `word` to the subgroup, and returns the one that `lane` gave.
 unsigned simulator_shuffle(unsigned word, unsigned lane);
 

@@ -12,9 +12,7 @@ from cuda.bindings import driver as cu
 
 from loomgrad.backend import Scalar, Signature, entry_name, scalar_packer
 from loomgrad_cuda.driver import Context, check
-from loomgrad_cuda.hopper.tma import TensorMap
-
-_MAP_BYTES = 128
+from loomgrad_cuda.tensor_maps import MAP_BYTES, ExtraArguments
 
 
 class Function:
@@ -34,8 +32,9 @@ class Function:
             self.handle = check(cu.cuKernelGetFunction(kernel))
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(cu.cuKernelSetAttribute(limit, signature.local_bytes, kernel, context.device))
-        self.arguments = Arguments(context, signature)
-        config = sized(cu.CUlaunchConfig(), signature)
+        self.extras = signature.extra and ExtraArguments(context, signature)
+        self.arguments = Arguments(signature, self.extras)
+        self.config = config = sized(cu.CUlaunchConfig(), signature)
         config.hStream = context.stream
         if context.has_dependent_launch:
             attribute, names = cu.CUlaunchAttribute(), cu.CUlaunchAttributeID
@@ -56,45 +55,22 @@ def sized(launch: Any, signature: Signature) -> Any:
 
 
 class Arguments:
-    """What the driver reads at a launch: pointers to buffers, scalars and the tensor maps."""
+    """What the driver reads at a launch: pointers to buffers, scalars, sizes and tensor maps."""
 
-    def __init__(self, context: Context, signature: Signature) -> None:
-        self._context = context
-        self._pack_scalars = scalar_packer(signature)
-        layout = struct.Struct(f"<{len(signature.buffers)}Q{8 * len(signature.variables)}s")
+    def __init__(self, signature: Signature, extras: ExtraArguments | None) -> None:
+        self._pack_scalars, self._extras = scalar_packer(signature), extras
+        scalars = len(signature.variables) + (len(signature.extra.sizes) if extras else 0)
+        layout = struct.Struct(f"<{len(signature.buffers)}Q{8 * scalars}s")
         self._pack, count = layout.pack_into, layout.size // 8
-        self._maps = [
-            (view, signature.buffers.index(view.buffer)) for view in signature.extra or ()
-        ]
-        self._encoded = (ctypes.c_char * (_MAP_BYTES * len(self._maps)))()
+        self._maps = (ctypes.c_char * (MAP_BYTES * len(signature.extra.maps) if extras else 0))()
         self.words = (ctypes.c_uint64 * count)()
         each_word = [ctypes.addressof(self.words) + 8 * i for i in range(count)]
-        self._pointers = (ctypes.c_void_p * (count + 1))(
-            *each_word, ctypes.addressof(self._encoded)
-        )
+        self._pointers = (ctypes.c_void_p * (count + 1))(*each_word, ctypes.addressof(self._maps))
         self.address = ctypes.addressof(self._pointers)
 
     def set(self, buffers: Sequence[int], scalars: Sequence[Scalar]) -> None:
-        self._pack(self.words, 0, *buffers, self._pack_scalars(scalars) if scalars else b"")
-        if self._maps:
-            maps = [_encode(self._context, view, buffers[number]) for view, number in self._maps]
-            self._encoded.raw = b"".join(maps)
-
-
-@functools.lru_cache(maxsize=4096)
-def _encode(context: Context, description: TensorMap, address: int) -> bytes:
-    with context:
-        encoded = cu.cuTensorMapEncodeTiled(
-            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,  # they are only copied
-            len(description.sizes),
-            address + description.start,
-            [cu.cuuint64_t(size) for size in description.sizes],
-            [cu.cuuint64_t(stride) for stride in description.strides],
-            [cu.cuuint32_t(size) for size in description.box],
-            [cu.cuuint32_t(step) for step in description.steps],
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # zeros
-        )
-    return ctypes.string_at(check(encoded).getPtr(), _MAP_BYTES)
+        packed = self._pack_scalars(scalars) if scalars else b""
+        if self._extras is not None:
+            sizes, self._maps.raw = self._extras.packed(buffers, scalars)
+            packed += sizes
+        self._pack(self.words, 0, *buffers, packed)

@@ -16,9 +16,9 @@ _FIRST_SEGMENT = 16
 
 
 class _Node:
-    def __init__(self, context: Context, call: Call) -> None:
-        signature = call.function.signature
-        self.arguments = Arguments(context, signature)
+    def __init__(self, call: Call) -> None:
+        self.signature = signature = call.function.signature
+        self.arguments = Arguments(signature, call.function.extras)
         self.handle: Any = None
         self.parameters = sized(cu.CUDA_KERNEL_NODE_PARAMS(), signature)
         self.parameters.func = call.function.handle
@@ -28,6 +28,8 @@ class _Node:
         """Whether the arguments have changed."""
         before = bytes(self.arguments.words)
         self.arguments.set(buffers, scalars)
+        if self.signature.active is not None:
+            self.parameters.gridDimX = self.signature.groups_for(scalars)
         return bytes(self.arguments.words) != before
 
 
@@ -39,7 +41,7 @@ class CUDAGraph(TrackedGraph):
 
     def __init__(self, context: Context, calls: Sequence[Call]) -> None:
         super().__init__(calls)
-        self._context, self._nodes = context, [_Node(context, call) for call in calls]
+        self._context, self._nodes = context, [*map(_Node, calls)]
         self._segments: list[tuple[frozenset[int], Any]] = []
 
     def launch(self, stale: Set[int]) -> None:

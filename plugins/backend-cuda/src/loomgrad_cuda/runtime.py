@@ -23,6 +23,8 @@ class CUDARuntime(Runtime):
     def launch(self, function: Function, buffers: Sequence[int], scalars: Sequence[Scalar]) -> None:
         fork_guard.check()
         function.arguments.set(buffers, scalars)
+        if scalars:
+            function.config.gridDimX = function.signature.groups_for(scalars)
         check(function.launch())
 
     def synchronize(self) -> None:

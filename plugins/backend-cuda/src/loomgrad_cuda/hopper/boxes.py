@@ -4,12 +4,23 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from loomgrad.backend import Point, Ranges, UOp, ceil_div, lanes, max_volume
+from loomgrad.backend import (
+    Point,
+    Ranges,
+    Size,
+    UOp,
+    ceil_div,
+    extent,
+    lanes,
+    tidy,
+    volume,
+    volume_hint,
+)
+from loomgrad_cuda.hopper.sizes import is_multiple, quotient, usual_size
 from loomgrad_cuda.hopper.tma import BOX, WGMMA_K, TMAOperand
-from loomgrad_cuda.hopper.windows import size_of
 
 _SIDES = [1 << bits for bits in range(BOX.bit_length())]
 _MOST_WASTE = 4
@@ -17,8 +28,9 @@ _MOST_WASTE = 4
 
 def at_vector(point: Point, ranges: Ranges, nth: UOp, width: int) -> Point:
     """`point` at the nth vector along `ranges`, with one gate for all lanes if that will do."""
-    whole, ragged = divmod(max_volume(ranges), width)
-    return point.at(ranges, nth * width + lanes(width), None if ragged else nth < whole)
+    size = volume(ranges)
+    inside = nth < quotient(size, width) if is_multiple(size, width) else None
+    return point.at(ranges, nth * width + lanes(width), inside)
 
 
 @dataclass(frozen=True)
@@ -28,8 +40,12 @@ class Boxes:
     sides: dict[UOp, int]
 
     @property
-    def count(self) -> int:
-        return math.prod(-(-size_of(axis) // side) for axis, side in self.sides.items())
+    def count(self) -> Size:
+        return tidy(math.prod(ceil_div(extent(axis), side) for axis, side in self.sides.items()))
+
+    @property
+    def usual_count(self) -> int:
+        return math.prod(-(-usual_size(axis) // side) for axis, side in self.sides.items())
 
     @property
     def innermost(self) -> tuple[UOp, int]:
@@ -39,24 +55,30 @@ class Boxes:
     def last(self) -> int:
         """How much of the last box along the innermost range is not padding, in whole 16s."""
         axis, side = self.innermost
-        return BOX - (-size_of(axis) % BOX // WGMMA_K * WGMMA_K if side == BOX else 0)
+        if side != BOX or not isinstance(size := extent(axis), int):
+            return BOX
+        return BOX - -size % BOX // WGMMA_K * WGMMA_K
 
     @property
-    def length(self) -> int:
-        return (self.count - 1) * BOX + self.last
+    def length(self) -> Size:
+        return tidy((self.count - 1) * BOX + self.last)
 
-    def _digits(self) -> Iterator[tuple[UOp, int, int, int]]:
+    def _digits(self) -> Iterator[tuple[UOp, int, Size, int]]:
         """Each range and its side, with what a step along it counts for in boxes and in a box."""
-        boxes = elements = 1
+        boxes: Size = 1
+        elements = 1
         for axis, side in reversed(self.sides.items()):
             yield axis, side, boxes, elements
-            boxes, elements = boxes * -(-size_of(axis) // side), elements * side
+            boxes, elements = tidy(boxes * ceil_div(extent(axis), side)), elements * side
 
-    def starts(self, number: str) -> dict[UOp, str]:
-        """C++ for where a box starts along each range."""
+    def starts(self, number: str, text: Callable[[Size], str]) -> dict[UOp, str]:
+        """C++ for where one of the boxes starts along each range. `text` gives C++ for a size."""
         starts = {}
         for axis, side, boxes, _ in self._digits():
-            starts[axis] = f"{number} / {boxes} % {ceil_div(size_of(axis), side)} * {side}"
+            count = ceil_div(extent(axis), side)
+            is_needless = isinstance(count, UOp) and axis is next(iter(self.sides))
+            wrap = "" if is_needless else f" % {text(count)}"
+            starts[axis] = f"{number} / {text(boxes)}{wrap} * {side}"
         return starts
 
     def place(self, point: Point, nth: UOp, width: int = 1) -> Point:
@@ -65,7 +87,7 @@ class Boxes:
         for axis, side, boxes, elements in self._digits():
             box = number.floordiv(boxes)
             if axis is not outermost:
-                box = box.floormod(ceil_div(size_of(axis), side))
+                box = box.floormod(ceil_div(extent(axis), side))
             count = width if elements == 1 else 1
             within = nth.floordiv(max(1, elements // width)).floormod(side // count)
             point = at_vector(point, (axis,), box * (side // count) + within, count)
@@ -85,7 +107,7 @@ def possible_boxes(ranges: Ranges, operands: Sequence[TMAOperand]) -> list[Boxes
     ranges = tuple(sorted(ranges, key=lambda axis: axis in lines))
 
     def fits(axis: UOp, side: int) -> bool:
-        harmless = len(operands) == 1 or size_of(axis) % side == 0
+        harmless = len(operands) == 1 or is_multiple(extent(axis), side)
         return (side == BOX or axis not in lines) and all(
             each.allows(axis, side) and (harmless or each.ends_with(axis)) for each in operands
         )
@@ -93,4 +115,6 @@ def possible_boxes(ranges: Ranges, operands: Sequence[TMAOperand]) -> list[Boxes
     choices = [[side for side in _SIDES if fits(axis, side)] for axis in ranges]
     boxes = (box for box in itertools.product(*choices) if math.prod(box) == BOX)
     found = (Boxes(dict(zip(ranges, box, strict=True))) for box in boxes)
-    return [each for each in found if each.count <= _MOST_WASTE * -(-max_volume(ranges) // BOX)]
+    return [
+        each for each in found if each.usual_count <= _MOST_WASTE * -(-volume_hint(ranges) // BOX)
+    ]

@@ -8,10 +8,7 @@
 
 #include "tiles.cuh"
 
-constexpr int BATCHES = $batches, TILES_M = $tiles_m, TILES_PER_JOB = $tiles_per_job;
 constexpr int TILE_M = 128, KEYS = $keys, DEPTH = $depth, WIDTH = $width, PRODUCTS = $products;
-constexpr int JOBS_IN_BATCH = (TILES_M + TILES_PER_JOB - 1) / TILES_PER_JOB;
-constexpr int JOBS = BATCHES * JOBS_IN_BATCH;
 constexpr int USED_DEPTH = $used_depth, USED_WIDTH = $used_width;  // the rest is padding
 constexpr int ROW_TERMS = $row_count, KEY_TERMS = $key_count;
 constexpr bool SOFTMAX = $softmax, V_TRANSPOSED = $v_transposed;
@@ -31,16 +28,17 @@ struct Pipelines {
 
 // Under a causal mask tiles differ in length, so a job pairs a long one with a short one.
 struct Tile {
+  const Arguments& arguments;
   int job = blockIdx.x, in_job = 0, matrix, number;
 
   DEVICE bool exists() {
-    int nth = job % JOBS_IN_BATCH;
-    matrix = job / JOBS_IN_BATCH, number = in_job ? nth : TILES_M - 1 - nth;
-    return job < JOBS;
+    int nth = job % $jobs_in_batch;
+    matrix = job / $jobs_in_batch, number = in_job ? nth : $tiles_m - 1 - nth;
+    return job < $jobs;
   }
 
   DEVICE void advance() {
-    if (++in_job == TILES_PER_JOB || 2 * number == TILES_M - 1) in_job = 0, job += gridDim.x;
+    if (++in_job == $tiles_per_job || 2 * number == $tiles_m - 1) in_job = 0, job += gridDim.x;
   }
 };
 
@@ -150,7 +148,7 @@ template <class R, class F> DEVICE void fill(R& pipeline, F load_all) {
 // Each pipeline has a producer thread of its own.
 DEVICE void produce(const Arguments& arguments, Pipelines pipelines, int producer,
                     const Maps& maps) {
-  for (Tile tile; tile.exists(); tile.advance()) {
+  for (Tile tile{arguments}; tile.exists(); tile.advance()) {
     Limits limits;
     find_limits(limits$limits_arguments);
     if (producer == 0) {
@@ -374,7 +372,7 @@ $name($parameters, const __grid_constant__ Maps maps) {
     grow_registers<232>();
     Staging<Staged> staging = {stagings + warp * STAGING_BYTES, lane};
     Consumer consumer = {arguments, pipelines, warp, lane, (float*)staging.memory};
-    for (Tile tile; tile.exists(); tile.advance()) {
+    for (Tile tile{arguments}; tile.exists(); tile.advance()) {
       consumer.attend(tile);
       int down = tile.number * CONSUMER_WARPS + warp;
 #pragma unroll

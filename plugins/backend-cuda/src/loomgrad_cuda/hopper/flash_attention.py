@@ -12,15 +12,28 @@ from loomgrad.backend import (
     Proposal,
     Target,
     UOp,
+    as_index,
+    ceil_div,
+    dtypes,
     kernel_name,
     max_volume,
+    tidy,
+    upper,
+    volume,
+    volume_hint,
 )
 from loomgrad_cuda.hopper.boxes import at_vector, unit_boxes
 from loomgrad_cuda.hopper.epilogue import Epilogue
 from loomgrad_cuda.hopper.score_mod import add_limits, add_scores
-from loomgrad_cuda.hopper.template_slots import FIXED_SHARED_BYTES, TemplateSlots, type_name, wgmma
+from loomgrad_cuda.hopper.sizes import smaller
+from loomgrad_cuda.hopper.template_slots import (
+    FIXED_SHARED_BYTES,
+    MOST_TILES,
+    TemplateSlots,
+    type_name,
+    wgmma,
+)
 from loomgrad_cuda.hopper.tma import BOX, WGMMA_K, TMAOperand, suits_wgmma
-from loomgrad_cuda.hopper.windows import size_of
 
 _TILE = 128  # queries
 _FEWEST_QUERIES = 32
@@ -38,10 +51,9 @@ class _Operand(NamedTuple):
     def sides(self) -> dict[UOp, int]:
         return {self.rows: BOX, self.depth: BOX}
 
-    def load(self, kernel: FlashAttention, sizes: str, name: str, row: str, k: str = "k") -> str:
-        """C++ for its TMA loads, given C++ for where a box starts along its rows and depth."""
-        starts = unit_boxes(kernel.batch).starts("tile.matrix") | {self.rows: row, self.depth: k}
-        coordinates = self.operand.coordinates(self.sides, starts)
+    def load(self, batch: dict[UOp, str], sizes: str, name: str, row: str, k: str = "k") -> str:
+        """C++ for its TMA loads, given C++ for where a box starts along each range."""
+        coordinates = self.operand.coordinates(self.sides, batch | {self.rows: row, self.depth: k})
         function = f"[&](int row, int k) {{ return {coordinates}; }}"
         return f"load_tile<{sizes}>(to, maps.{name}, barrier, {function});"
 
@@ -55,7 +67,7 @@ def propose_attention(kernel: FlashAttention, target: Target) -> Iterator[Propos
     ranges = (*kernel.ranges, kernel.keys, *(product.depth for product in kernel.products))
     if (
         len(kernel.width) != 1
-        or max_volume(kernel.queries) < _FEWEST_QUERIES
+        or volume_hint(kernel.queries) < _FEWEST_QUERIES
         or not all(
             suits_wgmma((p.query, p.key, kernel.value), p.node, ranges) for p in kernel.products
         )
@@ -72,7 +84,7 @@ def propose_attention(kernel: FlashAttention, target: Target) -> Iterator[Propos
 
 def _sizes(kernel: FlashAttention, unit: int) -> tuple[int, int]:
     """The depth of the products and the width of the values, in whole units."""
-    depth = max(size_of(product.depth) for product in kernel.products)
+    depth = max(max_volume([product.depth]) for product in kernel.products)
     return -(-depth // unit) * unit, -(-max_volume(kernel.width) // unit) * unit
 
 
@@ -90,9 +102,14 @@ def _proposal(
             break
     else:
         return
-    tiles_m, batches = -(-max_volume(kernel.queries) // _TILE), max_volume(kernel.batch)
+    tiles_m, batches = ceil_div(volume(kernel.queries), _TILE), volume(kernel.batch)
+    if upper(batches * tiles_m) >= MOST_TILES:
+        return
     uneven = kernel.queries[0] in kernel.key_start.ranges | kernel.key_limit.ranges
-    tiles_per_job = 2 if uneven and batches * tiles_m > target.cores else 1
+    pairs = as_index(batches * tiles_m) > target.cores if uneven else UOp.const(dtypes.bool, False)
+    tiles_per_job = tidy(pairs.where(as_index(2), 1))
+    jobs_in_batch = tidy(pairs.where(as_index(ceil_div(tiles_m, 2)), tiles_m))
+    jobs = tidy(batches * jobs_in_batch)
 
     slots, softmax = TemplateSlots(target), isinstance(kernel, Attention)
     point = Point().at(kernel.batch, slots.position("tile.matrix", batches))
@@ -102,7 +119,7 @@ def _proposal(
         slots,
         kernel.result_stores if isinstance(kernel, Attention) else kernel.stores,
         kernel.result,
-        (tiles_m * _TILE, width),
+        (upper(tiles_m) * _TILE, width),
         width,
         lambda row, nth, count: at_vector(point.at(kernel.queries, row), kernel.width, nth, count),
     )
@@ -110,12 +127,13 @@ def _proposal(
     source = slots.source(
         "flash_attention.cu",
         kernel_name(kernel, "wgmma"),
-        min(batches * -(-tiles_m // tiles_per_job), target.cores),
+        smaller(jobs, target.cores),
         elements * itemsize,
         [each.operand.tensor_map(each.sides) for each in operands],
-        batches=batches,
-        tiles_m=tiles_m,
-        tiles_per_job=tiles_per_job,
+        tiles_m=slots.size(tiles_m),
+        tiles_per_job=slots.size(tiles_per_job),
+        jobs_in_batch=slots.size(jobs_in_batch),
+        jobs=slots.size(jobs),
         keys=keys,
         depth=depth,
         width=width,
@@ -128,30 +146,34 @@ def _proposal(
         element_type=type_name(kernel.value.dtype),
         staged_type=type_name(epilogue.dtype),
         **counts,
-        **_operand_slots(kernel, operands, used_width, keys),
+        **_operand_slots(slots, kernel, operands, used_width, keys),
     )
     yield Proposal(f"wgmma flash attention{'' if softmax else ' backward'}", (source,))
 
 
 def _operand_slots(
-    kernel: FlashAttention, operands: Sequence[_Operand], width: int, keys: int
+    slots: TemplateSlots,
+    kernel: FlashAttention,
+    operands: Sequence[_Operand],
+    width: int,
+    keys: int,
 ) -> dict[str, object]:
     *factors, v = operands
-    count = len(kernel.products)
+    count, batch = len(kernel.products), unit_boxes(kernel.batch).starts("tile.matrix", slots.size)
     load_queries = load_keys = starts = ""
     functions = wgmma("wgmma_pv", width, None, v.operand)
     for nth, (q, k) in enumerate(zip(factors[:count], factors[count:], strict=True)):
         load_queries += q.load(
-            kernel, "TILE_M, DEPTH", f"queries[{nth}]", "tile.number * TILE_M + row"
+            batch, "TILE_M, DEPTH", f"queries[{nth}]", "tile.number * TILE_M + row"
         )
-        load_keys += k.load(kernel, "KEYS, DEPTH", f"keys[{nth}]", "block * KEYS + row")
+        load_keys += k.load(batch, "KEYS, DEPTH", f"keys[{nth}]", "block * KEYS + row")
         functions += wgmma(f"product{nth}", keys, q.operand, k.operand)
         transposed = f"{int(q.operand.transposed)}, {int(k.operand.transposed)}"
         starts += f"issue_product<{nth}, {transposed}, product{nth}>();"
     return {
         "load_queries": load_queries,
         "load_keys": load_keys,
-        "load_values": v.load(kernel, "WIDTH, KEYS", "values", "row", "block * KEYS + k"),
+        "load_values": v.load(batch, "WIDTH, KEYS", "values", "row", "block * KEYS + k"),
         "issue_products": starts,
         "v_transposed": int(v.operand.transposed),
         "wgmma": functions,

@@ -4,20 +4,21 @@
 // multistage pipeline by TMA, and two consumer warpgroups each multiply 64 rows of the tile by
 // wgmma. In a cluster of two, one block's tile lies under the other's, and each multicasts half of
 // B. A tile's epilogue may be overlapped, in pieces, with the next tile's main loop.
+//
+// A slot in a function is a number, or at symbolic sizes an argument. Then the launch also chooses
+// how many of the BOXES a tile has, and its stages.
 
 #include "tiles.cuh"
 
-constexpr int BATCHES = $batches, TILES_M = $tiles_m, TILES_N = $tiles_n, SPLIT_K = $split_k;
-constexpr int TILE_M = 128, TILE_N = $width, STAGES = $stages, CLUSTER = $cluster;
-constexpr unsigned ROW_BOXES = $row_boxes, COLUMN_BOXES = $column_boxes;
-constexpr int BOXES = TILE_N / 64, PIECES = $pieces;
+constexpr int TILE_M = 128, TILE_N = $width, STAGES = $most_stages, CLUSTER = $cluster;
+constexpr int BOXES = TILE_N / 64, FEWEST_BOXES = $narrowest / 64, PIECES = $pieces;
 constexpr int PERIOD = $period, LAST_DEPTH = $last_depth;  // of every so many steps, one is short
 constexpr bool OVERLAPS_EPILOGUE = $overlaps_epilogue;
-constexpr int TILES = BATCHES * SPLIT_K * TILES_M * TILES_N, STEPS = $steps;
 constexpr bool A_TRANSPOSED = $a_transposed, B_TRANSPOSED = $b_transposed;
 
 using OperandPipeline = Pipeline<STAGES, (TILE_M + TILE_N) * LINE_BYTES, CLUSTER>;
 using Staged = $staged_type;
+using Product = $product_type;  // of steps, which is quicker to divide if it is short
 
 struct Arguments { $members; };
 struct Maps { TensorMap a, b; };
@@ -25,35 +26,42 @@ struct Maps { TensorMap a, b; };
 struct Tile {
   unsigned matrix, part, row, column, first_step, last_step;
 
-  // Grouped rasterisation: tiles go down the columns of GROUP_M rows, to share operands in L2.
-  DEVICE Tile(unsigned number) {
-    constexpr int GROUP_M = TILES_N > 8 ? 16 : CLUSTER;
-    unsigned within = number % (TILES_M * TILES_N), group = within / (GROUP_M * TILES_N);
-    unsigned rest = within % (GROUP_M * TILES_N);
-    unsigned height = min(GROUP_M, int(TILES_M - group * GROUP_M));
-    matrix = number / (TILES_M * TILES_N) / SPLIT_K, part = number / (TILES_M * TILES_N) % SPLIT_K;
-    first_step = 1ull * part * STEPS / SPLIT_K, last_step = (part + 1ull) * STEPS / SPLIT_K;
-    row = (group * GROUP_M + rest % height) * TILE_M;
-    column = rest / height * TILE_N;
+  // Grouped rasterisation: tiles go down the columns of `group_m` rows, to share operands in L2.
+  DEVICE Tile(const Arguments& arguments, unsigned number) {
+    const int tiles_m = $tiles_m, tiles_n = $tiles_n, split_k = $split_k, steps = $steps;
+    const int group_m = tiles_n > 8 ? 16 : CLUSTER;
+    unsigned whole = number / (tiles_m * tiles_n);
+    unsigned within = number % (tiles_m * tiles_n), group = within / (group_m * tiles_n);
+    unsigned rest = within % (group_m * tiles_n);
+    unsigned height = min(group_m, int(tiles_m - group * group_m));
+    matrix = whole / split_k, part = whole % split_k;
+    first_step = Product(part) * steps / split_k, last_step = (Product(part) + 1) * steps / split_k;
+    row = (group * group_m + rest % height) * TILE_M;
+    column = rest / height * ($boxes * 64);
   }
 };
+
+template <int boxes> DEVICE void wgmma(float* accumulators, Descriptor a, Descriptor b, int adds);
 
 $wgmma
 // The main loop over K, for a warpgroup's half of a tile.
 struct Mainloop {
+  const Arguments& arguments;
   OperandPipeline pipeline;
   int warpgroup, steps = 0;
   OperandPipeline previous;
   float accumulators[TILE_N / 2];
 
-  template <int depth> DEVICE void issue() {
+  template <int depth, int boxes = BOXES> DEVICE void issue() {
+    if constexpr (boxes > FEWEST_BOXES)
+      if ($boxes < boxes) return issue<depth, boxes - 1>();
     unsigned left = pipeline.address() + warpgroup * BOX_BYTES;
     unsigned right = pipeline.address() + TILE_M * LINE_BYTES;
     wgmma_fence();
 #pragma unroll
     for (int nth = 0; nth < depth / 16; nth++)
-      wgmma(accumulators, descriptor<A_TRANSPOSED, TILE_M>(left, nth),
-            descriptor<B_TRANSPOSED, TILE_N>(right, nth), steps | nth);
+      wgmma<boxes>(accumulators, descriptor<A_TRANSPOSED, TILE_M>(left, nth),
+                   descriptor<B_TRANSPOSED, TILE_N>(right, nth), steps | nth);
     wgmma_commit();
   }
 
@@ -105,11 +113,12 @@ $piece
 
 // The producers share a stage's TMA loads: A's two boxes, and then this block's share of B. Past
 // the end they load the last box again, which is quicker than TMA's zero fill.
-DEVICE void produce(OperandPipeline pipeline, unsigned producer, const Maps& maps) {
-  unsigned rank = blockIdx.x % CLUSTER, copies = 2 + (BOXES + CLUSTER - 1 - rank) / CLUSTER;
+DEVICE void produce(const Arguments& arguments, OperandPipeline pipeline, unsigned producer,
+                    const Maps& maps) {
+  unsigned rank = blockIdx.x % CLUSTER, copies = 2 + ($boxes + CLUSTER - 1 - rank) / CLUSTER;
   if (producer >= copies) return;
-  for (int number = blockIdx.x; number < TILES; number += gridDim.x) {
-    Tile tile(number);
+  for (int number = blockIdx.x; number < $tiles; number += gridDim.x) {
+    Tile tile(arguments, number);
 #pragma unroll 1
     for (unsigned step = tile.first_step; step < tile.last_step; step++, pipeline.advance()) {
       pipeline.producer_acquire();
@@ -118,12 +127,12 @@ DEVICE void produce(OperandPipeline pipeline, unsigned producer, const Maps& map
       for (unsigned pass = 0; pass < 2; pass++) {
         unsigned copy = producer + pass * PRODUCER_WARPS;
         if (copy < 2) {
-          unsigned box = min(tile.row / 64 + copy, ROW_BOXES - 1);
+          unsigned box = min(tile.row / 64 + copy, $row_boxes - 1u);
           tma_load<1>(pipeline.address() + copy * BOX_BYTES, maps.a, pipeline.full(),
                       $a_coordinates);
         } else if (copy < copies) {
           unsigned nth = (copy - 2) * CLUSTER + rank;
-          unsigned box = min(tile.column / 64 + nth, COLUMN_BOXES - 1);
+          unsigned box = min(tile.column / 64 + nth, $column_boxes - 1u);
           tma_load<CLUSTER>(pipeline.address() + (2 + nth) * BOX_BYTES, maps.b, pipeline.full(),
                             $b_coordinates);
         }
@@ -142,7 +151,7 @@ struct Consumer {
 
   DEVICE void store(const Tile& tile) {
 #pragma unroll 1
-    for (int box = 0; box < BOXES; box++) {
+    for (int box = 0; box < $boxes; box++) {
       int down = tile.row / 16 + warp, across = tile.column / 64 + box;
 #pragma unroll
       for (int each = 0; each < BOXES; each++)
@@ -156,9 +165,9 @@ struct Consumer {
     load_piece(loaded$piece_loads_arguments);
   }
 
-  // Spreads the epilogue's pieces over the next tile's steps, with the warpgroups staggered by LAG.
+  // Spreads the epilogue's pieces over the next tile's steps, with the warpgroups staggered by a lag.
   DEVICE void store_overlapped(const Tile& tile) {
-    constexpr int COUNT = BOXES * PIECES, LAG = STEPS / COUNT / 2;
+    const int count = $boxes * PIECES, lag = $steps / count / 2;
     Loaded next;
     load(next, tile, 0);
     Staging<Staged>::Fragments held[BOXES];
@@ -169,13 +178,13 @@ struct Consumer {
     }
     staging.write(held[0]);
 #pragma unroll 1
-    for (unsigned nth = 0; nth < COUNT; nth++) {
+    for (unsigned nth = 0; nth < count; nth++) {
 #pragma unroll
       for (int each = 1; each < BOXES; each++)
         if (nth == each * PIECES) staging.write(held[each]);
       Loaded loaded = next;
-      if (nth + 1 < COUNT) load(next, tile, nth + 1);
-      mainloop.run_until(1ull * nth * STEPS / COUNT + 1 + mainloop.warpgroup * LAG);
+      if (nth + 1 < count) load(next, tile, nth + 1);
+      mainloop.run_until(Product(nth) * $steps / count + 1 + mainloop.warpgroup * lag);
       int down = tile.row / 16 + warp, across = tile.column / 64 + nth / PIECES;
       int piece = nth % PIECES;
       store_piece(staging, loaded$piece_arguments);
@@ -183,13 +192,13 @@ struct Consumer {
   }
 
   DEVICE void run() {
-    for (int number = blockIdx.x; number < TILES; number += gridDim.x) {
-      mainloop.finish(number);
-      while (OVERLAPS_EPILOGUE && number + gridDim.x < TILES) {
-        store_overlapped(number);
-        mainloop.finish(number += gridDim.x);
+    for (int number = blockIdx.x; number < $tiles; number += gridDim.x) {
+      mainloop.finish(Tile(arguments, number));
+      while (OVERLAPS_EPILOGUE && number + gridDim.x < $tiles) {
+        store_overlapped(Tile(arguments, number));
+        mainloop.finish(Tile(arguments, number += gridDim.x));
       }
-      store(number);
+      store(Tile(arguments, number));
     }
   }
 };
@@ -200,9 +209,10 @@ __cluster_dims__(CLUSTER, 1, 1)
 #endif
 $name($parameters, const __grid_constant__ Maps maps) {
   Arguments arguments = {$arguments};
-  char* stagings = shared_memory + OperandPipeline::BYTES;
+  char* stagings = shared_memory + $pipeline_bytes;
   unsigned barriers = shared_address(stagings + CONSUMER_WARPS * STAGING_BYTES);
-  OperandPipeline pipeline = {shared_address(shared_memory), barriers};
+  OperandPipeline pipeline = {shared_address(shared_memory), barriers, unsigned($stages),
+                              unsigned($stage_bytes)};
   pipeline.initialize();
   CLUSTER == 1 ? __syncthreads() : cluster_sync();
   await_earlier_kernels();
@@ -210,11 +220,11 @@ $name($parameters, const __grid_constant__ Maps maps) {
   int warp = warp_number(), lane = threadIdx.x % 32;
   if (warp < 0) {
     shrink_registers<40>();
-    if (lane == 0) produce(pipeline, warp + PRODUCER_WARPS, maps);
+    if (lane == 0) produce(arguments, pipeline, warp + PRODUCER_WARPS, maps);
   } else {
     grow_registers<232>();
-    Consumer{arguments, {pipeline, warp / 4}, {stagings + warp * STAGING_BYTES, lane}, warp, lane}
-        .run();
+    Staging<Staged> staging = {stagings + warp * STAGING_BYTES, lane};
+    Consumer{arguments, {arguments, pipeline, warp / 4}, staging, warp, lane}.run();
   }
   if (CLUSTER > 1) cluster_sync();  // a block must outlast its partner's arrivals
 }

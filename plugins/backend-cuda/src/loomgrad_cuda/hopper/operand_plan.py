@@ -8,18 +8,22 @@ from collections.abc import Sequence
 from loomgrad.backend import (
     Contraction,
     Draft,
-    Linear,
     Ops,
     Point,
     Ranges,
     UOp,
+    extent,
     kernel_name,
-    max_volume,
+    symbolic_stride,
+    tidy,
+    volume,
+    volume_hint,
 )
 from loomgrad_cuda.hopper.packing import memory_stride, pack
+from loomgrad_cuda.hopper.sizes import round_up, usual_size
 from loomgrad_cuda.hopper.template_slots import VECTOR
 from loomgrad_cuda.hopper.tma import BOX, WGMMA_K, TMAOperand
-from loomgrad_cuda.hopper.windows import Window, merge_windows, size_of
+from loomgrad_cuda.hopper.windows import Window, merge_windows
 
 _FIRST_MERGED = 820  # numbers for the new ranges
 _FEWEST_PRODUCTS = 1 << 27  # under this, a copy's launch costs more than it saves
@@ -55,7 +59,7 @@ class OperandPlan:
         follower = self._in_place(second)
         if follower is None or not (follower.transposed or _can_sum_along(leader, follower.line)):
             self._pack_follower(second, leader)
-        a, b, products = self._operand(0), self._operand(1), max_volume(self._all_ranges)
+        a, b, products = self._operand(0), self._operand(1), volume_hint(self._all_ranges)
         is_worthwhile = not self.packs or products >= max(
             _FEWEST_PRODUCTS, self._copied * _FEWEST_USES
         )
@@ -87,10 +91,10 @@ class OperandPlan:
         """The operand as it is, unless its lines would be mostly empty."""
         operand = self._operand(side)
         if operand and operand.windows and self._packs_slow_images:
-            slow = size_of(operand.line) % BOX and size_of(operand.line) < _LONG_LINE
+            slow = usual_size(operand.line) % BOX and usual_size(operand.line) < _LONG_LINE
             return None if slow else operand
         if operand and len(self.own[side] if operand.transposed else self.k) > 1:
-            return operand if size_of(operand.line) >= _SHORTEST_LINE else None
+            return operand if usual_size(operand.line) >= _SHORTEST_LINE else None
         return operand
 
     def _windows(self, side: int) -> tuple[UOp, dict[UOp, Window]]:
@@ -98,7 +102,7 @@ class OperandPlan:
 
     def _priority(self, side: int) -> tuple[bool, bool, int]:
         windowed, ready = bool(self._windows(side)[1]), self._in_place(side) is not None
-        return windowed, ready, max_volume(self.own[side])
+        return windowed, ready, volume_hint(self.own[side])
 
     def _pairs(self) -> list[tuple[UOp, UOp]]:
         """Outer and inner ranges that might merge. The result's contiguous one stays innermost."""
@@ -106,20 +110,19 @@ class OperandPlan:
         return [pair for pair in pairs if self.merged_from(pair[0])[-1] is not self.kernel.n[-1]]
 
     def _can_merge(self, pair: tuple[UOp, UOp]) -> bool:
-        outer, inner = pair
         for node in self.nodes:
             if not node.ranges.isdisjoint(pair):
                 if node.op is not Ops.LOAD or not node.src[2].ranges.isdisjoint(pair):
                     return False
-                strides = Linear.of(node.src[1]).terms
-                if strides.get(outer) != strides.get(inner, 0) * size_of(inner):
+                far, near = (symbolic_stride(node.src[1], axis) for axis in pair)
+                if near is None or near == 0 or far != tidy(near * extent(pair[1])):
                     return False
         return True
 
     def _merge(self, ranges: Ranges, unit: int = 1) -> UOp:
         """Puts one range in the place of several, with zeros up to a multiple of `unit`."""
-        size = -(-max_volume(ranges) // unit) * unit
-        if len(ranges) == 1 and size == max_volume(ranges):
+        size = round_up(volume(ranges), unit)
+        if len(ranges) == 1 and size == volume(ranges):
             return ranges[0]
         merged = UOp.range(size, _FIRST_MERGED + len(self._merges))
         self._merges[merged], point = ranges, Point().at(ranges, merged)
@@ -144,10 +147,10 @@ class OperandPlan:
         number = len(self.packs)
         name = kernel_name(self.kernel, f"pack{number}")
         own = [at for at, axis in enumerate(across) if axis in (*self.own[side], *windows)]
-        spare = BOX * max_volume(across[own[-1] + 1 :]) if own else 0
+        spare = BOX * volume(across[own[-1] + 1 :]) if own else 0
         draft, copy = pack(name, number, node, tuple(across), line, unit, spare)
         self.packs.append(draft)
-        self._copied += max_volume((*across, line))
+        self._copied += volume_hint((*across, line))
         if unit == BOX:
             self._padded.add(copy.src[0])
         places = {axis: window.place for axis, window in windows.items()}
@@ -162,10 +165,14 @@ class OperandPlan:
             ranges, last = self.k if windows[-1].tap in self.k else self.own[side], windows[-1]
             sliding = {axis for window in windows for axis in (window.position, window.tap)}
             channels = tuple(axis for axis in ranges if axis not in sliding)
-            if max_volume(channels) < _FEWEST_CHANNELS:
+            if volume_hint(channels) < _FEWEST_CHANNELS:
                 channels += tuple(window.tap for window in windows[:-1] if window.tap in ranges)
             if channels:
-                if max_volume(channels) < BOX and last.dilation == 1:
+                if (
+                    isinstance(count := volume(channels), int)
+                    and count < BOX
+                    and last.dilation == 1
+                ):
                     self._pack_few_channels(side, channels, last.tap)
                 else:
                     self._pack(side, self._merge(channels))
@@ -177,7 +184,7 @@ class OperandPlan:
         """Packs a few channels so densely that one line covers several neighbouring taps."""
         self._pack(side, inner := self._merge(channels, VECTOR), VECTOR)
         line = self._merge((tap, inner))
-        if line not in self.k or size_of(line) % WGMMA_K == 0:  # what follows it is never summed
+        if line not in self.k or usual_size(line) % WGMMA_K == 0:  # what follows it is never summed
             self._padded.add(self.nodes[side].src[0])
 
     def _pack_follower(self, side: int, leader: TMAOperand) -> None:

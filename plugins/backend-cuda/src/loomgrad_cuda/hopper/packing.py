@@ -8,17 +8,22 @@ from loomgrad.backend import (
     Ops,
     Point,
     Ranges,
+    Size,
     UOp,
+    ceil_div,
+    extent,
     lanes,
     load,
-    max_volume,
     scratch,
-    stride_along,
+    size_hint,
+    symbolic_stride,
+    tidy,
+    volume,
 )
 from loomgrad_cuda.hopper.boxes import at_vector
+from loomgrad_cuda.hopper.sizes import is_multiple, quotient, round_up
 from loomgrad_cuda.hopper.template_slots import VECTOR
 from loomgrad_cuda.hopper.tma import BOX
-from loomgrad_cuda.hopper.windows import size_of
 
 _THREADS = 256
 _LINES_FOR_A_WARP = 16
@@ -29,38 +34,37 @@ def memory_stride(node: UOp, axis: UOp) -> int:
     offsets = [each.src[1] for each in node.toposort() if each.op is Ops.LOAD]
     distances = [0]
     for offset in offsets:
-        stride = stride_along(offset, axis)
+        stride = symbolic_stride(offset, axis)
         if stride is None:
             origin = {each: each.const_like(0) for each in offset.ranges}
             second = offset.substitute(origin | {axis: axis.const_like(1)})
-            stride = int((second - offset.substitute(origin)).simplify().vmax)
-        distances.append(abs(stride))
+            stride = tidy(second - offset.substitute(origin))
+        distances.append(abs(size_hint(stride)))
     return max(distances)
 
 
 def pack(
-    name: str, number: int, node: UOp, across: Ranges, line: UOp, unit: int, spare_lines: int
+    name: str, number: int, node: UOp, across: Ranges, line: UOp, unit: int, spare_lines: Size
 ) -> tuple[Draft, UOp]:
     """A function that copies `node`, and the load that reads the copy.
 
     Lines are filled out with zeros to a multiple of `unit`, and boxes may overhang the last
     by `spare_lines` and a little.
     """
-    pitch, lines = -(-size_of(line) // unit) * unit, max_volume(across)
-    memory, vectors = (
-        scratch(node.dtype, (lines + spare_lines) * pitch + BOX, number),
-        pitch // VECTOR,
-    )
+    pitch, lines = round_up(extent(line), unit), volume(across)
+    memory = scratch(node.dtype, (lines + spare_lines) * pitch + BOX, number)
+    vectors = quotient(pitch, VECTOR)
 
     # Where the source runs across the lines, so do the threads, in pairs that write whole sectors.
     crosswise = bool(across) and memory_stride(node, across[-1]) < memory_stride(node, line)
-    side, pair = _LINES_FOR_A_WARP if crosswise else 1, 2 - vectors % 2
-    b = Builder(name, -(-(lines + -lines % side) * vectors // _THREADS), _THREADS)
+    side, pair = _LINES_FOR_A_WARP if crosswise else 1, 1 + is_multiple(vectors, 2)
+    b = Builder(name, ceil_div(round_up(lines, side) * vectors, _THREADS), _THREADS)
+    pairs = quotient(vectors, pair)
     nth = (b.group * _THREADS + b.thread).floordiv(pair)
-    row = nth.floordiv(side * vectors // pair) * side + nth.floormod(side)
-    vector = nth.floordiv(side).floormod(vectors // pair) * pair + b.thread.floormod(pair)
+    row = nth.floordiv(side * pairs) * side + nth.floormod(side)
+    vector = nth.floordiv(side).floormod(pairs) * pair + b.thread.floormod(pair)
     point = at_vector(Point().at(across, row), (line,), vector, VECTOR)
     value = point.guard([line]).where(point(node), 0)
     b.write(memory, row * pitch + vector * VECTOR + lanes(VECTOR), value, row < lines)
-    steps = (axis * (max_volume(across[i + 1 :]) * pitch) for i, axis in enumerate(across))
+    steps = (axis * (volume(across[i + 1 :]) * pitch) for i, axis in enumerate(across))
     return b.finish(), load(memory, sum(steps, line).simplify())

@@ -16,12 +16,13 @@ from loomgrad.backend import (
     UOp,
     as_index,
     dtypes,
+    extent,
     lanes,
+    max_volume,
     toposort,
 )
 from loomgrad_cuda.hopper.boxes import at_vector
 from loomgrad_cuda.hopper.template_slots import TemplateSlots
-from loomgrad_cuda.hopper.windows import size_of
 
 _MOST_TERMS = 4
 
@@ -34,7 +35,7 @@ def add_limits(
     (a, b), (c, d) = ([end(cut) for end in ends] for cut in (kernel.key_start, kernel.key_limit))
     limits = a.minimum(b), c.maximum(d), a.maximum(b), c.minimum(d)
     builder = Builder("limits")
-    _call(builder, "limits.set", *(x.minimum(size_of(kernel.keys)).maximum(0) for x in limits))
+    _call(builder, "limits.set", *(x.minimum(extent(kernel.keys)).maximum(0) for x in limits))
     slots.add(builder)
 
 
@@ -43,7 +44,7 @@ def add_scores(
 ) -> dict[str, int]:
     """Fills the score slots. Returns how many terms are hoisted for a row, and for a key."""
     row, keys = point.at(kernel.queries, query), (kernel.keys,)
-    covered, few = -(-size_of(kernel.keys) // block) * block, block // 32
+    covered, few = -(-max_volume(keys) // block) * block, block // 32
     by_row, by_key = _hoisted_terms(kernel)
     few_keys = at_vector(point, keys, slots.position("few_keys", covered // few), few)
     for name, terms, place in ("row_terms", by_row, row), ("key_terms", by_key, few_keys):

@@ -13,6 +13,7 @@ from loomgrad.backend import (
     Ops,
     Program,
     Signature,
+    Size,
     Source,
     Target,
     UOp,
@@ -20,12 +21,17 @@ from loomgrad.backend import (
     dtypes,
     entry_name,
     lower,
+    tidy,
+    toposort,
+    upper,
 )
-from loomgrad_cuda.hopper.tma import TensorMap, TMAOperand
+from loomgrad_cuda.hopper.extras import Extras, TensorMap
+from loomgrad_cuda.hopper.tma import TMAOperand
 from loomgrad_cuda.renderer import CUDARenderer
 
 THREADS = 384  # a producer warpgroup, and two consumers
 VECTOR = 8
+MOST_TILES = 1 << 30  # they are numbered by an int
 FIXED_SHARED_BYTES = 8 * 16 * 64 * 4 + 256  # 8 warps' epilogue staging, and the mbarriers
 
 
@@ -78,12 +84,19 @@ class TemplateSlots:
         self.programs: dict[str, Program] = {}
         self._bodies: dict[str, str] = {}
         self._positions: dict[UOp, str] = {}
+        self._sizes: dict[UOp, str] = {}
 
-    def position(self, text: str, count: int) -> UOp:
+    def size(self, size: Size) -> str:
+        """C++ for an int. A symbolic one is a further argument, which the host works out."""
+        if isinstance(size := tidy(size), int):
+            return str(size)
+        return f"arguments.{self._sizes.setdefault(size, f'size{len(self._sizes)}')}"
+
+    def position(self, text: str, count: Size) -> UOp:
         """An index under `count`, whose value is the C++ `text` wherever a slot's program runs."""
-        if count == 1:
+        if upper(count) == 1:
             return as_index(0)
-        variable = UOp.variable(f"the kernel's own {text}", 0, count - 1)
+        variable = UOp.variable(f"the kernel's own {text}", 0, upper(count) - 1)
         self._positions[variable] = text
         return variable
 
@@ -96,29 +109,35 @@ class TemplateSlots:
         self,
         file: str,
         name: str,
-        groups: int,
-        stage_bytes: int,
+        groups: Size,
+        pipelines_bytes: int,
         maps: Sequence[TensorMap],
         **slots: object,
     ) -> Source:
         parts = [program.signature for program in self.programs.values()]
         buffers = {view.buffer for view in maps}.union(*(part.buffers for part in parts))
         variables = dict.fromkeys(variable for part in parts for variable in part.variables)
+        extras = Extras(tuple(self._sizes), tuple(maps))
+        on_host = toposort(map(as_index, [groups, *extras.numbers]))
+        variables |= dict.fromkeys(node for node in on_host if node.op is Ops.DEFINE_VAR)
         signature = Signature(
             name,
             tuple(sorted(buffers, key=lambda memory: memory.arg.slot)),
             tuple(variable for variable in variables if variable not in self._positions),
             frozenset().union(*(part.written for part in parts)),
-            groups,
+            upper(groups),
             THREADS,
-            stage_bytes + FIXED_SHARED_BYTES,
-            tuple(maps),
+            pipelines_bytes + FIXED_SHARED_BYTES,
+            extras,
+            groups if isinstance(groups, UOp) else None,
         )
         whole = dataclasses.replace(self.programs["epilogue"], signature=signature)
         parameters = _RENDERER.parameters(whole)
         names = [parameter.split()[-1] for parameter in parameters]
         given = zip(signature.buffers + signature.variables, names, strict=True)
         texts = self._positions | {node: f"arguments.{name}" for node, name in given}
+        parameters += [f"int {name}" for name in self._sizes.values()]
+        names = [*names, *self._sizes.values()]
         for key, program in self.programs.items():
             needed = program.signature.buffers + program.signature.variables
             slots[f"{key}_parameters"] = "".join(f", {p}" for p in _RENDERER.parameters(program))

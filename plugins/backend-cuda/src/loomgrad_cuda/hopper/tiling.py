@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from loomgrad.backend import size_hint
+from loomgrad_cuda.hopper.sizes import common_factor, is_multiple
 from loomgrad_cuda.hopper.tma import BOX, TMAOperand
 
 TILE_ROWS = 128
@@ -19,7 +20,8 @@ _SAVED_BYTE, _COMBINED_BYTE = 3, 0.017  # likewise for split-K partial sums: sav
 _SWAPPED_STORES, _SWAPPED_COMBINE = 1.5, 3  # how much longer they take
 _OVERLAP_SETUP = 1  # for a column of a tile whose epilogue is overlapped
 
-_MOST_SPLIT_K_WAVES, _FEWEST_STEPS, _STEPS_AHEAD = 4, 4, 1
+FEWEST_STEPS = 4  # in a part of a split K
+_MOST_SPLIT_K_WAVES, _STEPS_AHEAD = 4, 1
 _MOST_OVERLAPPED = 150  # instructions; a longer epilogue stalls the pipeline
 _REGISTERS = 176  # of a thread's, for its accumulators and the last tile's results
 
@@ -63,9 +65,9 @@ class Tiling(NamedTuple):
 
 def line_time(operand: TMAOperand) -> float:
     line, *outer = operand.dimensions.values()
-    straddles = math.gcd(operand.offset, *(each.stride for each in outer)) % BOX
-    usual, cut = _STRADDLING_LINE if straddles else _ALIGNED_LINE, line.size % BOX > 0
-    return usual + cut * (_CUT_LINE - usual) / -(-line.size // BOX)
+    straddles = common_factor(operand.offset, *(each.stride for each in outer)) % BOX
+    usual, cut = _STRADDLING_LINE if straddles else _ALIGNED_LINE, not is_multiple(line.size, BOX)
+    return usual + cut * (_CUT_LINE - usual) / -(-size_hint(line.size) // BOX)
 
 
 def tilings(problem: Problem, cores: int) -> Iterator[Tiling]:
@@ -81,12 +83,31 @@ def tilings(problem: Problem, cores: int) -> Iterator[Tiling]:
                 if pieces and fits and whole.tiles > cores:
                     yield whole._replace(pieces=pieces[0])
             filling = (waves * cores // whole.tiles for waves in range(_MOST_SPLIT_K_WAVES + 1))
-            most = problem.steps // _FEWEST_STEPS
+            most = problem.steps // FEWEST_STEPS
             for split_k in sorted({max(1, min(each, most)) for each in filling}):
                 yield whole._replace(split_k=split_k, separate_epilogue=True)
 
 
+class Costs(NamedTuple):
+    """The parts of a tiling's time."""
+
+    once: float
+    combine: float
+    """For each tile, in a separate epilogue."""
+    step: float
+    epilogue: float
+    overlap: float
+    """What each wave but the last gains by it."""
+
+
 def estimated_time(tiling: Tiling, problem: Problem, cores: int) -> float:
+    once, combine, step, epilogue, overlap = costs_of(tiling, problem)
+    waves = -(-tiling.tiles // tiling.grid_size(cores))
+    each = -(-problem.steps // tiling.split_k) * step + epilogue
+    return once + tiling.tiles * combine + waves * each - (waves - 1) * overlap
+
+
+def costs_of(tiling: Tiling, problem: Problem) -> Costs:
     width, (a_line, b_line) = min(tiling.width, problem.columns), problem.line_times
     low, high = _WIDTHS[(width - 1) // BOX * BOX], _WIDTHS[-(-width // BOX) * BOX]
     step = high - (high - low) * (-width % BOX) / BOX
@@ -94,15 +115,14 @@ def estimated_time(tiling: Tiling, problem: Problem, cores: int) -> float:
     mainloop = -(-problem.steps // tiling.split_k) * max(step, fetch)
     epilogue = width * (problem.instructions * _INSTRUCTION + problem.nbytes * _BYTE)
     epilogue *= _SWAPPED_STORES if problem.swapped else 1
-    once = _CLUSTER_LAUNCH * (tiling.cluster - 1.0)
+    once, combine = _CLUSTER_LAUNCH * (tiling.cluster - 1.0), 0.0
     if tiling.separate_epilogue:
         saved = problem.staged_bytes if tiling.split_k == 1 else 4
         epilogue = width * saved * _SAVED_BYTE
-        nbytes = tiling.tiles * (saved + problem.nbytes / tiling.split_k)
+        nbytes = saved + problem.nbytes / tiling.split_k
         slowdown = _SWAPPED_COMBINE if problem.swapped else 1
-        once += _COMBINE_LAUNCH + width * nbytes * _COMBINED_BYTE * slowdown
-    waves = -(-tiling.tiles // tiling.grid_size(cores))
+        once, combine = once + _COMBINE_LAUNCH, width * nbytes * _COMBINED_BYTE * slowdown
     # An overlapped epilogue hides behind the other warpgroup's steps, as far as the stages allow.
     hidden = min(epilogue, mainloop / 2, tiling.pieces * tiling.width / BOX * _STEPS_AHEAD * step)
-    each = mainloop + epilogue - hidden + (width * _OVERLAP_SETUP if tiling.pieces else 0)
-    return once + (waves - 1) * each + mainloop + epilogue
+    overlap = hidden - (width * _OVERLAP_SETUP if tiling.pieces else 0)
+    return Costs(once, combine, max(step, fetch), epilogue, overlap)

@@ -7,7 +7,6 @@ place. But a line with such zeros takes four times as long, so needless ones are
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,14 +14,21 @@ from loomgrad.backend import (
     Linear,
     Ops,
     Ranges,
+    Size,
     UOp,
+    as_index,
     conjuncts,
     dtypes,
     extent,
-    pickled_as,
+    size_hint,
     stride_along,
+    symbolic_stride,
+    tidy,
+    upper,
 )
-from loomgrad_cuda.hopper.windows import Window, merge_windows, size_of
+from loomgrad_cuda.hopper.extras import TensorMap
+from loomgrad_cuda.hopper.sizes import common_factor, least, quotient, round_up, smaller
+from loomgrad_cuda.hopper.windows import Window, merge_windows
 
 SIXTEEN_BIT = dtypes.float16, dtypes.bfloat16
 BOX = 64
@@ -34,24 +40,9 @@ _ALIGNMENT = 16 // _ITEMSIZE  # what starts and strides must be multiples of
 _LONGEST_STEP, _LONGEST_SIDE, _LONGEST_AXIS = 8, 256, 1 << 30
 
 
-@pickled_as("CUDA tensor map")
-class TensorMap(NamedTuple):
-    """A view of a buffer, innermost axis first, and the box that one copy steps through.
-
-    `start` and `strides` are in bytes, and the innermost stride is left out.
-    """
-
-    buffer: UOp
-    start: int
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-    box: tuple[int, ...]
-    steps: tuple[int, ...]
-
-
 class _Dimension(NamedTuple):
-    size: int
-    stride: int
+    size: Size
+    stride: Size
     place: Linear
     gated: bool
     """Whether the load needs zeros after it."""
@@ -61,7 +52,7 @@ class TMAOperand(NamedTuple):
     """A load that TMA can make."""
 
     buffer: UOp
-    offset: int
+    offset: Size
     line: UOp
     """The range along which it is contiguous."""
     transposed: bool
@@ -82,23 +73,25 @@ class TMAOperand(NamedTuple):
         node, windows = merge_windows(node, *others)
         if node.op is not Ops.LOAD:
             return None
-        strides, offset = Linear.of(node.src[1])
-        if strides.keys() != node.ranges or (bounds := _bounds(node)) is None:
+        if (layout := _layout(node.src[1])) is None or (bounds := _bounds(node)) is None:
             return None
-        dimensions = {}
-        for axis in sorted(strides, key=lambda axis: (axis is not line, strides[axis])):
+        (strides, offset), dimensions = layout, {}
+        if strides.keys() != node.ranges:
+            return None
+        for axis in sorted(strides, key=lambda axis: (axis is not line, size_hint(strides[axis]))):
             (low, high), window = bounds[axis], windows.get(axis)
             place = Linear.of((window.place if window else axis) - low)
             dimensions[window.position if window else axis] = _Dimension(
-                high - low, strides[axis], place, high < size_of(axis)
+                tidy(high - low), strides[axis], place, high != extent(axis)
             )
-            offset += low * strides[axis]
+            offset = tidy(offset + low * strides[axis])
         _, *outer = dimensions.values()
         if (
             not 0 < len(outer) < _RANK
-            or math.gcd(offset, bounds[line][0], *(each.stride for each in outer)) % _ALIGNMENT
+            or common_factor(offset, bounds[line][0], *(each.stride for each in outer)) % _ALIGNMENT
             or any(
-                each.stride < 0 or not 0 < each.size < _LONGEST_AXIS for each in dimensions.values()
+                least(each.stride) < 0 or least(each.size) < 1 or upper(each.size) >= _LONGEST_AXIS
+                for each in dimensions.values()
             )
         ):
             return None
@@ -118,20 +111,21 @@ class TMAOperand(NamedTuple):
     def with_whole_lines(self) -> TMAOperand:
         """Extends each line to a multiple of 64 elements, which spares TMA the zero fill."""
         line = self.dimensions[self.line]
-        whole = line._replace(size=-(-line.size // BOX) * BOX)
+        whole = line._replace(size=round_up(line.size, BOX))
         return self._replace(dimensions={**self.dimensions, self.line: whole})
 
     def with_overhang(self, sides: Mapping[UOp, int]) -> TMAOperand:
         """Extends ranges that are not summed to whole boxes, as far as the buffer allows."""
-        dimensions = dict(self.dimensions)
+        dimensions, (_, size, _, used, fewest) = dict(self.dimensions), self.buffer.arg
+        room = next(each for each in (used, fewest, size) if each is not None)
         last = self.offset + sum((each.size - 1) * each.stride for each in dimensions.values())
         for axis, side in reversed([*sides.items()]):
             dimension = dimensions.get(axis)
             if dimension and not dimension.gated and axis is not self.line:
-                more = -size_of(axis) % side * dimension.place.terms[axis]
-                if last + more * dimension.stride < self.buffer.arg.size:
-                    dimensions[axis] = dimension._replace(size=dimension.size + more)
-                    last += more * dimension.stride
+                more = tidy((-axis.src[0]).floormod(side) * dimension.place.terms[axis])
+                if least(room - (further := last + upper(more) * dimension.stride)) > 0:
+                    dimensions[axis] = dimension._replace(size=tidy(dimension.size + more))
+                    last = further
         return self._replace(dimensions=dimensions)
 
     def boxed(self, sides: Mapping[UOp, int]) -> TMAOperand:
@@ -144,10 +138,10 @@ class TMAOperand(NamedTuple):
         for axis, (size, stride, place, _) in self.boxed(sides).dimensions.items():
             side = sides.get(axis, 1)
             step = place.terms[axis] if side > 1 else 1
-            axes.append((size, stride * _ITEMSIZE, side * step, step))
+            axes.append((size, tidy(stride * _ITEMSIZE), side * step, step))
         axes += [(1, axes[-1][1], 1, 1)] * (_RANK - len(axes))
         sizes, strides, box, steps = zip(*axes, strict=True)
-        return TensorMap(self.buffer, self.offset * _ITEMSIZE, sizes, strides[1:], box, steps)
+        return TensorMap(self.buffer, tidy(self.offset * _ITEMSIZE), sizes, strides[1:], box, steps)
 
     def coordinates(self, sides: Mapping[UOp, int], starts: Mapping[UOp, str]) -> str:
         """C++ for a box's coordinates in that map, from C++ for where it starts on each range."""
@@ -158,22 +152,46 @@ class TMAOperand(NamedTuple):
         return f"Coordinates{{{', '.join(coordinates)}}}"
 
 
-def _bounds(load: UOp) -> dict[UOp, tuple[int, int]] | None:
+def _layout(offset: UOp) -> tuple[dict[UOp, Size], Size] | None:
+    """The stride along each range and the start, if the host can tell them from the variables."""
+    if any(node.op is Ops.LOAD for node in offset.toposort()):
+        return None
+    strides = {}
+    for axis in (each for atom in Linear.of(offset).terms for each in _ranges_in(atom)):
+        if (stride := symbolic_stride(offset, axis)) is None:
+            return None
+        strides[axis] = stride
+    return strides, tidy(offset.substitute(dict.fromkeys(strides, as_index(0))))
+
+
+def _ranges_in(node: UOp) -> list[UOp]:
+    return [each for each in node.toposort() if each.op is Ops.RANGE]
+
+
+def _bounds(load: UOp) -> dict[UOp, tuple[int, Size]] | None:
     """For each range, the interval in which the gate is open. None for any other kind of gate."""
-    bounds = {axis: (0, size_of(axis)) for axis in load.ranges}
+    bounds = {axis: (0, extent(axis)) for axis in load.ranges}
     for condition in conjuncts(load.src[2]):
         if condition.op is not Ops.CMPLT or condition.src[0].dtype is not dtypes.index:
             return None
-        terms, constant = Linear.of(condition.src[0] - condition.src[1])
-        if len(terms) != 1 or not terms.keys() <= bounds.keys():
+        layout = _layout((condition.src[0] - condition.src[1]).simplify())
+        if layout is None or len(layout[0]) != 1:
             return None
-        ((axis, factor),) = terms.items()
+        ((axis, factor),), rest = layout[0].items(), layout[1]
         low, high = bounds[axis]
-        if factor > 0:
-            bounds[axis] = low, min(high, -(constant // factor))
+        if isinstance(factor, int) and factor > 0:
+            bounds[axis] = low, _earlier(high, tidy(-quotient(rest, factor)))
+        elif isinstance(factor, int) and isinstance(rest, int):
+            bounds[axis] = max(low, rest // -factor + 1), high
         else:
-            bounds[axis] = max(low, constant // -factor + 1), high
+            return None
     return bounds
+
+
+def _earlier(end: Size, other: Size) -> Size:
+    if least(other - end) >= 0:
+        return end
+    return other if least(end - other) >= 0 else smaller(end, other)
 
 
 def suits_wgmma(operands: Sequence[UOp], result: UOp, ranges: Ranges) -> bool:
@@ -181,5 +199,5 @@ def suits_wgmma(operands: Sequence[UOp], result: UOp, ranges: Ranges) -> bool:
         operands[0].dtype in SIXTEEN_BIT
         and all(operand.dtype is operands[0].dtype for operand in operands)
         and result.dtype is dtypes.float32
-        and all(isinstance(extent(axis), int) for axis in ranges)
+        and all(least(extent(axis)) > 0 for axis in ranges)  # a tensor map cannot be empty
     )

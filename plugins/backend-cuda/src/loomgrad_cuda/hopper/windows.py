@@ -6,18 +6,18 @@ import itertools
 import math
 from typing import NamedTuple
 
-from loomgrad.backend import Ops, Ranges, UOp, as_index, max_volume, stride_along
+from loomgrad.backend import Ops, Ranges, Size, UOp, as_index, extent, size_hint, stride_along, tidy
+from loomgrad_cuda.hopper.sizes import usual_size
 
 _FIRST_SPAN = 800  # numbers for the new ranges
 _LEAST_OVERLAP = 1.2
 
 
-def size_of(axis: UOp) -> int:
-    return max_volume([axis])
-
-
 class Window(NamedTuple):
-    """Two ranges that an operand uses only as `position * step + tap * dilation`."""
+    """Two ranges that an operand uses only as `position * step + tap * dilation`.
+
+    The number of taps is fixed.
+    """
 
     position: UOp
     tap: UOp
@@ -27,16 +27,17 @@ class Window(NamedTuple):
     @property
     def place(self) -> UOp:
         """Where in the span a tap lies."""
-        lowest = min(0, self.dilation * (size_of(self.tap) - 1))
+        lowest = min(0, self.dilation * (usual_size(self.tap) - 1))
         return self.position * self.step + self.tap * self.dilation - lowest
 
     @property
-    def span(self) -> int:
-        return int(self.place.vmax) + 1
+    def span(self) -> Size:
+        reach = abs(self.dilation) * (usual_size(self.tap) - 1)
+        return tidy((extent(self.position) - 1) * self.step + reach + 1)
 
     @property
     def overlap(self) -> float:
-        return size_of(self.position) * size_of(self.tap) / self.span
+        return usual_size(self.position) * usual_size(self.tap) / size_hint(self.span)
 
     def along(self, node: UOp, axis: UOp) -> UOp | None:
         """`node` in terms of one axis over the span, if it can be put so."""
@@ -57,9 +58,9 @@ def merge_windows(node: UOp, own: Ranges, k: Ranges) -> tuple[UOp, dict[UOp, Win
     candidates = []
     offsets = [each.src[1] for each in node.toposort() if each.op is Ops.LOAD]
     for offset, pair in itertools.product(offsets, itertools.product(k, own)):
-        tap, position = sorted(pair, key=size_of)
+        tap, position = sorted(pair, key=usual_size)
         step, dilation = stride_along(offset, position), stride_along(offset, tap)
-        if step and dilation and step > 0:
+        if step and dilation and step > 0 and isinstance(extent(tap), int):
             unit = math.gcd(step, dilation)
             candidates.append(Window(position, tap, step // unit, dilation // unit))
     windows: dict[UOp, Window] = {}

@@ -9,12 +9,12 @@ constexpr int LINE_BYTES = 128, BOX_BYTES = 64 * LINE_BYTES, TILE_K = 64, STAGIN
 constexpr int PRODUCER_WARPS = 4, CONSUMER_WARPS = 8;
 
 // A producer's or consumer's state in a multistage pipeline: a ring buffer with full and empty
-// mbarriers, which TMA fills and two warpgroups consume.
+// mbarriers, which TMA fills and two warpgroups consume. A launch may set other stages than these.
 template <int stages, int bytes, int cluster = 1> struct Pipeline {
   static constexpr int BYTES = stages * bytes, BARRIER_BYTES = stages * 16;
-  unsigned start, barriers, stage = 0, phase = 0;
+  unsigned start, barriers, stage_count = stages, stage_bytes = bytes, stage = 0, phase = 0;
 
-  DEVICE unsigned address() const { return start + stage * bytes; }
+  DEVICE unsigned address() const { return start + stage * stage_bytes; }
   DEVICE unsigned full() const { return barriers + 16 * stage; }
   DEVICE unsigned empty() const { return full() + 8; }
 
@@ -27,11 +27,11 @@ template <int stages, int bytes, int cluster = 1> struct Pipeline {
   }
 
   DEVICE void advance() {
-    if (++stage == stages) stage = 0, phase ^= 1;
+    if (++stage == stage_count) stage = 0, phase ^= 1;
   }
 
   DEVICE void producer_acquire() const { barrier_wait(empty(), phase ^ 1); }
-  DEVICE void expect_bytes() const { barrier_expect(full(), bytes); }
+  DEVICE void expect_bytes() const { barrier_expect(full(), stage_bytes); }
   DEVICE void consumer_wait() const { barrier_wait(full(), phase); }
 
   // Tells every block that fills the stage that this warpgroup is done with it.
