@@ -172,7 +172,8 @@ def test_another_target_or_toolchain_misses(start, monkeypatch):
 
 
 @pytest.mark.parametrize("setting", ["CACHELEVEL=0", "SPEC=1", "DEBUG=3"])
-def test_work_that_is_to_be_checked_or_shown_is_done(start, tmp_path, setting):
+def test_work_that_is_to_be_checked_or_shown_is_done(start, monkeypatch, setting):
+    monkeypatch.setattr("loomgrad.plugin.debug._print_rules_at_exit", lambda: None)
     start(doubled)
     assert start(doubled, **dict([setting.split("=")]))[1] == ALL_AGAIN
 

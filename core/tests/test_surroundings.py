@@ -11,6 +11,7 @@ import pytest
 
 from loomgrad import Context, Device, GlobalCounters, Tensor, dtypes
 from loomgrad.helpers import DEBUG, TRAINING
+from loomgrad.nn.state import safe_save
 from loomgrad.plugin import host
 
 COMPUTE = "from loomgrad import Tensor; t = Tensor([2]) * 4; print(t.device, t.item())"
@@ -210,3 +211,31 @@ def test_a_fork_waits_for_a_thread_that_imports_late(run_fresh, module):
         print(os.waitpid(child, 0)[1])
     """)
     assert done.stdout.strip() == "0"
+
+
+def test_bfloat16_weights_are_loaded_and_used_without_ml_dtypes(run_fresh, tmp_path):
+    weights = {
+        "small": Tensor([1.5, 2.5], dtype="bfloat16"),
+        "large": Tensor.ones(1 << 16).bfloat16(),
+    }
+    safe_save(weights, path := tmp_path / "weights.safetensors")
+    done = run_fresh(f"""
+        import sys
+        from loomgrad import nn
+        weights = nn.state.safe_load({str(path)!r})
+        small, large = (weights[name].to("CPU") for name in ("small", "large"))
+        print((small * 0.1 + large[:2]).float().tolist(), "ml_dtypes" in sys.modules)
+    """)
+    assert done.stdout == "[1.1484375, 1.25] False\n"
+
+
+def test_bfloat16_constants_round_to_the_nearest_even():
+    bits = np.random.default_rng(0).integers(1 << 16, size=3000, dtype=np.uint32) << 16
+    edges = np.uint32([0, 1 << 31, 0x7F7F0000, 0xFF7F0000, 0x7F800000, 0x00010000, 0x007F0000])
+    values = (np.hstack([bits, edges])[:, None] + np.uint32([0, 1, 0x7FFF, 0x8000, 0x8001])).ravel()
+    with np.errstate(all="ignore"):
+        wanted = values.view(np.float32).astype(dtypes.bfloat16.numpy).astype(float)
+    got = map(dtypes.bfloat16.convert, values.view(np.float32).tolist())
+    assert list(map(repr, got)) == list(map(repr, wanted.tolist()))
+    assert dtypes.bfloat16.convert(1 + 2**-8 + 2**-40) == 1 + 2**-7
+    assert dtypes.bfloat16.convert(-1.7e308) == -np.inf

@@ -66,6 +66,8 @@ class DType:
 
     def convert(self, value: Scalar) -> Scalar:
         """`value` as this dtype holds it: floats round and integers wrap."""
+        if self.name == "bfloat16":
+            return _nearest_bfloat16(float(value))
         if self.is_float:
             with np.errstate(over="ignore", invalid="ignore"):
                 return float(self.numpy.type(float(value)))
@@ -84,6 +86,15 @@ class DType:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reduction("dtype", dtype=self.name)
+
+
+def _nearest_bfloat16(value: float) -> float:
+    """Ties go to the even one. Computing in bfloat16 must not wait for ml_dtypes to load."""
+    if not math.isfinite(value):
+        return value
+    step = 2.0 ** max(math.frexp(value)[1] - 8, -133)
+    nearest = abs(round(value / step) * step)
+    return math.copysign(nearest if nearest < 2.0**128 else math.inf, value)
 
 
 DTypeLike: TypeAlias = DType | str

@@ -35,7 +35,7 @@ from loomgrad.plugin.trace import collect_events
 from loomgrad.runtime.buffer import DeviceMemory
 from loomgrad.runtime.device import hardware_of
 from loomgrad.runtime.disk_cache import cache_folder
-from loomgrad.settings import VIZ, VIZ_FILE
+from loomgrad.settings import CACHELEVEL, VIZ, VIZ_FILE
 from loomgrad.uop.lines import Line, line_of
 from loomgrad.uop.printing import listing, render_node
 from loomgrad.uop.rewrite_log import Rewritten, rule_counts
@@ -59,6 +59,7 @@ else:  # every tool is imported with the compiler, which does not need `Tensor`
 __all__ = [
     "Began",
     "Built",
+    "CACHELEVEL",
     "Command",
     "Compiled",
     "Copy",

@@ -1,11 +1,14 @@
 """Special tokens, chat templates and stop tokens, from folders and from GGUF files."""
 
+import time
+
 import huggingface_hub
 import pytest
 import transformers
-from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from loomgrad import Context
 from loomgrad_models.errors import ModelError
 from loomgrad_models.folder import Folder
 from loomgrad_models.language import Vocabulary
@@ -91,6 +94,40 @@ def test_a_network_fault_is_not_an_absent_file(monkeypatch, tmp_path):
         (cache / name).parent.mkdir(parents=True)
         (cache / name).write_text(text)
     assert Folder("some/model").find("b.json") is None
+
+
+def test_the_hub_is_asked_once_a_day(monkeypatch, tmp_path):
+    asked, revision = [], "a"
+
+    def download(_, name, subfolder):
+        asked.append(name)
+        if name == "absent":
+            raise EntryNotFoundError(name)
+        (path := tmp_path / "snapshots" / revision / name).parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        return str(path)
+
+    def start(*more, **settings):
+        asked.clear()
+        with Context(CACHE_DIR=tmp_path / "cache", **{"CACHELEVEL": 1, **settings}):
+            folder = Folder("some/model")
+            found = [folder.find(name) for name in ("absent", "one", "one", *more)]
+        return found[0], found[1].parent.name, len(asked)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    assert [start(), start()] == [(None, "a", 2), (None, "a", 0)]
+    revision = "b"
+    assert start(CACHELEVEL=0) == (None, "b", 2)
+    assert [start("two"), start()] == [(None, "a", 1), (None, "b", 2)]  # it saw a new revision
+    (tmp_path / "snapshots/b/one").unlink()
+    assert [start(), start()] == [(None, "b", 2), (None, "b", 0)]
+    (record,) = (tmp_path / "cache").glob("*/*")
+    record.write_bytes(record.read_bytes()[:-3])
+    assert start() == (None, "b", 2)
+    tomorrow = time.time() + 25 * 60 * 60
+    monkeypatch.setattr(time, "time", lambda: tomorrow)
+    assert start() == (None, "b", 2)
 
 
 def from_gguf(template=None, **stored):

@@ -11,8 +11,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from loomgrad.dtype import DType, dtypes
 from loomgrad.errors import FileFormatError, LoomError
 from loomgrad.helpers.files import check_unpacked_size, refuse_lfs_pointer
@@ -26,7 +24,6 @@ Loadable: TypeAlias = Tensor | str | os.PathLike[str]
 _MAX_REPEATED = 1 << 28  # the elements of a view that has more of them than its data has bytes
 MAX_AXES = 64
 _MAX_SIZES = 1 << 59  # their product, zeros aside
-_BYTE = np.dtype(np.uint8)
 
 
 class Source:
@@ -56,7 +53,7 @@ class Source:
     def part(self, start: int, nbytes: int) -> FileArray:
         """Some of the bytes, which are not read yet."""
         self._require(start, nbytes)
-        return FileArray(self._bytes, start, _BYTE, (nbytes,), (1,))
+        return FileArray(self._bytes, start, dtypes.uint8, (nbytes,), (1,))
 
     def read(self, start: int, nbytes: int) -> bytes:
         self._require(start, nbytes)
@@ -78,7 +75,7 @@ class Source:
         if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > _MAX_SIZES:
             raise ValueError(f"a tensor claims the shape {shape}")
         start = data.offset + operator.index(offset) * dtype.itemsize
-        array = FileArray.dense(data.source, start, dtype.numpy, shape)
+        array = FileArray.dense(data.source, start, dtype, shape)
         if array.nbytes:
             if math.prod(shape) > max(data.nbytes, _MAX_REPEATED):
                 raise ValueError(f"a tensor claims the shape {shape} for {data.nbytes:,} bytes")

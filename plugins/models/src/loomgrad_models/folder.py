@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 from http import HTTPStatus
@@ -15,6 +16,7 @@ from loomgrad import Tensor, nn
 from loomgrad.extend import refuse_lfs_pointer
 from loomgrad_models.config import Config
 from loomgrad_models.errors import ModelError, summary
+from loomgrad_models.hub_answers import HubAnswers
 
 T = TypeVar("T")
 
@@ -43,7 +45,7 @@ class Folder:
         if written.anchor or ".." in written.parts:
             raise ModelError(f"{self} names the file {name!r}, which is outside its folder")
         if not os.path.isdir(self.source):
-            return self._download(name)
+            return self._on_hub(name)
         if not os.path.isfile(path := Path(self.source, self.part, name)):
             return None
         refuse_lfs_pointer(path)
@@ -61,6 +63,21 @@ class Folder:
             f"{self} is not a folder, and its {name} could not be fetched from the Hugging Face"
             f" hub: {advice}"
         )
+
+    def _on_hub(self, name: str) -> Path | None:
+        answers, whole = self._answers, f"{self.part}/{name}"
+        if whole in answers.files:
+            return Path(known) if (known := answers.files[whole]) else None
+        path = self._download(name)
+        from huggingface_hub import constants
+
+        if path or not constants.HF_HUB_OFFLINE:  # offline, a file may only seem to be absent
+            answers.note(whole, path)
+        return path
+
+    @functools.cached_property
+    def _answers(self) -> HubAnswers:
+        return HubAnswers(self.source)
 
     def _download(self, name: str) -> Path | None:
         import huggingface_hub  # slow to import, and a local folder does without it

@@ -47,7 +47,10 @@ def embedded(table: Callable[[Tensor], Tensor], tokens: Tensor, padding: int | N
 
 
 class KeyValueCache:
-    """One layer's keys and values for up to `capacity` positions, allocated at the first write."""
+    """One layer's keys and values for up to `capacity` positions, allocated at the first write.
+
+    No gradient flows through it, which spares each step the bookkeeping of all the earlier ones.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -61,7 +64,7 @@ class KeyValueCache:
             zeros = Tensor.zeros(shape, device=keys.device, dtype=keys.dtype)
             self._stores = [zeros.shard_like(each).realize() for each in (keys, values)]
         for store, new in zip(self._stores, (keys, values), strict=True):
-            store[:, :, start : start + count] = new
+            store[:, :, start : start + count] = new.detach()
         return [store[:, :, : start + count] for store in self._stores]
 
 

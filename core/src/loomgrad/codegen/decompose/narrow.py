@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -66,6 +67,8 @@ def emulate(root: UOp, target: Target) -> UOp:
 
 
 def bits_of(value: float, dtype: DType) -> int:
+    if dtype is dtypes.bfloat16 and not math.isnan(value):  # without loading ml_dtypes
+        return int(np.float32(dtype.convert(value)).view(np.uint32)) >> 16
     return int(np.array(value, dtype.numpy).view(unsigned_of(dtype).numpy))
 
 

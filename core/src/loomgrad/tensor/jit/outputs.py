@@ -123,10 +123,10 @@ class Provenances:
     def of(self, storages: list[Storage], stamp: object) -> list[list[Origin]]:
         """The provenances. `stamp` is the same object while the constants keep their versions."""
         if stamp is not self._stamp:
-            self._stamp, self._parts = stamp, []
+            self._stamp, self._parts, pruned = stamp, [], dict[int, object]()
             for sources, varying in zip(self._sets, self._varying, strict=True):
                 constants = [storages[at].version for at in sources.difference(varying)]
-                self._parts.append((_origins_of_constants(constants), varying))
+                self._parts.append((_origins_of_constants(constants, pruned), varying))
         found = []
         for origins, varying in self._parts:
             versions = []
@@ -136,7 +136,9 @@ class Provenances:
         return found
 
 
-def _origins_of_constants(versions: list[StorageVersion]) -> list[Origin]:
+def _origins_of_constants(
+    versions: list[StorageVersion], pruned: dict[int, object]
+) -> list[Origin]:
     roots: list[Origin] = [(each.impl, None, None) for each in versions if not each.provenance]
     group: list[Origin] = [(None, None, roots)] if roots else []
-    return group + origins_of(each for each in versions if each.provenance)
+    return group + origins_of((each for each in versions if each.provenance), pruned)

@@ -32,7 +32,7 @@ class Casts(TensorBase):
                 f" is not a whole number of {target.name} elements"
             )
         if isinstance(storage := self._impl.storage, DiskStorage):
-            return self._at(DiskStorage(storage.view(self._impl.region).bitcast(target.numpy)))
+            return self._at(DiskStorage(storage.view(self._impl.region).bitcast(target)))
         checked_device(self.device, target)
         if old == new:
             return self._derive(_from_bits(_bits_of(self._node), target))

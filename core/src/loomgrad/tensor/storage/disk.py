@@ -45,7 +45,7 @@ class DiskStorage(Storage):
 
     def __init__(self, array: FileArray) -> None:
         device = f"DISK:{array.source.path}"
-        super().__init__(new_version(from_numpy(array.dtype), array.shape, device))
+        super().__init__(new_version(array.dtype, array.shape, device))
         self.array = array
 
     @staticmethod
@@ -53,7 +53,7 @@ class DiskStorage(Storage):
         """The start of the file, or with no `shape` all of its whole elements."""
         file = FileBytes(path, os.access(path, os.W_OK))
         shape = (file.size // dtype.itemsize,) if shape is None else shape
-        return DiskStorage(FileArray.dense(file, 0, dtype.numpy, shape))
+        return DiskStorage(FileArray.dense(file, 0, dtype, shape))
 
     @staticmethod
     def empty(path: Path, shape: tuple[int, ...], dtype: DType) -> DiskStorage:

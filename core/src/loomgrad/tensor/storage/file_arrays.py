@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from loomgrad.dtype import DType, dtypes, from_numpy, unsigned_of
 from loomgrad.tensor.storage.file_bytes import ByteArray, Bytes, FileBytes, MemoryBytes
 from loomgrad.tensor.storage.host_data import bound_argument, move_on_host
 from loomgrad.tensor.storage.strides import row_major
@@ -31,24 +32,23 @@ class FileArray(NamedTuple):
 
     source: Bytes
     offset: int
-    dtype: np.dtype[Any]
+    dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
     @staticmethod
-    def dense(source: Bytes, offset: int, dtype: npt.DTypeLike, shape: Sequence[int]) -> FileArray:
-        kind = np.dtype(dtype)
-        strides = tuple(stride * kind.itemsize for stride in row_major(shape))
-        return FileArray(source, offset, kind, tuple(shape), strides)
+    def dense(source: Bytes, offset: int, dtype: DType, shape: Sequence[int]) -> FileArray:
+        strides = tuple(stride * dtype.itemsize for stride in row_major(shape))
+        return FileArray(source, offset, dtype, tuple(shape), strides)
 
     @staticmethod
     def whole(source: Bytes) -> FileArray:
-        return FileArray.dense(source, 0, np.uint8, (source.size,))
+        return FileArray.dense(source, 0, dtypes.uint8, (source.size,))
 
     def holding(self, array: npt.NDArray[Any]) -> FileArray:
         """A read-only array in memory, which counts as part of this one's file."""
         source = MemoryBytes(bytes_of(array), self.source.path)
-        return FileArray.dense(source, 0, array.dtype, array.shape)
+        return FileArray.dense(source, 0, from_numpy(array.dtype), array.shape)
 
     @property
     def nbytes(self) -> int:
@@ -113,7 +113,7 @@ class FileArray(NamedTuple):
             left, stride = left // size, stride * size
         return self._replace(shape=shape, strides=tuple(strides[::-1]))
 
-    def bitcast(self, dtype: np.dtype[Any]) -> FileArray:
+    def bitcast(self, dtype: DType) -> FileArray:
         """The last axis is rescaled, and must hold a whole number of the new elements."""
         old, new = self.dtype.itemsize, dtype.itemsize
         if old == new:
@@ -124,9 +124,13 @@ class FileArray(NamedTuple):
         shape, strides = (*array.shape[:-1], array.shape[-1] * old // new), array.strides[:-1]
         return array._replace(dtype=dtype, shape=shape, strides=(*strides, new))
 
+    def read_bytes(self) -> ByteArray:
+        """Those of the elements, in row-major order. NumPy need not know the dtype."""
+        return bytes_of(self.bitcast(unsigned_of(self.dtype)).read())
+
     def read(self) -> npt.NDArray[Any]:
         """A row-major copy of the elements."""
-        result = np.empty(self.shape, self.dtype)
+        result = np.empty(self.shape, self.dtype.numpy)
         if result.size and self.is_dense:
             self.source.read_into(bytes_of(result), self.offset)
         elif result.size:
@@ -155,7 +159,8 @@ class FileArray(NamedTuple):
 
     def _over(self, data: ByteArray) -> npt.NDArray[Any]:
         """The elements, given the bytes of `span`."""
-        return np.ndarray(self.shape, self.dtype, data, self.offset - self.span.start, self.strides)
+        start = self.offset - self.span.start
+        return np.ndarray(self.shape, self.dtype.numpy, data, start, self.strides)
 
     def _pieces(self, array: npt.NDArray[Any]) -> Iterator[tuple[FileArray, npt.NDArray[Any]]]:
         """Parts whose spans are worth reading whole, each with that part of an array like this."""

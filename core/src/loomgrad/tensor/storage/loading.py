@@ -12,7 +12,7 @@ import numpy.typing as npt
 from loomgrad.dtype import DType, dtypes, from_numpy
 from loomgrad.runtime.buffer import Buffer
 from loomgrad.runtime.device import Device, engine_lock
-from loomgrad.runtime.shards import store_array
+from loomgrad.runtime.shards import AnyBuffer, store_array
 from loomgrad.tensor.arguments import DeviceLike, checked_device
 from loomgrad.tensor.storage import dlpack
 from loomgrad.tensor.storage.disk import DiskStorage, disk_path
@@ -35,13 +35,15 @@ def stored_storage(array: npt.NDArray[Any], device: DeviceLike) -> Storage:
 
 def loaded_storage(array: FileArray, device: DeviceLike) -> Storage:
     """A storage with a copy of `array`. Where it can, that takes no other memory of its size."""
-    dtype = from_numpy(array.dtype)
-    if not disk_path(device) and array.nbytes > _SMALL_BYTES and array.is_dense:
-        name = checked_device(device, dtype)
-        if isinstance(name, str) and Device[name].target.divisible_memory:
-            _fill(buffer := Buffer.new(name, array.nbytes), array)
-            return Storage(StorageVersion.holding(buffer, dtype, array.shape))
-    return stored_storage(array.read(), device)
+    if disk_path(device):
+        return stored_storage(array.read(), device)
+    name, is_large = checked_device(device, array.dtype), array.nbytes > _SMALL_BYTES
+    buffer: AnyBuffer
+    if is_large and array.is_dense and type(name) is str and Device[name].target.divisible_memory:
+        _fill(buffer := Buffer.new(name, array.nbytes), array)
+    else:
+        buffer = store_array(name, array.read_bytes())
+    return Storage(StorageVersion.holding(buffer, array.dtype, array.shape))
 
 
 def _fill(buffer: Buffer, array: FileArray) -> None:

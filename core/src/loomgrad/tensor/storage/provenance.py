@@ -44,13 +44,18 @@ def ancestors(
     return [[found[at] for at, bit in enumerate(each) if bit == "1"] for each in digits]
 
 
-def origins_of(versions: Iterable[StorageVersion]) -> list[Origin]:
-    """The provenance of a value computed from `versions`, less what no tensor holds any more."""
+def origins_of(
+    versions: Iterable[StorageVersion], pruned: dict[int, object] | None = None
+) -> list[Origin]:
+    """The provenance of a value computed from `versions`, less what no tensor holds any more.
+
+    Calls in a row can share `pruned`, so that each source's provenance is gone through once.
+    """
     origins: list[Origin] = []
-    pruned = set()
+    pruned = {} if pruned is None else pruned
     for version in versions:
         if (provenance := version.provenance) and id(provenance) not in pruned:
-            pruned.add(id(provenance))
+            pruned[id(provenance)] = provenance
             provenance[:] = _nearest_live(provenance)
         origins.append((version.impl, version.generation, provenance))
     return origins
@@ -61,9 +66,10 @@ def forget_history(versions: Sequence[StorageVersion]) -> None:
         operands: Any = versions[0].src[0].src
         versions[0].provenance, versions[0].src = origins_of(dict.fromkeys(operands)), ()
         return
+    pruned: dict[int, object] = {}
     for version, sources in zip(versions, ancestors(versions), strict=True):
         if sources:
-            version.provenance = origins_of(sources)
+            version.provenance = origins_of(sources, pruned)
     for version in versions:
         version.src = ()
 

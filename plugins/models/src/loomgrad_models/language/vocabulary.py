@@ -10,7 +10,6 @@ from tokenizers import Tokenizer
 
 from loomgrad_models.errors import ModelError
 from loomgrad_models.folder import Folder
-from loomgrad_models.language.chat import render_chat
 from loomgrad_models.tokenizer_settings import TokenizerSettings
 
 
@@ -62,6 +61,8 @@ class Vocabulary:
         """The tokens of a conversation, up to where the assistant's next reply starts."""
         if self.chat_template is None:
             raise ModelError("this model has no chat template: use `loomgrad generate`")
+        from loomgrad_models.language.chat import render_chat  # Jinja is slow to import
+
         ids = {"bos_token": self.bos, "eos_token": self.eos}
         texts = {name: self.tokenizer.id_to_token(at) for name, at in ids.items() if at is not None}
         ends = {name: text for name, text in texts.items() if text}
