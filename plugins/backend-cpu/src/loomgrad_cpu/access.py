@@ -29,6 +29,8 @@ class Access:
     gate: Value | None
     kind: Type
     span: Span | None
+    spacing: tuple[Value, Value] | None = None
+    """The first lane's offset and the stride, if that is symbolic."""
 
     def load(self) -> Value:
         f, kind, gate = self.f, self.kind, self.gate
@@ -49,9 +51,9 @@ class Access:
 
     def _load_lanes(self, offsets: list[int] | None) -> Value:
         f, kind = self.f, self.kind
-        if offsets is None and self.span is not None and self.gate is None:
+        if offsets is None and self._is_strided and self.gate is None:
             value, scalar = zeros(kind), Type(kind.element)
-            for lane, address in enumerate(self._lane_addresses(self.span)):
+            for lane, address in enumerate(self._lane_addresses()):
                 element = f.let(scalar, f"load {scalar}, {address}, align 1")
                 value = f.let(kind, f"insertelement {value}, {element}, i32 {lane}")
             return value
@@ -90,8 +92,8 @@ class Access:
 
     def _store_lanes(self, value: Value) -> None:
         f, offsets = self.f, self._offsets_in_window()
-        if self.span is not None and self.gate is None and not (offsets and self.simd == "AVX-512"):
-            for lane, address in enumerate(self._lane_addresses(self.span)):
+        if self._is_strided and self.gate is None and not (offsets and self.simd == "AVX-512"):
+            for lane, address in enumerate(self._lane_addresses()):
                 f.do(f"store {f.lane(value, lane)}, {address}, align 1")
             return
         if offsets is None:
@@ -116,13 +118,25 @@ class Access:
         contiguous = not self.kind.lanes or (self.span is not None and self.span.stride == 1)
         return contiguous and not (self.gate and self.gate.type.lanes)
 
+    @property
+    def _is_strided(self) -> bool:
+        return self.span is not None or self.spacing is not None
+
     def _address(self, offset: Value, base: Value | None = None) -> Value:
         instruction = f"getelementptr {self.kind.element}, {base or self.memory}, {offset}"
         return self.f.let(offset.type.of("ptr"), instruction)
 
-    def _lane_addresses(self, span: Span) -> list[Value]:
+    def _lane_addresses(
+        self,
+    ) -> list[Value]:
         """Evenly spaced lanes are moved one by one, which beats gather and scatter instructions."""
-        first = self._address(self.offset)
+        if self.spacing is not None:
+            addresses = [self._address(self.spacing[0])]
+            while len(addresses) < self.kind.lanes:
+                addresses.append(self._address(self.spacing[1], addresses[-1]))
+            return addresses
+        assert self.span is not None
+        first, span = self._address(self.offset), self.span
         steps = (Value(Type("i64"), str(lane * span.stride)) for lane in range(span.lanes))
         return [self._address(step, first) for step in steps]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from loomgrad.backend import TC, Contraction, DType, Target, UOp, dtypes, max_volume
+from loomgrad.backend import TC, Contraction, DType, Target, UOp, dtypes, volume_hint
 from loomgrad_cpu.target import Processor
 
 _MAX_PADDING = 8  # AMX pays while padding multiplies its work by no more than this
@@ -92,5 +92,5 @@ def _holds(dtype: DType, operand: UOp) -> bool:
 def _is_utilised(instruction: DotInstruction, kernel: Contraction) -> bool:
     filled = 1.0
     for ranges, step in (kernel.m, 1), (kernel.n, 1), (kernel.k, instruction.vnni_factor):
-        filled *= min(1, max_volume(ranges) / (step * instruction.amx_size))
+        filled *= min(1, volume_hint(ranges) / (step * instruction.amx_size))
     return filled * _MAX_PADDING >= 1

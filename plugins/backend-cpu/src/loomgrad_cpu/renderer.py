@@ -6,6 +6,7 @@ from loomgrad.backend import (
     ELEMENTWISE,
     TRUE,
     CompileError,
+    DType,
     Ops,
     Program,
     Renderer,
@@ -48,13 +49,29 @@ def _is_amx_instruction(node: UOp) -> bool:
     return node.op is Ops.INTRINSIC and node.dtype is dtypes.void
 
 
+def _is_evenly_spaced(offset: UOp) -> bool:
+    """Whether it is `start + lane * stride`. With a constant stride, it would be a Span by now."""
+    if not offset.shape or offset.op is Ops.IOTA:
+        return True
+    is_scaled = offset.op is Ops.MUL and not all(each.shape for each in offset.src)
+    return (is_scaled or offset.op is Ops.ADD) and all(map(_is_evenly_spaced, offset.src))
+
+
+def _vector_index_dtype(program: Program) -> DType:
+    """32 bits if the vectors fit, even where a scalar's bound does not, as a symbolic size's."""
+    vectors = (node for node in program.instructions if node.op in ELEMENTWISE and node.shape)
+    indices = {each for node in vectors for each in (node, *node.src) if each.dtype is dtypes.index}
+    fits = all(dtypes.int32.min <= node.vmin and node.vmax <= dtypes.int32.max for node in indices)
+    return dtypes.int32 if fits else program.index_dtype
+
+
 class _Writer:
-    """Writes one function. Scalar indices have 64 bits, and vectors the program's index dtype."""
+    """Writes one function. Scalar indices have 64 bits, and vectors 32 where that is enough."""
 
     def __init__(self, program: Program, simd: str) -> None:
         self.simd = simd
         self.f = f = Function()
-        self.vector_index = element_type(program.index_dtype)
+        self.vector_index = element_type(_vector_index_dtype(program))
         self.values: dict[UOp, Value] = {}
         self.open_blocks: list[str] = []
         self._arguments((*program.signature.buffers, *program.signature.variables))
@@ -182,12 +199,26 @@ class _Writer:
             f.do(f"br label %{block}.end")
         f.start(f"{block}.end")
 
+    def _spacing(self, offset: UOp) -> tuple[Value, Value]:
+        """The first of some evenly spaced indices, and the step from each to the next."""
+        if not offset.shape:
+            return self.values[offset], Value(_WORD, "0")
+        if offset.op is Ops.IOTA:
+            return Value(_WORD, "0"), Value(_WORD, "1")
+        lanes_first = sorted(offset.src, key=lambda each: not each.shape)
+        (first, step), (other, other_step) = map(self._spacing, lanes_first)
+        name, change = ("add", other_step) if offset.op is Ops.ADD else ("mul", other)
+        first = self.f.let(_WORD, f"{name} {first}, {other.name}")
+        return first, self.f.let(_WORD, f"{name} {step}, {change.name}")
+
     def _access(self, node: UOp) -> Value | None:
         f, (memory, offset, gate) = self.f, node.src[:3]
         kind = Type(_stored_type(memory), node.arg.lanes if node.arg else _lanes(offset))
         condition = None if gate is TRUE else self.values[gate]
         address = self.values[memory], self.values[offset]
         access = Access(f, self.simd, *address, condition, kind, node.arg)
+        if offset.shape and _is_evenly_spaced(offset):
+            access.spacing = self._spacing(offset)
         if node.op is Ops.STORE:
             access.store(f.convert("zext", self._operand(node.src[3], kind.lanes), kind.element))
             return None

@@ -25,8 +25,19 @@ class Function:
         self.scalar_formats = "".join(map(_format_of, signature.variables))
         count = len(signature.buffers) + len(signature.variables)
         self.head = self.library[signature.name], signature.groups, count
+        self.signature = signature
         layout = struct.Struct(f"@{3 + len(signature.buffers)}Q{self.scalar_formats}8x")
         self.command = functools.partial(layout.pack, *self.head)
+        if signature.active is not None:
+            self.command = functools.partial(_command, layout, self.head, signature)
+
+
+def _command(
+    layout: struct.Struct, head: tuple[int, int, int], signature: Signature, *arguments: Scalar
+) -> bytes:
+    """A command whose number of groups depends on its scalars."""
+    groups = signature.groups_for(arguments[len(signature.buffers) :])
+    return layout.pack(head[0], groups, head[2], *arguments)
 
 
 class CommandList(Graph):
@@ -34,8 +45,12 @@ class CommandList(Graph):
         self._calls = calls  # keeps their code loaded
         self._buffer_words: dict[int, list[int]] = defaultdict(list)
         self._scalar_words: list[tuple[int, str, int]] = []
+        self._group_words: dict[tuple[Function, Sequence[int]], list[int]] = defaultdict(list)
+        self._scalars: dict[int, Scalar] = {}
         words: list[int] = []
         for function, buffers, scalars in calls:
+            if function.signature.active is not None:
+                self._group_words[function, tuple(scalars)].append(len(words) + 1)
             words += function.head
             for slot in buffers:
                 self._buffer_words[slot].append(len(words))
@@ -52,7 +67,18 @@ class CommandList(Graph):
         for slot, form, word in self._scalar_words:
             if slot in scalars:
                 struct.pack_into(form, self._words, 8 * word, scalars[slot])
+        if self._group_words:
+            self._count_groups(scalars)
         command_runner()(self._words)
+
+    def _count_groups(self, changed: Mapping[int, Scalar]) -> None:
+        if (scalars := {**self._scalars, **changed}) != self._scalars:
+            self._scalars = {}  # in case of an interrupt
+            for (function, slots), words in self._group_words.items():
+                groups = function.signature.groups_for([*map(scalars.__getitem__, slots)])
+                for word in words:
+                    self._words[word] = groups
+            self._scalars = scalars
 
 
 class HostRuntime(Runtime):

@@ -2,6 +2,9 @@
 
 In BLIS's terms, `MicroTile` is MR × NR, `KBlocking` gives KC, and `Tasks` gives MC and NC. A run is
 one pass over the last range of k, and a panel is NR columns of B.
+
+At symbolic sizes, the tile and the capacity of each block are chosen for the hints. How the work is
+cut into blocks and tasks is then a formula of the actual sizes.
 """
 
 from __future__ import annotations
@@ -11,14 +14,40 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from loomgrad.backend import Contraction, Ranges, Target, max_volume, upper, volume
+from loomgrad.backend import (
+    Contraction,
+    Ranges,
+    Size,
+    Target,
+    UOp,
+    as_index,
+    ceil_div,
+    max_volume,
+    size_hint,
+    tidy,
+    upper,
+    volume,
+    volume_hint,
+)
 from loomgrad_cpu.kernels.gemm_plan import MAX_KC, GemmPlan, PackMode, plan_gemm
-from loomgrad_cpu.kernels.simd import balanced_size
+from loomgrad_cpu.kernels.sizes import (
+    balanced_size,
+    choose,
+    divide,
+    divide_up,
+    even_share,
+    largest,
+    low_hint,
+    mean_tiles,
+    smallest,
+)
 
 _MAX_TILE_ROWS = 8
 _MEMORY_CYCLES = 5  # what a vector costs to pack beyond its instructions
 _STREAMING_CYCLES = 2  # for each vector of A, which is read again for each block of B
 _ACCUMULATE_CYCLES = 6  # for each accumulator, at the end of a block of k
+_MIN_SYMBOLIC_KC = 384  # so that a k far above its hint does not have many short blocks
+_MIN_KEPT_TILES = 16  # with fewer in a task, packing B again costs more than packing A again
 
 
 class MicroTile(NamedTuple):
@@ -32,16 +61,16 @@ class MicroTile(NamedTuple):
 
 
 class KBlocking(NamedTuple):
-    """A block of k is `runs` whole runs of its last range, or one of `pieces` of a single run."""
+    """A block of k is `runs` whole runs of its last range, or one of `pieces` of a single run.
 
-    runs: int
+    It has up to `length` steps of each run, and up to `size` in all.
+    """
+
+    runs: Size
     length: int
-    pieces: int
-    blocks: int
-
-    @property
-    def size(self) -> int:
-        return self.runs * self.length
+    pieces: Size
+    blocks: Size
+    size: int
 
 
 class Tasks(NamedTuple):
@@ -50,9 +79,9 @@ class Tasks(NamedTuple):
     With several blocks, its rows of A are packed for the first and reused for the others.
     """
 
-    tiles: int
-    panels: int
-    blocks: int
+    tiles: Size
+    panels: Size
+    blocks: Size
 
 
 class Blocking(NamedTuple):
@@ -70,7 +99,7 @@ def blockings(kernel: Contraction, target: Target) -> Iterator[Blocking]:
     """Yields the best blocking by estimate, and then variants that differ in one choice."""
     itemsize = kernel.product.dtype.itemsize
     plan = plan_gemm(kernel, target)
-    m, vectors, width = max_volume(plan.kernel.m), upper(plan.columns.vectors), plan.words.width
+    m, vectors, width = volume(plan.kernel.m), tidy(plan.columns.vectors), plan.words.width
     if plan.words.amx_size > 1:
         tile, *others = _amx_tiles(m, vectors, plan.words.amx_size)
     else:
@@ -81,8 +110,8 @@ def blockings(kernel: Contraction, target: Target) -> Iterator[Blocking]:
     capacity = target.cache_bytes // 8 if plan.prepacked else target.cache_bytes // 2
 
     def options(tile: MicroTile, k_blockings: list[KBlocking], capacity: int) -> list[Blocking]:
-        found = [(*_plan_tasks(plan, tile, each, capacity, target), each) for each in k_blockings]
-        return [Blocking(plan, tile, k_blocking, tasks) for _, tasks, k_blocking in sorted(found)]
+        planners = [_TaskPlanner(plan, tile, each, capacity, target) for each in k_blockings]
+        return [each.blocking() for each in sorted(planners, key=lambda each: each.best)]
 
     best, *rest = options(tile, k_blockings, capacity)
     yield best
@@ -98,7 +127,7 @@ def step_cycles(tile: MicroTile, extra: int = 0) -> float:
     return issuing + 0.5 + tile.vectors / 4
 
 
-def micro_tiles(m: int, vectors: int, target: Target, extra: int = 0) -> list[MicroTile]:
+def micro_tiles(m: Size, vectors: Size, target: Target, extra: int = 0) -> list[MicroTile]:
     """The tiles that fit in the registers beside a row of B and an element of A, fastest first.
 
     Each also has `extra` rows of accumulators.
@@ -106,7 +135,7 @@ def micro_tiles(m: int, vectors: int, target: Target, extra: int = 0) -> list[Mi
 
     def cycles(tile: MicroTile) -> float:
         step = step_cycles(tile, extra)
-        return math.ceil(m / tile.rows) * math.ceil(vectors / tile.vectors) * step
+        return mean_tiles(m, tile.rows) * mean_tiles(vectors, tile.vectors) * step
 
     tiles = itertools.starmap(
         MicroTile, itertools.product(range(1, _MAX_TILE_ROWS + 1), range(4, 0, -1))
@@ -116,28 +145,33 @@ def micro_tiles(m: int, vectors: int, target: Target, extra: int = 0) -> list[Mi
     return sorted(fitting, key=cycles)
 
 
-def _amx_tiles(m: int, vectors: int, amx_size: int) -> list[MicroTile]:
+def _amx_tiles(m: Size, vectors: Size, amx_size: int) -> list[MicroTile]:
     """Tiles of up to 2 × 2 AMX registers, fastest first. Their time goes by their tile loads."""
 
-    def loads(tile: MicroTile) -> int:
+    def loads(tile: MicroTile) -> float:
         each = tile.rows // amx_size + tile.vectors
-        return math.ceil(m / tile.rows) * math.ceil(vectors / tile.vectors) * each
+        return mean_tiles(m, tile.rows) * mean_tiles(vectors, tile.vectors) * each
 
     tiles = (MicroTile(down * amx_size, across) for down in (2, 1) for across in (2, 1))
     return sorted(tiles, key=loads)
 
 
 def _block_k(k: Ranges, width: int, max_kc: int) -> KBlocking:
-    outer, last = max_volume(k[:-1]), max_volume(k[-1:])
-    if last > max_kc:
-        length = math.ceil(balanced_size(last, max_kc) / width) * width
-        pieces = math.ceil(last / length)
-        return KBlocking(1, length, pieces, outer * pieces)
-    most = max_kc // last if isinstance(volume(k[-1:]), int) else 1
-    taps = max_volume(k[1:-1])
-    most -= most % taps if most > taps else 0
-    runs = most if taps > 1 and outer > most else balanced_size(outer, most)
-    return KBlocking(runs, last, 1, math.ceil(outer / runs))
+    outer, last = volume(k[:-1]), volume(k[-1:])
+    typical = min(max(volume_hint(k), _MIN_SYMBOLIC_KC), max_volume(k))
+    runs: Size = 1
+    if isinstance(last, UOp):
+        size = length = math.ceil(balanced_size(typical, max_kc) / width) * width
+        runs = largest(smallest(divide(size, largest(last, 1)), outer), 1)
+    elif last > max_kc:
+        size = length = math.ceil(balanced_size(last, max_kc) / width) * width
+    else:
+        most, taps, count = max_kc // last, volume_hint(k[1:-1]), math.ceil(typical / last)
+        most -= most % taps if most > taps else 0
+        runs = most if taps > 1 and count > most else balanced_size(count, most)
+        size, length = runs * last, last
+    pieces = largest(ceil_div(last, length), 1)  # an empty k has an epilogue too
+    return KBlocking(runs, length, pieces, largest(divide_up(outer, runs) * pieces, 1), size)
 
 
 def _pitch(k_blocking: KBlocking, width: int) -> int:
@@ -148,46 +182,88 @@ def _pitch(k_blocking: KBlocking, width: int) -> int:
     return (math.ceil(k_blocking.size / width) + 1 | 1) * width
 
 
-def _plan_tasks(
-    plan: GemmPlan, tile: MicroTile, k_blocking: KBlocking, capacity: int, target: Target
-) -> tuple[float, Tasks]:
-    """The best tasks, as (cycles per step of k, tasks). B's block has `capacity` bytes."""
-    kernel, width = plan.kernel, plan.columns.width
-    all_tiles = math.ceil(max_volume(kernel.m) / tile.rows)
-    all_panels = math.ceil(upper(plan.columns.vectors) / tile.vectors)
-    panel_bytes = tile.vectors * target.vector_bytes
-    most_panels = max(1, capacity // (max(k_blocking.size, 128) * panel_bytes))
-    kept_tile_bytes = k_blocking.blocks * _pitch(k_blocking, width) * tile.height
-    kept_tile_bytes *= kernel.product.dtype.itemsize
-    pack_a = 0 if plan.a.mode is PackMode.IN_PLACE else plan.a.cycles + _MEMORY_CYCLES
-    pack_b = 0 if plan.prepacked else plan.b.cycles
-    multiplying = plan.words.cycles + _ACCUMULATE_CYCLES / k_blocking.size
+def kept_tiles(tile: MicroTile, pitch: int, itemsize: int, target: Target) -> int:
+    """How many packed tiles of A a task may keep."""
+    return target.local_bytes // 2 // (pitch * tile.height * itemsize)
 
-    def cycles(tasks: Tasks) -> float:
-        count = max_volume(kernel.batch) * math.ceil(all_tiles / tasks.tiles)
-        count *= math.ceil(all_panels / (tasks.panels * tasks.blocks))
-        rows, vectors = tasks.tiles * tile.rows, tasks.panels * tasks.blocks * tile.vectors
+
+class _TaskPlanner:
+    """Finds the best tasks at the sizes' hints. B's block has `capacity` bytes."""
+
+    def __init__(
+        self, plan: GemmPlan, tile: MicroTile, k_blocking: KBlocking, capacity: int, target: Target
+    ) -> None:
+        self.plan, self.tile, self.k_blocking, self.target = plan, tile, k_blocking, target
+        self.all_tiles = ceil_div(volume(plan.kernel.m), tile.rows)
+        self.all_panels = ceil_div(tidy(plan.columns.vectors), tile.vectors)
+        self.tiles, self.panels = size_hint(self.all_tiles), size_hint(self.all_panels)
+        self.batch = low_hint(plan.kernel.batch)
+        self.panel_bytes = tile.vectors * target.vector_bytes
+        self.most_panels = max(1, capacity // (max(k_blocking.size, 128) * self.panel_bytes))
+        self.pack_a = 0 if plan.a.mode is PackMode.IN_PLACE else plan.a.cycles + _MEMORY_CYCLES
+        pitch = _pitch(k_blocking, plan.columns.width)
+        self.slots = kept_tiles(tile, pitch, plan.kernel.product.dtype.itemsize, target)
+        self.best = min((self._cycles(*each), *each) for each in self._options())
+
+    def _cycles(self, tiles: int, panels: int, blocks: int) -> float:
+        """For each step of k."""
+        plan, tile, cores = self.plan, self.tile, self.target.cores
+        count = self.batch * math.ceil(self.tiles / tiles)
+        count *= math.ceil(self.panels / (panels * blocks))
+        rows, vectors = tiles * tile.rows, panels * blocks * tile.vectors
+        multiplying = plan.words.cycles + _ACCUMULATE_CYCLES / self.k_blocking.size
+        pack_b = 0 if plan.prepacked else plan.b.cycles
         each = vectors * (rows * multiplying + pack_b + _MEMORY_CYCLES)
-        each += rows * (pack_a + tasks.blocks * _STREAMING_CYCLES) / width
+        each += rows * (self.pack_a + blocks * _STREAMING_CYCLES) / plan.columns.width
         # Cores do not run equally fast, so part of a task is lost waiting for the slowest.
-        return (math.ceil(count / target.cores) + (target.cores > 1) / 8) * each
+        return (math.ceil(count / cores) + (cores > 1) / 8) * each
 
-    def options(panels: int, blocks: int) -> Iterator[Tasks]:
-        most = all_tiles
-        if k_blocking.blocks > 1:  # the partial sums are kept
-            most = min(most, target.local_bytes // 4 // (tile.rows * panels * panel_bytes))
-        if blocks > 1:
-            most = min(most, target.local_bytes // 2 // kept_tile_bytes)
-        if most:
-            fewest = math.ceil(all_tiles / most)
-            for parts in range(fewest, fewest + 4 * target.cores):
-                yield Tasks(math.ceil(all_tiles / parts), panels, blocks)
+    def _most_tiles(self, panels: int) -> int:
+        """The partial sums of all a task's tiles are kept from one block of k to the next."""
+        if upper(self.k_blocking.blocks) == 1:
+            return upper(self.all_tiles)
+        sums = self.tile.rows * panels * self.panel_bytes
+        return min(upper(self.all_tiles), self.target.local_bytes // 4 // sums)
 
-    columns: dict[tuple[int, int], None] = {}
-    fewest = math.ceil(all_panels / most_panels)
-    for parts in range(1, 2 * target.cores + 1):
-        columns[math.ceil(all_panels / (fewest + parts - 1)), 1] = None
-        if pack_a:
-            blocks = math.ceil(fewest / parts)
-            columns[math.ceil(all_panels / (parts * blocks)), blocks] = None
-    return min((cycles(tasks), tasks) for each in columns for tasks in options(*each))
+    def _options(self) -> Iterator[tuple[int, int, int]]:
+        columns: dict[tuple[int, int], None] = {}
+        fewest, cores = math.ceil(self.panels / self.most_panels), self.target.cores
+        for parts in range(1, 2 * cores + 1):
+            columns[math.ceil(self.panels / (fewest + parts - 1)), 1] = None
+            if self.pack_a:
+                blocks = math.ceil(fewest / parts)
+                columns[math.ceil(self.panels / (parts * blocks)), blocks] = None
+        for panels, blocks in columns:
+            most = min(self.tiles, self._most_tiles(panels))
+            if blocks > 1:
+                most = min(most, self.slots // size_hint(self.k_blocking.blocks))
+            if most:
+                fewest = math.ceil(self.tiles / most)
+                for parts in range(fewest, fewest + 4 * cores):
+                    yield math.ceil(self.tiles / parts), panels, blocks
+
+    def blocking(self) -> Blocking:
+        return Blocking(self.plan, self.tile, self.k_blocking, self._tasks())
+
+    def _tasks(self) -> Tasks:
+        """Cuts a symbolic size in as many parts as its hint, or in a multiple if those overflow."""
+        _, tiles, panels, blocks = self.best
+        down, across = math.ceil(self.tiles / tiles), math.ceil(self.panels / (panels * blocks))
+        tasks = Tasks(tiles, panels, blocks)
+        if isinstance(self.all_panels, UOp):
+            share = even_share(self.all_panels, self.most_panels, across)
+            share = smallest(share, math.ceil(upper(self.all_panels) / across))
+            grows = self.pack_a and upper(self.all_panels) > across * self.most_panels
+            count = largest(divide_up(self.all_panels, share * across), 1) if grows else 1
+            tasks = Tasks(tiles, share, count)
+        most: Size = max(self._most_tiles(upper(tasks.panels)), 1)
+        if upper(tasks.blocks) > 1:
+            fitting = divide(self.slots, self.k_blocking.blocks)
+            keeps = as_index(fitting) >= min(tiles, _MIN_KEPT_TILES)
+            most = choose(keeps, smallest(most, fitting), most)
+            tasks = tasks._replace(blocks=choose(keeps, tasks.blocks, 1))
+        if isinstance(self.all_tiles, int):
+            most = smallest(most, tiles)
+        if most != tiles or isinstance(self.all_tiles, UOp):
+            tasks = tasks._replace(tiles=even_share(self.all_tiles, largest(most, 1), down))
+        return tasks

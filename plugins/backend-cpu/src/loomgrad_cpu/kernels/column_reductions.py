@@ -31,10 +31,12 @@ from loomgrad.backend import (
     lanes,
     max_volume,
     passes_of,
+    size_hint,
     stores_by_role,
     stride_of,
-    upper,
+    tidy,
     volume,
+    volume_hint,
 )
 from loomgrad_cpu.kernels.simd import (
     CACHE_LINE,
@@ -47,6 +49,7 @@ from loomgrad_cpu.kernels.simd import (
     vector_width,
     work_in,
 )
+from loomgrad_cpu.kernels.sizes import high_hint, length_hint, low_hint
 
 _SHORT = 64  # terms; up to this, cache lines stay cached from one strip to the next
 _MIN_BAND, _MAX_BAND = 256, 2048
@@ -59,18 +62,18 @@ def _strip_width(kernel: Reduction, axis: UOp, target: Target) -> int:
     """The number of lanes that are accumulated in registers at once."""
     width = vector_width(kernel, target)
     heavy = is_heavy([each.src[0] for each in kernel.reductions]) or is_heavy(kernel.stores)
-    most = 1 if heavy else min(8 // len(kernel.reductions), upper(extent(axis)) // width)
+    most = 1 if heavy else min(8 // len(kernel.reductions), low_hint([axis]) // width)
     return width << max(most, 1).bit_length() - 1
 
 
 def _band_width(kernel: Reduction, axis: UOp, target: Target) -> int:
     """The number of lanes in a task. A long reduction takes many, for long contiguous reads."""
-    strip, size = _strip_width(kernel, axis, target), upper(extent(axis))
-    if max_volume(kernel.reduced) <= _SHORT:
+    strip, size = _strip_width(kernel, axis, target), length_hint(extent(axis))
+    if high_hint(volume(kernel.reduced)) <= _SHORT:
         return strip
-    others = max_volume(kernel.rows) // size
+    others = volume_hint(each for each in kernel.rows if each is not axis)
     bands = min(math.ceil(target.cores / others), size // _MIN_BAND)
-    if can_split(kernel) and max_volume(kernel.reduced) >= _MIN_TERMS_PER_SPLIT * target.cores:
+    if can_split(kernel) and volume_hint(kernel.reduced) >= _MIN_TERMS_PER_SPLIT * target.cores:
         bands = 1  # the threads split the reduction instead, for longer contiguous reads
     return math.ceil(size / max(bands, math.ceil(size / _MAX_BAND)) / strip) * strip
 
@@ -86,7 +89,7 @@ def _taps(kernel: Reduction, axis: UOp, most: int) -> list[UOp]:
 
 def column_reduction_tasks(kernel: Reduction, axis: UOp, target: Target) -> int:
     """How many tasks `column_reduction` has for the threads."""
-    return _ColumnReduction(kernel, axis, target).tasks
+    return size_hint(_ColumnReduction(kernel, axis, target).tasks)
 
 
 def column_reduction(kernel: Reduction, axis: UOp, target: Target) -> Draft:
@@ -129,7 +132,7 @@ class _ColumnReduction:
         self.outer = [each for each in kernel.rows if each not in (axis, *self.taps)]
         self.bands = vector_count([axis], self.band)
         work = work_in(kernel, kernel.ranges + kernel.reduced)
-        self.tasks = max_volume(self.outer) * upper(self.bands)
+        self.tasks = tidy(volume(self.outer) * self.bands)
         self.b = Builder(kernel_name(kernel), group_count(self.tasks, work, target))
         self.finished: dict[UOp, _Band] = {}
 

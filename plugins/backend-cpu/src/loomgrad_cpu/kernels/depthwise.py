@@ -19,20 +19,23 @@ from loomgrad.backend import (
     Register,
     Target,
     UOp,
+    as_index,
     ceil_div,
     kernel_name,
     lanes,
     max_volume,
     multiply_add,
+    tidy,
+    upper,
     volume,
 )
 from loomgrad_cpu.kernels.simd import (
     GATHER_CYCLES,
     access_cycles,
-    balanced_size,
     group_count,
     parallel_for,
 )
+from loomgrad_cpu.kernels.sizes import balanced_size, divide_up, even_share, largest, length_hint
 from loomgrad_cpu.kernels.staging import StagingBuffer, TileExtent
 from loomgrad_cpu.kernels.windows import SlidingWindows, SpatialAxis, match_convolution
 
@@ -77,16 +80,18 @@ class _Depthwise:
         share = all_vectors // (2 * target.cores) if windows.is_weight_gradient else all_vectors
         self.vectors = balanced_size(all_vectors, max(1, min(share, _MAX_VECTORS)))
         self.bands = math.ceil(all_vectors / self.vectors)
-        self.block = balanced_size(x.positions, _ACCUMULATORS)
+        self.block = balanced_size(length_hint(x.positions), _ACCUMULATORS)
         most = max(1, _MAX_COLUMNS // x.stride // self.block)
-        self.columns = balanced_size(math.ceil(x.positions / self.block), most) * self.block
-        row_bytes = x.span(self.columns) * self.vectors * target.vector_bytes
+        self.columns = tidy(even_share(ceil_div(x.positions, self.block), most) * self.block)
+        row_bytes = upper(x.span(self.columns)) * self.vectors * target.vector_bytes
         fitting = max(target.cache_bytes // 4 // row_bytes, 3 * y.taps) - y.taps
-        self.rows = balanced_size(y.positions, fitting // y.stride + 1)
-        self.pieces = math.ceil(x.positions / self.columns)
-        self.patches = math.ceil(y.positions / self.rows) * self.pieces
-        shares = 1 if windows.is_weight_gradient else max_volume(windows.images) * self.patches
-        groups = group_count(self.bands * shares, max_volume(windows.image.ranges), target)
+        self.rows = even_share(y.positions, fitting // y.stride + 1)
+        self.pieces = largest(divide_up(x.positions, self.columns), 1)
+        self.patches = tidy(divide_up(y.positions, self.rows) * self.pieces)
+        shares = 1 if windows.is_weight_gradient else volume(windows.images) * self.patches
+        groups = group_count(
+            self.bands * shares, volume(windows.kernel.ranges + windows.total.src[1:]), target
+        )
         self.b = Builder(kernel_name(kernel), groups)
         self.table = self.b.local(self.dtype, max_volume(self.taps) * self.vectors * width)
 
@@ -163,7 +168,10 @@ class _Depthwise:
         b, windows, count = self.b, self.windows, max_volume(self.taps) * self.vectors
         sums = b.local(self.dtype, self.table.arg.size)
         with parallel_for(b, (), self.bands) as (_, band):
-            with b.loop(volume(windows.images) * self.patches) as step:
+            if as_index(steps := tidy(volume(windows.images) * self.patches)).vmin <= 0:
+                with b.loop(count) as number:
+                    b.write(sums, number * self.width + lanes(self.width), sums.const_like(0))
+            with b.loop(steps) as step:
                 point = Point().at(windows.images, step.floordiv(self.patches), TRUE)
                 self._sum_patch(point, step.floormod(self.patches), band)
                 with b.loop(count) as number:

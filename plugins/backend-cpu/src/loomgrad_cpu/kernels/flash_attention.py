@@ -34,6 +34,7 @@ from loomgrad.backend import (
     keys_for_tile,
     lanes,
     max_volume,
+    tidy,
     upper,
     volume,
 )
@@ -44,6 +45,7 @@ from loomgrad_cpu.kernels.simd import (
     parallel_for,
     transpose,
 )
+from loomgrad_cpu.kernels.sizes import divide, divide_up, largest, length_hint, smallest
 
 _ROWS = 6  # of the microkernel
 _BLOCK_KEYS = 16 * _ROWS
@@ -61,9 +63,9 @@ def propose_flash_attention(kernel: FlashAttention, target: Target) -> Proposal:
 class _StripBuffer:
     """Local memory laid out as [strip][line][query]. A line is a key, a channel or a statistic."""
 
-    def __init__(self, b: Builder, strips: int, count: int, vectors: int, width: int) -> None:
+    def __init__(self, b: Builder, strips: Size, count: int, vectors: int, width: int) -> None:
         self.b, self.count, self.vectors, self.width = b, count, vectors, width
-        self.memory = b.local(_F32, strips * count * vectors * width)
+        self.memory = b.local(_F32, upper(strips) * count * vectors * width)
 
     def _offset(self, strip: Size, line: Size, vector: Size) -> UOp:
         number = (as_index(strip) * self.count + line) * self.vectors + vector
@@ -110,16 +112,17 @@ class _FlashAttention:
 
     def __init__(self, kernel: FlashAttention, target: Target) -> None:
         self.kernel, self.width = kernel, (width := target.vector_bytes // _F32.itemsize)
-        queries, batch = max_volume(kernel.queries), max_volume(kernel.batch)
-        self.vectors = min((target.vector_registers - 1) // (_ROWS + 1), math.ceil(queries / width))
+        queries, batch = volume(kernel.queries), volume(kernel.batch)
+        fitting = (target.vector_registers - 1) // (_ROWS + 1)
+        self.vectors = min(fitting, math.ceil(length_hint(queries) / width))
         self.strip = self.vectors * width
-        wanted = max(math.ceil(queries / _TASK_QUERIES), math.ceil(2 * target.cores / batch))
-        self.strips = math.ceil(queries / wanted / self.strip)
-        self.tasks = ceil_div(volume(kernel.queries), self.strips * self.strip)
-        work = max_volume((*kernel.ranges, kernel.keys))
-        self.b = b = Builder(
-            kernel_name(kernel), group_count(batch * upper(self.tasks), work, target)
-        )
+        shares = divide_up(2 * target.cores, largest(batch, 1))
+        wanted = largest(ceil_div(queries, _TASK_QUERIES), shares, 1)
+        strips = divide_up(queries, wanted * self.strip)
+        self.strips = largest(smallest(strips, math.ceil(_TASK_QUERIES / self.strip)), 1)
+        self.tasks = divide_up(queries, self.strips * self.strip)
+        work = volume((*kernel.ranges, kernel.keys))
+        self.b = b = Builder(kernel_name(kernel), group_count(batch * self.tasks, work, target))
 
         self.keys = [_PackedBlock(b, each.key, (each.depth,), width) for each in kernel.products]
         self.values = _PackedBlock(b, kernel.value, kernel.width, width)
@@ -150,7 +153,7 @@ class _FlashAttention:
                 self._finish(point, first + strip * self.strip + vector * self.width, strip, vector)
         return b.finish()
 
-    def _keys_for(self, point: Point, first: UOp, count: int) -> tuple[UOp, UOp]:
+    def _keys_for(self, point: Point, first: UOp, count: Size) -> tuple[UOp, UOp]:
         """The start and end of the keys that any of the `count` queries from `first` attends to."""
         tile = self.kernel, point, first, count
         return first_key_for_tile(*tile), keys_for_tile(*tile)
@@ -159,13 +162,13 @@ class _FlashAttention:
         """Packs one vector of queries, transposed, and clears their output accumulators."""
         b, width = self.b, self.width
         for product, transposed in zip(self.kernel.products, self.queries, strict=True):
-            with b.loop(transposed.count // width) as step:
+            with b.loop(ceil_div(extent(product.depth), width)) as step:
                 here = point.at([product.depth], step * width + lanes(width))
                 rows = [here.at(self.kernel.queries, first + lane) for lane in range(width)]
                 lines = transpose([at(product.query).cast(_F32) for at in rows], width)
                 for number, line in enumerate(lines):
                     transposed.write(strip, step * width + number, vector, line)
-        with b.loop(self.sums.count) as line:
+        with b.loop(ceil_div(volume(self.kernel.width), width) * width) as line:
             self.sums.write(strip, line, vector, UOp.const(_F32, 0))
 
     def _attend_block(self, point: Point, first: UOp, strip: UOp, start: UOp) -> None:
@@ -179,10 +182,13 @@ class _FlashAttention:
             with b.loop(self.vectors) as vector:
                 here = point.at(kernel.queries, first + vector * self.width + lanes(self.width))
                 self._compute_weights(here, strip, vector, keys)
-            tiles, rest = divmod(max_volume(kernel.width), _ROWS)
+            tiles = divide(columns := volume(kernel.width), _ROWS)
             with b.loop(tiles) as tile:
                 self._multiply_values(strip, keys, tile * _ROWS, _ROWS)
-            if rest:
+            if isinstance(rest := tidy(columns - tiles * _ROWS), UOp):
+                with b.loop(rest) as column:
+                    self._multiply_values(strip, keys, column + tiles * _ROWS, 1)
+            elif rest:
                 self._multiply_values(strip, keys, as_index(tiles * _ROWS), rest)
 
     def _multiply_keys(self, number: int, strip: UOp, keys: _Keys) -> None:

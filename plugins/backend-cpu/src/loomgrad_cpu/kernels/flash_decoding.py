@@ -24,19 +24,24 @@ from loomgrad.backend import (
     as_index,
     ceil_div,
     dtypes,
+    extent,
     first_key_for_tile,
     kernel_name,
     keys_for_tile,
     max_volume,
     reduce_lanes,
+    size_hint,
     split_keys,
     stride_of,
+    tidy,
     upper,
     volume,
+    volume_hint,
     weight_of,
 )
 from loomgrad_cpu.kernels.reductions import draft_for
-from loomgrad_cpu.kernels.simd import balanced_size, block_length, group_count, parallel_for
+from loomgrad_cpu.kernels.simd import block_length, group_count, parallel_for
+from loomgrad_cpu.kernels.sizes import balanced_size, high_hint
 from loomgrad_cpu.kernels.small_gemm import (
     RUNS,
     Interval,
@@ -57,7 +62,14 @@ _MIN_KEYS_PER_SPLIT = 256  # for fewer, the launch that combines the splits does
 
 
 def has_few_queries(kernel: FlashAttention, target: Target) -> bool:
-    return max_volume(kernel.queries) <= max(target.vector_bytes // _F32.itemsize, _MAX_QUERIES)
+    """A symbolic number counts as few beside many more keys. Otherwise both may well grow."""
+    most, typical = (
+        max(target.vector_bytes // _F32.itemsize, _MAX_QUERIES),
+        volume_hint(kernel.queries),
+    )
+    return max_volume(kernel.queries) <= most or (
+        typical <= most and volume_hint([kernel.keys]) >= most * typical
+    )
 
 
 def propose_flash_decoding(kernel: FlashAttention, target: Target) -> Iterator[Proposal]:
@@ -66,9 +78,9 @@ def propose_flash_decoding(kernel: FlashAttention, target: Target) -> Iterator[P
         yield Proposal("cpu flash decoding backward", (_FlashDecoding(kernel, target).build(),))
         return
     unsplit = _OnlineSoftmax(kernel, target)
-    most = max_volume([kernel.keys]) // _MIN_KEYS_PER_SPLIT
-    splits = group_count(unsplit.tasks * most, unsplit.work, target) // unsplit.tasks
-    if splits > 1 and unsplit.tasks % target.cores:
+    most, tasks = high_hint(extent(kernel.keys)) // _MIN_KEYS_PER_SPLIT, size_hint(unsplit.tasks)
+    splits = upper(group_count(tasks * most, high_hint(unsplit.work), target)) // tasks
+    if splits > 1 and tasks % target.cores:
         split, combine = split_keys(kernel, splits, unsplit.width)
         drafts = _OnlineSoftmax(split, target).build(), draft_for(combine, target)
         yield Proposal("cpu split-k flash decoding", drafts)
@@ -84,17 +96,15 @@ class _FlashDecoding:
         varying = UOp.sink(*keys, kernel.value, kernel.key_start, kernel.key_limit).ranges
         self.outer = tuple(axis for axis in kernel.batch if axis in varying)
         self.rows = tuple(axis for axis in kernel.batch if axis not in varying) + kernel.queries
-        rows = balanced_size(max_volume(self.rows), _TASK_ROWS)
+        rows = balanced_size(volume_hint(self.rows), _TASK_ROWS)
         tile_rows = balanced_size(rows, _TILE_ROWS)
         self.height = math.ceil(rows / tile_rows) * tile_rows
         self.pieces = ceil_div(volume(self.rows), self.height)
-        self.tasks = max_volume(self.outer) * upper(self.pieces)
+        self.tasks = tidy(volume(self.outer) * self.pieces)
 
         depths = [(product.depth,) for product in kernel.products]
-        read = max_volume((*self.outer, kernel.keys)) * sum(
-            map(max_volume, [*depths, kernel.width])
-        )
-        self.work = 2 * read * (max_volume(self.rows) + 1)
+        read = volume((*self.outer, kernel.keys)) * sum(map(volume, [*depths, kernel.width]))
+        self.work = tidy(2 * read * (volume(self.rows) + 1))
         self.b = b = Builder(kernel_name(kernel), group_count(self.tasks, self.work, target))
         self.gemm = SmallGemm(b, tile_rows, target)
         loads = accesses_in([*keys, kernel.value])

@@ -29,28 +29,31 @@ from loomgrad.backend import (
     accesses_in,
     as_index,
     ceil_div,
+    exact_quotient,
     kernel_name,
     lanes,
     load,
-    max_volume,
     split_contraction,
     stride_of,
+    tidy,
     upper,
     volume,
+    volume_hint,
 )
 from loomgrad_cpu.kernels.amx import AmxMicrokernel
 from loomgrad_cpu.kernels.blocking import Blocking, blockings
 from loomgrad_cpu.kernels.packing import KBlock, PackedA, PackedB, prepack
 from loomgrad_cpu.kernels.reductions import draft_for
 from loomgrad_cpu.kernels.simd import CACHE_LINE, block_length, parallel_for, prefetch
+from loomgrad_cpu.kernels.sizes import choose, divide, divide_up, high_hint, largest, smallest
 from loomgrad_cpu.kernels.vnni import VnniMicrokernel
 
 _MIN_FLOPS_PER_CORE = 1 << 19
 
 
 def propose_gemm(kernel: Contraction, target: Target) -> Iterator[Proposal]:
-    m, n, k, batch = map(max_volume, (kernel.m, kernel.n, kernel.k, kernel.batch))
-    useful = max(1, 2 * batch * m * n * k // _MIN_FLOPS_PER_CORE)
+    m, n, k, batch = map(volume_hint, (kernel.m, kernel.n, kernel.k, kernel.batch))
+    useful = max(1, upper(_useful_cores(kernel)))
     target = dataclasses.replace(target, cores=min(target.cores, useful))
     if batch < target.cores and k >= 4096 and k >= 8 * max(m, n):
         parts, combine = split_contraction(kernel, 2 * target.cores)
@@ -63,6 +66,10 @@ def propose_gemm(kernel: Contraction, target: Target) -> Iterator[Proposal]:
         yield Proposal("cpu gemm", _drafts(not_prepacked, target))
 
 
+def _useful_cores(kernel: Contraction) -> Size:
+    return divide(2 * volume(kernel.ranges + kernel.k), _MIN_FLOPS_PER_CORE)
+
+
 def _drafts(blocking: Blocking, target: Target) -> tuple[Draft, ...]:
     product = _Gemm(blocking, target).build()
     return (prepack(blocking, target), product) if blocking.plan.prepacked else (product,)
@@ -73,7 +80,7 @@ def _epilogue_streams(kernel: Contraction, columns: Ranges, target: Target) -> l
     found = (
         load(*access.src[:2])
         for access in accesses_in(kernel.stores)
-        if max_volume(access.ranges) * access.src[0].dtype.itemsize > target.cache_bytes // 2
+        if high_hint(volume(access.ranges)) * access.src[0].dtype.itemsize > target.cache_bytes // 2
         and all(node.op is not Ops.LOAD for node in access.src[1].toposort())
         and stride_of(access, columns) == 1
     )
@@ -88,32 +95,31 @@ class _Gemm:
         kernel, tile, tasks = self.kernel, self.tile, self.tasks
         self.all_tiles = ceil_div(volume(kernel.m), tile.rows)
         self.all_panels = ceil_div(self.columns.vectors, tile.vectors)
-        self.row_tasks = math.ceil(upper(self.all_tiles) / tasks.tiles)
-        column_tasks = math.ceil(upper(self.all_panels) / (tasks.panels * tasks.blocks))
-        self.count = self.row_tasks * column_tasks
-        groups = min(max_volume(kernel.batch) * self.count, 32 * target.cores)
-        self.b = b = Builder(kernel_name(kernel), groups if target.cores > 1 else 1)
+        self.all_blocks = divide_up(self.all_panels, tasks.panels)
+        self.row_tasks = divide_up(self.all_tiles, tasks.tiles)
+        self.count = tidy(self.row_tasks * divide_up(self.all_blocks, tasks.blocks))
+        groups = largest(smallest(volume(kernel.batch) * self.count, 32 * target.cores), 1)
+        is_shared = as_index(smallest(_useful_cores(kernel), target.cores)) > 1
+        self.b = b = Builder(kernel_name(kernel), choose(is_shared, groups, 1))
+        self.blocks = as_index(self.k_blocking.blocks)
 
         self.packed_b = PackedB(b, blocking)
-        sum_rows = tile.rows * (tasks.tiles if self.k_blocking.blocks > 1 else 1)
-        self.row_vectors = tasks.panels * tile.vectors
+        sum_rows = tile.rows * (upper(tasks.tiles) if self.blocks.vmax > 1 else 1)
+        self.row_vectors = upper(tasks.panels) * tile.vectors
         self.sums = b.local(kernel.product.dtype, sum_rows * self.row_vectors * self.width)
-        self.a = PackedA(b, blocking)
+        self.a = PackedA(b, blocking, target)
         self.streams = _epilogue_streams(kernel, self.columns.inner, target)
         self.row_lines = math.ceil(tile.vectors * target.vector_bytes / CACHE_LINE)
         chunks = min(tile.rows * self.row_lines, self.k_blocking.size // 16) if self.streams else 1
         self.steps = math.ceil(self.k_blocking.size / self.words.amx_size)
         self.chunk = math.ceil(self.steps / max(chunks, 1))  # steps between prefetches
-        blocks = ceil_div(volume(kernel.k[:-1]), self.k_blocking.runs) * self.k_blocking.pieces
-        self.blocks = as_index(blocks).maximum(1).simplify()  # an empty k has an epilogue too
 
     def build(self) -> Draft:
         b, tasks = self.b, self.tasks
         with parallel_for(b, self.kernel.batch, self.count) as (point, task):
             first_block = task.floordiv(self.row_tasks) * tasks.blocks
-            all_blocks = ceil_div(self.all_panels, tasks.panels)
             with (
-                b.loop(block_length(tasks.blocks, all_blocks, first_block)) as iteration,
+                b.loop(block_length(tasks.blocks, self.all_blocks, first_block)) as iteration,
                 b.loop(self.blocks) as number,
             ):
                 self._multiply_block(
@@ -142,7 +148,7 @@ class _Gemm:
                 a.pack(point, block, slot, (first_tile + start) * rows, count)
             with b.loop(count) as within:
                 top = (first_tile + start + within) * rows
-                sum_row = (start + within) * (rows if self.k_blocking.blocks > 1 else 0)
+                sum_row = (start + within) * choose(self.blocks > 1, rows, 0)
                 with b.loop(panels) as panel:
                     call = (start + within) * panels + panel
                     ahead = partial(self.packed_b.prefetch_next, point, block, first_panel, call)
@@ -163,7 +169,7 @@ class _Gemm:
                         for (row, vector), total in microkernel.items():
                             self._accumulate(total, corner + self._sum_offset(row, vector), block)
                 with b.when(is_last):
-                    self._epilogue(point, top, sum_row, first_panel * self.tile.vectors)
+                    self._epilogue(point, top, sum_row, first_panel)
 
     @contextmanager
     def _k_loop(
@@ -198,13 +204,13 @@ class _Gemm:
         return lanes(self.width) + self._start_of_sum(row, vector)
 
     def _accumulate(self, total: UOp, offset: UOp, block: KBlock) -> None:
-        if self.k_blocking.blocks > 1:
+        if self.blocks.vmax > 1:
             total += self.b.read(self.sums, offset, block.number > 0)
         self.b.write(self.sums, offset, total)
 
     def _accumulate_amx(self, amx: AmxMicrokernel, corner: UOp, block: KBlock) -> None:
         b, (rows, vectors), width = self.b, self.tile, self.width
-        if self.k_blocking.blocks == 1:
+        if self.blocks.vmax == 1:
             amx.store(self.sums, corner, self.row_vectors * width)
             return
         latest = b.local(self.sums.dtype, rows * vectors * width)
@@ -214,12 +220,14 @@ class _Gemm:
                 total = b.read(latest, (row * vectors + vector) * width + lanes(width))
                 self._accumulate(total, corner + self._sum_offset(row, vector), block)
 
-    def _epilogue(self, point: Point, top: UOp, sum_row: UOp, first_vector: UOp) -> None:
-        b, kernel = self.b, self.kernel
+    def _epilogue(self, point: Point, top: UOp, sum_row: UOp, first_panel: UOp) -> None:
+        b, kernel, first_vector = self.b, self.kernel, first_panel * self.tile.vectors
+        most = tidy(self.tasks.panels * self.tile.vectors)
         # Unrolling by two hides the latency of a polynomial.
         is_costly = any(node.op in TRANSCENDENTAL for node in kernel.nodes)
-        unroll = 2 if is_costly and self.row_vectors % 2 == 0 and not self.columns.outer else 1
-        vectors = block_length(self.row_vectors, self.columns.vectors, first_vector)
+        is_even = exact_quotient(most, 2) is not None
+        unroll = 2 if is_costly and is_even and not self.columns.outer else 1
+        vectors = block_length(most, self.columns.vectors, first_vector)
         with (
             b.loop(block_length(self.tile.rows, volume(kernel.m), top)) as row,
             b.loop(ceil_div(vectors, unroll)) as step,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -27,8 +26,10 @@ from loomgrad.backend import (
     stride_of,
     upper,
     volume,
+    volume_hint,
 )
 from loomgrad_cpu.kernels.simd import access_cycles, vector_count
+from loomgrad_cpu.kernels.sizes import padding_factor
 from loomgrad_cpu.kernels.vnni import WordFormat, vnni_forms
 
 MAX_KC = 800  # in 32-bit words: with more, too few columns of B would fit in the cache
@@ -54,6 +55,11 @@ class ColumnVectors:
     @property
     def vectors(self) -> Size:
         return volume(self.outer) * vector_count(self.inner, self.width)
+
+    @property
+    def mean_vectors(self) -> float:
+        length = volume_hint(self.inner) * padding_factor(volume(self.inner), self.width)
+        return volume_hint(self.outer) * round(length / self.width, 6)
 
     def at(self, point: Point, vector: UOp, lane: Size, exists: UOp) -> Point:
         """The point at a lane of a vector. `exists` is false for a vector that is only padding."""
@@ -108,7 +114,7 @@ def plan_gemm(kernel: Contraction, target: Target) -> GemmPlan:
 def _column_choices(
     kernel: Contraction, words: WordFormat, a_along_k: Packing, b_along_k: Packing
 ) -> Iterator[GemmPlan]:
-    m, k, width = max_volume(kernel.m), max_volume(kernel.k), words.width
+    m, k, width = volume_hint(kernel.m), volume_hint(kernel.k), words.width
     a = _cheaper(a_along_k, Packing(3 * _cycles(kernel.a, kernel.m, words), PackMode.ALONG_MN))
     is_plain = kernel.a.op is Ops.LOAD and kernel.a.src[2] is TRUE and len(kernel.k) == 1
     if is_plain and kernel.a.dtype is words.dtype and stride_of(kernel.a, kernel.k) == 1:
@@ -126,7 +132,7 @@ def _column_choices(
             epilogue = access_cycles(kernel.stores, columns.inner)
             prepacked = _should_prepack(kernel, words, columns)
             each_vector = k * (m * words.cycles + (0 if prepacked else b.cycles)) + m * epilogue
-            cycles = upper(columns.vectors) * each_vector + m * k * a.cycles / width
+            cycles = columns.mean_vectors * each_vector + m * k * a.cycles / width
             yield GemmPlan(cycles, kernel, words, columns, a, b, prepacked)
 
 
@@ -143,7 +149,7 @@ def _should_prepack(kernel: Contraction, words: WordFormat, columns: ColumnVecto
     vectors = max_volume(kernel.batch) * upper(columns.vectors)
     padded = vectors * words.width * (max_volume(kernel.k) + words.width)
     narrow = max(count, padded / _MAX_PADDING) * words.dtype.itemsize < 1.5 * stored
-    return narrow and max_volume(kernel.m) <= _MAX_PREPACKED_ROWS
+    return narrow and volume_hint(kernel.m) <= _MAX_PREPACKED_ROWS
 
 
 def _cheaper(*packings: Packing) -> Packing:
@@ -156,8 +162,7 @@ def _cycles(operand: UOp, along: Ranges, words: WordFormat) -> int:
 
 
 def _along_k(operand: UOp, k: Ranges, words: WordFormat) -> Packing:
-    last = max_volume(k[-1:])
-    padding = math.ceil(last / words.width) * words.width / last
+    padding = padding_factor(volume(k[-1:]), words.width)
     by_run = Packing(_cycles(operand, k[-1:] + words.along, words) * padding, PackMode.ALONG_LAST_K)
     if len(k) == 1 or not isinstance(volume(k[1:]), int):
         return by_run
@@ -189,7 +194,7 @@ def _channels_last(kernel: Contraction, axis: UOp, width: int) -> Contraction:
     A block then uses whole cache lines even of an operand that is stored with its taps last.
     """
     taps, size = tuple(each for each in kernel.k if each is not axis), max_volume([axis])
-    fitting = range(4 * width, MAX_KC // max_volume(taps) + 1, width)
+    fitting = range(4 * width, MAX_KC // volume_hint(taps) + 1, width)
     length = max((each for each in fitting if size % each == 0), default=size)
     if length == size:
         return dataclasses.replace(kernel, k=(*taps, axis))

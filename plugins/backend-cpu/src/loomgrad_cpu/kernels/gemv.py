@@ -6,7 +6,6 @@ need be, just before it is multiplied.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from itertools import product
 
@@ -33,12 +32,15 @@ from loomgrad.backend import (
     kernel_name,
     lanes,
     max_volume,
+    size_hint,
     stride_of,
     upper,
     volume,
+    volume_hint,
 )
 from loomgrad_cpu.kernels.quantised import DotTerm
 from loomgrad_cpu.kernels.simd import (
+    block_length,
     clamped,
     group_count,
     horizontal_sums,
@@ -47,8 +49,10 @@ from loomgrad_cpu.kernels.simd import (
     vector_width,
     work_in,
 )
+from loomgrad_cpu.kernels.sizes import balanced_size, length_hint
 
 _MAX_VECTORS = 16
+_TASK_VECTORS = 32  # if a symbolic number is far above its hint
 _TILE = 4  # the most rows, and the most columns, of a register tile
 _LONG_SUM = 1 << 14  # a longer k is better split among threads, if the results are few
 _SHORT_RUN, _MAX_UNROLL = 64, 256
@@ -58,20 +62,20 @@ def propose_gemv(kernel: Reduction | Contraction, target: Target) -> Iterator[Pr
     """One proposal, if the kernel has this form."""
     m: Ranges = ()
     if isinstance(kernel, Contraction):
-        m, n = sorted((kernel.m, kernel.n), key=max_volume)
+        m, n = sorted((kernel.m, kernel.n), key=volume_hint)
         kernel = Reduction(kernel.ranges, kernel.stores, kernel.ranges, kernel.k, (kernel.product,))
     else:
         n = kernel.rows
     terms, width = [each.src[0] for each in kernel.reductions], vector_width(kernel, target)
-    if not n or not can_split(kernel) or max_volume(m) > _MAX_VECTORS:
+    if not n or not can_split(kernel) or volume_hint(m) > _MAX_VECTORS:
         return
     loads = accesses_in(terms)
     fits = (
         len(terms) <= _TILE
         and all((each.arg, each.src[0].op) == (Ops.ADD, Ops.MUL) for each in kernel.reductions)
-        and min(max_volume(n[-1:]), max_volume(kernel.reduced[-1:])) >= width
-        and max_volume(kernel.reduced) >= 4 * width
-        and (max_volume(n) >= width * target.cores or max_volume(kernel.reduced) <= _LONG_SUM)
+        and min(length_hint(extent(axis)) for axis in (n[-1], kernel.reduced[-1])) >= width
+        and volume_hint(kernel.reduced) >= 4 * width
+        and (volume_hint(n) >= width * target.cores or volume_hint(kernel.reduced) <= _LONG_SUM)
         and all(stride_of(each, kernel.reduced[-1:]) in (0, 1) for each in loads)
         and any(n[-1] not in each.ranges and kernel.reduced[-1] in each.ranges for each in loads)
     )
@@ -100,8 +104,9 @@ class _Gemv:
         self.kernel, self.m, self.axis = kernel, m, axis
         self.width = width = vector_width(kernel, target)
         self.outer = [each for each in kernel.rows if each not in (*m, axis)]
-        self.rows = math.ceil(max_volume(m) / math.ceil(max_volume(m) / _TILE))
-        strips, batch = vector_count([axis], width), max_volume(self.outer)
+        self.rows = balanced_size(volume_hint(m), _TILE)
+        self.height = min(max_volume(m), _TASK_VECTORS // self.rows * self.rows)
+        strips, batch = vector_count([axis], width), volume(self.outer)
         self.unrolled = _unrolled_ranges(kernel.reduced, width, _MAX_UNROLL // self.rows)
         products = [each.src[0] for each in kernel.reductions]
         self.terms = [DotTerm(each, self.unrolled, width, self.rows, target) for each in products]
@@ -109,23 +114,27 @@ class _Gemv:
         fitting = min(fitting, 2 * _MAX_UNROLL // max_volume(self.unrolled)) // len(products)
         if self.rows > 1 and any(term.has_costly_dequantisation for term in self.terms):
             fitting = 1  # dequantising needs the other columns' registers
-        self.columns = max(1, min(fitting, upper(strips), batch * upper(strips) // target.cores))
+        typical = size_hint(strips)
+        self.columns = max(1, min(fitting, typical, size_hint(batch) * typical // target.cores))
         self.spacing = ceil_div(strips, self.columns)
         if isinstance(self.spacing, int) and self.spacing >= 32:
             self.spacing |= 1  # a power of two would cause bank conflicts
         work = work_in(kernel, kernel.rows + kernel.reduced)
-        groups = group_count(batch * upper(self.spacing), work, target)
+        groups = group_count(batch * self.spacing, work, target)
         self.b = Builder(kernel_name(kernel), groups)
-        size = (max_volume(m) + self.rows) * self.columns * width * width
+        size = (self.height + self.rows) * self.columns * width * width
         self.sums = [self.b.local(each.dtype, size) for each in kernel.reductions]
 
     def build(self) -> Draft:
         b, kernel, width = self.b, self.kernel, self.width
-        with parallel_for(b, self.outer, self.spacing) as (point, strip):
-            with b.loop(width) as lane, b.loop(ceil_div(volume(self.m), self.rows)) as down:
-                self._microkernel(point, down * self.rows, strip, lane)
-            with b.loop(volume(self.m)) as row, b.loop(self.columns) as column:
-                here = point.at(self.m, row, TRUE)
+        passes = 1 if self.height == max_volume(self.m) else ceil_div(volume(self.m), self.height)
+        with parallel_for(b, self.outer, self.spacing) as (point, strip), b.loop(passes) as number:
+            first = number * self.height
+            rows = block_length(self.height, volume(self.m), first)
+            with b.loop(width) as lane, b.loop(ceil_div(rows, self.rows)) as down:
+                self._microkernel(point, first, down * self.rows, strip, lane)
+            with b.loop(rows) as row, b.loop(self.columns) as column:
+                here = point.at(self.m, first + row, TRUE)
                 here = here.at([self.axis], (strip + column * self.spacing) * width + lanes(width))
                 for reduction, sums in zip(kernel.reductions, self.sums, strict=True):
                     lines = [b.read(sums, self._offset(row, column, at)) for at in range(width)]
@@ -136,13 +145,13 @@ class _Gemv:
     def _offset(self, row: UOp, column: Size, lane: Size) -> UOp:
         return ((row * self.columns + column) * self.width + lane) * self.width + lanes(self.width)
 
-    def _microkernel(self, point: Point, top: UOp, strip: UOp, lane: UOp) -> None:
+    def _microkernel(self, point: Point, first: UOp, top: UOp, strip: UOp, lane: UOp) -> None:
         b, width = self.b, self.width
         cells = [(top + row, at) for row in range(self.rows) for at in range(self.columns)]
         points = []
         for row, column in cells:
             position = (strip + self.spacing * column) * width + lane
-            points.append(clamped(clamped(point, self.m, row), [self.axis], position))
+            points.append(clamped(clamped(point, self.m, first + row), [self.axis], position))
         totals = [b.accumulator(each, width) for _ in cells for each in self.kernel.reductions]
         self._sum(points, totals)
         offsets = [(sums, self._offset(*cell, lane)) for cell in cells for sums in self.sums]

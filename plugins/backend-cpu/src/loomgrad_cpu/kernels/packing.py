@@ -32,7 +32,7 @@ from loomgrad.backend import (
     volume,
 )
 from loomgrad_cpu.kernels.amx import AmxOperand
-from loomgrad_cpu.kernels.blocking import Blocking, KBlocking
+from loomgrad_cpu.kernels.blocking import Blocking, KBlocking, kept_tiles
 from loomgrad_cpu.kernels.gemm_plan import PackMode
 from loomgrad_cpu.kernels.simd import (
     CACHE_LINE,
@@ -43,6 +43,7 @@ from loomgrad_cpu.kernels.simd import (
     prefetch_ahead,
     transpose,
 )
+from loomgrad_cpu.kernels.sizes import choose, divide, divide_up
 from loomgrad_cpu.kernels.vnni import WordFormat
 
 _ROWS_PACKED_TOGETHER = 128  # when A is read along m, so that its cache lines are used up
@@ -119,9 +120,9 @@ class PackedB:
         along_n = self.plan.b.mode is PackMode.ALONG_MN
         self.by_rows = len(kernel.k) == 1 and along_n and not columns.outer
         self.tasks, self.panel_size = blocking.tasks, self.vectors * self.width * (self.pitch + 1)
-        self.memory = b.local(self.plan.words.dtype, self.tasks.panels * self.panel_size)
+        self.memory = b.local(self.plan.words.dtype, upper(self.tasks.panels) * self.panel_size)
         if self.plan.prepacked:
-            self.blocks = blocking.k_blocking.blocks
+            self.blocks = upper(blocking.k_blocking.blocks)
             self.panels = math.ceil(upper(columns.vectors) / self.vectors)
             size = max_volume(kernel.batch) * self.blocks * self.panels * self.panel_size
             self.memory = scratch(self.memory.dtype, size, _PREPACKED_SCRATCH, prepacked=True)
@@ -142,7 +143,7 @@ class PackedB:
         following, (tiles, panels, _) = block.number + 1, self.tasks
         panel = first_panel + following.floordiv(self.blocks) * panels  # after the last block of k
         start = self.slot(point, following.floormod(self.blocks), panel) * self.panel_size
-        share, pace = self.panel_size // tiles, math.ceil(self.vectors * self.width / tiles)
+        share, pace = divide(self.panel_size, tiles), divide_up(self.vectors * self.width, tiles)
         prefetch(self.b, load(self.memory, start + call * share + step * pace))
 
     def read(self, panel: UOp, step: UOp, vector: int) -> UOp:
@@ -218,7 +219,7 @@ def prepack(blocking: Blocking, target: Target) -> Draft:
 class PackedA:
     """A task's rows of A, which are packed a `strip` of tiles at a time, or read in place."""
 
-    def __init__(self, b: Builder, blocking: Blocking) -> None:
+    def __init__(self, b: Builder, blocking: Blocking, target: Target) -> None:
         self.b, self.kernel, self.mode = b, blocking.plan.kernel, blocking.plan.a.mode
         self.rows, self.height, self.pitch = (
             blocking.tile.rows,
@@ -227,21 +228,24 @@ class PackedA:
         )
         self.words, self.tiles = blocking.plan.words, blocking.tasks.tiles
         together = _ROWS_PACKED_TOGETHER // self.height if self.mode is PackMode.ALONG_MN else 1
-        self.strip = min(together, self.tiles)
-        self.is_kept = blocking.tasks.blocks > 1
-        slots = blocking.k_blocking.blocks * self.tiles if self.is_kept else self.strip
+        slots = self.strip = min(together, upper(self.tiles))
+        self.is_kept = (as_index(blocking.tasks.blocks) > 1).simplify()
+        if self.is_kept.vmax:
+            most = kept_tiles(blocking.tile, self.pitch, self.words.dtype.itemsize, target)
+            slots = max(slots, min(upper(blocking.k_blocking.blocks) * upper(self.tiles), most))
         self.memory = b.local(self.words.dtype, slots * self.height * self.pitch)
 
     def slot(self, block: KBlock, strip: UOp) -> UOp:
         """The index of a strip's first tile in the packed memory."""
-        return block.number * self.tiles + strip * self.strip if self.is_kept else as_index(0)
+        return as_index(choose(self.is_kept, block.number * self.tiles + strip * self.strip, 0))
 
     def read(self, point: Point, block: KBlock, slot: UOp, top: UOp, step: UOp, row: int) -> UOp:
         """An element of the tile that starts at the row `top` of A."""
         if self.mode is not PackMode.IN_PLACE:
             return self.b.read(self.memory, self._offset(slot, row, step))
         kernel, position = self.kernel, top + row
-        if not isinstance(m := volume(kernel.m), int) or row >= (m % self.rows or self.rows):
+        m = volume(kernel.m)
+        if row >= ((m % self.rows or self.rows) if isinstance(m, int) else 1):
             position = position.minimum(as_index(m) - 1)
         here = point.at(kernel.m, position, TRUE).at(kernel.k, block.start + step, TRUE)
         return self.b.emit(here(kernel.a))

@@ -16,10 +16,11 @@ from loomgrad.backend import (
     UOp,
     accesses_in,
     as_index,
+    exact_quotient,
     extent,
     kernel_name,
     lanes,
-    max_volume,
+    size_hint,
     store_at,
     stride_of,
     transposed_loads,
@@ -39,6 +40,7 @@ from loomgrad_cpu.kernels.simd import (
     vector_width,
     work_in,
 )
+from loomgrad_cpu.kernels.sizes import high_hint, length_hint
 
 _MAX_TRANSPOSED = 2
 _MAX_TABLE = 2048
@@ -52,19 +54,22 @@ def vector_map(kernel: Map | Scatter, target: Target) -> Proposal:
     parallel = [axis for axis in kernel.ranges if axis not in ordered]
     if isinstance(kernel, Map) and (found := transposed_loads(kernel.stores, parallel)):
         across, loads = found
-        wide_enough = min(upper(extent(axis)) for axis in (across, parallel[-1])) >= width // 2
+        wide_enough = (
+            min(length_hint(extent(axis)) for axis in (across, parallel[-1])) >= width // 2
+        )
         if wide_enough and len(loads) <= _MAX_TRANSPOSED:
             return Proposal("cpu transpose", (_tiled_transpose(kernel, across, loads, target),))
     axis = min(reversed(parallel), key=lambda each: cycles_per_element(kernel.stores, each, width))
-    length, idempotent = upper(extent(axis)), is_idempotent(kernel)
-    if length % (2 * width) == 0 or length >= _LONG_RUN * width:
+    length, idempotent = extent(axis), is_idempotent(kernel)
+    if exact_quotient(length, 2 * width) is not None or size_hint(length) >= _LONG_RUN * width:
         width *= 2  # unrolling hides the latency of loads and of polynomials
     outer, inner = parallel[: parallel.index(axis)], parallel[parallel.index(axis) + 1 :]
-    vectors = upper(vector_count([axis], width))
-    groups = group_count(max_volume(outer) * vectors, work_in(kernel, kernel.ranges), target)
-    pieces = 1 if max_volume(outer) >= groups else min(groups, vectors)
+    rows, vectors = volume(outer), vector_count([axis], width)
+    groups = group_count(rows * vectors, work_in(kernel, kernel.ranges), target)
     b = Builder(kernel_name(kernel), groups)
-    staged = _stage_tables(b, kernel, axis, width) if max_volume(outer) >= 4 * groups else {}
+    wanted = b.groups if isinstance(rows, int) else size_hint(groups)  # symbolic rows grow too
+    pieces = 1 if size_hint(rows) >= wanted else min(wanted, upper(vectors))
+    staged = _stage_tables(b, kernel, axis, width) if high_hint(rows) >= 4 * wanted else {}
     with parallel_for(b, outer, pieces) as (point, piece), b.loop(volume(ordered)) as iteration:
         point = point.at(ordered, iteration, TRUE)
         for vector, position in vector_loop(b, point, axis, width, idempotent, piece, pieces):
@@ -109,7 +114,7 @@ def _tiled_transpose(kernel: Kernel, across: UOp, loads: list[UOp], target: Targ
     width, along = vector_width(kernel, target), kernel.ranges[-1]
     outer = [axis for axis in kernel.ranges[:-1] if axis is not across]
     strips = vector_count([across], width)
-    groups = group_count(max_volume(outer) * upper(strips), work_in(kernel, kernel.ranges), target)
+    groups = group_count(volume(outer) * strips, work_in(kernel, kernel.ranges), target)
     b = Builder(kernel_name(kernel), groups)
     tiles = {load: b.private(load.dtype, width * width) for load in loads}
     with (

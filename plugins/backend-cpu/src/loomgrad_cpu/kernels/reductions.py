@@ -29,12 +29,15 @@ from loomgrad.backend import (
     max_volume,
     passes_of,
     reduce_lanes,
+    size_hint,
     split_passes,
     stores_by_role,
     stride_of,
+    symbolic_stride,
     toposort,
     upper,
     volume,
+    volume_hint,
 )
 from loomgrad_cpu.kernels.column_reductions import column_reduction, column_reduction_tasks
 from loomgrad_cpu.kernels.pointwise import vector_map
@@ -51,19 +54,20 @@ from loomgrad_cpu.kernels.simd import (
     vector_width,
     work_in,
 )
+from loomgrad_cpu.kernels.sizes import high_hint, length_hint
 
-_MAX_CACHED_ROW = 1 << 15
+_MAX_CACHED_ROW, _MAX_CACHED_BOUND = 1 << 15, 1 << 17
 _MAX_PREFETCHED_ROW = 1 << 13
 
 
 def vector_reduction(kernel: Reduction, target: Target) -> Proposal:
     across = _vectorised_row_range(kernel, target)
-    items, length = max_volume(kernel.rows), max_volume(kernel.reduced)
+    items, length = volume_hint(kernel.rows), high_hint(volume(kernel.reduced))
     if across is not None:
         items = column_reduction_tasks(kernel, across, target)
-    work = work_in(kernel, kernel.rows + kernel.reduced)
+    work = high_hint(work_in(kernel, kernel.rows + kernel.reduced))
     # Each pass of a split costs two launches, and leaves nothing in the cache for the next.
-    parts = group_count(length // 256, work if can_split(kernel) else work // 16, target)
+    parts = upper(group_count(length // 256, work if can_split(kernel) else work // 16, target))
     enough = 2 * target.cores if across is None else target.cores
     if items < min(parts, enough) and (kernels := split_passes(kernel, parts)):
         return Proposal("cpu split reduction", tuple(draft_for(each, target) for each in kernels))
@@ -83,7 +87,7 @@ def _vectorised_row_range(kernel: Reduction, target: Target) -> UOp | None:
     """The row range to vectorise for a column reduction, or None if a row reduction is faster."""
     terms, width = [each.src[0] for each in kernel.reductions], vector_width(kernel, target)
     last = kernel.reduced[-1]
-    along = cycles_per_element(terms, last, width) + 12 / max_volume(kernel.reduced)
+    along = cycles_per_element(terms, last, width) + 12 / length_hint(volume(kernel.reduced))
     costs = {axis: cycles_per_element(terms, axis, width) for axis in reversed(kernel.rows)}
     best = min(costs, key=costs.__getitem__, default=None)
     return best if best is not None and costs[best] < along else None
@@ -95,7 +99,7 @@ class _RowReduction:
     def __init__(self, kernel: Reduction, target: Target) -> None:
         self.kernel, self.width = kernel, vector_width(kernel, target)
         work = work_in(kernel, kernel.ranges + kernel.reduced)
-        self.b = Builder(kernel_name(kernel), group_count(max_volume(kernel.rows), work, target))
+        self.b = Builder(kernel_name(kernel), group_count(volume(kernel.rows), work, target))
         self.cached: dict[UOp, UOp] = {}  # costly values of the row, and the memory that has them
 
     def build(self) -> Draft:
@@ -112,10 +116,9 @@ class _RowReduction:
         return b.finish()
 
     def _worth_caching(self, terms: list[UOp], later: list[UOp]) -> list[UOp]:
-        if (
-            self.kernel.columns != self.kernel.reduced
-            or max_volume(self.kernel.reduced) > _MAX_CACHED_ROW
-        ):
+        length = volume(self.kernel.reduced)
+        fits = size_hint(length) <= _MAX_CACHED_ROW and upper(length) <= _MAX_CACHED_BOUND
+        if self.kernel.columns != self.kernel.reduced or not fits:
             return []
         now, again = (
             toposort(roots, lambda node: node.op is not Ops.REDUCE) for roots in (terms, later)
@@ -137,7 +140,7 @@ class _RowReduction:
         terms, size = [each.src[0] for each in reductions], as_index(extent(last))
         # Several accumulators for each sum hide the latency of its terms and its additions.
         registers = max(1, (2 if is_heavy(terms) else 4) // len(reductions))
-        while registers > 1 and size.vmax < 4 * registers * self.width:
+        while registers > 1 and size_hint(size) < 4 * registers * self.width:
             registers //= 2
         width = self.width * registers
         capacity = max_volume(self.kernel.reduced) + 4 * self.width
@@ -177,11 +180,12 @@ class _RowReduction:
     def _prefetch_next_row(self, row: Point, start: UOp, width: int) -> None:
         """Prefetches the next row during the second pass, whose own row is in the cache."""
         kernel, last = self.kernel, self.kernel.reduced[-1]
-        if not kernel.rows or len(kernel.reduced) > 1 or max_volume([last]) > _MAX_PREFETCHED_ROW:
+        if not kernel.rows or len(kernel.reduced) > 1 or volume_hint([last]) > _MAX_PREFETCHED_ROW:
             return
         for access in accesses_in([*kernel.stores, *(each.src[0] for each in kernel.reductions)]):
-            pitch = stride_of(access, kernel.rows[-1:])
-            if pitch and stride_of(access, [last]) == 1 and access.ranges <= {*kernel.rows, last}:
+            pitch = symbolic_stride(access.src[1], kernel.rows[-1])
+            is_row = stride_of(access, [last]) == 1 and access.ranges <= {*kernel.rows, last}
+            if is_row and pitch is not None and pitch != 0:
                 offset = row.at([last], start, TRUE)(access.src[1]) + pitch
                 for skip in range(0, width, CACHE_LINE // access.src[0].dtype.itemsize):
                     prefetch(self.b, load(access.src[0], offset + skip))

@@ -11,10 +11,9 @@ from loomgrad.backend import (
     extent,
     kernel_name,
     lanes,
-    max_volume,
     scan_lanes,
     shuffle,
-    upper,
+    volume,
 )
 from loomgrad_cpu.kernels.simd import (
     cycles_per_element,
@@ -33,7 +32,7 @@ def vector_scan(kernel: Scan, target: Target) -> Proposal:
     axis = min(kernel.ranges, key=lambda each: cycles_per_element(kernel.stores, each, width))
     outer = [each for each in kernel.ranges if each not in (axis, along)]
     strips = 1 if axis is along else vector_count([axis], width)
-    groups = group_count(max_volume(outer) * upper(strips), work_in(kernel, kernel.ranges), target)
+    groups = group_count(volume(outer) * strips, work_in(kernel, kernel.ranges), target)
     b = Builder(kernel_name(kernel), groups)
     with parallel_for(b, outer, strips) as (point, strip):
         total = b.accumulator(prefix, width)

@@ -5,7 +5,6 @@ A group is one task of the thread pool.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -25,17 +24,19 @@ from loomgrad.backend import (
     as_index,
     ceil_div,
     dtypes,
+    exact_quotient,
     extent,
     lanes,
     load,
-    max_volume,
     multiply_add,
     shuffle,
     stride_of,
+    symbolic_stride,
+    tidy,
     toposort,
-    upper,
     volume,
 )
+from loomgrad_cpu.kernels.sizes import divide, largest, low_hint, padding_factor, smallest
 
 _GRAIN_SIZE = 1 << 16  # operations in a group, below which waking a thread does not pay
 _EXTRA_GRAIN_SIZE = 1 << 19  # the same for a core's further groups, which cost locality
@@ -63,8 +64,8 @@ def access_cycles(roots: Iterable[UOp], along: Sequence[UOp]) -> int:
 
 def cycles_per_element(roots: Sequence[UOp], axis: UOp, width: int) -> float:
     """Estimates the cycles per element if `axis` is vectorised, with arithmetic and idle lanes."""
-    size = upper(extent(axis))
-    return (access_cycles(roots, [axis]) + 4 * len(roots) + 4) * math.ceil(size / width) / size
+    size, each = extent(axis), access_cycles(roots, [axis]) + 4 * len(roots) + 4
+    return each * padding_factor(size, width) / width
 
 
 def is_heavy(roots: Sequence[UOp]) -> bool:
@@ -74,25 +75,26 @@ def is_heavy(roots: Sequence[UOp]) -> bool:
     return len(nodes) > 16 or any(node.op in TRANSCENDENTAL for node in nodes)
 
 
-def group_count(items: int, work: int, target: Target) -> int:
-    if target.cores == 1:
+def group_count(items: Size, work: Size, target: Target) -> Size:
+    """How many groups share `items`. At symbolic sizes, each launch has its own number."""
+    if (cores := target.cores) == 1:
         return 1
-    first = min(target.cores, work // _GRAIN_SIZE)
-    balanced = min(_GROUPS_PER_CORE * target.cores, work // _EXTRA_GRAIN_SIZE)
-    return max(1, min(items, max(first, balanced - balanced % target.cores)))
+    first = smallest(cores, divide(work, _GRAIN_SIZE))
+    rounds = smallest(_GROUPS_PER_CORE, divide(work, _EXTRA_GRAIN_SIZE * cores))
+    return largest(1, smallest(items, largest(first, rounds * cores)))
 
 
-def work_in(kernel: Kernel, ranges: Iterable[UOp]) -> int:
+def work_in(kernel: Kernel, ranges: Iterable[UOp]) -> Size:
     operations = sum(node.dtype is not dtypes.index and bool(node.src) for node in kernel.nodes)
-    return max_volume(set(ranges)) * operations
+    return tidy(volume(dict.fromkeys(ranges)) * operations)
 
 
 @contextmanager
 def _group_share(b: Builder, count: Size) -> Iterator[UOp]:
     """Loops over this group's contiguous share of `count` items."""
-    start, end = (as_index(count) * group // b.groups for group in (b.group, b.group + 1))
-    even = isinstance(count, int) and count % b.groups == 0
-    with b.loop(count // b.groups if even else end - start) as step:
+    start, end = (as_index(count) * group // b.active for group in (b.group, b.group + 1))
+    even = exact_quotient(tidy(count), b.active) if isinstance(b.active, int) else None
+    with b.loop(end - start if even is None else even) as step:
         yield start + step
 
 
@@ -104,8 +106,8 @@ def parallel_for(
 
     Only as many leading ranges are collapsed into one counter as it takes to balance the groups.
     """
-    leading = len(ranges)
-    while pieces == 1 and leading and max_volume(ranges[: leading - 1]) >= 8 * b.groups - 7:
+    leading, enough = len(ranges), 8 * b.groups - 7
+    while pieces == 1 and leading and low_hint(ranges[: leading - 1]) >= enough:
         leading -= 1
     with ExitStack() as loops:
         item = loops.enter_context(_group_share(b, volume(ranges[:leading]) * pieces))
@@ -152,6 +154,9 @@ def vector_loop(
             position, inside = whole * width + lanes(width), lanes(width) < rest
             if idempotent and whole.vmin >= pieces:
                 position, inside = size - width + lanes(width), TRUE
+            elif idempotent and whole.vmax >= pieces:  # a full mask is the fastest
+                position = (count > 0).where(size - width, whole * width) + lanes(width)
+                inside = position < size
             yield point.at([axis], position, inside), position
 
 
@@ -159,15 +164,10 @@ def vector_count(ranges: Sequence[UOp], width: int) -> Size:
     return ceil_div(volume(ranges), width)
 
 
-def balanced_size(whole: int, most: int) -> int:
-    """The size of each part when `whole` is split evenly into the fewest parts of up to `most`."""
-    return math.ceil(whole / math.ceil(whole / most))
-
-
-def block_length(most: int, size: Size, start: UOp) -> UOp:
+def block_length(most: Size, size: Size, start: UOp) -> UOp:
     """The length of a block of `most` at `start`, where the last block may be short."""
     size = as_index(size)
-    if size.op is Ops.CONST and size.arg % most == 0:
+    if isinstance(most, int) and exact_quotient(tidy(size), most) is not None:
         return as_index(most)
     return (size - start).minimum(most).simplify()
 
@@ -186,7 +186,7 @@ def prefetch_ahead(b: Builder, point: Point, root: UOp, axis: UOp, steps: int) -
     """Prefetches what `root` will access `steps` further along `axis` from a scalar point."""
     for access in accesses_in([root]):
         reads_data = any(node.op is Ops.LOAD for node in access.src[1].toposort())
-        if not reads_data and (stride := stride_of(access, [axis])):
+        if not reads_data and (stride := symbolic_stride(access.src[1], axis)) not in (None, 0):
             prefetch(b, load(access.src[0], point(access.src[1]) + steps * stride))
 
 

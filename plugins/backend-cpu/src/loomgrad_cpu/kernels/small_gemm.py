@@ -33,11 +33,11 @@ from loomgrad_cpu.kernels.simd import (
     CACHE_LINE,
     Microkernel,
     access_cycles,
-    balanced_size,
     block_length,
     horizontal_sums,
     prefetch,
 )
+from loomgrad_cpu.kernels.sizes import balanced_size
 
 _F32 = dtypes.float32
 RUNS = 4  # in a block

@@ -6,7 +6,19 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from loomgrad.backend import TRUE, Builder, DType, Point, Ranges, Size, UOp, as_index, lanes
+from loomgrad.backend import (
+    TRUE,
+    Builder,
+    DType,
+    Point,
+    Ranges,
+    Size,
+    UOp,
+    as_index,
+    ceil_div,
+    lanes,
+    upper,
+)
 from loomgrad_cpu.kernels.simd import access_cycles, block_length, transpose
 
 
@@ -15,8 +27,8 @@ class TileExtent(NamedTuple):
 
     ranges: Ranges
     start: UOp
-    length: int
-    limit: int
+    length: Size
+    limit: Size
 
     def at(self, point: Point, offset: Size, inside: UOp | None = None) -> Point:
         position = self.start + offset
@@ -38,15 +50,16 @@ class StagingBuffer:
         b: Builder,
         dtype: DType,
         width: int,
-        rows: int,
+        rows: Size,
         columns: TileExtent,
         channels: TileExtent,
     ) -> None:
         self.b, self.width, self.columns, self.channels = b, width, columns, channels
-        self.vectors = math.ceil(channels.length / width)
-        self._blocks = math.ceil(columns.length / width)
+        self.vectors = math.ceil(upper(channels.length) / width)
+        self._blocks = ceil_div(columns.length, width)
+        self._row_length = upper(self._blocks) * width
         self._pitch = self.vectors | 1  # spreads a block of columns over the cache's sets
-        self._memory = b.local(dtype, rows * self._blocks * width * self._pitch * width)
+        self._memory = b.local(dtype, upper(rows) * self._row_length * self._pitch * width)
 
     def read(self, row: Size, column: Size, vector: UOp) -> UOp:
         return self.b.read(self._memory, self._offset(row, column, vector))
@@ -55,7 +68,7 @@ class StagingBuffer:
         self.b.write(self._memory, self._offset(row, column, vector), value)
 
     def _offset(self, row: Size, column: Size, vector: UOp) -> UOp:
-        pixel = as_index(row) * self._blocks * self.width + column
+        pixel = as_index(row) * self._row_length + column
         return (pixel * self._pitch + vector) * self.width + lanes(self.width)
 
     def _needs_transpose(self, roots: Sequence[UOp]) -> bool:

@@ -12,12 +12,16 @@ from loomgrad.backend import (
     Ops,
     Ranges,
     Reduction,
+    Size,
     UOp,
     accesses_in,
     as_index,
+    exact_quotient,
     extent,
     max_volume,
-    stride_of,
+    symbolic_stride,
+    tidy,
+    volume,
 )
 
 _ZERO = as_index(0)
@@ -31,16 +35,16 @@ class SpatialAxis(NamedTuple):
     stride: int
 
     @property
-    def positions(self) -> int:
-        return max_volume([self.position])
+    def positions(self) -> Size:
+        return extent(self.position)
 
     @property
     def taps(self) -> int:
         return max_volume([self.tap])
 
-    def span(self, positions: int) -> int:
+    def span(self, positions: Size) -> Size:
         """The number of input pixels that so many consecutive windows cover."""
-        return (positions - 1) * self.stride + self.taps
+        return tidy((positions - 1) * self.stride + self.taps)
 
 
 _UNIT_AXIS = SpatialAxis(UOp.range(1, 914), UOp.range(1, 915), 1)  # a 1-D image's y axis
@@ -82,13 +86,11 @@ class _Operands(NamedTuple):
 
 
 def match_convolution(kernel: Contraction | Reduction) -> SlidingWindows | None:
-    """The kernel as a convolution, if it is one.
+    """The kernel as a convolution, if it is one. Only the images and positions may be symbolic.
 
     With a stride of 1, positions and taps are interchangeable, so the match with fewer taps wins.
     """
     summed = kernel.reduced if isinstance(kernel, Reduction) else kernel.k
-    if not all(isinstance(extent(axis), int) for axis in kernel.ranges + summed):
-        return None
     found = (
         _windows(kernel, operands, summed, is_weight_gradient)
         for operands in _operands_of(kernel)
@@ -116,6 +118,8 @@ def _windows(
 ) -> SlidingWindows | None:
     total, image, other, own, out_channels, channels = operands
     positions, taps = (summed, own) if is_weight_gradient else (own, summed)
+    if not isinstance(volume(taps + out_channels + channels), int):
+        return None
     axes = list(_spatial_axes(image, positions, taps))[-2:]  # in 3-D, depth joins the rest
     used = {axis for spatial in axes for axis in (spatial.position, spatial.tap)}
     images, rest = _without(positions, used), _without(taps, used)
@@ -132,8 +136,9 @@ def _spatial_axes(image: UOp, positions: Ranges, taps: Ranges) -> Iterator[Spati
     """Guesses each stride from the first load, and checks it against the whole expression."""
     for access in accesses_in([image])[:1]:
         for position, tap in itertools.product(positions, taps):
-            far, near = stride_of(access, [position]), stride_of(access, [tap])
-            if far and near and 0 < (stride := far // near) < max_volume([tap]):
+            far, near = (symbolic_stride(access.src[1], axis) for axis in (position, tap))
+            stride = None if far is None or near is None else exact_quotient(far, near)
+            if isinstance(stride, int) and 0 < stride < max_volume([tap]):
                 moved = {tap: position * stride + tap, position: _ZERO}
                 if image.substitute(moved).simplify() is image:
                     yield SpatialAxis(position, tap, stride)

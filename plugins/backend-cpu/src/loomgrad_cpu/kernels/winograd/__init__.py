@@ -8,7 +8,7 @@ and NaN are where the direct sum has them: see `overflow`.
 
 from collections.abc import Iterator
 
-from loomgrad.backend import Contraction, Proposal, Target, dtypes, max_volume
+from loomgrad.backend import Contraction, Proposal, Target, dtypes, volume, volume_hint
 from loomgrad_cpu.dot_instructions import instruction_for
 from loomgrad_cpu.kernels.windows import match_convolution
 from loomgrad_cpu.kernels.winograd.convolution import WinogradConvolution
@@ -23,10 +23,12 @@ def propose_winograd(kernel: Contraction, target: Target) -> Iterator[Proposal]:
         return
     if (windows := match_convolution(kernel)) is None or not windows.channels:
         return
+    if not isinstance(volume(kernel.batch), int):
+        return
     if any((axis.taps, axis.stride) != (3, 1) for axis in (windows.y, windows.x)):
         return
     kind = WinogradWeightGradient if windows.is_weight_gradient else WinogradConvolution
     template = kind(kernel, windows, target)
-    vectors = max_volume(kernel.ranges + kernel.k) / template.width
+    vectors = volume_hint(kernel.ranges + kernel.k) / template.width
     if template.cycles < _DIRECT_CYCLES * vectors / target.cores:
         yield template.proposal()

@@ -25,6 +25,7 @@ from loomgrad.backend import (
     load,
     position_in,
     scratch,
+    size_hint,
 )
 from loomgrad_cpu.kernels.blocking import MicroTile, micro_tiles, step_cycles
 from loomgrad_cpu.kernels.simd import (
@@ -35,6 +36,7 @@ from loomgrad_cpu.kernels.simd import (
     parallel_for,
     prefetch,
 )
+from loomgrad_cpu.kernels.sizes import largest, smallest
 from loomgrad_cpu.kernels.staging import StagingBuffer, TileExtent
 from loomgrad_cpu.kernels.windows import SlidingWindows
 from loomgrad_cpu.kernels.winograd.overflow import AbsMax, may_overflow
@@ -77,7 +79,7 @@ class WinogradConvolution(WinogradBase):
         self.filters = scratch(self.dtype, size, prepacked=self.is_prepacked)
 
     def _estimate(self, tiling: Tiling) -> tuple[float, Tiling, MicroTile]:
-        windows, target, width, tiles = self.windows, self.target, self.width, tiling.tiles
+        windows, target, width, tiles = self.windows, self.target, self.width, tiling.typical_tiles
         in_vectors, out_vectors = (math.ceil(n / width) for n in (self.channels, self.outputs))
         tile = next(each for each in micro_tiles(tiles, out_vectors, target) if each.rows <= tiles)
         passes = COMPONENTS * math.ceil(tiles / tile.rows) * math.ceil(out_vectors / tile.vectors)
@@ -93,7 +95,11 @@ class WinogradConvolution(WinogradBase):
             block += 2 * own * _CACHE_MISS_CYCLES
         each = _CACHE_MISS_CYCLES * COMPONENTS if self.is_prepacked else _FILTER_CYCLES
         filters = self.batch * self.channels * out_vectors * each / target.cores
-        return math.ceil(self.batch * tiling.blocks / target.cores) * block + filters, tiling, tile
+        return (
+            math.ceil(self.batch * size_hint(tiling.blocks) / target.cores) * block + filters,
+            tiling,
+            tile,
+        )
 
     def proposal(self) -> Proposal:
         return Proposal("cpu winograd", (self._transform_filters(), self._convolve()))
@@ -131,7 +137,7 @@ class WinogradConvolution(WinogradBase):
 
     def _convolve(self) -> Draft:
         tiling, width, cores = self.tiling, self.width, self.target.cores
-        groups = min(self.batch * tiling.blocks, 16 * cores) if cores > 1 else 1
+        groups = largest(smallest(self.batch * tiling.blocks, 16 * cores), 1) if cores > 1 else 1
         b = Builder(kernel_name(self.kernel), groups)
         inputs = Components(b, self.dtype, width, tiling.tiles, math.ceil(self.channels / width))
         products = Components(b, self.dtype, width, tiling.tiles, self.panels * self.tile.vectors)

@@ -20,11 +20,16 @@ from loomgrad.backend import (
     Target,
     UOp,
     as_index,
+    ceil_div,
     lanes,
     max_volume,
     multiply_add,
+    size_hint,
+    tidy,
+    volume,
 )
-from loomgrad_cpu.kernels.simd import access_cycles, balanced_size, block_length
+from loomgrad_cpu.kernels.simd import access_cycles, block_length
+from loomgrad_cpu.kernels.sizes import balanced_size, divide, divide_up, even_share, high_hint
 from loomgrad_cpu.kernels.staging import TileExtent, needs_transpose
 from loomgrad_cpu.kernels.windows import SlidingWindows
 from loomgrad_cpu.kernels.winograd.overflow import AbsMax, AbsMaxBuffer
@@ -83,47 +88,56 @@ class WinogradBase:
 
 
 class Tiling(NamedTuple):
-    """A block is `rows` × `columns` of tiles. Its rows may span several images."""
+    """A block is `rows` × `columns` of tiles, `tiles` at most. Rows may span several images."""
 
     windows: SlidingWindows
-    rows: int
-    columns: int
+    rows: Size
+    columns: Size
+    tiles: int
 
     @staticmethod
     def options(windows: SlidingWindows, most: int) -> Iterator[Tiling]:
-        """The tilings of up to `most` tiles that split a row evenly, into the fewest pieces."""
-        one = Tiling(windows, 1, 1)
-        columns = balanced_size(one.all_columns, most)
-        for rows in range(1, min(most // columns, one.all_rows) + 1):
-            yield Tiling(windows, rows, columns)
+        """The tilings of up to `most` tiles that split a row evenly, into the fewest pieces.
+
+        At a symbolic width, a block has as many rows as fit.
+        """
+        one = Tiling(windows, 1, 1, 1)
+        if isinstance(one.all_columns, int):
+            across = balanced_size(one.all_columns, most)
+            for rows in range(1, min(most // across, high_hint(one.all_rows)) + 1):
+                yield Tiling(windows, rows, across, rows * across)
+            return
+        for tiles in sorted({max(most * eighths // 8, 1) for eighths in (2, 3, 4, 6, 8)}):
+            columns = even_share(one.all_columns, tiles)
+            yield Tiling(windows, divide(tiles, columns), columns, tiles)
 
     @property
-    def height(self) -> int:
-        return max_volume([self.windows.y.position])
+    def height(self) -> Size:
+        return self.windows.y.positions
 
     @property
-    def length(self) -> int:
-        return max_volume([self.windows.x.position])
+    def length(self) -> Size:
+        return self.windows.x.positions
 
     @property
-    def all_rows(self) -> int:
-        return max_volume(self.windows.images) * math.ceil(self.height / 2)
+    def all_rows(self) -> Size:
+        return tidy(volume(self.windows.images) * ceil_div(self.height, 2))
 
     @property
-    def all_columns(self) -> int:
-        return math.ceil(self.length / 2)
+    def all_columns(self) -> Size:
+        return ceil_div(self.length, 2)
 
     @property
-    def tiles(self) -> int:
-        return self.rows * self.columns
+    def typical_tiles(self) -> int:
+        return min(size_hint(self.rows * self.columns), self.tiles)
 
     @property
-    def pieces(self) -> int:
-        return math.ceil(self.all_columns / self.columns)
+    def pieces(self) -> Size:
+        return divide_up(self.all_columns, self.columns)
 
     @property
-    def blocks(self) -> int:
-        return math.ceil(self.all_rows / self.rows) * self.pieces
+    def blocks(self) -> Size:
+        return tidy(divide_up(self.all_rows, self.rows) * self.pieces)
 
     def rows_in(self, block: UOp) -> UOp:
         return block_length(self.rows, self.all_rows, block.floordiv(self.pieces) * self.rows)
@@ -135,7 +149,7 @@ class Tiling(NamedTuple):
 
     def locate(self, point: Point, block: UOp, row: UOp) -> tuple[Point, UOp]:
         """The image that one of a block's rows is in, and its first row of pixels."""
-        number, each = block.floordiv(self.pieces) * self.rows + row, math.ceil(self.height / 2)
+        number, each = block.floordiv(self.pieces) * self.rows + row, ceil_div(self.height, 2)
         return point.at(self.windows.images, number.floordiv(each), TRUE), number.floormod(each) * 2
 
     def pixels(self, b: Builder, point: Point, block: UOp) -> Iterator[tuple[Point, UOp, UOp, UOp]]:
@@ -153,12 +167,13 @@ class Tiling(NamedTuple):
 
     def cycles(self, roots: Sequence[UOp], channels: Sequence[UOp], width: int, side: int) -> float:
         """The cycles to stage and transform one vector of channels of a `side` × `side` tile."""
-        x, columns = self.windows.x.position, 2 * self.columns + side - 2
+        x, tiles = self.windows.x.position, size_hint(self.columns)
+        columns = 2 * tiles + side - 2
         each = access_cycles(roots, channels) + 2.0
         if needs_transpose(roots, x, tuple(channels), width):
             each = access_cycles(roots, [x]) + 2 * math.log2(width)
             columns += -columns % width
-        return 2 * COMPONENTS + each * side * columns / self.columns
+        return 2 * COMPONENTS + each * side * columns / tiles
 
 
 class Components:

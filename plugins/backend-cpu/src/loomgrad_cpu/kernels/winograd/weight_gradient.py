@@ -27,10 +27,12 @@ from loomgrad.backend import (
     max_volume,
     position_in,
     scratch,
+    size_hint,
 )
 from loomgrad_cpu.kernels.blocking import MicroTile, micro_tiles, step_cycles
 from loomgrad_cpu.kernels.pointwise import vector_map
-from loomgrad_cpu.kernels.simd import Microkernel, balanced_size, block_length, parallel_for
+from loomgrad_cpu.kernels.simd import Microkernel, block_length, parallel_for
+from loomgrad_cpu.kernels.sizes import balanced_size, high_hint
 from loomgrad_cpu.kernels.staging import TileExtent
 from loomgrad_cpu.kernels.windows import SlidingWindows
 from loomgrad_cpu.kernels.winograd.overflow import AbsMax, may_overflow
@@ -86,8 +88,8 @@ class WinogradWeightGradient(WinogradBase):
         wanted = 4 * self.target.cores if self.target.cores > 1 else 1
         blocks = self._channel_blocks(channels, outputs)
         parts = min(math.ceil(wanted / self.batch / blocks), _MAX_PARTS)
-        share = math.ceil(tiling.blocks / parts)
-        return _Tasks(tiling, tile, channels, outputs, math.ceil(tiling.blocks / share))
+        share = math.ceil(high_hint(tiling.blocks) / parts)
+        return _Tasks(tiling, tile, channels, outputs, math.ceil(high_hint(tiling.blocks) / share))
 
     def _estimate(self, tasks: _Tasks) -> float:
         windows, width, (tiling, tile, channels, outputs, parts) = self.windows, self.width, tasks
@@ -95,8 +97,10 @@ class WinogradWeightGradient(WinogradBase):
         each = COMPONENTS * channels * out_vectors * step_cycles(tile) / (tile.rows * tile.vectors)
         each += in_vectors * tiling.cycles([windows.image], windows.channels, width, 4)
         each += out_vectors * tiling.cycles([windows.other], windows.out_channels, width, 2)
-        block = tiling.tiles * each + COMPONENTS * channels * out_vectors * _ACCUMULATE_CYCLES
-        task = math.ceil(tiling.blocks / parts) * block
+        block = (
+            tiling.typical_tiles * each + COMPONENTS * channels * out_vectors * _ACCUMULATE_CYCLES
+        )
+        task = math.ceil(size_hint(tiling.blocks) / parts) * block
         task += 9 * channels * out_vectors * _COMBINE_CYCLES
         count = self.batch * self._channel_blocks(channels, outputs) * parts
         return math.ceil(count / self.target.cores) * task
@@ -115,7 +119,7 @@ class WinogradWeightGradient(WinogradBase):
         images = Components(b, self.dtype, width, tiling.tiles, math.ceil(channels / width))
         gradients = Components(b, self.dtype, width, tiling.tiles, outputs // width)
         sums = Components(b, self.dtype, width, channels, gradients.vectors)
-        share = math.ceil(tiling.blocks / parts)
+        share = ceil_div(tiling.blocks, parts)
         with parallel_for(b, self.kernel.batch, count) as (point, task):
             part, channel_block = task.floormod(parts), task.floordiv(parts)
             top = channel_block.floordiv(across) * channels
@@ -124,6 +128,9 @@ class WinogradWeightGradient(WinogradBase):
             columns = TileExtent(windows.out_channels, left, outputs, self.outputs)
             blocks = block_length(share, tiling.blocks, part * share)
             absmaxes = AbsMax(b, width), AbsMax(b, width)
+            if isinstance(tiling.blocks, UOp):  # a part may then be empty
+                with b.when(blocks < 1):
+                    sums.clear()
             with b.loop(blocks) as step:
                 block = part * share + step
                 images.transform_tiles(tiling, point, block, windows.image, rows, absmaxes[0])
