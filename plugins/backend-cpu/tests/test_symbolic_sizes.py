@@ -23,7 +23,7 @@ from loomgrad.uop.args import Var
 from loomgrad_cpu.kernels import propose
 
 # Bytes in a vector, registers, cores, and bytes of cache and of local memory.
-MACHINES = [(32, 16, 3, 1 << 15, 1 << 19), (64, 32, 2, 1 << 20, 1 << 23)]
+MACHINES = [(32, 16, 3, 1 << 17, 1 << 20), (64, 32, 2, 1 << 20, 1 << 23)]
 SIZES = 2, 3, 7, 16, 17, 33, 100, 255
 
 
@@ -150,7 +150,7 @@ def attend(q, k, v):
 
 
 def test_flash_decoding(check):
-    names, shapes = "flash decoding, flash decoding backward", [(6, 1, 20), *[(6, "T", 20)] * 2]
+    names, shapes = "flash decoding, flash decoding backward", [(6, 3, 20), *[(6, "T", 20)] * 2]
     check(names, attend, None, *shapes, gradients=True)
     sizes = {"hint": 2048, "high": 5000, "sizes": (2, 33, 700, 2049)}
     check("split-k flash decoding", attend, None, (3, 64), ("T", 64), ("T", 64), **sizes)
@@ -164,7 +164,9 @@ def test_attention_with_stored_scores(check):
 
 
 def test_reductions(check):
-    theirs = lambda x: functional.layer_norm(x, x.shape[-1:]) * x  # noqa: E731
+    def theirs(x):
+        return functional.layer_norm(x, x.shape[-1:]) * x
+
     check("row reduction", lambda x: x.layernorm() * x, theirs, ("B", "T"), gradients=True)
     check("row reduction", lambda x: x.log_softmax(-1), None, (5, "T"), hint=256)
     check("row reduction", lambda x: x.sum((0, 2)), None, ("B", 6, "T"), hint=64)
@@ -174,16 +176,15 @@ def test_reductions(check):
 
 def test_an_embedding_and_cross_entropy(check):
     def loss(entropy, whole):
-        def of(table, ids, labels):
-            rows, labels = (whole(each.abs() * 7 % 37) for each in (ids, labels))
-            return entropy(table[rows], labels) + (ids * labels).mean()
+        def of(table, x):
+            rows, labels = (whole((x + shift).abs() * 8) % 37 for shift in (0, 1))
+            return entropy(table[rows], labels) + x.mean()
 
         return of
 
     ours = loss(Tensor.cross_entropy, Tensor.int)
     theirs = loss(functional.cross_entropy, torch.Tensor.long)
-    table = lambda f: lambda table, ids: f(table, ids, ids)  # noqa: E731
-    check("map, row reduction", table(ours), table(theirs), (37, 43), ("T",), gradients=True)
+    check("map, row reduction", ours, theirs, (37, 43), ("T",), gradients=True)
 
 
 def test_maps_and_transposes(check):
@@ -211,10 +212,10 @@ def test_a_vocoder(check):
     check("gemm", ours, theirs, (2, 20, "T"), (20, 24, 8), (18, 24, 3), gradients=True)
 
 
-IMAGES = {"high": 210, "sizes": (2, 3, 16, 7, 33)}
+IMAGES = {"hint": 32, "high": 210, "sizes": (2, 3, 16, 7, 33)}
 
 
-@pytest.mark.parametrize("image", [("B", 3, 11, 9), (2, 3, "H", "W")], ids=str)
+@pytest.mark.parametrize("image", [("B", 3, 15, 21), (2, 3, "H", "W")], ids=str)
 def test_convolutions(check, image):
     def twice(convolve):
         def of(x, v, w):
@@ -230,17 +231,13 @@ def test_convolutions(check, image):
 
 
 def test_winograd_sums_an_infinity_directly(check):
-    def finite(convolve):
-        return lambda x, w: convolve((x > 3.5).where(math.inf, x), w.abs(), padding=1).clip(-9, 9)
+    def ours(x, w):
+        return (x <= 3.5).where(x, math.inf).conv2d(w.abs() * 0.02, padding=1).clip(-9, 9)
 
     def theirs(x, w):
-        return functional.conv2d(x.where(x <= 3.5, math.inf), w.abs(), padding=1).clip(-9, 9)
+        return functional.conv2d(x.where(x <= 3.5, math.inf), w.abs() * 0.02, padding=1).clip(-9, 9)
 
-    def scaled(function):
-        return lambda x, w: function(x, w * 0.02)
-
-    shapes = (1, 32, "H", "W"), (32, 32, 3, 3)
-    check("winograd", scaled(finite(Tensor.conv2d)), scaled(theirs), *shapes, **IMAGES)
+    check("winograd", ours, theirs, (1, 32, "H", "W"), (32, 32, 3, 3), **IMAGES)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,9 @@ from loomgrad.codegen.point import Point
 from loomgrad.uop.graph import TRUE, UOp, toposort
 from loomgrad.uop.linear import stride_along
 from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.polynomials import symbolic_stride
 from loomgrad.uop.ranges import volume
+from loomgrad.uop.shapes import size_hint
 
 _FLAT = 999  # the number of a range that stands for several
 
@@ -29,11 +31,12 @@ def stride_of(access: UOp, ranges: Sequence[UOp]) -> int | None:
 
 def transposed_loads(stores: Sequence[UOp], ranges: Sequence[UOp]) -> tuple[UOp, list[UOp]] | None:
     """Loads that jump along the innermost range but are contiguous along another, and that one."""
-    jumping = [
-        access
+    steps = {
+        access: symbolic_stride(access.src[1], ranges[-1]) or 0
         for access in accesses_in(stores)
-        if access.op is Ops.LOAD and abs(stride_of(access, ranges[-1:]) or 0) > 4
-    ]
+        if access.op is Ops.LOAD
+    }
+    jumping = [access for access, step in steps.items() if abs(size_hint(step)) > 4]
     for axis in reversed(ranges[:-1]):
         if loads := [access for access in jumping if stride_of(access, [axis]) == 1]:
             return axis, loads

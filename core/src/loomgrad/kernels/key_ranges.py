@@ -11,25 +11,28 @@ from loomgrad.codegen.builder import scratch
 from loomgrad.codegen.point import Point
 from loomgrad.kernels.split_k import JOIN, PART, position_in
 from loomgrad.plugin.kernels import Attention, FlashAttention, Reduction
+from loomgrad.uop.args import Size
 from loomgrad.uop.graph import TRUE, UOp
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import extent, load, max_volume, store
 from loomgrad.uop.shapes import ceil_div
 
 
-def keys_for_tile(kernel: FlashAttention, point: Point, first: UOp, count: int) -> UOp:
+def keys_for_tile(kernel: FlashAttention, point: Point, first: UOp, count: Size) -> UOp:
     """The end of the keys that any of the `count` queries from `first` can see."""
     low, high = _at_ends(kernel, kernel.key_limit, point, first, count)
     return low.maximum(high).minimum(kernel.keys.src[0]).maximum(0).simplify()
 
 
-def first_key_for_tile(kernel: FlashAttention, point: Point, first: UOp, count: int) -> UOp:
+def first_key_for_tile(kernel: FlashAttention, point: Point, first: UOp, count: Size) -> UOp:
     """The start of those keys, which may be past their end."""
     low, high = _at_ends(kernel, kernel.key_start, point, first, count)
     return low.minimum(high).maximum(0).simplify()
 
 
-def _at_ends(kernel: FlashAttention, bound: UOp, point: Point, first: UOp, count: int) -> list[UOp]:
+def _at_ends(
+    kernel: FlashAttention, bound: UOp, point: Point, first: UOp, count: Size
+) -> list[UOp]:
     return [point.at(kernel.queries, at)(bound) for at in (first, first + (count - 1))]
 
 
