@@ -212,7 +212,7 @@ def test_a_vocoder(check):
     check("gemm", ours, theirs, (2, 20, "T"), (20, 24, 8), (18, 24, 3), gradients=True)
 
 
-IMAGES = {"hint": 32, "high": 210, "sizes": (2, 3, 16, 7, 33)}
+IMAGES = {"hint": 64, "high": 210, "sizes": (2, 3, 16, 7, 33)}
 
 
 @pytest.mark.parametrize("image", [("B", 3, 15, 21), (2, 3, "H", "W")], ids=str)

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Hashable
 
 from loomgrad.codegen.attention import flash_attention
 from loomgrad.codegen.claims import named_kernel
 from loomgrad.dtype import dtypes
-from loomgrad.plugin.kernels import Contraction, Kernel, Map, Ranges, Reduction, Scan, as_stored
+from loomgrad.plugin.kernels import (
+    Contraction,
+    Kernel,
+    Map,
+    Ranges,
+    Reduction,
+    Scan,
+    Scatter,
+    as_stored,
+)
 from loomgrad.uop.args import NamedReduction
 from loomgrad.uop.graph import ZERO, UOp, as_index
 from loomgrad.uop.opcodes import Ops
@@ -19,6 +29,8 @@ _LOOPS = (Ops.REDUCE, Ops.PREFIX)
 
 
 def classify(kernel: Kernel) -> Kernel:
+    if type(kernel) in (Kernel, Scatter) and kernel.variables:
+        kernel = _canonical(kernel)
     if type(kernel) is not Kernel:
         return kernel
     loops = [node for node in kernel.nodes if node.op in _LOOPS]
@@ -36,6 +48,13 @@ def classify(kernel: Kernel) -> Kernel:
     rough = body.record()
     body.merge(lambda axis: _role(rough, axis))
     return body.record()
+
+
+def _canonical(kernel: Kernel) -> Kernel:
+    """The scheduler renames variables, which changes the canonical order of terms and factors."""
+    names = [name for name in ("ranges", "stores", "ordered") if hasattr(kernel, name)]
+    fields = {name: UOp.sink(*getattr(kernel, name)).simplify().src for name in names}
+    return dataclasses.replace(kernel, **fields)
 
 
 def _role(kernel: Kernel, axis: UOp) -> Hashable:
