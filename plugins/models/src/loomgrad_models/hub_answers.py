@@ -47,7 +47,7 @@ class HubAnswers:
 
     def note(self, name: str, path: Path | None) -> None:
         """A record that is cut off, or that two processes wrote at once, is not valid JSON."""
-        self.files[name] = path and str(path)
+        self.files[name] = str(path) if path else None
         if CACHELEVEL.value and any(self.files.values()):
             with suppress(OSError, ValueError):
                 self._path.parent.mkdir(parents=True, exist_ok=True)
