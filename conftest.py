@@ -8,6 +8,13 @@ os.environ.setdefault("LOOM_DEVICE", "CPU")
 collect_ignore_glob = ["*/__main__.py", "*/build/*"]
 
 
+@pytest.fixture(autouse=True)
+def _no_sizes_from_other_tests():
+    from loomgrad.tensor.storage.executables import forget_sizes
+
+    forget_sizes()
+
+
 @pytest.fixture(scope="session")
 def mutants():
     """Damaged copies of a file, the same on every run. `FUZZ=100` makes 100 times as many."""

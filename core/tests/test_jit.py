@@ -248,8 +248,7 @@ def test_symbolic_shapes_are_scheduled_once_without_the_jit():
         totals = [(data[: size.bind(n)] * 3).sum().item() for n in range(2, 10)]
     assert totals == [3 * sum(range(n)) for n in range(2, 10)]
     assert not [event for event in events if isinstance(event, Scheduled)]
-    with pytest.raises(AssertionError, match="symbolic"):
-        data[: size.bind(2)].numpy()
+    assert data[: size.bind(2)].tolist() == [0, 1]
 
 
 class Counter:

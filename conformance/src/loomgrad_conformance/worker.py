@@ -16,7 +16,7 @@ from typing import Self
 
 import numpy as np
 
-from loomgrad import Device, Tensor
+from loomgrad import Context, Device, Tensor
 from loomgrad.extend import Built, DeviceError, clear_caches, collect_events, simulate
 from loomgrad_conformance.cases import Case
 from loomgrad_conformance.compare import WrongResultError
@@ -127,7 +127,8 @@ def _run(case_id: str, timeout: float) -> tuple[Outcome, bool]:
 
 def _attempt(case: Case) -> tuple[Outcome, Exception | None]:
     start, error, detail = time.perf_counter(), None, ""
-    with collect_events() as events:
+    # Sizes are symbolic only where a case asks, and not because another had a graph like it.
+    with collect_events() as events, Context(DYNAMIC=0):
         try:
             Tensor.manual_seed(case.seed)
             case.run(np.random.default_rng(case.seed))

@@ -149,6 +149,7 @@ class Context(ContextDecorator):
 DEVICE = Setting("DEVICE", "", _DEVICE, "The default device; the best that works if unset.", "DEV")
 DEBUG = Setting("DEBUG", 0, _level(7), "How much of its work the compiler prints.", "DEBUG")
 JIT = Setting("JIT", 1, _level(2), "0 turns TinyJit off; 2 replays without device graphs.", "JIT")
+DYNAMIC = Setting("DYNAMIC", 1, _level(1), "0 compiles for each shape, and makes no size symbolic.")
 NOOPT = Setting("NOOPT", 0, _level(1), "Build every kernel as plain loops.", "NOOPT")
 BEAM = Setting("BEAM", 0, _COUNT, "Time up to this many ways to run each kernel.", "BEAM")
 JITBEAM = Setting("JITBEAM", 0, _COUNT, "BEAM for the kernels that TinyJit records.", "JITBEAM")

@@ -51,7 +51,7 @@ def _softmax_parts(scores: UOp) -> tuple[UOp, UOp, UOp]:
     return powers, row_max, tensors.reduce(powers, Ops.ADD, [len(scores.shape) - 1]).alu(Ops.RECIP)
 
 
-@operation("attention")
+@operation("attention", symbolic=True)
 def attention(
     query: UOp, key: UOp, value: UOp, attends: UOp, *captured: UOp, score: UOp, dtype: DType
 ) -> list[UOp]:
@@ -108,7 +108,7 @@ def _vjp(
     ]
 
 
-@operation("attention_backward")
+@operation("attention_backward", symbolic=True)
 def attention_backward(
     query: UOp, key: UOp, value: UOp, g: UOp, *captured: UOp, score: UOp
 ) -> list[UOp]:
@@ -157,7 +157,7 @@ def _gradient_body(score: UOp, slot: int, dtype: DType) -> UOp:
     return vjp({_renumbered(score, 5): of_score}, [wanted]).get(wanted, wanted.const_like(0))
 
 
-@operation("score_product")
+@operation("score_product", symbolic=True)
 def score_product(value: UOp, *operands: UOp, score: UOp, products: int, transposed: bool) -> UOp:
     """Scores, or their transpose, times `value`. The operands start with pairs of factors."""
     factors, captured = operands[: 2 * products], operands[2 * products :]
@@ -174,6 +174,7 @@ def _product_types(
     return [((*batch, n if transposed else m, value.shape[-1]), score.dtype)]
 
 
+attention.register_fixed_sizes(lambda *operands: [each.shape[-1] for each in operands[:3]])
 attention.register_loop(FlashForward)
 score_product.register_loop(FlashBackward)
 attention.register_sharding(lambda *operands, **_: batched_placement(operands, 2))

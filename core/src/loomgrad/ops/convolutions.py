@@ -72,7 +72,7 @@ def _patches(x: UOp, sliding: Sliding, groups: int) -> UOp:
     return tensors.reshape(found, (batch, groups, 1, tidy(channels // groups), *rest))
 
 
-@operation("convolution")
+@operation("convolution", symbolic=True)
 def convolution(x: UOp, weight: UOp, *, sliding: Sliding, groups: int, dtype: DType) -> UOp:
     """Cross-correlates (batch, channels, ...) with (outputs, channels / groups, ...) in `dtype`."""
     rank, (outputs, inputs) = len(sliding.size), weight.shape[:2]
@@ -106,7 +106,7 @@ def _weight_gradient(
     return tensors.reshape(total.cast(weight.dtype), weight.shape)
 
 
-@operation("transposed_convolution")
+@operation("transposed_convolution", symbolic=True)
 def transposed_convolution(
     x: UOp, weight: UOp, like: UOp, *, sliding: Sliding, groups: int, dtype: DType
 ) -> UOp:
@@ -156,3 +156,7 @@ def _transposed_vjp(
     g = tensors.as_stored(g)
     of_input = convolution(g, weight, **options)
     return [of_input.cast(x.dtype), _weight_gradient(x, g, weight, **options), None]
+
+
+for _each in (convolution, transposed_convolution):
+    _each.register_fixed_sizes(lambda x, weight, *_: weight.shape)

@@ -17,7 +17,7 @@ from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.shapes import product, size_hint, tidy
 
 
-@operation("grouped_dot")
+@operation("grouped_dot", symbolic=True)
 def grouped_dot(x: UOp, matrices: UOp, sizes: UOp) -> UOp:
     """The first `sizes[0]` rows of `x` times `matrices[0]`, the next `sizes[1]` times the next...
 

@@ -25,7 +25,7 @@ _MOVES_OF_ROWS = (Ops.RESHAPE, Ops.PERMUTE, Ops.EXPAND, Ops.UNFOLD)
 _numbers = itertools.count()
 
 
-@operation("scan")
+@operation("scan", symbolic=True)
 def scan_op(
     steps: UOp, *operands: UOp, body: UOp, carries: int, sequences: int, reverse: bool, **_: Any
 ) -> list[UOp]:

@@ -33,7 +33,7 @@ def _below_max(x: UOp, axes: Axes) -> UOp:
     return x - tensors.reduce(x, Ops.MAX, axes)
 
 
-@operation("softmax")
+@operation("softmax", symbolic=True)
 def softmax(x: UOp, *, axes: Axes) -> UOp:
     """exp(x), scaled to sum to 1 over `axes`."""
     powers = _below_max(x, axes).alu(Ops.EXP)
@@ -45,7 +45,7 @@ def _softmax_vjp(g: UOp, y: UOp, _: UOp, *, axes: Axes) -> list[UOp]:
     return [y * (g - _sum(g * y, axes))]
 
 
-@operation("log_softmax")
+@operation("log_softmax", symbolic=True)
 def log_softmax(x: UOp, *, axes: Axes) -> UOp:
     """The logarithm of `softmax`, without its underflow."""
     shifted = _below_max(x, axes)
@@ -64,7 +64,7 @@ def _standardized(x: UOp, axes: Axes, eps: float) -> tuple[UOp, UOp]:
     return centered * scale, scale
 
 
-@operation("layer_norm")
+@operation("layer_norm", symbolic=True)
 def layer_norm(x: UOp, *, axes: Axes, eps: float) -> UOp:
     """Zero mean and unit variance over `axes`."""
     return _standardized(x, axes, eps)[0]
@@ -76,7 +76,7 @@ def _layer_norm_vjp(g: UOp, _: UOp, x: UOp, *, axes: Axes, eps: float) -> list[U
     return [(g - _mean(g, axes) - y * _mean(g * y, axes)) * scale]
 
 
-@operation("batch_norm")
+@operation("batch_norm", symbolic=True)
 def batch_norm(x: UOp, weight: UOp, bias: UOp, *, axes: Axes, eps: float) -> UOp:
     """`layer_norm`, scaled and shifted by what is constant over `axes`."""
     return _standardized(x, axes, eps)[0] * weight + bias

@@ -22,7 +22,7 @@ _MOST_FACTORS = 8
 _LONGEST_UNROLLED = 4  # terms, up to which a sum is written out rather than tiled
 
 
-@operation("dot")
+@operation("dot", symbolic=True)
 def dot_op(a: UOp, b: UOp, *, axes: tuple[int, ...], dtype: DType) -> UOp:
     """Broadcasts and multiplies in `dtype`, and sums `axes` down to size 1."""
     return tensors.reduce(a.cast(dtype) * b.cast(dtype), Ops.ADD, axes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 from loomgrad.dtype import DType, dtypes
@@ -11,12 +11,13 @@ from loomgrad.pickling import loader, reduction
 from loomgrad.plugin.target import Target
 from loomgrad.settings import VIZ
 from loomgrad.uop import tensors
-from loomgrad.uop.args import Named, Shape
+from loomgrad.uop.args import Named, Shape, Size
 from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.indexing import Index
 from loomgrad.uop.lines import inherit_line
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.placement import Placement
+from loomgrad.uop.shapes import open_envs, with_values
 
 F = TypeVar("F", bound=Callable[..., Any])
 L = TypeVar("L", bound="type[Loop]")
@@ -34,16 +35,20 @@ class Operation:
     Its decomposition defines it. Each rule takes the same arguments, and is optional.
     """
 
-    def __init__(self, name: str, decomposition: Callable[..., Any]) -> None:
+    def __init__(self, name: str, decomposition: Callable[..., Any], symbolic: bool = True) -> None:
         self.name, self.decomposition, self.__doc__ = name, decomposition, decomposition.__doc__
         self.types: Callable[..., Sequence[ValueType]] = self._types_of_decomposition
         self.vjp: Callable[..., Sequence[UOp | None]] | None = None
         self.sharding: Callable[..., Placement | None] | None = None
         self.loop: Loop | None = None
+        self.is_symbolic = symbolic
+        self.fixed_sizes: Callable[..., Iterable[Size]] = _no_sizes if symbolic else _all_sizes
         self.kernels: dict[str, Callable[..., Any]] = {}
 
     def __call__(self, *operands: UOp, **attributes: Any) -> Any:
         """Its result, or a tuple of them if it has several."""
+        if open_envs:
+            attributes = {name: with_values(each) for name, each in attributes.items()}
         first, *others = self.types(*operands, **attributes)
         if any(isinstance(x, UOp) and x.dtype is dtypes.index for x in attributes.values()):
             raise TypeError(
@@ -84,6 +89,11 @@ class Operation:
         self.sharding = rule
         return rule
 
+    def register_fixed_sizes(self, rule: F) -> F:
+        """`rule(*operands)` lists the sizes that must not become symbolic by themselves."""
+        self.fixed_sizes = rule
+        return rule
+
     def register_kernel(self, backend: str) -> Callable[[F], F]:
         """`rule(kernel, target)` claims it for that backend, as the hook `loomgrad_claim` does."""
 
@@ -116,14 +126,25 @@ class Operation:
         return found
 
 
-def operation(name: str) -> Callable[[Callable[..., Any]], Operation]:
-    """Registers the decorated function as the decomposition of a new operation, and gives that."""
+def _no_sizes(*_: UOp) -> Shape:
+    return ()
+
+
+def _all_sizes(*operands: UOp) -> Shape:
+    return tuple(size for each in operands for size in each.shape)
+
+
+def operation(name: str, symbolic: bool = False) -> Callable[[Callable[..., Any]], Operation]:
+    """Registers the decorated function as the decomposition of a new operation, and gives that.
+
+    `symbolic` says that its rules take symbolic sizes. Otherwise it is compiled for each shape.
+    """
 
     def register(decomposition: Callable[..., Any]) -> Operation:
         known = OPERATIONS.get(name)
         if known and (home := known.decomposition.__module__) != decomposition.__module__:
             raise ValueError(f"{home} has already registered an operation named {name!r}")
-        OPERATIONS[name] = Operation(name, decomposition)
+        OPERATIONS[name] = Operation(name, decomposition, symbolic)
         return OPERATIONS[name]
 
     return register

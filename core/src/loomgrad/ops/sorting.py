@@ -17,7 +17,7 @@ def position_dtype(size: Size) -> DType:
     return dtypes.int32 if upper(size) <= 1 << 31 else dtypes.int64
 
 
-@operation("argsort")
+@operation("argsort", symbolic=True)
 def argsort(x: UOp, *, descending: bool, count: int | None, has_int64: bool) -> UOp:
     """The positions of each row's first `count` elements in sorted order, or of all.
 

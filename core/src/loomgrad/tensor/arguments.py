@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 from loomgrad.dtype import DType, dtypes
 from loomgrad.errors import DeviceError
 from loomgrad.runtime.device import Device
+from loomgrad.tensor.symbolic import SymInt
 from loomgrad.uop.args import Devices, Size
 from loomgrad.uop.graph import UOp
-from loomgrad.uop.shapes import tidy
+from loomgrad.uop.shapes import open_envs, tidy
 
 DeviceLike: TypeAlias = str | Sequence[str] | None
 
@@ -38,8 +39,8 @@ def as_tuple(first: Any, rest: tuple[Any, ...] = ()) -> tuple[Any, ...]:
 
 
 def as_size(size: Any) -> Size:
-    if type(size) is int:
-        return size
+    if type(size) is int or (type(size) is SymInt and size.env in open_envs):
+        return size  # type: ignore[return-value]
     if isinstance(size, UOp):
         return tidy(size.cast(dtypes.index))
     if not hasattr(size, "__index__"):

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast, overload
 
+import numpy as np
+
 from loomgrad import settings
 from loomgrad.dtype import DType, DTypeLike, dtypes, to_dtype
 from loomgrad.errors import MismatchError
@@ -25,11 +27,12 @@ from loomgrad.tensor.storage.versions import (
     View,
     clock,
 )
+from loomgrad.tensor.symbolic import as_numbers
 from loomgrad.tensor.tracing import active_trace
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Shape
 from loomgrad.uop.graph import UOp
-from loomgrad.uop.shapes import product
+from loomgrad.uop.shapes import product, with_values
 
 
 class _TrainingMode(type):
@@ -64,10 +67,10 @@ class TensorBase(metaclass=_TrainingMode):
             self._settle_in(storage_with_file(data, device, wanted))
             self.requires_grad = requires_grad
             return
-        if type(data) in (bool, int, float):
+        if isinstance(data, int | float) and not isinstance(data, np.generic):
             wanted = wanted or dtypes.from_py(data)
-            check_fits(data, wanted)  # type: ignore[arg-type]
-            data = UOp.const(wanted, data)  # type: ignore[arg-type]
+            check_fits(data, wanted)
+            data = UOp.const(wanted, data)
         if isinstance(data, UOp):
             node = data.cast(
                 wanted or (dtypes.default_int if data.dtype is dtypes.index else data.dtype)
@@ -151,7 +154,7 @@ class TensorBase(metaclass=_TrainingMode):
         return axes if self.ndim else ()
 
     def _static_shape(self, action: str) -> tuple[int, ...]:
-        sizes = tuple(size for size in self.shape if isinstance(size, int))
+        sizes = tuple(int(size) for size in self.shape if isinstance(size, int))
         if len(sizes) < self.ndim:
             raise MismatchError(f"cannot {action} a tensor of symbolic shape {self.shape}")
         return sizes
@@ -163,7 +166,10 @@ class TensorBase(metaclass=_TrainingMode):
         >>> Tensor([[1, 2, 3]]).shape
         (1, 3)
         """
-        return self._impl.shape
+        for size in (shape := self._impl.shape):
+            if type(size) is UOp:
+                return as_numbers(shape)
+        return shape
 
     @property
     def dtype(self) -> DType:
@@ -199,7 +205,12 @@ class TensorBase(metaclass=_TrainingMode):
         >>> Tensor((Tensor([1, 2]) + 1).uop).tolist()
         [2, 3]
         """
-        return self._node
+        return self._fixed_node
+
+    @property
+    def _fixed_node(self) -> UOp:
+        """`_node` for code that knows nothing of symbolic numbers."""
+        return tensors.reshape(self._node, with_values(self.shape))
 
     if TYPE_CHECKING:
         training: ClassVar[bool]

@@ -48,7 +48,8 @@ def call_plugin(
 
 def call_operation(operation: Operation, *operands: Tensor, **attributes: Any) -> Any:
     """A named operation of tensors: a tensor, or a tuple of them if it has several results."""
-    results = operation(*[each._node for each in operands], **attributes)
+    nodes = [each._node if operation.is_symbolic else each._fixed_node for each in operands]
+    results = operation(*nodes, **attributes)
     if isinstance(results, UOp):
         return operands[0]._derive(results, *operands[1:])
     return tuple(operands[0]._derive(each, *operands[1:]) for each in results)

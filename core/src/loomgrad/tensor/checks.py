@@ -15,7 +15,7 @@ from loomgrad.uop import tensors
 from loomgrad.uop.args import BadValue, Check, IndexRange, Size
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
-from loomgrad.uop.shapes import lower
+from loomgrad.uop.shapes import capacity, lower, with_nodes
 
 if TYPE_CHECKING:
     from loomgrad.runtime.executable import Executable
@@ -64,7 +64,7 @@ def class_labels(labels: TensorBase, classes: Size, ignored: int | None = None) 
 
 
 def _in_range(index: TensorBase, size: Size, counts_back: bool, ignored: int | None = None) -> UOp:
-    node, impl = index._node, index._impl
+    node, impl, size = index._node, index._impl, with_nodes(size)
     if 0 in node.shape:
         return node
     allowed = IndexRange(size if isinstance(size, int) else None, counts_back, ignored)
@@ -94,14 +94,16 @@ def check_input(index: StorageVersion, allowed: IndexRange) -> list[tuple[AnyBuf
     if allowed.includes(index.value_range):
         return []
     allowed.require(index.value_range)
-    key = index.shape, index.dtype, index.device, allowed
-    if (executable := _input_checks.get(key)) is None:
+    count = capacity(index.shape)
+    hint = 1 << -(-count.bit_length() // 4) * 4  # so that a few kernels serve every size
+    if (executable := _input_checks.get(key := (hint, index.dtype, index.device, allowed))) is None:
         from loomgrad.runtime.compiler import compile  # late, to keep `import loomgrad` quick
 
-        given = tensors.parameter(0, index.shape, index.dtype, cast(str, index.device))
+        length = UOp.variable("length", 0, hint)
+        given = tensors.parameter(0, (length,), index.dtype, cast(str, index.device))
         flag = _any_flag(_flags(given, cast(int, allowed.size), allowed))
-        executable = _input_checks.put(key, compile(flag, [given]))
-    return [(executable.run([cast(Buffer, index.buffer)])[0], allowed)]
+        executable = _input_checks.put(key, compile(flag, [given], variables=[length]))
+    return [(executable.run([cast(Buffer, index.buffer)], [count])[0], allowed)]
 
 
 def _flags(index: UOp, size: Size, allowed: IndexRange) -> UOp:

@@ -10,6 +10,7 @@ from loomgrad.tensor.storage.versions import Storage
 from loomgrad.tensor.tracing import Trace
 from loomgrad.uop.args import Size
 from loomgrad.uop.graph import UOp, as_index
+from loomgrad.uop.shape_env import ShapeEnv
 from loomgrad.uop.shapes import tidy, upper
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ class LoopTrace(Trace):
     """As under TinyJit, nothing is computed meanwhile. An `enclosing` trace sees what is read."""
 
     def __init__(self, loop: LoopBuilder, enclosing: Trace | None) -> None:
-        super().__init__(enclosing.refuse if enclosing else lambda action: None)
+        super().__init__(enclosing.refuse if enclosing else lambda action: None, (), ShapeEnv())
         self.loop, self.enclosing = loop, enclosing
         if enclosing is not None:
             self.arguments, self.originals = enclosing.arguments, enclosing.originals
@@ -37,6 +38,9 @@ class LoopTrace(Trace):
             f"cannot {action} in the function of a scan, which is traced once for all steps:"
             " pass values in and out through the carry, xs and y"
         )
+
+    def begin_stage(self) -> None:
+        self.forbid("make a tensor whose shape depends on data")
 
     def note_use(self, tensor: TensorBase) -> None:
         if self.enclosing is not None:

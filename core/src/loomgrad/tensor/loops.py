@@ -16,7 +16,7 @@ from loomgrad.tensor.tracing import active_trace, exceeds
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Devices, Size
 from loomgrad.uop.graph import UOp
-from loomgrad.uop.shapes import tidy
+from loomgrad.uop.shapes import same_size, tidy, with_nodes
 
 
 def scan(
@@ -111,7 +111,7 @@ def _device_of(given: list[Tensor]) -> Devices:
 
 
 def _length_of(sequences: Mapping[str, Tensor], length: Any) -> Size:
-    sizes = {} if length is None else {"length": as_shape((length,))[0]}
+    sizes = {} if length is None else {"length": with_nodes(as_shape((length,)))[0]}
     for path, each in sequences.items():
         if not each.ndim:
             raise ValueError(f"{path} is a scalar, and has no rows to scan")
@@ -120,7 +120,7 @@ def _length_of(sequences: Mapping[str, Tensor], length: Any) -> Size:
         raise ValueError("a scan with no xs needs a length")
     (name, size), *others = sizes.items()
     for other, theirs in others:
-        if exceeds(size, theirs) or exceeds(theirs, size):
+        if not same_size(size, theirs) and (exceeds(size, theirs) or exceeds(theirs, size)):
             raise ValueError(f"a scan needs one length, but {name} is {size} and {other} {theirs}")
     return size
 
@@ -134,7 +134,7 @@ def _check_carry(first: Mapping[str, Tensor], following: Mapping[str, Tensor]) -
     for path, before in first.items():
         after = following[path]
         for quality, old, new in (
-            ("shape", before._node.shape, after._node.shape),
+            ("shape", before.shape, after.shape),
             ("dtype", before.dtype.name, after.dtype.name),
             ("device", before.device, after.device),
         ):

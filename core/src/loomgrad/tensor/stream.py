@@ -36,6 +36,8 @@ class Stream:
 
     def draw(self, device: str, words: int) -> tuple[int, int, int]:
         """The key, seed and counter of the next `words`. The counter carries into the key."""
+        if not words:
+            return 0, 0, 0
         with self.lock:
             key, counter = self.devices.get(device) or (_digest(len(self.devices)), 0)
             carry, following = divmod(counter + words, _WORDS)
@@ -72,5 +74,5 @@ class StreamCall:
     method: str
     arguments: tuple[Any, ...]
 
-    def __call__(self) -> tuple[int, ...]:
-        return getattr(stream, self.method)(*self.arguments) or ()
+    def __call__(self, *sizes: int) -> tuple[int, ...]:
+        return getattr(stream, self.method)(*self.arguments, *sizes) or ()

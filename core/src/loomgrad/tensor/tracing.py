@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 
 from loomgrad.errors import JitError
 from loomgrad.pickling import pickled_as
 from loomgrad.tensor.storage.disk import DiskStorage
+from loomgrad.tensor.storage.graph_key import GraphKey, needed_sources
 from loomgrad.tensor.storage.realize import realize
 from loomgrad.tensor.storage.versions import Storage, StorageOrView, StorageVersion, View, clock
-from loomgrad.uop.args import IndexRange, Size
-from loomgrad.uop.graph import UOp
+from loomgrad.uop.args import IndexRange, Shape, Size
+from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.lines import Line
+from loomgrad.uop.shape_env import ShapeEnv
 from loomgrad.uop.simplify import evaluate
 
 if TYPE_CHECKING:
@@ -22,6 +25,8 @@ if TYPE_CHECKING:
 
 Successors: TypeAlias = "Mapping[TensorBase, TensorBase]"
 """For captured tensors, those that the function would now find instead."""
+
+HostCall: TypeAlias = Callable[..., Sequence[int]]
 
 active_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
@@ -56,8 +61,13 @@ class Input(NamedTuple):
 
 
 class Trace:
-    def __init__(self, refuse: Callable[[str], None]) -> None:
+    def __init__(self, refuse: Callable[[str], None], binds: Sequence[UOp], env: ShapeEnv) -> None:
         self.start = next(clock)
+        self.binds, self.env = binds, env
+        """The arguments' variables, and the symbols for the sizes that change."""
+        self.shapes: dict[UOp, Shape] = {}
+        """The symbolic shapes by which the function knows the storages of some arguments."""
+        self.stages: list[Any] = []
         self.refuse = refuse
         """Takes what the function does that a replay would not, and has it run at each call."""
         self.arguments: dict[TensorBase, int] = {}
@@ -75,8 +85,8 @@ class Trace:
         """Whether another thread pointed an input at other storage between two uses of it."""
         self.grads_set: dict[TensorBase, Locator] = {}
         self.repointed: dict[TensorBase, Locator] = {}
-        self.host_calls: list[tuple[Callable[[], Sequence[int]], Sequence[UOp]]] = []
-        """Calls to make again at each replay, and the bound variables that they give values."""
+        self.host_calls: list[tuple[HostCall, Sequence[UOp], Sequence[UOp]]] = []
+        """Calls to make again at each replay, the variables that they bind, and their sizes."""
         self.last_call: TensorBase | None = None
         """The result of the latest plugin's call, which comes after all those before it."""
         self.margins: set[UOp] = set()
@@ -103,6 +113,7 @@ class Trace:
     def note_input(self, locator: Locator, tensor: TensorBase) -> None:
         impl = self._noted[tensor] = tensor._impl
         self._add(Input(locator, impl.storage, impl.region, impl.flags.requires_grad))
+        self.env.pin(self.shapes.get(self.versions[impl.storage], ()))  # seen without its symbols
         if isinstance(impl, View):
             impl.forget()  # a value that it has kept would be taken for a constant
 
@@ -128,18 +139,28 @@ class Trace:
     def note_argument(self, tensor: TensorBase, alias: TensorBase) -> None:
         self.arguments[tensor], self.originals[alias] = len(self.arguments), tensor
         self._add(Input(Locator(self.arguments[tensor]), tensor._impl.storage, None, None))
+        for move in toposort([alias._impl.region]):
+            if move.tag is self.env:
+                self.shapes[self.versions[tensor._impl.storage]] = move.shape
+
+    def begin_stage(self) -> None:
+        """Called before a size that depends on data is computed."""
+
+    def key_of(self, outputs: Sequence[UOp], views: Sequence[UOp] = ()) -> GraphKey:
+        """The key of the graph so far. Its first inputs are those of the function."""
+        if self.env.symbols:
+            self.env.reconcile(toposort([*outputs, *views], sources=needed_sources))
+        key = GraphKey(self.shapes)
+        key.add([*self.versions.values(), *outputs])
+        return key
 
     def _add(self, found: Input) -> None:
         if isinstance(found.storage, DiskStorage):
             refuse_while_recording(f"use a tensor on {found.storage.version.device}", self)
         if found.storage is not None and found.storage not in self.versions:
             self.versions[found.storage] = version = found.storage.version
-            hook = sys.gettrace()
-            sys.settrace(None)  # a backend's code, which may compile now, is not the function's
-            try:
+            with unobserved():
                 realize([version])
-            finally:
-                sys.settrace(hook)
         self.inputs.append(found)
 
     def original_of(self, tensor: TensorBase) -> TensorBase:
@@ -175,12 +196,25 @@ class Trace:
             self.repointed[tensor] = locator
 
 
-def call_on_host(function: Callable[[], Sequence[int]], variables: Sequence[UOp] = ()) -> list[UOp]:
-    """Binds `variables` to what `function` returns. A recording calls it again at each replay."""
-    pairs = zip(variables, function(), strict=True)
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """A backend's code, which may compile in this block, is not the recorded function's."""
+    hook = sys.gettrace()
+    sys.settrace(None)
+    try:
+        yield
+    finally:
+        sys.settrace(hook)
+
+
+def call_on_host(
+    function: HostCall, variables: Sequence[UOp] = (), sizes: Sequence[UOp] = ()
+) -> list[UOp]:
+    """Binds `variables` to `function(*sizes)`. A recording calls it again at each replay."""
+    pairs = zip(variables, function(*map(evaluate, sizes)), strict=True)
     binds = [variable.bind(value).replace(tag=next(clock)) for variable, value in pairs]
     if (trace := active_trace.get()) is not None:
-        trace.host_calls.append((function, binds))
+        trace.host_calls.append((function, binds, sizes))
     return binds
 
 

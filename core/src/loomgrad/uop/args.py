@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from loomgrad.dtype import Scalar
+from loomgrad.dtype import DType, Scalar
 from loomgrad.pickling import pickled_as
 from loomgrad.uop.opcodes import Ops
 
@@ -15,6 +15,20 @@ if TYPE_CHECKING:
 Size: TypeAlias = "int | UOp"
 Shape: TypeAlias = "tuple[Size, ...]"
 Devices: TypeAlias = "str | tuple[str, ...]"  # one device, or those of a sharded value
+
+
+class SymbolicNumber:
+    """Stands in for a Python number that depends on sizes which change."""
+
+    __slots__ = ()
+    node: UOp
+
+    def as_node(self, dtype: DType) -> UOp:
+        raise NotImplementedError
+
+    def fixed(self) -> Scalar:
+        """Its value, which is guarded to stay the same."""
+        raise NotImplementedError
 
 
 @pickled_as("variable")
@@ -81,6 +95,10 @@ class Named(NamedTuple):
     @property
     def keywords(self) -> dict[str, Any]:
         return dict(self.attributes)
+
+    def with_body(self, body: UOp | None) -> Named:
+        pairs = tuple((name, body if name == "body" else x) for name, x in self.attributes)
+        return self._replace(attributes=pairs)
 
     def __repr__(self) -> str:
         return f"{self.operation}({', '.join(f'{k}={_shown(v)}' for k, v in self.attributes)})"

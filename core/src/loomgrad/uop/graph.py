@@ -15,13 +15,13 @@ from loomgrad.dtype import DType, Scalar, dtypes
 from loomgrad.errors import MismatchError
 from loomgrad.pickling import loader, reduction
 from loomgrad.settings import SPEC, VIZ
-from loomgrad.uop.args import Axis, Devices, Shape, Size, Var
+from loomgrad.uop.args import Axis, Devices, Shape, Size, SymbolicNumber, Var
 from loomgrad.uop.bounds import bounds_of
 from loomgrad.uop.lines import inherit_line
-from loomgrad.uop.opcodes import COMPARISON, Ops
+from loomgrad.uop.opcodes import COMPARISON, SIZED, Ops
 from loomgrad.uop.operators import Operators
 from loomgrad.uop.printing import describe, render
-from loomgrad.uop.shapes import SHAPE_RULES
+from loomgrad.uop.shapes import SHAPE_RULES, as_dimensions, open_envs, with_nodes, with_values
 
 T = TypeVar("T")
 
@@ -58,6 +58,8 @@ class UOp(Operators):
         arg: Any = None,
         tag: Any = None,
     ) -> UOp:
+        if open_envs and isinstance(arg, tuple):
+            arg = with_nodes(arg) if op in SIZED else with_values(arg)
         # The type keeps 1, 1.0 and True apart; the hex form 0.0 and -0.0, and it equates NaNs.
         key = (op, dtype, src, type(arg), arg.hex() if type(arg) is float else arg, tag)
         if (entry := _interned.get(key)) is not None and (node := entry()) is not None:
@@ -65,6 +67,8 @@ class UOp(Operators):
         node = object.__new__(UOp)
         node.op, node.dtype, node.src, node.arg, node.tag, node.facts = op, dtype, src, arg, tag, {}
         node.shape = rule(src, arg) if (rule := SHAPE_RULES.get(op)) else ()
+        if open_envs and node.shape:
+            node.shape = as_dimensions(node.shape)
         node.device = _device_of(op, src, arg)
         # Variables are made at import too, which is too early to read a setting.
         if op is not Ops.DEFINE_VAR and UOp.verify_new and SPEC.value:
@@ -92,6 +96,8 @@ class UOp(Operators):
 
     @staticmethod
     def const(dtype: DType, b: Scalar) -> UOp:
+        if isinstance(b, SymbolicNumber):
+            return b.as_node(dtype)
         return _constant(dtype, b, str(b) if b == 0 else "")
 
     @staticmethod

@@ -6,8 +6,19 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from loomgrad.dtype import DType
-from loomgrad.uop.args import Along, Named, Padding, Shape, Shuffle, Size, Slice, Span, Window
+from loomgrad.dtype import DType, dtypes
+from loomgrad.uop.args import (
+    Along,
+    Named,
+    Padding,
+    Shape,
+    Shuffle,
+    Size,
+    Slice,
+    Span,
+    SymbolicNumber,
+    Window,
+)
 from loomgrad.uop.opcodes import ELEMENTWISE, SIZED, Ops
 from loomgrad.uop.scalar import MEANINGS
 
@@ -15,6 +26,64 @@ if TYPE_CHECKING:
     from loomgrad.uop.graph import UOp
 
 Sources: TypeAlias = "tuple[UOp, ...]"
+
+
+class Symbols:
+    """What the shape rules ask of a `ShapeEnv`, which is written with them."""
+
+    def are_equal(self, a: Size, b: Size) -> bool:
+        raise NotImplementedError
+
+    def fixed(self, node: Any) -> Any:
+        raise NotImplementedError
+
+    def dimension(self, size: UOp) -> Size:
+        raise NotImplementedError
+
+    def resolved(self, size: Size) -> Size:
+        raise NotImplementedError
+
+
+open_envs: set[Symbols] = set()
+"""Empty, unless a graph is being built on sizes that have been made symbolic."""
+
+
+def env_of(size: Size) -> Symbols | None:
+    """The environment of the symbols in `size`, if it has any."""
+    return None if isinstance(size, int) else size.derived(_env)
+
+
+def _env(node: UOp) -> Symbols | None:
+    if node.op is Ops.BIND:
+        return node.tag if isinstance(node.tag, Symbols) else None
+    return next(filter(None, map(env_of, node.src)), None)
+
+
+def same_size(a: Size, b: Size) -> bool:
+    """Sizes of different forms are the same if their values are, which is then guarded."""
+    return a == b or ((env := env_of(a) or env_of(b)) is not None and env.are_equal(a, b))
+
+
+def with_nodes(arg: Any) -> Any:
+    """A shape, or the `arg` of a SIZED op, with a node for each symbolic number."""
+    return (
+        _map_numbers(arg, lambda number: tidy(number.as_node(dtypes.index))) if open_envs else arg
+    )
+
+
+def with_values(arg: Any) -> Any:
+    """Any other `arg`, with the value of each."""
+    return _map_numbers(arg, lambda number: number.fixed())
+
+
+def _map_numbers(arg: Any, change: Callable[[SymbolicNumber], Any]) -> Any:
+    if isinstance(arg, tuple):
+        return tuple.__new__(type(arg), [_map_numbers(part, change) for part in arg])
+    return change(arg) if isinstance(arg, SymbolicNumber) else arg
+
+
+def as_dimensions(shape: Shape) -> Shape:
+    return tuple(env.dimension(x) if (env := env_of(x)) else x for x in shape)  # type: ignore[arg-type]
 
 
 def tidy(size: Size) -> Size:
@@ -78,14 +147,18 @@ def ceil_div(size: Size, divisor: int) -> Size:
 def broadcast(*shapes: Shape) -> Shape:
     result: Shape = ()
     for shape in shapes:
-        if not shape or shape == result:
+        if not shape or (len(shape) == len(result) and shape == result):
             continue
         rank = max(len(shape), len(result))
         pairs = list(zip(left_pad(result, rank), left_pad(shape, rank), strict=True))
-        if any(a != b and 1 not in (a, b) for a, b in pairs):
-            raise ValueError(f"cannot broadcast shapes {' and '.join(map(str, shapes))}")
+        if not all(1 in (a, b) or same_size(a, b) for a, b in pairs):
+            raise ValueError(f"cannot broadcast shapes {' and '.join(map(_shown, shapes))}")
         result = tuple(b if a == 1 else a for a, b in pairs)
     return result
+
+
+def _shown(shape: Shape) -> str:
+    return str(tuple(env.fixed(size) if (env := env_of(size)) else size for size in shape))
 
 
 def left_pad(shape: Shape, rank: int) -> Shape:

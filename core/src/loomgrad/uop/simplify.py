@@ -6,6 +6,7 @@ import math
 
 from loomgrad.dtype import dtypes
 from loomgrad.uop.algebra import index_rules
+from loomgrad.uop.args import Size
 from loomgrad.uop.graph import FALSE, TRUE, UOp
 from loomgrad.uop.opcodes import ALU, COMPARISON, ELEMENTWISE, Ops
 from loomgrad.uop.pattern import PatternMatcher, UPat
@@ -154,3 +155,7 @@ def evaluate(node: UOp, values: dict[UOp, int] | None = None) -> int:
         elif part.op is not Ops.DEFINE_VAR:
             known[part] = int(apply_op(part.op, part.dtype, *[known[s] for s in part.src]))
     return known[node]
+
+
+def bound_value(size: Size) -> int:
+    return size if isinstance(size, int) else evaluate(size)

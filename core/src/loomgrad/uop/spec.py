@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
 from loomgrad.dtype import dtypes
 from loomgrad.errors import SpecError
-from loomgrad.uop.args import NamedReduction
+from loomgrad.uop.args import NamedReduction, Shape
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import (
     BINARY,
@@ -20,7 +21,8 @@ from loomgrad.uop.opcodes import (
     Ops,
 )
 from loomgrad.uop.pattern import PatternMatcher, UPat
-from loomgrad.uop.shapes import broadcast, lower, product, upper
+from loomgrad.uop.shapes import broadcast, env_of, lower, product, upper
+from loomgrad.uop.simplify import bound_value
 
 Stage: TypeAlias = Literal["tensor", "kernel", "program", "new"]
 
@@ -94,12 +96,18 @@ def branches_agree(x: UOp) -> bool:
 
 @_tensors.rule(_node(Ops.RESHAPE, _any))
 def reshape_keeps_the_count(x: UOp) -> bool:
-    return product(x.shape) == product(x.src[0].shape)
+    return _agree((product(x.shape),), (product(x.src[0].shape),))
 
 
 @_tensors.rule(_node(Ops.EXPAND, _any))
 def expand_broadcasts(x: UOp) -> bool:
-    return broadcast(x.src[0].shape, x.shape) == x.shape
+    return _agree(broadcast(x.src[0].shape, x.shape), x.shape)
+
+
+def _agree(a: Shape, b: Shape) -> bool:
+    """Symbols count as their values, since a graph's sizes are reconciled once it is whole."""
+    values = (list(map(bound_value, each)) for each in (a, b))
+    return a == b or (any(map(env_of, a + b)) and operator.eq(*values))
 
 
 @_tensors.rule(_node(Ops.PERMUTE, _any))

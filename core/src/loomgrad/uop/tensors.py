@@ -10,7 +10,7 @@ from loomgrad.dtype import DType, Scalar, accumulator_of, dtypes
 from loomgrad.uop.args import Along, Devices, Padding, Param, Shape, Size, Slice, Window
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import MOVEMENT, Ops
-from loomgrad.uop.shapes import left_pad, tidy, with_size
+from loomgrad.uop.shapes import left_pad, tidy, with_nodes, with_size
 
 _FUSED_PIECES = 4
 
@@ -53,12 +53,12 @@ def empty(shape: Shape, dtype: DType) -> UOp:
 
 
 def reshape(x: UOp, shape: Shape) -> UOp:
-    return x if x.shape == shape else UOp(Ops.RESHAPE, x.dtype, (x,), shape)
+    return x if x.shape == with_nodes(shape) else UOp(Ops.RESHAPE, x.dtype, (x,), shape)
 
 
 def expand(x: UOp, shape: Shape) -> UOp:
     """Broadcasts `x`, adding leading axes as needed."""
-    return x if x.shape == shape else UOp(Ops.EXPAND, x.dtype, (x,), shape)
+    return x if x.shape == with_nodes(shape) else UOp(Ops.EXPAND, x.dtype, (x,), shape)
 
 
 def permute(x: UOp, order: Sequence[int]) -> UOp:
@@ -77,6 +77,7 @@ def unsqueeze(x: UOp, axis: int) -> UOp:
 
 
 def shrink(x: UOp, slices: Sequence[Slice]) -> UOp:
+    slices = with_nodes(tuple(slices))
     whole = all(part == (0, size, 1) for part, size in zip(slices, x.shape, strict=True))
     return x if whole else UOp(Ops.SHRINK, x.dtype, (x,), tuple(slices))
 
@@ -89,7 +90,7 @@ def flip(x: UOp, axes: Iterable[int]) -> UOp:
 
 
 def pad(x: UOp, paddings: Sequence[Padding]) -> UOp:
-    idle = all(padding == (0, 0, 0) for padding in paddings)
+    idle = all(padding == (0, 0, 0) for padding in with_nodes(tuple(paddings)))
     return x if idle else UOp(Ops.PAD, x.dtype, (x,), tuple(paddings))
 
 

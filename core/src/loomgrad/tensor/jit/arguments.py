@@ -19,11 +19,11 @@ from loomgrad.pickling import loader, reduction
 from loomgrad.runtime.device import Device
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.storage.graph_key import start_bounds
-from loomgrad.tensor.storage.versions import Storage, View, clock
-from loomgrad.uop.args import Size, Slice
+from loomgrad.tensor.storage.versions import Storage, StorageOrView, View, clock
+from loomgrad.uop.args import Size, Slice, SymbolicNumber
 from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.opcodes import SIZED, Ops
-from loomgrad.uop.shapes import map_sizes, tidy
+from loomgrad.uop.shapes import env_of, map_sizes, tidy
 
 _KEYED_SETTINGS = (settings.TRAINING, settings.DEFAULT_FLOAT, *settings.COMPILATION)
 TENSOR_FIELDS = ("_impl", "_born", "_grad")
@@ -194,17 +194,20 @@ class Arguments:
         self.tensors.append(value)
         storage, flags = impl if type(impl) is Storage else impl.storage, impl.flags
         version = storage.version
-        layout: object = version.shape
-        is_whole = impl is storage or impl.region is storage.region
-        for size in version.shape:
-            is_whole = is_whole and type(size) is not UOp
-        if not is_whole:
-            layout = map_region(impl.region, self._unbound, count)
         axis = version.axis if type(version.device) is tuple else None
         gradients = flags.requires_grad, flags.is_leaf and flags.is_parameter, impl.is_detached
-        return layout, version.dtype, version.device, axis, gradients
+        return self._layout_of(impl, count), version.dtype, version.device, axis, gradients
+
+    def _layout_of(self, impl: StorageOrView, position: int) -> object:
+        storage = impl.storage
+        is_whole = impl is storage or impl.region is storage.region
+        for size in (shape := storage.version.shape):
+            is_whole = is_whole and type(size) is not UOp
+        return shape if is_whole else map_region(impl.region, self._unbound, position)
 
     def _key_of_python(self, value: Any) -> object:
+        if isinstance(value, SymbolicNumber):  # that outlived a recording
+            value = value.fixed()
         if type(value) in _ATOMS or isinstance(value, DType):
             return type(value), value
         if isinstance(value, UOp):
@@ -234,6 +237,8 @@ class Arguments:
 
     def _unbound(self, size: Size) -> Size:
         assert isinstance(size, UOp)
+        if (env := env_of(size)) is not None:  # of a tensor that outlived a recording
+            return map_sizes(env.resolved(size), self._unbound)  # type: ignore[no-any-return]
         if size.op is Ops.BIND:
             variable = size.src[0]
             return self.binds.setdefault(size, variable.replace(tag=len(self.binds)))
@@ -268,6 +273,11 @@ class Arguments:
 
         return _swap_leaves((self.args, dict(self.kwargs)), change, set())  # type: ignore[no-any-return]
 
+    for_function = swap
+
+    def _region_for(self, impl: StorageOrView, position: int) -> UOp:
+        return map_region(impl.region, lambda size: size, position)
+
     def stand_ins(self) -> dict[TensorBase, TensorBase]:
         """An alias of each tensor argument, to tell it from a capture of the same tensor."""
         aliases = {}
@@ -277,7 +287,7 @@ class Arguments:
             while isinstance(parent, View) and parent.region is not impl.storage.region:
                 detached |= parent.detached
                 parent = parent.parent
-            view = View(parent, map_region(impl.region, lambda size: size, position), detached)
+            view = View(parent, self._region_for(impl, position), detached)
             view.flags = impl.flags
             aliases[tensor] = tensor._at(view)
             vars(aliases[tensor]).update(added_attributes(tensor))

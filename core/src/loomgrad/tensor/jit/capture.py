@@ -18,17 +18,15 @@ from loomgrad.tensor.storage.graph_key import GraphKey
 from loomgrad.tensor.storage.value_ranges import range_of
 from loomgrad.tensor.storage.versions import Storage, View, new_version
 from loomgrad.tensor.tracing import Trace
-from loomgrad.uop.graph import UOp, toposort
+from loomgrad.uop.graph import toposort
 
 
 class DisturbedError(Exception):
     """Another thread changed or computed tensors while the function used them."""
 
 
-def capture(
-    trace: Trace, result: Any, binds: Sequence[UOp], rebound: Collection[TensorBase]
-) -> Recording:
-    """Compiles `trace`. `binds` are the arguments' variables; `rebound` tensors vary by call."""
+def capture(trace: Trace, result: Any, rebound: Collection[TensorBase]) -> Recording:
+    """Compiles `trace`. The `rebound` tensors vary from call to call."""
     left = [result, [tensor._grad for tensor in trace.grads_set], list(trace.repointed)]
     for tensor in tensors_in(left[:2]):
         trace.note_use(tensor)
@@ -41,9 +39,10 @@ def capture(
     }
     written = sorted(map(positions.__getitem__, trace.writes))
     template, fresh = describe([*left, trace.last_call], positions)
-    key, storages, starts = GraphKey(), list(positions), list(trace.versions.values())
+    storages, starts = list(positions), list(trace.versions.values())
     writes = [storages[position].version for position in written]
-    key.add([*starts, *writes, *fresh])
+    regions = toposort([tensor._impl.region for tensor in tensors_in(left)])
+    key = trace.key_of([*writes, *fresh], regions)
     if _is_disturbed(trace, key):
         raise DisturbedError
     outputs = [*writes, *fresh, *key.add_flags()]
@@ -51,9 +50,9 @@ def capture(
     with Context(BEAM=JITBEAM.value or BEAM.value):
         donated = dict(enumerate(written))
         executable, scalars = executable_for(key, outputs, donated, True, constants)
-    all_binds = [*binds, *[bind for _, made in trace.host_calls for bind in made]]
-    slots = {bind: slot for slot, bind in enumerate(key.binds)}
-    regions = toposort([tensor._impl.region for tensor in tensors_in(left)])
+    shape_guards = ShapeGuards.of([*key.numbers, *regions], trace.margins, trace.binds, trace.env)
+    drawn = [bind for _, made, _ in trace.host_calls for bind in made]
+    all_binds = [*shape_guards.binds, *trace.env.derived, *drawn]
     is_ranged = [each.dtype.is_int and 0 not in each.shape for each in fresh]
     return Recording(
         executable=executable.resident(),
@@ -64,9 +63,11 @@ def capture(
         index_ranges=[(positions[storage], each) for storage, each in trace.index_ranges],
         scalars=scalars,
         binds=all_binds,
-        bind_slots=list(map(slots.get, all_binds)),
-        host_calls=[function for function, _ in trace.host_calls],
-        shape_guards=ShapeGuards.of([*key.numbers, *regions], trace.margins, binds),
+        bind_slots=key.slots_of(all_binds),
+        host_calls=[function for function, *_ in trace.host_calls],
+        host_sizes=[sizes for *_, sizes in trace.host_calls],
+        stages=trace.stages,
+        shape_guards=shape_guards,
         written=written,
         fresh=[
             (each.dtype, each.shape, range_of(each, trace.versions) if has_range else None)
@@ -143,6 +144,7 @@ def first_run(
         nothing = Found([], set(), None, [None] * len(storages), [], [])
         inputs = read_values(nothing, storages, list(range(len(storages))))
         ranges = recording.index_ranges
+        inputs[0].extend(recording.literals)
         results = recording.run(storages, inputs, object(), ranges, values, tensors, {}, release)
         for tensor, result in zip(made, tensors_in(results), strict=True):
             if tensor._born > start:

@@ -21,14 +21,17 @@ from loomgrad.tensor.jit.arguments import MISMATCH, Arguments
 from loomgrad.tensor.jit.inputs import Inputs, TensorGuard, read_values
 from loomgrad.tensor.jit.outputs import Output, Provenances, Rebind, is_flat, rebuild
 from loomgrad.tensor.jit.shape_guards import ShapeGuards
+from loomgrad.tensor.jit.stages import Stage, with_values
 from loomgrad.tensor.storage.checks import pending_checks
 from loomgrad.tensor.storage.realize import overwrite
 from loomgrad.tensor.storage.sharing import begin_sharing, end_sharing
 from loomgrad.tensor.storage.versions import Storage, StorageVersion
-from loomgrad.tensor.tracing import Locator, Successors
+from loomgrad.tensor.symbolic import has_variable
+from loomgrad.tensor.tracing import HostCall, Locator, Successors
 from loomgrad.uop.args import Check, IndexRange, Shape, Size, ValueRange
+from loomgrad.uop.formulas import Formulas
 from loomgrad.uop.graph import UOp
-from loomgrad.uop.shapes import map_sizes, tidy
+from loomgrad.uop.shapes import env_of, map_sizes, tidy
 
 
 @pickled_as("recording")
@@ -48,9 +51,11 @@ class Recording:
     """Inputs that serve as indices, which are checked before each run."""
     scalars: list[Scalar]
     binds: Sequence[UOp]
-    """The bound variables of the arguments, and then those of the `host_calls`."""
+    """The arguments' variables, the symbols, and then the variables of the `host_calls`."""
     bind_slots: Sequence[int | None]
-    host_calls: Sequence[Callable[[], Sequence[int]]]
+    host_calls: Sequence[HostCall]
+    host_sizes: Sequence[Sequence[UOp]]
+    stages: Sequence[Stage]
     shape_guards: ShapeGuards
     written: Sequence[int]
     fresh: Sequence[tuple[DType, Shape, ValueRange | None]]
@@ -65,6 +70,10 @@ class Recording:
     def __post_init__(self) -> None:
         self.inputs = Inputs(self.guards, self.written, self.changing)
         self.provenances = Provenances(self.sources, self.inputs.varying)
+        self._slots = {bind: slot for slot, bind in enumerate(self.binds)}
+        self._formulas: dict[UOp, Formulas | None] = {}
+        pairs = zip(self.host_calls, self.host_sizes, strict=True)
+        self._host_calls = [(call, sizes and Formulas(sizes, self._slots)) for call, sizes in pairs]
         self._is_flat = is_flat(self.template[0])
         numbers = self.provenances.numbers[len(self.written) :]
         described = zip(self.fresh, numbers, strict=True)
@@ -92,12 +101,12 @@ class Recording:
             repointed=list(map(moved, self.repointed)),
         )
 
-    def replay(self, arguments: Arguments, successors: Successors, has_body: bool) -> Any:
+    def replay(
+        self, arguments: Arguments, sizes: list[int], successors: Successors, has_body: bool
+    ) -> Any:
         """Replays, or gives `MISMATCH`. With `has_body`, a bad index is left to the body."""
         tensors = arguments.tensors
         if self.pinned and not self._has_pinned(tensors, successors):
-            return MISMATCH
-        if arguments.binds and not self.shape_guards.hold(arguments.binds):
             return MISMATCH
         with engine_lock:
             if (found := self.inputs.find(tensors, successors)) is None:
@@ -109,11 +118,27 @@ class Recording:
                     if has_body and allowed.violation(value_range) is not None:
                         return MISMATCH
                     unproved.append((position, allowed))
-            values: list[Any] = arguments.bound_values() if arguments.binds else []
-            for call in self.host_calls:
-                values += call()
             inputs = read_values(known, storages, self.inputs.varying)
+            values: Any = [*arguments.bound_values(), *sizes] if self.binds else []
+            literals = self._run_stages(inputs, values) if self.stages else self.literals
+            if literals is None or (values and not (values := self.shape_guards.extended(values))):
+                return MISMATCH
+            for call, formulas in self._host_calls:
+                values += call(*formulas(values)) if formulas else call()
+            inputs[0].extend(literals)
             return self.run(storages, inputs, known.stamp, unproved, values, tensors, successors)
+
+    def _run_stages(
+        self, inputs: tuple[list[Any], object, list[Storage]], values: list[Scalar]
+    ) -> list[AnyBuffer] | None:
+        """Adds their sizes to `values`, and gives the literals of this replay."""
+        made: dict[AnyBuffer, AnyBuffer] = {}
+        begin_sharing(inputs[2], [])
+        for stage in self.stages:
+            if (size := stage.run(inputs[0], values, made)) is None:
+                return None
+            values.append(size)
+        return [made.get(each, each) for each in self.literals]
 
     def _has_pinned(self, tensors: Sequence[TensorBase], successors: Successors) -> bool:
         return all(tensors[at] is successors.get(each, each) for at, each in self.pinned.items())
@@ -129,7 +154,7 @@ class Recording:
         successors: Successors,
         before_writing: Callable[[], None] | None = None,
     ) -> Any:
-        """Runs on `storages`, of which `read_values` gave `inputs`. `values` are for `binds`."""
+        """Runs on `storages`, whose `inputs` end with the literals. `values` are for `binds`."""
         given, checked, shared = inputs
         flags: list[tuple[AnyBuffer, Check]] = []
         for position, allowed in index_ranges:
@@ -138,11 +163,8 @@ class Recording:
             begin_sharing(shared, [storages[position] for position in self.written])
         scalars, rebind = self.scalars, None
         if values:
-            scalars, rebind = list(scalars), functools.partial(self._rebound, values)
-            for slot, value in zip(self.bind_slots, values, strict=True):
-                if slot is not None:
-                    scalars[slot] = value
-        given += self.literals
+            scalars = with_values(scalars, self.bind_slots, values)
+            rebind = functools.partial(self._rebound, values)
         buffers, results = self.executable.allocate(given, scalars)
         provenances = self.provenances.of(storages, stamp)
         if self.checks:
@@ -191,10 +213,15 @@ class Recording:
         overwrite(replaced, results, lambda: self.executable.launch(buffers, scalars), Exception)
 
     def _rebound(self, values: list[Scalar], size: Size) -> Size:
+        """Symbols become numbers, and a user's variables stay variables."""
         assert isinstance(size, UOp)
-        pairs = zip(self.binds, values, strict=True)
+        if size not in self._formulas:
+            self._formulas[size] = None if has_variable(size) else Formulas([size], self._slots)
+        if (formulas := self._formulas[size]) is not None:
+            return formulas(values)[0]  # type: ignore[no-any-return]
         binds = {
-            old: UOp(old.op, old.dtype, (old.src[0], old.const_like(new))) for old, new in pairs
+            old: old.const_like(new) if env_of(old) else old.src[0].bind(new)  # type: ignore[arg-type]
+            for old, new in zip(self.binds, values, strict=True)
         }
         return tidy(size.substitute(binds))
 

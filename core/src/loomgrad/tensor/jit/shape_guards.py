@@ -1,4 +1,4 @@
-"""Shape guards: a replay checks symbolic slices and shapes again, at its variables' values."""
+"""Shape guards: a replay checks all that the function assumed of its symbolic sizes."""
 
 from __future__ import annotations
 
@@ -7,43 +7,40 @@ from dataclasses import dataclass
 
 from loomgrad.dtype import Scalar
 from loomgrad.pickling import pickled_as
-from loomgrad.uop.graph import UOp, toposort
-from loomgrad.uop.opcodes import MOVEMENT, SIZED, Ops
-from loomgrad.uop.scalar import apply_op
+from loomgrad.uop.formulas import Formulas
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.opcodes import MOVEMENT, SIZED
+from loomgrad.uop.shape_env import ShapeEnv
 from loomgrad.uop.shapes import lower, margins_of, tidy
 
 
 @pickled_as("shape guards")
 @dataclass
 class ShapeGuards:
-    """Sizes that must not be negative, which the bounds of the `binds` do not already ensure."""
-
-    doubtful: Sequence[UOp]
+    conditions: Sequence[UOp]
     binds: Sequence[UOp]
+    """The variables and symbols whose values are given."""
+    derived: Sequence[UOp] = ()
+    """The expressions of further symbols."""
 
     def __post_init__(self) -> None:
-        self._nodes = toposort(self.doubtful, lambda node: node.op is not Ops.DEFINE_VAR)
+        slots = {bind: slot for slot, bind in enumerate(self.binds)}
+        self._formulas = Formulas([*self.conditions, *self.derived], slots)
 
     @staticmethod
-    def of(nodes: Iterable[UOp], checked: set[UOp], binds: Sequence[UOp]) -> ShapeGuards:
+    def of(
+        nodes: Iterable[UOp], checked: set[UOp], binds: Sequence[UOp], env: ShapeEnv
+    ) -> ShapeGuards:
+        """Also guards that slices stay inside, and that the `checked` sizes are not negative."""
+        binds = [*binds, *env.symbols]
         moves = (node for node in nodes if binds and (node.op in MOVEMENT or node.op in SIZED))
         symbolic = {each for move in moves for each in margins_of(move) if isinstance(each, UOp)}
-        doubtful = [each for each in map(tidy, symbolic | checked) if lower(each) < 0]
-        return ShapeGuards([each for each in doubtful if isinstance(each, UOp)], binds)
+        margins = [each for each in map(tidy, symbolic | checked) if isinstance(each, UOp)]
+        conditions = [*env.conditions(), *[each >= 0 for each in margins if lower(each) < 0]]
+        derived = list(map(env.spelled_out, env.derived))
+        return ShapeGuards(list(map(env.spelled_out, conditions)), binds, derived)
 
-    def hold(self, binds: Iterable[UOp]) -> bool:
-        if not self.doubtful:
-            return True
-        known: dict[UOp, Scalar] = {
-            old: new.val for old, new in zip(self.binds, binds, strict=True)
-        }
-        for node in self._nodes:
-            if node.op is Ops.CONST:
-                known[node] = node.arg
-            elif node.op is Ops.BIND:
-                known.setdefault(node, node.val)
-            elif node.op is Ops.CAST:
-                known[node] = node.dtype.convert(known[node.src[0]])
-            else:
-                known[node] = apply_op(node.op, node.dtype, *[known[each] for each in node.src])
-        return all(known[margin] >= 0 for margin in self.doubtful)
+    def extended(self, values: list[Scalar]) -> list[Scalar] | None:
+        """`values` and then those of the derived symbols, if the guards hold."""
+        found, count = self._formulas(values), len(self.conditions)
+        return values + found[count:] if all(found[:count]) else None

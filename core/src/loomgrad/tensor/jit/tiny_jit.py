@@ -14,7 +14,7 @@ from loomgrad.errors import JitError, JitWarning
 from loomgrad.pickling import loader, reduction
 from loomgrad.runtime.device import engine_lock
 from loomgrad.runtime.lru import LruCache
-from loomgrad.settings import stamp
+from loomgrad.settings import DYNAMIC, stamp
 from loomgrad.tensor.jit.arguments import (
     MISMATCH,
     Arguments,
@@ -22,6 +22,8 @@ from loomgrad.tensor.jit.arguments import (
     surroundings,
     tensors_in,
 )
+from loomgrad.tensor.jit.resizing import RESIZED, ResizedArguments
+from loomgrad.tensor.storage.size_history import SizeHistory
 from loomgrad.tensor.tracing import Hazard, active_trace
 from loomgrad.uop.lines import users_line
 
@@ -47,6 +49,8 @@ class _Entry:
     """The recordings that replays have not yet made up for."""
     pause: float = 0
     """The calls to run plainly before recording again."""
+    history: SizeHistory | None = None
+    """For a key that leaves its sizes out, those that it has come with."""
 
 
 @loader("jit")
@@ -146,17 +150,14 @@ class TinyJit(Generic[R]):
         key = arguments.key, surroundings()
         with engine_lock:
             entry = self._entries.get(key)
+        if entry is not None and (result := self._replay(entry, arguments)) is not MISMATCH:
+            return result
+        may_resize = DYNAMIC.value and not (entry and entry.variants)
+        if may_resize and (result := self._call_resized(args, kwargs, key)) is not MISMATCH:
+            return result
         if entry is None:
             return self._first_call(key, arguments)
         self._new_keys = 0
-        for variant in entry.variants:
-            if (result := variant.replay(arguments)) is not MISMATCH:
-                entry.debt = max(entry.debt - 1 / _REPLAYS_PER_RECORDING, 0)
-                if variant is not self._latest:
-                    self._latest, self._repeat, self._repeat_stamp = variant, None, None
-                elif self._repeat_stamp != stamp() and not entry.debt:
-                    self._repeat, self._repeat_stamp = variant.repeater(arguments), stamp()
-                return result
         if entry.pause <= 0:
             return self._record(entry, arguments)
         if entry.pause < math.inf:
@@ -164,6 +165,43 @@ class TinyJit(Generic[R]):
             self._warn(failure or Hazard("depends on state that keeps changing", users_line()))
         entry.pause -= 1
         return self._run(arguments)
+
+    def _replay(self, entry: _Entry, arguments: Arguments) -> Any:
+        for variant in entry.variants:
+            if (result := variant.replay(arguments)) is not MISMATCH:
+                self._new_keys, entry.debt = 0, max(entry.debt - 1 / _REPLAYS_PER_RECORDING, 0)
+                if variant is not self._latest:
+                    self._latest, self._repeat, self._repeat_stamp = variant, None, None
+                elif self._repeat_stamp != stamp() and not entry.debt:
+                    self._repeat, self._repeat_stamp = variant.repeater(arguments), stamp()
+                return result
+        return MISMATCH
+
+    def _call_resized(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], exact_key: Hashable
+    ) -> Any:
+        """Serves a call by a recording with symbolic sizes, if others have had other sizes."""
+        arguments = ResizedArguments(args, kwargs)
+        if not (arguments.sizes and arguments.is_resizable):
+            return MISMATCH
+        with engine_lock:
+            key = RESIZED, arguments.key, surroundings()
+            entry = self._entries.get(key) or self._entries.put(key, _Entry())
+            entry.history = entry.history or SizeHistory(arguments.sizes, arguments.offsets)
+            is_wanted = entry.history.wants_symbols(arguments.sizes) or self.fxn is None
+        if not is_wanted:
+            if not entry.variants:
+                return MISMATCH
+            with engine_lock:
+                own = self._entries.get(exact_key) or self._entries.put(exact_key, _Entry())
+            exact = Arguments(args, kwargs)
+            return MISMATCH if own.pause > 0 else self._record(own, exact)
+        if (result := self._replay(entry, arguments)) is not MISMATCH or self.fxn is None:
+            return result
+        if entry.pause <= 0:
+            return self._record(entry, arguments)
+        entry.pause -= 1
+        return MISMATCH
 
     def _first_call(self, key: Hashable, arguments: Arguments) -> R:
         result = self._run(arguments)
@@ -186,7 +224,7 @@ class TinyJit(Generic[R]):
             from loomgrad.tensor.jit.variant import record  # which loads the compiler
 
         result: R
-        result, outcome = record(self._body(), arguments)
+        result, outcome = record(self._body(), arguments, entry.history)
         entry.debt += 1
         if isinstance(outcome, Hazard):
             entry.pause = math.inf

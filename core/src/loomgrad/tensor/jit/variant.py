@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any, TypeVar
 
 from loomgrad.pickling import loader, reduction
@@ -18,11 +19,15 @@ from loomgrad.tensor.jit.python.outcome import Difference, Outcome
 from loomgrad.tensor.jit.python.snapshot import Node, Snapshot
 from loomgrad.tensor.jit.recording import Recording
 from loomgrad.tensor.jit.repeats import repeater
+from loomgrad.tensor.jit.resizing import ResizedArguments, SizePattern
 from loomgrad.tensor.storage.checks import PendingChecks
 from loomgrad.tensor.storage.executables import with_executables
+from loomgrad.tensor.storage.size_history import SizeHistory
 from loomgrad.tensor.tracing import Hazard, Trace, active_trace
+from loomgrad.uop.args import SymbolicNumber
 from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.lines import users_line
+from loomgrad.uop.shape_env import ShapeEnv
 from loomgrad.uop.shapes import sizes_in
 
 T = TypeVar("T")
@@ -37,7 +42,9 @@ class Variant:
         recording: Recording,
         outcome: Outcome | None = None,
         bound_values: list[int] | None = None,
+        sizes: SizePattern | None = None,
     ) -> None:
+        self.sizes = sizes
         self.recording, self.outcome = recording, outcome
         self.guards: Guards | None = None
         self.bound_values = bound_values
@@ -47,11 +54,14 @@ class Variant:
 
     def __reduce__(self) -> tuple[Any, ...]:
         fields = {"recording": self.recording, "outcome": self.outcome}
-        return reduction("variant", **fields, bound_values=self.bound_values)
+        return reduction("variant", **fields, bound_values=self.bound_values, sizes=self.sizes)
 
     def replay(self, arguments: Arguments) -> Any:
         """What the function would return; or `MISMATCH`, having done nothing."""
         if self.bound_values is not None and self.bound_values != arguments.bound_values():
+            return MISMATCH
+        sizes = [] if self.sizes is None else self.sizes.values(arguments.sizes)  # type: ignore[attr-defined]
+        if sizes is None:
             return MISMATCH
         guards, outcome = self.guards, self.outcome
         replaced = {} if guards is None else guards.match(arguments.objects)
@@ -59,9 +69,11 @@ class Variant:
             return MISMATCH
         tensors = _tensors_among(replaced) if replaced else {}
         if outcome is None:
-            return self.recording.replay(arguments, tensors, guards is not None)
+            return self.recording.replay(arguments, sizes, tensors, guards is not None)
         with Uninterrupted():
-            if (made := self.recording.replay(arguments, tensors, guards is not None)) is MISMATCH:
+            if (
+                made := self.recording.replay(arguments, sizes, tensors, guards is not None)
+            ) is MISMATCH:
                 return made
             numbered = {guard.number: value for guard, value in replaced.items()}
             return outcome.repeat(made, arguments.tensors, numbered)
@@ -69,7 +81,7 @@ class Variant:
     def repeater(self, arguments: Arguments) -> Callable[[Sequence[Any]], Any] | None:
         """A fast path for calls like the one that it has just replayed, if there can be one."""
         suspects = tuple if self.guards is None else self.guards.suspects
-        is_plain = self.outcome is None and not suspects()
+        is_plain = self.outcome is None and self.sizes is None and not suspects()
         return repeater(self.recording, arguments, suspects) if is_plain else None
 
     @property
@@ -87,7 +99,7 @@ class Variant:
             if guard.number in outcome.found:  # type: ignore[union-attr]
                 outcome.constants[outcome.found[guard.number]] = value  # type: ignore[union-attr]
         recording = self.recording.capturing(_tensors_among(replaced))
-        return Variant(recording, outcome, self.bound_values)
+        return Variant(recording, outcome, self.bound_values, self.sizes)
 
 
 def _tensors_among(replaced: Replacements) -> dict[TensorBase, TensorBase]:
@@ -95,12 +107,27 @@ def _tensors_among(replaced: Replacements) -> dict[TensorBase, TensorBase]:
 
 
 def record(
-    function: Callable[..., Any], arguments: Arguments
+    function: Callable[..., Any], arguments: Arguments, history: SizeHistory | None
 ) -> tuple[Any, Variant | Hazard | None]:
-    """Calls `function`. Also gives its variant, or why it can have none; None if it may later."""
+    """Calls `function`. Also gives its variant, or why it can have none; None if it may later.
+
+    With the `history` of resized arguments, the sizes that have changed are symbolic.
+    """
+    with closing(ShapeEnv()) as env:
+        pattern = None
+        if history is not None and isinstance(arguments, ResizedArguments):
+            arguments.make_symbolic(sizes := history.symbols(env, tuple(arguments.sizes)), env)
+            pattern = SizePattern.of(sizes, env)
+        return _record(function, arguments, env, pattern)
+
+
+def _record(
+    function: Callable[..., Any], arguments: Arguments, env: ShapeEnv, pattern: SizePattern | None
+) -> tuple[Any, Variant | Hazard | None]:
     snapshot, settings = Snapshot(users_line()), surroundings()
-    trace, flags = Trace(snapshot.refuse), [each.requires_grad for each in arguments.tensors]
-    observer, aliases, binds = Observer(snapshot), arguments.stand_ins(), arguments.own_binds()
+    observer, binds = Observer(snapshot), arguments.own_binds()
+    flags = [each.requires_grad for each in arguments.tensors]
+    trace, aliases = Trace(snapshot.refuse, list(binds.values()), env), arguments.stand_ins()
     for tensor, alias in aliases.items():
         trace.note_argument(tensor, alias)
 
@@ -110,7 +137,7 @@ def record(
         arguments.swap(_inverse(aliases), _inverse(binds))
 
     try:
-        args, kwargs = arguments.swap(aliases, binds)
+        args, kwargs = arguments.for_function(aliases, binds)
         roots = snapshot.add_roots(function, arguments.objects)
         active_trace.set(trace)
         result = observer.call(function, args, kwargs)
@@ -129,22 +156,28 @@ def record(
     is_direct = not outcome.has_effects and _is_flat(result, made)
     carried = set(_tensors_under(difference.rebound, snapshot))
     tensors = [each for each in made if isinstance(each, TensorBase)]
+    template = [each.node if isinstance(each, SymbolicNumber) else each for each in made]
 
     def capture_and_run() -> Recording:
-        recording = capture(trace, result if is_direct else made, list(binds.values()), carried)
+        recording = capture(trace, result if is_direct else template, carried)
+        env.close()
         first_run(recording, trace, arguments.tensors, tensors, aliases)
         return recording
 
     try:
-        recording = with_executables(capture_and_run)
+        recording: Recording | None = with_executables(capture_and_run)
     except DisturbedError:
+        env.close()
         with engine_lock:
             _check_now(trace)
             trace.finish_plainly(tensors)
+        recording = None
+    if snapshot.hazard is None:
+        result = difference.with_plain_numbers(result, arguments.tensors)
+    if recording is None or snapshot.hazard is not None or not difference.is_its_own:
         return result, snapshot.hazard
-    if snapshot.hazard is not None or not difference.is_its_own:
-        return result, snapshot.hazard
-    variant, inputs = Variant(recording, None if is_direct else outcome), recording.captured()
+    variant = Variant(recording, None if is_direct else outcome, sizes=pattern)
+    inputs = recording.captured()
     variant.guards = Guards(snapshot, roots, inputs)
     variant.carries_state = bool(carried & inputs) or any(
         node.is_keyed and node.number in outcome.found for node in roots

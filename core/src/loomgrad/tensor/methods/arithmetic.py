@@ -23,6 +23,7 @@ from loomgrad.tensor.arguments import checked_device
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.storage.host_data import check_fits
 from loomgrad.uop import tensors
+from loomgrad.uop.args import SymbolicNumber
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import COMPARISON, Ops
 
@@ -57,7 +58,9 @@ def _working_dtype(operands: list[Any], result: DType) -> DType:
     if not result.is_narrow_float or all(isinstance(each, TensorBase) for each in operands):
         return result
     exact = all(
-        each.dtype is result if isinstance(each, TensorBase | UOp) else result.convert(each) == each
+        each.dtype is result
+        if isinstance(each, TensorBase | UOp)
+        else not isinstance(each, SymbolicNumber) and result.convert(each) == each
         for each in operands
     )
     return result if exact else dtypes.float32

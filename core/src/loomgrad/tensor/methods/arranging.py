@@ -12,7 +12,7 @@ from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.methods.arithmetic import Operand
 from loomgrad.tensor.tracing import exceeds
 from loomgrad.uop import tensors
-from loomgrad.uop.args import Size
+from loomgrad.uop.args import Size, SymbolicNumber
 from loomgrad.uop.graph import UOp, as_index
 from loomgrad.uop.shapes import left_pad, tidy, with_size
 
@@ -130,9 +130,9 @@ class Arranging(TensorBase):
         result = self.clone()
         for shift, dim in zip(as_tuple(shifts), as_tuple(dims), strict=True):
             axis = self._axis(dim)
-            if not self.ndim or not (size := self._static_size(axis, "roll")):
+            if not self.ndim or (size := self.shape[axis]) == 0:
                 continue
-            if isinstance(shift, UOp):
+            if type(size) is not int or isinstance(shift, UOp | SymbolicNumber):
                 result = result._take(axis, (tensors.iota(size) - as_size(shift)).floormod(size))
             else:
                 head, tail = result.split([size - shift % size, shift % size], axis)

@@ -131,7 +131,7 @@ class Creation(TensorBase):
                 0,
                 math.ceil((stop - start) / step)
                 if natural.is_float
-                else -int((start - stop) // step),
+                else -math.floor((start - stop) // step),
             )
             ends = (start, start + (count - 1) * step) if count else ()
             if kind.is_int and not all(kind.min <= end <= kind.max for end in ends):

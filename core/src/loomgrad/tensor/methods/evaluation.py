@@ -34,6 +34,7 @@ from loomgrad.uop.args import Devices
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.shapes import broadcast
+from loomgrad.uop.simplify import bound_value
 
 if TYPE_CHECKING:
     from loomgrad.tensor import Tensor
@@ -70,13 +71,16 @@ class Evaluation(TensorBase):
     def _read(self: Tensor) -> npt.NDArray[Any]:
         """A copy of the elements, in their own dtype."""
         refuse_while_recording("read a tensor's value")
-        shape, impl = self._static_shape("read"), self._impl
+        impl = self._impl
         if isinstance(impl.storage, DiskStorage):
             return impl.storage.view(impl.region).read()
         realize([version := version_to_realize(impl)])
         is_whole = version.impl is not None and version.impl() is impl.storage
         if is_whole and holder(impl.region) is not impl.storage.region:
             realize([version := StorageVersion.of(tensors.detach(impl.read()))])
+        if type(self.device) is tuple and UOp in map(type, impl.storage.shape):
+            return self.to(self.device[0])._read()  # shards are joined by their fixed sizes
+        shape = tuple(map(bound_value, self.shape))
         with engine_lock:
             assert version.buffer is not None
             raise_if_failed(version)
@@ -85,7 +89,6 @@ class Evaluation(TensorBase):
     def _file_array(self: Tensor) -> FileArray:
         """Where the elements of a tensor on disk are."""
         refuse_while_recording("read a tensor's value")
-        self._static_shape("read")
         storage = self._impl.storage
         assert isinstance(storage, DiskStorage)
         return storage.view(self._impl.region)
@@ -126,7 +129,7 @@ class Evaluation(TensorBase):
         >>> Tensor([1, 2]).sum().item()
         3
         """
-        if self.numel() != 1:
+        if bound_value(self.numel()) != 1:
             raise MismatchError(f"item() needs exactly one element, but the shape is {self.shape}")
         return self.numpy().item()
 

@@ -148,6 +148,8 @@ class Gradients(TensorBase):
                 owner.grad = None  # or a tied view's would pile up, since no optimizer clears it
         for node, part in _differentiate(nodes, seed, receivers.keys()).items():
             owner, placed = receivers[node], tensors.split(part, node.axis)
+            if placed.op is Ops.RESHAPE and placed.src[0].shape == owner._impl.shape:
+                placed = placed.src[0]  # an argument's gradient keeps its symbolic shape
             addition = self._of(tensors.detach(placed), False)
             addition._bring_along(*losses)  # or reading a loss would run the model again
             with engine_lock:  # other threads may add to it too

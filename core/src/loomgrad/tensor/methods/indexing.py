@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import operator
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -16,14 +15,15 @@ from loomgrad.runtime.device import engine_lock
 from loomgrad.tensor.arguments import as_size
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.checks import class_labels, index_into
-from loomgrad.tensor.methods.movement import bound_value, check_inside
-from loomgrad.tensor.tracing import exceeds, refuse_while_recording
+from loomgrad.tensor.methods.movement import check_inside
+from loomgrad.tensor.tracing import active_trace, exceeds
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Size, Slice
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.scalar import identity_of
-from loomgrad.uop.shapes import broadcast, ceil_div, tidy, upper
+from loomgrad.uop.shapes import broadcast, ceil_div, product, tidy, upper
+from loomgrad.uop.simplify import bound_value
 
 if TYPE_CHECKING:
     from loomgrad.tensor import Tensor
@@ -161,7 +161,7 @@ class Indexing(TensorBase):
             return entry
         if isinstance(entry, bool | np.bool_) or not hasattr(entry, "__index__"):
             raise IndexError(f"{entry!r} is not an index")
-        return operator.index(entry)
+        return as_size(entry)
 
     def _picks_along(self: Tensor, dim: int, index: UOp) -> list[UOp]:
         """Indices for every axis: `index` on `dim`, and each element's own position elsewhere."""
@@ -268,13 +268,24 @@ class Indexing(TensorBase):
             result = result / count if result.dtype.is_float else result // count
         return result.cast(self.dtype)
 
+    def _measured(
+        self: Tensor, size_of: Callable[[Tensor], Tensor], most: Size | None = None
+    ) -> tuple[Tensor, int]:
+        """This value, computed now, and a size that depends on it. A recording gets a symbol."""
+        if (trace := active_trace.get()) is None:
+            return self, size_of(self.realize()).item()
+        from loomgrad.tensor.jit.stages import measure  # which is written with tensors
+
+        node, size = measure(trace, self, size_of(self), most)
+        return self._derive(node), size
+
     def _true_positions(self: Tensor, size: int | None = None) -> Tensor:
         """The flat positions of the nonzero elements. With `size`, cut or filled up with -1."""
         kind = position_dtype(self.numel() + 1)
-        chosen = self.flatten().ne(0).cast(kind)
+        mask = self.flatten().ne(0)
         if size is None:
-            refuse_while_recording("make a tensor whose shape depends on data")
-            size = chosen.realize().sum().item()
+            mask, size = mask._measured(lambda each: each.sum(dtype=kind), mask._node.shape[0])
+        chosen = mask.cast(kind)
         slots = (chosen.cumsum() * chosen - 1)._node
         unset = self.full(size, -1, device=self.device, dtype=kind)._node
         return self._derive(tensors.scatter(unset, tensors.iota(self.numel()).cast(kind), [slots]))
@@ -285,12 +296,10 @@ class Indexing(TensorBase):
         >>> Tensor([[0, 5], [6, 0]]).nonzero().tolist()
         [[0, 1], [1, 0]]
         """
-        sizes, flat = self._static_shape("search"), self._true_positions(size)
+        sizes, flat = self.shape, self._true_positions(size)
         if not sizes:
-            return self.zeros(len(flat), 0, device=self.device, dtype=flat.dtype)
-        columns = [
-            flat.idiv(math.prod(sizes[at + 1 :])).fmod(each) for at, each in enumerate(sizes)
-        ]
+            return self.zeros(flat.shape[0], 0, device=self.device, dtype=flat.dtype)
+        columns = [flat.idiv(product(sizes[at + 1 :])).fmod(each) for at, each in enumerate(sizes)]
         return (flat < 0).unsqueeze(1).where(fill_value, columns[0].stack(*columns[1:], dim=1))
 
     def masked_select(
@@ -319,8 +328,7 @@ class Indexing(TensorBase):
         if not self.dtype.is_int:
             raise RuntimeError(f"one_hot needs integers, not {self.dtype.name}")
         if num_classes == -1:
-            refuse_while_recording("make a tensor whose shape depends on data")
-            num_classes = max(self.max().item() + 1, 0)
+            self, num_classes = self._measured(lambda each: each.int().max().maximum(-1) + 1)
         if num_classes < 0:
             raise ValueError(f"one_hot cannot have {num_classes} classes")
         labels = class_labels(self.unsqueeze(-1), num_classes).cast(accumulator_of(self.dtype))
@@ -371,6 +379,22 @@ def _counted_from_start(at: Size, size: Size) -> Size:
     return tidy((at < 0).where(at + size, at))
 
 
+def _clipped(entry: slice, size: int) -> Slice:
+    """As `slice.indices`, which would need the values of symbolic numbers."""
+    step = 1 if entry.step is None else operator.index(entry.step)
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def place(given: Any, default: int) -> int:
+        if given is None:
+            return default
+        at = cast(int, as_size(given))
+        return (at + size if at + size >= low else low) if at < 0 else at if at <= high else high
+
+    start, stop = map(place, (entry.start, entry.stop), (low, high)[:: 1 if step > 0 else -1])
+    count = (stop - start + step - (1 if step > 0 else -1)) // step
+    return Slice(start, count, step) if count > 1 else Slice(start, 1) if count > 0 else Slice(0, 0)
+
+
 def _slice_of(entry: slice, size: Size) -> Slice:
     if entry.step == 0:
         raise ValueError("a slice's step cannot be 0")
@@ -379,10 +403,7 @@ def _slice_of(entry: slice, size: Size) -> Slice:
         and not isinstance(entry.start, UOp)
         and not isinstance(entry.stop, UOp)
     ):
-        chosen = range(*entry.indices(size))
-        return Slice(
-            chosen.start if chosen else 0, len(chosen), chosen.step if len(chosen) > 1 else 1
-        )
+        return _clipped(entry, size)
     step = entry.step or 1
     if step > 0 and isinstance(entry.stop, int) and entry.stop >= upper(size):
         entry = slice(entry.start, None)

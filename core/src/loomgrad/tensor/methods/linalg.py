@@ -18,7 +18,7 @@ from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.tracing import active_trace
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Size
-from loomgrad.uop.shapes import capacity, product
+from loomgrad.uop.shapes import count_hint, product, with_nodes
 
 if TYPE_CHECKING:
     from loomgrad.tensor import Tensor
@@ -138,7 +138,9 @@ class LinearAlgebra(TensorBase):
         while len(terms) > 1:
             pair = min(
                 itertools.combinations(range(len(terms)), 2),
-                key=lambda pair: capacity(sizes.get(label, 1) for label in needed(*pair)),
+                key=lambda pair: count_hint(
+                    with_nodes(sizes.get(label, 1)) for label in needed(*pair)
+                ),
             )
             kept = needed(*pair)
             order = list(dict.fromkeys(kept + terms[pair[0]][1] + terms[pair[1]][1]))

@@ -16,7 +16,7 @@ from loomgrad.uop.args import Shape, Size, Slice, Window
 from loomgrad.uop.graph import UOp, as_index
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.shapes import broadcast, left_pad, product, tidy, with_size
-from loomgrad.uop.simplify import evaluate
+from loomgrad.uop.simplify import bound_value
 
 if TYPE_CHECKING:
     from loomgrad.tensor import Tensor
@@ -215,7 +215,8 @@ class Movement(TensorBase):
         axis = self._axis(dim)
         whole = self.shape[axis]
         if not isinstance(sizes, Sequence):
-            sizes = [min(sizes, whole - start) for start in range(0, max(whole, 1), max(sizes, 1))]
+            before_last = int(max(whole - 1, 0) // max(sizes, 1))
+            sizes = [sizes] * before_last + [whole - sizes * before_last if sizes > 0 else sizes]
         if sum(sizes) != whole:
             raise MismatchError(
                 f"pieces of {list(sizes)} do not add up to axis {dim} of {self.shape}"
@@ -292,10 +293,6 @@ def check_inside(start: Size, end: Size, size: Size) -> None:
     if exceeds(0, start) or exceeds(start, end) or exceeds(end, size):
         first, last, whole = map(bound_value, (start, end, size))
         raise IndexError(f"{first}:{last} is not within an axis of size {whole}")
-
-
-def bound_value(size: Size) -> int:
-    return size if isinstance(size, int) else evaluate(size)
 
 
 def _reshaped(shape: Shape, given: tuple[Any, ...]) -> Shape:

@@ -9,9 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from loomgrad.dtype import dtypes
 from loomgrad.errors import MismatchError
 from loomgrad.ops.convolutions import Sliding, per_axis
+from loomgrad.tensor.arguments import as_size
 from loomgrad.tensor.base import TensorBase
+from loomgrad.tensor.tracing import exceeds
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Window
+from loomgrad.uop.graph import as_index
+from loomgrad.uop.shapes import tidy
 
 if TYPE_CHECKING:
     from loomgrad.tensor import Tensor
@@ -153,12 +157,14 @@ class Pooling(TensorBase):
             raise MismatchError(f"the modes are linear, nearest and nearest-exact, not {mode!r}")
         if align_corners and mode != "linear":
             raise MismatchError(f"align_corners needs the linear mode, not {mode!r}")
-        sizes = per_axis(size, len(size))
+        sizes = tuple(map(as_size, size))
+        if any(exceeds(1, each) for each in sizes):
+            raise MismatchError(f"expected {len(size)} numbers of at least 1, not {size}")
         if not 0 < len(sizes) <= self.ndim or 0 in self.shape[-len(sizes) :]:
             raise MismatchError(f"cannot resize shape {self.shape} to {sizes}")
         x = self._as_float() if mode == "linear" else self
         for axis, new in reversed(list(enumerate(sizes, self.ndim - len(sizes)))):
-            at, old = tensors.iota(new), self._static_size(axis, "resize")
+            at, old = tensors.iota(new), self.shape[axis]
             if mode == "linear":
                 x = x._resized_linearly(axis, new, align_corners)
             else:
@@ -167,15 +173,15 @@ class Pooling(TensorBase):
             x = x.round()
         return x.cast(self.dtype)
 
-    def _resized_linearly(self: Tensor, axis: int, new: int, align_corners: bool) -> Tensor:
+    def _resized_linearly(self: Tensor, axis: int, new: Any, align_corners: bool) -> Tensor:
         """Each source position is an exact fraction, so that long axes lose no accuracy."""
         at, old = tensors.iota(new), self.shape[axis]
         if align_corners:
-            top, bottom = at * (old - 1), max(new - 1, 1)
+            top, bottom = at * (old - 1), tidy(as_index(new - 1).maximum(1))
         else:
             top, bottom = ((at * 2 + 1) * old - new).maximum(0), 2 * new
         below = top.floordiv(bottom)
-        weight = top.floormod(bottom).cast(self.dtype) / bottom
+        weight = top.floormod(bottom).cast(self.dtype) / as_index(bottom).cast(self.dtype)
         weight = tensors.reshape(weight, (new, *(1,) * (self.ndim - 1 - axis)))
         low, high = (self._take(axis, each)._node for each in (below, (below + 1).minimum(old - 1)))
         return self._derive(weight.eq(0).where(low, low * (1 - weight) + high * weight))

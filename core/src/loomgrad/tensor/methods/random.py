@@ -20,8 +20,8 @@ from loomgrad.tensor.stream import StreamCall, stream
 from loomgrad.tensor.tracing import active_trace, call_on_host
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Devices, Shape, Size
-from loomgrad.uop.graph import UOp
-from loomgrad.uop.shapes import capacity
+from loomgrad.uop.graph import UOp, as_index
+from loomgrad.uop.shapes import capacity, ceil_div, product, tidy, with_nodes
 
 if TYPE_CHECKING:
     from loomgrad.tensor import Tensor
@@ -61,31 +61,30 @@ def threefry(x0: UOp, x1: UOp, key0: UOp, key1: UOp) -> tuple[UOp, UOp]:
     return x0, x1
 
 
-def _word_at(position: UOp, words: int, state: list[UOp]) -> UOp:
+def _word_at(position: UOp, words: Size, state: list[UOp]) -> UOp:
     """The first words of all the blocks come before the second words."""
-    (key, seed, counter), half = state, -(-words // 2)
+    (key, seed, counter), half = state, as_index(ceil_div(words, 2))
     is_first = position < half
     offset = is_first.where(position, position - half)
     block = offset.cast(_WORD) + counter
     key = key + (block < counter).cast(_WORD)  # the counter carries into the key, as on the host
-    if half > 1 << 32:
+    if half.vmax > 1 << 32:
         key = key + offset.floordiv(1 << 32).cast(_WORD)
-    return is_first.where(*threefry(block, block + half, key, seed))
+    return is_first.where(*threefry(block, block + half.cast(_WORD), key, seed))
 
 
 def draw_state(device: str, words: Size) -> list[UOp]:
     """The key, seed and counter of the stream's next `words`."""
     if isinstance(trace := active_trace.get(), LoopTrace):
         return trace.draw(device, words)
-    if not isinstance(words, int):
-        raise ValueError(f"rand needs a fixed number of elements, not {words}")
-    return call_on_host(StreamCall("draw", (device, words)), _STATE)
+    fixed, sizes = ((words,), ()) if isinstance(words, int) else ((), (words,))
+    return call_on_host(StreamCall("draw", (device, *fixed)), _STATE, sizes)
 
 
-def _random_bits(count: int, dtype: DType, device: Devices) -> UOp:
+def _random_bits(count: Size, dtype: DType, device: Devices) -> UOp:
     """The stream's next `count` unsigned integers, as an expression that is on no device yet."""
     width = 8 * dtype.itemsize
-    words = -(-count * width // 32)
+    words = ceil_div(tidy(count * width), 32)
     state = draw_state(Device[device].name, words)
     element = tensors.iota(count)
     if width == 64:
@@ -148,10 +147,8 @@ class Random(TensorBase):
         **kw: Any,
     ) -> Tensor:
         """A tensor of `kind`, each of whose elements is `convert` of `draws` random `word`s."""
-        if not all(isinstance(size, int) for size in sizes):
-            raise ValueError(f"rand needs a fixed shape, not {sizes}")
-        device, count = checked_device(device, kind), capacity(sizes)
-        if not count:
+        device, count = checked_device(device, kind), product(with_nodes(sizes))
+        if count == 0:
             return cls.zeros(sizes, device=device, dtype=kind, **kw)
         value = convert(*[_random_bits(count, word, device) for _ in range(draws)]).cast(kind)
         node = tensors.reshape(tensors.to_device(value, device), sizes)

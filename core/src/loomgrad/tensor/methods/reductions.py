@@ -267,7 +267,7 @@ class Reductions(TensorBase):
         [-500.0, 500.0, 500.69]
         """
         axis, x = self._axis(axis), self._as_float()
-        length = upper(self.shape[axis]) if self.ndim else 1
+        length = upper(self._node.shape[axis]) if self.ndim else 1
         # No one shift suits every prefix, so each stage doubles the run that an element sums.
         for stage in range(max(length - 1, 0).bit_length()):
             reach = stage_number(1 << stage, length)
@@ -332,7 +332,7 @@ class Reductions(TensorBase):
         [[1, 3], [1, 2]]
         """
         values, order = self.flatten().sort()
-        count, earlier = len(values), values.roll(1)
+        count, earlier = values.shape[0], values.roll(1)
         differs = (values != earlier) & ~(values.isnan() & earlier.isnan())
         is_first = differs | self._derive(tensors.iota(count).eq(0))
         starts = is_first._true_positions()
@@ -348,7 +348,7 @@ class Reductions(TensorBase):
         """How many elements of each sorted row are at most each of that row's `values`."""
         length = self.shape[-1]
         count = values.zeros_like(dtype=dtypes.int32)
-        for bit in reversed(range(upper(length).bit_length())):
+        for bit in reversed(range(upper(self._node.shape[-1]).bit_length())):
             more = count + (1 << bit)
             count = ((more <= length) & (self._gather(-1, more - 1) <= values)).where(more, count)
         return count

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from loomgrad.dtype import Scalar
 from loomgrad.runtime.device import engine_lock
 from loomgrad.runtime.lru import LruCache
-from loomgrad.settings import BEAM, Context, compilation_key
+from loomgrad.settings import BEAM, DYNAMIC, Context, compilation_key
 from loomgrad.tensor.storage.graph_key import GraphKey
+from loomgrad.tensor.storage.resizing import Resizing, SizeFree
 from loomgrad.uop.graph import UOp
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ T = TypeVar("T")
 
 _EXACT_VARIANTS = 2  # sets of literals that are specialized, before those that differ are arguments
 _MANY_LITERALS = 200  # past this many distinct ones, all are arguments, so that kernels repeat
+_MOST_RESIZABLE = 4
 
 
 @dataclass
@@ -46,12 +48,31 @@ class _Family:
 
 class _NotCompiledError(Exception):
     def __init__(
-        self, compile: Callable[[], Executable], add: Callable[[Executable], None]
+        self,
+        graph: tuple[list[UOp], list[UOp], list[UOp]],
+        donated: Mapping[int, int],
+        constants: tuple[int, ...],
+        add: Callable[[Executable], None],
     ) -> None:
-        self.job = compile, add, BEAM.value
+        from loomgrad.runtime.compiler import compile
+
+        outputs, inputs, variables = graph
+        options: dict[str, Any] = {
+            "variables": variables,
+            "donated": donated,
+            "constants": constants,
+        }
+        self.job = functools.partial(compile, outputs, inputs, **options), add, BEAM.value
 
 
 _families: LruCache[object, _Family] = LruCache(512)
+_resizings: LruCache[object, Resizing] = LruCache(256)
+
+
+def forget_sizes() -> None:
+    """Forgets the sizes that graphs have come with, so that the next are compiled as they are."""
+    with engine_lock:
+        _resizings.entries.clear()
 
 
 def clear_caches() -> None:
@@ -60,6 +81,7 @@ def clear_caches() -> None:
 
     with engine_lock:
         _families.entries.clear()
+    forget_sizes()
     forget_kernels()
 
 
@@ -94,8 +116,7 @@ def executable_for(
     """
     numbers = map(key.numbers.__getitem__, outputs)
     whole = tuple(key.entries), *numbers, *donated.items(), constants, compilation_key()
-    family = _families.get(whole) or _families.put(whole, _Family())
-    literals = tuple(key.literals)
+    family, literals = _families.get(whole) or _Family(), tuple(key.literals)
     if (executable := family.exact.get(literals)) is not None:
         return executable, key.scalars(())
     varying: Sequence[int] = range(len(literals))
@@ -104,10 +125,29 @@ def executable_for(
         varying = [at for at in varying if any(old[at] != literals[at] for old in others)]
     if varying and family.general is not None and set(varying).issubset(family.varying):
         return family.general, key.scalars(family.varying)
-    from loomgrad.runtime.compiler import compile
-
+    may_resize = not exact and not key.sharded and DYNAMIC.value
+    if may_resize and (found := _resized(key, outputs, donated, whole[1:])):
+        return found
     varying = varying and sorted({*varying, *family.varying})
-    graph, inputs, variables = key.graph(outputs, varying)
-    options: dict[str, Any] = {"variables": variables, "donated": donated, "constants": constants}
-    job = functools.partial(compile, graph, inputs, **options)
-    raise _NotCompiledError(job, functools.partial(family.add, literals, varying))
+    add = functools.partial(_families.put(whole, family).add, literals, varying)
+    raise _NotCompiledError(key.graph(outputs, varying), donated, constants, add)
+
+
+def _resized(
+    key: GraphKey, outputs: Sequence[UOp], donated: Mapping[int, int], rest: object
+) -> tuple[Executable, list[Scalar]] | None:
+    """An executable with symbolic sizes, if this graph has come before with other sizes."""
+    free = SizeFree(key)
+    known = _resizings.get(whole := (free.structure, rest)) or _resizings.put(whole, Resizing(free))
+    if not known.history.wants_symbols(free.sizes):
+        return None
+    for resizable, executable in known.made:
+        if (scalars := resizable.scalars(key, free)) is not None:
+            return executable, scalars
+    resizable, graph = known.generalize(free, outputs)
+    assert resizable.scalars(key, free) is not None
+
+    def add(made: Executable) -> None:
+        known.made = [*known.made[1 - _MOST_RESIZABLE :], (resizable, made)]
+
+    raise _NotCompiledError(graph, donated, (), add)

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from loomgrad.dtype import Scalar, accumulator_of, dtypes
 from loomgrad.errors import DeviceError, MismatchError
 from loomgrad.settings import VIZ
 from loomgrad.tensor.storage.versions import StorageVersion
-from loomgrad.uop.args import Check, Param, Size, Slice, Var
-from loomgrad.uop.graph import UOp, toposort
+from loomgrad.uop.args import Check, Param, Shape, Size, Slice, Var
+from loomgrad.uop.graph import UOp, as_index, toposort
 from loomgrad.uop.lines import inherit_line
 from loomgrad.uop.opcodes import SIZED, Ops
-from loomgrad.uop.shapes import map_sizes, tidy
+from loomgrad.uop.shapes import env_of, map_sizes, tidy
 
 _TRANSPARENT = (Ops.DETACH, Ops.CUSTOM_GRADIENT, Ops.CHECK)
 _NEEDED = {Ops.CUSTOM_GRADIENT: 1, Ops.BIND: 0}  # how many of their sources; of others, all
-_SPECIAL = frozenset({Ops.CONST, Ops.BIND, Ops.DEFINE_VAR, *SIZED})
+_SPECIAL = frozenset({Ops.CONST, Ops.BIND, Ops.DEFINE_VAR, Ops.PARAM, Ops.NAMED, *SIZED})
+
+Entry: TypeAlias = tuple[Any, ...]
+"""An op, a dtype, an `arg`, and the numbers of the sources' entries."""
+BODY_PARAM, _WITH_BODY = "parameter of a body", "operation with a body"  # further ops of entries
+LITERAL_START = -1
 
 
 def needed_sources(node: UOp) -> tuple[UOp, ...]:
@@ -49,8 +54,10 @@ class GraphKey:
     and the starts of slices, which may become launch arguments.
     """
 
-    def __init__(self) -> None:
-        self.entries: list[tuple[Any, ...]] = []
+    def __init__(self, shapes: Mapping[UOp, Shape] = {}) -> None:
+        """`shapes` are the symbolic ones by which a recording knows some of its inputs."""
+        self._shapes, self._sizes = shapes, dict[UOp, Size]()
+        self.entries: list[Entry] = []
         self.inputs: list[StorageVersion] = []
         self.binds: dict[UOp, UOp] = {}
         self.literals: list[UOp | int] = []
@@ -61,16 +68,21 @@ class GraphKey:
         self.numbers: dict[UOp, int] = {}
         self.sharded = False
 
+    def __copy__(self) -> GraphKey:
+        vars(twin := GraphKey()).update(vars(self), binds=dict(self.binds), _sizes={})
+        return twin
+
     def add(self, roots: Iterable[UOp]) -> None:
         numbers, entries = self.numbers, self.entries
         is_new = (lambda node: node not in numbers) if numbers else None
         for node in toposort(roots, is_new, needed_sources):
             op = node.op
-            entry: tuple[Any, ...]
+            entry: Entry
             if isinstance(node, StorageVersion):
                 if node.buffer is not None:
                     self.inputs.append(node)
-                    impl: tuple[Any, ...] = self._abstract(node.shape), node.device
+                    shape = self._shapes.get(node, node.shape)
+                    impl: tuple[Any, ...] = self._abstract(shape), node.device
                     if type(node.device) is tuple:
                         impl, self.sharded = (*impl, node.axis), True
                     entry = Ops.PARAM, node.dtype, impl
@@ -99,14 +111,41 @@ class GraphKey:
                 self.literals.append(node)
                 entry = op, node.dtype, None
             elif op is Ops.BIND or op is Ops.DEFINE_VAR:
-                entry = Ops.BIND, node.dtype, self._variable(node)
+                is_size = node.dtype is dtypes.index
+                named = as_index(self.abstract_size(node)) if is_size else self._variable(node)
+                entry = Ops.BIND, node.dtype, named
+            elif op is Ops.NAMED:
+                entry = self._call(node)
+            elif op is Ops.PARAM:
+                entry = (
+                    BODY_PARAM,
+                    node.dtype,
+                    (self._abstract(node.shape), node.arg[::2], node.arg.axis),
+                )
+            elif op is Ops.RESHAPE and node.src[0].op is Ops.EMPTY:  # it may be an input's region
+                entry = Ops.EMPTY if node.tag else op, node.dtype, self._abstract(node.arg)
+                entry += () if node.tag else (numbers[node.src[0]],)
             else:
                 arg = self._abstract(node.arg) if op in SIZED else node.arg
                 if op is Ops.SHRINK:
-                    arg = tuple(map(self._without_start, arg, node.src[0].shape))
+                    arg = tuple(map(self._without_start, arg, self._abstract(node.src[0].shape)))
                 entry = op, node.dtype, arg, *[numbers[source] for source in node.src]
             numbers[node] = len(entries)
             entries.append(entry)
+
+    def _call(self, node: UOp) -> Entry:
+        sources = map(self.numbers.__getitem__, node.src)
+        for name, body in node.arg.attributes:
+            if name == "body":
+                self.add([body])
+                return (
+                    _WITH_BODY,
+                    node.dtype,
+                    node.arg.with_body(None),
+                    *sources,
+                    self.numbers[body],
+                )
+        return Ops.NAMED, node.dtype, node.arg, *sources
 
     def add_flags(self) -> list[StorageVersion]:
         """An output for each flag."""
@@ -118,21 +157,24 @@ class GraphKey:
         if start_bounds(part, whole) is None:
             return part
         self.literals.append(part.start)
-        return Slice(-1, part.size, part.step)
+        return Slice(LITERAL_START, part.size, part.step)
 
     def _abstract(self, arg: tuple[Any, ...]) -> Any:
         for part in arg:
             if type(part) is not int:
-                return map_sizes(arg, self._abstract_size)
+                return map_sizes(arg, self.abstract_size)
         return arg
 
-    def _abstract_size(self, size: Size) -> Size:
-        assert isinstance(size, UOp)
-        leaves = toposort([size], sources=needed_sources)
-        named = {
-            leaf: self._variable(leaf) for leaf in leaves if leaf.op in (Ops.BIND, Ops.DEFINE_VAR)
-        }
-        return tidy(size.substitute(named))
+    def abstract_size(self, size: Size) -> Size:
+        """`size`, with a launch variable for each bound one."""
+        if isinstance(size, int):
+            return size
+        if size not in self._sizes:
+            known = as_index(env.resolved(size) if (env := env_of(size)) else size)
+            leaves = toposort([known], sources=needed_sources)
+            named = {x: self._variable(x) for x in leaves if x.op in (Ops.BIND, Ops.DEFINE_VAR)}
+            self._sizes[size] = tidy(known.substitute(named))
+        return self._sizes[size]
 
     def _variable(self, bind: UOp) -> UOp:
         if bind.op is not Ops.BIND:
@@ -140,6 +182,10 @@ class GraphKey:
         if bind not in self.binds:
             self.binds[bind] = launch_variable(len(self.binds), bind, bind.vmin, bind.vmax)
         return self.binds[bind]
+
+    def slots_of(self, binds: Iterable[UOp]) -> list[int | None]:
+        """Where each is among the launch arguments, if it is."""
+        return list(map({bind: slot for slot, bind in enumerate(self.binds)}.get, binds))
 
     def scalars(self, varying: Collection[int]) -> list[Scalar]:
         """The launch arguments, when the literals at these positions are among them."""
@@ -153,6 +199,11 @@ class GraphKey:
         self, outputs: Sequence[UOp], varying: Collection[int] = ()
     ) -> tuple[list[UOp], list[UOp], list[UOp]]:
         """The outputs, inputs and variables for `compile`. The `varying` literals are variables."""
+        nodes, params, variables = self.nodes(varying)
+        return [nodes[self.numbers[each]] for each in outputs], params, variables
+
+    def nodes(self, varying: Collection[int] = ()) -> tuple[list[UOp], list[UOp], list[UOp]]:
+        """As `graph`, but with the node of every entry."""
         slots = {position: slot for slot, position in enumerate(varying, len(self.binds))}
         literals = enumerate(self.literals)
         nodes: list[UOp] = []
@@ -160,7 +211,7 @@ class GraphKey:
         variables = list(self.binds.values())
 
         def with_start(part: Slice, whole: Size) -> Slice:
-            if part.start != -1 or (bounds := start_bounds(part, whole)) is None:
+            if part.start != LITERAL_START or (bounds := start_bounds(part, whole)) is None:
                 return part
             position, start = next(literals)
             if position in slots:
@@ -172,6 +223,11 @@ class GraphKey:
             src = tuple(nodes[source] for source in sources)
             if op is Ops.PARAM:
                 params.append(node := UOp(op, dtype, (), Param(len(params), *arg)))
+            elif op is BODY_PARAM:
+                shape, (slot, device), axis = arg
+                node = UOp(Ops.PARAM, dtype, (), Param(slot, shape, device, axis))
+            elif op is _WITH_BODY:
+                node = UOp(Ops.NAMED, dtype, src[:-1], arg.with_body(src[-1]))
             elif op is Ops.BIND:
                 node = arg
             elif op is Ops.CONST and arg is None:
@@ -187,4 +243,4 @@ class GraphKey:
         for node, number in self.numbers.items() if VIZ.value else ():
             inherit_line(nodes[number], node)
         variables = [each.src[0] if each.op is Ops.CAST else each for each in variables]
-        return [nodes[self.numbers[each]] for each in outputs], params, variables
+        return nodes, params, variables

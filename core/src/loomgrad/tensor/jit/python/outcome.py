@@ -32,6 +32,7 @@ from loomgrad.tensor.jit.python.objects import (
 from loomgrad.tensor.jit.python.purity import is_trusted, module_of
 from loomgrad.tensor.jit.python.snapshot import Node, Snapshot, metadata_of
 from loomgrad.tensor.jit.tiny_jit import TinyJit
+from loomgrad.uop.args import SymbolicNumber
 from loomgrad.uop.graph import UOp
 
 _WRITES = {Access.WRITE, Access.INCREMENT}
@@ -107,7 +108,7 @@ class Difference:
     ) -> None:
         """The `aliases` stood for the tensor arguments, whose `requires_grad` were the `flags`."""
         self.outcome = Outcome()
-        self.made: list[TensorBase | UOp] = []
+        self.made: list[TensorBase | UOp | SymbolicNumber] = []
         self.rebound: list[Node] = []
         """The old values of what the function changed."""
         self.is_its_own = True
@@ -115,6 +116,7 @@ class Difference:
         self._snapshot = snapshot
         self._aliases = {id(alias): position for position, alias in enumerate(aliases)}
         self._slots: dict[int, int] = {}
+        self._found: dict[int, object] = {}
         self._kept: list[object] = []  # so that no id is used again
         self._unfilled: deque[object] = deque()
         self.outcome.result = self._slot_of(result)
@@ -126,6 +128,18 @@ class Difference:
         for node in list(snapshot.nodes.values()):
             self._compare(node)
         self._fill()
+
+    def with_plain_numbers(self, result: object, tensors: Sequence[TensorBase]) -> Any:
+        """Replaces the symbolic numbers that the function left, by making its changes again."""
+        if not any(isinstance(each, SymbolicNumber) for each in self.made):
+            return result
+        again = copy.copy(self.outcome)
+        again.steps = [x._replace(function=_AGAIN.get(x.function, x.function)) for x in again.steps]
+        again.constants = again.constants.copy()
+        for number, slot in again.found.items():
+            again.constants[slot] = self._found[number]
+        made = [each.fixed() if isinstance(each, SymbolicNumber) else each for each in self.made]
+        return again.repeat(made, tensors, {})
 
     def _compare(self, node: Node) -> None:
         value, items = node.value, node.items
@@ -175,7 +189,7 @@ class Difference:
                 and name not in node.read
                 and not sets_any
             ):
-                self.is_its_own &= type(old) is type(new) is int
+                self.is_its_own &= type(old) is new.__class__ is int
                 self._step(_increment, node.value, name, new - old if self.is_its_own else 0)
             else:
                 self.rebound += self._nodes([id(old)] if name in node.read else [])
@@ -209,8 +223,11 @@ class Difference:
         if (position := self._aliases.get(id(value))) is not None:
             outcome.arguments.append((slot := self._constant(None), position))
         elif (node := self._snapshot.nodes.get(id(value))) is not None:
+            self._found[node.number] = value
             outcome.found[node.number] = slot = self._constant(None if node.is_keyed else value)
-        elif isinstance(value, TensorBase) or (type(value) is UOp and value.device is None):
+        elif isinstance(value, TensorBase | SymbolicNumber) or (
+            type(value) is UOp and value.device is None
+        ):
             self.made.append(value)
             outcome.made.append(slot := self._constant(None))
             self._unfilled += [value] * isinstance(value, TensorBase)
@@ -292,6 +309,14 @@ def _increment(holder: object, name: str, amount: int) -> None:
     set_attribute(holder, name, (getattr(holder, name) if old is MISSING else old) + amount)
 
 
+def _replace_tail(value: list[Any], items: Sequence[Any]) -> None:
+    value[len(value) - len(items) :] = items
+
+
+_AGAIN: dict[Any, Callable[..., None]] = {
+    _increment: lambda holder, name, _: _increment(holder, name, 0),
+    list.extend: _replace_tail,
+}
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "copy": copy.copy,
     "immutable": _immutable,
