@@ -11,8 +11,9 @@ from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.jit.arguments import map_leaves, map_region, tensors_in
 from loomgrad.tensor.storage.provenance import ancestors, origins_of
 from loomgrad.tensor.storage.versions import Flags, Origin, Storage, StorageVersion, View
+from loomgrad.uop import tensors
 from loomgrad.uop.args import Size
-from loomgrad.uop.graph import UOp
+from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.shapes import count_hint
 
 Rebind: TypeAlias = "Callable[[Size], Size] | None"
@@ -58,7 +59,7 @@ def describe(left: Any, inputs: dict[Storage, int]) -> tuple[Any, list[StorageVe
     outputs = {}
     for tensor in found:
         impl, storage = tensor._impl, tensor._impl.storage
-        region = None if impl.region is storage.region else impl.region
+        region = None if impl.region is storage.region else _with_symbols(impl.region)
         if (position := inputs.get(storage)) is None:
             version, is_smaller = (
                 storage.version,
@@ -73,6 +74,12 @@ def describe(left: Any, inputs: dict[Storage, int]) -> tuple[Any, list[StorageVe
         left, lambda leaf: outputs[leaf] if isinstance(leaf, TensorBase) else leaf
     )
     return template, list(fresh)
+
+
+def _with_symbols(region: UOp) -> UOp:
+    """A view of an argument, as one of a storage that has the argument's symbolic shape."""
+    marks = [move for move in toposort([region]) if move.tag is not None]
+    return region.substitute({each: tensors.empty(each.shape, each.dtype) for each in marks})
 
 
 def rebuild(template: Any, storages: list[Storage], rebind: Rebind) -> Any:
@@ -123,10 +130,10 @@ class Provenances:
     def of(self, storages: list[Storage], stamp: object) -> list[list[Origin]]:
         """The provenances. `stamp` is the same object while the constants keep their versions."""
         if stamp is not self._stamp:
-            self._stamp, self._parts = stamp, []
+            self._stamp, self._parts, pruned = stamp, [], dict[int, object]()
             for sources, varying in zip(self._sets, self._varying, strict=True):
                 constants = [storages[at].version for at in sources.difference(varying)]
-                self._parts.append((_origins_of_constants(constants), varying))
+                self._parts.append((_origins_of_constants(constants, pruned), varying))
         found = []
         for origins, varying in self._parts:
             versions = []
@@ -136,7 +143,9 @@ class Provenances:
         return found
 
 
-def _origins_of_constants(versions: list[StorageVersion]) -> list[Origin]:
+def _origins_of_constants(
+    versions: list[StorageVersion], pruned: dict[int, object]
+) -> list[Origin]:
     roots: list[Origin] = [(each.impl, None, None) for each in versions if not each.provenance]
     group: list[Origin] = [(None, None, roots)] if roots else []
-    return group + origins_of(each for each in versions if each.provenance)
+    return group + origins_of((each for each in versions if each.provenance), pruned)
