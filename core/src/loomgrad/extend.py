@@ -43,6 +43,7 @@ from loomgrad.uop.rewrite_log import Rewritten, rule_counts
 if TYPE_CHECKING:
     from loomgrad.tensor.calls import call_operation, call_plugin
     from loomgrad.tensor.checks import require
+    from loomgrad.tensor.jit.pure import Pure, is_recording
     from loomgrad.tensor.methods.random import random_state, set_random_state
     from loomgrad.tensor.storage.executables import clear_caches
 else:  # every tool is imported with the compiler, which does not need `Tensor`
@@ -51,6 +52,7 @@ else:  # every tool is imported with the compiler, which does not need `Tensor`
         {
             "tensor.calls": "call_operation call_plugin",
             "tensor.checks": "require",
+            "tensor.jit.pure": "Pure is_recording",
             "tensor.methods.random": "random_state set_random_state",
             "tensor.storage.executables": "clear_caches",
         },
@@ -82,6 +84,7 @@ __all__ = [
     "OutOfMemoryError",
     "Passed",
     "PluginError",
+    "Pure",
     "Rewritten",
     "Schedule",
     "Scheduled",
@@ -96,6 +99,7 @@ __all__ = [
     "collect_events",
     "hardware_of",
     "hookimpl",
+    "is_recording",
     "random_state",
     "line_of",
     "listing",

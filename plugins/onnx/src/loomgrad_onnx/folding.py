@@ -6,6 +6,7 @@ Each function here mirrors the operator of its name, and may return None to leav
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ import numpy as np
 
 from loomgrad_onnx.operators.creation import range_length
 from loomgrad_onnx.operators.shapes import reshaped, slices
-from loomgrad_onnx.values import HOST_LIMIT, Array, Value, dtype_of
+from loomgrad_onnx.symbolic_folding import fold_symbolic
+from loomgrad_onnx.values import HOST_LIMIT, Array, HostValue, SymbolicArray, Value, dtype_of
 
 
 def _cast(x: Array, to: int, **_float8_options: Any) -> Array | None:
@@ -132,10 +134,16 @@ FOLDS: dict[str, Callable[..., Any]] = {
 }
 
 
-def fold(name: str, inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Array | None:
+def fold(name: str, inputs: Sequence[Value], attributes: Mapping[str, Any]) -> HostValue | None:
     """A node's result, if it is small and the host has all that it takes."""
-    if name not in FOLDS or not all(each is None or type(each) is np.ndarray for each in inputs):
+    kinds = set(map(type, inputs))
+    if name not in FOLDS or not kinds <= {type(None), np.ndarray, SymbolicArray}:
         return None
     with np.errstate(all="ignore"):
-        result = FOLDS[name](*inputs, **attributes)
-    return None if result is None or result.size > HOST_LIMIT else np.asarray(result)
+        if SymbolicArray in kinds:
+            result = fold_symbolic(name, FOLDS[name], inputs, attributes)
+        else:
+            result = FOLDS[name](*inputs, **attributes)
+    if result is None or math.prod(result.shape) > HOST_LIMIT:
+        return None
+    return result if isinstance(result, SymbolicArray) else np.asarray(result)

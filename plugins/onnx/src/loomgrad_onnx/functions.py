@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import onnx
 from onnx import helper, inliner
 
-from loomgrad_onnx.values import Value, code_of, shape_of
+from loomgrad_onnx.values import Value, code_of, is_symbolic, shape_of
 
 Schema: TypeAlias = Any  # an OpSchema, whose stubs leave out its function bodies
 
@@ -18,13 +18,17 @@ def has_body(schema: Schema) -> bool:
 
 
 def encoded_type(value: Value) -> bytes:
-    """A value's serialised `TypeProto`, which is empty for an omitted input."""
+    """A value's serialised `TypeProto`, which is empty for an omitted input.
+
+    A symbolic size is left open, as a dynamic axis is.
+    """
     if value is None:
         return b""
     if isinstance(value, list):
         element = helper.make_tensor_type_proto(code_of(value[0]) if value else 0, None)
         return helper.make_sequence_type_proto(element).SerializeToString()
-    return helper.make_tensor_type_proto(code_of(value), shape_of(value)).SerializeToString()
+    shape = [None if is_symbolic(size) else size for size in shape_of(value)]
+    return helper.make_tensor_type_proto(code_of(value), shape).SerializeToString()
 
 
 def standard_body(

@@ -4,6 +4,7 @@ import copy
 import functools
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,7 +16,9 @@ from loomgrad_onnx.folding import fold
 from loomgrad_onnx.loading import Loading, check_against, schema_of
 from loomgrad_onnx.operators.control import Body
 from loomgrad_onnx.registry import Operator, find_operator
+from loomgrad_onnx.segments import Segments
 from loomgrad_onnx.signature import ValueSpec
+from loomgrad_onnx.tracing import GraphBreak, is_tracing, replays_subgraphs
 from loomgrad_onnx.values import Value
 
 _EXPANSIONS_KEPT = 16  # for each node
@@ -40,11 +43,18 @@ class Graph:
             loading.unsupported.add("sparse initializers")
         known = {"", *outer, *self.inputs, *(each.name for each in proto.initializer)}
         known |= {each.values.name for each in proto.sparse_initializer}
+        own = {"", *self.inputs, *self.constants}
+        self.free: dict[str, None] = {}
+        """The names that it reads of the graphs around it."""
         for node in proto.node:
             _check_defined(node.input, known, f"{node.op_type} node {node.name!r}")
             with loading.noting(".".join(filter(None, (node.domain, node.op_type)))):
                 self.nodes.append(Node(node, loading, known))
+                self.free |= {name: None for name in self.nodes[-1].reads if name not in own}
             known.update(node.output)
+            own.update(node.output)
+        self.free |= {name: None for name in self.outputs if name not in own}
+        self.segments = Segments(self, loading.constants)
         _check_defined(self.outputs, known, f"the output of graph {proto.name!r}")
 
     def run(
@@ -52,22 +62,20 @@ class Graph:
     ) -> list[Value]:
         scope = (outer or ChainMap()).new_child({**self.constants, **given, "": None})
         for node in self.nodes:
-            try:
-                node.run(scope)
-            except Exception as error:
-                inputs = ", ".join(_describe(scope[name]) for name in node.inputs)
-                error.add_note(f"in {node.kind} node {node.name!r}, with inputs {inputs}")
-                raise
+            node.run(scope)
             if debug:
                 results = ", ".join(f"{name}: {_describe(scope[name])}" for name in node.outputs)
                 print(f"{node.kind}({', '.join(node.inputs)}) -> {results}")
         return [scope[name] for name in self.outputs]
 
-    def within(self, outer: ChainMap[str, Value] | None) -> Body:
+    def within(self, outer: ChainMap[str, Value]) -> Body:
         """This graph as a function of its inputs, which also sees the values of `outer`."""
 
         def call(*values: Value) -> list[Value]:
-            return self.run(dict(zip(self.inputs, values, strict=True)), outer)
+            given = dict(zip(self.inputs, values, strict=True))
+            if is_tracing() or not replays_subgraphs.get():
+                return self.run(given, outer)
+            return self.segments.run({name: outer[name] for name in self.free} | given)
 
         return Body(call, self.output_specs)
 
@@ -77,6 +85,10 @@ class Node:
         self.kind, self.name = proto.op_type, proto.name
         self.inputs, self.outputs = list(proto.input), list(proto.output)
         self.attributes = {each.name: _attribute(each, loading, known) for each in proto.attribute}
+        inner = [each.free for each in self.attributes.values() if isinstance(each, Graph)]
+        self.reads = {name: None for names in (self.inputs, *inner) for name in names if name}
+        """Its inputs, and what its subgraphs take from around them."""
+        self.host_inputs: list[str] = []
         self.implementation: Operator | Graph | Expansion
         function = loading.functions.get((proto.domain, proto.op_type, proto.overload))
         if function is not None:
@@ -88,6 +100,7 @@ class Node:
             if "outputs" in operator.parameters:
                 self.attributes["outputs"] = len(self.outputs)
             self.implementation = operator
+            self.host_inputs = [name for at, name in enumerate(self.inputs) if operator.reads(at)]
         elif functions.has_body(schema):
             self.implementation = _expansion(proto, schema, loading.opsets, loading.folder)
         else:
@@ -95,6 +108,21 @@ class Node:
         check_against(schema, proto)
 
     def run(self, scope: ChainMap[str, Value]) -> None:
+        with self.named_in_errors(scope):
+            self._run(scope)
+
+    @contextmanager
+    def named_in_errors(self, scope: Mapping[str, Value]) -> Iterator[None]:
+        try:
+            yield
+        except GraphBreak:
+            raise
+        except Exception as error:
+            inputs = ", ".join(_describe(scope[name]) for name in self.inputs)
+            error.add_note(f"in {self.kind} node {self.name!r}, with inputs {inputs}")
+            raise
+
+    def _run(self, scope: ChainMap[str, Value]) -> None:
         inputs, how = [scope[name] for name in self.inputs], self.implementation
         result: Any
         if not isinstance(how, Operator):

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 import onnx
 
-from loomgrad import Tensor
 from loomgrad.extend import FileFormatError
 from loomgrad_onnx.files import read_constant
 from loomgrad_onnx.values import Value, dtype_of
@@ -28,7 +27,7 @@ class Loading:
     folder: Path | None
     functions: dict[_Name, onnx.FunctionProto] = field(default_factory=dict)
     unsupported: set[str] = field(default_factory=set)
-    tensors: list[Tensor] = field(default_factory=list)
+    constants: list[Value] = field(default_factory=list)
 
     @staticmethod
     def of(model: onnx.ModelProto, folder: Path | None) -> "Loading":
@@ -48,9 +47,7 @@ class Loading:
             self.unsupported.add(f"{subject} ({error})" if error.args else subject)
 
     def constant(self, proto: onnx.TensorProto, widen: bool = False) -> Value:
-        value = read_constant(proto, self.folder, widen)
-        if isinstance(value, Tensor):
-            self.tensors.append(value)
+        self.constants.append(value := read_constant(proto, self.folder, widen))
         return value
 
     def finish(self) -> None:

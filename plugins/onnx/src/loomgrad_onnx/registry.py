@@ -3,8 +3,9 @@
 An operator is a function. A node's inputs are its positional arguments and the node's attributes
 its keywords, so one parameter serves both where a later opset turned an attribute into an input.
 Annotations say the rest: `Tensor` is on the device; `int`, `float`, `bool`, `list[int]`,
-`list[float]` and `Array` are on the host; `Value` comes as it is; a `Literal` lists an attribute's
-supported values. A keyword called `outputs` gets the number of the node's outputs.
+`list[float]`, `HostValue` and `Array` are on the host, where all but the last may hold symbolic
+sizes; `Value` comes as it is; a `Literal` lists an attribute's supported values. A keyword called
+`outputs` gets the number of the node's outputs.
 """
 
 import inspect
@@ -13,17 +14,22 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from loomgrad import Tensor
-from loomgrad_onnx.values import Array, Value, to_array, to_tensor
+from loomgrad_onnx.values import (
+    Array,
+    HostValue,
+    SymbolicArray,
+    Value,
+    elements_of,
+    number_of,
+    to_array,
+    to_tensor,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _to_number(value: Value) -> Any:
-    return to_array(value).item()
-
-
-def _to_numbers(value: Value) -> Any:
-    return to_array(value).ravel().tolist()
+def _on_host(value: Value) -> HostValue:
+    return value if isinstance(value, SymbolicArray) else to_array(value)
 
 
 def _unchanged(value: Value) -> Value:
@@ -31,12 +37,13 @@ def _unchanged(value: Value) -> Value:
 
 
 _CONVERSIONS: dict[Any, Callable[[Value], Any]] = {
-    int: _to_number,
-    float: _to_number,
-    bool: _to_number,
-    list[int]: _to_numbers,
-    list[float]: _to_numbers,
+    int: number_of,
+    float: number_of,
+    bool: number_of,
+    list[int]: elements_of,
+    list[float]: elements_of,
     Array: to_array,
+    HostValue: _on_host,
     Value: _unchanged,
     list[Tensor]: _unchanged,
 }
@@ -60,6 +67,11 @@ class Operator:
             kind = self.parameters[name].annotation
             if get_origin(kind) is Literal and value not in get_args(kind):
                 raise NotImplementedError(f"{name}={value!r} is not supported")
+
+    def reads(self, at: int) -> bool:
+        """Whether it needs the values of that input on the host."""
+        last = len(self._inputs) - 1
+        return last >= 0 and self._inputs[min(at, last)][0] not in (to_tensor, _unchanged)
 
     def __call__(self, inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Any:
         arguments = []

@@ -1,7 +1,7 @@
 """A loaded model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,12 +9,13 @@ import onnx
 
 from loomgrad import Context, Device, Tensor
 from loomgrad.dtype import DTypeLike
-from loomgrad.extend import DeviceError, FileFormatError
+from loomgrad.extend import DeviceError, FileFormatError, JitError, Pure, is_recording
 from loomgrad_onnx.files import read_model
 from loomgrad_onnx.graph import Graph
 from loomgrad_onnx.loading import Loading
 from loomgrad_onnx.signature import ValueSpec
-from loomgrad_onnx.values import Value, dtype_of, to_tensor
+from loomgrad_onnx.tracing import replays_subgraphs
+from loomgrad_onnx.values import Value, dtype_of, is_symbolic, tensors_in, to_array, to_tensor
 
 
 class OnnxRunner:
@@ -53,7 +54,7 @@ class OnnxRunner:
             with loading.noting(f"input {name!r}"):
                 dtype_of(spec.element_type)
         loading.finish()
-        self._weights = loading.tensors
+        self._weights = tensors_in(loading.constants)
         self.device: str = Device.DEFAULT
         self.graph_inputs = {
             name: spec for name, spec in self._specs.items() if name not in self._graph.constants
@@ -92,18 +93,52 @@ class OnnxRunner:
             for name, spec in self._specs.items()
             if name in inputs or name in self.graph_inputs
         }
-        tensors: list[Tensor] = []
-
-        def result(value: Value) -> Any:
-            if value is None:
-                return None
-            if isinstance(value, list):
-                return [result(each) for each in value]
-            tensors.append(to_tensor(value).clone())  # never a view of an input or a weight
-            return tensors[-1]
-
         with Context(DEVICE=self.device):
-            results = [result(each) for each in self._graph.run(given, debug=debug)]
-        if tensors:
-            Tensor.realize(*tensors)
+            if debug or is_recording() or _wants_gradients([*given.values(), self._weights]):
+                results = Pure(self._interpret)(given, debug)
+            else:
+                results = self._replay(given)
         return dict(zip(self.graph_outputs, results, strict=True))
+
+    def _replay(self, given: dict[str, Value]) -> list[Any]:
+        token = replays_subgraphs.set(True)
+        try:
+            results = self._graph.segments.run(given)
+        finally:
+            replays_subgraphs.reset(token)
+        taken = set(map(id, tensors_in([*given.values(), self._weights])))
+
+        def own(value: Value) -> Tensor:
+            if not isinstance(value, Tensor):
+                return Tensor(to_array(value))
+            is_shared = id(value) in taken
+            taken.add(id(value))
+            return value.clone().realize() if is_shared else value
+
+        return _mapped(results, own)
+
+    def _interpret(self, given: dict[str, Value], debug: int) -> list[Any]:
+        """Node by node, which keeps the history for gradients and suits another's recording."""
+        try:
+            results = self._graph.run(given, debug=debug)
+        except JitError:
+            if not any(is_symbolic(size) for x in tensors_in(given.values()) for size in x.shape):
+                raise
+            # With numbers for sizes the host can compute more, and may need to read nothing.
+            fixed = _mapped(given.values(), lambda x: x.reshape(list(map(int, x.shape))))
+            results = self._graph.run(dict(zip(given, fixed, strict=True)), debug=debug)
+        results = _mapped(results, lambda x: to_tensor(x).clone())  # never a view of an input
+        if tensors := tensors_in(results):
+            Tensor.realize(*tensors)
+        return results
+
+
+def _mapped(values: Iterable[Value], change: Callable[[Any], Tensor]) -> list[Any]:
+    return [
+        None if each is None else [*map(change, each)] if isinstance(each, list) else change(each)
+        for each in values
+    ]
+
+
+def _wants_gradients(values: Iterable[Value]) -> bool:
+    return any(each.requires_grad for each in tensors_in(values))

@@ -22,6 +22,7 @@ from loomgrad.tensor.jit.arguments import (
     surroundings,
     tensors_in,
 )
+from loomgrad.tensor.jit.pure import Pure
 from loomgrad.tensor.jit.resizing import RESIZED, ResizedArguments
 from loomgrad.tensor.storage.size_history import SizeHistory
 from loomgrad.tensor.tracing import Hazard, active_trace
@@ -239,7 +240,7 @@ class TinyJit(Generic[R]):
         return result
 
     def _warn(self, hazard: Hazard) -> None:
-        if not self._has_warned:
+        if not (self._has_warned or isinstance(self.fxn, Pure)):
             self._has_warned = True
             name = getattr(self.fxn, "__name__", type(self.fxn).__name__)
             message = (

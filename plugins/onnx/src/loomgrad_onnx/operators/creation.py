@@ -8,7 +8,16 @@ import numpy as np
 
 from loomgrad import Tensor, dtypes
 from loomgrad_onnx.registry import implements
-from loomgrad_onnx.values import Array, Value, code_of, dtype_of, to_tensor, widened
+from loomgrad_onnx.values import (
+    Array,
+    HostValue,
+    Value,
+    code_of,
+    dtype_of,
+    number_of,
+    to_tensor,
+    widened,
+)
 
 
 @implements("Constant")
@@ -33,17 +42,20 @@ def constant_of_shape(shape: list[int], *, value: Array | None = None) -> Tensor
     return Tensor.full(shape, fill.item(), dtype=dtype_of(code_of(fill)))
 
 
-def range_length(start: Array, limit: Array, delta: Array) -> int:
-    first, end, step = start.item(), limit.item(), delta.item()
+def range_length(start: HostValue, limit: HostValue, delta: HostValue) -> int:
+    numbers = map(number_of, (start, limit, delta))
+    first, end, step = (int(x) if type(x) is float and x.is_integer() else x for x in numbers)
     if step == 0:
         raise ValueError("a range's delta cannot be 0")
-    return max(
-        0, -((first - end) // step) if isinstance(step, int) else math.ceil((end - first) / step)
-    )
+    is_whole = all(isinstance(each, int) for each in (first, end, step))
+    count: int = -((first - end) // step) if is_whole else math.ceil((end - first) / step)
+    return max(0, count)
 
 
 @implements("Range")
-def arange(start: Array, limit: Array, delta: Array, *, stash_type: Literal[1] = 1) -> Tensor:
+def arange(
+    start: HostValue, limit: HostValue, delta: HostValue, *, stash_type: Literal[1] = 1
+) -> Tensor:
     first, step = to_tensor(start), widened(to_tensor(delta))
     steps = Tensor.arange(range_length(start, limit, delta), dtype=dtypes.int64).cast(step.dtype)
     return (steps * step + first).cast(first.dtype)

@@ -7,6 +7,7 @@ import numpy as np
 
 from loomgrad import Tensor
 from loomgrad_onnx.registry import implements
+from loomgrad_onnx.tracing import break_graph
 
 
 def _overlaps(boxes: Tensor, centered: int) -> Tensor:
@@ -28,6 +29,7 @@ def non_max_suppression(
     *,
     center_point_box: Literal[0, 1] = 0,
 ) -> Tensor:
+    break_graph()
     orders = scores.argsort(-1, descending=True).numpy()
     counts = (scores > score_threshold).sum(-1).numpy()
     chosen = []

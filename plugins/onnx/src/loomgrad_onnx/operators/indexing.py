@@ -7,7 +7,16 @@ import numpy as np
 
 from loomgrad import Tensor, dtypes
 from loomgrad_onnx.registry import implements
-from loomgrad_onnx.values import Value, along, from_start, take, to_tensor
+from loomgrad_onnx.tracing import require_computed
+from loomgrad_onnx.values import (
+    SymbolicArray,
+    Value,
+    along,
+    elements_of,
+    from_start,
+    take,
+    to_tensor,
+)
 
 Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 
@@ -16,12 +25,12 @@ _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean"
 
 @implements("Gather")
 def gather(x: Tensor, indices: Value, *, axis: int = 0) -> Tensor:
-    if isinstance(indices, np.ndarray):
-        size = x.shape[axis]
-        if (outside := indices[(indices < -size) | (indices >= size)]).size:
+    if isinstance(indices, np.ndarray | SymbolicArray):
+        size, positions = x.shape[axis], elements_of(indices)
+        if outside := [at for at in positions if not -size <= at < size]:
             raise IndexError(f"index {outside[0]} is out of range for an axis of size {size}")
-        if not indices.ndim:
-            return take(x, axis, int(indices))
+        if not indices.shape:
+            return take(x, axis, positions[0])
     return take(x, axis, to_tensor(indices))
 
 
@@ -87,21 +96,20 @@ def reverse_sequence(
 
 @implements("OneHot")
 def one_hot(indices: Tensor, depth: float, values: Tensor, *, axis: int = -1) -> Tensor:
-    classes = along(Tensor.arange(int(depth)), axis, indices.ndim + 1)
-    hot = (indices < 0).where(indices.long() + int(depth), indices.long()).unsqueeze(
-        axis
-    ) == classes
+    count = math.trunc(depth)
+    classes = along(Tensor.arange(count), axis, indices.ndim + 1)
+    hot = (indices < 0).where(indices.long() + count, indices.long()).unsqueeze(axis) == classes
     return hot.where(values[1], values[0])
 
 
 @implements("NonZero")
 def nonzero(x: Tensor) -> Tensor:
-    return x.nonzero().T.long()
+    return require_computed(x).nonzero().T.long()
 
 
 @implements("Compress")
 def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
-    kept = condition.nonzero().flatten()
+    kept = require_computed(condition).nonzero().flatten()
     return x.flatten()[kept] if axis is None else take(x, axis, kept)
 
 
@@ -116,6 +124,7 @@ def top_k(
 @implements("Unique")
 def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tensor, ...]:
     """The distinct slices, where each first occurs, which one each slice is, and their counts."""
+    require_computed(x)
     x, axis = (x.flatten(), 0) if axis is None else (x, from_start(axis, x.ndim))
     count = x.shape[axis]
     if not count:

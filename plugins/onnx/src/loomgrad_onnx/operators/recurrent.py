@@ -1,10 +1,10 @@
 """RNN, GRU and LSTM."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
-from loomgrad import Tensor
-from loomgrad_onnx.operators.control import row
+from loomgrad import Tensor, scan
 from loomgrad_onnx.operators.indexing import reverse_sequence
 from loomgrad_onnx.registry import implements
 
@@ -39,7 +39,7 @@ def _biases(bias: Tensor | None, weight: Tensor) -> Sequence[Tensor]:
     )
 
 
-def _unroll(
+def _recur(
     cell: Cell,
     x: Tensor,
     weight: Tensor,
@@ -58,24 +58,21 @@ def _unroll(
     def reversed_in_time(y: Tensor) -> Tensor:
         return y.flip(0) if lengths is None else reverse_sequence(y, lengths)
 
+    def step(way: int, state: State, row: tuple[Tensor, Tensor | None]) -> tuple[State, Tensor]:
+        projected, going = row
+        new = cell(way, projected, state)
+        if going is None:
+            return new, new[0]
+        return [going.where(a, b) for a, b in zip(new, state, strict=True)], going.where(new[0], 0)
+
+    times = Tensor.arange(x.shape[0]).reshape(x.shape[0], 1, 1)
+    valid = None if lengths is None else times < lengths.unsqueeze(1)
     histories, ends = [], []
     for way in range(weight.shape[0]):
         backward = direction == "reverse" or way == 1
         projected = (reversed_in_time(x) if backward else x).linear(weight[way].T, bias[way])
-        valid = None if lengths is None else Tensor.arange(len(x)).unsqueeze(1) < lengths
-        state: State = [each[way].contiguous() for each in starts]
-        projected.realize(*state)
-        steps = []
-        for time in range(len(x)):
-            new = cell(way, row(projected, 0, time), state)
-            if valid is not None:
-                going = row(valid, 0, time).unsqueeze(1)
-                new = [going.where(a, b) for a, b in zip(new, state, strict=True)]
-            Tensor.realize(*new)
-            state = new
-            steps.append(state[0])
-        history = Tensor.stack(*steps)
-        history = history if valid is None else valid.unsqueeze(2).where(history, 0)
+        first = [each[way] for each in starts]
+        state, history = scan(functools.partial(step, way), first, (projected, valid))
         histories.append(reversed_in_time(history) if backward else history)
         ends.append(state)
     y = Tensor.stack(*histories, dim=1)
@@ -104,7 +101,7 @@ def rnn(
     def cell(way: int, projected: Tensor, state: State) -> State:
         return [functions[way](projected + state[0].linear(recurrence[way].T, state_bias[way]))]
 
-    return _unroll(
+    return _recur(
         cell, x, weight, input_bias, lengths, [initial_h], recurrence.shape[2], direction, layout
     )
 
@@ -142,7 +139,7 @@ def gru(
             recalled = (reset * h).linear(weights[:, new], offsets[new])
         return [(1 - update) * squash(projected[:, new] + recalled) + update * h]
 
-    return _unroll(cell, x, weight, input_bias, lengths, [initial_h], hidden, direction, layout)
+    return _recur(cell, x, weight, input_bias, lengths, [initial_h], hidden, direction, layout)
 
 
 @implements("LSTM", since=7)
@@ -183,6 +180,6 @@ def lstm(
         return [opened(1, c) * emit(c), c]
 
     initial = [initial_h, initial_c]
-    return _unroll(
+    return _recur(
         cell, x, weight, input_bias, lengths, initial, recurrence.shape[2], direction, layout
     )

@@ -9,7 +9,7 @@ from loomgrad import Tensor, dtypes
 from loomgrad_onnx.operators.convolution import windows_of
 from loomgrad_onnx.operators.resizing import cubic
 from loomgrad_onnx.registry import implements
-from loomgrad_onnx.values import along, take, widened
+from loomgrad_onnx.values import along, number_of, take, widened
 
 Padding: TypeAlias = Literal["zeros", "border", "reflection"]
 Taps: TypeAlias = list[tuple[Tensor, Tensor]]  # whole positions on one axis, and their weights
@@ -30,7 +30,7 @@ def _taps(at: Tensor, mode: str) -> Taps:
 def _blend(x: Tensor, taps: Sequence[Taps]) -> Tensor:
     """Samples (batch, channel, *sizes) at (batch, *points). Taps outside the image count as 0."""
     rank, points = len(taps), taps[0][0][0].ndim
-    picks = [along(Tensor.arange(len(x)), 0, rank + points).transpose(0, rank)]
+    picks = [along(Tensor.arange(x.shape[0]), 0, rank + points).transpose(0, rank)]
     weight, inside = Tensor.ones((), dtype=widened(x).dtype), Tensor.ones((), dtype=dtypes.bool)
     for axis, (choices, size) in enumerate(zip(taps, x.shape[2:], strict=True)):
         at, share = (Tensor.stack(*parts) for parts in zip(*choices, strict=True))
@@ -96,7 +96,7 @@ def deformable_convolution(
 ) -> Tensor:
     windows = windows_of(x.shape[2:], weight.shape[2:], strides, dilations, pads)
     kernel, sizes = windows.kernel, offset.shape[2:]
-    rank, planes = len(kernel), len(x) * offset_group
+    rank, planes = len(kernel), x.shape[0] * offset_group
     shifts = widened(offset).reshape(planes, *kernel, rank, *sizes)
     taps = []
     for axis in range(rank):
@@ -109,7 +109,9 @@ def deformable_convolution(
     if mask is not None:
         patches = patches * mask.reshape(planes, 1, *kernel, *sizes)
     filters = weight.reshape(group, len(weight) // group, -1)
-    y = (filters @ patches.reshape(len(x), group, -1, math.prod(sizes))).reshape(len(x), -1, *sizes)
+    y = (filters @ patches.reshape(x.shape[0], group, -1, math.prod(sizes))).reshape(
+        x.shape[0], -1, *sizes
+    )
     return (y if bias is None else y + along(bias, 1, y.ndim)).cast(x.dtype)
 
 
@@ -127,7 +129,7 @@ def roi_align(
     spatial_scale: float = 1.0,
 ) -> Tensor:
     """Bilinear sampling and the mean over a bin are both separable, so each axis is a matrix."""
-    if not len(rois):
+    if not rois.shape[0]:
         return Tensor.zeros(0, x.shape[1], output_height, output_width, dtype=x.dtype)
     centered = coordinate_transformation_mode == "half_pixel"
     corners = (widened(rois) * spatial_scale - 0.5 * centered).reshape(-1, 4, 1, 1, 1)
@@ -137,7 +139,7 @@ def roi_align(
         extent = corners[:, column + 2] - start
         step = (extent if centered else extent.maximum(1)) / bins
         count = step.full_like(sampling_ratio) if sampling_ratio else step.ceil()
-        sample = Tensor.arange(sampling_ratio or max(1, int(count.max().item()))).unsqueeze(1)
+        sample = Tensor.arange(sampling_ratio or max(1, int(number_of(count.max())))).unsqueeze(1)
         at = start + step * (along(Tensor.arange(bins), 0, 3) + (sample + 0.5) / count)
         shares = (1 - (at.clamp(0, size - 1) - Tensor.arange(size)).abs()).relu() / count
         matrices.append(

@@ -3,7 +3,7 @@
 import numpy as np
 
 from loomgrad import Tensor
-from loomgrad_onnx.operators.control import Body
+from loomgrad_onnx.operators.control import Body, joined
 from loomgrad_onnx.registry import implements
 from loomgrad_onnx.values import Array, Value, take, to_tensor
 
@@ -61,7 +61,7 @@ def split_to_sequence(
 
 @implements("ConcatFromSequence")
 def concat_from_sequence(items: list[Tensor], *, axis: int, new_axis: int = 0) -> Tensor:
-    return Tensor.stack(*items, dim=axis) if new_axis else Tensor.cat(*items, dim=axis)
+    return joined(items, axis, bool(new_axis))
 
 
 @implements("Optional")

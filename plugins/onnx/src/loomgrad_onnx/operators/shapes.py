@@ -1,6 +1,7 @@
 """Operators that rearrange elements."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Literal
@@ -10,9 +11,11 @@ import numpy as np
 from loomgrad import Tensor, dtypes
 from loomgrad_onnx.registry import implements
 from loomgrad_onnx.values import (
-    Array,
+    HostValue,
     Value,
+    elements_of,
     from_start,
+    host_value,
     shape_of,
     take,
 )
@@ -24,13 +27,14 @@ def identity(x: Value) -> Value:
 
 
 @implements("Shape")
-def shape(x: Value, *, start: int = 0, end: int | None = None) -> Array:
-    return np.array(shape_of(x)[start:end], np.int64)
+def shape(x: Value, *, start: int = 0, end: int | None = None) -> HostValue:
+    sizes = shape_of(x)[start:end]
+    return host_value(sizes, (len(sizes),), np.dtype(np.int64))
 
 
 @implements("Size")
-def size(x: Value) -> Array:
-    return np.array(math.prod(shape_of(x)), np.int64)
+def size(x: Value) -> HostValue:
+    return host_value([math.prod(shape_of(x))], (), np.dtype(np.int64))
 
 
 def reshaped(old: Sequence[int], new: Sequence[int], allowzero: int) -> list[int]:
@@ -71,7 +75,11 @@ def transpose(x: Tensor, *, perm: list[int] | None = None) -> Tensor:
 
 @implements("Expand")
 def expand(x: Tensor, shape: list[int]) -> Tensor:
-    return x.expand(np.broadcast_shapes(x.shape, shape))
+    pairs = list(itertools.zip_longest(x.shape[::-1], shape[::-1], fillvalue=1))[::-1]
+    if any(new < 0 or (old != 1 and new != 1 and old != new) for old, new in pairs):
+        raise ValueError(f"cannot broadcast shape {x.shape} with {tuple(shape)}")
+    sizes = tuple(new if old == 1 else old for old, new in pairs)
+    return x if len(sizes) == x.ndim and sizes == x.shape else x.expand(sizes)
 
 
 @implements("Tile", since=6)
@@ -140,8 +148,8 @@ def pad(
             return (
                 x.ones_like(dtype=dtypes.bool).pad(padding).where(x.pad(padding), value.reshape(()))
             )
-        fill = np.asarray(0 if value is None else value)
-        return x.pad(padding, value=fill.item() if fill.size else 0)
+        fill = [] if value is None else [value] if isinstance(value, float) else elements_of(value)
+        return x.pad(padding, value=fill[0] if fill else 0)
     x = x.pad([(min(before, 0), min(after, 0)) for before, after in padding])
     for axis, (before, after) in enumerate(padding):
         if before > 0 or after > 0:
