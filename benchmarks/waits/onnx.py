@@ -83,7 +83,9 @@ def export_t5(path: Path) -> None:
 
 
 def _t5_inputs(random: np.random.Generator, past: int) -> dict[str, Array]:
-    shapes = {name: (1, _HEADS, past if name in _GROWING else _SOURCE, _HEAD_SIZE) for name in _PAST}
+    shapes = {
+        name: (1, _HEADS, past if name in _GROWING else _SOURCE, _HEAD_SIZE) for name in _PAST
+    }
     return {
         "ids": np.zeros((1, 1), np.int64),
         "mask": np.ones((1, _SOURCE), np.int64),

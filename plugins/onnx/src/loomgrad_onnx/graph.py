@@ -18,7 +18,7 @@ from loomgrad_onnx.operators.control import Body
 from loomgrad_onnx.registry import Operator, find_operator
 from loomgrad_onnx.segments import Segments
 from loomgrad_onnx.signature import ValueSpec
-from loomgrad_onnx.tracing import GraphBreak, is_tracing, replays_subgraphs
+from loomgrad_onnx.tracing import GraphBreak, is_between_recordings
 from loomgrad_onnx.values import Value
 
 _EXPANSIONS_KEPT = 16  # for each node
@@ -73,7 +73,7 @@ class Graph:
 
         def call(*values: Value) -> list[Value]:
             given = dict(zip(self.inputs, values, strict=True))
-            if is_tracing() or not replays_subgraphs.get():
+            if not is_between_recordings():
                 return self.run(given, outer)
             return self.segments.run({name: outer[name] for name in self.free} | given)
 

@@ -14,7 +14,7 @@ from loomgrad_onnx.files import read_model
 from loomgrad_onnx.graph import Graph
 from loomgrad_onnx.loading import Loading
 from loomgrad_onnx.signature import ValueSpec
-from loomgrad_onnx.tracing import replays_subgraphs
+from loomgrad_onnx.tracing import replaying
 from loomgrad_onnx.values import Value, dtype_of, is_symbolic, tensors_in, to_array, to_tensor
 
 
@@ -101,11 +101,8 @@ class OnnxRunner:
         return dict(zip(self.graph_outputs, results, strict=True))
 
     def _replay(self, given: dict[str, Value]) -> list[Any]:
-        token = replays_subgraphs.set(True)
-        try:
+        with replaying():
             results = self._graph.segments.run(given)
-        finally:
-            replays_subgraphs.reset(token)
         taken = set(map(id, tensors_in([*given.values(), self._weights])))
 
         def own(value: Value) -> Tensor:

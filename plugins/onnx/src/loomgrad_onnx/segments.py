@@ -34,10 +34,11 @@ if TYPE_CHECKING:
 
 _KEPT = 16  # segments that start at one node, and differ in what the host gives them
 _LARGEST_SIZE = 2**24
+_SIGNS = {"+": 1, "-": -1}
 
 
 class _Numbers(NamedTuple):
-    """A host value. An element of None is the segment's next size."""
+    """A host value. A sign among its elements stands for the segment's next size, with that sign."""
 
     elements: tuple[Any, ...]
     shape: tuple[int, ...]
@@ -67,16 +68,6 @@ class Segments:
         self._last_reads = {name: at for at, node in enumerate(graph.nodes) for name in node.reads}
         self._last_reads |= dict.fromkeys(graph.outputs, len(graph.nodes))
         self._recordings: dict[int, Callable[[_Layout], TinyJit[Any]]] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy makes its own recordings."""
-        state = {
-            "_graph": self._graph,
-            "_constants": self._constants,
-            "_last_reads": self._last_reads,
-        }
-        fresh: dict[str, Any] = {"_recordings": {}, "_positions": {}}
-        return object.__new__, (Segments,), (None, state | fresh)
 
     def run(self, given: Mapping[str, Value]) -> list[Value]:
         """The graph's outputs, computed. Each is a tensor of its own, a given one or a weight."""
@@ -116,7 +107,11 @@ class Segments:
                 lambda layout: TinyJit(Pure(functools.partial(self._trace, start, layout)))
             )
         tensors, sizes = list[Tensor](), list[int]()
-        layout = tuple((name, self._packed(x, tensors, sizes)) for name, x in values.items())
+        on_host = self._graph.nodes[start].host_inputs
+        layout = tuple(
+            (name, self._packed(each, name in on_host, tensors, sizes))
+            for name, each in values.items()
+        )
         # Empty tensors carry the sizes, since TinyJit makes symbols only of axes.
         carriers = [Tensor(np.empty((0, size), np.float32)) for size in sizes]
         stop, made = self._recordings[start](layout)(tensors, carriers)
@@ -124,25 +119,28 @@ class Segments:
             values[name] = self._received(each)
         return int(stop)
 
-    def _packed(self, value: Value, tensors: list[Tensor], sizes: list[int]) -> Any:
+    def _packed(self, value: Value, on_host: bool, tensors: list[Tensor], sizes: list[int]) -> Any:
+        """What is in the layout selects a recording, so all that may change is kept out of it."""
         if (position := self._positions.get(id(value))) is not None:
             return position
-        if isinstance(value, Tensor):
-            tensors.append(value)
-            return _ARGUMENT
         if value is None or isinstance(value, list):
             return None if value is None else _SEQUENCE
-        array = to_array(value)
-        if array.dtype.kind not in "iu" or array.size > HOST_LIMIT:
-            return _Bytes(array.tobytes(), array.shape, array.dtype)
-        numbers = elements_of(array)
-        sizes += [each for each in numbers if 1 < each < _LARGEST_SIZE]
-        kept = tuple(None if 1 < each < _LARGEST_SIZE else each for each in numbers)
-        return _Numbers(kept, array.shape, array.dtype)
+        if not isinstance(value, Tensor):
+            array = to_array(value)
+            if array.dtype.kind in "biu" and array.size <= HOST_LIMIT:
+                numbers = elements_of(array)
+                sizes += [abs(each) for each in numbers if _is_size(each)]
+                kept = tuple(("+" if x > 0 else "-") if _is_size(x) else x for x in numbers)
+                return _Numbers(kept, array.shape, array.dtype)
+            if on_host:
+                return _Bytes(array.tobytes(), array.shape, array.dtype)
+            value = Tensor(array)
+        tensors.append(value)
+        return _ARGUMENT
 
     def _unpacked(self, how: Any, tensors: Iterator[Tensor], sizes: Iterator[int]) -> Value:
         if isinstance(how, _Numbers):
-            numbers = [next(sizes) if each is None else each for each in how.elements]
+            numbers = [_SIGNS[x] * next(sizes) if x in _SIGNS else x for x in how.elements]
             return host_value(numbers, how.shape, how.dtype)
         if isinstance(how, _Bytes):
             return np.frombuffer(how.data, how.dtype).reshape(how.shape)
@@ -178,3 +176,7 @@ class Segments:
             elements, shape, code = result
             return host_value(elements, shape, dtype_of(code).numpy)
         return self._constants[result] if isinstance(result, int) else result
+
+
+def _is_size(number: int) -> bool:
+    return 1 < abs(number) < _LARGEST_SIZE

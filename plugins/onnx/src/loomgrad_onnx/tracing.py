@@ -8,7 +8,7 @@ from loomgrad import Tensor
 
 # While tracing, the identities of the tensors that were computed before it began.
 _computed: ContextVar[frozenset[int] | None] = ContextVar("computed", default=None)
-replays_subgraphs: ContextVar[bool] = ContextVar("replays_subgraphs", default=False)
+_replays: ContextVar[bool] = ContextVar("replays", default=False)
 
 
 class GraphBreak(Exception):  # noqa: N818
@@ -24,13 +24,23 @@ def tracing(computed: Iterable[Tensor] = ()) -> Iterator[None]:
         _computed.reset(token)
 
 
-def is_tracing() -> bool:
-    return _computed.get() is not None
+@contextmanager
+def replaying() -> Iterator[None]:
+    token = _replays.set(True)
+    try:
+        yield
+    finally:
+        _replays.reset(token)
+
+
+def is_between_recordings() -> bool:
+    """Whether a node is run by the host because no trace could hold it. Its subgraphs replay."""
+    return _replays.get() and _computed.get() is None
 
 
 def break_graph() -> None:
     """Comes before work that a trace cannot hold, such as reading a tensor."""
-    if is_tracing():
+    if _computed.get() is not None:
         raise GraphBreak
 
 

@@ -15,8 +15,8 @@ from loomgrad import Tensor, TinyJit, dtypes
 from loomgrad.extend import Pure
 from loomgrad_onnx.registry import implements
 from loomgrad_onnx.signature import ValueSpec
-from loomgrad_onnx.tracing import GraphBreak, break_graph, is_tracing, replays_subgraphs, tracing
-from loomgrad_onnx.values import Value, from_start, number_of, take, to_tensor
+from loomgrad_onnx.tracing import GraphBreak, break_graph, is_between_recordings, tracing
+from loomgrad_onnx.values import HostValue, Value, from_start, number_of, take, to_tensor
 
 
 class Body(NamedTuple):
@@ -33,7 +33,7 @@ def branch(condition: bool, *, then_branch: Body, else_branch: Body) -> tuple[Va
 
 @implements("Loop")
 def loop(
-    limit: int | None = None, condition: Value = None, *initial: Value, body: Body
+    limit: int | None = None, condition: HostValue | None = None, *initial: Value, body: Body
 ) -> tuple[Value, ...]:
     is_counted = condition is None and limit is not None
     going: Value = np.array(True) if condition is None else condition
@@ -126,6 +126,8 @@ def _scanned(
             raise GraphBreak
         return results[: len(carry)], results[len(carry) :]
 
+    if is_between_recordings():  # the trace that has just broken here tried this
+        raise GraphBreak
     with tracing():
         xs = sequences or [Tensor.arange(length, dtype=dtypes.int64)]
         return loomgrad.scan(traced, tensors(initial), xs)
@@ -139,16 +141,10 @@ def _row(x: Tensor, at: int) -> Tensor:
 def _step(body: Body, *values: Value) -> list[Value]:
     """Computes a step, so that the next has the same graph and not a longer one."""
     break_graph()
-    if replays_subgraphs.get():  # each float that the host gives a recording needs another
-        values = tuple(Tensor(x) if _is_host_float(x) else x for x in values)
     results = body.run(*values)
     if tensors := [each for each in results if isinstance(each, Tensor)]:
         Tensor.realize(*tensors)
     return results
-
-
-def _is_host_float(value: Value) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind not in "biu"
 
 
 def _stacked(steps: list[Value], spec: ValueSpec) -> Tensor:
@@ -159,8 +155,8 @@ def _stacked(steps: list[Value], spec: ValueSpec) -> Tensor:
 
 
 def joined(parts: list[Tensor], axis: int, new_axis: bool) -> Tensor:
-    """`cat` or `stack`. Outside a trace it goes by pairs, so that no count needs a new kernel."""
-    if is_tracing() or not replays_subgraphs.get() or len(parts) < 2:
+    """`cat` or `stack`. Between recordings it goes by pairs, so that no count needs a new kernel."""
+    if not is_between_recordings() or len(parts) < 2:
         return (Tensor.stack if new_axis else Tensor.cat)(*parts, dim=axis).clone()
     parts = [each.unsqueeze(axis) for each in parts] if new_axis else parts
     while len(parts) > 1:

@@ -1,4 +1,7 @@
-"""Resize, one axis at a time. Which taps an output takes, and their weights, follow from shapes."""
+"""Resize, one axis at a time. Which taps an output takes, and their weights, follow from shapes.
+
+The host computes them for a fixed size, and the device for a symbolic one.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,9 +11,11 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from loomgrad import Tensor, dtypes
+from loomgrad.dtype import DType
 from loomgrad_onnx.registry import implements
-from loomgrad_onnx.values import Array, along, from_start, take
+from loomgrad_onnx.values import Array, along, from_start, is_symbolic, take
 
+Ratio: TypeAlias = tuple[int, int]
 Mode: TypeAlias = Literal["nearest", "linear", "cubic"]
 Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 Transformation: TypeAlias = Literal[
@@ -70,8 +75,48 @@ def _taps(sources: Array, mode: Mode, shrink: float, a: float) -> tuple[Array, A
     return taps, np.select([distance <= 1, distance < 2], cubic(distance, a))
 
 
-def _positions(taps: Array, size: int) -> Tensor:
+def _positions(taps: Array | Tensor, size: int) -> Tensor:
+    if isinstance(taps, Tensor):
+        return taps.clamp(0, size - 1).int().contiguous()
     return Tensor(taps.clip(0, size - 1).astype(np.int32))
+
+
+def _exact_sources(old: int, new: int, scale: Ratio, how: Transformation) -> tuple[Tensor, int]:
+    """As `_sources`, but as integers over one denominator, so that ties stay exact."""
+    (up, down), at = scale, Tensor.arange(new, dtype=dtypes.int64)
+    match how:
+        case "asymmetric":
+            return at * down, up
+        case "tf_half_pixel_for_nn":
+            return (2 * at + 1) * down, 2 * up
+        case "align_corners":
+            return at * (old - 1), max(new - 1, 1)
+        case "half_pixel_symmetric":
+            return (2 * at + 1) * down + ((old - 1) * up - new * down), 2 * up
+        case "pytorch_half_pixel" if new == 1:
+            return at, 1
+    return (2 * at + 1) * down - up, 2 * up
+
+
+def _exact_nearest(numerators: Tensor, denominator: int, rounding: Rounding) -> Tensor:
+    shifts = {"floor": 0, "ceil": 2 * denominator - 1, "round_prefer_ceil": denominator}
+    return (2 * numerators + shifts.get(rounding, denominator - 1)) // (2 * denominator)
+
+
+def _exact_taps(
+    numerators: Tensor, denominator: int, mode: Mode, a: float, dtype: DType
+) -> tuple[Tensor, Tensor]:
+    """As `_taps`, for a filter of its own width."""
+    reach = 1 if mode == "linear" else 2
+    steps = Tensor.arange(1 - reach, reach + 1).unsqueeze(1)
+    distance = (steps - (numerators % denominator).cast(dtype) / denominator).abs()
+    weights = 1 - distance if mode == "linear" else (distance <= 1).where(*cubic(distance, a))
+    return numerators // denominator + steps, weights
+
+
+def _interpolated(y: Tensor, axis: int, positions: Tensor, weights: Tensor) -> Tensor:
+    spread = weights.reshape(*weights.shape, *[1] * (y.ndim - 1 - axis))
+    return (take(y, axis, positions) * spread).sum(axis)
 
 
 @implements("Resize", since=11)
@@ -93,13 +138,28 @@ def resize(
 ) -> Tensor:
     axes = [from_start(axis, x.ndim) for axis in axes or range(x.ndim)]
     olds = [x.shape[axis] for axis in axes]
-    sizes, scales = _targets(olds, sizes, scales, keep_aspect_ratio_policy)
+    sizes, ratios = _targets(olds, sizes, scales, keep_aspect_ratio_policy)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     roi = roi or [0.0] * len(axes) + [1.0] * len(axes)
     y = x if mode == "nearest" else x.cast(max(x.dtype, dtypes.float32))
-    for at, (axis, old, new, scale) in enumerate(zip(axes, olds, sizes, scales, strict=True)):
+    for at, (axis, old, new, ratio) in enumerate(zip(axes, olds, sizes, ratios, strict=True)):
+        if not crops and ratio[0] == ratio[1]:
+            continue
+        is_widened = antialias and mode != "nearest" and ratio[0] < ratio[1]
+        if any(map(is_symbolic, (old, new, *ratio))) and new and not (crops or is_widened):
+            exact = _exact_sources(old, new, ratio, coordinate_transformation_mode)
+            if mode == "nearest":
+                y = take(y, axis, _positions(_exact_nearest(*exact, nearest_mode), old))
+                continue
+            places, shares = _exact_taps(*exact, mode, cubic_coeff_a, y.dtype)
+            if exclude_outside:
+                shares = ((places >= 0) & (places < old)).where(shares, 0)
+                shares = shares / (shares != 0).any(0).where(shares.sum(0), 1)
+            y = _interpolated(y, axis, _positions(places, old), shares.contiguous())
+            continue
+        old, new, scale = int(old), int(new), int(ratio[0]) / int(ratio[1])
         sources = _sources(old, new, scale, coordinate_transformation_mode, roi[at :: len(axes)])
-        if (scale == 1 and not crops) or np.array_equal(sources, np.arange(old)):
+        if np.array_equal(sources, np.arange(old)):
             continue
         if mode == "nearest":
             y = take(y, axis, _positions(_nearest(sources, nearest_mode), old))
@@ -108,8 +168,7 @@ def resize(
             if exclude_outside:
                 weights = weights * ((taps >= 0) & (taps < old))
             weights = weights / np.where(weights.any(0), weights.sum(0), 1)
-            spread = Tensor(weights, dtype=y.dtype).reshape(*taps.shape, *[1] * (x.ndim - 1 - axis))
-            y = (take(y, axis, _positions(taps, old)) * spread).sum(axis)
+            y = _interpolated(y, axis, _positions(taps, old), Tensor(weights, dtype=y.dtype))
         if crops:
             inside = along(Tensor((sources >= 0) & (sources <= old - 1)), axis, x.ndim)
             y = inside.where(y, y.dtype.convert(extrapolation_value))
@@ -120,20 +179,18 @@ def resize(
 
 def _targets(
     olds: list[int], sizes: list[int] | None, scales: list[float] | None, policy: str
-) -> tuple[list[int], list[float]]:
+) -> tuple[list[int], list[Ratio]]:
     """The new sizes and the scales, from whichever was given."""
     if sizes:
-        ratios = [new / old for new, old in zip(sizes, olds, strict=True)]
+        ratios = list(zip(sizes, olds, strict=True))
         if policy == "stretch":
             return sizes, ratios
-        scale = min(ratios) if policy == "not_larger" else max(ratios)
-        return [int(old * scale + 0.5) for old in olds], [scale] * len(olds)
+        up, down = (min if policy == "not_larger" else max)(ratios, key=lambda x: x[0] / x[1])
+        return [(2 * old * up + down) // (2 * down) for old in olds], [(up, down)] * len(olds)
     if not scales:
         raise ValueError("resizing needs scales or sizes")
-    exact = [_intended(scale) for scale in scales]
-    return [int(old * scale) for old, scale in zip(olds, exact, strict=True)], list(
-        map(float, exact)
-    )
+    ratios = [_intended(float(scale)).as_integer_ratio() for scale in scales]
+    return [old * up // down for old, (up, down) in zip(olds, ratios, strict=True)], ratios
 
 
 def _intended(scale: float) -> Fraction:
