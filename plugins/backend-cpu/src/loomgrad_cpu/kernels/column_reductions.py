@@ -19,6 +19,7 @@ from loomgrad.backend import (
     Draft,
     Point,
     Reduction,
+    Size,
     Target,
     UOp,
     accesses_in,
@@ -35,6 +36,7 @@ from loomgrad.backend import (
     stores_by_role,
     stride_of,
     tidy,
+    upper,
     volume,
     volume_hint,
 )
@@ -49,7 +51,14 @@ from loomgrad_cpu.kernels.simd import (
     vector_width,
     work_in,
 )
-from loomgrad_cpu.kernels.sizes import high_hint, length_hint, low_hint
+from loomgrad_cpu.kernels.sizes import (
+    divide,
+    divide_up,
+    high_hint,
+    largest,
+    low_hint,
+    smallest,
+)
 
 _SHORT = 64  # terms; up to this, cache lines stay cached from one strip to the next
 _MIN_BAND, _MAX_BAND = 256, 2048
@@ -66,16 +75,17 @@ def _strip_width(kernel: Reduction, axis: UOp, target: Target) -> int:
     return width << max(most, 1).bit_length() - 1
 
 
-def _band_width(kernel: Reduction, axis: UOp, target: Target) -> int:
-    """The number of lanes in a task. A long reduction takes many, for long contiguous reads."""
-    strip, size = _strip_width(kernel, axis, target), length_hint(extent(axis))
+def _band_strips(kernel: Reduction, axis: UOp, target: Target) -> Size:
+    """The number of strips in a task. A long reduction takes many, for long contiguous reads."""
+    strip, size = _strip_width(kernel, axis, target), extent(axis)
     if high_hint(volume(kernel.reduced)) <= _SHORT:
-        return strip
+        return 1
     others = volume_hint(each for each in kernel.rows if each is not axis)
-    bands = min(math.ceil(target.cores / others), size // _MIN_BAND)
+    bands = smallest(math.ceil(target.cores / others), divide(size, _MIN_BAND))
     if can_split(kernel) and volume_hint(kernel.reduced) >= _MIN_TERMS_PER_SPLIT * target.cores:
         bands = 1  # the threads split the reduction instead, for longer contiguous reads
-    return math.ceil(size / max(bands, math.ceil(size / _MAX_BAND)) / strip) * strip
+    bands = largest(bands, ceil_div(size, _MAX_BAND), 1)
+    return largest(smallest(divide_up(size, bands * strip), _MAX_BAND // strip), 1)
 
 
 def _taps(kernel: Reduction, axis: UOp, most: int) -> list[UOp]:
@@ -98,9 +108,10 @@ def column_reduction(kernel: Reduction, axis: UOp, target: Target) -> Draft:
 
 @dataclass
 class _Band(Accumulator):
-    """Accumulators in memory, for several strips of `width` lanes."""
+    """Accumulators in memory, for `strips` of `width` lanes."""
 
     width: int
+    strips: Size
 
     def offset(self, strip: UOp) -> UOp:
         return strip * self.width + lanes(self.width)
@@ -112,25 +123,24 @@ class _Band(Accumulator):
         self.builder.write(self.memory, self.offset(strip), value)
 
     def clear(self) -> Self:
-        with self.builder.loop(self.memory.arg.size // self.width) as strip:
+        with self.builder.loop(self.strips) as strip:
             self.put(strip, self.identity)
         return self
 
     def absorb(self, other: Self) -> None:
-        with self.builder.loop(self.memory.arg.size // self.width) as strip:
+        with self.builder.loop(self.strips) as strip:
             self.put(strip, self.at(strip).alu(self.op, other.at(strip)))
 
 
 class _ColumnReduction:
     def __init__(self, kernel: Reduction, axis: UOp, target: Target) -> None:
         self.kernel, self.axis = kernel, axis
-        self.width, self.band = (
-            _strip_width(kernel, axis, target),
-            _band_width(kernel, axis, target),
-        )
+        self.width = _strip_width(kernel, axis, target)
+        self.strips = _band_strips(kernel, axis, target)
+        self.band = upper(self.strips) * self.width
         self.taps = _taps(kernel, axis, _MAX_TOTALS // self.band) if self.band > self.width else []
         self.outer = [each for each in kernel.rows if each not in (axis, *self.taps)]
-        self.bands = vector_count([axis], self.band)
+        self.bands = divide_up(vector_count([axis], self.width), self.strips)
         work = work_in(kernel, kernel.ranges + kernel.reduced)
         self.tasks = tidy(volume(self.outer) * self.bands)
         self.b = Builder(kernel_name(kernel), group_count(self.tasks, work, target))
@@ -153,7 +163,7 @@ class _ColumnReduction:
     @contextmanager
     def _strips(self, point: Point, band: UOp, stores: bool = True) -> Iterator[tuple[Point, UOp]]:
         """Loops over a band's strips. A short last one overlaps, so that loads need no mask."""
-        most, size = self.band // self.width, extent(self.axis)
+        most, size = self.strips, extent(self.axis)
         strips = block_length(most, vector_count([self.axis], self.width), band * most)
         with self.b.loop(volume(self.taps)) as tap, self.b.loop(strips) as number:
             start = (band * most + number) * self.width
@@ -195,9 +205,9 @@ class _ColumnReduction:
                 for part, total in zip(parts, totals, strict=True):
                     total.put(strip, part.get())
 
-        size = max_volume(self.taps) * self.band
+        size, strips = max_volume(self.taps) * self.band, volume(self.taps) * self.strips
         totals = [
-            _Band(b, b.private(each.dtype, size), each.arg, self.width).clear()
+            _Band(b, b.private(each.dtype, size), each.arg, self.width, strips).clear()
             for each in reductions
         ]
         accumulate(b, totals, ceil_div(volume(reduced), steps), take, weight=steps)

@@ -110,9 +110,6 @@ class _Gemm:
         self.a = PackedA(b, blocking, target)
         self.streams = _epilogue_streams(kernel, self.columns.inner, target)
         self.row_lines = math.ceil(tile.vectors * target.vector_bytes / CACHE_LINE)
-        chunks = min(tile.rows * self.row_lines, self.k_blocking.size // 16) if self.streams else 1
-        self.steps = math.ceil(self.k_blocking.size / self.words.amx_size)
-        self.chunk = math.ceil(self.steps / max(chunks, 1))  # steps between prefetches
 
     def build(self) -> Draft:
         b, tasks = self.b, self.tasks
@@ -177,18 +174,25 @@ class _Gemm:
     ) -> Iterator[UOp]:
         """The microkernel's loop over a block of k, in chunks with prefetches between them."""
         b, steps = self.b, ceil_div(block.size, self.words.amx_size)
-        with b.loop(ceil_div(steps, self.chunk)) as chunk:
+        # At a symbolic size, the last block may be far shorter than the others.
+        size = self.k_blocking.size if isinstance(volume(self.kernel.k), int) else block.size
+        most = largest(ceil_div(size, self.words.amx_size), 1)
+        lines = self.tile.rows * self.row_lines if self.streams else 1
+        length = largest(divide_up(most, largest(smallest(lines, divide(size, 16)), 1)), 1)
+        with b.loop(divide_up(steps, length)) as chunk:
             if self.streams:
                 with b.when(block.number.eq(self.blocks - 1)):
-                    self._prefetch_results(point, top, panel, chunk)
-            with b.loop(block_length(self.chunk, steps, chunk * self.chunk)) as rest:
-                yield (step := (chunk * self.chunk + rest) * self.words.amx_size)
+                    share = divide_up(lines, largest(divide_up(most, length), 1))
+                    self._prefetch_results(point, top, panel, chunk, share)
+            with b.loop(block_length(length, steps, chunk * length)) as rest:
+                yield (step := (chunk * length + rest) * self.words.amx_size)
                 ahead(step)
 
-    def _prefetch_results(self, point: Point, top: UOp, panel: UOp, chunk: UOp) -> None:
-        """Prefetches one chunk's share of the cache lines that a tile's epilogue will access."""
+    def _prefetch_results(
+        self, point: Point, top: UOp, panel: UOp, chunk: UOp, share: Size
+    ) -> None:
+        """Prefetches one chunk's `share` of the cache lines that a tile's epilogue will access."""
         lines = self.tile.rows * self.row_lines
-        share = math.ceil(lines / math.ceil(self.steps / self.chunk))
         with self.b.loop((lines - chunk * share).minimum(share)) as number:
             line = chunk * share + number
             here = point.at(self.kernel.m, top + line.floordiv(self.row_lines), TRUE)

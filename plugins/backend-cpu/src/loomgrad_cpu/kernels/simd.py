@@ -169,7 +169,7 @@ def block_length(most: Size, size: Size, start: UOp) -> UOp:
     size = as_index(size)
     if isinstance(most, int) and exact_quotient(tidy(size), most) is not None:
         return as_index(most)
-    return (size - start).minimum(most).simplify()
+    return as_index(smallest(size - start, most))
 
 
 def clamped(point: Point, ranges: Sequence[UOp], position: UOp) -> Point:

@@ -16,7 +16,7 @@ _MIN_HINT = 16  # a hint below this says little, since a bound is at least hundr
 
 
 def smallest(*sizes: Size) -> Size:
-    return tidy(functools.reduce(UOp.minimum, map(as_index, sizes)))
+    return tidy(functools.reduce(UOp.minimum, dict.fromkeys(map(as_index, sizes))))
 
 
 def largest(*sizes: Size) -> Size:
@@ -28,6 +28,9 @@ def divide(size: Size, divisor: Size) -> Size:
 
 
 def divide_up(size: Size, divisor: Size) -> Size:
+    """Rounds up. `divisor` must be positive."""
+    if size == divisor:
+        return 1
     return divide(size + divisor - 1, divisor)
 
 
@@ -42,7 +45,8 @@ def balanced_size(whole: int, most: int) -> int:
 
 def even_share(whole: Size, most: Size, ways: int = 1) -> Size:
     """As `balanced_size`, in a multiple of `ways` parts. It is bounded by 1 and `most`."""
-    parts = largest(divide_up(whole, most * ways), 1) * ways
+    fits = upper(whole) <= as_index(most).vmin * ways
+    parts = ways if fits else largest(divide_up(whole, most * ways), 1) * ways
     return largest(smallest(divide_up(whole, parts), upper(most)), 1)
 
 
