@@ -321,6 +321,12 @@ def test_a_variable_takes_draws_and_can_be_read():
         assert_allclose(found[1], Tensor.rand(2).numpy())
 
 
+def test_a_size_changes_beside_a_variable():
+    for width, rows in (3, 4), (5, 2), (7, 10), (9, 4):
+        ones = Tensor(np.ones((10, width), np.float32))
+        assert ones[: Variable("n", 1, 10).bind(rows)].sum().item() == rows * width
+
+
 def test_a_recording_with_symbolic_sizes_can_be_pickled():
     function = TinyJit(lambda x: (x @ W)[x[..., 0] > 0] / x.shape[1])
     for length in LENGTHS[:2]:

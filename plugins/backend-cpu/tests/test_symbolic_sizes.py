@@ -46,11 +46,6 @@ def tensor_of(array, shape, device):
     return flat[: math.prod(shape)].reshape(shape).contiguous().realize()
 
 
-def array_of(tensor, shape):
-    tensor.realize()
-    return tensor.reshape(-1).shrink([(0, math.prod(shape))]).contiguous().numpy().reshape(shape)
-
-
 @pytest.fixture(params=MACHINES, ids=str)
 def check(request, monkeypatch):
     names = "vector_bytes", "vector_registers", "cores", "cache_bytes", "local_bytes"
@@ -72,7 +67,9 @@ def check(request, monkeypatch):
         chosen.clear()
         for step in range(len(sizes)):
             values = {name: sizes[step - 2 * at] for at, name in enumerate(letters)}
-            bound = {name: variable(name, hint, high).bind(n) for name, n in values.items()}
+            bound = {
+                name: variable(name, hint, high, min(sizes)).bind(n) for name, n in values.items()
+            }
             arrays, tensors = [], []
             for shape in shapes:
                 arrays.append(random.standard_normal([values.get(n, n) for n in shape], np.float32))
@@ -86,8 +83,8 @@ def check(request, monkeypatch):
             Tensor.realize(*found)
             for result, reference in zip(found, wanted, strict=True):
                 reference = reference.numpy(force=True)
-                error = np.abs(array_of(result, reference.shape) - reference).max()
-                assert error <= 1e-5 * max(np.abs(reference).max(), 1), values
+                error = np.abs(result.numpy() - reference).max(initial=0)
+                assert error <= 1e-5 * np.abs(reference).max(initial=1), values
         assert {f"cpu {name}" for name in templates.split(", ")} <= set(chosen)
 
     return compare
@@ -248,6 +245,30 @@ def test_depthwise_convolutions(check, image, taps):
     ours = partial(Tensor.conv2d, **options)
     theirs = partial(functional.conv2d if len(taps) == 2 else functional.conv1d, **options)
     check("depthwise", ours, theirs, image, (19, 1, *taps), gradients=True, **IMAGES)
+
+
+def test_sizes_of_zero_and_one(check):
+    sizes = {"hint": 32, "high": 64, "sizes": (5, 0, 1, 0), "gradients": True}
+    check("gemm", lambda a, b: a @ b, None, (3, "M", "K"), ("K", 40), **sizes)
+    check("gemm", lambda a, b: a @ b, None, (40, "K"), ("K", "N"), **sizes)
+    check("row reduction", lambda x: x.sum(1, keepdim=True) * x.sum(0), None, ("B", "T"), **sizes)
+    check("flash attention", attend, None, (2, "T", 20), (2, 30, 20), (2, 30, 20), **sizes)
+    for name, groups, taps in ("winograd", 1, 3), ("depthwise", 48, 5):
+        options = {"groups": groups, "padding": 1}
+        ours, theirs = (partial(each, **options) for each in (Tensor.conv2d, functional.conv2d))
+        check(name, ours, theirs, ("B", 48, 14, 12), (48, 48 // groups, taps, taps), **sizes)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
+def test_narrow_operands(check, dtype):
+    def ours(a, b):
+        a, b = ((each * 4).trunc().cast(dtype).contiguous() for each in (a, b))
+        return a.matmul(b, dtype="int32" if dtype == "int8" else "float32")
+
+    def theirs(a, b):
+        return (a * 4).trunc() @ (b * 4).trunc()
+
+    check("gemm", ours, theirs, ("M", "K"), ("K", "N"), hint=64, high=2000)
 
 
 def test_a_replay_launches_as_many_groups_as_its_size_needs(check):

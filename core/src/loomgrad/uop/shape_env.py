@@ -233,7 +233,10 @@ class ShapeEnv(Symbols):
         symbols = self._symbols_in(size for shape in shapes for size in shape)
         variables = {each: each.src[0].arg for each in symbols}
         slots = {each: slot for slot, each in enumerate(symbols)}
-        counts = Formulas(list(dict.fromkeys(map(product, shapes))), slots)
+        volumes = UOp.sink(*dict.fromkeys(as_index(product(shape)) for shape in shapes))
+        leaves = toposort([volumes], lambda node: node not in slots)
+        bounds = {x: x.const_like(x.vmax) for x in leaves if x.op in (Ops.DEFINE_VAR, Ops.BIND)}
+        counts = Formulas(volumes.substitute(bounds).src, slots)  # a user's variables at their most
         if not symbols or max(counts([each.hint for each in variables.values()])) > _MOST_ELEMENTS:
             return
         while max(counts([each.high for each in variables.values()])) > _MOST_ELEMENTS:
