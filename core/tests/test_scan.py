@@ -61,6 +61,7 @@ STEPS = {
     "detached": lambda h, x, w: ((h.detach() @ w + h * x).tanh(), rounded(h * 4) * x),
     "inner gradient": lambda h, x, w: (h - 0.1 * ((h @ w - x) ** 2).mean().gradient(h)[0], h),
     "attention": attend,
+    "stages": lambda h, x, w: ((h + x).T.qr()[0].T, (h @ w).sort()[0]),
     "write": overwrite,
 }
 
@@ -210,6 +211,13 @@ def test_results_are_computed_together():
     assert not loops_in(ys)
 
 
+def test_a_sequence_is_not_taken_for_a_captured_tensor():
+    xs, zero = Tensor([1, 2]), Tensor(0)
+    _, by_row = scan(lambda c, x: (c + 1, c * x), zero, xs)
+    _, whole = scan(lambda c, _: (c + 1, c * xs), zero, length=2)
+    assert (by_row + whole).tolist() == [[0, 2], [1, 4]]
+
+
 def test_another_length_builds_no_kernel():
     h, w = randn(8, 16), randn(16, 16)
 
@@ -333,6 +341,19 @@ def test_a_symbolic_length():
     jitted = TinyJit(run)
     for length in 3, 9, 1, 0, 5:
         assert_close(jitted(Variable("length", 0, 9).bind(length)), run(length))
+
+
+def test_a_symbolic_size_and_a_variable_in_the_step():
+    xs, w = randn(3, 7, 6), randn(6, 6) * 0.4
+
+    def run(rows, loop=scan):
+        part = xs[:, :rows]
+        last, ys = loop(lambda h, x: ((h @ w + x).tanh() * rows, h.mean(0)), part[0], part)
+        return [ys, *(last.sum() + ys.sum()).gradient(w, xs)]
+
+    jitted = TinyJit(run)
+    for rows in 2, 5, 1, 7:
+        assert_close(jitted(Variable("rows", 1, 7).bind(rows)), run(rows, python_loop))
 
 
 def test_outer_effects_are_refused():

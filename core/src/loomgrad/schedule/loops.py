@@ -22,7 +22,7 @@ from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.shapes import capacity, upper
 
 _MOST_STEPS = 1 << 16  # that kernels are built for, unless a loop is longer
-_MOST_BYTES = 1 << 30  # of a stack with that many rows, so that offsets have 32 bits
+_MOST_BYTES = 1 << 28  # of a stack with that many rows, which autotuning allocates
 
 
 class LoopCall(NamedTuple):
@@ -48,8 +48,8 @@ class _Loop:
     def __init__(self, call: UOp, body: UOp) -> None:
         form = call.arg.keywords
         self.call, self.length, self.reverse = call, call.src[0].shape[0], form["reverse"]
-        self.nexts, self.first_captured = body.src[: form["carries"]], form["carries"]
-        self.first_captured += form["sequences"]
+        self.nexts = body.src[: form["carries"]]
+        self.first_captured = form["carries"] + form["sequences"]
         self.carries: set[int] = set()
         """The slots of those that are needed."""
         self.rows: dict[UOp, None] = {}
@@ -72,7 +72,8 @@ def outline_loops(problem: Problem, schedule: Callable[[Problem], Schedule]) -> 
     loops: dict[UOp, _Loop] = {}
     for call, body in bodies.items():
         loop = _Loop(call, body)
-        loops[call] = merged.setdefault((call.src, loop.nexts, loop.reverse), loop)
+        key = call.src, loop.nexts, loop.first_captured, loop.reverse
+        loops[call] = merged.setdefault(key, loop)
 
     live, read = {problem.graph}, defaultdict[_Loop, list[int]](list)
     for node in reversed(nodes):

@@ -134,7 +134,7 @@ def _check_carry(first: Mapping[str, Tensor], following: Mapping[str, Tensor]) -
     for path, before in first.items():
         after = following[path]
         for quality, old, new in (
-            ("shape", before._node.shape, after._node.shape),
+            ("shape", before.shape, after.shape),
             ("dtype", before.dtype.name, after.dtype.name),
             ("device", before.device, after.device),
         ):
