@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from loomgrad import Tensor, TinyJit, nn
+from loomgrad.extend import Scheduled, collect_events
 
 
 def normal(*shape, seed=0):
@@ -83,6 +84,23 @@ def test_training_under_the_jit():
         expected = step(theirs, reference, torch.tensor(x)).item()
         assert jitted(Tensor(x)).item() == pytest.approx(expected, rel=1e-4)
     assert jitted.jit_cache
+
+
+@pytest.mark.parametrize("wrap", [TinyJit, lambda f: f], ids=["recorded", "plain"])
+def test_new_lengths_and_batches_compile_nothing(wrap):
+    ours, theirs = twins("LSTM", 6, 8, batch_first=True)
+
+    @wrap
+    def slope(x):
+        output, (h, _) = ours(x)
+        return (output.mean() + h.sum()).gradient(ours.weight_hh_l0)[0]
+
+    for turn, shape in enumerate([(3, 10), (5, 13), (7, 11), (4, 12), (9, 25), (2, 2), (17, 9)]):
+        output, (h, _) = theirs(torch.tensor(x := normal(*shape, 6)))
+        (expected,) = torch.autograd.grad(output.mean() + h.sum(), theirs.weight_hh_l0)
+        with collect_events() as events:
+            np.testing.assert_allclose(slope(Tensor(x)).numpy(), expected, rtol=1e-4, atol=1e-5)
+        assert turn < 3 or not any(isinstance(event, Scheduled) for event in events)
 
 
 def test_dropout_is_between_layers_and_only_in_training():

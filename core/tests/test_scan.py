@@ -61,7 +61,7 @@ STEPS = {
     "detached": lambda h, x, w: ((h.detach() @ w + h * x).tanh(), rounded(h * 4) * x),
     "inner gradient": lambda h, x, w: (h - 0.1 * ((h @ w - x) ** 2).mean().gradient(h)[0], h),
     "attention": attend,
-    "stages": lambda h, x, w: ((h + x).T.qr()[0].T, (h @ w).sort()[0]),
+    "stages": lambda h, x, w: ((h + x).qr()[1], (h @ w).sort()[0]),
     "write": overwrite,
 }
 
@@ -354,6 +354,33 @@ def test_a_symbolic_size_and_a_variable_in_the_step():
     jitted = TinyJit(run)
     for rows in 2, 5, 1, 7:
         assert_close(jitted(Variable("rows", 1, 7).bind(rows)), run(rows, python_loop))
+
+
+def joined(xs, h, loop):
+    """Its sizes are sums and products of each other, inside the step and outside it."""
+
+    def step(h, x):
+        both = (h.flatten() * x.dropout().flatten()).reshape(h.shape).sort(0)[0]
+        return both.roll(1, 0) + h.mean() * h.shape[0], both.cat(x).tanh()
+
+    h = h.pad(((0, 1), None), value=0.5)
+    last, ys = loop(step, h, xs.cat(xs[:, :1], dim=1))
+    return [last, ys, *(last.sum() + (ys * ys).sum()).gradient(xs, h)]
+
+
+@pytest.mark.parametrize("wrap", [TinyJit, lambda f: f], ids=["recorded", "plain"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_sizes_that_change(wrap, axis):
+    run = wrap(Tensor.train()(lambda xs, h: joined(xs, h, scan)))
+    for size in 2, 3, 5, 4, 1:
+        length, rows = (2, size) if axis else (size, 2)
+        xs, h = randn(length, rows, 7), randn(rows, 7) * 0.1
+        Tensor.manual_seed(size)
+        Tensor.realize(*(actual := run(xs, h)))
+        Tensor.manual_seed(size)
+        with Tensor.train():
+            Tensor.realize(*(expected := joined(xs, h, python_loop)))
+        assert_close(actual, expected)
 
 
 def test_outer_effects_are_refused():

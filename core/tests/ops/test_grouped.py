@@ -51,6 +51,21 @@ def test_a_replay_with_other_sizes_and_rows():
         np.testing.assert_allclose(actual.numpy(), expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("wrap", [TinyJit, lambda f: f], ids=["recorded", "plain"])
+def test_shapes_that_change(wrap):
+    @wrap
+    def run(x, matrices, sizes):
+        y = call_operation(ops.grouped_dot, x.pad((0, 1)), matrices, sizes)
+        return y.sin().sum().gradient(matrices)[0]
+
+    for depth, sizes in enumerate([[4, 5], [1, 0, 6], [9, 9, 0, 3], [2, 0], [30, 1, 1]], 4):
+        x, matrices = normal(sum(sizes), depth), normal(len(sizes), depth + 1, 6)
+        theirs = torch.tensor(matrices, requires_grad=True)
+        by_slices(torch.tensor(np.pad(x, [(0, 0), (0, 1)])), theirs, sizes).sin().sum().backward()
+        actual = run(Tensor(x), Tensor(matrices), Tensor(sizes))
+        np.testing.assert_allclose(actual.numpy(), theirs.grad, rtol=1e-4, atol=1e-5)
+
+
 def test_the_work_does_not_grow_with_the_groups():
     x, matrices = Tensor(normal(256, 64)), Tensor(normal(16, 64, 64))
     GlobalCounters.reset()

@@ -14,7 +14,7 @@ from loomgrad.uop import tensors
 from loomgrad.uop.args import Size
 from loomgrad.uop.graph import UOp, as_index
 from loomgrad.uop.opcodes import Ops
-from loomgrad.uop.shapes import product, size_hint, tidy
+from loomgrad.uop.shapes import product, same_size, size_hint, tidy
 
 
 @operation("grouped_dot", symbolic=True)
@@ -31,11 +31,8 @@ def grouped_dot(x: UOp, matrices: UOp, sizes: UOp) -> UOp:
 
 @grouped_dot.register_types
 def _types(x: UOp, matrices: UOp, sizes: UOp) -> list[ValueType]:
-    if (
-        len(x.shape) != 2
-        or len(sizes.shape) != 1
-        or matrices.shape[:-1] != (*sizes.shape, x.shape[1])
-    ):
+    ranks = [len(each.shape) for each in (x, matrices, sizes)]
+    if ranks != [2, 3, 1] or not all(map(same_size, matrices.shape, (*sizes.shape, x.shape[1]))):
         raise ValueError(
             "grouped_dot takes shapes (rows, depth), (groups, depth, columns) and (groups,),"
             f" not {x.shape}, {matrices.shape} and {sizes.shape}"

@@ -18,7 +18,7 @@ from loomgrad.uop.args import Check, Devices, Param, Shape, Size, Slice
 from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.placement import Placement
-from loomgrad.uop.shapes import left_pad
+from loomgrad.uop.shapes import left_pad, open_envs, same_size
 
 _ANNOTATIONS = (Ops.DETACH, Ops.CUSTOM_GRADIENT)
 _MOVES_OF_ROWS = (Ops.RESHAPE, Ops.PERMUTE, Ops.EXPAND, Ops.UNFOLD)
@@ -53,7 +53,16 @@ def scan_op(
 
 
 @scan_op.register_types
-def _types(steps: UOp, *_: UOp, body: UOp, carries: int, **__: Any) -> list[ValueType]:
+def _types(
+    steps: UOp, *operands: UOp, body: UOp, carries: int, sequences: int, **_: Any
+) -> list[ValueType]:
+    if open_envs:  # sizes that were made symbolic one by one may not know that they are equal
+        pairs = [(a.shape, b.shape) for a, b in zip(body.src[:carries], operands, strict=False)]
+        for slot, each in parameters_of(body).items():
+            is_row = carries <= slot < carries + sequences
+            pairs.append((steps.shape * is_row + each.shape, operands[slot].shape))
+        for own, given in pairs:
+            all(map(same_size, own, given))
     last = [(each.shape, each.dtype) for each in body.src[:carries]]
     stacked = [((*steps.shape, *each.shape), each.dtype) for each in body.src[carries:]]
     return [((), dtypes.float32), *last, *stacked]
