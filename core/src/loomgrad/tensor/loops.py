@@ -64,9 +64,8 @@ def scan(
     _draw_for_all_steps(trace)
 
     last, stacked = loop.finish(following, ys)
-    nodes = {path: last[each] for path, each in carries.items()} | dict(
-        zip(rows, stacked, strict=True)
-    )
+    nodes = {path: last[each] for path, each in carries.items()}
+    nodes |= zip(rows, stacked, strict=True)
     results = _results(nodes, [*inputs.values(), *nexts.values(), *rows.values()])
     return _filled(init, "carry", results), _filled(result[1], "y", results)
 
@@ -111,7 +110,9 @@ def _device_of(given: list[Tensor]) -> Devices:
 
 
 def _length_of(sequences: Mapping[str, Tensor], length: Any) -> Size:
-    sizes = {} if length is None else {"length": with_nodes(as_shape((length,)))[0]}
+    sizes: dict[str, Size] = {}
+    if length is not None:
+        sizes["length"] = with_nodes(as_shape((length,)))[0]
     for path, each in sequences.items():
         if not each.ndim:
             raise ValueError(f"{path} is a scalar, and has no rows to scan")
