@@ -17,17 +17,14 @@ def has_body(schema: Schema) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 
-def encoded_type(value: Value) -> bytes:
-    """A value's serialised `TypeProto`, which is empty for an omitted input.
-
-    A symbolic size is left open, as a dynamic axis is.
-    """
+def encoded_type(value: Value, is_dynamic: bool) -> bytes:
+    """A value's serialised `TypeProto`, which is empty for an omitted input."""
     if value is None:
         return b""
     if isinstance(value, list):
         element = helper.make_tensor_type_proto(code_of(value[0]) if value else 0, None)
         return helper.make_sequence_type_proto(element).SerializeToString()
-    shape = [None if is_symbolic(size) else size for size in shape_of(value)]
+    shape = [None if is_dynamic and is_symbolic(size) else int(size) for size in shape_of(value)]
     return helper.make_tensor_type_proto(code_of(value), shape).SerializeToString()
 
 

@@ -126,7 +126,7 @@ class Node:
         inputs, how = [scope[name] for name in self.inputs], self.implementation
         result: Any
         if not isinstance(how, Operator):
-            graph = how if isinstance(how, Graph) else how(*map(functions.encoded_type, inputs))
+            graph = how if isinstance(how, Graph) else _expanded(how, inputs)
             result = tuple(graph.within(scope).run(*inputs))
         elif (result := fold(self.kind, inputs, self.attributes)) is None:
             attributes = {
@@ -162,6 +162,14 @@ def _expansion(
         return graph
 
     return expansion
+
+
+def _expanded(expansion: Expansion, inputs: Sequence[Value]) -> Graph:
+    """A few definitions need the values of sizes. For the others, symbolic sizes stay open."""
+    try:
+        return expansion(*[functions.encoded_type(each, True) for each in inputs])
+    except NotImplementedError:
+        return expansion(*[functions.encoded_type(each, False) for each in inputs])
 
 
 def _check_defined(names: Sequence[str], known: set[str], reader: str) -> None:

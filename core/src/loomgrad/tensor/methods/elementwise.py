@@ -269,7 +269,7 @@ class Elementwise(TensorBase):
     clip = clamp
 
     def _or_nan(self: Tensor, passed: Tensor, bound: Operand) -> Tensor:
-        if isinstance(bound, int | float) and not math.isnan(bound):
+        if isinstance(bound, int) or (isinstance(bound, float) and not math.isnan(bound)):
             return passed
         return passed | self._as_floats(bound)[0][1].isnan()
 
