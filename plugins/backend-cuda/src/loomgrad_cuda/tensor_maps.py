@@ -15,7 +15,7 @@ from loomgrad.backend import Scalar, Signature
 from loomgrad_cuda.driver import Context, check
 from loomgrad_cuda.hopper.extras import View, formulas_for
 
-MAP_BYTES = 128
+MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 _MOST_ADDRESSES = 128  # whose maps one encoder keeps
 
 
@@ -44,24 +44,28 @@ class _Encoder(dict[int, bytes]):
 
     def __init__(self, context: Context, view: View) -> None:
         self._context, self._view = context, view
+        self._room = ctypes.create_string_buffer(MAP_BYTES + _MAP_ALIGNMENT)
+        start = -ctypes.addressof(self._room) % _MAP_ALIGNMENT
+        self._bytes = (ctypes.c_char * MAP_BYTES).from_buffer(self._room, start)
         self._map: Any = None
 
     def __missing__(self, address: int) -> bytes:
         with self._context:
             if self._map is None:
-                self._map = _encode(self._view, address)
+                self._bytes.raw = _encode(self._view, address)
+                self._map = cu.CUtensorMap(_ptr=ctypes.addressof(self._bytes))
             else:
                 check(cu.cuTensorMapReplaceAddress(self._map, address + self._view.start))
         if len(self) >= _MOST_ADDRESSES:
             self.clear()
-        self[address] = encoded = ctypes.string_at(self._map.getPtr(), MAP_BYTES)
+        self[address] = encoded = self._bytes.raw
         return encoded
 
 
 _encoder = functools.lru_cache(maxsize=1024)(_Encoder)
 
 
-def _encode(view: View, address: int) -> Any:
+def _encode(view: View, address: int) -> bytes:
     encoded = cu.cuTensorMapEncodeTiled(
         cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,  # they are only copied
         len(view.sizes),
@@ -75,4 +79,4 @@ def _encode(view: View, address: int) -> Any:
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # zeros
     )
-    return check(encoded)
+    return ctypes.string_at(check(encoded).getPtr(), MAP_BYTES)
