@@ -15,6 +15,7 @@ from loomgrad.backend import Call, DeviceError, Signature
 from loomgrad.runtime.device import OpenDevice
 from loomgrad_cuda import driver, graph
 from loomgrad_cuda.allocator import CUDAAllocator
+from loomgrad_cuda.function import Packer
 
 OK = cu.CUresult.CUDA_SUCCESS
 
@@ -135,7 +136,8 @@ def test_graph_edges_keep_their_data_with_either_bindings(monkeypatch, major):
         del bindings.cuGraphAddDependencies_v2
     monkeypatch.setattr(graph, "cu", bindings)
     monkeypatch.setattr(graph, "check", lambda result: result)
-    function = SimpleNamespace(signature=Signature("f", (), (), frozenset()), handle=0, extras=None)
+    signature = Signature("f", (), (), frozenset())
+    function = SimpleNamespace(signature=signature, handle=0, packer=Packer(None, signature))
     graph.CUDAGraph(mock.MagicMock(), [Call(function, (), ())] * 3).replay({}, {})
     assert edges == [bindings.CUgraphEdgeData()] * 2
 

@@ -20,6 +20,7 @@ from loomgrad.uop.spec import verify
 
 _lowering_rules = access_rules + integer_rules + widening_rules + function_rules
 LOCAL_ALIGNMENT = 64
+_MODULAR = (Ops.ADD, Ops.SUB, Ops.MUL, Ops.NEG)
 
 
 def lower(draft: Draft, target: Target, rules: PatternMatcher | None = None) -> Program:
@@ -45,7 +46,8 @@ def lower(draft: Draft, target: Target, rules: PatternMatcher | None = None) -> 
         sum(map(aligned_bytes, _all(Ops.LOCAL, instructions))),
         active=draft.active,
     )
-    fits = all(map(_fits_int32, instructions))
+    large = {node for node in instructions if not _fits_int32(node)}
+    fits = not large or (bool(signature.variables) and large.isdisjoint(_exact(instructions)))
     return Program(signature, tuple(instructions), dtypes.int32 if fits else dtypes.int64)
 
 
@@ -64,6 +66,21 @@ def _fits_int32(node: UOp) -> bool:
     if node.dtype is not dtypes.index or _reads_data(node):
         return True
     return dtypes.int32.min <= node.vmin and node.vmax <= dtypes.int32.max
+
+
+def _exact(instructions: list[UOp]) -> set[UOp]:
+    """All but the sums and products that only make up offsets, which are right modulo 2³².
+
+    An offset is within its buffer wherever it is used, but with symbolic strides its bounds are
+    those of the largest stride times the most steps that the smallest would allow.
+    """
+    exact: set[UOp] = set()
+    for node in reversed(instructions):
+        if node.op in (Ops.LOAD, Ops.STORE):
+            exact.update(node.src[:1], node.src[2:])
+        elif node in exact or node.dtype is not dtypes.index or node.op not in _MODULAR:
+            exact.update((node, *node.src))
+    return exact
 
 
 def _reads_data(node: UOp) -> bool:

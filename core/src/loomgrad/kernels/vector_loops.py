@@ -23,6 +23,7 @@ from loomgrad.uop.ranges import volume, volume_hint
 from loomgrad.uop.shapes import tidy
 
 _FEWEST_VECTORS = 64  # in a row whose ends are worth peeling
+_FEWEST_SYMBOLIC_VECTORS = 16  # such a row is never known to be aligned, and may grow
 
 
 class VectorLoop(NamedTuple):
@@ -42,7 +43,8 @@ class VectorLoop(NamedTuple):
         widest, starts = contiguous_starts(roots, ranges[-1], target)
         aligned = common_alignment(widest, [*starts, ranges[-1].src[0]])
         shifted = common_alignment(widest, [start - starts[0] for start in starts])
-        is_long = len(ranges) == 1 and volume_hint(ranges) >= _FEWEST_VECTORS * shifted
+        fewest = _FEWEST_VECTORS if isinstance(volume(ranges), int) else _FEWEST_SYMBOLIC_VECTORS
+        is_long = len(ranges) == 1 and volume_hint(ranges) >= fewest * shifted
         if is_long and shifted > aligned and all(n.op is not Ops.REDUCE for n in toposort(starts)):
             return VectorLoop(ranges, shifted, starts[0])
         return VectorLoop(ranges, aligned)

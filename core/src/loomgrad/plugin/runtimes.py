@@ -44,7 +44,7 @@ class TrackedGraph(Graph):
     def arguments(self, number: int) -> tuple[list[Any], list[Scalar]]:
         """A call's buffers and scalars, as they now are."""
         _, buffers, scalars = self.calls[number]
-        return [self._buffers[slot] for slot in buffers], [self._scalars[slot] for slot in scalars]
+        return [*map(self._buffers.get, buffers)], [*map(self._scalars.__getitem__, scalars)]
 
     @abstractmethod
     def launch(self, stale: Set[int]) -> None:

@@ -17,8 +17,8 @@ _FIRST_SEGMENT = 16
 
 class _Node:
     def __init__(self, call: Call) -> None:
-        self.signature = signature = call.function.signature
-        self.arguments = Arguments(signature, call.function.extras)
+        signature, self._packer = call.function.signature, call.function.packer
+        self.arguments = Arguments(self._packer)
         self.handle: Any = None
         self.parameters = sized(cu.CUDA_KERNEL_NODE_PARAMS(), signature)
         self.parameters.func = call.function.handle
@@ -26,11 +26,10 @@ class _Node:
 
     def update(self, buffers: Sequence[int], scalars: Sequence[Scalar]) -> bool:
         """Whether the arguments have changed."""
-        before = bytes(self.arguments.words)
-        self.arguments.set(buffers, scalars)
-        if self.signature.active is not None:
-            self.parameters.gridDimX = self.signature.groups_for(scalars)
-        return bytes(self.arguments.words) != before
+        if (packed := self._packer.pack(buffers, scalars)) == self.arguments.packed.raw:
+            return False
+        self.arguments.packed.raw, self.parameters.gridDimX = packed, self._packer.groups
+        return True
 
 
 class CUDAGraph(TrackedGraph):
@@ -45,13 +44,13 @@ class CUDAGraph(TrackedGraph):
         self._segments: list[tuple[frozenset[int], Any]] = []
 
     def launch(self, stale: Set[int]) -> None:
+        patch = cu.cuGraphExecKernelNodeSetParams
         with self._context:
             if not self._segments:
                 self._segments = [*map(self._instantiate, _segment_ranges(len(self._nodes)))]
             for numbers, executable in self._segments:
                 for number in numbers & stale:
                     if (node := self._nodes[number]).update(*self.arguments(number)):
-                        patch = cu.cuGraphExecKernelNodeSetParams
                         check(patch(executable, node.handle, node.parameters))
                 check(cu.cuGraphLaunch(executable, self._context.stream))
 

@@ -22,9 +22,9 @@ class CUDARuntime(Runtime):
 
     def launch(self, function: Function, buffers: Sequence[int], scalars: Sequence[Scalar]) -> None:
         fork_guard.check()
-        function.arguments.set(buffers, scalars)
+        function.arguments.packed.raw = function.packer.pack(buffers, scalars)
         if scalars:
-            function.config.gridDimX = function.signature.groups_for(scalars)
+            function.config.gridDimX = function.packer.groups
         check(function.launch())
 
     def synchronize(self) -> None:

@@ -1,45 +1,21 @@
-"""The arguments that the host works out for a wgmma kernel: sizes, and encoded tensor maps."""
+"""Encodes TMA's tensor maps, and keeps them by their sizes and addresses."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import operator
-import struct
-from collections.abc import Sequence
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from loomgrad.backend import Scalar, Signature
 from loomgrad_cuda.driver import Context, check
-from loomgrad_cuda.hopper.extras import View, formulas_for
+from loomgrad_cuda.hopper.extras import View
 
 MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 _MOST_ADDRESSES = 128  # whose maps one encoder keeps
 
 
-class ExtraArguments:
-    """Those of one function. A model's layers share it, and so work out new sizes once."""
-
-    def __init__(self, context: Context, signature: Signature) -> None:
-        self._context, self._extras = context, signature.extra
-        self._formulas = formulas_for(signature)
-        self._slots = [signature.buffers.index(view.buffer) for view in signature.extra.maps]
-        self._numbers: list[int] | None = None
-        self._sizes, self._encoders = b"", list[_Encoder]()
-
-    def packed(self, buffers: Sequence[int], scalars: Sequence[Scalar]) -> tuple[bytes, bytes]:
-        """The sizes in 64-bit words, and the maps."""
-        if (numbers := self._formulas(scalars)) is not self._numbers:
-            sizes, views = self._extras.at(numbers)
-            self._encoders = [_encoder(self._context, view) for view in views]
-            self._sizes, self._numbers = struct.pack(f"<{len(sizes)}q", *sizes), numbers
-        addresses = map(buffers.__getitem__, self._slots)
-        return self._sizes, b"".join(map(operator.getitem, self._encoders, addresses))
-
-
-class _Encoder(dict[int, bytes]):
+class MapEncoder(dict[int, bytes]):
     """One view's maps, by the address of its buffer. Only the first is encoded in full."""
 
     def __init__(self, context: Context, view: View) -> None:
@@ -62,7 +38,7 @@ class _Encoder(dict[int, bytes]):
         return encoded
 
 
-_encoder = functools.lru_cache(maxsize=1024)(_Encoder)
+encoder_of = functools.lru_cache(maxsize=1024)(MapEncoder)
 
 
 def _encode(view: View, address: int) -> bytes:

@@ -24,7 +24,7 @@ from loomgrad_cuda.hopper.tiling import (
 )
 from loomgrad_cuda.hopper.tma import BOX
 
-_SCALES = (1 / 4, 1 / 2, 3 / 4, 1, 2, 4)  # of the hints, at which a tiling should do well
+_SCALES = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1, 2, 4)  # of the hints, at which a tiling should do well
 
 
 class Sizes(NamedTuple):
