@@ -41,7 +41,8 @@ def small(install):
 def test_little_of_everything(small):
     """The number of threads is no power of two."""
     device = small(max_threads=24, subgroup_size=4, local_bytes=4096, max_buffers=8, max_groups=100)
-    report = assert_conforms(device, quick=True, patterns=["runtime/", "fused/", "writes/"])
+    tiers = ["runtime/", "fused/", "sizes/", "writes/"]
+    report = assert_conforms(device, quick=True, patterns=tiers)
     assert {"split reduction", "flash attention", "reduce-then-scan"} <= set(report.templates)
 
 

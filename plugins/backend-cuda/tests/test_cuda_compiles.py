@@ -7,13 +7,14 @@ import re
 import pytest
 from cuda.bindings import nvrtc
 
-from loomgrad import Device, Tensor, dtypes
+from loomgrad import Device, Tensor, Variable, dtypes
 from loomgrad.backend import CompileError
 from loomgrad.helpers import Context
 from loomgrad.kernels.pipeline import candidates
 from loomgrad.plugin import host
 from loomgrad.runtime import kernel_cache
 from loomgrad_cuda.compiler import NVRTCCompiler
+from loomgrad_cuda.hopper.extras import formulas_for
 from loomgrad_cuda.renderer import CUDARenderer
 from loomgrad_cuda.target import target_for
 
@@ -107,8 +108,13 @@ def test_hopper_takes_every_attention(check_hopper, attention):
 
 
 @pytest.fixture
-def check_hopper(sources_of, monkeypatch):
-    """Also fails if the compiler says that it could not keep several wgmmas in flight."""
+def check_hopper(sources_of, pipelined):
+    return functools.partial(_check_hopper, sources_of)
+
+
+@pytest.fixture
+def pipelined(monkeypatch):
+    """Fails if the compiler says that it could not keep several wgmmas in flight."""
     destroy = nvrtc.nvrtcDestroyProgram
 
     def read_log(program):
@@ -118,7 +124,6 @@ def check_hopper(sources_of, monkeypatch):
         assert not re.findall(r".*\(C75\d\d\).*", log.decode())
 
     monkeypatch.setattr(nvrtc, "nvrtcDestroyProgram", read_log)
-    return functools.partial(_check_hopper, sources_of)
 
 
 def _check_hopper(sources_of, shapes, compute):
@@ -128,7 +133,7 @@ def _check_hopper(sources_of, shapes, compute):
     assert products and all(re.search(r"(wgmma|pack\d)$", each.signature.name) for each in products)
     for source in products:
         assert source.signature.local_bytes <= TARGETS["sm_90a"].local_bytes
-        for view in source.signature.extra or ():
+        for view in source.signature.extra.maps if source.signature.extra else ():
             strides = zip(view.sizes, (2, *view.strides), strict=True)
             assert (
                 view.start + sum((n - 1) * step for n, step in strides) < 2 * view.buffer.arg.size
@@ -172,10 +177,42 @@ def test_a_failed_compile_gives_the_compilers_words():
         (2810, 328, 3064, "CLUSTER = 2"),
         (4096, 1024, 4096, "OVERLAPS_EPILOGUE = 1"),
         (65536, 1024, 136, "m64n144k16"),
-        (512, 16384, 512, "SPLIT_K = [2-9]"),
+        (512, 16384, 512, "split_k = [2-9]"),
     ],
 )
 def test_hopper_tiles_follow_the_size_and_the_alignment(sources_of, m, k, n, choice):
     product = empty(m, k, dtype=dtypes.half) @ empty(k, n, dtype=dtypes.half)
     source, *_ = sources_of("sm_90a", product.realize)
     assert re.search(choice, source.text)
+
+
+def ragged(*shape):
+    """A tensor whose second axis is symbolic, and whose size there is both its hint and value."""
+    batch, hint, *rest = shape
+    variable = Variable("n", 2, 16 * hint)
+    n = variable.replace(arg=variable.arg._replace(hint=hint)).bind(hint)
+    return empty(batch, 16 * hint, *rest, dtype=dtypes.bfloat16)[:, :n].contiguous().realize()
+
+
+@pytest.mark.usefixtures("pipelined")
+def test_a_symbolic_layer_and_its_gradients_compile_with_32_bit_indices(sources_of):
+    x, g = ragged(16, 256, 768), ragged(16, 256, 768)
+    w = empty(768, 768, dtype=dtypes.bfloat16)
+    heads = (x @ w).reshape(16, -1, 12, 64).transpose(1, 2)
+    attended = heads.scaled_dot_product_attention(heads, heads, is_causal=True)
+    y = attended.transpose(1, 2).reshape(16, -1, 768)
+    sources = sources_of("sm_90a", lambda: Tensor.realize(y, *y.gradient(x, w, gradient=g)))
+    products = [each for each in sources if re.match("contraction|attention", each.signature.name)]
+    assert [each.signature.name.endswith("wgmma") for each in products] == [True] * 7
+    assert not any("long long t" in each.text for each in sources)
+    for source in products:
+        assert NVRTCCompiler("sm_90a").compile(source.text)
+
+
+def test_a_launch_fits_its_tiles_to_its_sizes(sources_of):
+    product = ragged(8, 256, 768) @ empty(768, 768, dtype=dtypes.bfloat16)
+    (source,) = sources_of("sm_90a", product.realize)
+    signature, boxes = source.signature, re.search(r"arguments\.size(\d) < boxes", source.text)
+    widths = [64 * formulas_for(signature)([length])[int(boxes[1])] for length in (64, 300, 512)]
+    assert widths == [64, 128, 192]
+    assert [signature.groups_for([length]) for length in (2, 64, 4096)] == [12, 48, 132]

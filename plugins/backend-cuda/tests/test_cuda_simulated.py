@@ -61,6 +61,20 @@ def test_the_quick_conformance_suite_passes():
     assert_conforms("CUDA", simulate=True, quick=True)
 
 
+@pytest.mark.extended
+@pytest.mark.timeout(600)
+def test_the_wgmma_kernels_conform(monkeypatch):
+    monkeypatch.setenv("LOOM_CUDA_SIMULATE", "sm_90a")
+    report = assert_conforms("CUDA", simulate=True, quick=True, patterns=["float16"])
+    assert {"wgmma GEMM", "wgmma flash attention"} <= set(report.templates)
+
+
+def test_an_architecture_that_is_not_simulated(monkeypatch):
+    monkeypatch.setenv("LOOM_CUDA_SIMULATE", "sm_100")
+    with pytest.raises(DeviceError, match="expected sm_80 or sm_90a"):
+        simulator()
+
+
 @pytest.mark.parametrize(
     ("op", "exact"), [(Ops.TANH, np.tanh), (Ops.SIGMOID, lambda x: 1 / (1 + np.exp(-x)))]
 )

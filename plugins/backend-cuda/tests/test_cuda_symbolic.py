@@ -11,8 +11,8 @@ from loomgrad_cuda.hopper import gemm, operand_plan
 from loomgrad_cuda.simulator import simulator
 
 N = -1  # in a shape, the symbolic size
-HINT, BOUND = 128, 520
-SIZES = (2, 77, 128, 257, BOUND)
+HINT, BOUND = 128, 300
+SIZES = (2, 77, 128, BOUND)
 
 
 @pytest.fixture

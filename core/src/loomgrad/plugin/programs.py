@@ -91,7 +91,8 @@ class Program:
     """A function as a list of instructions, each after its sources.
 
     RANGE and IF open a block that END closes. A node is listed again if it is needed after its
-    block has closed. `index_dtype` is an integer that holds every index in the program.
+    block has closed. `index_dtype` is an integer that holds every index in the program, though
+    the offset of an access whose gate is false may wrap.
     """
 
     signature: Signature
