@@ -96,6 +96,14 @@ class Named(NamedTuple):
     def keywords(self) -> dict[str, Any]:
         return dict(self.attributes)
 
+    @property
+    def body(self) -> UOp | None:
+        """The graph that it holds, which is closed but for its variables."""
+        for name, value in self.attributes:
+            if name == "body":
+                return value  # type: ignore[no-any-return]
+        return None
+
     def with_body(self, body: UOp | None) -> Named:
         pairs = tuple((name, body if name == "body" else x) for name, x in self.attributes)
         return self._replace(attributes=pairs)

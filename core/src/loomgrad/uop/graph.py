@@ -5,9 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Iterable, Mapping
-from itertools import starmap
 from operator import attrgetter
 from typing import Any, ClassVar, TypeVar
 
@@ -25,8 +23,17 @@ from loomgrad.uop.shapes import SHAPE_RULES, as_dimensions, open_envs, with_node
 
 T = TypeVar("T")
 
+
+class _Entry(weakref.ref["UOp"]):
+    """If a dead one is replaced before `forget` has run, that is made to do nothing."""
+
+    __slots__ = ("forget",)
+    forget: Callable[..., object]
+
+
 # A WeakValueDictionary would take twice as long to make a node.
-_interned: dict[tuple[Any, ...], weakref.ref[UOp]] = {}
+_interned: dict[tuple[Any, ...], _Entry] = {}
+_forget = _interned.pop
 interning_lock = threading.RLock()
 
 
@@ -74,11 +81,13 @@ class UOp(Operators):
         if op is not Ops.DEFINE_VAR and UOp.verify_new and SPEC.value:
             UOp.verify_new(node)
         with interning_lock:
-            if (entry := _interned.get(key)) is not None and (rival := entry()) is not None:
-                return rival
+            if (entry := _interned.get(key)) is not None:
+                if (rival := entry()) is not None:
+                    return rival
+                entry.forget.__setstate__((_interned.get, (key,), {}, None))  # type: ignore[attr-defined]
             # It must not be Python code, in which a Ctrl-C would be raised and then dropped.
-            forget = functools.partial(next, starmap(_remove_dead_weakref, [(_interned, key)]))
-            _interned[key] = weakref.ref(node, forget)
+            entry = _Entry(node, forget := functools.partial(_forget, key))
+            entry.forget, _interned[key] = forget, entry
         return node
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -254,7 +254,11 @@ def call_under(result: UOp) -> UOp:
 
 
 def result_types(call: UOp) -> list[tuple[Shape, DType]]:
-    return list(call.arg.operation.types(*call.src, **call.arg.keywords))
+    if (found := call.facts.get(result_types)) is None:
+        found = call.facts[result_types] = [
+            *call.arg.operation.types(*call.src, **call.arg.keywords)
+        ]
+    return found
 
 
 def _gathered(src: Sources, _: object) -> Shape:

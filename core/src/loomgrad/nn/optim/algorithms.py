@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
-from loomgrad.nn.optim.optimizer import Optimizer, check_not_negative, moved
+from loomgrad.nn.optim.optimizer import Optimizer, Update, check_not_negative, moved
 from loomgrad.tensor import Tensor
 
 
@@ -12,10 +13,41 @@ def _beside(scalar: Tensor, value: Tensor) -> Tensor:
     return moved(scalar.reshape(()), value.device, value.dtype)
 
 
-def _trust(value: Tensor, direction: Tensor, scale: float = 1.0, decay: float = 0.0) -> Tensor:
+def _trust(value: Tensor, direction: Tensor, scale: Any = 1.0, decay: Any = 0.0) -> Tensor:
     """The ratio of a layer's norm to that of its update, or 1 if either is 0."""
     ours, theirs = value.square().sum().sqrt(), direction.square().sum().sqrt()
-    return ((ours > 0) & (theirs > 0)).where(scale * ours / (theirs + decay * ours), 1.0)
+    return ((ours > 0) & (theirs > 0)).where(ours * scale / (theirs + ours * decay), 1.0)
+
+
+def _lars(value: Tensor, gradient: Tensor, *given: Any, ns_steps: int, **has: bool) -> list[Tensor]:
+    state = list(given[: has["momentum"]])
+    lr, momentum, decay, tcoef, *ns_params = given[len(state) :]
+    lr = _beside(lr, value)
+    rate = lr * _trust(value, gradient, tcoef, decay) if has["trust"] else lr
+    change = gradient + value * decay if has["decay"] and has["pre_wd"] else gradient
+    if has["classic"]:
+        change = change * rate
+    if state:
+        state = [velocity := state[0] * momentum + change]
+        change = change + velocity * momentum if has["nesterov"] else velocity
+    if ns_params:
+        matrix = change.reshape(change.shape[0] if change.ndim else 1, -1)
+        change = matrix.newton_schulz(ns_steps, ns_params).reshape(change.shape)
+    if has["decay"] and not has["pre_wd"]:
+        value = value * (1 - lr * decay)
+    return [value - (change if has["classic"] else change * rate), *state]
+
+
+def _lamb(
+    value: Tensor, gradient: Tensor, m: Tensor, v: Tensor, *scalars: Any, adam: bool, decays: bool
+) -> list[Tensor]:
+    lr, b1_t, b2_t = (_beside(each, value) for each in scalars[:3])
+    b1, after_b1, b2, after_b2, eps, decay = scalars[3:]
+    m, v = m * b1 + gradient * after_b1, v * b2 + gradient.square() * after_b2
+    change = m / (1 - b1_t) / ((v / (1 - b2_t)).sqrt() + eps)
+    if decays:
+        change = change + value * decay
+    return [value - (lr if adam else lr * _trust(value, change)) * change, m, v]
 
 
 class LARS(Optimizer):
@@ -51,21 +83,12 @@ class LARS(Optimizer):
     def _lists(self) -> dict[str, list[Tensor]]:
         return {"b": self.b} if self.b else {}
 
-    def _updated(self, position: int, value: Tensor, gradient: Tensor) -> Tensor:
-        lr = _beside(self.lr, value)
-        rate = lr * _trust(value, gradient, self.tcoef, self.wd) if self.tcoef else lr
-        change = gradient + self.wd * value if self.wd and self.pre_wd else gradient
-        if self.classic:
-            change = change * rate
-        if self.momentum:
-            velocity = self.b[position].assign(self.momentum * self.b[position] + change)
-            change = change + self.momentum * velocity if self.nesterov else velocity
-        if self.ns_params:
-            matrix = change.reshape(change.shape[0] if change.ndim else 1, -1)
-            change = matrix.newton_schulz(self.ns_steps, self.ns_params).reshape(change.shape)
-        if self.wd and not self.pre_wd:
-            value = value * (1 - self.wd * lr)
-        return value - (change if self.classic else change * rate)
+    def _rule_for(self, position: int) -> Update:
+        numbers = self.momentum, self.wd, self.tcoef, *(self.ns_params or ())
+        flags = dict(zip(("momentum", "decay", "trust"), map(bool, numbers), strict=False))
+        flags |= {name: bool(getattr(self, name)) for name in ("nesterov", "classic", "pre_wd")}
+        state = [self.b[position]] if self.momentum else []
+        return Update(_lars, state, [self.lr, *numbers], {"ns_steps": self.ns_steps, **flags})
 
 
 class SGD(LARS):
@@ -177,18 +200,14 @@ class LAMB(Optimizer):
         self.b2_t *= self.b2
         return [self.b1_t, self.b2_t]
 
-    def _updated(self, position: int, value: Tensor, gradient: Tensor) -> Tensor:
-        m, v, b1_t, b2_t = self.m[position], self.v[position], self.b1_t, self.b2_t
+    def _rule_for(self, position: int) -> Update:
+        b1_t, b2_t = self.b1_t, self.b2_t
         if (own := self.powers.get(position)) is not None:
             b1_t, b2_t = own.assign((own[:1] * self.b1).cat(own[1:] * self.b2))
-        m.assign(self.b1 * m + (1 - self.b1) * gradient)
-        v.assign(self.b2 * v + (1 - self.b2) * gradient.square())
-        spread = (v / (1 - _beside(b2_t, value))).sqrt() + self.eps
-        change = m / (1 - _beside(b1_t, value)) / spread
-        if self.wd:
-            change = change + self.wd * value
-        lr = _beside(self.lr, value)
-        return value - (lr if self.adam else lr * _trust(value, change)) * change
+        numbers = self.b1, 1 - self.b1, self.b2, 1 - self.b2, self.eps, self.wd
+        options = {"adam": bool(self.adam), "decays": bool(self.wd)}
+        state = [self.m[position], self.v[position]]
+        return Update(_lamb, state, [self.lr, b1_t, b2_t, *numbers], options)
 
 
 class AdamW(LAMB):

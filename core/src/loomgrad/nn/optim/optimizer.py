@@ -3,17 +3,51 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from loomgrad import pickling
 from loomgrad.dtype import DType, accumulator_of, dtypes
 from loomgrad.nn.optim import resuming
 from loomgrad.runtime.interrupts import Uninterrupted
 from loomgrad.tensor import Tensor
+from loomgrad.tensor.composites import composite
 from loomgrad.tensor.ties import without_ties
+from loomgrad.uop.graph import UOp
 
 _living: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+
+
+class Update(NamedTuple):
+    """`rule(value, gradient, *state, *scalars, **options)` lists the next value and state."""
+
+    rule: Callable[..., list[Tensor]]
+    state: list[Tensor]
+    scalars: list[Tensor | float]
+    """Those that are tensors have one element. The rule gets the floats as constant nodes."""
+    options: dict[str, Any]
+
+
+@composite
+def _stepped(
+    tensor: Tensor,
+    gradient: Tensor,
+    remainder: Tensor | None,
+    rule: Callable[..., list[Tensor]],
+    device: str,
+    *others: Any,
+    **options: Any,
+) -> list[Tensor]:
+    """The next values of `tensor`, of any `remainder`, and of the state."""
+    wide = accumulator_of(tensor.dtype)
+    value, gradient = moved(tensor, device, wide), moved(gradient, device, wide)
+    if remainder is not None:
+        exact = value + remainder
+        is_current = exact.cast(tensor.dtype).cast(wide) == value  # unless it was set since
+        value = is_current.where(exact, value)
+    new, *state = rule(value, gradient, *others, **options)
+    left = [] if remainder is None else [new - new.cast(tensor.dtype).cast(wide)]
+    return [moved(new, tensor.device, tensor.dtype), *left, *state]
 
 
 def held_tensors() -> Iterator[Tensor]:
@@ -122,27 +156,22 @@ class Optimizer:
         return [*state, *self.params, *self.buffers]
 
     def _update(self, position: int, tensor: Tensor, gradient: Tensor) -> None:
-        home = self._home(tensor)
-        value, gradient = moved(tensor, *home), moved(gradient, *home)
-        if not tensor.dtype.is_narrow_float:
-            new = self._updated(position, value, gradient)
-        else:
-            if position not in self.remainders:
-                self.remainders[position] = self._zeros(tensor)
-            exact = value + (remainder := self.remainders[position])
-            is_current = (
-                exact.cast(tensor.dtype).cast(value.dtype) == value
-            )  # unless it was set since
-            new = self._updated(position, is_current.where(exact, value), gradient)
-            remainder.assign(new - new.cast(tensor.dtype).cast(value.dtype))
-        tensor.assign(moved(new, tensor.device, tensor.dtype))
+        if tensor.dtype.is_narrow_float and position not in self.remainders:
+            self.remainders[position] = self._zeros(tensor)
+        remainder = self.remainders[position] if tensor.dtype.is_narrow_float else None
+        device, dtype = self._home(tensor)
+        rule, state, scalars, options = self._rule_for(position)
+        given = [each if isinstance(each, Tensor) else UOp.const(dtype, each) for each in scalars]
+        news = _stepped(tensor, gradient, remainder, rule, device, *state, *given, **options)
+        written = [each for each in (tensor, remainder, *state) if each is not None]
+        for old, new in zip(written, news, strict=True):
+            old._write(new._node, None)
 
     def _begin_step(self) -> list[Tensor]:
         """Advances the state that all parameters share, and lists it."""
         return []
 
-    def _updated(self, position: int, value: Tensor, gradient: Tensor) -> Tensor:
-        """The next value of the parameter at `position`."""
+    def _rule_for(self, position: int) -> Update:
         raise NotImplementedError(f"{type(self).__name__} does not say how to update a parameter")
 
     def _lists(self) -> dict[str, list[Tensor]]:

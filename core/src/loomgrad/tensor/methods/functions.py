@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from loomgrad.dtype import least_upper_float
 from loomgrad.tensor.base import TensorBase
+from loomgrad.tensor.composites import composite
 from loomgrad.tensor.methods.arithmetic import Operand
 from loomgrad.uop.opcodes import Ops
 
@@ -76,6 +77,7 @@ class Functions(TensorBase):
         """
         return self._float_function(Ops.EXP2)
 
+    @composite
     def _expm1(self: Tensor) -> Tensor:
         def value(x: Tensor) -> Tensor:
             half = (x * 0.5).tanh()
@@ -107,6 +109,7 @@ class Functions(TensorBase):
         """
         return (self._as_float().log2() * math.log10(2))._rounded_like(self)
 
+    @composite
     def _log1p(self: Tensor) -> Tensor:
         def value(x: Tensor) -> Tensor:
             rounded = x + 1
@@ -115,6 +118,7 @@ class Functions(TensorBase):
 
         return self._composed(value, lambda x: 1 / (x + 1))
 
+    @composite
     def logaddexp(self: Tensor, other: Operand) -> Tensor:
         """log(exp(x) + exp(other)), without overflow.
 
@@ -260,6 +264,7 @@ class Functions(TensorBase):
             lambda x: 1 / _one_less_square(x),
         )
 
+    @composite
     def relu(self: Tensor) -> Tensor:
         """The element if it is positive, else 0.
 
@@ -322,6 +327,7 @@ class Functions(TensorBase):
         """
         return self._gated(lambda x: x.hardsigmoid())
 
+    @composite
     def silu(self: Tensor) -> Tensor:
         """x * sigmoid(x).
 
@@ -348,6 +354,7 @@ class Functions(TensorBase):
         """
         return self._gated(lambda x: (x * 1.702).sigmoid())
 
+    @composite
     def gelu(self: Tensor, approximate: str = "tanh") -> Tensor:
         """The Gaussian error linear unit: its tanh form, or with "none" the exact one.
 

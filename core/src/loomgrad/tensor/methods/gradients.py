@@ -8,11 +8,14 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loomgrad.errors import MismatchError
-from loomgrad.ops.autodiff import downstream, history
+from loomgrad.ops.autodiff import backpropagate, downstream, history
 from loomgrad.ops.gradients import differentiate
 from loomgrad.runtime.device import engine_lock
+from loomgrad.settings import VIZ
 from loomgrad.tensor.base import TensorBase
+from loomgrad.tensor.composites import undeferred
 from loomgrad.tensor.storage.provenance import forget_history, lost_ancestors, release_loss
+from loomgrad.tensor.storage.tapes import deferred_gradients
 from loomgrad.tensor.storage.versions import Storage, StorageOrView, StorageVersion, View
 from loomgrad.tensor.tracing import active_trace
 from loomgrad.uop import tensors
@@ -30,7 +33,8 @@ class _TensorRule(NamedTuple):
     rule: Callable[..., Sequence[TensorBase | None]]
 
     def __call__(self, g: UOp, node: UOp) -> list[UOp | None]:
-        found = self.rule(*map(self.kind._of, (g, node, *node.src[1:])))
+        with undeferred():  # it may be in the body of a loop
+            found = self.rule(*map(self.kind._of, (g, node, *node.src[1:])))
         pairs = zip(found, node.src[1:], strict=True)
         return [None if part is None else part._node.cast(source.dtype) for part, source in pairs]
 
@@ -146,7 +150,7 @@ class Gradients(TensorBase):
                 ]
             if (parameter := _parameter_viewed_by(owner)) is not None and parameter.grad is None:
                 owner.grad = None  # or a tied view's would pile up, since no optimizer clears it
-        for node, part in _differentiate(nodes, seed, receivers.keys()).items():
+        for node, part in _gradients_for(nodes, seed, receivers.keys(), scalars).items():
             owner, placed = receivers[node], tensors.split(part, node.axis)
             if placed.op is Ops.RESHAPE and placed.src[0].shape == owner._impl.shape:
                 placed = placed.src[0]  # an argument's gradient keeps its symbolic shape
@@ -172,6 +176,22 @@ def _parameter_viewed_by(tensor: TensorBase) -> TensorBase | None:
     if owner is None or (trace := active_trace.get()) is None:
         return owner
     return None if tensor in trace.originals else trace.alias_of(owner)
+
+
+def _gradients_for(
+    nodes: list[UOp], seed: UOp, targets: Collection[UOp], losses: Collection[UOp]
+) -> dict[UOp, UOp]:
+    """Deferred if they can be. Those of `losses` are not: kept, they would hold the whole graph."""
+    terms = {each for each in losses if each in targets}
+    others = {each: None for each in targets if each not in terms}
+    may_defer = others and active_trace.get() is None and not VIZ.value
+    if not may_defer or (found := deferred_gradients(nodes[-1], seed, others)) is None:
+        return _differentiate(nodes, seed, targets)
+    for node in nodes:
+        if type(node) is StorageVersion:
+            node.seen = False
+    last = nodes[min(map(nodes.index, terms), default=len(nodes)) :]
+    return found | backpropagate(last, {nodes[-1]: seed}, terms, downstream(last, terms))
 
 
 def _differentiate(nodes: list[UOp], seed: UOp, targets: Collection[UOp]) -> dict[UOp, UOp]:

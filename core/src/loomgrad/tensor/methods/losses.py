@@ -8,6 +8,7 @@ from loomgrad.dtype import dtypes
 from loomgrad.errors import MismatchError
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.checks import class_labels, require
+from loomgrad.tensor.composites import composite
 from loomgrad.uop import tensors
 from loomgrad.uop.shapes import product
 
@@ -77,8 +78,7 @@ class Losses(TensorBase):
             loss, labels = -(targets * weighted).sum(axis), None
         else:
             labels = self._labels(targets, axis, ignored)
-            loss = -logs._of_classes(labels, axis)
-            loss = loss._with_gradient(_class_loss_gradient, x, labels, axis=axis)
+            loss = _class_loss(x, labels, axis)
             loss = loss if weight is None else loss * weight._rows(labels)
         if smoothing:
             loss = loss * (1 - smoothing) - weighted.mean(axis) * smoothing
@@ -167,6 +167,12 @@ class Losses(TensorBase):
         loss = -self._as_float()._of_classes(labels, axis)
         loss = loss if weight is None else loss * weight._rows(labels)
         return loss._reduced_by_label(labels, ignore_index, weight, reduction)._rounded_like(self)
+
+
+@composite
+def _class_loss(x: Tensor, labels: Tensor, axis: int) -> Tensor:
+    loss = -x.log_softmax(axis)._of_classes(labels, axis)
+    return loss._with_gradient(_class_loss_gradient, x, labels, axis=axis)
 
 
 def _class_loss_gradient(

@@ -22,6 +22,7 @@ from loomgrad.errors import MismatchError
 from loomgrad.ops import Operation
 from loomgrad.ops.convolutions import Sliding, per_axis, windows
 from loomgrad.tensor.base import TensorBase
+from loomgrad.tensor.composites import composite
 from loomgrad.tensor.methods.reductions import Axes
 from loomgrad.tensor.tracing import exceeds
 from loomgrad.uop import tensors
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 
 class Network(TensorBase):
+    @composite
     def linear(
         self: Tensor, weight: Tensor, bias: Tensor | None = None, dtype: DTypeLike | None = None
     ) -> Tensor:

@@ -11,6 +11,7 @@ from loomgrad.errors import MismatchError
 from loomgrad.ops.convolutions import Sliding, per_axis
 from loomgrad.tensor.arguments import as_size
 from loomgrad.tensor.base import TensorBase
+from loomgrad.tensor.composites import composite
 from loomgrad.tensor.tracing import exceeds
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Window
@@ -110,11 +111,14 @@ class Pooling(TensorBase):
         within = tuple(range(-rank, 0))
         # Some narrow floats have no infinity to pad with.
         x = self._as_float() if self.dtype in dtypes.fp8s else self
-        windows = x._windows(sliding, x.dtype.min)
-        best = windows.max(within)._with_gradient(_max_pool_gradient, x, sliding=sliding)
+        best = _window_maxima(x, sliding)
         if not return_indices:
             return best.cast(self.dtype)
-        sizes, none = self.shape[-rank:], dtypes.int32.max
+        windows, sizes, none = (
+            x._windows(sliding, x.dtype.min),
+            self.shape[-rank:],
+            dtypes.int32.max,
+        )
         places = self.arange(math.prod(sizes), dtype=dtypes.int32, device=self.device)
         wins = (windows == best.reshape(best.shape + (1,) * rank)) | windows.isnan()
         first = wins.where(places.reshape(sizes)._windows(sliding, none), none).min(within)
@@ -185,6 +189,12 @@ class Pooling(TensorBase):
         weight = tensors.reshape(weight, (new, *(1,) * (self.ndim - 1 - axis)))
         low, high = (self._take(axis, each)._node for each in (below, (below + 1).minimum(old - 1)))
         return self._derive(weight.eq(0).where(low, low * (1 - weight) + high * weight))
+
+
+@composite
+def _window_maxima(x: Tensor, sliding: Sliding) -> Tensor:
+    best = x._windows(sliding, x.dtype.min).max(tuple(range(-len(sliding.size), 0)))
+    return best._with_gradient(_max_pool_gradient, x, sliding=sliding)
 
 
 def _max_pool_gradient(g: Tensor, best: Tensor, x: Tensor, sliding: Sliding) -> tuple[Tensor]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from loomgrad.dtype import DType, DTypeLike, dtypes, to_dtype, unsigned_of
 from loomgrad.errors import MismatchError
+from loomgrad.ops.randomness import WORD, random_bits, threefry, words_for
 from loomgrad.runtime.device import Device
 from loomgrad.tensor.arguments import DeviceLike, checked_device
 from loomgrad.tensor.base import TensorBase
@@ -20,17 +21,14 @@ from loomgrad.tensor.stream import StreamCall, stream
 from loomgrad.tensor.tracing import active_trace, call_on_host
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Devices, Shape, Size
-from loomgrad.uop.graph import UOp, as_index
-from loomgrad.uop.shapes import capacity, ceil_div, product, tidy, with_nodes
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.shapes import capacity, product, with_nodes
 
 if TYPE_CHECKING:
     from loomgrad.tensor import Tensor
 
 
-_WORD = dtypes.uint32
-_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
-_KEY_PARITY = 0x1BD11BDA
-_STATE = [UOp.variable(name, 0, _WORD.max, _WORD) for name in ("device_key", "seed", "counter")]
+_STATE = [UOp.variable(name, 0, WORD.max, WORD) for name in ("device_key", "seed", "counter")]
 
 
 def random_state() -> dict[str, Any]:
@@ -49,30 +47,6 @@ def set_random_state(state: dict[str, Any]) -> None:
         stream.devices, stream.children = devices, state.get("children", 0)
 
 
-def threefry(x0: UOp, x1: UOp, key0: UOp, key1: UOp) -> tuple[UOp, UOp]:
-    """The 20-round cipher, on 32-bit words."""
-    keys = (key0, key1, key0 ^ key1 ^ _KEY_PARITY)
-    x0, x1 = x0 + key0, x1 + key1
-    for group in range(1, 6):
-        for bits in _ROTATIONS[(group - 1) % 2]:
-            x0 = x0 + x1
-            x1 = ((x1 << bits) | (x1 >> 32 - bits)) ^ x0
-        x0, x1 = x0 + keys[group % 3], x1 + (keys[(group + 1) % 3] + group)
-    return x0, x1
-
-
-def _word_at(position: UOp, words: Size, state: list[UOp]) -> UOp:
-    """The first words of all the blocks come before the second words."""
-    (key, seed, counter), half = state, as_index(ceil_div(words, 2))
-    is_first = position < half
-    offset = is_first.where(position, position - half)
-    block = offset.cast(_WORD) + counter
-    key = key + (block < counter).cast(_WORD)  # the counter carries into the key, as on the host
-    if half.vmax > 1 << 32:
-        key = key + offset.floordiv(1 << 32).cast(_WORD)
-    return is_first.where(*threefry(block, block + half.cast(_WORD), key, seed))
-
-
 def draw_state(device: str, words: Size) -> list[UOp]:
     """The key, seed and counter of the stream's next `words`."""
     if isinstance(trace := active_trace.get(), LoopTrace):
@@ -83,15 +57,9 @@ def draw_state(device: str, words: Size) -> list[UOp]:
 
 def _random_bits(count: Size, dtype: DType, device: Devices) -> UOp:
     """The stream's next `count` unsigned integers, as an expression that is on no device yet."""
-    width = 8 * dtype.itemsize
-    words = ceil_div(tidy(count * width), 32)
-    state = draw_state(Device[device].name, words)
-    element = tensors.iota(count)
-    if width == 64:
-        low, high = (_word_at(element * 2 + at, words, state).cast(dtype) for at in (0, 1))
-        return low | (high << 32)
-    word = _word_at(element.floordiv(32 // width), words, state)
-    return (word >> element.floormod(32 // width).cast(_WORD) * width).cast(dtype)
+    like = tensors.empty((count,), dtype)
+    bits: UOp = random_bits(like, *draw_state(Device[device].name, words_for(like)))
+    return bits
 
 
 _MOST_FROM_A_FLOAT = 1 << 16  # values to choose among, so that each has 128 of a float's 2²³
@@ -173,7 +141,7 @@ class Random(TensorBase):
             raise RuntimeError(
                 f"threefry needs uint64, not {self.dtype.name} and {seed.dtype.name}"
             )
-        words = ((each._node >> shift).cast(_WORD) for each in (self, seed) for shift in (0, 32))
+        words = ((each._node >> shift).cast(WORD) for each in (self, seed) for shift in (0, 32))
         low, high = (word.cast(dtypes.uint64) for word in threefry(*words))
         return self._derive(low | (high << 32), seed)
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from loomgrad.dtype import Scalar, accumulator_of, dtypes
 from loomgrad.errors import DeviceError, MismatchError
 from loomgrad.settings import VIZ
+from loomgrad.tensor.storage.deferred import expanded
 from loomgrad.tensor.storage.versions import StorageVersion
 from loomgrad.uop.args import Check, Param, Shape, Size, Slice, Var
 from loomgrad.uop.graph import UOp, as_index, toposort
@@ -54,12 +55,15 @@ class GraphKey:
     and the starts of slices, which may become launch arguments.
     """
 
-    def __init__(self, shapes: Mapping[UOp, Shape] = {}) -> None:
-        """`shapes` are the symbolic ones by which a recording knows some of its inputs."""
+    def __init__(self, shapes: Mapping[UOp, Shape] = {}, variables: Iterable[UOp] = ()) -> None:
+        """`shapes` are the symbolic ones by which a recording knows some of its inputs.
+
+        `variables` are launch variables that the graph has already.
+        """
         self._shapes, self._sizes = shapes, dict[UOp, Size]()
         self.entries: list[Entry] = []
         self.inputs: list[StorageVersion] = []
-        self.binds: dict[UOp, UOp] = {}
+        self.binds: dict[UOp, UOp] = {each: each for each in variables}
         self.literals: list[UOp | int] = []
         self.passed: list[StorageVersion] = []
         """The versions that are not computed yet."""
@@ -67,10 +71,6 @@ class GraphKey:
         """Those of the CHECK nodes."""
         self.numbers: dict[UOp, int] = {}
         self.sharded = False
-
-    def __copy__(self) -> GraphKey:
-        vars(twin := GraphKey()).update(vars(self), binds=dict(self.binds), _sizes={})
-        return twin
 
     def add(self, roots: Iterable[UOp]) -> None:
         numbers, entries = self.numbers, self.entries
@@ -135,16 +135,9 @@ class GraphKey:
 
     def _call(self, node: UOp) -> Entry:
         sources = map(self.numbers.__getitem__, node.src)
-        for name, body in node.arg.attributes:
-            if name == "body":
-                self.add([body])
-                return (
-                    _WITH_BODY,
-                    node.dtype,
-                    node.arg.with_body(None),
-                    *sources,
-                    self.numbers[body],
-                )
+        if (body := node.arg.body) is not None:
+            self.add([body])
+            return _WITH_BODY, node.dtype, node.arg.with_body(None), *sources, self.numbers[body]
         return Ops.NAMED, node.dtype, node.arg, *sources
 
     def add_flags(self) -> list[StorageVersion]:
@@ -177,9 +170,11 @@ class GraphKey:
         return self._sizes[size]
 
     def _variable(self, bind: UOp) -> UOp:
-        if bind.op is not Ops.BIND:
-            raise MismatchError(f"variable {bind.arg.name} has no value: bind it before computing")
         if bind not in self.binds:
+            if bind.op is not Ops.BIND:
+                raise MismatchError(
+                    f"variable {bind.arg.name} has no value: bind it before computing"
+                )
             self.binds[bind] = launch_variable(len(self.binds), bind, bind.vmin, bind.vmax)
         return self.binds[bind]
 
@@ -199,11 +194,6 @@ class GraphKey:
         self, outputs: Sequence[UOp], varying: Collection[int] = ()
     ) -> tuple[list[UOp], list[UOp], list[UOp]]:
         """The outputs, inputs and variables for `compile`. The `varying` literals are variables."""
-        nodes, params, variables = self.nodes(varying)
-        return [nodes[self.numbers[each]] for each in outputs], params, variables
-
-    def nodes(self, varying: Collection[int] = ()) -> tuple[list[UOp], list[UOp], list[UOp]]:
-        """As `graph`, but with the node of every entry."""
         slots = {position: slot for slot, position in enumerate(varying, len(self.binds))}
         literals = enumerate(self.literals)
         nodes: list[UOp] = []
@@ -243,4 +233,4 @@ class GraphKey:
         for node, number in self.numbers.items() if VIZ.value else ():
             inherit_line(nodes[number], node)
         variables = [each.src[0] if each.op is Ops.CAST else each for each in variables]
-        return nodes, params, variables
+        return expanded([nodes[self.numbers[each]] for each in outputs]), params, variables

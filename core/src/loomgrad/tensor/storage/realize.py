@@ -10,6 +10,7 @@ from operator import attrgetter
 from loomgrad.runtime.interrupts import Uninterrupted
 from loomgrad.runtime.shards import AnyBuffer
 from loomgrad.tensor.storage.checks import PendingChecks, pending_checks
+from loomgrad.tensor.storage.deferred import deferred_of
 from loomgrad.tensor.storage.executables import executable_for, with_executables
 from loomgrad.tensor.storage.graph_key import GraphKey, needed_sources
 from loomgrad.tensor.storage.provenance import forget_history
@@ -145,6 +146,8 @@ def _met_again(outputs: list[StorageVersion]) -> list[StorageVersion]:
 
     def sources(node: UOp) -> tuple[UOp, ...]:
         if not isinstance(node, StorageVersion):
+            if operation := deferred_of(node):
+                return tuple(operation.reads(node))
             return node.src[:1] if node.op is Ops.CUSTOM_GRADIENT else node.src
         if node.buffer is not None or (node.seen and node in asked):
             return ()

@@ -12,11 +12,12 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from loomgrad.dtype import Scalar, dtypes
+from loomgrad.ops.loops import with_bodies
 from loomgrad.tensor.storage.graph_key import BODY_PARAM, LITERAL_START, Entry, GraphKey
 from loomgrad.tensor.storage.size_history import SizeHistory, defining_positions
 from loomgrad.uop.args import Size
 from loomgrad.uop.formulas import Formulas
-from loomgrad.uop.graph import UOp, as_index
+from loomgrad.uop.graph import UOp, as_index, toposort
 from loomgrad.uop.opcodes import SIZED, Ops
 from loomgrad.uop.shape_env import ShapeEnv
 
@@ -76,11 +77,9 @@ class SizeFree:
         self.structure, self.sizes = tuple(entries), tuple(sizes)
         self.constants = [each for each in key.literals if isinstance(each, UOp)]
 
-    def with_sizes(self, sizes: Sequence[Size], as_variables: bool) -> GraphKey:
+    def with_sizes(self, sizes: Sequence[Size]) -> GraphKey:
         key = copy.copy(self._key)
-        key.literals = list(self.constants)
-        named = {x: key.abstract_size(x) for x in dict.fromkeys(sizes)} if as_variables else {}
-        key.entries = list(self._filled(named.get(each, each) for each in sizes))
+        key.entries, key.literals = list(self._filled(iter(sizes))), list(self.constants)
         return key
 
     def _filled(self, sizes: Iterator[Size]) -> Iterator[Entry]:
@@ -112,7 +111,7 @@ class Resizable(NamedTuple):
         if any(free.constants[at] is not each for at, each in self.constants.items()):
             return None
         varying = [each.arg for at, each in enumerate(free.constants) if at not in self.constants]
-        return [*key.scalars(()), *values[1 : 1 + self.variables], *varying]
+        return [*key.scalars(()), *varying, *values[1 : 1 + self.variables]]
 
 
 class Resizing:
@@ -129,17 +128,15 @@ class Resizing:
         self._varying.update(at for at, (old, new) in pairs if old is not new)
         with closing(ShapeEnv()) as env:
             given = self.history.symbols(env, free.sizes)
-            env.reconcile(free.with_sizes(given, False).nodes()[0])
-            key, distinct = free.with_sizes(given, True), dict.fromkeys(given)
-            used = [bind for bind in key.binds if bind.tag is env]
-            formulas = env.formulas([*used, *distinct])
-            places = {size: at for at, size in enumerate(distinct, 1 + len(used))}
-            fixed = {at: x for at, x in enumerate(free.constants) if at not in self._varying}
-            resizable = Resizable(
-                defining_positions(given, env),
-                formulas,
-                len(used),
-                [places[x] for x in given],
-                fixed,
-            )
-        return resizable, key.graph(outputs, sorted(self._varying))
+            roots, inputs, variables = free.with_sizes(given).graph(outputs, sorted(self._varying))
+            env.reconcile(with_bodies(toposort([*inputs, *roots])))
+            key = GraphKey(variables=variables)
+            key.add([*inputs, *roots])
+            symbols, distinct = list(key.binds)[len(variables) :], dict.fromkeys(given)
+            formulas = env.formulas([*symbols, *distinct])
+            defining = defining_positions(given, env)
+        places = {size: at for at, size in enumerate(distinct, 1 + len(symbols))}
+        fixed = {at: each for at, each in enumerate(free.constants) if at not in self._varying}
+        nodes, _, variables = key.graph([*inputs, *roots])
+        graph = nodes[len(inputs) :], nodes[: len(inputs)], variables
+        return Resizable(defining, formulas, len(symbols), [places[x] for x in given], fixed), graph

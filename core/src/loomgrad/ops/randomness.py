@@ -1,0 +1,58 @@
+"""Random words, from the Threefry-2x32 cipher."""
+
+from __future__ import annotations
+
+from loomgrad.dtype import dtypes
+from loomgrad.ops.registry import operation
+from loomgrad.uop import tensors
+from loomgrad.uop.args import Size
+from loomgrad.uop.graph import UOp, as_index
+from loomgrad.uop.shapes import ceil_div, tidy
+
+WORD = dtypes.uint32
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_KEY_PARITY = 0x1BD11BDA
+
+
+def threefry(x0: UOp, x1: UOp, key0: UOp, key1: UOp) -> tuple[UOp, UOp]:
+    """The 20-round cipher, on 32-bit words."""
+    keys = (key0, key1, key0 ^ key1 ^ _KEY_PARITY)
+    x0, x1 = x0 + key0, x1 + key1
+    for group in range(1, 6):
+        for bits in _ROTATIONS[(group - 1) % 2]:
+            x0 = x0 + x1
+            x1 = ((x1 << bits) | (x1 >> 32 - bits)) ^ x0
+        x0, x1 = x0 + keys[group % 3], x1 + (keys[(group + 1) % 3] + group)
+    return x0, x1
+
+
+def _word_at(position: UOp, words: Size, state: tuple[UOp, ...]) -> UOp:
+    """The first words of all the blocks come before the second words."""
+    (key, seed, counter), half = state, as_index(ceil_div(words, 2))
+    is_first = position < half
+    offset = is_first.where(position, position - half)
+    block = offset.cast(WORD) + counter
+    key = key + (block < counter).cast(WORD)  # the counter carries into the key, as on the host
+    if half.vmax > 1 << 32:
+        key = key + offset.floordiv(1 << 32).cast(WORD)
+    return is_first.where(*threefry(block, block + half.cast(WORD), key, seed))
+
+
+def words_for(like: UOp) -> Size:
+    """How many words of the stream a vector of this length and dtype takes."""
+    return ceil_div(tidy(like.shape[0] * like.dtype.itemsize), WORD.itemsize)
+
+
+@operation("random_bits", symbolic=True)
+def random_bits(like: UOp, *state: UOp) -> UOp:
+    """Unsigned integers such as `like` would hold, from a key, a seed and a counter."""
+    dtype, words, width = like.dtype, words_for(like), 8 * like.dtype.itemsize
+    element = tensors.iota(like.shape[0])
+    if width == 64:
+        low, high = (_word_at(element * 2 + at, words, state).cast(dtype) for at in (0, 1))
+        return low | (high << 32)
+    word = _word_at(element.floordiv(32 // width), words, state)
+    return (word >> element.floormod(32 // width).cast(WORD) * width).cast(dtype)
+
+
+random_bits.register_types(lambda like, *_: [(like.shape, like.dtype)])
