@@ -11,10 +11,12 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from loomgrad.backend import Scalar, Signature, entry_name, scalar_packer
+from loomgrad.backend import Scalar, Signature, as_index, entry_name, scalar_packer, toposort
 from loomgrad_cuda.driver import Context, check
 from loomgrad_cuda.hopper.extras import formulas_for
 from loomgrad_cuda.tensor_maps import MAP_BYTES, MapEncoder, encoder_of
+
+_MOST_SIZES = 64  # whose groups and maps a function keeps
 
 
 class Function:
@@ -59,7 +61,7 @@ def sized(launch: Any, signature: Signature) -> Any:
 class Packer:
     """Packs one function's buffers and scalars, and then any sizes and tensor maps.
 
-    A model's layers share a function, so what follows from new scalars is worked out once.
+    A model's layers share a function, so what follows from new sizes is worked out once.
     """
 
     def __init__(self, context: Context, signature: Signature) -> None:
@@ -68,30 +70,35 @@ class Packer:
         self._pack_scalars = scalar_packer(signature)
         maps = extras.maps if extras else ()
         self._mapped = [signature.buffers.index(each.buffer) for each in maps]
-        self._formulas = extras and formulas_for(signature)
         self.words = len(signature.buffers + signature.variables + (extras.sizes if extras else ()))
         self.nbytes = 8 * self.words + MAP_BYTES * len(maps)
         self.groups = signature.groups
         """Those of the last launch that was packed."""
-        self._scalars: bytes | None = None
-        self._numbers: list[int] | None = None
-        self._sizes, self._encoders = b"", list[MapEncoder]()
+        sizes = toposort(map(as_index, extras.numbers if extras else ()))
+        sizes += [] if signature.active is None else signature.active.toposort()
+        self._size_slots = [at for at, each in enumerate(signature.variables) if each in sizes]
+        self._formulas = extras and formulas_for(signature)
+        self._known: dict[tuple[Scalar, ...], tuple[int, bytes, list[MapEncoder]]] = {}
 
     def pack(self, buffers: Sequence[int], scalars: Sequence[Scalar]) -> bytes:
-        if (packed := self._pack_scalars(scalars) if scalars else b"") != self._scalars:
-            self._resize(scalars)
-            self._scalars = packed
-        if not self._mapped:
-            return self._pack_buffers(*buffers) + packed
-        maps = map(operator.getitem, self._encoders, map(buffers.__getitem__, self._mapped))
-        return b"".join([self._pack_buffers(*buffers), packed, self._sizes, *maps])
+        packed = self._pack_buffers(*buffers) + (self._pack_scalars(scalars) if scalars else b"")
+        if not (self._size_slots or self._mapped):
+            return packed
+        key = tuple(map(scalars.__getitem__, self._size_slots))
+        self.groups, sizes, encoders = self._known.get(key) or self._work_out(key, scalars)
+        maps = map(operator.getitem, encoders, map(buffers.__getitem__, self._mapped))
+        return b"".join([packed, sizes, *maps]) if encoders else packed
 
-    def _resize(self, scalars: Sequence[Scalar]) -> None:
-        self._scalars, self.groups = None, self._signature.groups_for(scalars)
-        if self._formulas and (numbers := self._formulas(scalars)) is not self._numbers:
-            sizes, views = self._signature.extra.at(numbers)
-            self._numbers, self._encoders = None, [encoder_of(self._context, x) for x in views]
-            self._sizes, self._numbers = struct.pack(f"<{len(sizes)}q", *sizes), numbers
+    def _work_out(
+        self, key: tuple[Scalar, ...], scalars: Sequence[Scalar]
+    ) -> tuple[int, bytes, list[MapEncoder]]:
+        extras, groups = self._signature.extra, self._signature.groups_for(scalars)
+        sizes, views = extras.at(self._formulas(scalars)) if extras else ((), ())
+        if len(self._known) >= _MOST_SIZES:
+            del self._known[next(iter(self._known))]
+        encoders = [encoder_of(self._context, view) for view in views]
+        self._known[key] = found = groups, struct.pack(f"<{len(sizes)}q", *sizes), encoders
+        return found
 
 
 class Arguments:
