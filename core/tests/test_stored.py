@@ -233,6 +233,21 @@ def replaced_tensor():
     return lambda x: state.replace(state * x) + 1, of_shapes((2,))
 
 
+def symbolic(seed, length):
+    return (numbers(3, 6, seed=seed)[:, : Variable("n", 1, 6).bind(length)] * 2).realize()
+
+
+@recording
+def symbolic_shapes():
+    captured = symbolic(9, 5)
+
+    def function(x):
+        x += captured.sum(1, keepdim=True)
+        return x.T * 3, x
+
+    return function, lambda seed: [symbolic(seed, seed + 1)]
+
+
 def copy_bytes(result, operand):
     operand.device.synchronize()
     operand.device.allocator.copy(result.handle, operand.handle, operand.nbytes)

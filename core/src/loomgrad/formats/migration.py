@@ -6,13 +6,16 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
+from loomgrad.dtype import DType
+from loomgrad.formats.padded_layouts import Padded, dense_buffer, shape_of_part, with_dense_ends
 from loomgrad.plugin import kernels, steps
 from loomgrad.runtime.buffer import Buffer
 from loomgrad.runtime.executable import Executable
-from loomgrad.runtime.shards import Sharding, Shards
+from loomgrad.runtime.shards import AnyBuffer, Sharding, Shards
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.jit.arguments import REPEATED, Identity
 from loomgrad.tensor.jit.inputs import TensorGuard
@@ -24,10 +27,11 @@ from loomgrad.tensor.jit.variant import Variant
 from loomgrad.tensor.methods.exchange import restore_tensor
 from loomgrad.tensor.storage.versions import Flags, Storage, StorageVersion
 from loomgrad.tensor.stream import StreamCall
-from loomgrad.uop.args import AVERAGE, ROW_MAX, ROW_SUM, WEIGHTED_SUM
+from loomgrad.uop.args import AVERAGE, ROW_MAX, ROW_SUM, WEIGHTED_SUM, Shape
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import along_keys
+from loomgrad.uop.shapes import map_sizes
 
 
 class _Fields:
@@ -54,7 +58,7 @@ class _Output(Output):
 class _Jit(TinyJit[Any]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         variants = {
-            _key(key): [Variant(_recording(each)) for each in recordings]
+            _key(key): [Variant(_recording(each, key)) for each in recordings]
             for key, recordings in state["_restored"].items()
         }
         self.__class__ = TinyJit  # type: ignore[assignment]
@@ -76,10 +80,55 @@ def _key(part: Any) -> Any:
     return tuple(map(_key, part)) if type(part) is tuple else part
 
 
-def _recording(old: Any) -> Recording:
+def _holding(buffer: AnyBuffer, dtype: DType, shape: Shape) -> StorageVersion:
+    is_padded = UOp in map(type, shape)
+    return StorageVersion.holding(
+        dense_buffer(buffer, dtype, shape) if is_padded else buffer, dtype, shape
+    )
+
+
+def _padded_ends(old: Any, key: Any) -> Iterator[Padded]:
+    """The inputs and the new outputs whose shapes are symbolic."""
+    schedule, arguments = old._replayer, list(_argument_regions(key))
+    variables = {each.src[0].replace(tag=at): each for at, each in enumerate(old._binds)}
+    inputs = {}
+    for locator, position, region, _, device, axis in old._guards:
+        if position is not None and position not in inputs:
+            region = arguments[locator.source] if region is None else region
+            inputs[position] = region is not None and region.toposort()[0], device, axis
+    slot = 0
+    for whole, device, axis in (inputs[position] for position in sorted(inputs)):
+        count = len(device) if isinstance(device, tuple) else 1
+        if whole is not False:
+            shape = map_sizes(whole.shape, lambda size: size.substitute(variables))  # type: ignore[union-attr]
+            shape = shape_of_part(shape, count, axis)
+            yield from (Padded(slot + at, whole.dtype, shape) for at in range(count))
+        slot += count
+    slots = reversed(schedule.outputs)
+    shardings = reversed(old._shardings or [None] * len(old._fresh))
+    for (dtype, shape), sharding in zip(reversed(old._fresh), shardings, strict=False):
+        count, axis, _ = sharding or (1, None, 0)
+        yield from (
+            Padded(next(slots), dtype, shape_of_part(shape, count, axis)) for _ in range(count)
+        )
+
+
+def _argument_regions(key: Any) -> Iterator[UOp | None]:
+    """For each tensor in a key, its region, unless it is all of a storage of a fixed shape."""
+    if type(key) is tuple and len(key) == 5 and isinstance(key[1], DType) and type(key[4]) is tuple:
+        yield key[0] if isinstance(key[0], UOp) else None
+    elif type(key) is tuple:
+        for part in key:
+            yield from _argument_regions(part)
+
+
+def _recording(old: Any, key: Any) -> Recording:
     margins = old._margins
+    ends = [each for each in _padded_ends(old, key) if UOp in map(type, each.shape)]
+    slots = {x: at for x, at in zip(old._binds, old._bind_slots, strict=True) if at is not None}
+    schedule = with_dense_ends(old._replayer, ends, slots)
     return Recording(
-        executable=Executable(old._replayer, old._shardings).resident(),
+        executable=Executable(schedule, old._shardings).resident(),
         guards=old._guards,
         pinned=old._pinned,
         changing=(),
@@ -137,7 +186,7 @@ FORMAT_1_NAMES: dict[str, Any] = {
     "Sharding": Sharding,
     "Cell": Storage,
     "Flags": Flags,
-    "Version": StorageVersion,
+    "Version": SimpleNamespace(holding=_holding),
     "_restore": _tensor,
     **{name: getattr(kernels, name) for name in ("Custom", "Kernel", "Scatter")},
     "Bundle": kernels.HorizontalFusion,
