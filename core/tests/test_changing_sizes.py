@@ -278,6 +278,36 @@ def test_python_state_gets_plain_numbers():
         assert json.dumps([model.tokens, model.last, model.lengths]) == json.dumps(state)
 
 
+class Decoder:
+    def __init__(self, in_place):
+        self.caches, self.in_place = [Tensor(batch(2)), Tensor(batch(4))], in_place
+
+    def __call__(self, x):
+        for at, cache in enumerate(self.caches):
+            x = x + TABLE[cache.shape[1]]
+            longer = cache.cat(x @ W, dim=1)
+            self.caches[at] = cache.replace(longer, True) if self.in_place else longer
+            x = x.scaled_dot_product_attention(longer, longer)
+        return x
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_cache_that_grows_is_recorded_once_more(in_place):
+    model, reference, compiles = Decoder(in_place), Decoder(in_place), []
+    step = TinyJit(model)
+    for at in range(9):
+        if at == 7:  # a new sequence
+            for each in (model, reference):
+                each.caches = [Tensor(batch(6)), Tensor(batch(3))]
+        x = Tensor(batch(9)[:, at : at + 1])
+        with collect_events() as events:
+            found = step(x)
+        compiles.append(any(isinstance(event, Scheduled) for event in events))
+        with Context(DYNAMIC=0, NOOPT=1):
+            assert_same(plain([found, model.caches]), plain([reference(x), reference.caches]))
+    assert not any(compiles[3:])
+
+
 DEPENDS_ON_DATA = {
     "mask": lambda x: (x[x > 0.5] * 2).cumsum(),
     "rows": gradient_of(lambda x: x[x[..., 0] > 0] @ W),

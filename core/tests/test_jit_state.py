@@ -860,11 +860,11 @@ def counter_that_is_read():
 
 
 @unrepeatable("`cache`, which keeps changing")
-def growing_cache():
+def growing_rank():
     state = Box(cache=one())
 
     def body(x):
-        state.cache = state.cache.cat(x)
+        state.cache = state.cache[None] + x
         return state.cache.sum()
 
     return body

@@ -14,10 +14,12 @@ from loomgrad.tensor.storage.disk import DiskStorage
 from loomgrad.tensor.storage.graph_key import GraphKey, needed_sources
 from loomgrad.tensor.storage.realize import realize
 from loomgrad.tensor.storage.versions import Storage, StorageOrView, StorageVersion, View, clock
+from loomgrad.uop import tensors
 from loomgrad.uop.args import IndexRange, Shape, Size
 from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.lines import Line
 from loomgrad.uop.shape_env import ShapeEnv
+from loomgrad.uop.shapes import broadcast
 from loomgrad.uop.simplify import evaluate
 
 if TYPE_CHECKING:
@@ -132,16 +134,26 @@ class Trace:
 
     def finish_plainly(self, results: Sequence[TensorBase]) -> None:
         """Computes what the function would have, had it not been traced."""
-        tensors = [*results, *[self.last_call] * (self.last_call is not None)]
-        storages = [*self.writes, *[each._impl.storage for each in tensors if each is not None]]
+        wanted = [*results, self.last_call]
+        storages = [*self.writes, *[each._impl.storage for each in wanted if each is not None]]
         realize([storage.version for storage in storages])
 
     def note_argument(self, tensor: TensorBase, alias: TensorBase) -> None:
         self.arguments[tensor], self.originals[alias] = len(self.arguments), tensor
         self._add(Input(Locator(self.arguments[tensor]), tensor._impl.storage, None, None))
-        for move in toposort([alias._impl.region]):
-            if move.tag is self.env:
-                self.shapes[self.versions[tensor._impl.storage]] = move.shape
+        self._note_symbols(alias._impl)
+
+    def note_resized(self, tensor: TensorBase) -> None:
+        """A captured tensor that has symbolic sizes for now, and whose region is guarded apart."""
+        impl = self._noted[tensor] = tensor._impl
+        self._add(Input(Locator(tensor), impl.storage, None, None))
+        self._note_symbols(impl)
+
+    def _note_symbols(self, impl: StorageOrView) -> None:
+        """Two ways to see one storage must agree, so this equates their sizes."""
+        version, seen = self.versions[impl.storage], toposort([with_symbols(impl.region)])[0].shape
+        if (earlier := self.shapes.setdefault(version, seen)) != seen:
+            broadcast(earlier, seen)
 
     def begin_stage(self) -> None:
         """Called before a size that depends on data is computed."""
@@ -194,6 +206,12 @@ class Trace:
                 self.pinned[self.arguments[tensor]] = tensor
             self._noted[tensor] = None
             self.repointed[tensor] = locator
+
+
+def with_symbols(region: UOp) -> UOp:
+    """A view of an argument, as one of a storage that has the argument's symbolic shape."""
+    marks = [move for move in toposort([region]) if move.tag is not None]
+    return region.substitute({each: tensors.empty(each.shape, each.dtype) for each in marks})
 
 
 @contextmanager

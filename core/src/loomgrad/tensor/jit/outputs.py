@@ -11,9 +11,9 @@ from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.jit.arguments import map_leaves, map_region, tensors_in
 from loomgrad.tensor.storage.provenance import ancestors, origins_of
 from loomgrad.tensor.storage.versions import Flags, Origin, Storage, StorageVersion, View
-from loomgrad.uop import tensors
+from loomgrad.tensor.tracing import with_symbols
 from loomgrad.uop.args import Size
-from loomgrad.uop.graph import UOp, toposort
+from loomgrad.uop.graph import UOp
 from loomgrad.uop.shapes import count_hint
 
 Rebind: TypeAlias = "Callable[[Size], Size] | None"
@@ -59,7 +59,7 @@ def describe(left: Any, inputs: dict[Storage, int]) -> tuple[Any, list[StorageVe
     outputs = {}
     for tensor in found:
         impl, storage = tensor._impl, tensor._impl.storage
-        region = None if impl.region is storage.region else _with_symbols(impl.region)
+        region = None if impl.region is storage.region else with_symbols(impl.region)
         if (position := inputs.get(storage)) is None:
             version, is_smaller = (
                 storage.version,
@@ -74,12 +74,6 @@ def describe(left: Any, inputs: dict[Storage, int]) -> tuple[Any, list[StorageVe
         left, lambda leaf: outputs[leaf] if isinstance(leaf, TensorBase) else leaf
     )
     return template, list(fresh)
-
-
-def _with_symbols(region: UOp) -> UOp:
-    """A view of an argument, as one of a storage that has the argument's symbolic shape."""
-    marks = [move for move in toposort([region]) if move.tag is not None]
-    return region.substitute({each: tensors.empty(each.shape, each.dtype) for each in marks})
 
 
 def rebuild(template: Any, storages: list[Storage], rebind: Rebind) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from loomgrad.pickling import pickled_as
@@ -11,7 +11,7 @@ from loomgrad.tensor.jit.arguments import Arguments
 from loomgrad.tensor.storage.resizing import erased, map_ints
 from loomgrad.tensor.storage.size_history import defining_positions
 from loomgrad.tensor.storage.versions import StorageOrView
-from loomgrad.uop.args import Size
+from loomgrad.uop.args import Shape, Size
 from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.opcodes import SIZED, Ops
 from loomgrad.uop.shape_env import ShapeEnv
@@ -32,8 +32,9 @@ class SizePattern(NamedTuple):
     @staticmethod
     def of(sizes: Sequence[Size], env: ShapeEnv) -> SizePattern:
         constants = [each for each in dict.fromkeys(sizes) if isinstance(each, int)]
-        known = [*env.symbols, *constants]
-        return SizePattern(defining_positions(sizes, env), constants, [*map(known.index, sizes)])
+        defining = defining_positions(sizes, env)
+        known = [*map(sizes.__getitem__, defining), *constants]
+        return SizePattern(defining, constants, [*map(known.index, sizes)])
 
     def values(self, sizes: list[int]) -> list[int] | None:
         values = [*map(sizes.__getitem__, self.defining)]
@@ -59,19 +60,15 @@ class ResizedArguments(Arguments):
     def _layout_of(self, impl: StorageOrView, position: int) -> object:
         storage = impl.storage
         self._firsts.append(len(self.sizes))
-        self.is_resizable &= type(storage.version.device) is str and UOp not in map(
-            type, storage.shape
+        is_fixed = UOp not in map(type, storage.shape)
+        self.is_resizable &= is_fixed and type(storage.version.device) is str
+        is_plain = impl is storage and is_fixed
+        layout, sizes, offsets = map_layout(
+            storage.shape if is_plain else impl.region, self._unbound
         )
-        moves: list[tuple[Ops, Any]] = [(Ops.EMPTY, storage.shape)]
-        moves += [] if impl is storage else [(x.op, x.arg) for x in toposort([impl.region])[1:]]
-        layout = []
-        for op, arg in moves:
-            if op in SIZED:
-                arg, sizes, offsets = erased(op, None, map_sizes(arg, self._unbound))
-                self.offsets += [len(self.sizes) + at for at in offsets]
-                self.sizes += sizes
-            layout.append((op, arg))
-        return tuple(layout)
+        self.offsets += [len(self.sizes) + at for at in offsets]
+        self.sizes += sizes
+        return layout
 
     def make_symbolic(self, sizes: Sequence[Size], env: ShapeEnv) -> None:
         """Has the function see these in place of `self.sizes`."""
@@ -102,6 +99,25 @@ class ResizedArguments(Arguments):
             name: named[owner].shape[axis] for name, (_, owner, axis) in self._aliased.items()
         }
         return tuple(map(named.get, range(len(args)))), {name: named[name] for name in kwargs}
+
+
+def map_layout(
+    region: UOp | Shape, change: Callable[[Size], Size]
+) -> tuple[Hashable, list[int], list[int]]:
+    """As `erased`, for a view's region or a whole storage's shape. `change` takes its variables."""
+    moves = (
+        [(x.op, x.arg) for x in toposort([region])]
+        if isinstance(region, UOp)
+        else [(Ops.EMPTY, region)]
+    )
+    layout, sizes, offsets = [], list[int](), list[int]()
+    for op, arg in moves:
+        if op in SIZED:
+            arg, own, starts = erased(op, None, map_sizes(arg, change))
+            offsets += [len(sizes) + at for at in starts]
+            sizes += own
+        layout.append((op, arg))
+    return tuple(layout), sizes, offsets
 
 
 def _aliased_sizes(named: dict[Any, Any]) -> dict[Any, tuple[str, Any, int]]:

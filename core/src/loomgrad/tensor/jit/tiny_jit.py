@@ -224,7 +224,8 @@ class TinyJit(Generic[R]):
             from loomgrad.tensor.jit.variant import record  # which loads the compiler
 
         result: R
-        result, outcome = record(self._body(), arguments, entry.history)
+        last = entry.variants[0] if entry.variants else None
+        result, outcome = record(self._body(), arguments, entry.history, last)
         entry.debt += 1
         if isinstance(outcome, Hazard):
             entry.pause = math.inf

@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 from loomgrad.pickling import loader, reduction
 from loomgrad.runtime.device import engine_lock
 from loomgrad.runtime.interrupts import Uninterrupted
+from loomgrad.settings import DYNAMIC
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.checks import check_input
 from loomgrad.tensor.jit.arguments import MISMATCH, Arguments, added_attributes, surroundings
 from loomgrad.tensor.jit.capture import DisturbedError, capture, first_run
+from loomgrad.tensor.jit.growing import Growing, Grown
 from loomgrad.tensor.jit.python.guards import Guards, Replacements
 from loomgrad.tensor.jit.python.observer import Observer
 from loomgrad.tensor.jit.python.outcome import Difference, Outcome
@@ -47,6 +49,7 @@ class Variant:
         self.sizes = sizes
         self.recording, self.outcome = recording, outcome
         self.guards: Guards | None = None
+        self.growing: Growing | None = None
         self.bound_values = bound_values
         """Those of the variables among the arguments, if it is for these alone."""
         self.carries_state = False
@@ -68,6 +71,10 @@ class Variant:
         if replaced is None:
             return MISMATCH
         tensors = _tensors_among(replaced) if replaced else {}
+        if self.growing is not None:
+            if (more := self.growing.values(tensors)) is None:
+                return MISMATCH
+            sizes += more
         if outcome is None:
             return self.recording.replay(arguments, sizes, tensors, guards is not None)
         with Uninterrupted():
@@ -81,7 +88,7 @@ class Variant:
     def repeater(self, arguments: Arguments) -> Callable[[Sequence[Any]], Any] | None:
         """A fast path for calls like the one that it has just replayed, if there can be one."""
         suspects = tuple if self.guards is None else self.guards.suspects
-        is_plain = self.outcome is None and self.sizes is None and not suspects()
+        is_plain = not (self.outcome or self.sizes or self.growing or suspects())
         return repeater(self.recording, arguments, suspects) if is_plain else None
 
     @property
@@ -92,7 +99,7 @@ class Variant:
     def frozen(self) -> Variant | None:
         """A copy to pickle, for the Python state of this moment; None if there can be none."""
         replaced = {} if self.guards is None else self.guards.match(None)
-        if replaced is None or self.carries_state:
+        if replaced is None or self.carries_state or self.growing:
             return None
         outcome = self.outcome and self.outcome.without_effects()
         for guard, value in replaced.items() if outcome else ():
@@ -107,22 +114,35 @@ def _tensors_among(replaced: Replacements) -> dict[TensorBase, TensorBase]:
 
 
 def record(
-    function: Callable[..., Any], arguments: Arguments, history: SizeHistory | None
+    function: Callable[..., Any],
+    arguments: Arguments,
+    history: SizeHistory | None,
+    last: Variant | None,
 ) -> tuple[Any, Variant | Hazard | None]:
     """Calls `function`. Also gives its variant, or why it can have none; None if it may later.
 
-    With the `history` of resized arguments, the sizes that have changed are symbolic.
+    With the `history` of resized arguments, the sizes that have changed are symbolic. So are
+    those of captured tensors that have changed since the `last` recording.
     """
+    guards = last.guards if last is not None and DYNAMIC.value else None
+    grown = Grown(guards.regions(arguments.objects) if guards else ())
     with closing(ShapeEnv()) as env:
         pattern = None
         if history is not None and isinstance(arguments, ResizedArguments):
             arguments.make_symbolic(sizes := history.symbols(env, tuple(arguments.sizes)), env)
             pattern = SizePattern.of(sizes, env)
-        return _record(function, arguments, env, pattern)
+        try:
+            return _record(function, arguments, env, pattern, grown)
+        finally:
+            grown.leave()
 
 
 def _record(
-    function: Callable[..., Any], arguments: Arguments, env: ShapeEnv, pattern: SizePattern | None
+    function: Callable[..., Any],
+    arguments: Arguments,
+    env: ShapeEnv,
+    pattern: SizePattern | None,
+    grown: Grown,
 ) -> tuple[Any, Variant | Hazard | None]:
     snapshot, settings = Snapshot(users_line()), surroundings()
     observer, binds = Observer(snapshot), arguments.own_binds()
@@ -130,10 +150,12 @@ def _record(
     trace, aliases = Trace(snapshot.refuse, list(binds.values()), env), arguments.stand_ins()
     for tensor, alias in aliases.items():
         trace.note_argument(tensor, alias)
+    growing = grown.enter(trace)
 
     def leave() -> None:
         observer.stop()
         active_trace.set(None)
+        grown.leave()
         arguments.swap(_inverse(aliases), _inverse(binds))
 
     try:
@@ -155,6 +177,7 @@ def _record(
     outcome, made = difference.outcome, difference.made
     is_direct = not outcome.has_effects and _is_flat(result, made)
     carried = set(_tensors_under(difference.rebound, snapshot))
+    carried.update(growing.tensors if growing else ())
     tensors = [each for each in made if isinstance(each, TensorBase)]
     template = [each.node if isinstance(each, SymbolicNumber) else each for each in made]
 
@@ -178,7 +201,9 @@ def _record(
         return result, snapshot.hazard
     variant = Variant(recording, None if is_direct else outcome, sizes=pattern)
     inputs = recording.captured()
-    variant.guards = Guards(snapshot, roots, inputs)
+    variant.guards, variant.growing = Guards(snapshot, roots, inputs), growing
+    for key in variant.guards.of.keys() & map(id, growing.tensors if growing else ()):
+        variant.guards.of[key].is_resized = True
     variant.carries_state = bool(carried & inputs) or any(
         node.is_keyed and node.number in outcome.found for node in roots
     )

@@ -49,5 +49,5 @@ class SizeHistory:
 
 
 def defining_positions(sizes: Sequence[Size], env: ShapeEnv) -> list[int]:
-    """Where each symbol that `symbols` made gets its value."""
-    return [sizes.index(symbol) for symbol in env.symbols]
+    """Where each symbol among `sizes` gets its value."""
+    return [sizes.index(symbol) for symbol in env.symbols if symbol in sizes]

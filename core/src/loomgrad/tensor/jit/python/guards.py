@@ -7,7 +7,7 @@ import types
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from operator import attrgetter, is_not
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from loomgrad.tensor.jit.python.objects import (
 )
 from loomgrad.tensor.jit.python.snapshot import Node, Snapshot, metadata_of
 from loomgrad.tensor.tracing import Hazard
+from loomgrad.uop.graph import UOp
 from loomgrad.uop.lines import Line
 
 Replacements: TypeAlias = "dict[Guard, Any]"
@@ -49,6 +50,8 @@ class Guard:
         self.name, self.line, self.lines = node.name, node.line, node.read
         self.metadata, self.references = node.metadata, node.references
         self.is_replaceable = node.is_replaceable and not (node.is_keyed and node.references > 1)
+        self.is_resized = False
+        """Whether it is of a tensor whose region the recording guards."""
         self.attributes: dict[Any, Any] = {}
         self.items: list[Any] | None = None
         self.keys = list(node.entries or ())
@@ -121,12 +124,14 @@ class Guards:
             return list(self._known.values())
         return found
 
-    def match(self, objects: Sequence[object] | None) -> Replacements | None:
+    def match(
+        self, objects: Sequence[object] | None, any_shape: bool = False
+    ) -> Replacements | None:
         """None if the state differs. `objects` are those in the arguments of a call, if any."""
         suspects = self.suspects()
         if not suspects and not objects:
             return {}
-        comparison = _Comparison()
+        comparison = _Comparison(any_shape)
         try:
             for guard, value in zip(self._roots, objects or (), strict=False):
                 comparison.meet(guard, value, guard.name, guard.line)
@@ -141,9 +146,17 @@ class Guards:
             return None
         return comparison.replaced
 
+    def regions(self, objects: Sequence[object]) -> list[tuple[UOp, TensorBase]]:
+        """If nothing else differs: each tensor's region, and the tensor now in its place."""
+        if (replaced := self.match(objects, any_shape=True)) is None:
+            return []
+        found = [(each.metadata, replaced.get(each, each.value)) for each in self._known.values()]
+        return [(cast(UOp, metadata[0]), tensor) for metadata, tensor in found if metadata]
+
 
 class _Comparison:
-    def __init__(self) -> None:
+    def __init__(self, any_shape: bool) -> None:
+        self._any_shape = any_shape
         self.replaced: Replacements = {}
         self._references: Counter[Guard] = Counter()
 
@@ -163,8 +176,9 @@ class _Comparison:
                 self.compare(expected, value)
 
     def compare(self, guard: Guard, value: Any) -> None:
+        first = int(self._any_shape or guard.is_resized)  # the region comes first
         if type(value) is not guard.kind or (
-            guard.metadata and guard.metadata != metadata_of(value)
+            guard.metadata and guard.metadata[first:] != metadata_of(value)[first:]
         ):
             raise _ChangedError(guard.name, guard.line)
         for name, expected in guard.attributes.items():
