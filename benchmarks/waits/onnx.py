@@ -21,7 +21,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-
 from benchmarks.measure import SPIN_SECONDS
 from benchmarks.rows import Array
 
@@ -90,7 +89,8 @@ def _t5_inputs(random: np.random.Generator, past: int) -> dict[str, Array]:
         "ids": np.zeros((1, 1), np.int64),
         "mask": np.ones((1, _SOURCE), np.int64),
         "encoded": np.zeros((1, _SOURCE, _HEADS * _HEAD_SIZE), np.float32),
-    } | {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+        **{name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()},
+    }
 
 
 def _loaded(library: str, path: Path) -> tuple[Model, Callable[[Array], Any]]:

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import json
 import math
 import pickle
@@ -12,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from loomgrad import Context, GlobalCounters, Tensor, TinyJit, Variable, nn, scan
-from loomgrad.extend import Scheduled, clear_caches, collect_events
+from loomgrad.extend import Pure, Scheduled, clear_caches, collect_events, is_recording
 
 pytestmark = pytest.mark.filterwarnings("error::loomgrad.errors.JitWarning")
 LENGTHS = (13, 22, 7, 40, 9)
@@ -125,6 +126,7 @@ SYMBOLIC = {
     "identity": lambda x: Tensor.eye(x.shape[1]) @ x + Tensor.linspace(0, 1, x.shape[1])[:, None],
     "loss": lambda x: x.flatten(0, 1).cross_entropy(x.argmax(-1).flatten()),
     "scalars": lambda x: x.sum(1) / x.shape[1] * x.shape[1] ** -0.5 + (1 - 2 / x.numel()),
+    "clamped": lambda x: (x * 9).int().clamp(-x.shape[1], x.shape[1] - 1),
     "narrow": lambda x: (x.half() / x.shape[1]).float().sum(1).round(),
 }
 
@@ -209,6 +211,25 @@ def test_halving_and_doubling_give_the_size_back(jit):
         return small.repeat_interleave(2, 2).cat(x.transpose(1, 2), dim=1)
 
     assert compare(u_net, of_lengths((12, 22, 8, 40)), jit)[2:] == [0, 0]
+
+
+def test_an_equation_says_nothing_of_a_factor_that_both_sides_have():
+    def swapped_halves(x):
+        a, b = x.chunk(2, 0)
+        return (a + b).cat(a - b).reshape(x.shape).contiguous()
+
+    sizes = [(4, 5), (6, 9), (10, 7), (8, 3)]
+    calls = [lambda rows=rows, n=n: [Tensor(batch(n, rows))] for rows, n in sizes]
+    assert compare(swapped_halves, calls)[2:] == [0, 0]
+
+
+def test_a_pure_function_is_neither_watched_nor_warned_of():
+    calls = itertools.count()  # which would keep any other function from being replayed
+    function = TinyJit(Pure(lambda x, scale: (next(calls), is_recording(), x * scale)))
+    found = [function(Tensor(batch(length)), 2) for length in LENGTHS]
+    assert [each[:2] for each in found] == [(0, False), *[(1, True)] * 4]
+    assert_allclose(found[-1][2].numpy(), 2 * batch(LENGTHS[-1]))
+    assert [function(Tensor(1.0), n / 2)[2].item() for n in range(20)][-1] == 9.5
 
 
 def test_shapes_that_do_not_fit_are_the_error_that_they_always_were():

@@ -102,7 +102,8 @@ REPLAYED = {
     "pad": "a = Mod(ns, v4) b = Concat<axis = 0>(ns, v0, a, v1) y = Pad(x, b)",
     "expand": """a = Concat<axis = 0>(ns, minus, v4) b = Equal(a, minus) c = Where(b, v1, a)
         y = Expand(x, c)""",
-    "mask": "a = Concat<axis = 0>(ns, ns) b = ConstantOfShape<value = float[1] {1}>(a) y = Trilu(b)",
+    "mask": """a = Concat<axis = 0>(ns, ns) b = ConstantOfShape<value = float[1] {1}>(a)
+        y = Trilu(b)""",
     "tile": "a = Concat<axis = 0>(v1, ns) y = Tile(x, a)",
     "split": "a = Sub(ns, v2) b = Concat<axis = 0>(v2, a) c, y = Split(x, b)",
     "top": "a = Sub(ns, v3) y, b = TopK<axis = 0>(x, a)",
@@ -210,7 +211,8 @@ def test_a_growing_cache_behind_a_flag(interpreted):
     """As in a merged decoder, whose first step has no cache."""
     model = parse(
         """y = If(cached) <
-            then_branch = t () => (float[m, 4] r) { a = Mul(new, first) r = Concat<axis = 0>(x, a) },
+            then_branch = t () => (float[m, 4] r) {
+                a = Mul(new, first) r = Concat<axis = 0>(x, a) },
             else_branch = f () => (float[m, 4] r) { r = Identity(new) }>""",
         "float[n, 4] x, float[1, 4] new, bool[1] cached",
     )

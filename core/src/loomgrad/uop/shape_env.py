@@ -150,7 +150,10 @@ class ShapeEnv(Symbols):
             slope = form.coefficient(symbol)
             others = Polynomial().plus(form, -1).plus(slope, 1, (symbol,)).size()
             is_linear = slope and symbol not in self._symbols_in([others, slope.size()])
-            if is_linear and (found := exact_quotient(others, slope.size())) is not None:
+            if not is_linear or value_of(factor := as_index(slope.size())) == 0:
+                continue  # in n * (m - k) == 0 with m equal to k, n may be anything
+            if (found := exact_quotient(others, slope.size())) is not None:
+                self.holds(factor.ne(0))
                 self._replace(symbol, as_index(found))
                 return True
         return False

@@ -1,7 +1,7 @@
 """Shape arithmetic on the host.
 
 Exporters compute shapes with ordinary nodes. Reading those results from the device would stall it,
-and cannot be recorded by TinyJit, so a node whose inputs are all on the host is evaluated there.
+and break the recording, so a node whose inputs are all on the host is evaluated there.
 Each function here mirrors the operator of its name, and may return None to leave a case to it.
 """
 

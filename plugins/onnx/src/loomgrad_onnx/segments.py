@@ -38,7 +38,7 @@ _SIGNS = {"+": 1, "-": -1}
 
 
 class _Numbers(NamedTuple):
-    """A host value. A sign among its elements stands for the segment's next size, with that sign."""
+    """A host value. A sign among its elements stands for the next size, with that sign."""
 
     elements: tuple[Any, ...]
     shape: tuple[int, ...]

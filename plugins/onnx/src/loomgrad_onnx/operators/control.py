@@ -155,7 +155,7 @@ def _stacked(steps: list[Value], spec: ValueSpec) -> Tensor:
 
 
 def joined(parts: list[Tensor], axis: int, new_axis: bool) -> Tensor:
-    """`cat` or `stack`. Between recordings it goes by pairs, so that no count needs a new kernel."""
+    """`cat` or `stack`. Between recordings it goes by pairs, which serves any count of parts."""
     if not is_between_recordings() or len(parts) < 2:
         return (Tensor.stack if new_axis else Tensor.cat)(*parts, dim=axis).clone()
     parts = [each.unsqueeze(axis) for each in parts] if new_axis else parts
