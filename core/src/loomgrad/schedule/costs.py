@@ -18,6 +18,7 @@ _MOST_WORK = 1000
 _MOST_READS = 16
 MOST_NODES = 400  # in a kernel
 _UNROLLED = 9  # the longest reduction that is unrolled
+_KEEP_ELEMENTS = frozenset({*ELEMENTWISE, Ops.RESHAPE, Ops.PERMUTE})
 
 OWN_KERNEL = frozenset({Ops.UPDATE, Ops.SCATTER, Ops.SCAN, Ops.CUSTOM, Ops.CALL, Ops.RESULT})
 
@@ -37,6 +38,8 @@ class Cost(NamedTuple):
     own_work: float = 0
     reduction: UOp | None = None
     steps: int = 0
+    size: int = 0
+    """Its typical number of elements."""
 
     @property
     def as_bytes(self) -> float:
@@ -71,8 +74,11 @@ def estimate(nodes: list[UOp], stored: Collection[UOp]) -> dict[UOp, Cost]:
             fixed = fixed or ends_reduction or cost.as_bytes > 3 * node.dtype.itemsize
         if ends_reduction and not fixed and consumers[node] == 1 and cost.steps < MOST_NODES:
             epilogues[node] = cost
-        shared = cost._replace(own_work=cost.own_work / max(consumers[node], 1))
-        as_source[node] = Cost(0, frozenset([node])) if fixed or cost.reduction is node else shared
+        if fixed or cost.reduction is node:
+            cost = Cost(0, frozenset([node]), size=cost.size)
+        elif consumers[node] > 1:
+            cost = cost._replace(own_work=cost.own_work / consumers[node])
+        as_source[node] = cost
     return costs
 
 
@@ -83,17 +89,17 @@ def _cost(node: UOp, as_source: dict[UOp, Cost], epilogues: dict[UOp, Cost]) -> 
     reads: frozenset[UOp] = frozenset()
     leads_to = None
     for source in dict.fromkeys(node.src):
-        work += as_source[source].work
-        own_work += as_source[source].own_work
-        if count_hint(source.shape) >= size and len(reads) < _MOST_READS:
-            reads |= as_source[source].reads
-        keeps_elements = node.op in ELEMENTWISE or node.op in (Ops.RESHAPE, Ops.PERMUTE)
-        if leads_to is None and keeps_elements and source in epilogues:
-            leads_to = source if count_hint(source.shape) == size else None
+        cost = as_source[source]
+        work += cost.work
+        own_work += cost.own_work
+        if cost.size >= size and len(reads) < _MOST_READS:
+            reads = reads | cost.reads if reads else cost.reads
+        if leads_to is None and source in epilogues and node.op in _KEEP_ELEMENTS:
+            leads_to = source if cost.size == size else None
     if node.op in (Ops.REDUCE_AXIS, Ops.NAMED):
         terms = count_hint(reduced_shape(node))
         work, own_work = (work + len(reads) * 4) * terms, (own_work + len(reads) * 4) * terms
     reduction, steps = node if is_loop(node) else None, 0
     if leads_to is not None:
         reduction, steps = epilogues[leads_to].reduction, epilogues[leads_to].steps + 1
-    return Cost(min(work, _MOST_WORK), reads, leads_to, own_work, reduction, steps)
+    return Cost(min(work, _MOST_WORK), reads, leads_to, own_work, reduction, steps, size)

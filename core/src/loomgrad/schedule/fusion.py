@@ -7,6 +7,7 @@ materialize it once.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -59,10 +60,10 @@ def whole_buffer_sources(node: UOp) -> tuple[UOp, ...]:
 def fuse(problem: Problem) -> None:
     """Partitions the graph into groups, one for each kernel, in topological order."""
     outputs, wanted = problem.outputs, problem.materialized
-    nodes = toposort(outputs, lambda node: 0 not in node.shape)
-    fusion = _Fusion(
-        costs.estimate(toposort(outputs), wanted | set(outputs)), wanted, problem.targets
-    )
+    nodes = toposort(outputs)
+    fusion = _Fusion(costs.estimate(nodes, wanted | set(outputs)), wanted, problem.targets)
+    if any(0 in node.shape for node in nodes):
+        nodes = toposort(outputs, lambda node: 0 not in node.shape)
     fusion.needed_by |= dict.fromkeys(outputs, len(nodes))
     for position in reversed(range(len(nodes))):
         fusion.place(nodes[position], position)
@@ -80,6 +81,7 @@ class _Fusion:
         self.needed_by: dict[UOp, int] = {}  # the first position that needs the whole buffer
         self.further: dict[UOp, list[UOp]] = defaultdict(list)  # each operation's RESULT nodes
         self.under: dict[tuple[UOp, Index], tuple[UOp, Index]] = {}  # `_reduction_under`'s answers
+        self.broadcast = functools.cache(broadcast_index)
 
     def place(self, node: UOp, position: int) -> None:
         uses = list(self.uses.pop(node, {}).values())
@@ -107,13 +109,10 @@ class _Fusion:
             use.group.loaded.append((node, use.index))
 
     def _reason_to_store(self, node: UOp, uses: list[Use]) -> str | None:
-        cost, size = self.costs[node], count_hint(node.shape)
-        grows = any(
-            count_hint(source.shape) < size for source in node.src[:1] if node.op in MOVEMENT
-        )
         if node.device is None or node.dtype is dtypes.index:
             return None
-        if grows and node.op is not Ops.PAD:
+        size = (cost := self.costs[node]).size
+        if node.op in MOVEMENT and node.op is not Ops.PAD and self.costs[node.src[0]].size < size:
             return None
         if not all(use.group.has_room(node) for use in uses):
             return "its consumer is full"
@@ -149,6 +148,8 @@ class _Fusion:
         return self.costs[node].own_work > _MOST_REPEATED_OPS and group.has_contraction
 
     def _repeats_too_much(self, node: UOp, uses: list[Use]) -> bool:
+        if len(uses) == len(uses[0].passes) == 1:
+            return False
         places = sum(
             len(use.passes) if use.innermost in UOp.sink(*use.index).ranges else 1 for use in uses
         )
@@ -168,7 +169,7 @@ class _Fusion:
     def _try_reduction(self, node: UOp, use: Use) -> str | None:
         """Fuses the reduction now, or says why not: a later refusal would strand its epilogue."""
         reduce, index = self._reduction_under(node, use.index)
-        use = replace(use, index=index)
+        use = use.at(index)
         if (reason := use.group.refusal(reduce, use)) is None:
             use.group.admit(reduce, use)
         return reason
@@ -237,25 +238,24 @@ class _Fusion:
         return self.convolves and group.target.channels_last and len(node.shape) >= 4
 
     def _inline(self, node: UOp, use: Use) -> None:
-        group = use.group
+        group, cost = use.group, self.costs[node]
         group.nodes += use.copies
         group.frontier.discard(node)
-        if self.costs[node].reduction is node:  # reserves buffer arguments for its operands
+        if cost.reduction is node:  # reserves buffer arguments for its operands
             group.frontier.update(each for each in node.src if each.device is not None)
-        if _is_hoisted(use, self.costs[node]):
-            use = replace(use, count=min(use.count, count_hint(node.shape)))
+        if use.count > cost.size and _is_hoisted(use, cost):
+            use = replace(use, count=cost.size)
         for source, needed in self._source_uses(node, use):
             if source.device is not None:
                 group.frontier.add(source)
             key = group, needed.index
-            if (other := self.uses[source].get(key)) is not None:
-                needed = replace(
+            if (other := self.uses[source].setdefault(key, needed)) is not needed:
+                self.uses[source][key] = replace(
                     needed,
                     count=max(needed.count, other.count),
                     masked=needed.masked or other.masked,
                     passes=needed.passes | other.passes,
                 )
-            self.uses[source][key] = needed
 
     def _source_uses(self, node: UOp, use: Use) -> Iterator[tuple[UOp, Use]]:
         index, src = use.index, node.src
@@ -263,7 +263,7 @@ class _Fusion:
             if node.op is Ops.UNFOLD and use.operand:
                 use.group.note_windows(node, index)
             moved, inside = source_index(node, index)
-            yield src[0], replace(use, index=moved, masked=use.masked or inside is not TRUE)
+            yield src[0], use.at(moved, masked=inside is not TRUE)
         elif node.op is Ops.REDUCE_AXIS:
             yield src[0], self._use_of_terms(node, use)
         elif node.op is Ops.NAMED:
@@ -274,15 +274,15 @@ class _Fusion:
             pickers = src[1:] if node.op is Ops.GATHER else src[2:]
             split = len(index) - (len(src[0].shape) - len(pickers))
             for picker in pickers:
-                yield picker, replace(use, index=broadcast_index(index[:split], picker.shape))
+                yield picker, use.at(broadcast_index(index[:split], picker.shape))
             if node.op is Ops.SCATTER:
                 yield src[1], use
             else:
                 picked = tuple(_unknown(index[:split], axis) for axis in range(len(pickers)))
-                yield src[0], replace(use, index=picked + index[split:], masked=True)
+                yield src[0], use.at(picked + index[split:], masked=True)
         else:
             for source in src:
-                yield source, replace(use, index=broadcast_index(index, source.shape))
+                yield source, use.at(self.broadcast(index, source.shape))
 
     def _uses_of_operands(self, call: UOp, use: Use) -> Iterator[Use]:
         group, loop = use.group, loop_of(call)
@@ -316,7 +316,7 @@ class _Fusion:
             entries = fresh_index(shape, UNROLLED_NUMBERS + 8 * use.copies.bit_length())
             length = count_hint(shape)
             use = replace(use, count=use.count * length, copies=use.copies * length, masked=True)
-        return replace(use, index=reduced_index(use.index, reduce.arg.axes, entries))
+        return use.at(reduced_index(use.index, reduce.arg.axes, entries))
 
 
 def _merges_permuted_axes(node: UOp) -> bool:

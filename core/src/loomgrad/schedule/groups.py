@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from loomgrad.ops.registry import loop_of
@@ -24,9 +25,9 @@ REDUCED_NUMBERS, UNROLLED_NUMBERS = 100, 200  # the numbers of new ranges
 _LONG_ROW = 1 << 15  # past this, rows too few to fill the device get a split reduction
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Use:
-    """One use of a value in a kernel."""
+    """One use of a value in a kernel. It is never changed, but a frozen one is slow to make."""
 
     group: Group
     index: Index
@@ -44,6 +45,13 @@ class Use:
     """The reductions that would each compute it as they go over a row; None for the stores."""
     reuse: float = math.inf
     """How many of a contraction's products each element of that operand enters."""
+
+    def at(self, index: Index, masked: bool = False) -> Use:
+        """The use that this one makes of a source."""
+        if index == self.index and not masked:
+            return self
+        place = self.group, index, self.count, self.innermost, self.copies
+        return Use(*place, self.masked or masked, self.operand, self.passes, self.reuse)
 
 
 class Windows(NamedTuple):
@@ -89,7 +97,7 @@ class Group:
             ranges = UOp.sink(*index).ranges
             self.windows = Windows(index[axis - 1], known | index[axis].ranges, ranges)
 
-    @property
+    @cached_property
     def ranges(self) -> Index:
         return ranges_in(self.index)
 

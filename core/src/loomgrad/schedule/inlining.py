@@ -41,7 +41,49 @@ class Inlined:
     values: dict[UOp, UOp]
 
 
-def inline(group: Group, stored: Collection[UOp], layouts: Layouts) -> Inlined:
+class InliningCache:
+    """Inlines groups of one structure only once, since a model repeats its layers."""
+
+    def __init__(self, stored: Collection[UOp], layouts: Layouts) -> None:
+        self._stored, self._layouts = stored, layouts
+        self._known: dict[object, tuple[Kernel, dict[UOp, int]]] = {}
+
+    def inline(self, group: Group) -> Inlined:
+        if group.root.op is Ops.CUSTOM:  # which is written already, and reads whole buffers
+            return _inline(group, self._stored, self._layouts)
+        structure, numbers = self._structure_of(group)
+        if (known := self._known.get(structure)) is not None:
+            nodes = list(numbers)
+            return Inlined(known[0], {memory: nodes[at] for memory, at in known[1].items()})
+        new = _inline(group, self._stored, self._layouts)
+        self._known[structure] = new.kernel, {x: numbers[value] for x, value in new.values.items()}
+        return new
+
+    def _structure_of(self, group: Group) -> tuple[object, dict[UOp, int]]:
+        """All that `_Inliner` reads of a group, with a number in the place of each value."""
+        own, stored, layouts = group.stored, self._stored, self._layouts
+
+        def sources(node: UOp) -> tuple[UOp, ...]:
+            return () if node.device is None or (node in stored and node not in own) else node.src
+
+        numbers: dict[UOp, int] = {}
+        entries: list[object] = []
+        for node in toposort(own, sources=sources):
+            numbers[node] = len(numbers)
+            if node.device is None:  # which reads no buffer, and so is the same in each layer
+                entries.append(node)
+                continue
+            if node.op is Ops.PARAM or node in stored:
+                place = layouts.get(node), node in group.prepacked, own.get(node)
+                entries.append((node.op is Ops.EMPTY, node.dtype, node.shape, *place))
+                if node not in own:
+                    continue
+            entries.append((node.op, node.dtype, node.arg, node.tag, *map(numbers.get, node.src)))
+        order = tuple(map(numbers.get, (group.root, *own)))
+        return (group.index, group.reduced, order, *entries), numbers
+
+
+def _inline(group: Group, stored: Collection[UOp], layouts: Layouts) -> Inlined:
     inliner = _Inliner(group, stored, layouts)
     kernel = inliner.kernel()
     if SPEC.value >= 2:

@@ -8,6 +8,7 @@ copy.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import heapq
 from collections import defaultdict
 from collections.abc import Mapping
@@ -17,7 +18,7 @@ from loomgrad.plugin.kernels import Custom, Kernel, Scatter
 from loomgrad.plugin.steps import Allocation, Copy, Invoke, Launch, Schedule, Step
 from loomgrad.schedule.fusion import whole_buffer_sources
 from loomgrad.schedule.groups import Group
-from loomgrad.schedule.inlining import Inlined, inline
+from loomgrad.schedule.inlining import Inlined, InliningCache
 from loomgrad.schedule.layouts import Layouts
 from loomgrad.schedule.loops import LoopCall, LoopResult
 from loomgrad.schedule.prepare import is_transfer
@@ -69,8 +70,9 @@ class _Ordering:
         self.buffers = [Allocation(param.arg.device, self._nbytes(param)) for param in params]
         self.buffer_of = {param: slot for slot, param in enumerate(params)}
         self._outputs = set(problem.outputs)
-        stored = {node for group in groups for node in group.stored}
-        self._tasks = [_task_for(group, stored, layouts) for group in groups]
+        cache = InliningCache({node for group in groups for node in group.stored}, layouts)
+        self._tasks = [_task_for(group, cache) for group in groups]
+        self._renamed = functools.cache(_renamed)
         self._replaces = self._choose_replacements(into)
         self._readers: dict[UOp, set[_Task]] = defaultdict(set)
         for task in self._tasks:
@@ -182,34 +184,35 @@ class _Ordering:
         self.steps.append(step._replace(buffers=(*slots, *sources[carries:])))
 
     def _launch(self, inlined: Inlined, device: str) -> Launch:
-        """Numbers the kernel's own arguments from zero, so that equal kernels are one object."""
-        kernel = inlined.kernel
-        slots: dict[tuple[int, object], int] = {}
-        renamed = {}
-        for memory in kernel.buffers:
-            key = self.buffer_of[inlined.values[memory]], memory.dtype
-            slot = slots.setdefault(key, len(slots))
-            renamed[memory] = memory.replace(arg=memory.arg._replace(slot=slot))
-        for slot, variable in enumerate(kernel.variables):
-            renamed[variable] = variable.replace(
-                arg=variable.arg._replace(name=f"v{slot}"), tag=None
-            )
-        fields = {
-            name: UOp.sink(*getattr(kernel, name)).substitute(renamed).src
-            for name in ("ranges", "stores", "ordered", "premises")
-            if hasattr(kernel, name)
-        }
-        buffers = tuple(buffer for buffer, _ in slots)
+        kernel, slots = inlined.kernel, dict[tuple[int, object], int]()
+        keys = [(self.buffer_of[inlined.values[each]], each.dtype) for each in kernel.buffers]
+        renamed = self._renamed(kernel, tuple(slots.setdefault(key, len(slots)) for key in keys))
         scalars = tuple(map(self._slot_of.__getitem__, kernel.variables))
-        return Launch(dataclasses.replace(kernel, **fields), device, buffers, scalars)
+        return Launch(renamed, device, tuple(buffer for buffer, _ in slots), scalars)
 
 
-def _task_for(group: Group, stored: set[UOp], layouts: Layouts) -> _Task:
+def _renamed(kernel: Kernel, slots: tuple[int, ...]) -> Kernel:
+    """Numbers the kernel's own arguments from zero, so that equal kernels are one object."""
+    renamed = {
+        memory: memory.replace(arg=memory.arg._replace(slot=slot))
+        for memory, slot in zip(kernel.buffers, slots, strict=True)
+    }
+    for slot, variable in enumerate(kernel.variables):
+        renamed[variable] = variable.replace(arg=variable.arg._replace(name=f"v{slot}"), tag=None)
+    fields = {
+        name: UOp.sink(*getattr(kernel, name)).substitute(renamed).src
+        for name in ("ranges", "stores", "ordered", "premises")
+        if hasattr(kernel, name)
+    }
+    return dataclasses.replace(kernel, **fields)
+
+
+def _task_for(group: Group, cache: InliningCache) -> _Task:
     root, sources = group.root, whole_buffer_sources(group.root)
     unspecified = (root.src[0] if root.op is Ops.COPY else root).op is Ops.EMPTY
     if is_transfer(root) or root.op is Ops.CALL or unspecified:
         return _Task(group, None, set(sources), None)
-    inlined = inline(group, stored, layouts)
+    inlined = cache.inline(group)
     reads = {inlined.values[memory] for memory in inlined.kernel.buffers} - group.stored.keys()
     base = sources[root.arg.result if root.op is Ops.CUSTOM else 0] if sources else None
     return _Task(group, inlined, reads.union(sources), base)
