@@ -33,6 +33,7 @@ from loomgrad.plugin.host import simulate
 from loomgrad.plugin.steps import Copy, ForLoop, Invoke, Launch, Schedule
 from loomgrad.plugin.trace import collect_events
 from loomgrad.runtime.buffer import DeviceMemory
+from loomgrad.runtime.collector import collecting_seldom
 from loomgrad.runtime.device import hardware_of
 from loomgrad.runtime.disk_cache import cache_folder
 from loomgrad.settings import CACHELEVEL, VIZ, VIZ_FILE
@@ -94,6 +95,7 @@ __all__ = [
     "call_plugin",
     "clear_caches",
     "collect_events",
+    "collecting_seldom",
     "hardware_of",
     "hookimpl",
     "random_state",

@@ -13,6 +13,7 @@ from loomgrad.ops.normalization import batch_norm, layer_norm, log_softmax, soft
 from loomgrad.ops.products import dot, matmul
 from loomgrad.ops.registry import OPERATIONS, Operation, operation
 from loomgrad.ops.sorting import argsort
+from loomgrad.ops.threefry import threefry_word as _threefry_word  # noqa: F401 (registered)
 from loomgrad.uop.tensors import (
     concatenate,
     expand,

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from loomgrad.kernels import pipeline
 from loomgrad.ops.loops import with_bodies
 from loomgrad.plugin.steps import Schedule
+from loomgrad.runtime.collector import collecting_seldom
 from loomgrad.runtime.device import Device, OpenDevice, compiler_lock
 from loomgrad.runtime.executable import Executable
 from loomgrad.runtime.shards import Sharding
@@ -41,15 +41,10 @@ def compile(
     [1.0, 4.0, 9.0]
     """
     outputs = [graph] if isinstance(graph, UOp) else list(graph)
-    collecting = gc.isenabled()
-    gc.disable()  # nodes make no cycles, and looking for some would take a seventh of the time
-    try:
+    with collecting_seldom():
         planned = schedule(outputs, inputs, variables, donated or {}, constants)
         is_sharded = any(type(each.device) is tuple for each in (*inputs, *outputs))
         return Executable(planned, list(map(Sharding.of, outputs)) if is_sharded else None)
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def schedule(

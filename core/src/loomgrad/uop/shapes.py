@@ -149,6 +149,9 @@ def broadcast(*shapes: Shape) -> Shape:
     for shape in shapes:
         if not shape or (len(shape) == len(result) and shape == result):
             continue
+        if not result:
+            result = tuple(shape)
+            continue
         rank = max(len(shape), len(result))
         pairs = list(zip(left_pad(result, rank), left_pad(shape, rank), strict=True))
         if not all(1 in (a, b) or same_size(a, b) for a, b in pairs):

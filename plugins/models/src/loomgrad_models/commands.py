@@ -14,7 +14,7 @@ from loomgrad_models.errors import ModelError
 from loomgrad_models.language import Decoder, Generator, Sampler, Vocabulary, load
 from loomgrad_models.language.generation import power_of_two_from
 
-# The first token runs the prompt, and the next two build and record the step that the rest replay.
+# The first token runs the prompt, the second records a step, and the third prepares its replay.
 _WARM_UP_TOKENS = 3
 _BOM = "\ufeff"  # it starts a prompt that was taken from a file saved on Windows
 

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-from loomgrad.extend import Command, hookimpl
+from loomgrad.extend import Command, collecting_seldom, hookimpl
 
 API_VERSION = 2
 
@@ -37,25 +34,14 @@ def _chat_arguments(parser: ArgumentParser) -> None:
     )
 
 
-@contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """Modules and graphs are many objects and no garbage: searching them slows a start."""
-    usual = gc.get_threshold()
-    gc.set_threshold(1_000_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
-
-
-@_collecting_seldom()
+@collecting_seldom()
 def _generate(arguments: Namespace) -> int:
     from loomgrad_models.commands import generate
 
     return generate(arguments)
 
 
-@_collecting_seldom()
+@collecting_seldom()
 def _chat(arguments: Namespace) -> int:
     from loomgrad_models.commands import chat
 

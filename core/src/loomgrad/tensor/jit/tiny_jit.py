@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from loomgrad.errors import JitError, JitWarning
 from loomgrad.pickling import loader, reduction
+from loomgrad.runtime.collector import collecting_seldom
 from loomgrad.runtime.device import engine_lock
 from loomgrad.runtime.lru import LruCache
 from loomgrad.settings import DYNAMIC, stamp
@@ -166,6 +167,13 @@ class TinyJit(Generic[R]):
         entry.pause -= 1
         return self._run(arguments)
 
+    def expect(self, *args: Any, **kwargs: Any) -> None:
+        """Says that calls like this one will repeat, so that even the first of them is recorded."""
+        key = Arguments(args, kwargs).key, surroundings()
+        with engine_lock:
+            if self._entries.get(key) is None:
+                self._entries.put(key, _Entry())
+
     def _replay(self, entry: _Entry, arguments: Arguments) -> Any:
         for variant in entry.variants:
             if (result := variant.replay(arguments)) is not MISMATCH:
@@ -204,7 +212,8 @@ class TinyJit(Generic[R]):
         return MISMATCH
 
     def _first_call(self, key: Hashable, arguments: Arguments) -> R:
-        result = self._run(arguments)
+        with collecting_seldom():
+            result = self._run(arguments)
         with engine_lock:
             self._entries.put(key, _Entry())
         self._new_keys += 1
@@ -224,7 +233,8 @@ class TinyJit(Generic[R]):
             from loomgrad.tensor.jit.variant import record  # which loads the compiler
 
         result: R
-        result, outcome = record(self._body(), arguments, entry.history)
+        with collecting_seldom():
+            result, outcome = record(self._body(), arguments, entry.history)
         entry.debt += 1
         if isinstance(outcome, Hazard):
             entry.pause = math.inf

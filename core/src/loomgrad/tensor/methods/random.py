@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from loomgrad.dtype import DType, DTypeLike, dtypes, to_dtype, unsigned_of
 from loomgrad.errors import MismatchError
+from loomgrad.ops.threefry import enciphered, threefry_word
 from loomgrad.runtime.device import Device
 from loomgrad.tensor.arguments import DeviceLike, checked_device
 from loomgrad.tensor.base import TensorBase
@@ -28,8 +29,6 @@ if TYPE_CHECKING:
 
 
 _WORD = dtypes.uint32
-_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
-_KEY_PARITY = 0x1BD11BDA
 _STATE = [UOp.variable(name, 0, _WORD.max, _WORD) for name in ("device_key", "seed", "counter")]
 
 
@@ -49,18 +48,6 @@ def set_random_state(state: dict[str, Any]) -> None:
         stream.devices, stream.children = devices, state.get("children", 0)
 
 
-def threefry(x0: UOp, x1: UOp, key0: UOp, key1: UOp) -> tuple[UOp, UOp]:
-    """The 20-round cipher, on 32-bit words."""
-    keys = (key0, key1, key0 ^ key1 ^ _KEY_PARITY)
-    x0, x1 = x0 + key0, x1 + key1
-    for group in range(1, 6):
-        for bits in _ROTATIONS[(group - 1) % 2]:
-            x0 = x0 + x1
-            x1 = ((x1 << bits) | (x1 >> 32 - bits)) ^ x0
-        x0, x1 = x0 + keys[group % 3], x1 + (keys[(group + 1) % 3] + group)
-    return x0, x1
-
-
 def _word_at(position: UOp, words: Size, state: list[UOp]) -> UOp:
     """The first words of all the blocks come before the second words."""
     (key, seed, counter), half = state, as_index(ceil_div(words, 2))
@@ -70,7 +57,7 @@ def _word_at(position: UOp, words: Size, state: list[UOp]) -> UOp:
     key = key + (block < counter).cast(_WORD)  # the counter carries into the key, as on the host
     if half.vmax > 1 << 32:
         key = key + offset.floordiv(1 << 32).cast(_WORD)
-    return is_first.where(*threefry(block, block + half.cast(_WORD), key, seed))
+    return threefry_word(is_first, block, block + half.cast(_WORD), key, seed)  # type: ignore[no-any-return]
 
 
 def draw_state(device: str, words: Size) -> list[UOp]:
@@ -174,7 +161,7 @@ class Random(TensorBase):
                 f"threefry needs uint64, not {self.dtype.name} and {seed.dtype.name}"
             )
         words = ((each._node >> shift).cast(_WORD) for each in (self, seed) for shift in (0, 32))
-        low, high = (word.cast(dtypes.uint64) for word in threefry(*words))
+        low, high = (word.cast(dtypes.uint64) for word in enciphered(*words))
         return self._derive(low | (high << 32), seed)
 
     @classmethod

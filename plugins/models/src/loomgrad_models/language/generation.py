@@ -48,6 +48,7 @@ class _Latest(NamedTuple):
     text: list[int]
     length: int
     token: Tensor
+    ends_prompt: bool
 
 
 class Generator:
@@ -129,15 +130,19 @@ class Generator:
         grows only once they are, so that it stays true after an error or an interrupt.
         """
         latest, self._latest = self._latest, None
-        if latest and latest.text is text and latest.length == len(text):
-            chosen = [self._step.run(latest.token, self._position.bind(len(text) - 1), 0)]
+        latest = latest if latest and latest.text is text and latest.length == len(text) else None
+        if latest:
+            arguments = latest.token, self._position.bind(len(text) - 1), 0
+            if latest.ends_prompt:
+                self._step.run.expect(*arguments)
+            chosen = [self._step.run(*arguments)]
         else:
             chosen = [self._feed(text)]
         for start in range(len(text), len(text) + count - 1):
             chosen.append(self._step.run(chosen[-1], self._position.bind(start), 0))
         tokens = read_tokens(chosen)
         self._cached += text[len(self._cached) :] + tokens[:-1]
-        self._latest = _Latest(text, len(text) + count, chosen[-1])
+        self._latest = _Latest(text, len(text) + count, chosen[-1], latest is None)
         return tokens
 
     def _feed(self, text: list[int]) -> Tensor:
