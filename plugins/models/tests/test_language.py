@@ -69,6 +69,17 @@ def test_nothing_is_scheduled_or_compiled_per_token(small_gpt2):
     assert not [event for event in events if isinstance(event, Built | Compiled | Scheduled)]
 
 
+def test_prompts_of_all_lengths_share_their_kernels(small_gpt2, greedy):
+    folder, reference = small_gpt2
+    model = load(folder)[0]
+    list(Generator(model).generate(PROMPT, 3))
+    for prompt in [5, 6], list(range(33)):
+        with collect_events() as events:
+            tokens = list(Generator(model).generate(prompt, 3))
+        assert tokens == greedy(reference, prompt, 3)
+        assert not [event for event in events if isinstance(event, Built | Scheduled)]
+
+
 def test_generation_fills_the_context_and_stops(small_gpt2, greedy):
     folder, reference = small_gpt2
     prompt = list(range(40))

@@ -12,7 +12,6 @@ from collections.abc import Iterable, Iterator
 from loomgrad import Device, Tensor
 from loomgrad_models.errors import ModelError
 from loomgrad_models.language import Decoder, Generator, Sampler, Vocabulary, load
-from loomgrad_models.language.generation import power_of_two_from
 
 # The first token runs the prompt, the second records a step, and the third prepares its replay.
 _WARM_UP_TOKENS = 3
@@ -23,7 +22,7 @@ def generate(arguments: Namespace) -> int:
     model, vocabulary, sampler = _set_up(arguments)
     prompt = vocabulary.encode(arguments.prompt.removeprefix(_BOM))
     # Kernels depend on the cache's size, and a round one finds them on disk from an earlier run.
-    capacity = power_of_two_from(max(len(prompt) + arguments.max_tokens, 256))
+    capacity = 1 << max(len(prompt) + arguments.max_tokens - 1, 255).bit_length()
     generator = Generator(model, sampler, capacity)
     tokens = _Timed(generator.generate(prompt, arguments.max_tokens, vocabulary.stop))
     where = " and ".join(arguments.devices or [Device.DEFAULT])

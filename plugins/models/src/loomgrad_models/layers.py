@@ -84,7 +84,7 @@ def causal_attention(
     count = queries.shape[2]
     keys, values = cache.extend(start, keys, values)
     mask = None
-    if count > 1:
+    if not isinstance(count, int) or count > 1:
         mask = positions(start, count, keys)[:, None] >= positions(0, start + count, keys)
     return queries.scaled_dot_product_attention(keys, values, mask, dropout, enable_gqa=True)
 

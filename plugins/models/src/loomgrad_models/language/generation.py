@@ -13,13 +13,8 @@ from loomgrad_models.layers import KeyValueCache, Position
 from loomgrad_models.sampling import Sampler, read_tokens
 from loomgrad_models.watch import WeightWatch
 
-# A prompt is fed in pieces whose sizes are powers of two, so that all prompts share their kernels.
-_SHORTEST_PIECE, _LONGEST_PIECE = 4, 256
+_LONGEST_PIECE = 256  # of a prompt. A piece's length is symbolic, so all prompts share their code
 _SINGLE_STEPS, _STEPS_AHEAD = 4, 8  # the first steps compile, so each token is shown at once
-
-
-def power_of_two_from(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 def _steps_ahead(device: str | tuple[str, ...]) -> int:
@@ -35,11 +30,11 @@ class _Step:
         self.caches = [KeyValueCache(capacity) for _ in model.blocks]
 
     @TinyJit
-    def run(self, tokens: Tensor, start: Position, last: Position) -> Tensor:
-        """Caches `tokens` from `start` on, and chooses the successor of the one at `last`."""
+    def run(self, tokens: Tensor, start: Position) -> Tensor:
+        """Caches `tokens` from `start` on, and chooses the successor of the last."""
         with Tensor.train(False):
             hidden = self.model.hidden(tokens, start, self.caches)
-            return self.sampler(self.model.logits(hidden[:, last]))
+            return self.sampler(self.model.logits(hidden[:, -1]))
 
 
 class _Latest(NamedTuple):
@@ -132,14 +127,14 @@ class Generator:
         latest, self._latest = self._latest, None
         latest = latest if latest and latest.text is text and latest.length == len(text) else None
         if latest:
-            arguments = latest.token, self._position.bind(len(text) - 1), 0
+            arguments = latest.token, self._position.bind(len(text) - 1)
             if latest.ends_prompt:
                 self._step.run.expect(*arguments)
             chosen = [self._step.run(*arguments)]
         else:
             chosen = [self._feed(text)]
         for start in range(len(text), len(text) + count - 1):
-            chosen.append(self._step.run(chosen[-1], self._position.bind(start), 0))
+            chosen.append(self._step.run(chosen[-1], self._position.bind(start)))
         tokens = read_tokens(chosen)
         self._cached += text[len(self._cached) :] + tokens[:-1]
         self._latest = _Latest(text, len(text) + count, chosen[-1], latest is None)
@@ -151,14 +146,14 @@ class Generator:
         while shared < most and text[shared] == self._cached[shared]:
             shared += 1
         del self._cached[shared:]
-        for start in range(shared, len(text), _LONGEST_PIECE):
-            count = len(piece := text[start : start + _LONGEST_PIECE])
-            size = 1 if count == 1 else max(power_of_two_from(count), _SHORTEST_PIECE)
-            size = min(size, self.capacity - start)
-            # Padding comes after every real token, so none attends to it before it is overwritten.
-            chosen = self._step.run(
-                Tensor([piece + [0] * (size - count)], self._step.device),
-                Variable("start", 0, self.capacity - size).bind(start),
-                Variable("last", 0, size - 1).bind(count - 1) if size > 1 else 0,
-            )
+        longest = min(_LONGEST_PIECE, self.capacity)
+        for start in range(shared, len(text), longest):
+            count = len(piece := text[start : start + longest])
+            if count == 1:
+                tokens = Tensor([piece], self._step.device)
+            else:
+                length = Variable("length", 2, longest).bind(count)
+                padded = Tensor([piece + [0] * (longest - count)], self._step.device)
+                tokens = padded[:, :length]
+            chosen = self._step.run(tokens, self._position.bind(start))
         return chosen
