@@ -62,10 +62,10 @@ def test_narrow_floats(small, close, dtype, tolerance):
 
 def test_nothing_is_scheduled_or_compiled_per_token(small_gpt2):
     tokens = Generator(load(small_gpt2[0])[0]).generate(PROMPT, 30)
-    for _ in range(3):
+    for _ in range(2):
         next(tokens)
     with collect_events() as events:
-        assert len(list(tokens)) == 27
+        assert len(list(tokens)) == 28
     assert not [event for event in events if isinstance(event, Built | Compiled | Scheduled)]
 
 

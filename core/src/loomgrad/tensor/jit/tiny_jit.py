@@ -233,8 +233,9 @@ class TinyJit(Generic[R]):
             from loomgrad.tensor.jit.variant import record  # which loads the compiler
 
         result: R
+        last = entry.variants[0] if entry.variants else None
         with collecting_seldom():
-            result, outcome = record(self._body(), arguments, entry.history)
+            result, outcome = record(self._body(), arguments, entry.history, last)
         entry.debt += 1
         if isinstance(outcome, Hazard):
             entry.pause = math.inf
