@@ -13,6 +13,7 @@ from loomgrad.helpers import Context
 from loomgrad.kernels.pipeline import candidates
 from loomgrad.plugin import host
 from loomgrad.runtime import kernel_cache
+from loomgrad.runtime.plain_data import Encoder, decode
 from loomgrad_cuda.compiler import NVRTCCompiler
 from loomgrad_cuda.hopper.extras import formulas_for
 from loomgrad_cuda.renderer import CUDARenderer
@@ -55,7 +56,9 @@ def sources_of(monkeypatch):
         hooks, target = host.backend("CUDA").hook, TARGETS[arch]
         assert kernels
         built = [next(candidates(each, "CUDA", target, hooks, CUDARenderer())) for each in kernels]
-        return [source for each in built for source in each.sources]
+        found = [source for each in built for source in each.sources]
+        assert decode(Encoder().text(found).encode()) == found  # so they are kept on disk
+        return found
 
     return sources
 
