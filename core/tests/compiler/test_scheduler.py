@@ -9,6 +9,7 @@ from loomgrad import Context, GlobalCounters, Tensor, TinyJit, Variable, nn
 from loomgrad.backend import Attention, AttentionBackward, Contraction, Map, Reduction
 from loomgrad.codegen.classify import classify
 from loomgrad.extend import Built, Copy, FusionRefused, Launch, Scheduled, collect_events
+from loomgrad.schedule import inlining
 from loomgrad.tensor.storage import executables
 
 
@@ -292,3 +293,35 @@ def test_a_scaled_product_of_broadcasts_is_a_product(spelling, dtype):
     assert classes_of(result)[-1] is Contraction
     exact = spelling(*[Tensor(each, dtype="float64") for each in arrays]).cast(dtype)
     np.testing.assert_array_equal(result.numpy(), exact.numpy())
+
+
+def test_a_repeated_layer_is_inlined_once(monkeypatch):
+    inline, calls, counts = inlining._inline, [], []
+    monkeypatch.setattr(inlining, "_inline", lambda *args: calls.append(1) or inline(*args))
+    for layers in 3, 9:
+        calls.clear()
+        x = Tensor.empty(32, 32).realize()
+        for _ in range(layers):
+            x = (x @ Tensor.empty(32, 32).realize()).relu()
+        assert len(x.schedule()) == layers
+        counts.append(len(calls))
+    assert counts[0] == counts[1]
+
+
+def test_groups_that_are_nearly_alike_get_their_own_kernels():
+    a, b = np.random.default_rng(0).standard_normal((2, 4, 4), np.float32)
+    forms = [
+        lambda x, y: x - y,
+        lambda x, y: y - x,
+        lambda x, y: x - x,
+        lambda x, y: x - y.T,
+        lambda x, y: x - y[::-1],
+        lambda x, y: x - y[:, ::-1],
+        lambda x, y: x * 0.0 - y[1],
+        lambda x, y: x * 1.0 - y[1],
+        lambda x, y: x * 1.0 - y[2],
+    ]
+    results = [form(Tensor(a + n), Tensor(b)) for n, form in enumerate(forms)]
+    Tensor.realize(*results)
+    for n, (form, result) in enumerate(zip(forms, results, strict=True)):
+        np.testing.assert_array_equal(result.numpy(), form(a + n, b))

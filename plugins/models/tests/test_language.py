@@ -62,11 +62,22 @@ def test_narrow_floats(small, close, dtype, tolerance):
 
 def test_nothing_is_scheduled_or_compiled_per_token(small_gpt2):
     tokens = Generator(load(small_gpt2[0])[0]).generate(PROMPT, 30)
-    for _ in range(3):
+    for _ in range(2):
         next(tokens)
     with collect_events() as events:
-        assert len(list(tokens)) == 27
+        assert len(list(tokens)) == 28
     assert not [event for event in events if isinstance(event, Built | Compiled | Scheduled)]
+
+
+def test_prompts_of_all_lengths_share_their_kernels(small_gpt2, greedy):
+    folder, reference = small_gpt2
+    model = load(folder)[0]
+    list(Generator(model).generate(PROMPT, 3))
+    for prompt in [5, 6], list(range(33)):
+        with collect_events() as events:
+            tokens = list(Generator(model).generate(prompt, 3))
+        assert tokens == greedy(reference, prompt, 3)
+        assert not [event for event in events if isinstance(event, Built | Scheduled)]
 
 
 def test_generation_fills_the_context_and_stops(small_gpt2, greedy):
