@@ -158,6 +158,7 @@ USES_THE_NUMBER = {
     "extremes": lambda x, n: x[:, : min(n, 10)] * max(n, 20) + abs(12 - n),
     "clipped": lambda x, n: x[:, 5:20].sum(1) + x[:, -10:].mean(1) + x[:, 9:].sum(1),
     "types": lambda x, n: x * (isinstance(n, int) + isinstance(n / 2, float) + (type(n) in [int])),
+    "type": lambda x, n: x * ((type(n) is int) + (type(n / 2) is float) + isinstance(int, type)),
     "bits": lambda x, n: x * (n.bit_length() + (n >> 1) + (n & 3) + (n | 8) + 2**n % 7 + -n // 3),
     "fraction": lambda x, n: x * float(n * Fraction(1, 3)),
     "squeezed": lambda x, n: x[:, 6:].squeeze(),

@@ -4,7 +4,6 @@ import torch
 from numpy.testing import assert_array_equal
 
 from loomgrad import Tensor, TinyJit
-from loomgrad.errors import JitError
 
 INF, NAN = np.inf, np.nan
 ARRAY = np.arange(60, dtype=np.float32).reshape(3, 4, 5)
@@ -109,11 +108,10 @@ def test_fixed_size_selections_can_be_recorded():
 @pytest.mark.parametrize(
     "function", [Tensor.nonzero, Tensor.unique, Tensor.one_hot, lambda x: x[x > 0]]
 )
-def test_shapes_that_depend_on_data_cannot_be_recorded(function):
+def test_shapes_that_depend_on_data_can_be_recorded(function):
     recorded = TinyJit(lambda x: function(x))
-    with pytest.raises(JitError, match="shape depends on data"):
-        for _ in range(2):
-            recorded(Tensor([0, 1]))
+    for values in ([0, 1, 2], [0, 1, 2], [3, 3, 3], [0, 0, 0], [5, 0, 1]):
+        assert recorded(Tensor(values)).tolist() == function(Tensor(values)).tolist()
 
 
 @pytest.mark.parametrize("array", [ARRAY % 4, np.zeros((2, 0)), np.array(3), np.array([NAN, -0.0])])

@@ -129,6 +129,8 @@ class Reductions(Pointwise):
         )
 
     def matmul(self, other: Self) -> Any:
+        if self.shape[-1] != other.shape[-min(other.ndim, 2)]:
+            raise ValueError(f"cannot multiply {self.shape} and {other.shape}")
         batch = np.broadcast_shapes(self.shape[:-2], other.shape[:-2])
         a, b = (each.expand(*batch, *each.shape[-2:]) for each in (self, other))
         z, m, n = "abcdef"[: len(batch)], "m" * (self.ndim > 1), "n" * (other.ndim > 1)

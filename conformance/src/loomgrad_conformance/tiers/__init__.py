@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from loomgrad.backend import Target
 from loomgrad_conformance.cases import Case
+from loomgrad_conformance.programs import resized
 from loomgrad_conformance.programs.trial import check_seed
 from loomgrad_conformance.tiers import (
     attention,
@@ -24,7 +25,11 @@ _PROGRAMS, _QUICK_PROGRAMS = 60, 10
 
 
 def program_case(seed: int) -> Case:
-    return Case(f"programs/{seed}", lambda _: check_seed(seed), quick=seed < _QUICK_PROGRAMS)
+    def run(_: object) -> None:
+        resized.check_seed(seed)
+        check_seed(seed)
+
+    return Case(f"programs/{seed}", run, quick=seed < _QUICK_PROGRAMS)
 
 
 def all_cases(target: Target) -> list[Case]:

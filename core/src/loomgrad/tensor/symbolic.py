@@ -108,6 +108,18 @@ class _LikeBuiltin(type):
         return type.__hash__(cls)
 
 
+class _AsType(type):
+    def __call__(cls, *args: Any) -> Any:
+        return args[0].builtin if isinstance(args[0], _Number) else type(*args)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, type)
+
+
+class PlainType(metaclass=_AsType):
+    """Stands in for `type`, and gives `int` or `float` for a symbolic number."""
+
+
 class _Number(SymbolicNumber, metaclass=_LikeBuiltin):
     __slots__ = ("env", "node")
     builtin: type

@@ -270,7 +270,7 @@ class Reductions(TensorBase):
         length = upper(self._node.shape[axis]) if self.ndim else 1
         # No one shift suits every prefix, so each stage doubles the run that an element sums.
         for stage in range(max(length - 1, 0).bit_length()):
-            reach = stage_number(1 << stage, length)
+            reach = stage_number(1 << stage, 1 << length.bit_length())
             x = x.contiguous()
             joined = x.logaddexp(x._take(axis, tensors.iota(self.shape[axis]) - reach))
             alone = tensors.positions(self.shape, axis) < reach

@@ -23,7 +23,7 @@ _SPECIAL = frozenset({Ops.CONST, Ops.BIND, Ops.DEFINE_VAR, Ops.PARAM, Ops.NAMED,
 Entry: TypeAlias = tuple[Any, ...]
 """An op, a dtype, an `arg`, and the numbers of the sources' entries."""
 BODY_PARAM, _WITH_BODY = "parameter of a body", "operation with a body"  # further ops of entries
-LITERAL_START = -1
+LITERAL_START = -(2**62)
 
 
 def needed_sources(node: UOp) -> tuple[UOp, ...]:

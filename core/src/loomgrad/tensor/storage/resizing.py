@@ -36,7 +36,8 @@ def map_ints(op: Any, dtype: Any, arg: Any, change: Callable[[int, bool], Any]) 
     if op is Ops.SHRINK:
         return tuple(
             x._replace(
-                start=change(x.start, True) if type(x.start) is int else x.start, size=size(x.size)
+                start=change(x.start, True) if type(x.start) is int and x.size != 0 else x.start,
+                size=size(x.size),
             )
             for x in arg
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
 from typing import Any, cast
 
@@ -18,15 +18,18 @@ from loomgrad.tensor.jit.python.bytecode import (
 from loomgrad.tensor.jit.python.objects import MISSING
 from loomgrad.tensor.jit.python.purity import is_standard, is_trusted
 from loomgrad.tensor.jit.python.snapshot import Snapshot
+from loomgrad.tensor.symbolic import PlainType
 from loomgrad.tensor.tracing import call_on_host
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.lines import Line
+from loomgrad.uop.shapes import open_envs
 
 
 class Observer:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot, self._earlier_hook = snapshot, sys.gettrace()
         self._seen: set[object] = set()
+        self._shadowed: dict[str, Any] | None = None
         self.bound: set[UOp] = set()
         """The variables that the function bound."""
         self.takes_values = False
@@ -40,7 +43,13 @@ class Observer:
         self.stop()
         return result
 
+    def _restore_type(self) -> None:
+        if self._shadowed is not None:
+            self._shadowed.pop("type", None)
+            self._shadowed = None
+
     def stop(self) -> None:
+        self._restore_type()
         if sys.gettrace() in (self._on_call, None):  # an error in the hook removes it
             sys.settrace(self._earlier_hook)
 
@@ -70,6 +79,7 @@ class Observer:
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
         snapshot, code = self._snapshot, frame.f_code
+        self._restore_type()
         if event == "exception" and issubclass(argument[0], AttributeError):
             snapshot.note(MISSING_ATTRIBUTE, frame)
         elif event == "return" and (caller := frame.f_back) and caller.f_trace == self._on_line:
@@ -85,6 +95,8 @@ class Observer:
                 for use in uses:
                     if use.owner is None and use.scope is not Scope.LOCAL:
                         snapshot.note(use, frame)
+            if open_envs and _asks_for_a_numbers_type(uses) and "type" not in frame.f_globals:
+                self._shadowed, frame.f_globals["type"] = frame.f_globals, PlainType
             owned = [use for use in uses if use.owner]
             self._note_attributes(owned, frame)
             inspected = list(filter(_inspects_variable, uses))
@@ -107,6 +119,12 @@ class Observer:
             ) not in self._seen:
                 self._seen.add(key)
                 self._snapshot.note_attribute(owner, use)
+
+
+def _asks_for_a_numbers_type(uses: Iterable[Use]) -> bool:
+    """As `type(size) is int` does, which no object could answer for itself."""
+    names = {use.name for use in uses if use.scope is Scope.GLOBAL}
+    return "type" in names and not names.isdisjoint(("int", "float"))
 
 
 def _inspects_variable(use: Use) -> bool:
