@@ -49,6 +49,7 @@ Model = Callable[[dict[str, Any]], dict[str, Any]]
 def export_t5(path: Path) -> None:
     """One step of t5-small's decoder, which takes its cache and gives the longer one."""
     torch, transformers = map(importlib.import_module, ("torch", "transformers"))
+    transformers.logging.disable_progress_bar()
     model = transformers.T5ForConditionalGeneration.from_pretrained("google-t5/t5-small").eval()
 
     def forward(ids: Any, mask: Any, encoded: Any, *past: Any) -> tuple[Any, ...]:

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -181,6 +182,9 @@ STEPPED = {
     "condition": """limit = Cast<to = 1>(n) a, y = Loop("", yes, f0) <
         body = b (int64 i, bool c, float h) => (bool d, float k, float[4] o) {
             r = Gather(x, i) k = Add(h, f1) o = Mul(r, k) d = Less(k, limit) }>""",
+    "while": """most_steps = Squeeze(end) y = Loop(most_steps, yes, x) <
+        body = b (int64 i, bool c, float[n, 4] h) => (bool d, float[n, 4] k) {
+            k = Mul(h, most) t = ReduceL1<keepdims = 0>(k) d = Greater(t, f1) }>""",
     "growing state": """y = Loop(n, "", x) <
         body = b (int64 i, bool c, float[m, 4] h) => (bool d, float[l, 4] k) {
             r = ReduceMean(h, v0) k = Concat<axis = 0>(h, r) d = Identity(c) }>""",
@@ -271,6 +275,31 @@ def test_gradients_pass_through_a_runner_that_has_recorded():
     weight.requires_grad = True
     runner({"x": floats(5, 4)})["y"].sum().backward()
     np.testing.assert_allclose(weight.grad.numpy().T, [floats(5, 4).sum(0)] * 20, rtol=1e-5)
+
+
+def test_a_gradient_that_was_not_asked_for_is_an_error_and_not_zero():
+    runner = OnnxRunner(parse(REPLAYED["nonzero"]))
+    for inputs in of_lengths():
+        x = Tensor(inputs["x"])
+        with pytest.raises(RuntimeError, match="needs history"):
+            runner({"x": x})["y"].sum().gradient(x)
+
+
+def test_inputs_may_be_views_lazy_or_one_tensor_twice():
+    runner = OnnxRunner(parse("a = Sub(x, z) y = Mul(a, x)", "float[n, 4] x, float[n, 4] z"))
+    for length in LENGTHS:
+        whole = Tensor(data := floats(length + 1, 4))
+        for pick in (lambda a: (a[1:], a[:-1]), lambda a: (a, a), lambda a: (a * 2, a[::-1])):
+            y, (x, z) = runner(dict(zip("xz", pick(whole), strict=True)))["y"], pick(data)
+            np.testing.assert_allclose(y.numpy(), (x - z) * x, rtol=1e-6)
+
+
+def test_threads_share_a_runner():
+    model = parse(REPLAYED["length from data"])
+    runner, session, calls = OnnxRunner(model), session_of(model), of_lengths(range(3, 40))
+    with ThreadPoolExecutor(4) as pool:
+        for inputs, outputs in zip(calls, pool.map(runner, calls), strict=True):
+            np.testing.assert_array_equal(outputs["y"].numpy(), session.run(None, inputs)[0])
 
 
 def test_gradients_pass_through_a_loop():

@@ -54,6 +54,8 @@ class ValueSpec:
         return [self._converted(name, each, device) for each in given]
 
     def _converted(self, name: str, given: Any, device: str) -> Tensor:
+        if isinstance(given, Tensor) and given.dtype is self.dtype and given.device == device:
+            return given
         data = given if isinstance(given, Tensor) else np.asarray(given)
         have, want = dtype_of(code_of(data)), self.dtype
         fits = have.is_int and want.is_int and want.min <= have.min and have.max <= want.max

@@ -123,8 +123,9 @@ class Provenances:
 
     def of(self, storages: list[Storage], stamp: object) -> list[list[Origin]]:
         """The provenances. `stamp` is the same object while the constants keep their versions."""
+        pruned: dict[int, object] = {}
         if stamp is not self._stamp:
-            self._stamp, self._parts, pruned = stamp, [], dict[int, object]()
+            self._stamp, self._parts = stamp, []
             for sources, varying in zip(self._sets, self._varying, strict=True):
                 constants = [storages[at].version for at in sources.difference(varying)]
                 self._parts.append((_origins_of_constants(constants, pruned), varying))
@@ -133,7 +134,7 @@ class Provenances:
             versions = []
             for position in varying:
                 versions.append(storages[position].version)
-            found.append(origins + origins_of(versions))
+            found.append(origins + origins_of(versions, pruned))
         return found
 
 

@@ -18,6 +18,8 @@ from loomgrad_onnx.signature import ValueSpec
 from loomgrad_onnx.tracing import GraphBreak, break_graph, is_between_recordings, tracing
 from loomgrad_onnx.values import HostValue, Value, from_start, number_of, take, to_tensor
 
+_NO_LIMIT = 2**31 - 1  # exporters give a `while` loop the largest trip count
+
 
 class Body(NamedTuple):
     """A subgraph, bound to the values around it."""
@@ -45,7 +47,7 @@ def loop(
             raise GraphBreak
         return results
 
-    if limit is not None and limit > 0 and (is_counted or number_of(going)):
+    if limit is not None and 0 < limit < _NO_LIMIT and (is_counted or number_of(going)):
         with suppress(GraphBreak):
             last, rows = _scanned(counted_step, initial, None, limit)
             return *last, *rows
