@@ -48,6 +48,8 @@ def accumulate(
         inner = [total.fresh() for total in outer]
         whole = isinstance(count, int) and count % length == 0
         steps = length if whole else (as_index(count) - number * length).minimum(length)
+        if isinstance(count, UOp):  # loads are hoisted only from a loop that is known to run
+            steps = as_index(steps).maximum(1)
         with b.loop(steps) as step:
             body(number * length + step, inner)
         for total, part in zip(outer, inner, strict=True):

@@ -49,6 +49,12 @@ def _is_amx_instruction(node: UOp) -> bool:
     return node.op is Ops.INTRINSIC and node.dtype is dtypes.void
 
 
+def _divides_by_size(node: UOp) -> bool:
+    """Such a result is frozen, or LLVM's strength reduction divides again before inner loops."""
+    divides = node.op in (Ops.QUOTIENT, Ops.REMAINDER) and node.dtype is dtypes.index
+    return divides and node.src[1].op is not Ops.CONST
+
+
 def _is_evenly_spaced(offset: UOp) -> bool:
     """Whether it is `start + lane * stride`. With a constant stride, it would be a Span by now."""
     if not offset.shape or offset.op is Ops.IOTA:
@@ -130,7 +136,8 @@ class _Writer:
         f, op = self.f, node.op
         if op in ELEMENTWISE:
             operands = [self._operand(source, _lanes(node)) for source in node.src]
-            return elementwise(f, node, self._type(node), operands)
+            value = elementwise(f, node, self._type(node), operands)
+            return f.let(value.type, f"freeze {value}") if _divides_by_size(node) else value
         if op is Ops.CONST:
             return constant(node.arg, node.dtype)
         if op in (Ops.LOAD, Ops.STORE):

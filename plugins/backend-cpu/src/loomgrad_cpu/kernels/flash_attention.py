@@ -42,6 +42,7 @@ from loomgrad_cpu.kernels.simd import (
     Microkernel,
     block_length,
     group_count,
+    hoist_loads,
     parallel_for,
     transpose,
 )
@@ -181,6 +182,7 @@ class _FlashAttention:
                 self._multiply_keys(number, strip, keys)
             with b.loop(self.vectors) as vector:
                 here = point.at(kernel.queries, first + vector * self.width + lanes(self.width))
+                hoist_loads(b, here, [kernel.score], kernel.keys)
                 self._compute_weights(here, strip, vector, keys)
             tiles = divide(columns := volume(kernel.width), _ROWS)
             with b.loop(tiles) as tile:

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from loomgrad.backend import (
+    ELEMENTWISE,
     TRANSCENDENTAL,
     TRUE,
     Builder,
@@ -36,6 +37,7 @@ from loomgrad.backend import (
     split_contraction,
     stride_of,
     tidy,
+    toposort,
     upper,
     volume,
     volume_hint,
@@ -113,6 +115,10 @@ class _Gemm:
 
     def build(self) -> Draft:
         b, tasks = self.b, self.tasks
+        if self.blocks.op is not Ops.CONST:  # the epilogue is in a branch, however short k is
+            for node in toposort(self.kernel.stores, lambda node: node is not self.kernel.product):
+                if node.dtype.is_float and node.op in ELEMENTWISE and not node.ranges:
+                    b.emit(node)
         with parallel_for(b, self.kernel.batch, self.count) as (point, task):
             first_block = task.floordiv(self.row_tasks) * tasks.blocks
             with (
@@ -179,10 +185,11 @@ class _Gemm:
         most = largest(ceil_div(size, self.words.amx_size), 1)
         lines = self.tile.rows * self.row_lines if self.streams else 1
         length = largest(divide_up(most, largest(smallest(lines, divide(size, 16)), 1)), 1)
+        if isinstance(share := divide_up(lines, largest(divide_up(most, length), 1)), UOp):
+            b.emit(share)  # nothing is hoisted out of a branch
         with b.loop(divide_up(steps, length)) as chunk:
             if self.streams:
                 with b.when(block.number.eq(self.blocks - 1)):
-                    share = divide_up(lines, largest(divide_up(most, length), 1))
                     self._prefetch_results(point, top, panel, chunk, share)
             with b.loop(block_length(length, steps, chunk * length)) as rest:
                 yield (step := (chunk * length + rest) * self.words.amx_size)

@@ -31,6 +31,7 @@ from loomgrad_cpu.kernels.simd import (
     clamped,
     cycles_per_element,
     group_count,
+    hoist_loads,
     is_idempotent,
     parallel_for,
     prefetch,
@@ -72,6 +73,7 @@ def vector_map(kernel: Map | Scatter, target: Target) -> Proposal:
     staged = _stage_tables(b, kernel, axis, width) if high_hint(rows) >= 4 * wanted else {}
     with parallel_for(b, outer, pieces) as (point, piece), b.loop(volume(ordered)) as iteration:
         point = point.at(ordered, iteration, TRUE)
+        hoist_loads(b, point, kernel.stores, axis)
         for vector, position in vector_loop(b, point, axis, width, idempotent, piece, pieces):
             for load, table in staged.items():
                 vector = vector.knowing(load, b.read(table, position))

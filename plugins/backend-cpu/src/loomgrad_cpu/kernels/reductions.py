@@ -45,6 +45,7 @@ from loomgrad_cpu.kernels.simd import (
     CACHE_LINE,
     cycles_per_element,
     group_count,
+    hoist_loads,
     is_heavy,
     is_idempotent,
     parallel_for,
@@ -162,6 +163,7 @@ class _RowReduction:
 
         def take_line(line: UOp, totals: Sequence[Accumulator]) -> None:
             row, whole = point.at(outer, line, TRUE), size.floordiv(width).simplify()
+            hoist_loads(b, row, terms, last)
             if whole.vmax > 0:
                 count = whole if whole.op is not Ops.CONST else whole.arg
                 accumulate(
@@ -194,5 +196,6 @@ class _RowReduction:
         b, (*outer, last) = self.b, self.kernel.columns
         with b.loop(volume(outer)) as line:
             row, idempotent = point.at(outer, line, TRUE), is_idempotent(self.kernel)
+            hoist_loads(b, row, stores, last)
             for here, position in vector_loop(b, row, last, self.width, idempotent):
                 b.store_all(self._with_cached(here, line * extent(last) + position).all(stores))

@@ -165,11 +165,25 @@ def vector_count(ranges: Sequence[UOp], width: int) -> Size:
 
 
 def block_length(most: Size, size: Size, start: UOp) -> UOp:
-    """The length of a block of `most` at `start`, where the last block may be short."""
+    """The length of a block of `most` at `start`, which is in range. The last may be short."""
     size = as_index(size)
     if isinstance(most, int) and exact_quotient(tidy(size), most) is not None:
         return as_index(most)
-    return as_index(smallest(size - start, most))
+    length = smallest(size - start, most)
+    is_symbolic = size.op is not Ops.CONST and size.vmin > 0
+    return as_index(largest(length, 1) if is_symbolic else length)  # so that loads are hoisted
+
+
+def hoist_loads(b: Builder, point: Point, roots: Iterable[UOp], axis: UOp) -> None:
+    """Emits the loads that `point` fixes, before a loop over part of a symbolic `axis`.
+
+    No load is otherwise hoisted from a loop that may be empty, nor is anything that uses it.
+    """
+    if isinstance(size := extent(axis), UOp) and size.vmin > 0:
+        for access in accesses_in(roots):
+            is_fixed = access.op is Ops.LOAD and access.ranges <= point.known.keys() - {axis}
+            if is_fixed and not any(x.op in (Ops.REDUCE, Ops.PREFIX) for x in access.toposort()):
+                b.emit(point(access))
 
 
 def clamped(point: Point, ranges: Sequence[UOp], position: UOp) -> Point:

@@ -31,8 +31,8 @@ from loomgrad.backend import (
 )
 from loomgrad_cpu.kernels.blocking import MicroTile, micro_tiles, step_cycles
 from loomgrad_cpu.kernels.pointwise import vector_map
-from loomgrad_cpu.kernels.simd import Microkernel, block_length, parallel_for
-from loomgrad_cpu.kernels.sizes import balanced_size, high_hint
+from loomgrad_cpu.kernels.simd import Microkernel, parallel_for
+from loomgrad_cpu.kernels.sizes import balanced_size, high_hint, smallest
 from loomgrad_cpu.kernels.staging import TileExtent
 from loomgrad_cpu.kernels.windows import SlidingWindows
 from loomgrad_cpu.kernels.winograd.overflow import AbsMax, may_overflow
@@ -126,7 +126,11 @@ class WinogradWeightGradient(WinogradBase):
             left = channel_block.floormod(across) * outputs
             rows = TileExtent(windows.channels, top, channels, self.channels)
             columns = TileExtent(windows.out_channels, left, outputs, self.outputs)
-            blocks = block_length(share, tiling.blocks, part * share)
+            blocks = as_index(
+                share
+                if tiling.blocks == share * parts
+                else smallest(tiling.blocks - part * share, share)
+            )
             absmaxes = AbsMax(b, width), AbsMax(b, width)
             if isinstance(tiling.blocks, UOp):  # a part may then be empty
                 with b.when(blocks < 1):
