@@ -34,6 +34,7 @@ from loomgrad_cpu.kernels.vnni import WordFormat, vnni_forms
 
 MAX_KC = 800  # in 32-bit words: with more, too few columns of B would fit in the cache
 _TRANSPOSE_CYCLES = 5
+_UNRAVEL_CYCLES = 40  # to divide a row's number by a symbolic size, in packing and in the epilogue
 _MAX_TAPS = 49
 _MAX_PREPACKED_ROWS = 256  # past this, packing takes too little of the time to be worth a copy
 _MAX_PADDING = 2  # a factor: a prepacked copy of small matrices would be mostly padding
@@ -120,7 +121,7 @@ def _column_choices(
     if is_plain and kernel.a.dtype is words.dtype and stride_of(kernel.a, kernel.k) == 1:
         a = Packing(1, PackMode.IN_PLACE)
     transposed = Packing(b_along_k.cycles * (1 + _TRANSPOSE_CYCLES / 2), b_along_k.mode)
-    n = kernel.n
+    n, divisions = kernel.n, sum(isinstance(extent(axis), UOp) for axis in kernel.m[1:])
     choices = [ColumnVectors(n[:cut], n[cut:], width) for cut in range(len(n))]
     for axis in _contiguous(n[:-1], [kernel.b], width):  # channels, before a window's taps
         outer = tuple(each for each in n if each is not axis)
@@ -133,6 +134,7 @@ def _column_choices(
             prepacked = _should_prepack(kernel, words, columns)
             each_vector = k * (m * words.cycles + (0 if prepacked else b.cycles)) + m * epilogue
             cycles = columns.mean_vectors * each_vector + m * k * a.cycles / width
+            cycles += m * divisions * _UNRAVEL_CYCLES
             yield GemmPlan(cycles, kernel, words, columns, a, b, prepacked)
 
 

@@ -55,7 +55,7 @@ from loomgrad_cpu.kernels.simd import (
     vector_width,
     work_in,
 )
-from loomgrad_cpu.kernels.sizes import high_hint, length_hint
+from loomgrad_cpu.kernels.sizes import length_hint
 
 _MAX_CACHED_ROW, _MAX_CACHED_BOUND = 1 << 15, 1 << 17
 _MAX_PREFETCHED_ROW = 1 << 13
@@ -63,10 +63,10 @@ _MAX_PREFETCHED_ROW = 1 << 13
 
 def vector_reduction(kernel: Reduction, target: Target) -> Proposal:
     across = _vectorised_row_range(kernel, target)
-    items, length = volume_hint(kernel.rows), high_hint(volume(kernel.reduced))
+    items, length = volume_hint(kernel.rows), volume_hint(kernel.reduced)
     if across is not None:
         items = column_reduction_tasks(kernel, across, target)
-    work = high_hint(work_in(kernel, kernel.rows + kernel.reduced))
+    work = size_hint(work_in(kernel, kernel.rows + kernel.reduced))
     # Each pass of a split costs two launches, and leaves nothing in the cache for the next.
     parts = upper(group_count(length // 256, work if can_split(kernel) else work // 16, target))
     enough = 2 * target.cores if across is None else target.cores
