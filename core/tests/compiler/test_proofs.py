@@ -183,6 +183,25 @@ def test_proofs_use_what_loops_and_branches_know(make, largest):
         prove(make(largest + 1))
 
 
+def in_a_square(side):
+    def write(builder, memory):
+        size = UOp.variable("size", 1, side)
+        with builder.loop(size) as row, builder.loop(size) as column:
+            builder.write(memory, row * size + column, memory.const_like(1))
+
+    return write
+
+
+def test_symbolic_strides_are_checked_at_their_bounds():
+    prove(in_a_square(3))
+    with pytest.raises(SpecError, match=r"can write element 1\d .* when size = 4"):
+        prove(in_a_square(4))
+    x, size = Tensor.ones(300, 300).contiguous(), Variable("size", 1, 300).bind(50)
+    square = x[:size, :size].contiguous()
+    with planted(lambda node: None):
+        assert (square @ square).contiguous().sum().item() == 50**3
+
+
 def test_what_a_branch_knows_ends_with_it():
     def write(builder, memory):
         with builder.loop(50) as at:

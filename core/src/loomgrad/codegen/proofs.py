@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from loomgrad.errors import SettingError, SpecError
 from loomgrad.plugin.programs import Program
-from loomgrad.uop.graph import UOp
+from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.tensors import iota
 
@@ -19,6 +19,7 @@ def prove_in_bounds(program: Program, premises: Iterable[UOp] = ()) -> None:
     """Most accesses need only the bounds of their offsets. z3 is asked about the rest."""
     solver = _solver()
     known = list(premises)  # and then what holds inside each open loop and branch
+    variables = [each for each in program.signature.variables if each.dtype.is_int]
     proved = set()
     for node in program.instructions:
         if node.op is Ops.RANGE:
@@ -34,9 +35,39 @@ def prove_in_bounds(program: Program, premises: Iterable[UOp] = ()) -> None:
             if 0 <= offset.vmin and offset.vmax < memory.arg.size:
                 continue
             conditions = *known, gate, (offset < 0) | (offset >= memory.arg.size)
-            if conditions not in proved and (example := solver.example(conditions, offset)):
-                raise SpecError(_explain(program, node, example.pop(offset), example), node)
+            for values in () if conditions in proved else _cases(conditions, variables):
+                constants = {each: each.const_like(value) for each, value in values.items()}
+                at, *given = UOp.sink(offset, *conditions).substitute(constants).src
+                if example := solver.example(given, at):
+                    reached = example.pop(at)
+                    raise SpecError(_explain(program, node, reached, values | example), node)
             proved.add(conditions)
+
+
+def _cases(conditions: Iterable[UOp], variables: Iterable[UOp]) -> list[dict[UOp, int]]:
+    """Nonlinear arithmetic is undecidable, so variables that make it so get a few values each."""
+    factors: list[UOp] = []
+    for node in toposort(conditions):
+        if node.op in (Ops.QUOTIENT, Ops.REMAINDER):
+            factors.append(node.src[1])
+        elif node.op is Ops.MUL and all(each.op is not Ops.CONST for each in node.src):
+            factors += node.src
+    inside = set(toposort(factors, sources=lambda node: () if node.op is Ops.RANGE else node.src))
+    if not (found := [each for each in variables if each in inside]):
+        return [{}]
+    samples = {each: _samples(int(each.vmin), int(each.vmax)) for each in found}
+    return [
+        {
+            each: values[(case + turn * at) % len(values)]
+            for at, (each, values) in enumerate(samples.items())
+        }
+        for turn in range(min(len(found), 2))
+        for case in range(max(map(len, samples.values())))
+    ]
+
+
+def _samples(low: int, high: int) -> list[int]:
+    return sorted({high, max(high - 1, low), min(low + (high - low) // 3 | 1, high), low})
 
 
 def _solver() -> Solver:
