@@ -451,3 +451,12 @@ def test_a_run_of_like_calls_does_not_hide_an_unlike_one(function):
         assert described(jitted(a, b)) == described(function(a, b))
         assert GlobalCounters.kernel_count == 2 * len(jitted.jit_cache)
         assert described(jitted(*arguments)) == described(function(*arguments))
+
+
+def test_a_call_that_is_expected_to_repeat_is_recorded_at_once():
+    double = TinyJit(lambda x: x * 2)
+    double.expect(Tensor([0.0]))
+    assert double(Tensor([1.0])).item() == 2
+    assert len(double.jit_cache) == 1
+    double.expect(Tensor([0.0]))
+    assert [double(Tensor([float(n)])).item() for n in range(3)] == [0, 2, 4]
