@@ -26,6 +26,7 @@ p, q = i < j, u.eq(v)
 
 BY_HAND = [
     (c * n + r).floordiv(n), (c * n + r).floormod(n), r < n, (c * 8 + lanes(8)) < 64,
+    (c * 8 + lanes(8)) < n * 8,
     (c * 8 + a).floordiv(32), (c * 8 + a).floormod(32), c.floormod(24).floordiv(6),
     c.floormod(24).floormod(6), b.floordiv(3).floordiv(5), far.floordiv(7), far.floormod(7),
     b.floordiv(4).floormod(3) * 4 + b.floormod(4), far.floordiv(8), b.floormod(n), b.floordiv(n),

@@ -16,7 +16,7 @@ import torch
 from torch.nn import functional
 
 import loomgrad_cpu
-from loomgrad import Tensor, TinyJit, dtypes
+from loomgrad import Context, Tensor, TinyJit, dtypes
 from loomgrad.backend import Ops, UOp
 from loomgrad.runtime.buffer import AllocationRequest, Buffer
 from loomgrad.uop.args import Var
@@ -80,7 +80,8 @@ def check(request, monkeypatch):
                 if gradients:
                     found += found[0].square().sum().gradient(*tensors)
                     wanted += torch.autograd.grad(wanted[0].square().sum(), exact)
-            Tensor.realize(*found)
+            with Context(DYNAMIC=0):  # or the fixed sizes of similar tests would be symbolic too
+                Tensor.realize(*found)
             for result, reference in zip(found, wanted, strict=True):
                 reference = reference.numpy(force=True)
                 error = np.abs(result.numpy() - reference).max(initial=0)
@@ -116,7 +117,7 @@ def test_split_products_and_reductions(check):
     sizes = {"hint": 8192, "high": 70000, "sizes": (2, 65, 4099, 8192)}
     check("split-k gemm", lambda a, b: a.T @ b, None, ("K", 29), ("K", 50), **sizes)
     check("split reduction", lambda x: x.square().sum(), None, ("T", 33), **sizes)
-    check("split reduction", lambda x: x - x.mean(0), None, ("T", 24), **sizes)
+    check("split reduction", lambda x: x - x.mean(0), None, ("T", 24), **sizes | {"hint": 65536})
 
 
 def test_gemv(check):
@@ -151,6 +152,14 @@ def test_flash_decoding(check):
     check(names, attend, None, *shapes, gradients=True)
     sizes = {"hint": 2048, "high": 5000, "sizes": (2, 33, 700, 2049)}
     check("split-k flash decoding", attend, None, (3, 64), ("T", 64), ("T", 64), **sizes)
+
+
+def test_attention_with_a_few_symbolic_queries_or_a_symbolic_batch_of_values(check):
+    check("flash decoding", attend, None, (2, "T", 20), *[(2, 150, 20)] * 2, hint=4)
+    sizes = {"high": 70, "sizes": SIZES[:-2]}
+    ours, theirs = Tensor.scaled_dot_product_attention, functional.scaled_dot_product_attention
+    check("flash attention", ours, theirs, (40, 9), (130, 9), ("B", 130, 5), **sizes)
+    check("flash decoding", ours, theirs, (3, 9), (130, 9), ("B", 130, 5), **sizes)
 
 
 def test_attention_with_stored_scores(check):
