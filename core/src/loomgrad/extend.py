@@ -44,6 +44,7 @@ from loomgrad.uop.rewrite_log import Rewritten, rule_counts
 if TYPE_CHECKING:
     from loomgrad.tensor.calls import call_operation, call_plugin
     from loomgrad.tensor.checks import require
+    from loomgrad.tensor.jit.pure import Pure, is_recording
     from loomgrad.tensor.methods.random import random_state, set_random_state
     from loomgrad.tensor.storage.executables import clear_caches
 else:  # every tool is imported with the compiler, which does not need `Tensor`
@@ -52,6 +53,7 @@ else:  # every tool is imported with the compiler, which does not need `Tensor`
         {
             "tensor.calls": "call_operation call_plugin",
             "tensor.checks": "require",
+            "tensor.jit.pure": "Pure is_recording",
             "tensor.methods.random": "random_state set_random_state",
             "tensor.storage.executables": "clear_caches",
         },
@@ -83,6 +85,7 @@ __all__ = [
     "OutOfMemoryError",
     "Passed",
     "PluginError",
+    "Pure",
     "Rewritten",
     "Schedule",
     "Scheduled",
@@ -98,6 +101,7 @@ __all__ = [
     "collecting_seldom",
     "hardware_of",
     "hookimpl",
+    "is_recording",
     "random_state",
     "line_of",
     "listing",
