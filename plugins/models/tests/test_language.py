@@ -60,6 +60,23 @@ def test_narrow_floats(small, close, dtype, tolerance):
     close(logits, reference(torch.tensor([PROMPT])).logits, tolerance)
 
 
+@pytest.mark.parametrize(
+    ("kind", "stored", "devices"),
+    [("gpt2", "float16", ()), ("llama", "bfloat16", ()), ("llama", "bfloat16", ("CPU", "CPU:1"))],
+)
+def test_a_frozen_model_keeps_narrow_matrices(small, close, greedy, kind, stored, devices):
+    folder, reference = small(kind)
+    for old in folder.glob("model*"):
+        old.unlink()
+    reference.to(getattr(torch, stored)).save_pretrained(folder)
+    reference = type(reference).from_pretrained(folder, dtype=torch.float32)
+    model = load(folder, devices=devices, frozen=True)[0]
+    formats = {(each.ndim, each.dtype.name) for each in nn.state.get_parameters(model)}
+    assert formats == {(2, stored), (1, "float32")}
+    close(model(Tensor([PROMPT], model.device)), reference(torch.tensor([PROMPT])).logits)
+    assert list(Generator(model).generate(PROMPT, 5)) == greedy(reference, PROMPT, 5)
+
+
 def test_nothing_is_scheduled_or_compiled_per_token(small_gpt2):
     tokens = Generator(load(small_gpt2[0])[0]).generate(PROMPT, 30)
     for _ in range(2):

@@ -55,7 +55,7 @@ def _set_up(arguments: Namespace) -> tuple[Decoder, Vocabulary, Sampler]:
     devices = [Device.canonicalize(name) for name in arguments.devices]
     if len(set(devices)) < len(devices):
         raise ModelError(f"--devices must be distinct, not {' '.join(devices)}")
-    model, vocabulary = load(arguments.model, arguments.dtype, devices)
+    model, vocabulary = load(arguments.model, arguments.dtype, devices, frozen=True)
     Tensor.manual_seed(secrets.randbits(32) if arguments.seed is None else arguments.seed)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a model can write any character

@@ -11,10 +11,12 @@ import numpy as np
 
 from loomgrad import Tensor, nn
 from loomgrad.dtype import DTypeLike
+from loomgrad.nn.gguf import Packed
 from loomgrad_models.checkpoint import Checkpoint
 from loomgrad_models.config import Config
 from loomgrad_models.errors import ModelError, summary
 from loomgrad_models.folder import Folder
+from loomgrad_models.packed_layers import install_packed, is_matrix
 from loomgrad_models.quantization import ACTIVATION_SCALES, Quantization, take_weight
 
 Renames: TypeAlias = Mapping[str, str | Callable[[re.Match[str]], str]]
@@ -51,10 +53,13 @@ class Pretrained:
         source: str | os.PathLike[str] | Folder,
         dtype: DTypeLike = "float32",
         devices: Sequence[str] = (),
+        frozen: bool = False,
     ) -> Self:
         """Loads a folder or a model of the Hugging Face hub: over `devices`, or the default one.
 
         A tensor or a setting that changes the results and cannot be applied is a `ModelError`.
+        If `frozen`, it cannot be trained: matrices that are stored narrower than `dtype` stay so,
+        and are widened as they are used.
         """
         folder = source if isinstance(source, Folder) else Folder(source)
         config = folder.json("config.json", cls.config_type)
@@ -71,18 +76,20 @@ class Pretrained:
             raise ModelError(f"{folder} describes no possible model: {summary(error)}") from error
         if devices:
             model.shard_(devices)
-        targets = {
-            renamed(path, cls.renames): target
-            for path, target in nn.state.get_state_dict(model).items()
-            if target.is_floating_point()  # a BatchNorm's counter matters to no result
-        }
-        weights = {name: take_weight(checkpoint, name, quantization) for name in targets}
+        state = nn.state.get_state_dict(model)
+        # A BatchNorm's counter matters to no result.
+        paths = {renamed(k, cls.renames): k for k, v in state.items() if v.is_floating_point()}
+        weights = {name: take_weight(checkpoint, name, quantization) for name in paths}
         checkpoint.finish(f"{cls._harmless}|{ACTIVATION_SCALES}" if quantization else cls._harmless)
-        for name, target in targets.items():
-            value = cls._rearranged(name, weights[name].decode())
+        for name, path in paths.items():
+            target, value = state[path], cls._rearranged(name, weights[name].decode())
             checkpoint.check_shape(name, value.shape, target.shape)
             value = value.shard_like(target)
             cast = value.cast(dtype)
+            if frozen and value.element_size() < cast.element_size() and is_matrix(model, path):
+                packed = Packed(value.realize(), None)
+                install_packed(model, path.removesuffix(".weight"), packed, dtype)
+                continue
             # Running statistics take many small updates, which 16 bits would round away.
             stays_wide = (
                 name.endswith((".running_mean", ".running_var")) and cast.element_size() < 4

@@ -17,6 +17,7 @@ from loomgrad_models.errors import ModelError, summary
 from loomgrad_models.language.gguf_vocabulary import keys_under, vocabulary_of
 from loomgrad_models.language.llama import Llama, LlamaConfig
 from loomgrad_models.language.vocabulary import Vocabulary
+from loomgrad_models.packed_layers import install_packed
 from loomgrad_models.pretrained import Renames, renamed
 
 _RENAMES: Renames = {
@@ -58,28 +59,6 @@ class _Settings(Config, frozen=True):
     attention_factor: One = msgspec.field(name="rope.scaling.attn_factor", default=1.0)
 
 
-class PackedLinear:
-    """Stands in for `nn.Linear`. No decoded weight is kept, so each use can fuse its own."""
-
-    def __init__(self, packed: Packed, dtype: DTypeLike, bias: Tensor | None = None) -> None:
-        self.packed, self.dtype, self.bias = packed, dtype, bias
-
-    @property
-    def weight(self) -> Tensor:
-        return self.packed.decode().cast(self.dtype)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return x.linear(self.weight.T, self.bias)
-
-
-class PackedEmbedding(PackedLinear):
-    def __call__(self, x: Tensor) -> Tensor:
-        rows, stored = self.packed.data[x], self.packed.format
-        if stored is not None:
-            rows = stored.decode(rows.unflatten(-1, (-1, stored.block_bytes))).flatten(-2)
-        return rows.cast(self.dtype)
-
-
 def load_gguf(path: str, dtype: DTypeLike, devices: Sequence[str]) -> tuple[Llama, Vocabulary]:
     metadata, stored = gguf_load_packed(path)
     checkpoint = Checkpoint(path, stored.items())
@@ -110,7 +89,7 @@ def load_gguf(path: str, dtype: DTypeLike, devices: Sequence[str]) -> tuple[Llam
         if target.ndim == 1:
             target.replace(packed.decode().cast(dtype)).realize()
         else:
-            _install(model, place.removesuffix(".weight"), packed, dtype)
+            install_packed(model, place.removesuffix(".weight"), packed, dtype)
     return model, vocabulary
 
 
@@ -120,16 +99,6 @@ def _add_biases(model: Llama, checkpoint: Checkpoint[Packed]) -> None:
         layer = place.removesuffix(".weight")
         if weight.ndim == 2 and renamed(f"{layer}.bias", _RENAMES) in checkpoint.left:
             get_child(model, layer).bias = Tensor.zeros(len(weight))
-
-
-def _install(model: Llama, place: str, packed: Packed, dtype: DTypeLike) -> None:
-    above, _, name = place.rpartition(".")
-    owner = get_child(model, above) if above else model
-    old = getattr(owner, name)
-    if isinstance(old, nn.Embedding):
-        setattr(owner, name, PackedEmbedding(packed, dtype))
-    else:
-        setattr(owner, name, PackedLinear(packed, dtype, old.bias))
 
 
 def _config(metadata: Mapping[str, Any], checkpoint: Checkpoint[Packed]) -> LlamaConfig:

@@ -24,11 +24,14 @@ class _Kind(msgspec.Struct):
 
 
 def load(
-    source: str | os.PathLike[str], dtype: DTypeLike = "float32", devices: Sequence[str] = ()
+    source: str | os.PathLike[str],
+    dtype: DTypeLike = "float32",
+    devices: Sequence[str] = (),
+    frozen: bool = False,
 ) -> tuple[Decoder, Vocabulary]:
     """A model from the Hugging Face hub, a folder or a GGUF file, which computes in `dtype`.
 
-    Given `devices`, each holds a share of every layer.
+    Given `devices`, each holds a share of every layer. For `frozen`, see `from_pretrained`.
     """
     folder = Folder(source)
     if os.path.isfile(folder.source):
@@ -42,4 +45,4 @@ def load(
             f" {', '.join(_ARCHITECTURES)}"
         )
     vocabulary = Vocabulary.from_folder(folder)
-    return _ARCHITECTURES[kind].from_pretrained(folder, dtype, devices), vocabulary
+    return _ARCHITECTURES[kind].from_pretrained(folder, dtype, devices, frozen), vocabulary

@@ -1,0 +1,48 @@
+"""Layers whose weights stay as a file stores them, and are decoded by the kernels that use them."""
+
+from __future__ import annotations
+
+from loomgrad import Tensor, nn
+from loomgrad.dtype import DTypeLike
+from loomgrad.helpers import get_child
+from loomgrad.nn.gguf import Packed
+
+
+class PackedLinear:
+    """Stands in for `nn.Linear`. No decoded weight is kept, so each use can fuse its own."""
+
+    def __init__(self, packed: Packed, dtype: DTypeLike, bias: Tensor | None = None) -> None:
+        self.packed, self.dtype, self.bias = packed, dtype, bias
+
+    @property
+    def weight(self) -> Tensor:
+        return self.packed.decode().cast(self.dtype)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.linear(self.weight.T, self.bias)
+
+
+class PackedEmbedding(PackedLinear):
+    def __call__(self, x: Tensor) -> Tensor:
+        rows, stored = self.packed.data[x], self.packed.format
+        if stored is not None:
+            rows = stored.decode(rows.unflatten(-1, (-1, stored.block_bytes))).flatten(-2)
+        return rows.cast(self.dtype)
+
+
+def is_matrix(model: object, path: str) -> bool:
+    """Whether the tensor at `path` is the weight of a layer that can be packed."""
+    place, _, name = path.rpartition(".")
+    is_weight = bool(place) and name == "weight"
+    return is_weight and type(get_child(model, place)) in (nn.Linear, nn.Embedding)
+
+
+def install_packed(model: object, place: str, packed: Packed, dtype: DTypeLike) -> None:
+    """Replaces the `nn.Linear` or `nn.Embedding` at that path."""
+    above, _, name = place.rpartition(".")
+    owner = get_child(model, above) if above else model
+    old = getattr(owner, name)
+    if isinstance(old, nn.Embedding):
+        setattr(owner, name, PackedEmbedding(packed, dtype))
+    else:
+        setattr(owner, name, PackedLinear(packed, dtype, old.bias))
