@@ -122,6 +122,20 @@ def test_products_are_exact(name):
     check_product(*_PRODUCTS[name], **({"sizes": (2, 7, 35)} if name == "batches" else {}))
 
 
+@pytest.mark.usefixtures("gpu", "hopper")
+@pytest.mark.parametrize(
+    ("shapes", "function"),
+    [
+        ([(16, N, 768), (3072, 768), (3072,)], _linear),
+        ([(16, N, 768), (16, N, 768)], _weight_gradient),
+        ([(4, N, 8200), (8200, 264)], Tensor.matmul),
+    ],
+    ids=["rows", "sums", "few rows of a long sum"],
+)
+def test_products_that_fill_a_real_gpu_are_exact(shapes, function):
+    check_product(shapes, function, sizes=(2, 64, 77, 200, 256, 515), hint=256, bound=515)
+
+
 def _convolution(x, w, g):
     y = x.conv2d(w, padding=1)
     return y, *y.gradient(x, w, gradient=g)

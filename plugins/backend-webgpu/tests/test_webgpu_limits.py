@@ -5,7 +5,8 @@ from unittest import mock
 
 import pytest
 
-from loomgrad.backend import Builder, DeviceError, Ops, dtypes, lanes, lower, scratch
+from loomgrad.backend import Builder, DeviceError, Ops, UOp, dtypes, lanes, lower, scratch
+from loomgrad_webgpu.loop_limit import ceilings_in, check_ceilings
 from loomgrad_webgpu.renderer import WGSLRenderer, grid_of
 from loomgrad_webgpu.target import target_for
 
@@ -74,6 +75,23 @@ def test_all_of_a_threads_loops_count_towards_the_drivers_limit():
     assert "for" in render(looping(2))
     with pytest.raises(DeviceError, match=r"may loop 80,802 times.*newer Mesa"):
         render(looping(2), max_iterations=65535)
+
+
+def test_a_symbolic_size_is_held_to_that_limit_by_its_value():
+    def looping(hint):
+        size, b = UOp.variable("n", 2, 4096), Builder("looping")
+        with b.loop(size.replace(arg=size.arg._replace(hint=hint))) as i, b.loop(99) as j:
+            b.write(OUTPUT, j, i.cast(dtypes.int32))
+        return b
+
+    ceilings = ceilings_in(render(looping(256), max_iterations=65535))
+    assert 256 <= ceilings[0] <= 65535 // 101
+    check_ceilings("looping", ceilings, [ceilings[0]])
+    with pytest.raises(DeviceError, match=r"size of 700.*newer Mesa"):
+        check_ceilings("looping", ceilings, [700])
+    for hint in (1024, None):
+        with pytest.raises(DeviceError, match="may loop"):
+            render(looping(hint), max_iterations=65535)
 
 
 @pytest.mark.parametrize(("width", "shares_words"), [(1, True), (2, True), (4, False), (8, False)])

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from loomgrad.backend import DeviceError, Ops, Program, Renderer, dtypes
+from loomgrad_webgpu.loop_limit import ceiling_lines
 from loomgrad_webgpu.statements import Statements
 from loomgrad_webgpu.target import WebGPUTarget
 
@@ -30,15 +31,10 @@ class WGSLRenderer(Renderer):
         name = re.sub(r"\W", "_", signature.name, flags=re.ASCII)  # it may be a user's text
         self._check_limits(program, name)
         body = Statements(program, self.target)
-        if (limit := self.target.max_iterations) is not None and body.iterations > limit:
-            raise DeviceError(
-                f"a thread of kernel {name} may loop {body.iterations:,} times, but this WebGPU"
-                f" driver allows {limit:,} and then silently stops: use a newer Mesa (26 has no"
-                " such limit) or another device"
-            )
         columns, rows = grid_of(signature.groups)
         lines = [
             f"// {name}",
+            *ceiling_lines(name, body.loops, signature.variables, self.target.max_iterations),
             *_declarations(program, body),
             "",
             f"@compute @workgroup_size({signature.threads})",

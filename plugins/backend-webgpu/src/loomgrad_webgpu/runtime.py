@@ -8,6 +8,7 @@ from typing import Any
 
 from loomgrad.backend import Call, Graph, Runtime, Scalar, Signature, TrackedGraph, scalar_packer
 from loomgrad_webgpu.driver import UNIFORM, Context, Dispatch
+from loomgrad_webgpu.loop_limit import ceilings_in, check_ceilings
 from loomgrad_webgpu.renderer import grid_of
 
 _ZEROS = 8  # bytes at the start of a shader's `Arguments`, before eight for each scalar
@@ -21,7 +22,8 @@ class Function:
     """A compute pipeline, whose first binding is the shader's `Arguments`."""
 
     def __init__(self, context: Context, binary: bytes, signature: Signature) -> None:
-        self._context = context
+        self._context, self._name = context, signature.name
+        self._ceilings = ceilings_in(binary.decode())
         self.pack_scalars = scalar_packer(signature)
         self.uniform_bytes = _round_up(_ZEROS + 8 * len(signature.variables), 16)
         self._groups_for, (self._columns, _) = signature.groups_for, grid_of(signature.groups)
@@ -42,6 +44,7 @@ class Function:
 
     def dispatch(self, bind_group: Any, scalars: Sequence[Scalar]) -> Dispatch:
         """The shader numbers its workgroups by the columns of the largest grid."""
+        check_ceilings(self._name, self._ceilings, scalars)
         groups = self._groups_for(scalars)
         grid = min(groups, self._columns), -(-groups // self._columns)
         return Dispatch(self._pipeline, bind_group, grid)

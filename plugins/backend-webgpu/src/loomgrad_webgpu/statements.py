@@ -21,6 +21,7 @@ from loomgrad.backend import (
     Scalar,
     UOp,
     apply_op,
+    as_index,
     dtypes,
     unsigned_of,
     upper,
@@ -43,7 +44,7 @@ _REMAINDER_ITERATIONS = 36  # the most that float_remainder loops
 
 
 class Statements:
-    """`lines` are the function's body. `iterations` bounds a thread's total over all loops."""
+    """`lines` are the function's body. `loops` has the factors of each loop's iterations."""
 
     def __init__(self, program: Program, target: WebGPUTarget) -> None:
         self._program, self._target = program, target
@@ -61,10 +62,11 @@ class Statements:
             axis for access in itertools.chain(*registers) for axis in access.src[1].ranges
         }
         self.lines: list[str] = []
-        self.iterations = 0
+        self.loops: list[tuple[UOp, ...]] = []
         self._values: dict[UOp, list[Value]] = {}
         self._numbers = itertools.count()
-        self._depth = self._repeats = 1
+        self._depth = 1
+        self._counts: tuple[UOp, ...] = ()
         self._block(0)
 
     def _dtype(self, node: UOp) -> DType:
@@ -128,17 +130,13 @@ class Statements:
                 self._values[axis] = [turn]
                 end = self._block(start)
             return end
-        name, outer, most = (
-            f"turn{next(self._numbers)}",
-            self._repeats,
-            max(int(axis.src[0].vmax), 0),
-        )
+        name, outer = f"turn{next(self._numbers)}", self._counts
         self._values[axis] = [name]
-        self.iterations += outer * (most + 1)
-        self._repeats = outer * most
+        self.loops.append((*outer, axis.src[0] + 1))  # the test that ends it counts too
+        self._counts = (*outer, axis.src[0])
         zero, limit = literal(0, self._dtype(axis)), self._text(axis.src[0])
         end = self._nested(f"for (var {name} = {zero}; {name} < {limit}; {name}++)", start)
-        self._repeats = outer
+        self._counts = outer
         return end
 
     def _lanes(self, node: UOp) -> Sequence[Value]:
@@ -182,7 +180,7 @@ class Statements:
         if op is Ops.WHERE:
             return f"select({', '.join(reversed(operands))})"
         if op is Ops.FMOD:
-            self.iterations += self._repeats * _REMAINDER_ITERATIONS
+            self.loops.append((*self._counts, as_index(_REMAINDER_ITERATIONS)))
         if op is Ops.MULACC and source.is_float:  # a compiler knows nothing of loads as it is
             pairs = zip(node.src, operands, strict=True)
             operands = [x if each.op is Ops.LOAD else f"left({x})" for each, x in pairs]
