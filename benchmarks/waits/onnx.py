@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
 from benchmarks.measure import SPIN_SECONDS
 from benchmarks.rows import Array
 
