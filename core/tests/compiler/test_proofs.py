@@ -26,6 +26,7 @@ p, q = i < j, u.eq(v)
 
 BY_HAND = [
     (c * n + r).floordiv(n), (c * n + r).floormod(n), r < n, (c * 8 + lanes(8)) < 64,
+    (c * 8 + lanes(8)) < n * 8,
     (c * 8 + a).floordiv(32), (c * 8 + a).floormod(32), c.floormod(24).floordiv(6),
     c.floormod(24).floormod(6), b.floordiv(3).floordiv(5), far.floordiv(7), far.floormod(7),
     b.floordiv(4).floormod(3) * 4 + b.floormod(4), far.floordiv(8), b.floormod(n), b.floordiv(n),
@@ -181,6 +182,25 @@ def test_proofs_use_what_loops_and_branches_know(make, largest):
     prove(make(largest))
     with pytest.raises(SpecError, match="trial can write element 10 of global1000, which has 10"):
         prove(make(largest + 1))
+
+
+def in_a_square(side):
+    def write(builder, memory):
+        size = UOp.variable("size", 1, side)
+        with builder.loop(size) as row, builder.loop(size) as column:
+            builder.write(memory, row * size + column, memory.const_like(1))
+
+    return write
+
+
+def test_symbolic_strides_are_checked_at_their_bounds():
+    prove(in_a_square(3))
+    with pytest.raises(SpecError, match=r"can write element 1\d .* when size = 4"):
+        prove(in_a_square(4))
+    x, size = Tensor.ones(300, 300).contiguous(), Variable("size", 1, 300).bind(50)
+    square = x[:size, :size].contiguous()
+    with planted(lambda node: None):
+        assert (square @ square).contiguous().sum().item() == 50**3
 
 
 def test_what_a_branch_knows_ends_with_it():
