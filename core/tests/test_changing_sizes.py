@@ -233,6 +233,13 @@ def test_a_pure_function_is_neither_watched_nor_warned_of():
     assert [function(Tensor(1.0), n / 2)[2].item() for n in range(20)][-1] == 9.5
 
 
+@pytest.mark.parametrize("jit", [True, False])
+def test_rows_stay_aligned_until_one_is_not(jit):
+    sizes = (64, 96, 128, 70, 75, 80)
+    calls = [lambda n=n: [Tensor(batch(n)[0].T.copy())] for n in sizes]
+    assert compare(lambda x: x @ x.T, calls, jit)[2:] == [0, 1, 0, 0]
+
+
 def test_shapes_that_do_not_fit_are_the_error_that_they_always_were():
     add = TinyJit(lambda x, y: x + y[:, 1:])
     for length in (5, 9, 12):

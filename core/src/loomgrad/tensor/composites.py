@@ -6,15 +6,15 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from loomgrad.dtype import DType
 from loomgrad.ops.registry import ValueType
 from loomgrad.settings import VIZ
 from loomgrad.tensor.base import TensorBase
-from loomgrad.tensor.storage.deferred import Deferred
+from loomgrad.tensor.storage.deferred import Deferred, without_history
 from loomgrad.tensor.storage.disk import DiskStorage
-from loomgrad.tensor.tracing import active_trace
+from loomgrad.tensor.tracing import Trace, active_trace
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Named
 from loomgrad.uop.graph import UOp
@@ -35,24 +35,27 @@ def undeferred() -> Iterator[None]:
         _defers.reset(token)
 
 
-def composite(function: F) -> F:
+def composite(function: F, in_recordings: bool = False) -> F:
     """Defers a function that depends on its arguments alone, and gives new float tensors.
 
     Its first argument is a tensor. A constant node is an operand too, and so may vary. A float
-    might vary, so a call with one is not deferred.
+    might vary, so a call with one is not deferred. A recording differentiates at once, and gains
+    only `in_recordings` of a function that has no gradient.
     """
     operation = _Composite(function)
 
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
-        is_plain = active_trace.get() is None and _defers.get() and not VIZ.value
-        if not (is_plain and _may_defer(args, options)):
+        is_wanted = (trace := active_trace.get()) is None or (
+            in_recordings and type(trace) is Trace
+        )
+        if not (is_wanted and _defers.get() and not VIZ.value and _may_defer(args, options)):
             return function(*args, **options)
         first, given = args[0], [each for each in args if isinstance(each, TensorBase | UOp)]
         operands = tuple([each if type(each) is UOp else each._node for each in given])  # type: ignore[union-attr]
         slots = tuple([_OPERAND if isinstance(each, TensorBase | UOp) else each for each in args])
         form = type(first), slots, *options.items()
-        types, is_list = operation.results(form, _types_of(operands))
+        types, is_list, *_ = operation.template(form, _types_of(operands))
         named = Named(operation, (("form", form),), "", len(types))
         node = UOp(Ops.NAMED, types[0][1], operands, named)
         if not is_list:
@@ -92,11 +95,20 @@ def _types_of(operands: tuple[UOp, ...]) -> tuple[Any, ...]:
     return tuple([(each.shape, each.dtype, each.device) for each in operands])
 
 
+class _Template(NamedTuple):
+    """What a function gives for all operands of some shapes, dtypes and devices."""
+
+    types: list[ValueType]
+    is_list: bool
+    operands: tuple[UOp, ...]
+    results: UOp
+
+
 class _Composite(Deferred):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function.__name__.lstrip("_"), self._nodes)
         self._function, self.types = function, self._types
-        self.results = functools.lru_cache(maxsize=256)(self._results)
+        self.template = functools.lru_cache(maxsize=256)(self._template)
 
     def _called(self, form: tuple[Any, ...], operands: tuple[UOp, ...]) -> Any:
         kind, slots, *options = form
@@ -110,13 +122,21 @@ class _Composite(Deferred):
         return [each._node for each in (found if isinstance(found, list) else [found])]
 
     def _types(self, *operands: UOp, form: tuple[Any, ...]) -> list[ValueType]:
-        types: list[ValueType] = self.results(form, _types_of(operands))[0]
-        return types
+        return self.template(form, _types_of(operands)).types
 
-    def _results(self, form: tuple[Any, ...], types: tuple[Any, ...]) -> tuple[Any, bool]:
+    def _template(self, form: tuple[Any, ...], types: tuple[Any, ...]) -> _Template:
         operands = tuple(
-            UOp.const(dtype, 1) if device is None else tensors.parameter(slot, shape, dtype, device)
+            UOp.variable(f"operand{slot}", dtype.min, dtype.max, dtype)
+            if device is None
+            else tensors.parameter(slot, shape, dtype, device)
             for slot, (shape, dtype, device) in enumerate(types)
         )
         is_list = isinstance(found := self._called(form, operands), list)
-        return [(each._node.shape, each.dtype) for each in (found if is_list else [found])], is_list
+        results = without_history([x._node for x in (found if is_list else [found])], {})
+        return _Template(
+            [(x.shape, x.dtype) for x in results], is_list, operands, UOp.sink(*results)
+        )
+
+    def expansion(self, node: UOp) -> list[UOp]:
+        *_, operands, results = self.template(node.arg.keywords["form"], _types_of(node.src))
+        return list(results.substitute(dict(zip(operands, node.src, strict=True))).src)

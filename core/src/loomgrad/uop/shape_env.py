@@ -19,6 +19,7 @@ from loomgrad.uop.shapes import Symbols, broadcast, open_envs, product, tidy
 
 _HEADROOM, _LEAST_BOUND = 16, 512  # a bound costs no memory or time, and passing it a compile
 _MOST_ELEMENTS = 2**30  # so that indices fit 32 bits
+ALIGNMENT = 8  # elements: vector accesses and TMA need rows of a multiple
 _DIVISORS = (2, 4, 8, 16, 32, 64, 128)
 
 
@@ -54,6 +55,8 @@ class ShapeEnv(Symbols):
         """Further ones, each with the expression that gives its value on the host."""
         self.guards: dict[UOp, None] = {}
         """Conditions that are true."""
+        self.aligned: set[UOp] = set()
+        """The symbols that have always been multiples of `ALIGNMENT`."""
         self._solved: dict[UOp, UOp] = {}
         self._unsolved: dict[tuple[UOp, UOp], None] = {}
 
@@ -213,6 +216,11 @@ class ShapeEnv(Symbols):
 
     def _reconciled(self, node: UOp) -> Iterator[Shape]:
         yield node.shape
+        is_input = node.op is Ops.PARAM or (node.op is Ops.RESHAPE and node.tag is self)
+        if is_input and node.dtype.is_float and len(node.shape) - node.shape.count(1) > 1:
+            row = node.shape[-1]
+            if isinstance(row, UOp) and row in self.aligned and self.resolved(row) is row:
+                self._divide(row, ALIGNMENT)
         if node.op is Ops.RESHAPE and node.tag is not self:
             before, after = (product(each.shape) for each in (node.src[0], node))
             if before != after and self.are_equal(before, after):

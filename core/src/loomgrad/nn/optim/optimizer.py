@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ class Update(NamedTuple):
     options: dict[str, Any]
 
 
-@composite
+@functools.partial(composite, in_recordings=True)
 def _stepped(
     tensor: Tensor,
     gradient: Tensor,
@@ -146,18 +147,28 @@ class Optimizer:
             self._adopt_unfrozen()
             if all(tensor.grad is None for tensor in self.params):
                 raise RuntimeError("no parameter has a gradient: call backward() before step()")
+            self._store_new_state()
             state = self._begin_step()
             for position, tensor in enumerate(self.params):
                 if (gradient := tensor.grad) is not None:
                     self._update(position, tensor, gradient)
             self._note_format()
-        state += [tensor for each in self._lists().values() for tensor in each]
-        state += [tensor for each in self._extras().values() for tensor in each.values()]
-        return [*state, *self.params, *self.buffers]
+        return [*state, *self._state(), *self.params, *self.buffers]
+
+    def _state(self) -> list[Tensor]:
+        lists = [*self._lists().values(), *[each.values() for each in self._extras().values()]]
+        return [tensor for each in lists for tensor in each]
+
+    def _store_new_state(self) -> None:
+        """Left lazy, its zeros would give the first step kernels that no other step has."""
+        for position, tensor in enumerate(self.params):
+            is_new = tensor.dtype.is_narrow_float and position not in self.remainders
+            if is_new and tensor.grad is not None:
+                self.remainders[position] = self._zeros(tensor)
+        if new := [each for each in self._state() if not each._impl.storage.generation]:
+            Tensor.realize(*new)
 
     def _update(self, position: int, tensor: Tensor, gradient: Tensor) -> None:
-        if tensor.dtype.is_narrow_float and position not in self.remainders:
-            self.remainders[position] = self._zeros(tensor)
         remainder = self.remainders[position] if tensor.dtype.is_narrow_float else None
         device, dtype = self._home(tensor)
         rule, state, scalars, options = self._rule_for(position)

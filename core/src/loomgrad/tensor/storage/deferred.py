@@ -24,6 +24,10 @@ class Deferred(Operation):
         """The operands whose values it needs."""
         return node.src
 
+    def expansion(self, node: UOp) -> list[UOp]:
+        """Its results, as the compiler takes them."""
+        raise NotImplementedError
+
 
 def deferred_of(node: UOp) -> Deferred | None:
     is_deferred = node.op is Ops.NAMED and isinstance(node.arg.operation, Deferred)
@@ -49,8 +53,7 @@ def _expanded(outputs: Sequence[UOp], is_chosen: Callable[[Deferred], bool]) -> 
             continue
         done[node] = new = node.with_src(*map(done.__getitem__, node.src))
         if (operation := deferred_of(new)) and is_chosen(operation):
-            parts = operation.decomposition(*new.src, **new.arg.keywords)
-            results[node] = without_history(parts, dict(zip(new.src, new.src, strict=True)))
+            results[node] = operation.expansion(new)
             done[node] = results[node][0]
     return [done[each] for each in outputs]
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import compress
 
 from loomgrad.uop.args import Size
-from loomgrad.uop.shape_env import ShapeEnv
+from loomgrad.uop.shape_env import ALIGNMENT, ShapeEnv
 
 Sizes = tuple[int, ...]
 
@@ -45,6 +46,11 @@ class SizeHistory:
             for each in dict.fromkeys(histories)
             if len(set(each)) > 1
         }
+        env.aligned.update(
+            symbol
+            for each, symbol in made.items()
+            if min(each) >= 64 and math.gcd(*each) % ALIGNMENT == 0
+        )
         return [made.get(each, each[0]) for each in histories]
 
 

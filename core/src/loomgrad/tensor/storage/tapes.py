@@ -53,6 +53,9 @@ class _Backward(Deferred):
     def reads(self, node: UOp) -> Sequence[UOp]:
         return [*map(node.src.__getitem__, self._read)]
 
+    def expansion(self, node: UOp) -> list[UOp]:
+        return self._gradients(*node.src)
+
     def _types(self, *operands: UOp) -> list[ValueType]:
         return [(operands[at].shape, operands[at].dtype) for at in self.given]
 

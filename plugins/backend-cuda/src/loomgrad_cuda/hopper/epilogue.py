@@ -25,6 +25,7 @@ from loomgrad_cuda.hopper.tma import BOX, SIXTEEN_BIT
 
 _ROWS, _WARP = 16, 32
 _MOST_UNROLLED = 100  # instructions
+_FREE = (dtypes.index, dtypes.bool, dtypes.void)  # addresses and predicates mostly fold away
 # A division branches to a slow path, and so keeps a vector's lanes from overlapping.
 _COSTS = dict.fromkeys(TRANSCENDENTAL, 10) | dict.fromkeys([Ops.FDIV, Ops.RECIP, Ops.SQRT], 50)
 
@@ -40,7 +41,7 @@ def epilogue_cost(stores: Sequence[UOp], result: UOp) -> tuple[int, int]:
     """Roughly the instructions and the bytes of memory that each element takes."""
     nodes = toposort(stores, lambda node: node is not result)
     each = [node for node in nodes if node.ranges >= result.ranges]
-    instructions = sum(_COSTS.get(node.op, 1) for node in each if node.dtype.is_float)
+    instructions = sum(_COSTS.get(node.op, 1) for node in each if node.dtype not in _FREE)
     accesses = [node for node in each if node.op in (Ops.LOAD, Ops.STORE)]
     return instructions, sum(access.src[0].dtype.itemsize for access in accesses)
 
