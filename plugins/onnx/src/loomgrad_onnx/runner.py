@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -93,17 +94,21 @@ class OnnxRunner:
             for name, spec in self._specs.items()
             if name in inputs or name in self.graph_inputs
         }
-        with Context(DEVICE=self.device):
-            if debug or is_recording() or _wants_gradients([*given.values(), self._weights]):
+        tensors = tensors_in(given.values())
+        with nullcontext() if self.device == Device.DEFAULT else Context(DEVICE=self.device):
+            if debug or is_recording() or self._wants_gradients(tensors):
                 results = Pure(self._interpret)(given, debug)
             else:
-                results = self._replay(given)
+                results = self._replay(given, tensors)
         return dict(zip(self.graph_outputs, results, strict=True))
 
-    def _replay(self, given: dict[str, Value]) -> list[Any]:
+    def _wants_gradients(self, inputs: list[Tensor]) -> bool:
+        return True in [each.requires_grad for each in inputs + self._weights]
+
+    def _replay(self, given: dict[str, Value], tensors: list[Tensor]) -> list[Any]:
         with replaying():
             results = self._graph.segments.run(given)
-        taken = set(map(id, tensors_in([*given.values(), self._weights])))
+        taken = set(map(id, tensors + self._weights))
 
         def own(value: Value) -> Tensor:
             if not isinstance(value, Tensor):
@@ -135,7 +140,3 @@ def _mapped(values: Iterable[Value], change: Callable[[Any], Tensor]) -> list[An
         None if each is None else [*map(change, each)] if isinstance(each, list) else change(each)
         for each in values
     ]
-
-
-def _wants_gradients(values: Iterable[Value]) -> bool:
-    return any(each.requires_grad for each in tensors_in(values))

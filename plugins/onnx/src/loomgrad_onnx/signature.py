@@ -1,5 +1,6 @@
 """The declared types of a graph's inputs and outputs."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +24,10 @@ class ValueSpec:
     @property
     def dtype(self) -> DType:
         return dtype_of(self.element_type)
+
+    @functools.cached_property
+    def _fixed_sizes(self) -> list[tuple[int, int]]:
+        return [(axis, size) for axis, size in enumerate(self.shape or ()) if isinstance(size, int)]
 
     @staticmethod
     def of(proto: onnx.TypeProto) -> "ValueSpec":
@@ -69,6 +74,6 @@ class ValueSpec:
     def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
         if self.shape is not None and (
             len(shape) != len(self.shape)
-            or any(isinstance(a, int) and a != b for a, b in zip(self.shape, shape, strict=True))
+            or [axis for axis, size in self._fixed_sizes if shape[axis] != size]
         ):
             raise ValueError(f"the input {name!r} must have shape {self.shape}, not {shape}")
