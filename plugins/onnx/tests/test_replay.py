@@ -277,6 +277,22 @@ def test_gradients_pass_through_a_runner_that_has_recorded():
     np.testing.assert_allclose(weight.grad.numpy().T, [floats(5, 4).sum(0)] * 20, rtol=1e-5)
 
 
+def test_a_step_of_training_shows_in_later_replays():
+    runner, x = OnnxRunner(parse("y = MatMul(x, w)")), floats(5, 4)
+    for inputs in of_lengths():
+        runner(inputs)
+    optimizer = nn.optim.SGD(weights := nn.state.get_parameters(runner), lr=0.5)
+    [weight] = [each for each in weights if each.shape == (4, 20)]
+    with Tensor.train():
+        runner({"x": x})["y"].sum().backward()
+        optimizer.step()
+    for each in weights:
+        each.requires_grad = False
+    expected = CONSTANTS["w"] - 0.5 * x.sum(0)[:, None]
+    np.testing.assert_allclose(weight.numpy(), expected, atol=1e-6)
+    np.testing.assert_allclose(runner({"x": x})["y"].numpy(), x @ expected, atol=1e-5)
+
+
 def test_a_gradient_that_was_not_asked_for_is_an_error_and_not_zero():
     runner = OnnxRunner(parse(REPLAYED["nonzero"]))
     for inputs in of_lengths():

@@ -31,13 +31,18 @@ def read_model(path: Path) -> onnx.ModelProto:
 
 
 def read_constant(
-    proto: onnx.TensorProto, folder: Path | None, widen: bool = False
+    proto: onnx.TensorProto, folder: Path | None, widen: bool = False, by_columns: bool = False
 ) -> Tensor | Array:
-    """A stored tensor. `widen` lets integers of under a byte take a byte each."""
+    """A stored tensor. `widen` lets integers of under a byte take a byte each.
+
+    `by_columns` lays a matrix out as `nn.Linear` does, which a product of few rows reads faster.
+    """
     dtype = _WIDER.get(proto.data_type) if widen else None
     kept = dtype or dtype_of(proto.data_type).numpy
     array = _read_array(proto, folder).astype(kept, copy=False)
-    return array if array.size <= HOST_LIMIT else Tensor(array).realize()
+    if array.size <= HOST_LIMIT:
+        return array
+    return Tensor(array.T).T if by_columns and array.ndim == 2 else Tensor(array)
 
 
 def _read_array(proto: onnx.TensorProto, folder: Path | None) -> Array:

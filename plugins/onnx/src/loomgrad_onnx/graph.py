@@ -35,10 +35,12 @@ class Graph:
         self.output_specs = [ValueSpec.of(each.type) for each in proto.output]
         self.constants: dict[str, Value] = {}
         self.nodes: list[Node] = []
-        dequantized = _only_dequantized(proto)
+        dequantized, multipliers = _only_dequantized(proto), set(_right_factors(proto))
         for tensor in proto.initializer:
             with loading.noting("an initializer"):
-                self.constants[tensor.name] = loading.constant(tensor, tensor.name in dequantized)
+                self.constants[tensor.name] = loading.constant(
+                    tensor, tensor.name in dequantized, tensor.name in multipliers
+                )
         if proto.sparse_initializer:
             loading.unsupported.add("sparse initializers")
         known = {"", *outer, *self.inputs, *(each.name for each in proto.initializer)}
@@ -206,6 +208,16 @@ def _only_dequantized(graph: onnx.GraphProto) -> set[str]:
         if node.op_type != "DequantizeLinear":
             names.difference_update(_names_read(node))
     return names - {each.name for each in graph.output}
+
+
+def _right_factors(graph: onnx.GraphProto) -> Iterator[str]:
+    """The names of the matrices whose columns a product sums over, here or in a subgraph."""
+    for node in graph.node:
+        is_transposed = any(each.name == "transB" and each.i for each in node.attribute)
+        if node.op_type in ("MatMul", "Gemm") and not is_transposed:
+            yield from node.input[1:2]
+        for attribute in node.attribute:
+            yield from _right_factors(attribute.g)
 
 
 def _describe(value: Value) -> str:

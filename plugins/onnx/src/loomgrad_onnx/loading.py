@@ -46,8 +46,10 @@ class Loading:
         except NotImplementedError as error:
             self.unsupported.add(f"{subject} ({error})" if error.args else subject)
 
-    def constant(self, proto: onnx.TensorProto, widen: bool = False) -> Value:
-        self.constants.append(value := read_constant(proto, self.folder, widen))
+    def constant(
+        self, proto: onnx.TensorProto, widen: bool = False, by_columns: bool = False
+    ) -> Value:
+        self.constants.append(value := read_constant(proto, self.folder, widen, by_columns))
         return value
 
     def finish(self) -> None:
