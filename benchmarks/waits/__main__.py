@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import math
 import random
 import statistics
@@ -29,17 +30,26 @@ _PROMPTS = [
 ]
 
 
+_folder = functools.cache(lambda title: tempfile.TemporaryDirectory())
+
+
+def _weights(model: Model, device: str) -> Path:
+    if not any((folder := Path(_folder(model.title).name)).iterdir()):
+        with new_process() as process:
+            process.submit(
+                training.save_weights, model, folder, device, str(FLOATS[device])
+            ).result()
+    return folder
+
+
 @contextmanager
 def _trainers(model: Model, device: str, *modes: str) -> Iterator[Steps]:
     """Gives a function by which the modes take turns at each of some lengths."""
     with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
-        given = model, Path(name), device, str(FLOATS[device])
-        with new_process() as process:
-            process.submit(training.save_weights, *given).result()
+        given = model, _weights(model, device), device, str(FLOATS[device])
         processes = [stack.enter_context(new_process()) for _ in modes]
-        for started in [
-            x.submit(training.start, mode, *given) for x, mode in zip(processes, modes, strict=True)
-        ]:
+        pairs = zip(processes, modes, strict=True)
+        for started in [x.submit(training.start, m, Path(name, m), *given) for x, m in pairs]:
             started.result()
 
         def steps(lengths: Sequence[int]) -> list[list[Step]]:

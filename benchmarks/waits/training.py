@@ -16,7 +16,7 @@ _NO_DROPOUT = {
     "bert": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
     "llama": {},
 }
-_RATE = 1e-5
+_RATE = 1e-8  # so that it does not matter that PyTorch rounds small 16-bit updates away
 
 
 class Model(NamedTuple):
@@ -79,9 +79,9 @@ def save_weights(model: Model, folder: Path, device: str, dtype: str) -> None:
         _peer_class(model).from_config(config, dtype=getattr(torch, dtype)).save_pretrained(folder)
 
 
-def start(mode: str, model: Model, folder: Path, device: str, dtype: str) -> None:
+def start(mode: str, cache: Path, model: Model, folder: Path, device: str, dtype: str) -> None:
     """`mode` is "pytorch", or for loomgrad "jit", "fixed" (with `DYNAMIC=0`) or "plain"."""
-    os.environ.update(LOOM_CACHE_DIR=str(folder / mode), LOOM_DYNAMIC=str(int(mode != "fixed")))
+    os.environ.update(LOOM_CACHE_DIR=str(cache), LOOM_DYNAMIC=str(int(mode != "fixed")))
     prepare = _pytorch if mode == "pytorch" else _loomgrad
     _state["step"] = prepare(mode, model, folder, device, dtype)
 
@@ -136,7 +136,10 @@ def _loomgrad(mode: str, model: Model, folder: Path, _: str, dtype: str) -> Call
         optimizer.zero_grad()
         return loss
 
-    function, cache = train if mode == "plain" else TinyJit(train), folder / mode
+    function, cache = (
+        train if mode == "plain" else TinyJit(train),
+        Path(os.environ["LOOM_CACHE_DIR"]),
+    )
 
     def run(*arrays: Any) -> Step:
         stored, begun = sum(1 for _ in cache.rglob("*")), time.perf_counter()

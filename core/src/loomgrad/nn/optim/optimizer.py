@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from loomgrad import pickling
 from loomgrad.dtype import DType, accumulator_of, dtypes
 from loomgrad.nn.optim import resuming
+from loomgrad.runtime.collector import collecting_seldom
 from loomgrad.runtime.interrupts import Uninterrupted
 from loomgrad.tensor import Tensor
 from loomgrad.tensor.composites import composite
@@ -137,7 +138,8 @@ class Optimizer:
 
     def step(self) -> None:
         """Updates each parameter that has a gradient."""
-        Tensor.realize(*self.schedule_step())
+        with collecting_seldom():
+            Tensor.realize(*self.schedule_step())
 
     def schedule_step(self) -> list[Tensor]:
         """Queues the writes of a step, and gives the tensors that `step` would realize."""

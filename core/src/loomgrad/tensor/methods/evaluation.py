@@ -173,16 +173,15 @@ class Evaluation(TensorBase):
         storage = impl.storage
         if (trace := active_trace.get()) is not None:
             trace.check_write(storage)
-        if impl is not storage and overlaps(impl.region):
+        if impl.region is not storage.region and overlaps(impl.region):
             raise RuntimeError(
                 f"cannot write to this view of shape {self.shape}: its elements overlap"
             )
         if isinstance(storage, DiskStorage):
             storage.store(impl.region, type(self)(tensors.detach(value))._read())
             return
-        if impl.flags.is_leaf or (
-            impl.flags is not storage.flags and impl.flags.requires_grad is False
-        ):
+        flags = impl.flags  # if they are a leaf storage's own, its write detaches the value
+        if flags is not storage.flags and (flags.is_leaf or flags.requires_grad is False):
             value = tensors.detach(value)
         elif isinstance(source, TensorBase) and source.requires_grad and not storage.flags.is_leaf:
             storage.flags.requires_grad = self.dtype.is_float or storage.flags.requires_grad
