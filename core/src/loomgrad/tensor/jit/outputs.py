@@ -19,6 +19,9 @@ from loomgrad.uop.shapes import count_hint
 Rebind: TypeAlias = "Callable[[Size], Size] | None"
 """Gives a symbolic size its value in one replay. None if there are no variables."""
 
+# Pruning only keeps the chains of results that are fed back short, and costs more than the rest.
+_PRUNING_INTERVAL = 16  # replays
+
 
 @loader("output")
 class Output:
@@ -118,6 +121,8 @@ class Provenances:
         self._varying = [sorted(each.intersection(varying)) for each in self._sets]
         self.numbers = [self._sets.index(each) if each else None for each in sources]
         """For each value, which of the provenances it has."""
+        self._all_varying = sorted(set[int]().union(*self._varying))
+        self._replays = 0
         self._stamp: object = None
         self._parts: list[tuple[list[Origin], list[int]]] = []
 
@@ -129,12 +134,15 @@ class Provenances:
             for sources, varying in zip(self._sets, self._varying, strict=True):
                 constants = [storages[at].version for at in sources.difference(varying)]
                 self._parts.append((_origins_of_constants(constants, pruned), varying))
+        if self._replays % _PRUNING_INTERVAL == 0:
+            origins_of([storages[at].version for at in self._all_varying], pruned)
+        self._replays += 1
         found = []
         for origins, varying in self._parts:
-            versions = []
+            found.append(provenance := origins.copy())
             for position in varying:
-                versions.append(storages[position].version)
-            found.append(origins + origins_of(versions, pruned))
+                version = storages[position].version
+                provenance.append((version.impl, version.generation, version.provenance))
         return found
 
 
