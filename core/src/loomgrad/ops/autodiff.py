@@ -15,8 +15,9 @@ from loomgrad.uop import tensors
 from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.lines import differentiating, note_line
 from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.shapes import call_under
 
-_FLAT = frozenset({Ops.DETACH, Ops.BITCAST})
+_FLAT, _CALLS = frozenset({Ops.DETACH, Ops.BITCAST}), frozenset({Ops.NAMED, Ops.RESULT})
 
 
 class Rewrite(NamedTuple):
@@ -30,10 +31,12 @@ class Rewrite(NamedTuple):
 
 def history(*roots: UOp) -> list[UOp]:
     """The nodes that a gradient of `roots` reaches, sources first."""
-    return toposort(roots, _carries_gradient, differentiable_sources)
+    return toposort(roots, carries_gradient, differentiable_sources)
 
 
-def _carries_gradient(node: UOp) -> bool:
+def carries_gradient(node: UOp) -> bool:
+    if node.op in _CALLS and not call_under(node).arg.operation.has_gradient:
+        return False
     return node.dtype.is_float and node.op not in _FLAT
 
 
@@ -61,7 +64,7 @@ def vjp(seeds: Mapping[UOp, UOp], inputs: Collection[UOp]) -> dict[UOp, UOp]:
 
 def _history_within(roots: Collection[UOp], is_inside: Callable[[UOp], bool]) -> list[UOp]:
     return toposort(
-        roots, lambda node: _carries_gradient(node) and is_inside(node), differentiable_sources
+        roots, lambda node: carries_gradient(node) and is_inside(node), differentiable_sources
     )
 
 

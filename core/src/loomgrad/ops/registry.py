@@ -41,7 +41,7 @@ class Operation:
         self.vjp: Callable[..., Sequence[UOp | None]] | None = None
         self.sharding: Callable[..., Placement | None] | None = None
         self.loop: Loop | None = None
-        self.is_symbolic = symbolic
+        self.is_symbolic, self.has_gradient = symbolic, True
         self.fixed_sizes: Callable[..., Iterable[Size]] = _no_sizes if symbolic else _all_sizes
         self.kernels: dict[str, Callable[..., Any]] = {}
 

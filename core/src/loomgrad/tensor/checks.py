@@ -12,7 +12,7 @@ from loomgrad.tensor.storage.value_ranges import range_of
 from loomgrad.tensor.storage.versions import StorageVersion
 from loomgrad.tensor.tracing import Trace, active_trace
 from loomgrad.uop import tensors
-from loomgrad.uop.args import BadValue, Check, IndexRange, Size
+from loomgrad.uop.args import BadValue, Check, IndexRange, Size, Var
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.shapes import capacity, lower, with_nodes
@@ -95,11 +95,13 @@ def check_input(index: StorageVersion, allowed: IndexRange) -> list[tuple[AnyBuf
         return []
     allowed.require(index.value_range)
     count = capacity(index.shape)
-    hint = 1 << -(-count.bit_length() // 4) * 4  # so that a few kernels serve every size
-    if (executable := _input_checks.get(key := (hint, index.dtype, index.device, allowed))) is None:
+    bound = 1 << max(-(-count.bit_length() // 5) * 5, 20)  # so that a few kernels serve every size
+    if (
+        executable := _input_checks.get(key := (bound, index.dtype, index.device, allowed))
+    ) is None:
         from loomgrad.runtime.compiler import compile  # late, to keep `import loomgrad` quick
 
-        length = UOp.variable("length", 0, hint)
+        length = UOp(Ops.DEFINE_VAR, dtypes.index, (), Var("length", 0, bound, bound >> 5))
         given = tensors.parameter(0, (length,), index.dtype, cast(str, index.device))
         flag = _any_flag(_flags(given, cast(int, allowed.size), allowed))
         executable = _input_checks.put(key, compile(flag, [given], variables=[length]))

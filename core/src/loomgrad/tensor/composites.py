@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import FunctionType
 from typing import Any, NamedTuple, TypeVar, cast
 
 from loomgrad.dtype import DType
@@ -13,15 +14,17 @@ from loomgrad.ops.registry import ValueType
 from loomgrad.settings import VIZ
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.storage.deferred import Deferred, without_history
-from loomgrad.tensor.storage.disk import DiskStorage
+from loomgrad.tensor.storage.disk import disk_path
 from loomgrad.tensor.tracing import Trace, active_trace
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Named
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.shapes import result_types
 
 F = TypeVar("F", bound=Callable[..., Any])
 _OPERAND = object()
+_FIXED = frozenset({type(None), bool, int, str, DType, FunctionType})
 _defers = ContextVar("defers", default=True)
 
 
@@ -35,60 +38,38 @@ def undeferred() -> Iterator[None]:
         _defers.reset(token)
 
 
-def composite(function: F, in_recordings: bool = False) -> F:
-    """Defers a function that depends on its arguments alone, and gives new float tensors.
+def composite(function: F) -> F:
+    """Defers a function that depends on its arguments alone, and gives a new float tensor.
 
     Its first argument is a tensor. A constant node is an operand too, and so may vary. A float
-    might vary, so a call with one is not deferred. A recording differentiates at once, and gains
-    only `in_recordings` of a function that has no gradient.
+    might vary, so a call with one is not deferred. Nor is one in a recording, which would have
+    to expand it at once for its gradient.
     """
     operation = _Composite(function)
 
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
-        is_wanted = (trace := active_trace.get()) is None or (
-            in_recordings and type(trace) is Trace
-        )
-        if not (is_wanted and _defers.get() and not VIZ.value and _may_defer(args, options)):
-            return function(*args, **options)
-        first, given = args[0], [each for each in args if isinstance(each, TensorBase | UOp)]
-        operands = tuple([each if type(each) is UOp else each._node for each in given])  # type: ignore[union-attr]
-        slots = tuple([_OPERAND if isinstance(each, TensorBase | UOp) else each for each in args])
-        form = type(first), slots, *options.items()
-        types, is_list, *_ = operation.template(form, _types_of(operands))
-        named = Named(operation, (("form", form),), "", len(types))
-        node = UOp(Ops.NAMED, types[0][1], operands, named)
-        if not is_list:
-            return first._derive(node, *given)
-        results = [UOp(Ops.RESULT, kind, (node,), at) for at, (_, kind) in enumerate(types) if at]
-        made = first._derive(node, *given)
-        return [made, *[made._of(each, made.requires_grad) for each in results]]
+        nodes = operation.nodes(args, options) if active_trace.get() is None else None
+        return function(*args, **options) if nodes is None else args[0]._derive(nodes[0], *args)
 
     return cast(F, call)
 
 
-def _may_defer(args: tuple[Any, ...], options: dict[str, Any]) -> bool:
-    if not isinstance(first := args[0], TensorBase) or not first.dtype.is_float:
-        return False
-    device = first.device
-    for each in args:
-        if isinstance(each, TensorBase):
-            impl = each._impl
-            is_plain = impl.storage.version.device == device and UOp not in map(type, impl.shape)
-            if not is_plain or type(impl.storage) is DiskStorage:
-                return False
-        elif not (each.op is Ops.CONST if type(each) is UOp else _is_fixed(each)):
-            return False
-    return type(device) is str and all(map(_is_fixed, options.values()))
+def update_rule(function: Callable[..., list[Any]]) -> Callable[..., list[UOp]]:
+    """As `composite`, for a function that lists tensors with no gradient. It gives their nodes."""
+    operation = _Composite(function)
+    operation.has_gradient = False
+
+    def call(*args: Any, **options: Any) -> list[UOp]:
+        is_wanted = (trace := active_trace.get()) is None or type(trace) is Trace
+        nodes = operation.nodes(args, options) if is_wanted else None
+        return nodes or [each._node for each in function(*args, **options)]
+
+    return call
 
 
 def _is_fixed(value: object) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_fixed, value))
-    return value is None or type(value) in (bool, int, str, DType) or isinstance(value, _Rule)
-
-
-_Rule = type(_is_fixed)
+    return all(map(_is_fixed, value)) if isinstance(value, tuple) else type(value) in _FIXED
 
 
 def _types_of(operands: tuple[UOp, ...]) -> tuple[Any, ...]:
@@ -99,7 +80,6 @@ class _Template(NamedTuple):
     """What a function gives for all operands of some shapes, dtypes and devices."""
 
     types: list[ValueType]
-    is_list: bool
     operands: tuple[UOp, ...]
     results: UOp
 
@@ -109,6 +89,36 @@ class _Composite(Deferred):
         super().__init__(function.__name__.lstrip("_"), self._nodes)
         self._function, self.types = function, self._types
         self.template = functools.lru_cache(maxsize=256)(self._template)
+
+    def nodes(self, args: tuple[Any, ...], options: dict[str, Any]) -> list[UOp] | None:
+        """The results of a call, if it can be deferred."""
+        first = args[0]
+        if not (isinstance(first, TensorBase) and first.dtype.is_float and _defers.get()):
+            return None
+        if VIZ.value or type(device := first.device) is not str or disk_path(device):
+            return None
+        operands, slots = [], list(args)
+        for at, each in enumerate(args):
+            if isinstance(each, TensorBase):
+                if each._impl.storage.version.device != device:
+                    return None
+                each = each._node
+            elif type(each) is not UOp or each.op is not Ops.CONST:
+                if not _is_fixed(each):
+                    return None
+                continue
+            if UOp in map(type, each.shape):
+                return None
+            operands.append(each)
+            slots[at] = _OPERAND
+        if not all(map(_is_fixed, options.values())):
+            return None
+        form = type(first), tuple(slots), *options.items()
+        (_, kind), *others = types = self._types(*operands, form=form)
+        named = Named(self, (("form", form),), "", len(types))
+        node = UOp(Ops.NAMED, kind, tuple(operands), named)
+        node.facts[result_types] = types
+        return [node, *[UOp(Ops.RESULT, x, (node,), at) for at, (_, x) in enumerate(others, 1)]]
 
     def _called(self, form: tuple[Any, ...], operands: tuple[UOp, ...]) -> Any:
         kind, slots, *options = form
@@ -131,12 +141,9 @@ class _Composite(Deferred):
             else tensors.parameter(slot, shape, dtype, device)
             for slot, (shape, dtype, device) in enumerate(types)
         )
-        is_list = isinstance(found := self._called(form, operands), list)
-        results = without_history([x._node for x in (found if is_list else [found])], {})
-        return _Template(
-            [(x.shape, x.dtype) for x in results], is_list, operands, UOp.sink(*results)
-        )
+        results = without_history(self._nodes(*operands, form=form), {})
+        return _Template([(x.shape, x.dtype) for x in results], operands, UOp.sink(*results))
 
     def expansion(self, node: UOp) -> list[UOp]:
-        *_, operands, results = self.template(node.arg.keywords["form"], _types_of(node.src))
+        _, operands, results = self.template(node.arg.keywords["form"], _types_of(node.src))
         return list(results.substitute(dict(zip(operands, node.src, strict=True))).src)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from loomgrad.nn.optim import resuming
 from loomgrad.runtime.collector import collecting_seldom
 from loomgrad.runtime.interrupts import Uninterrupted
 from loomgrad.tensor import Tensor
-from loomgrad.tensor.composites import composite
+from loomgrad.tensor.composites import update_rule
 from loomgrad.tensor.ties import without_ties
 from loomgrad.uop.graph import UOp
 
@@ -30,7 +29,7 @@ class Update(NamedTuple):
     options: dict[str, Any]
 
 
-@functools.partial(composite, in_recordings=True)
+@update_rule
 def _stepped(
     tensor: Tensor,
     gradient: Tensor,
@@ -178,7 +177,8 @@ class Optimizer:
         news = _stepped(tensor, gradient, remainder, rule, device, *state, *given, **options)
         written = [each for each in (tensor, remainder, *state) if each is not None]
         for old, new in zip(written, news, strict=True):
-            old._write(new._node, None)
+            old._write(new, None)
+            old._impl.storage.writes_in_place = True  # or a step would need all its state twice
 
     def _begin_step(self) -> list[Tensor]:
         """Advances the state that all parameters share, and lists it."""

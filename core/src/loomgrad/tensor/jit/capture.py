@@ -139,7 +139,7 @@ def first_run(
     with Uninterrupted():
         for storage in trace.writes:
             storage.advance(trace.versions[storage])
-            storage.home, storage.partly_written = None, False
+            storage.home, storage.writes_in_place = None, False
         vars(trace).clear()  # it would count as a reader too
         nothing = Found([], set(), None, [None] * len(storages), [], [])
         inputs = read_values(nothing, storages, list(range(len(storages))))

@@ -207,7 +207,7 @@ class Evaluation(TensorBase):
             computed = value.realize()._impl.storage.version
             assert computed.buffer is not None
             storage.advance(StorageVersion.holding(computed.buffer, storage.dtype, storage.shape))
-            storage.home, storage.partly_written, storage.version.checks = (
+            storage.home, storage.writes_in_place, storage.version.checks = (
                 None,
                 False,
                 computed.checks,

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final
 
-from loomgrad.ops.autodiff import differentiable_sources, history
+from loomgrad.ops.autodiff import carries_gradient, differentiable_sources, history
 from loomgrad.tensor.storage.versions import (
     Origin,
     Storage,
@@ -67,7 +67,8 @@ def forget_history(versions: Sequence[StorageVersion]) -> None:
         versions[0].provenance, versions[0].src = origins_of(dict.fromkeys(operands)), ()
         return
     pruned: dict[int, object] = {}
-    for version, sources in zip(versions, ancestors(versions), strict=True):
+    traced = [each for each in versions if each.src and carries_gradient(each.src[0])]
+    for version, sources in zip(traced, ancestors(traced), strict=True):
         if sources:
             version.provenance = origins_of(sources, pruned)
     for version in versions:

@@ -135,7 +135,7 @@ def _home_to_overwrite(version: StorageVersion) -> StorageVersion | None:
     storage = version.holder
     return (
         storage.home
-        if isinstance(storage, Storage) and (storage.partly_written or storage.exported)
+        if isinstance(storage, Storage) and (storage.writes_in_place or storage.exported)
         else None
     )
 
@@ -186,7 +186,7 @@ def _settle(
             version.value_range = range_of(version)
         version.buffer = buffer
         if isinstance(storage := version.holder, Storage):
-            storage.home, storage.partly_written = None, False
+            storage.home, storage.writes_in_place = None, False
         unasked = position >= asked and not version.generation and version.dtype.is_float
         if (
             unasked

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from loomgrad.dtype import DType
+from loomgrad.ops.autodiff import carries_gradient
 from loomgrad.runtime.shards import AnyBuffer, Shards
 from loomgrad.settings import VIZ
 from loomgrad.tensor.storage.checks import PendingChecks
@@ -160,8 +161,19 @@ class Storage:
     """What a tensor and its views share: the current version, and any pending write."""
 
     __slots__ = (
-        "__weakref__", "_region", "exported", "flags", "generation", "home", "losses", "owner",
-        "partly_written", "ties", "value_watchers", "version", "watchers",
+        "__weakref__",
+        "_region",
+        "exported",
+        "flags",
+        "generation",
+        "home",
+        "losses",
+        "owner",
+        "ties",
+        "value_watchers",
+        "version",
+        "watchers",
+        "writes_in_place",
     )  # fmt: skip
     is_detached = False
 
@@ -172,7 +184,8 @@ class Storage:
         self.owner: weakref.ref[Any] | None = None
         self.home: StorageVersion | None = None
         """While a write is pending, the last computed version, whose buffer it can take."""
-        self.partly_written = False
+        self.writes_in_place = False
+        """Whether the pending write goes into the buffer of `home`, as one to a part must."""
         self.losses: Sequence[weakref.ref[StorageVersion]] = ()
         """Those whose gradients it has received since it was last written."""
         self.ties: Sequence[weakref.ref[Any]] = ()
@@ -211,10 +224,11 @@ class Storage:
         old, whole = self.version, region is self.region
         new = tensors.expand(value, old.shape) if whole else tensors.update(old, region, value)
         placed = tensors.split(new, old.axis)
-        self.advance(StorageVersion.of(tensors.detach(placed) if self.flags.is_leaf else placed))
+        is_cut = self.flags.is_leaf and carries_gradient(placed)
+        self.advance(StorageVersion.of(tensors.detach(placed) if is_cut else placed))
         self.version.keeps_history = self.flags.requires_grad is True and not self.flags.is_leaf
         self.home = old if old.buffer is not None else self.home
-        self.partly_written = new.op in (Ops.UPDATE, Ops.SCATTER)
+        self.writes_in_place = new.op in (Ops.UPDATE, Ops.SCATTER)
 
     def note_rearranged(self) -> None:
         """Invalidates memos. Call it when a tensor of it changes storage, flags or dtype."""
@@ -313,7 +327,7 @@ def retype(dtypes: Mapping[Storage, DType]) -> None:
     views = [each for each in gc.get_objects() if type(each) is View] if any_viewed else []
     for storage, dtype in dtypes.items():
         storage.advance(StorageVersion.of(tensors.detach(storage.version).cast(dtype)))
-        storage.home, storage.partly_written, storage._region = None, False, None
+        storage.home, storage.writes_in_place, storage._region = None, False, None
         storage.note_rearranged()
     for view in views:
         if view.storage in dtypes:
