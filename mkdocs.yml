@@ -26,6 +26,7 @@ nav:
       - reference.md
       - nn.md
       - jit.md
+      - shapes.md
       - loops.md
       - settings.md
       - faults.md

@@ -127,6 +127,7 @@ SYMBOLIC = {
     "loss": lambda x: x.flatten(0, 1).cross_entropy(x.argmax(-1).flatten()),
     "scalars": lambda x: x.sum(1) / x.shape[1] * x.shape[1] ** -0.5 + (1 - 2 / x.numel()),
     "clamped": lambda x: (x * 9).int().clamp(-x.shape[1], x.shape[1] - 1),
+    "len": lambda x: x.sum(1) / len(x[0]) * len([x, x]),
     "narrow": lambda x: (x.half() / x.shape[1]).float().sum(1).round(),
 }
 
@@ -144,12 +145,20 @@ def cached_ramp(length):
     return Tensor.arange(length).float().realize()
 
 
+class Sized:
+    def __init__(self, x):
+        self.x = x
+
+    def __len__(self):
+        return len(self.x)
+
+
 USES_THE_NUMBER = {
     "branch": lambda x, n: x * 2 if n > 12 else x - 1,
     "equality": lambda x, n: x * 2 if n == 9 or x.shape == (3, 7, 8) else x - 1,
     "parity": lambda x, n: x.reshape(3, -1, 16) if n % 2 == 0 else x[:, 1:].reshape(3, -1, 16),
     "range": lambda x, n: sum(x[:, at] * at for at in range(0, n, 8)),
-    "len": lambda x, n: x.sum(1) / len(x[0]),
+    "iteration": lambda x, n: sum(row for row in x[0, ::5]) * len(Sized(x[0])),
     "math": lambda x, n: x * math.sqrt(n) + math.ceil(n / 4) + int(n * 0.3) + round(n / 3),
     "numpy": lambda x, n: x * np.float32(2) * np.sqrt(n) + Tensor(np.arange(n, dtype="f"))[:, None],
     "list": lambda x, n: x * Tensor([1.0] * n)[:, None] + Tensor([n, 1]).sum(),

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, cast
 
+from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.jit.python.bytecode import (
     INSPECTION,
     MISSING_ATTRIBUTE,
@@ -29,7 +30,7 @@ class Observer:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot, self._earlier_hook = snapshot, sys.gettrace()
         self._seen: set[object] = set()
-        self._shadowed: dict[str, Any] | None = None
+        self._shadowed: list[tuple[dict[str, Any], str]] = []
         self.bound: set[UOp] = set()
         """The variables that the function bound."""
         self.takes_values = False
@@ -43,13 +44,13 @@ class Observer:
         self.stop()
         return result
 
-    def _restore_type(self) -> None:
-        if self._shadowed is not None:
-            self._shadowed.pop("type", None)
-            self._shadowed = None
+    def _restore_builtins(self) -> None:
+        while self._shadowed:
+            variables, name = self._shadowed.pop()
+            variables.pop(name, None)
 
     def stop(self) -> None:
-        self._restore_type()
+        self._restore_builtins()
         if sys.gettrace() in (self._on_call, None):  # an error in the hook removes it
             sys.settrace(self._earlier_hook)
 
@@ -79,7 +80,7 @@ class Observer:
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
         snapshot, code = self._snapshot, frame.f_code
-        self._restore_type()
+        self._restore_builtins()
         if event == "exception" and issubclass(argument[0], AttributeError):
             snapshot.note(MISSING_ATTRIBUTE, frame)
         elif event == "return" and (caller := frame.f_back) and caller.f_trace == self._on_line:
@@ -95,8 +96,10 @@ class Observer:
                 for use in uses:
                     if use.owner is None and use.scope is not Scope.LOCAL:
                         snapshot.note(use, frame)
-            if open_envs and _asks_for_a_numbers_type(uses) and "type" not in frame.f_globals:
-                self._shadowed, frame.f_globals["type"] = frame.f_globals, PlainType
+            for name, stand_in in _stand_ins(uses) if open_envs else ():
+                if name not in frame.f_globals:
+                    self._shadowed.append((frame.f_globals, name))
+                    frame.f_globals[name] = stand_in
             owned = [use for use in uses if use.owner]
             self._note_attributes(owned, frame)
             inspected = list(filter(_inspects_variable, uses))
@@ -121,10 +124,18 @@ class Observer:
                 self._snapshot.note_attribute(owner, use)
 
 
-def _asks_for_a_numbers_type(uses: Iterable[Use]) -> bool:
-    """As `type(size) is int` does, which no object could answer for itself."""
+def _stand_ins(uses: Iterable[Use]) -> Iterator[tuple[str, object]]:
+    """For one line, the builtins whose answer no symbolic number could give for itself."""
     names = {use.name for use in uses if use.scope is Scope.GLOBAL}
-    return "type" in names and not names.isdisjoint(("int", "float"))
+    if "type" in names and not names.isdisjoint(("int", "float")):
+        yield "type", PlainType
+    if "len" in names:
+        yield "len", _length
+
+
+def _length(value: Any) -> Any:
+    is_tensor = getattr(type(value), "__len__", None) is TensorBase.__len__
+    return value.__len__() if is_tensor else len(value)
 
 
 def _inspects_variable(use: Use) -> bool:
