@@ -84,7 +84,8 @@ def test_failure_shows_case_values_and_source(broken, loomgrad, tmp_path):
 def test_random_program_is_shrunk_to_a_script_that_runs(broken, python):
     device = broken("subgroup_keeps_own_value")
     failures = run_suite(device, quick=True, patterns=["programs/"]).having("failed")
-    script = min((each.detail.partition("shrunk to:\n")[2] for each in failures), key=len)
+    shrunk = [each.detail.partition("shrunk to:\n")[2] for each in failures]
+    script = min(filter(None, shrunk), key=len)  # a program at changing sizes is not shrunk
     assert 2 <= script.count("\n    ") <= 3
     assert python("-c", script).returncode == 0
 

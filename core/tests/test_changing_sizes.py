@@ -6,14 +6,16 @@ import itertools
 import json
 import math
 import pickle
+import time
 from fractions import Fraction
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from loomgrad import Context, GlobalCounters, Tensor, TinyJit, Variable, nn, scan
-from loomgrad.extend import Pure, Scheduled, clear_caches, collect_events, is_recording
+from loomgrad import Context, GlobalCounters, Tensor, TinyJit, UOp, Variable, nn, scan
+from loomgrad.errors import JitWarning
+from loomgrad.extend import Pure, Scheduled, call_plugin, clear_caches, collect_events, is_recording
 
 pytestmark = pytest.mark.filterwarnings("error::loomgrad.errors.JitWarning")
 LENGTHS = (13, 22, 7, 40, 9)
@@ -446,3 +448,61 @@ def test_memory_stays_flat_over_many_lengths(jit):
         in_use([3100, *range(100, 2000)][:: 20 if jit else 1])  # which fills the bounded caches
         before, after = in_use([3100]), in_use([*range(2000, 3000), 3100])
     assert after[0] == before[0] and after[1] < before[1] + 20_000
+
+
+def scaled_by_a_plugin(x):
+    count = x.shape[0]
+
+    def divide(result, given):
+        array = np.zeros(x.shape[1], np.float32)
+        given.device.allocator.copy_out(memoryview(array).cast("B"), given.handle)
+        result.device.allocator.copy_in(result.handle, memoryview(array / count).cast("B"))
+
+    return call_plugin("divide", divide, [x.sum(0)], x.shape[1:], x.dtype)
+
+
+def scaled_by_a_kernel(x):
+    def kernel(result, total):
+        at = UOp.range(4, 0)
+        return result[at].store(total[at] * (1 / x.shape[0])).end(at).sink()
+
+    return Tensor.empty(4).custom_kernel(x.sum(0), fxn=kernel)[0]
+
+
+def read_once_for_each_length(x, totals={}):  # noqa: B006
+    if (length := x.shape[0]) not in totals:
+        totals[length] = Tensor.arange(length).sum().item()
+    return x * totals[length]
+
+
+USES_OF_A_SIZE = {
+    "a plugin's function": scaled_by_a_plugin,
+    "a custom kernel": scaled_by_a_kernel,
+    "a read at a new length": read_once_for_each_length,
+    "numpy's division": lambda x: x + Tensor(np.ones(4, np.float32) / x.shape[0]),
+    "numpy's where": lambda x: x + Tensor(np.where(np.eye(4)[0], np.float32(1), x.shape[0])),
+    "a variable": lambda x: x[: Variable("rows", 1, 99).bind(x.shape[0] - 1)].sum(0),
+    "linspace": lambda x: x * Tensor.linspace(1 / x.shape[0], x.shape[0] - 1, 4),
+    "a huge product": lambda x: x * (x.shape[0] ** 8 * x.shape[0] ** 8),
+    "a modular power": lambda x: x * pow(x.shape[0], 2, 5),
+    "the width of a head": lambda x: x.T.scaled_dot_product_attention(x.T / 999, x.T),
+    "a symbolic stride": lambda x: x.T[:, 2:].contiguous()[1:].T + 1,
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_A_SIZE)
+def test_a_size_acts_as_its_number_in(use):
+    function = USES_OF_A_SIZE[use]
+    recorded = TinyJit(function)
+    for length in (5, 7, 7, 14, 21, 21, 30):
+        x = Tensor(np.arange(length * 4, dtype=np.float32).reshape(length, 4))
+        found, expected = recorded(x), function(x)
+        assert found.dtype is expected.dtype
+        assert_allclose(found.numpy(), expected.numpy(), rtol=1e-6)
+
+
+def test_a_refused_recording_gives_plain_numbers():
+    timed = TinyJit(lambda x: (x + 1, {"time": time.time() * 0, "rows": x.shape[0]}))
+    with pytest.warns(JitWarning, match="time"):
+        notes = [timed(Tensor.ones(rows).contiguous())[1] for rows in (3, 5, 8)]
+    assert json.loads(json.dumps(notes)) == [{"time": 0, "rows": rows} for rows in (3, 5, 8)]

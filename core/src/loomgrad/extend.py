@@ -43,7 +43,8 @@ from loomgrad.uop.rewrite_log import Rewritten, rule_counts
 
 if TYPE_CHECKING:
     from loomgrad.tensor.calls import call_operation, call_plugin
-    from loomgrad.tensor.checks import require
+    from loomgrad.tensor.checks import require, require_index
+    from loomgrad.tensor.exporting import Exported, Exporter
     from loomgrad.tensor.jit.pure import Pure, is_recording
     from loomgrad.tensor.methods.random import random_state, set_random_state
     from loomgrad.tensor.storage.executables import clear_caches
@@ -52,7 +53,8 @@ else:  # every tool is imported with the compiler, which does not need `Tensor`
         __name__,
         {
             "tensor.calls": "call_operation call_plugin",
-            "tensor.checks": "require",
+            "tensor.checks": "require require_index",
+            "tensor.exporting": "Exported Exporter",
             "tensor.jit.pure": "Pure is_recording",
             "tensor.methods.random": "random_state set_random_state",
             "tensor.storage.executables": "clear_caches",
@@ -70,6 +72,8 @@ __all__ = [
     "DeviceMemory",
     "Ended",
     "Event",
+    "Exported",
+    "Exporter",
     "FileFormatError",
     "ForLoop",
     "Fused",
@@ -108,6 +112,7 @@ __all__ = [
     "refuse_lfs_pointer",
     "render_node",
     "require",
+    "require_index",
     "rule_counts",
     "set_random_state",
     "simulate",

@@ -102,7 +102,7 @@ def test_a_killed_program_and_its_forked_child_each_leave_a_trace(tmp_path):
             if os.fork():
                 os.wait()
             else:
-                (Tensor([1.0] * 5) * 2).tolist()
+                (Tensor([1.0] * 5) + 2).tolist()
             os.kill(os.getpid(), signal.SIGKILL)
     """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=False)

@@ -32,9 +32,10 @@ def stride_of(access: UOp, ranges: Sequence[UOp]) -> int | None:
 def transposed_loads(stores: Sequence[UOp], ranges: Sequence[UOp]) -> tuple[UOp, list[UOp]] | None:
     """Loads that jump along the innermost range but are contiguous along another, and that one."""
     steps = {
-        access: symbolic_stride(access.src[1], ranges[-1]) or 0
+        access: step
         for access in accesses_in(stores)
         if access.op is Ops.LOAD
+        and (step := symbolic_stride(access.src[1], ranges[-1])) is not None
     }
     jumping = [access for access, step in steps.items() if abs(size_hint(step)) > 4]
     for axis in reversed(ranges[:-1]):

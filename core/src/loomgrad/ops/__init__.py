@@ -4,7 +4,7 @@ This is experimental: it may change from one release to the next.
 """
 
 from loomgrad.ops import loop_gradients as _loop_gradients  # noqa: F401 (it registers a VJP)
-from loomgrad.ops.attentions import attention, scaled_dot_product_attention
+from loomgrad.ops.attentions import attention, attention_arguments, scaled_dot_product_attention
 from loomgrad.ops.convolutions import Sliding, convolution, transposed_convolution
 from loomgrad.ops.flash import argument
 from loomgrad.ops.gradients import gradient
@@ -27,14 +27,16 @@ from loomgrad.uop.tensors import (
     reshape,
     scan,
     scatter,
+    sum_to,
     to_device,
     transpose,
 )
 
 __all__ = [
-    "OPERATIONS", "Operation", "Sliding", "argsort", "argument", "attention", "batch_norm",
-    "concatenate", "convolution", "dot", "expand", "flip", "full", "gather", "gradient",
-    "grouped_dot", "iota", "layer_norm", "log_softmax", "matmul", "operation", "pad_or_crop",
-    "parameter", "permute", "reduce", "reshape", "scaled_dot_product_attention", "scan", "scatter",
-    "softmax", "to_device", "transpose", "transposed_convolution",
+    "OPERATIONS", "Operation", "Sliding", "argsort", "argument", "attention",
+    "attention_arguments", "batch_norm", "concatenate", "convolution", "dot", "expand", "flip",
+    "full", "gather", "gradient", "grouped_dot", "iota", "layer_norm", "log_softmax", "matmul",
+    "operation", "pad_or_crop", "parameter", "permute", "reduce", "reshape",
+    "scaled_dot_product_attention", "scan", "scatter", "softmax", "sum_to", "to_device",
+    "transpose", "transposed_convolution",
 ]  # fmt: skip

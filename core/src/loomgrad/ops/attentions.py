@@ -21,6 +21,8 @@ from loomgrad.uop import tensors
 from loomgrad.uop.graph import TRUE, UOp
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.placement import batched_placement
+from loomgrad.uop.shape_env import ShapeEnv
+from loomgrad.uop.shapes import env_of
 
 
 def _scores(body: UOp, factors: Sequence[UOp], captured: Sequence[UOp]) -> UOp:
@@ -188,12 +190,24 @@ def scaled_dot_product_attention(
 
     A bool mask selects, and a query that may attend to nothing gives zeros.
     """
+    operands, attributes = attention_arguments(query, key, value, mask, is_causal)
+    result: UOp = attention(*operands, **attributes)[0]
+    return result
+
+
+def attention_arguments(
+    query: UOp, key: UOp, value: UOp, mask: UOp | None, is_causal: bool, scale: float | None = None
+) -> tuple[list[UOp], dict[str, Any]]:
+    """The operands and attributes of `attention` for `scaled_dot_product_attention`."""
     dtype = least_upper_dtype(query.dtype, key.dtype, value.dtype)
     wide = _wide(query, key, value, *[mask] if mask is not None and mask.dtype.is_float else [])
     *_, m, n = shape = scores_shape((query, key), (value,), [] if mask is None else [mask])
     query = tensors.expand(query, (*query.shape[:-2], m, query.shape[-1]))
     key = tensors.expand(key, (*key.shape[:-2], n, key.shape[-1]))
-    score, attends = argument(0, wide) * (1 / math.sqrt(max(int(query.shape[-1]), 1))), TRUE  # type: ignore[arg-type]
+    depth: Any = query.shape[-1]
+    depth = env.fixed(depth) if isinstance(env := env_of(depth), ShapeEnv) else depth
+    scale = 1 / math.sqrt(max(depth, 1)) if scale is None else scale
+    score, attends = argument(0, wide) * scale, TRUE
     if is_causal:
         mask = tensors.positions(shape[-2:], 1) - tensors.positions(shape[-2:], 0) <= 0
     elif mask is not None:
@@ -203,5 +217,4 @@ def scaled_dot_product_attention(
         given = argument(1, mask.dtype)
         score = score + given.cast(wide) if mask.dtype.is_float else given.where(score, -math.inf)
     masks = [] if mask is None else [mask]
-    result: UOp = attention(query, key, value, attends, *masks, score=score, dtype=dtype)[0]
-    return result
+    return [query, key, value, attends, *masks], {"score": score, "dtype": dtype}

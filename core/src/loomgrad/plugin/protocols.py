@@ -106,6 +106,10 @@ class Allocator(ABC):
         """A handle to memory that someone else owns, or None if it cannot be used in place."""
         return None
 
+    def borrow(self, address: int, nbytes: int) -> Any:
+        """`adopt`, with no wait for the owner's writes, since `Runtime.on_stream` orders them."""
+        return self.adopt(address, nbytes)
+
 
 class Call(NamedTuple):
     """A launch whose buffers and scalars are named by their slots."""

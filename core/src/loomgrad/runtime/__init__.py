@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from loomgrad.imports import lazy_names
 
 if TYPE_CHECKING:
+    from loomgrad.runtime.borrowing import Borrower, Stage
     from loomgrad.runtime.buffer import Buffer
     from loomgrad.runtime.compiler import compile
     from loomgrad.runtime.executable import Executable
@@ -12,10 +13,11 @@ else:
     __getattr__ = lazy_names(
         __name__,
         {
+            "runtime.borrowing": "Borrower Stage",
             "runtime.buffer": "Buffer",
             "runtime.compiler": "compile",
             "runtime.executable": "Executable",
         },
     )
 
-__all__ = ["Buffer", "Executable", "compile"]
+__all__ = ["Borrower", "Buffer", "Executable", "Stage", "compile"]

@@ -16,7 +16,7 @@ from loomgrad.dtype import Scalar
 from loomgrad.pickling import loader, reduction
 from loomgrad.plugin.kernels import Kernel
 from loomgrad.plugin.protocols import Call
-from loomgrad.plugin.steps import Allocation, Copy, ForLoop, Launch, Schedule
+from loomgrad.plugin.steps import Allocation, Copy, ForLoop, Launch, Schedule, Step
 from loomgrad.plugin.trace import launches_are_timed
 from loomgrad.runtime.buffer import AllocationRequest, Buffer, request_for, stamps
 from loomgrad.runtime.counters import GlobalCounters
@@ -61,33 +61,18 @@ class Executable:
         self.schedule, self._shardings = schedule, shardings
         self.is_sharded = shardings is not None
         launches = list(schedule.all_launches())
-        self._launch_count = sum(isinstance(step, Launch) for step in schedule.steps)
         self.kernels = [launch.kernel for launch in launches]
         loaded = load_kernels((step.kernel, step.device) for step in launches)
         whole, lasting = _in_run_order(_with_scratch(schedule, loaded))
+        self.planned, self._loaded = whole, loaded
+        """The schedule with its kernels' scratch, and with its buffers in the order of a run."""
         self._inputs, needs = whole.buffers[: schedule.inputs], whole.buffers
         self._outputs = whole.outputs[: len(schedule.outputs)]
         self._donated = [slot for slot in self._outputs if slot < schedule.inputs]
-        self._steps: list[Ready] = []
-        packers: list[Packer] = []
-        for step in whole.steps:
-            if isinstance(step, ForLoop):
-                body = Executable(step.body, None)
-                self._steps.append(LoopRunner(step, formulas_of([step.length]), body))
-                continue
-            if not isinstance(step, Launch):
-                self._steps.append(step)
-                continue
-            kernel = loaded[step.kernel, step.device]
-            for bound, identity in zip(bind(step, kernel), kernel.identities, strict=True):
-                if identity:
-                    packers.append(_packer(bound, identity, needs[bound.call.buffers[-1]]))
-                else:
-                    self._steps.append(bound)
+        packers = self._bind(whole.steps)
         self._prepacked = Prepacked(packers) if packers else None
         self._first_temporary = lasting
         self._graphs: DeviceGraphs | None = None
-        self._one_by_one = launcher_of(self._steps)
         uses = [[at - lasting for at in step.buffers if at >= lasting] for step in whole.steps]
         sizes = dict.fromkeys(each.nbytes for each in needs[lasting:])
         symbolic = [each for each in sizes if isinstance(each, UOp)]
@@ -97,8 +82,39 @@ class Executable:
         is_fixed = not symbolic and UOp not in map(type, result_sizes)
         self._sizes = None if is_fixed else formulas_of([*symbolic, *result_sizes])
         self._requests = self._requests_for(result_sizes) if is_fixed else []
-        self._work = formulas_of(_total_work(self._steps))
         self._is_resident = False
+
+    def _bind(self, steps: Sequence[Step]) -> list[Packer]:
+        """Readies the steps for launching. Gives those that prepack, which run apart."""
+        self._steps: list[Ready] = []
+        packers, needs = [], self.planned.buffers
+        for step in steps:
+            if isinstance(step, ForLoop):
+                body = Executable(step.body, None)
+                self._steps.append(LoopRunner(step, formulas_of([step.length]), body))
+                continue
+            if not isinstance(step, Launch):
+                self._steps.append(step)
+                continue
+            kernel = self._loaded[step.kernel, step.device]
+            for bound, identity in zip(bind(step, kernel), kernel.identities, strict=True):
+                if identity:
+                    packers.append(_packer(bound, identity, needs[bound.call.buffers[-1]]))
+                else:
+                    self._steps.append(bound)
+        self._launch_count = sum(isinstance(step, Launch) for step in steps)
+        self._one_by_one = launcher_of(self._steps)
+        self._work = formulas_of(_total_work(self._steps))
+        return packers
+
+    def part(self, turns: range, slots: Sequence[int]) -> Self:
+        """A copy whose `launch` takes the buffers in `slots`, and runs these `planned` steps."""
+        moved, twin = {slot: at for at, slot in enumerate(slots)}.__getitem__, copy.copy(self)
+        steps = map(self.planned.steps.__getitem__, turns)
+        if twin._bind([each._replace(buffers=(*map(moved, each.buffers),)) for each in steps]):
+            raise ValueError("an executable with constants cannot be run in parts")
+        twin._donated, twin._graphs = [], DeviceGraphs.of(twin._steps, len(slots))
+        return twin
 
     def _requests_for(self, sizes: Sequence[Any]) -> list[AllocationRequest]:
         pairs = zip(reversed(self._results), reversed(sizes), strict=False)

@@ -46,9 +46,13 @@ def call_plugin(
     return result._with_gradient(lambda g, _, *given: gradient(g, *given), *operands)
 
 
-def call_operation(operation: Operation, *operands: Tensor, **attributes: Any) -> Any:
-    """A named operation of tensors: a tensor, or a tuple of them if it has several results."""
-    nodes = [each._node if operation.is_symbolic else each._fixed_node for each in operands]
+def call_operation(operation: Callable[..., Any], *operands: Tensor, **attributes: Any) -> Any:
+    """A named operation of tensors: a tensor, or a tuple of them if it has several results.
+
+    It may also be any other function of nodes that takes symbolic sizes.
+    """
+    is_symbolic = not isinstance(operation, Operation) or operation.is_symbolic
+    nodes = [each._node if is_symbolic else each._fixed_node for each in operands]
     results = operation(*nodes, **attributes)
     if isinstance(results, UOp):
         return operands[0]._derive(results, *operands[1:])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from loomgrad.dtype import accumulator_of, dtypes
 from loomgrad.runtime.buffer import Buffer
@@ -63,11 +63,16 @@ def class_labels(labels: TensorBase, classes: Size, ignored: int | None = None) 
     return _in_range(labels, classes, False, ignored)
 
 
-def _in_range(index: TensorBase, size: Size, counts_back: bool, ignored: int | None = None) -> UOp:
+def require_index(index: T, size: Size, ignored: int | None = None) -> T:
+    """`index`. Reading what depends on it is an `IndexError` unless it is in `range(size)`."""
+    return index._derive(_in_range(index, size, False, ignored, False))
+
+
+def _in_range(index: TensorBase, size: Size, counts_back: bool, *rest: Any) -> UOp:
     node, impl, size = index._node, index._impl, with_nodes(size)
     if 0 in node.shape:
         return node
-    allowed = IndexRange(size if isinstance(size, int) else None, counts_back, ignored)
+    allowed = IndexRange(size if isinstance(size, int) else None, counts_back, *rest)
     region = impl.region
     while region.op in _KEEPS_ELEMENTS:
         region = region.src[0]

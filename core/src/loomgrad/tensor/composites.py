@@ -92,7 +92,7 @@ class _Composite(Deferred):
 
     def nodes(self, args: tuple[Any, ...], options: dict[str, Any]) -> list[UOp] | None:
         """The results of a call, if it can be deferred."""
-        first = args[0]
+        first = args[0] if args else None
         if not (isinstance(first, TensorBase) and first.dtype.is_float and _defers.get()):
             return None
         if VIZ.value or type(device := first.device) is not str or disk_path(device):

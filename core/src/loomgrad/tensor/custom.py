@@ -14,6 +14,7 @@ from loomgrad.uop.opcodes import ALU, ELEMENTWISE, Ops
 from loomgrad.uop.pattern import PatternMatcher, UPat
 from loomgrad.uop.ranges import load, store
 from loomgrad.uop.rewrite import graph_rewrite
+from loomgrad.uop.shape_env import ShapeEnv
 
 GradientFunction: TypeAlias = Callable[[UOp, UOp], "Sequence[UOp | None] | UOp"]
 
@@ -56,6 +57,10 @@ def kernels_of(body: UOp) -> list[CustomKernel]:
     if not isinstance(body, UOp) or body.op not in _STATEMENTS:
         raise TypeError(f"a kernel's function must return its stores in a sink, not {body!r}")
     body = graph_rewrite(body if body.op is Ops.SINK else body.sink(), _accesses)
+    symbols = {
+        x: x.tag for x in body.toposort() if x.op is Ops.BIND and isinstance(x.tag, ShapeEnv)
+    }
+    body = body.substitute({x: x.const_like(env.fixed(x)) for x, env in symbols.items()})
     for node in body.toposort():
         _check(node)
     name = re.sub(r"[^A-Za-z0-9]", "_", (body.arg or KernelInfo()).name)

@@ -16,7 +16,7 @@ import numpy as np
 from loomgrad.dtype import DType, dtypes
 from loomgrad.uop.args import Shape, SymbolicNumber
 from loomgrad.uop.graph import UOp, as_index
-from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.opcodes import ELEMENTWISE, Ops
 from loomgrad.uop.shape_env import ShapeEnv, value_of
 from loomgrad.uop.shapes import env_of, open_envs
 
@@ -34,14 +34,15 @@ def as_number(node: UOp) -> Any:
 
 
 def has_variable(node: UOp) -> bool:
-    """Whether it has a `Variable` of the user's, or no symbol."""
+    """Whether it has no symbol, or has more than that, such as a `Variable` of the user's."""
     return env_of(node) is None or node.derived(_has_variable)
 
 
 def _has_variable(node: UOp) -> bool:
     if node.op is Ops.BIND:
         return env_of(node) is None
-    return node.op is Ops.DEFINE_VAR or any(each.derived(_has_variable) for each in node.src)
+    is_arithmetic = node.op is Ops.CONST or node.op in ELEMENTWISE
+    return not is_arithmetic or any(each.derived(_has_variable) for each in node.src)
 
 
 def as_numbers(shape: Shape) -> tuple[Any, ...]:
@@ -51,7 +52,9 @@ def as_numbers(shape: Shape) -> tuple[Any, ...]:
 def _binary(name: str, function: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
     """An operator's method. The rule of that `name` gives None where it needs the numbers."""
 
-    def method(self: _Number, other: Any) -> Any:
+    def method(self: _Number, other: Any, *modulus: int) -> Any:
+        if modulus:
+            return pow(*map(_fixed, (self, other, *modulus)))
         other = as_number(other) if type(other) is UOp else other
         if not isinstance(other, int | float | complex | np.generic | np.ndarray):
             return NotImplemented if isinstance(other, _OWN) else _by_value(other, self)
@@ -86,6 +89,17 @@ def _is_exact(x: Any) -> bool:
 
 def _fixed(x: Any) -> Any:
     return x.fixed() if isinstance(x, _Number) else x
+
+
+def with_fixed_numbers(x: Any) -> Any:
+    """`x`, with plain numbers in it and in its builtin containers. Others stay the same objects."""
+    if type(x) not in (list, tuple, dict):
+        return _fixed(x)
+    old = [*x.values()] if type(x) is dict else x
+    new = [*map(with_fixed_numbers, old)]
+    if all(map(operator.is_, old, new)):
+        return x
+    return dict(zip(x, new, strict=True)) if type(x) is dict else type(x)(new)
 
 
 def _integer(x: Any) -> UOp:
@@ -165,6 +179,13 @@ class _Number(SymbolicNumber, metaclass=_LikeBuiltin):
     def __array__(self, dtype: Any = None, copy: object = None) -> Any:
         return np.array(self.fixed(), dtype)
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **options: Any) -> Any:
+        """NumPy must see a Python number, which unlike an array does not widen a dtype."""
+        return self.__array_function__(getattr(ufunc, method), (), args, options)
+
+    def __array_function__(self, function: Any, _: object, args: Any, options: Any) -> Any:
+        return function(*with_fixed_numbers(args), **with_fixed_numbers(options))
+
     def __pos__(self) -> Any:
         return self
 
@@ -229,7 +250,8 @@ class SymInt(_Number):
 
     @staticmethod
     def _ring(_: ShapeEnv, function: Any, a: Any, b: Any) -> Any:
-        return function(_integer(a), _integer(b))
+        found = function(_integer(a), _integer(b))
+        return found if max(-found.vmin, found.vmax) <= dtypes.int64.max else None
 
     @staticmethod
     def _floor(_: ShapeEnv, function: Any, a: Any, b: Any) -> Any:

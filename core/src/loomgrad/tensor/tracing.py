@@ -84,7 +84,9 @@ class Trace:
         self.writes: dict[Storage, list[StorageVersion]] = {}
         """What the function itself wrote to those storages. Other threads may write to them too."""
         self.is_disturbed = False
-        """Whether another thread pointed an input at other storage between two uses of it."""
+        """Whether it gave up, or another thread pointed an input elsewhere between two uses."""
+        self.may_give_up = False
+        """Whether these shapes may be new, so that it may do what only a first call can."""
         self.grads_set: dict[TensorBase, Locator] = {}
         self.repointed: dict[TensorBase, Locator] = {}
         self.host_calls: list[tuple[HostCall, Sequence[UOp], Sequence[UOp]]] = []
@@ -154,6 +156,10 @@ class Trace:
         version, seen = self.versions[impl.storage], toposort([with_symbols(impl.region)])[0].shape
         if (earlier := self.shapes.setdefault(version, seen)) != seen:
             broadcast(earlier, seen)
+
+    def draw(self, device: str, words: Size) -> list[UOp] | None:
+        """The random state for the next `words`, unless the host's stream gives it."""
+        return None
 
     def begin_stage(self) -> None:
         """Called before a size that depends on data is computed."""
@@ -250,5 +256,8 @@ def exceeds(size: Size, limit: Size) -> bool:
 
 
 def refuse_while_recording(action: str, trace: Trace | None = None) -> None:
-    if trace := trace or active_trace.get():
+    if trace is None and (trace := active_trace.get()) is not None and trace.may_give_up:
+        trace.is_disturbed = True
+        trace.env.close()
+    elif trace is not None:
         trace.forbid(action)

@@ -165,6 +165,8 @@ class IndexRange(NamedTuple):
     size: int | None
     counts_back: bool
     ignored: int | None = None
+    is_label: bool = True
+    """Whether an error calls it that, if it does not count back."""
 
     def error(self, flag: int) -> Exception:
         """The error for a flag: a negative value as it is, or any other plus one, in 32 bits."""
@@ -193,7 +195,7 @@ class IndexRange(NamedTuple):
             raise self._error(value)
 
     def _error(self, value: object) -> Exception:
-        if self.counts_back:
+        if self.counts_back or not self.is_label:
             axis = "its axis" if self.size is None else f"an axis of size {self.size}"
             return IndexError(f"index {value} is out of range for {axis}")
         return IndexError(f"label {value} is out of range for {self.size or 'the'} classes")

@@ -174,6 +174,8 @@ class UOp(Operators):
         name, low, high, _ = self.arg
         if not low <= val <= high:
             raise MismatchError(f"{val} is outside the bounds of {name}, {low} to {high}")
+        if isinstance(val, SymbolicNumber):
+            return val.as_node(self.dtype)
         return UOp(Ops.BIND, self.dtype, (self, self.const_like(val)))
 
     def unbind(self) -> tuple[UOp, int]:

@@ -57,6 +57,8 @@ class ShapeEnv(Symbols):
         """Conditions that are true."""
         self.aligned: set[UOp] = set()
         """The symbols that have always been multiples of `ALIGNMENT`."""
+        self.is_read_late = False
+        """Whether a value was asked for once it was closed, which no guard then covers."""
         self._solved: dict[UOp, UOp] = {}
         self._unsolved: dict[tuple[UOp, UOp], None] = {}
 
@@ -114,6 +116,7 @@ class ShapeEnv(Symbols):
 
     def fixed(self, node: UOp) -> Any:
         """The value of `node`, which is guarded to stay the same."""
+        self.is_read_late |= self not in open_envs
         if node.dtype is dtypes.index:
             self.are_equal(node, value_of(node))
         else:
@@ -217,6 +220,7 @@ class ShapeEnv(Symbols):
     def _reconciled(self, node: UOp) -> Iterator[Shape]:
         yield node.shape
         is_input = node.op is Ops.PARAM or (node.op is Ops.RESHAPE and node.tag is self)
+        is_input |= node.op is Ops.BUFFER and not node.src
         if is_input and node.dtype.is_float and len(node.shape) - node.shape.count(1) > 1:
             row = node.shape[-1]
             if isinstance(row, UOp) and row in self.aligned and self.resolved(row) is row:

@@ -64,4 +64,7 @@ class HIPAllocator(Allocator):
     def adopt(self, address: int, nbytes: int) -> int | None:
         with self.context.current():
             check(hip.hipDeviceSynchronize())  # its owner may be writing to it on any stream
+        return self.borrow(address, nbytes)
+
+    def borrow(self, address: int, nbytes: int) -> int | None:
         return None if address % _ALIGNMENT else address

@@ -103,4 +103,7 @@ class CUDAAllocator(Allocator):
     def adopt(self, address: int, nbytes: int) -> int | None:
         with self.context:
             check(cu.cuCtxSynchronize())  # its owner may be writing to it on any stream
+        return self.borrow(address, nbytes)
+
+    def borrow(self, address: int, nbytes: int) -> int | None:
         return None if address % _ALIGNMENT else address

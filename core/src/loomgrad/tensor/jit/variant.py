@@ -25,6 +25,7 @@ from loomgrad.tensor.jit.resizing import ResizedArguments, SizePattern
 from loomgrad.tensor.storage.checks import PendingChecks
 from loomgrad.tensor.storage.executables import with_executables
 from loomgrad.tensor.storage.size_history import SizeHistory
+from loomgrad.tensor.symbolic import with_fixed_numbers
 from loomgrad.tensor.tracing import Hazard, Trace, active_trace
 from loomgrad.uop.args import SymbolicNumber
 from loomgrad.uop.graph import UOp, toposort
@@ -148,6 +149,7 @@ def _record(
     observer, binds = Observer(snapshot), arguments.own_binds()
     flags = [each.requires_grad for each in arguments.tensors]
     trace, aliases = Trace(snapshot.refuse, list(binds.values()), env), arguments.stand_ins()
+    trace.may_give_up = pattern is not None
     for tensor, alias in aliases.items():
         trace.note_argument(tensor, alias)
     growing = grown.enter(trace)
@@ -195,8 +197,11 @@ def _record(
             _check_now(trace)
             trace.finish_plainly(tensors)
         recording = None
+    recording = None if env.is_read_late else recording  # as by a plugin's function
     if snapshot.hazard is None:
         result = difference.with_plain_numbers(result, arguments.tensors)
+    elif pattern is not None:  # the snapshot stopped at the hazard, so it cannot rebuild objects
+        result = with_fixed_numbers(result)
     if recording is None or snapshot.hazard is not None or not difference.is_its_own:
         return result, snapshot.hazard
     variant = Variant(recording, None if is_direct else outcome, sizes=pattern)

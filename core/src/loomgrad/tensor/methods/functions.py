@@ -78,7 +78,13 @@ class Functions(TensorBase):
         return self._float_function(Ops.EXP2)
 
     @composite
-    def _expm1(self: Tensor) -> Tensor:
+    def expm1(self: Tensor) -> Tensor:
+        """exp(x) - 1, which is exact near 0.
+
+        >>> f"{Tensor([1e-10]).expm1().item():.2e}"
+        '1.00e-10'
+        """
+
         def value(x: Tensor) -> Tensor:
             half = (x * 0.5).tanh()
             return (x < 0.5).where(half * 2 / (1 - half), x.exp() - 1)
@@ -110,7 +116,13 @@ class Functions(TensorBase):
         return (self._as_float().log2() * math.log10(2))._rounded_like(self)
 
     @composite
-    def _log1p(self: Tensor) -> Tensor:
+    def log1p(self: Tensor) -> Tensor:
+        """log(1 + x), which is exact near 0.
+
+        >>> f"{Tensor([1e-10]).log1p().item():.2e}"
+        '1.00e-10'
+        """
+
         def value(x: Tensor) -> Tensor:
             rounded = x + 1
             kept = rounded - 1  # what survived of x, by which the logarithm is corrected
@@ -126,7 +138,7 @@ class Functions(TensorBase):
         1000.69
         """
         (a, b), dtype = self._as_floats(other)
-        value = a.maximum(b) + (-_gap(a, b).abs()).exp()._log1p()
+        value = a.maximum(b) + (-_gap(a, b).abs()).exp().log1p()
         return value._with_gradient(_logaddexp_gradient, a, b).cast(dtype)
 
     def sigmoid(self: Tensor) -> Tensor:
@@ -235,7 +247,7 @@ class Functions(TensorBase):
 
         def value(x: Tensor) -> Tensor:
             size, square = x.abs(), x.square()
-            usual = (size + square / (1 + (square + 1).sqrt()))._log1p()
+            usual = (size + square / (1 + (square + 1).sqrt())).log1p()
             return (size > _HUGE).where(size.log() + math.log(2), usual).copysign(x)
 
         return self._composed(value, lambda x: (x.square() + 1).rsqrt())
@@ -248,7 +260,7 @@ class Functions(TensorBase):
         """
 
         def value(x: Tensor) -> Tensor:
-            usual = (x - 1 + (x - 1).sqrt() * (x + 1).sqrt())._log1p()
+            usual = (x - 1 + (x - 1).sqrt() * (x + 1).sqrt()).log1p()
             return (x > _HUGE).where(x.log() + math.log(2), usual)
 
         return self._composed(value, lambda x: ((x - 1) * (x + 1)).rsqrt())
@@ -260,7 +272,7 @@ class Functions(TensorBase):
         0.5493
         """
         return self._composed(
-            lambda x: ((x.abs() * 2 / (1 - x.abs()))._log1p() * 0.5).copysign(x),
+            lambda x: ((x.abs() * 2 / (1 - x.abs())).log1p() * 0.5).copysign(x),
             lambda x: 1 / _one_less_square(x),
         )
 
@@ -372,7 +384,7 @@ class Functions(TensorBase):
 
     def _exponential_unit(self: Tensor, alpha: float, width: float = 1, scale: float = 1) -> Tensor:
         x = self._as_float()
-        below = ((x > 0).where(0, x) / width)._expm1() * alpha
+        below = ((x > 0).where(0, x) / width).expm1() * alpha
         return ((x > 0).where(x, below) * scale)._rounded_like(self)
 
     def elu(self: Tensor, alpha: float = 1.0) -> Tensor:
@@ -406,7 +418,7 @@ class Functions(TensorBase):
         0.6931
         """
         return self._composed(
-            lambda x: (x * beta > 0).where(x, 0) + (-(x * beta).abs()).exp()._log1p() / beta,
+            lambda x: (x * beta > 0).where(x, 0) + (-(x * beta).abs()).exp().log1p() / beta,
             lambda x: (x * beta).sigmoid(),
         )
 

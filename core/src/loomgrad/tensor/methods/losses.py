@@ -95,7 +95,7 @@ class Losses(TensorBase):
         (p, y), dtype = self._as_floats(Y)
         logs = (
             p.eq(0).where(_LEAST_LOG, p.eq(0).where(1, p).log()).clamp(_LEAST_LOG),
-            p.eq(1).where(_LEAST_LOG, p.eq(1).where(0, -p)._log1p()),
+            p.eq(1).where(_LEAST_LOG, p.eq(1).where(0, -p).log1p()),
         )
         return (-y * logs[0] - (1 - y) * logs[1])._reduced_loss(reduction).cast(dtype)
 

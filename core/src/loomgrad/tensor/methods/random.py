@@ -14,7 +14,6 @@ from loomgrad.runtime.device import Device
 from loomgrad.tensor.arguments import DeviceLike, checked_device
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.checks import require
-from loomgrad.tensor.loop_tracing import LoopTrace
 from loomgrad.tensor.methods.creation import as_shape
 from loomgrad.tensor.storage.host_data import check_fits
 from loomgrad.tensor.stream import StreamCall, stream
@@ -49,8 +48,8 @@ def set_random_state(state: dict[str, Any]) -> None:
 
 def draw_state(device: str, words: Size) -> list[UOp]:
     """The key, seed and counter of the stream's next `words`."""
-    if isinstance(trace := active_trace.get(), LoopTrace):
-        return trace.draw(device, words)
+    if (trace := active_trace.get()) is not None and (state := trace.draw(device, words)):
+        return state
     fixed, sizes = ((words,), ()) if isinstance(words, int) else ((), (words,))
     return call_on_host(StreamCall("draw", (device, *fixed)), _STATE, sizes)
 
