@@ -25,7 +25,7 @@ _WARM_UP = 3
 _TURN_SECONDS = 0.5
 _BURST = 8  # on a GPU, tokens come this many at a time
 _MODULES = {OURS: "ours", "onnxruntime": "onnx_runtime", "llama.cpp": "llama_cpp"}
-_CACHES = ["LOOM_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"]
+CACHES = ["LOOM_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"]
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def prepare(work: Work) -> None:
 
 def start(work: Work, library: str) -> None:
     """Does what is not timed, and so may overlap with other processes."""
-    for name in _CACHES:
+    for name in CACHES:
         os.environ[name] = str(work.folder / library / name)  # so that every cache is cold
     _module(library).start()
 

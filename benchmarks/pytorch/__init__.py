@@ -1,0 +1,1 @@
+"""Unchanged PyTorch models under `torch.compile`, with our backend and with its default."""

@@ -1,0 +1,52 @@
+"""The long tail of operators, which PyTorch's own decompositions bring down to the table."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+
+from loomgrad_aten.table import TABLE, Operator, aten, has_kernel, overloads
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_BEYOND_CORE = """
+    _adaptive_avg_pool2d _addmm_activation _batch_norm_no_update _batch_norm_with_update
+    _batch_norm_with_update_functional _fused_dropout _log_softmax _native_batch_norm_legit
+    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training batch_norm_backward
+    bucketize cauchy diagonal_scatter dist elu exponential geometric grid_sampler_2d hardtanh
+    leaky_relu linalg_vector_norm log_normal narrow_copy native_batch_norm native_group_norm
+    permute_copy tril_indices triu_indices unbind_copy upsample_bicubic2d upsample_bilinear2d
+    upsample_trilinear3d view_copy
+"""
+
+_own: dict[Operator, Callable[..., Any]] = {}
+
+
+def decomposes(*operators: Any) -> Callable[[F], F]:
+    """Registers a decomposition of our own, which is a function of PyTorch's tensors."""
+
+    def register(function: F) -> F:
+        _own.update(dict.fromkeys(overloads(*operators), function))
+        return function
+
+    return register
+
+
+@functools.cache
+def decompositions() -> dict[Operator, Callable[..., Any]]:
+    """A decomposition may give `NotImplemented`, and PyTorch then runs the operator."""
+    named = [getattr(aten, name) for name in _BEYOND_CORE.split()]
+    known: dict[Any, Any] = {**core_aten_decompositions(), **get_decompositions(named), **_own}
+    is_whole = functools.partial(has_kernel, key="CompositeImplicitAutograd")
+    chosen = {op: each for op, each in known.items() if op not in TABLE and not is_whole(op)}
+    return chosen | _of_prims()
+
+
+def _of_prims() -> dict[Operator, Callable[..., Any]]:
+    """Decompositions use `prims`, each of which has its meaning in ATen's operators."""
+    found = (getattr(torch._prims, name, None) for name in torch._prims.__all__)
+    return {op: op.impl_aten for op in found if hasattr(op, "impl_aten") and op not in TABLE}  # type: ignore[misc,union-attr]

@@ -1,0 +1,165 @@
+"""Gathers and scatters. Only Python's own indexing counts negative indices from the end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from loomgrad import Tensor, dtypes, ops
+from loomgrad.backend import Ops
+from loomgrad.extend import call_operation, require_index
+from loomgrad_aten.dtypes import converted, widened, working
+from loomgrad_aten.layouts import inverse
+from loomgrad_aten.operators.pointwise import operand
+from loomgrad_aten.table import Out, always, aten, lowers
+
+Indices = Sequence[Tensor | None]
+
+
+def rows(x: Tensor, *indices: Tensor) -> Tensor:
+    """`x[indices]`, where an index out of range reads zero."""
+    found: Tensor = call_operation(lambda x, *at: ops.gather(x, at), x, *indices)
+    return found
+
+
+def scattered(x: Tensor, values: Tensor, indices: Sequence[Tensor], how: Ops | None) -> Tensor:
+    """`x` with `values` put or combined where `rows` would read."""
+    found: Tensor = call_operation(
+        lambda x, values, *at: ops.scatter(x, values, at, how), x, values, *indices
+    )
+    return found
+
+
+def checked(index: Tensor, x: Tensor, dim: int) -> Tensor:
+    return require_index(index, x.shape[dim] if x.ndim else 1)
+
+
+def _at_least_1d(x: Tensor) -> Tensor:
+    return x if x.ndim else x.reshape(1)
+
+
+@lowers(aten.embedding)
+def _embedding(out: Out, weight: Tensor, index: Tensor, *_: Any) -> Tensor:
+    return rows(weight, checked(index, weight, 0))
+
+
+@lowers(aten.embedding_dense_backward)
+def _embedding_backward(
+    out: Out, g: Tensor, index: Tensor, count: int, padding: int, by_frequency: bool
+) -> Tensor:
+    g, wide = widened(g), out._replace(dtype=working(out.dtype))
+    if by_frequency:
+        seen = scattered(wide.full((count,), 0), wide.full((), 1), [index], Ops.ADD)
+        g = g / rows(seen, index).unsqueeze(-1)
+    index = index.eq(padding).where(-1, index) if padding >= 0 else index
+    return scattered(wide.full((count, g.shape[-1]), 0), g, [index], Ops.ADD)
+
+
+@lowers(aten.index_select)
+def _index_select(out: Out, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    picks = checked(index, x, dim).reshape(-1)
+    found = rows(_at_least_1d(x).transpose(0, dim), picks).transpose(0, dim)
+    return found if x.ndim else found.reshape(())
+
+
+@lowers(aten.gather)
+def _gather(out: Out, x: Tensor, dim: int, index: Tensor, _: bool) -> Tensor:
+    if index.numel() == 0:
+        return out.full(index.shape, 0)
+    picks = _at_least_1d(checked(index, x, dim))
+    return _at_least_1d(x).gather(dim, picks, strict=False).reshape(index.shape)
+
+
+@lowers(aten.scatter_reduce)
+def _scatter_reduce(
+    out: Out, x: Tensor, dim: int, index: Tensor, source: Any, how: str | None, own: bool = True
+) -> Tensor:
+    if index.numel() == 0:
+        return x
+    whole, picks = _at_least_1d(x), _at_least_1d(checked(index, x, dim))
+    source = operand(source, x.dtype, x.device)
+    if how is None:
+        return whole.scatter(dim, picks, source, strict=False).reshape(x.shape)
+    return whole.scatter_reduce(dim, picks, source, how, own, strict=False).reshape(x.shape)
+
+
+@lowers(aten.scatter)
+def _scatter(out: Out, x: Tensor, dim: int, index: Tensor, source: Any, how: str = "") -> Tensor:
+    return _scatter_reduce(out, x, dim, index, source, {"add": "sum", "multiply": "prod"}.get(how))
+
+
+@lowers(aten.scatter_add)
+def _scatter_add(out: Out, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return _scatter_reduce(out, x, dim, index, source, "sum")
+
+
+def _is_mask(index: Any) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8, dtypes.bool, dtypes.uint8)
+
+
+def _has_mask(_: object, indices: Sequence[Any], *__: Any) -> bool:
+    return any(map(_is_mask, indices))
+
+
+def _entries(indices: Indices) -> tuple[Any, ...]:
+    return tuple(slice(None) if x is None else x.bool() if _is_mask(x) else x for x in indices)
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index, reads_data=_has_mask)
+def _index(out: Out, x: Tensor, indices: Indices) -> Tensor:
+    return x[_entries(indices)]
+
+
+def _only_fills(indices: Sequence[Any], values: Any) -> bool:
+    """Whether one value goes under one mask, so that the mask's count does not matter."""
+    given = [each for each in indices if each is not None]
+    return len(given) == 1 and _is_mask(given[0]) and values.ndim == 0
+
+
+def _counts_a_mask(x: object, indices: Sequence[Any], values: Any, *_: Any) -> bool:
+    return _has_mask(x, indices) and not _only_fills(indices, values)
+
+
+@lowers(aten.index_put, aten._unsafe_index_put, aten._index_put_impl, reads_data=_counts_a_mask)
+def _index_put(
+    out: Out, x: Tensor, indices: Indices, values: Tensor, adds: bool, *_: Any
+) -> Tensor:
+    values = converted(values, x.dtype)
+    if not adds:
+        (result := x.clone())[_entries(indices)] = values
+        return result
+    if _only_fills(indices, values):
+        return x + _index_put(out, x.zeros_like(), indices, values, False)
+    picks = _picks(x, indices)
+    others = [axis for axis in range(x.ndim) if axis not in picks]
+    order, rank = [*picks, *others], max(each.ndim for each in picks.values())
+    before = min(picks) if max(picks) - min(picks) < len(picks) else 0
+    spread = widened(values).expand(x[_entries(indices)].shape)
+    moved = [*range(before, before + rank), *range(before), *range(before + rank, spread.ndim)]
+    total = scattered(widened(x).permute(order), spread.permute(moved), [*picks.values()], Ops.ADD)
+    return total.permute(inverse(order))
+
+
+def _picks(x: Tensor, indices: Indices) -> dict[int, Tensor]:
+    """The checked positions on each axis that is indexed."""
+    picks, axis = {}, 0
+    for index in indices:
+        if index is None:
+            axis += 1
+            continue
+        for column in index.nonzero().T if _is_mask(index) else [index]:
+            picks[axis] = checked((column < 0).where(column + x.shape[axis], column), x, axis)
+            axis += 1
+    return picks
+
+
+@lowers(aten.nonzero, reads_data=always)
+def _nonzero(out: Out, x: Tensor) -> Tensor:
+    return x.nonzero().long()
+
+
+@lowers(aten.masked_select, reads_data=always)
+def _masked_select(out: Out, x: Tensor, mask: Tensor) -> Tensor:
+    return x.masked_select(mask)

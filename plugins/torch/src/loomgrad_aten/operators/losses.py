@@ -1,0 +1,42 @@
+"""Losses over class labels, with no matrix of one-hot rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from loomgrad import Tensor
+from loomgrad.extend import require_index
+from loomgrad_aten.dtypes import widened
+from loomgrad_aten.operators.indexing import rows
+from loomgrad_aten.operators.reductions import positions
+from loomgrad_aten.table import Out, aten, lowers
+
+_NONE, _MEAN = 0, 1
+
+
+def _weights(labels: Tensor, weight: Tensor | None, ignored: int, like: Tensor) -> Tensor:
+    counted = labels.ne(ignored)
+    return counted.cast(like.dtype) if weight is None else counted.where(rows(weight, labels), 0)
+
+
+@lowers(aten.nll_loss_forward, aten.nll_loss2d_forward)
+def _nll_loss(out: Out, x: Tensor, labels: Tensor, weight: Any, how: int, ignored: int) -> Any:
+    axis, x = int(x.ndim > 1), widened(x)
+    labels = labels if axis else labels.reshape(())
+    labels = require_index(labels.long(), x.shape[axis], ignored)
+    picked = x.gather(axis, labels.unsqueeze(axis), strict=False).squeeze(axis)
+    weights = widened(_weights(labels, weight, ignored, x))
+    losses = labels.ne(ignored).where(-picked * weights, 0)
+    if how == _NONE and axis:
+        return losses, out.full((), 0)
+    return losses.sum() / weights.sum() if how == _MEAN else losses.sum(), weights.sum()
+
+
+@lowers(aten.nll_loss_backward, aten.nll_loss2d_backward)
+def _nll_loss_backward(out: Out, g: Tensor, x: Tensor, labels: Tensor, *options: Any) -> Tensor:
+    (weight, how, ignored, total), axis = options, int(x.ndim > 1)
+    labels = (labels if axis else labels.reshape(())).long()
+    g = widened(g) / widened(total) if how == _MEAN else widened(g)
+    g = -g * widened(_weights(labels, weight, ignored, g))
+    hot = labels.ne(ignored).where(labels, -1).int().unsqueeze(axis).eq(positions(x, axis))
+    return hot.where(g.unsqueeze(axis), 0)

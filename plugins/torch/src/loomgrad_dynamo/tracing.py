@@ -1,0 +1,77 @@
+"""From Dynamo's graph to ATen graphs of the forward and the backward pass, by AOTAutograd."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import GraphModule
+
+from loomgrad_aten.decompositions import decompositions
+from loomgrad_aten.operators.attention import scaled_dot_product_attention
+from loomgrad_aten.table import aten
+from loomgrad_dynamo.nodes import loomgrad_device
+from loomgrad_dynamo.program import Program
+
+_Key = torch._C.DispatchKey
+_is_tracing = ContextVar("is_tracing", default=False)
+
+
+def backend(
+    graph: GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Any = None
+) -> Callable[..., Any]:
+    """Each `mode` gives the same code: kernels need no tuning, and always launch as graphs."""
+    if options:
+        raise ValueError(f"the loomgrad backend takes no options, but got {options}")
+    if any(isinstance(each, torch.Tensor) and each.device.type == "loom" for each in inputs):
+        return graph.forward  # that device is lazy, and compiles by itself
+    forward = functools.partial(_compile, saved=(saved := list[int]()))
+    compiler = aot_autograd(
+        fw_compiler=forward,
+        bw_compiler=_compile_backward,
+        partition_fn=functools.partial(_partition, saved),
+        decompositions=decompositions(),
+        keep_inference_input_mutations=True,
+    )
+    token = _is_tracing.set(True)
+    try:
+        return compiler(graph, inputs)  # type: ignore[no-any-return]
+    finally:
+        _is_tracing.reset(token)
+
+
+def _partition(saved: list[int], joint: GraphModule, inputs: Any, **options: Any) -> Any:
+    """Lists the forward outputs that only the backward pass sees, and so may have any layout."""
+    forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
+    if not any("as_strided" in str(node.target) for node in backward.graph.nodes):
+        count = len(forward.graph.output_node().args[0])  # type: ignore[arg-type]
+        saved += range(options["num_fwd_outputs"], count)
+    return forward, backward
+
+
+def _compile(graph: GraphModule, _: Any, saved: Sequence[int]) -> Program:
+    return Program(graph, saved)
+
+
+def _compile_backward(graph: GraphModule, _: Any) -> Program:
+    given = graph.graph.find_nodes(op="placeholder")
+    return Program(graph, released=[x for x in given if not x.name.startswith("primals")])
+
+
+def _attention(query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Only tracing calls this, and other backends' tracing goes on to PyTorch's own kernel."""
+    if _is_tracing.get() and loomgrad_device(query.device):
+        found = scaled_dot_product_attention(query, *args, **kwargs)
+        if found is not NotImplemented:
+            return found
+    return _ATTENTION._op_dk(_Key.CompositeImplicitAutograd, query, *args, **kwargs)
+
+
+_ATTENTION = aten.scaled_dot_product_attention.default
+for _key in (_Key.CompositeImplicitAutograd, _Key.Autograd):
+    _ATTENTION.py_impl(_key)(_attention)
