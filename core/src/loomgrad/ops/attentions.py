@@ -21,7 +21,6 @@ from loomgrad.uop import tensors
 from loomgrad.uop.graph import TRUE, UOp
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.placement import batched_placement
-from loomgrad.uop.shape_env import ShapeEnv
 from loomgrad.uop.shapes import env_of
 
 
@@ -205,7 +204,7 @@ def attention_arguments(
     query = tensors.expand(query, (*query.shape[:-2], m, query.shape[-1]))
     key = tensors.expand(key, (*key.shape[:-2], n, key.shape[-1]))
     depth: Any = query.shape[-1]
-    depth = env.fixed(depth) if isinstance(env := env_of(depth), ShapeEnv) else depth
+    depth = env.fixed(depth) if (env := env_of(depth)) else depth
     scale = 1 / math.sqrt(max(depth, 1)) if scale is None else scale
     score, attends = argument(0, wide) * scale, TRUE
     if is_causal:
