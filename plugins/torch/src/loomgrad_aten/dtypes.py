@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from loomgrad import Tensor, dtypes
+from loomgrad import Device, Tensor, dtypes
 from loomgrad.backend import DType
 
 FROM_TORCH: dict[torch.dtype, DType] = {
@@ -56,3 +56,9 @@ def scalar(value: float, dtype: DType) -> float:
     whole = int(value) if isinstance(value, bool | float) else value
     low, high = int(dtype.min), int(dtype.max)
     return whole if low <= whole <= high else (whole - low) % (high - low + 1) + low
+
+
+def widest(x: Tensor) -> Tensor:
+    """`x` in float64 where its device has that, for formulas that lose digits."""
+    has_doubles = Device[x.device].target.supports(dtypes.float64)
+    return converted(x, dtypes.float64 if has_doubles else dtypes.float32)

@@ -9,7 +9,7 @@ import torch
 
 from loomgrad import Tensor, dtypes, ops
 from loomgrad.backend import Ops
-from loomgrad.extend import call_operation, require_index
+from loomgrad.extend import call_operation, require, require_index
 from loomgrad_aten.dtypes import converted, widened, working
 from loomgrad_aten.layouts import inverse
 from loomgrad_aten.operators.pointwise import operand
@@ -163,3 +163,43 @@ def _nonzero(out: Out, x: Tensor) -> Tensor:
 @lowers(aten.masked_select, reads_data=always)
 def _masked_select(out: Out, x: Tensor, mask: Tensor) -> Tensor:
     return x.masked_select(mask)
+
+
+@lowers(aten.nonzero_static)
+def _nonzero_static(out: Out, x: Tensor, size: int, fill: int) -> Tensor:
+    return x.nonzero(size, fill) if x.numel() else out.full((size, x.ndim), fill)
+
+
+@lowers(aten.masked_scatter)
+def _masked_scatter(out: Out, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    mask = mask.expand(mask.where(x, x).shape)
+    places = mask.flatten().int().cumsum().reshape(mask.shape) - 1
+    message = "Number of elements of source < number of ones in mask"
+    found = mask.where(rows(source.flatten(), places), x)
+    return require(found, places < source.numel(), message)
+
+
+@lowers(aten.masked_scatter_backward)
+def _masked_scatter_backward(out: Out, g: Tensor, mask: Tensor, shape: Sequence[int]) -> Tensor:
+    mask = mask.expand(g.shape).flatten()
+    places = mask.where(mask.int().cumsum() - 1, -1)
+    return scattered(out.full(shape, 0).flatten(), g.flatten(), [places], None).reshape(shape)
+
+
+@lowers(aten.put)
+def _put(out: Out, x: Tensor, index: Tensor, source: Tensor, adds: bool) -> Tensor:
+    if index.numel() != source.numel():
+        raise IndexError("put: source and index must have the same number of elements")
+    if index.dtype is not dtypes.int64 or source.dtype is not x.dtype:
+        raise RuntimeError("put: index must be of int64, and source of the tensor's dtype")
+    return _index_put(out, x.flatten(), [index.flatten()], source.flatten(), adds).reshape(x.shape)
+
+
+@lowers(aten.index_reduce)
+def _index_reduce(out: Out, x: Tensor, dim: int, index: Tensor, source: Tensor, *how: Any) -> Any:
+    whole, source, axis = _at_least_1d(x), _at_least_1d(source), dim % max(x.ndim, 1)
+    fits = (*whole.shape[:axis], index.numel(), *whole.shape[axis + 1 :])
+    if source.shape != fits or source.dtype is not x.dtype or how[0] == "sum":
+        raise RuntimeError(f"index_reduce needs a {x.dtype.name} source of shape {fits}, and no sum")
+    index = index.reshape(-1, *[1] * (whole.ndim - 1 - axis)).expand(fits)
+    return _scatter_reduce(out, x, dim, index, source, *how)

@@ -40,3 +40,35 @@ def _nll_loss_backward(out: Out, g: Tensor, x: Tensor, labels: Tensor, *options:
     g = -g * widened(_weights(labels, weight, ignored, g))
     hot = labels.ne(ignored).where(labels, -1).int().unsqueeze(axis).eq(positions(x, axis))
     return hot.where(g.unsqueeze(axis), 0)
+
+
+def _for_each_row(g: Tensor, x: Tensor, how: int) -> Tensor:
+    """The gradient of each term of a margin loss."""
+    return widened(g).reshape(-1, 1) / (x.numel() if how == _MEAN else x.shape[-1])
+
+
+def _matrix(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.reshape(1, -1)
+
+
+@lowers(aten.multi_margin_loss_backward)
+def _multi_margin_backward(out: Out, g: Tensor, x: Tensor, labels: Tensor, *options: Any) -> Tensor:
+    (p, margin, weight, how), scores, labels = options, _matrix(widened(x)), labels.reshape(-1, 1)
+    excess = margin - scores.gather(1, labels) + scores
+    slopes = _for_each_row(g, scores, how) * (1 if p == 1 else excess * 2)
+    slopes = slopes if weight is None else slopes * rows(weight.flatten(), labels)
+    is_label = labels.eq(positions(scores, 1))
+    slopes = ((excess > 0) & ~is_label).where(slopes, 0)
+    return is_label.where(-slopes.sum(1, keepdim=True), slopes).reshape(x.shape)
+
+
+@lowers(aten.multilabel_margin_loss_backward)
+def _multilabel_margin_backward(
+    out: Out, g: Tensor, x: Tensor, labels: Tensor, how: int, is_label: Tensor
+) -> Tensor:
+    scores, labels = _matrix(widened(x)), _matrix(labels)
+    counts = (labels < 0).int().cumsum(1).eq(0).unsqueeze(2) & _matrix(is_label).eq(0).unsqueeze(1)
+    excess = 1 - scores.gather(1, labels, strict=False).unsqueeze(2) + scores.unsqueeze(1)
+    hits = (counts & (excess > 0)).cast(scores.dtype)
+    total = hits.sum(1).scatter_reduce(1, labels, -hits.sum(2), "sum", strict=False)
+    return (total * _for_each_row(g, scores, how)).reshape(x.shape)

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from loomgrad import Tensor
+from loomgrad.backend import Ops
 from loomgrad_aten.decompositions import decomposes
-from loomgrad_aten.dtypes import converted, scalar
+from loomgrad_aten.dtypes import converted, scalar, widened
 from loomgrad_aten.layouts import inverse, storage_order
+from loomgrad_aten.operators.indexing import scattered
 from loomgrad_aten.operators.reductions import positions
 from loomgrad_aten.table import Out, aten, lowers
 
@@ -160,3 +162,15 @@ def _as_strided_scatter(x: Any, source: Any, shape: Any, strides: Any, offset: A
     for size, stride in zip(shape, strides, strict=True):
         places = places.unsqueeze(-1) + torch.arange(size, device=x.device) * stride
     return flat.flatten().index_put((places,), source).view(flat.shape).permute(inverse(order))
+
+
+@lowers(aten.replication_pad1d_backward, aten.replication_pad2d_backward)
+@lowers(aten.replication_pad3d_backward)
+def _replication_pad_backward(out: Out, g: Tensor, x: Tensor, padding: Sequence[int]) -> Tensor:
+    g = widened(g)
+    for axis, before in enumerate(padding[::2], 1):
+        g = g.transpose(0, -axis)
+        places = (positions(g, 0).flatten() - before).clamp(0, x.shape[-axis] - 1)
+        zeros = Out(g.dtype, g.device).full((x.shape[-axis], *g.shape[1:]), 0)
+        g = scattered(zeros, g, [places], Ops.ADD).transpose(0, -axis)
+    return g

@@ -222,3 +222,8 @@ def _tanh_backward(g: Tensor, y: Tensor) -> Tensor:
 @pointwise(aten.sigmoid_backward, operands=2)
 def _sigmoid_backward(g: Tensor, y: Tensor) -> Tensor:
     return g * (1 - y) * y
+
+
+@pointwise(aten.hardshrink_backward, aten.softshrink_backward, operands=3)
+def _shrink_backward(g: Tensor, x: Tensor, limit: Tensor) -> Tensor:
+    return (x.abs() <= limit).where(0, g)

@@ -1,0 +1,178 @@
+"""Compares an operator of PyTorch's `op_db` on loomgrad with the same on the CPU.
+
+Each check starts all its samples before it reads a result, so that they compile as one graph.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+import torch
+from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+import loomgrad_torch  # noqa: F401 (makes the device)
+
+Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
+Pair: TypeAlias = tuple[Any, Any]
+"""What loomgrad gave, and what the CPU did."""
+
+OPERATORS: dict[str, Any] = {each.full_name: each for each in op_db}
+
+
+class _Draws(TorchDispatchMode):
+    """Notes whether anything takes numbers from the generator."""
+
+    happened = False
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded not in op.tags:
+            return op(*args, **kwargs or {})
+        before, found = torch.get_rng_state(), op(*args, **kwargs or {})
+        self.happened |= not torch.equal(before, torch.get_rng_state())
+        return found
+
+
+def _calls(samples: Iterable[Any], most: int | None) -> list[Call]:
+    return [((x.input, *x.args), x.kwargs) for x in itertools.islice(samples, most)]
+
+
+def is_deterministic(op: Any) -> bool:
+    """Whether the CPU has it in float32, and no sample is random or reads fresh memory."""
+    if op.has_nondeterministic_output or not op.supports_dtype(torch.float32, "cpu"):
+        return False
+    calls = _calls(op.sample_inputs("cpu", torch.float32), None)
+    with _Draws() as draws:  # type: ignore[no-untyped-call]
+        for args, kwargs in calls:
+            op(*args, **kwargs)
+    return bool(calls) and not draws.happened and not op.name.startswith("jiterator")
+
+
+def _copied(call: Any, device: str) -> Any:
+    """The same strides over copies of the whole storages."""
+
+    def copy(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return device if isinstance(x, str | torch.device) and str(x) == "cpu" else x
+        if x.layout != torch.strided:
+            raise NotImplementedError("loomgrad lacks sparse tensors")
+        whole = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage()).to(device, copy=True)
+        view = whole.as_strided(x.shape, x.stride(), x.storage_offset()).detach()
+        return (view.conj() if x.is_conj() else view).requires_grad_(x.requires_grad)
+
+    return tree_map(copy, call)
+
+
+def _on_both(op: Any, function: Callable[..., Any], calls: Iterable[Call]) -> Iterator[Pair]:
+    for call in calls:
+        (args, kwargs), (ours, our_kwargs) = _copied(call, "cpu"), _copied(call, "loom")
+        if op.name == "tensor_split":  # whose indices stay on the CPU on every device
+            ours = ours[0], *args[1:]
+        expected = function(*args, **kwargs)
+        yield function(*ours, **our_kwargs), expected
+
+
+def values(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Pair]:
+    return _on_both(op, op, _calls(op.sample_inputs("cpu", dtype), most))
+
+
+def references(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Pair]:
+    """Its further samples, which have NaNs, infinities, extremes and odd strides."""
+    return _on_both(op, op, _calls(op.reference_inputs("cpu", dtype), most))
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(tree) if isinstance(each, torch.Tensor)]
+
+
+def _with_gradients(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    inputs = [each for each in _tensors((args, kwargs)) if each.requires_grad]
+    outputs = [each for each in _tensors(function(*args, **kwargs)) if each.requires_grad]
+    weights = [torch.arange(x.numel()).cos().view(x.shape).to(x.device, x.dtype) for x in outputs]
+    return outputs and torch.autograd.grad(outputs, inputs, weights, allow_unused=True)
+
+
+def gradients(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Pair]:
+    has_any = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    samples = op.sample_inputs("cpu", dtype, requires_grad=True) if has_any else ()
+    return _on_both(op, functools.partial(_with_gradients, op), _calls(samples, most))
+
+
+def writes(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Pair]:
+    """Its in-place and `out=` variants."""
+
+    def in_place(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return op.inplace_variant(x := x.clone(), *args, **kwargs) is x, x
+
+    def with_out(*args: Any, **kwargs: Any) -> Any:
+        out = tree_map_only(torch.Tensor, torch.zeros_like, op(*args, **kwargs))
+        op(*args, **kwargs, out=out)
+        return out
+
+    calls = _calls(op.sample_inputs("cpu", dtype), most)
+    for variant in [in_place] * bool(op.inplace_variant) + [with_out] * op.supports_out:
+        allowed = [x for x in calls if _error_of(variant, *_copied(x, "cpu")) is None]
+        yield from _on_both(op, variant, allowed)
+
+
+def _error_of(function: Callable[..., Any], args: Any, kwargs: Any) -> Exception | None:
+    try:
+        tree_map_only(torch.Tensor, torch.Tensor.cpu, function(*args, **kwargs))
+    except Exception as error:
+        return error
+    return None
+
+
+def errors(op: Any, _: torch.dtype, most: int | None) -> Iterator[Pair]:
+    """Bad arguments raise what they do on the CPU, by the time that the result is read."""
+    listed = op.error_inputs("cpu") if op.error_inputs_func else ()
+    for at, call in enumerate(_calls((each.sample_input for each in listed), most)):
+        if (expected := _error_of(op, *_copied(call, "cpu"))) is not None:
+            found = _error_of(op, *_copied(call, "loom"))
+            assert isinstance(found, type(expected)), f"sample {at}: {found!r}, not {expected!r}"
+    return iter(())
+
+
+def compiled(op: Any, dtype: torch.dtype, most: int | None, **options: Any) -> Iterator[Pair]:
+    """Through `torch.compile`, on its last samples, since the first are often scalars."""
+    for call in _calls(op.sample_inputs("cpu", dtype), None)[-(most or 0) :]:
+        torch.compiler.reset()
+        function = torch.compile(lambda a, k: op.op(*a, **k), backend="loomgrad", **options)
+        args, kwargs = _copied(call, "cpu")
+        yield function(*_copied(call, "cpu")), op(*args, **kwargs)
+
+
+CHECKS: dict[str, Callable[..., Iterator[Pair]]] = {
+    **{each.__name__: each for each in (values, references, gradients, writes, errors, compiled)},
+    "dynamic": functools.partial(compiled, dynamic=True),
+}
+
+
+def _tolerances(op: Any, dtype: torch.dtype) -> dict[str, float]:
+    """Those of `torch.testing`, unless `op_db` gives the operator wider ones."""
+    rtol, atol = torch.testing._comparison.default_tolerances(dtype)
+    for entry in op.decorators:
+        for each in getattr(entry, "decorators", [entry]):
+            if isinstance(each, toleranceOverride) and dtype in each.d:
+                rtol, atol = max(rtol, each.d[dtype].rtol), max(atol, each.d[dtype].atol)
+            elif isinstance(each, precisionOverride) and dtype in each.d:
+                atol = max(atol, each.d[dtype])
+    return {"rtol": rtol, "atol": atol}
+
+
+def check(name: str, kind: str, dtype: torch.dtype, most: int | None = None) -> None:
+    """Raises `AssertionError` for a difference, and passes on any error of loomgrad's."""
+    op = OPERATORS[name]
+    for at, (found, expected) in enumerate([*CHECKS[kind](op, dtype, most)]):
+        for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
+            if not isinstance(theirs, torch.Tensor):
+                assert ours == theirs, f"sample {at}: {ours}, not {theirs}"
+                continue
+            limits: Any = _tolerances(op, theirs.dtype)
+            message = f"sample {at}: {{}}".format
+            torch.testing.assert_close(ours.cpu(), theirs, equal_nan=True, msg=message, **limits)
