@@ -50,10 +50,10 @@ class Segment:
         self.numbers = [
             x for x in sorted(needed, key=place) if is_number(x) and sources_of([x]) & own
         ]
-        self.inputs = sorted((used | sources_of(self.numbers)) - own, key=place)
         wanted = [x for x in sorted(needed, key=place) if not is_number(x)]
         self.results = [x for x in _results(wanted, own) if x not in self.writes]
         self.outputs = [*self.results, *self.numbers, *self.writes]
+        self.inputs = sorted((used | sources_of(self.outputs)) - own, key=place)
         self.released: Collection[Node] = ()
         """The inputs that nobody holds after it."""
         self.device: torch.device = [*tensors_of(nodes[-1])][-1].device
