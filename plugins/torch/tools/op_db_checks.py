@@ -23,6 +23,7 @@ Pair: TypeAlias = tuple[Any, Any]
 """What loomgrad gave, and what the CPU did."""
 
 OPERATORS: dict[str, Any] = {each.full_name: each for each in op_db}
+_SCALARS = 4  # an operator's first samples are often of scalars and empty tensors
 
 
 class _Draws(TorchDispatchMode):
@@ -42,11 +43,11 @@ def _calls(samples: Iterable[Any], most: int | None) -> list[Call]:
     return [((x.input, *x.args), x.kwargs) for x in itertools.islice(samples, most)]
 
 
-def is_deterministic(op: Any) -> bool:
-    """Whether the CPU has it in float32, and no sample is random or reads fresh memory."""
-    if op.has_nondeterministic_output or not op.supports_dtype(torch.float32, "cpu"):
+def is_deterministic(op: Any, dtype: torch.dtype, most: int | None = None) -> bool:
+    """Whether the CPU has it in this dtype, and no sample is random or reads fresh memory."""
+    if op.has_nondeterministic_output or not op.supports_dtype(dtype, "cpu"):
         return False
-    calls = _calls(op.sample_inputs("cpu", torch.float32), None)
+    calls = _calls(op.sample_inputs("cpu", dtype), most and most + _SCALARS)
     with _Draws() as draws:  # type: ignore[no-untyped-call]
         for args, kwargs in calls:
             op(*args, **kwargs)
@@ -56,13 +57,16 @@ def is_deterministic(op: Any) -> bool:
 def _copied(call: Any, device: str) -> Any:
     """The same strides over copies of the whole storages."""
 
+    storages: dict[torch.UntypedStorage, torch.Tensor] = {}
+
     def copy(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
             return device if isinstance(x, str | torch.device) and str(x) == "cpu" else x
         if x.layout != torch.strided:
             raise NotImplementedError("loomgrad lacks sparse tensors")
-        whole = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage()).to(device, copy=True)
-        view = whole.as_strided(x.shape, x.stride(), x.storage_offset()).detach()
+        if (storage := x.untyped_storage()) not in storages:
+            storages[storage] = torch.empty(0, dtype=x.dtype).set_(storage).to(device, copy=True)
+        view = storages[storage].as_strided(x.shape, x.stride(), x.storage_offset()).detach()
         return (view.conj() if x.is_conj() else view).requires_grad_(x.requires_grad)
 
     return tree_map(copy, call)
@@ -77,8 +81,16 @@ def _on_both(op: Any, function: Callable[..., Any], calls: Iterable[Call]) -> It
         yield function(*ours, **our_kwargs), expected
 
 
+def _samples(op: Any, dtype: torch.dtype, most: int | None, **options: Any) -> list[Call]:
+    """All, or else the largest of the first few."""
+    calls = _calls(op.sample_inputs("cpu", dtype, **options), most and most + _SCALARS)
+    if most is None:
+        return calls
+    return sorted(calls, key=lambda each: -sum(x.numel() for x in _tensors(each)))[:most]
+
+
 def values(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Pair]:
-    return _on_both(op, op, _calls(op.sample_inputs("cpu", dtype), most))
+    return _on_both(op, op, _samples(op, dtype, most))
 
 
 def references(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Pair]:
@@ -99,8 +111,8 @@ def _with_gradients(function: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 
 def gradients(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Pair]:
     has_any = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    samples = op.sample_inputs("cpu", dtype, requires_grad=True) if has_any else ()
-    return _on_both(op, functools.partial(_with_gradients, op), _calls(samples, most))
+    calls = _samples(op, dtype, most, requires_grad=True) if has_any else []
+    return _on_both(op, functools.partial(_with_gradients, op), calls)
 
 
 def writes(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Pair]:
@@ -114,7 +126,7 @@ def writes(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Pair]:
         op(*args, **kwargs, out=out)
         return out
 
-    calls = _calls(op.sample_inputs("cpu", dtype), most)
+    calls = _samples(op, dtype, most)
     for variant in [in_place] * bool(op.inplace_variant) + [with_out] * op.supports_out:
         allowed = [x for x in calls if _error_of(variant, *_copied(x, "cpu")) is None]
         yield from _on_both(op, variant, allowed)
@@ -131,16 +143,19 @@ def _error_of(function: Callable[..., Any], args: Any, kwargs: Any) -> Exception
 def errors(op: Any, _: torch.dtype, most: int | None) -> Iterator[Pair]:
     """Bad arguments raise what they do on the CPU, by the time that the result is read."""
     listed = op.error_inputs("cpu") if op.error_inputs_func else ()
+    wrong = []
     for at, call in enumerate(_calls((each.sample_input for each in listed), most)):
         if (expected := _error_of(op, *_copied(call, "cpu"))) is not None:
             found = _error_of(op, *_copied(call, "loom"))
-            assert isinstance(found, type(expected)), f"sample {at}: {found!r}, not {expected!r}"
+            if not isinstance(found, type(expected)):
+                wrong.append(f"sample {at}: {type(found).__name__}, not {expected!r:.120}")
+    assert not wrong, "; ".join(wrong)
     return iter(())
 
 
 def compiled(op: Any, dtype: torch.dtype, most: int | None, **options: Any) -> Iterator[Pair]:
-    """Through `torch.compile`, on its last samples, since the first are often scalars."""
-    for call in _calls(op.sample_inputs("cpu", dtype), None)[-(most or 0) :]:
+    """Through `torch.compile`."""
+    for call in _samples(op, dtype, most):
         torch.compiler.reset()
         function = torch.compile(lambda a, k: op.op(*a, **k), backend="loomgrad", **options)
         args, kwargs = _copied(call, "cpu")

@@ -23,7 +23,7 @@ import torch
 from op_db_checks import CHECKS, OPERATORS, check, is_deterministic
 
 _FORMAT = 1
-_PATIENCE = 300  # seconds for one operator
+_PATIENCE = 900  # seconds for one operator
 Outcome = tuple[str, str]
 """One of "matches", "differs", "missing", "fails", "crashes" and "not counted", and why."""
 
@@ -31,7 +31,7 @@ Outcome = tuple[str, str]
 def _outcome(name: str, options: argparse.Namespace) -> Outcome:
     dtype = getattr(torch, options.dtype)
     try:
-        if not (OPERATORS[name].supports_dtype(dtype, "cpu") and is_deterministic(OPERATORS[name])):
+        if not is_deterministic(OPERATORS[name], dtype, options.samples):
             return "not counted", ""
         check(name, options.check, dtype, options.samples)
     except Exception as error:
@@ -39,7 +39,7 @@ def _outcome(name: str, options: argparse.Namespace) -> Outcome:
         if lacked := re.search(r"loomgrad lacks (.*?)(, and LOOM|$)", text):
             return "missing", lacked[1]
         if isinstance(error, AssertionError) and text.startswith("sample"):
-            return "differs", text[:300]
+            return "differs", text[:1000]
         return "fails", f"{type(error).__name__}: {text[:300]}"
     return "matches", ""
 
@@ -71,6 +71,10 @@ def _sweep(names: list[str], options: argparse.Namespace) -> Iterator[tuple[str,
             yield names.pop(0), ("crashes", f"exit code {child.exitcode}")
 
 
+def _matching(patterns: list[str]) -> list[str]:
+    return [x for x in OPERATORS if any(fnmatch.fnmatchcase(x, each) for each in patterns)]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="patterns of operators to run, matched or not")
@@ -78,6 +82,7 @@ def main() -> int:
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--samples", type=int, help="the most for each operator")
     parser.add_argument("--results", type=Path, default=Path("build/operators"), help="a folder")
+    parser.add_argument("--skip", nargs="*", default=(), help="patterns to leave for later")
     options = parser.parse_args()
     os.environ.setdefault("LOOM_TORCH_FALLBACK", "0")
     warnings.simplefilter("ignore")
@@ -88,9 +93,10 @@ def main() -> int:
     records = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
     known = {x["name"]: tuple(x["outcome"]) for x in records if x["format"] == _FORMAT}
     done = {name for name, each in known.items() if each[0] in ("matches", "not counted")}
-    chosen = [x for x in OPERATORS if any(fnmatch.fnmatchcase(x, p) for p in options.names)]
+    chosen = _matching(options.names) if options.names else [x for x in OPERATORS if x not in done]
+    skipped = _matching(options.skip)
     start = time.monotonic()
-    for name, outcome in _sweep(chosen or [x for x in OPERATORS if x not in done], options):
+    for name, outcome in _sweep([x for x in chosen if x not in skipped], options):
         known[name], seconds, start = outcome, time.monotonic() - start, time.monotonic()
         with path.open("a") as file:
             print(json.dumps({"format": _FORMAT, "name": name, "outcome": outcome}), file=file)

@@ -50,3 +50,18 @@ def _of_prims() -> dict[Operator, Callable[..., Any]]:
     """Decompositions use `prims`, each of which has its meaning in ATen's operators."""
     found = (getattr(torch._prims, name, None) for name in torch._prims.__all__)
     return {op: op.impl_aten for op in found if hasattr(op, "impl_aten") and op not in TABLE}  # type: ignore[misc,union-attr]
+
+
+def _saving_nothing_in_evaluation(op: Operator) -> None:
+    """As on the CPU. The gradient then reads the running statistics."""
+    whole = get_decompositions([op])[op]
+
+    @decomposes(op)
+    def batch_norm(*args: Any) -> Any:
+        y, *statistics = whole(*args)
+        is_saved = args[5] or y.device.type in ("cpu", "cuda")
+        return y, *(statistics if is_saved else [y.new_zeros(0) for _ in statistics])
+
+
+_saving_nothing_in_evaluation(aten.native_batch_norm.default)
+_saving_nothing_in_evaluation(aten._native_batch_norm_legit.default)

@@ -11,8 +11,8 @@ from loomgrad import Tensor
 _NODES = 36
 
 QUADRATURE = [
-    (u := math.exp(t - math.exp(-t)), u * (1 + math.exp(-t)) / 8)
-    for t in (each / 8 for each in range(-32, 33))
+    (u := math.exp(t - math.exp(-t)), u * (1 + math.exp(-t)) / 16)
+    for t in (each / 16 for each in range(-64, 64))
 ]
 """Points and weights of the double exponential rule, for a decaying function on (0, inf)."""
 

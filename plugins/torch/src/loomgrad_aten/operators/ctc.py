@@ -36,8 +36,12 @@ def _lattice(x: Tensor, targets: Tensor, lengths: Any, counts: Any, blank: int) 
     if not fits or min(*lengths, *counts) < 0 or max(lengths) > x.shape[0]:
         raise RuntimeError("ctc_loss's lengths do not fit its log_probs and targets")
     states = Tensor.arange(2 * max(counts) + 1, device=x.device)
-    lengths, counts = (Tensor(each, x.device, dtypes.int32).unsqueeze(1) for each in (lengths, counts))
-    starts = positions(counts, 0) * targets.shape[1] if targets.ndim == 2 else counts.cumsum(0) - counts
+    lengths, counts = (
+        Tensor(each, x.device, dtypes.int32).unsqueeze(1) for each in (lengths, counts)
+    )
+    starts = (
+        positions(counts, 0) * targets.shape[1] if targets.ndim == 2 else counts.cumsum(0) - counts
+    )
     is_label = (states % 2).eq(1) & (states < 2 * counts)
     labels = checked(is_label.where(rows(targets.flatten(), starts + states // 2), blank), x, 2)
     emitted = x.gather(2, labels.expand(x.shape[0], *labels.shape), strict=False)

@@ -51,7 +51,9 @@ def _pdist(out: Out, x: Tensor, p: float) -> Tensor:
     first, second, places = _pair_numbers(x)
     places, count = (first < second).where(places, -1), x.shape[0]
     zeros = Out(places.dtype, x.device).full((count * (count - 1) // 2,), 0)
-    a, b = (scattered(zeros, each.expand(places.shape), [places], Ops.ADD) for each in (first, second))
+    a, b = (
+        scattered(zeros, each.expand(places.shape), [places], Ops.ADD) for each in (first, second)
+    )
     return _norm(out, rows(widened(x), a) - rows(widened(x), b), p)
 
 

@@ -57,7 +57,9 @@ def _of_each(g: torch.Tensor, bags: torch.Tensor) -> torch.Tensor:
 def _backward(g: torch.Tensor, indices: torch.Tensor, _: torch.Tensor, *rest: Any) -> Any:
     bags, sizes, winners, count, by_frequency, mode, sparse, scales = rest[:8]
     if sparse:
-        raise NotImplementedError("loomgrad lacks sparse gradients, so embedding_bag cannot give one")
+        raise NotImplementedError(
+            "loomgrad lacks sparse gradients, so embedding_bag cannot give one"
+        )
     if mode == _MAX:
         g = g.where(sizes[:, None] > 0, 0)
         return g.new_zeros(count, g.size(1)).scatter_add(0, winners.long(), g)

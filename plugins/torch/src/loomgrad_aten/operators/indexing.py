@@ -200,6 +200,8 @@ def _index_reduce(out: Out, x: Tensor, dim: int, index: Tensor, source: Tensor, 
     whole, source, axis = _at_least_1d(x), _at_least_1d(source), dim % max(x.ndim, 1)
     fits = (*whole.shape[:axis], index.numel(), *whole.shape[axis + 1 :])
     if source.shape != fits or source.dtype is not x.dtype or how[0] == "sum":
-        raise RuntimeError(f"index_reduce needs a {x.dtype.name} source of shape {fits}, and no sum")
+        raise RuntimeError(
+            f"index_reduce needs a {x.dtype.name} source of shape {fits}, and no sum"
+        )
     index = index.reshape(-1, *[1] * (whole.ndim - 1 - axis)).expand(fits)
     return _scatter_reduce(out, x, dim, index, source, *how)

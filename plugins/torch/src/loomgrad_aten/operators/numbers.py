@@ -19,7 +19,9 @@ def _nextafter(out: Out, x: Any, towards: Any) -> Tensor:
     bits = x.eq(0).where(x.copysign(towards), x).bitcast(_BITS[out.dtype.itemsize])
     grows = ((towards > x) == (x > 0)) | x.eq(0)
     moved = grows.where(bits + 1, bits - 1).bitcast(out.dtype)
-    found: Tensor = (x.isnan() | towards.isnan()).where(math.nan, (x == towards).where(towards, moved))
+    found: Tensor = (x.isnan() | towards.isnan()).where(
+        math.nan, (x == towards).where(towards, moved)
+    )
     return found
 
 

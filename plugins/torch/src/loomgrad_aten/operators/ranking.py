@@ -41,7 +41,9 @@ def _kthvalue(out: Out, x: Tensor, k: int, dim: int, keepdim: bool) -> Pair:
 
 def _median(skips_nan: bool, out: Out, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
     if dim is None and not x.numel():
-        return out.full((), math.nan if x.dtype.is_float else x.dtype.min if x.dtype.itemsize > 2 else 0)
+        return out.full(
+            (), math.nan if x.dtype.is_float else x.dtype.min if x.dtype.itemsize > 2 else 0
+        )
     if dim is None:
         return _median(skips_nan, out, x.flatten(), 0)[0]
 
@@ -173,7 +175,11 @@ def _distinct(x: Tensor, dim: int | None, sorts: bool, inverse: bool, counts: bo
     if dim is not None:
         return values.transpose(0, dim), runs, lengths
     has_inverse = inverse or (counts and sorts)
-    return values, runs.reshape(x.shape) if has_inverse else runs[:0], lengths[: None if counts else 0]
+    return (
+        values,
+        runs.reshape(x.shape) if has_inverse else runs[:0],
+        lengths[: None if counts else 0],
+    )
 
 
 @lowers(aten._unique2, reads_data=always)

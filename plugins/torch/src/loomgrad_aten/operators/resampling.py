@@ -83,7 +83,9 @@ def _antialiasing(radius: int, x: Tensor, size: int, count: int, step: float, _:
     first = (centers - radius * width + 0.5).int().maximum(0)
     places = first + _numbers(2 * math.ceil(radius * width) + 1, x)
     distances = (places - centers + 0.5) / width
-    weights = (places < size).where(_triangle(distances) if radius == 1 else _cubic(distances, -0.5), 0)
+    weights = (places < size).where(
+        _triangle(distances) if radius == 1 else _cubic(distances, -0.5), 0
+    )
     total = weights.sum(1, keepdim=True)
     return Taps(places.minimum(size - 1), total.eq(0).where(0, weights / total))
 
@@ -168,7 +170,9 @@ def _largest(x: Tensor, windows: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         count, taps = ([n if axis == at else 1 for axis in range(rank)] for n in each.shape[-2:])
         flat = flat * x.shape[lead + at] + each.reshape(*each.shape[:-2], *count, *taps)
     x, axes = x.flatten(lead), tuple(range(-rank, 0))
-    outer = [positions(x, axis).reshape(-1, *[1] * (lead - 1 - axis + 2 * rank)) for axis in range(lead)]
+    outer = [
+        positions(x, axis).reshape(-1, *[1] * (lead - 1 - axis + 2 * rank)) for axis in range(lead)
+    ]
     picked = rows(x, *outer, flat)
     first = (picked == picked.max(axes, keepdim=True)).where(flat, x.shape[-1]).min(axes)
     last_nan = picked.isnan().where(flat, -1).max(axes)
@@ -192,7 +196,9 @@ def _fractional_max(out: Out, x: Tensor, spans: Any, counts: Any, draws: Tensor)
     for axis, (size, span, count) in enumerate(zip(x.shape[-rank:], spans, counts, strict=True)):
         at, draw = _numbers(count, x), draws[..., axis : axis + 1]
         step = (size - span) / max(count - 1, 1)
-        starts = (at < count - 1).where(((at + draw) * step).int() - (draw * step).int(), size - span)
+        starts = (at < count - 1).where(
+            ((at + draw) * step).int() - (draw * step).int(), size - span
+        )
         windows.append(starts.unsqueeze(-1) + _numbers(span, x))
     return _largest(x, windows)
 
@@ -233,7 +239,10 @@ def _grid_sample(out: Out, x: Tensor, grid: Tensor, mode: int, padding: int, ali
         at = at if mode == _BICUBIC else _padded(at, size, padding, aligns)
         first = (at.round() if mode == _NEAREST else at.floor()).detach()
         if mode == _BICUBIC:
-            taps = [(_padded(first + n, size, padding, aligns), _cubic(at - first - n)) for n in range(-1, 3)]
+            taps = [
+                (_padded(first + n, size, padding, aligns), _cubic(at - first - n))
+                for n in range(-1, 3)
+            ]
         elif mode == _NEAREST:
             taps = [(first, first.const_like(1))]
         else:
