@@ -17,6 +17,10 @@ class OutOfRangeError(IndexError, RuntimeError):
     """PyTorch raises one of these for some operators, and the other for the rest."""
 
 
+def as_in_pytorch(error: IndexError | ValueError) -> RuntimeError:
+    return (OutOfRangeError if isinstance(error, IndexError) else RuntimeError)(*error.args)
+
+
 def note_fallback(operator: object, reason: str = "") -> None:
     """Names the operator, once. Under `LOOM_TORCH_FALLBACK=0` it is an error."""
     lacked = f"loomgrad lacks {operator}{reason and f' {reason}'}"

@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate
 from loomgrad import Device, Tensor
 from loomgrad.extend import random_state, set_random_state
 from loomgrad_aten.dtypes import FROM_TORCH, TO_TORCH
-from loomgrad_aten.errors import OutOfRangeError
+from loomgrad_aten.errors import as_in_pytorch
 from loomgrad_aten.layouts import dense_strides
 from loomgrad_aten.table import TABLE, Operator, Out, lower, positional, reads_data
 from loomgrad_torch.fallback import run_on_cpu, tensors_in
@@ -41,8 +41,8 @@ def run_lowered(op: Operator, *args: Any, **kwargs: Any) -> Any:
     try:
         with contextlib.nullcontext() if generator is None else _drawing_from(generator):
             values = lower(op, _values(positional(op, args, kwargs)), dtypes, Device.DEFAULT)
-    except IndexError as error:
-        raise OutOfRangeError(*error.args) from None
+    except (IndexError, ValueError) as error:
+        raise as_in_pytorch(error) from None
     results = [*map(_tensor_like, listed, values)]
     return results[0] if listed is not metas else type(metas)(results)
 
@@ -65,7 +65,14 @@ def _meta_results(op: Operator, args: Any, kwargs: Any) -> Any:
     options |= {"generator": None} if "generator" in kwargs else {}
     if any(each.name == "device" for each in op._schema.arguments):
         options["device"] = torch.device("meta")
-    found = op(*map_aggregate(args, _as_meta), **map_aggregate(options, _as_meta))
+    try:
+        found = op(*map_aggregate(args, _as_meta), **map_aggregate(options, _as_meta))
+    except NotImplementedError as error:
+        if "Meta" not in str(error):
+            raise
+        return NotImplemented  # this version of PyTorch has no meta kernel for it
+    except AssertionError as error:  # some meta kernels check their arguments so
+        raise RuntimeError(f"{op}: {error}") from None
     is_held = all(each.dtype in FROM_TORCH for each in given + tensors_in(found))
     is_real = not any(isinstance(each, complex) for each in (*args, *kwargs.values()))
     return found if is_held and is_real else NotImplemented
@@ -117,7 +124,10 @@ def _run_reading_data(op: Operator, args: Any, kwargs: Any) -> Any:
     _check_devices(op, args, given)
     compute_pending()
     out = Out(FROM_TORCH[given[0].dtype], Device.DEFAULT)
-    found = TABLE[op].lower(out, *_values(positional(op, args, kwargs)))
+    try:
+        found = TABLE[op].lower(out, *_values(positional(op, args, kwargs)))
+    except (IndexError, ValueError) as error:
+        raise as_in_pytorch(error) from None
     return _contiguous(found) if isinstance(found, Tensor) else (*map(_contiguous, found),)
 
 

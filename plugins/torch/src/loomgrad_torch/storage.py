@@ -16,7 +16,7 @@ import torch
 from loomgrad import Device, Tensor, dtypes
 from loomgrad.backend import DType
 from loomgrad_aten.dtypes import FROM_TORCH, converted
-from loomgrad_aten.errors import OutOfRangeError
+from loomgrad_aten.errors import as_in_pytorch
 from loomgrad_aten.layouts import Layout, storage_order
 from loomgrad_aten.table import aten
 
@@ -180,8 +180,6 @@ def download(tensor: torch.Tensor) -> torch.Tensor:
     value = cell.value if is_whole and cell.value is not None else read(tensor)
     try:
         data = value.reshape(-1).data().cast("B")
-    except IndexError as error:
-        raise OutOfRangeError(*error.args) from None
-    except ValueError as error:
-        raise RuntimeError(*error.args) from None
+    except (IndexError, ValueError) as error:
+        raise as_in_pytorch(error) from None
     return torch.frombuffer(data, dtype=tensor.dtype).reshape(tensor.shape)

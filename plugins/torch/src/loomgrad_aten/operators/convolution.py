@@ -21,6 +21,8 @@ def per_axis(values: Sequence[int] | int, rank: int) -> tuple[int, ...]:
 def _convolution(out: Out, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     transposed, extra, groups = options[3:6]
     stride, padding, dilation = (per_axis(each, x.ndim - 2) for each in options[:3])
+    if min(padding) < 0:
+        raise RuntimeError("negative padding is not supported")
     if not transposed:
         return x.conv2d(weight, bias, groups, stride, dilation, padding)
     extra = per_axis(extra, x.ndim - 2)

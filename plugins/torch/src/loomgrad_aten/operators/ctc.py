@@ -6,6 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from loomgrad import Tensor, dtypes, scan
+from loomgrad_aten.dtypes import widest
 from loomgrad_aten.operators.indexing import checked, rows
 from loomgrad_aten.operators.reductions import positions
 from loomgrad_aten.table import Out, always, aten, lowers
@@ -45,7 +46,7 @@ def _lattice(x: Tensor, targets: Tensor, lengths: Any, counts: Any, blank: int) 
     is_label = (states % 2).eq(1) & (states < 2 * counts)
     labels = checked(is_label.where(rows(targets.flatten(), starts + states // 2), blank), x, 2)
     emitted = x.gather(2, labels.expand(x.shape[0], *labels.shape), strict=False)
-    emitted = (states <= 2 * counts).where(emitted, -math.inf)
+    emitted = (states <= 2 * counts).where(widest(emitted), -math.inf)
     is_final = (states == 2 * counts) | (states == 2 * counts - 1)
     return Lattice(labels, emitted, labels != labels.roll(2, 1), is_final, lengths)
 
@@ -56,9 +57,8 @@ def _moved(x: Tensor, by: int) -> Tensor:
     return inside.where(rows(x, positions(x, 0), places), -math.inf)
 
 
-@lowers(aten._ctc_loss, reads_data=always)
-def _ctc_loss(out: Out, x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    lattice = _lattice(x, *args[:4])
+def _forward(lattice: Lattice) -> tuple[Tensor, Tensor]:
+    """The losses, and the log probability of reaching each state at each time."""
 
     def step(last: Tensor, now: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         skipped = lattice.may_skip.where(_moved(last, 2), -math.inf)
@@ -67,14 +67,20 @@ def _ctc_loss(out: Out, x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
 
     first = lattice.emitted[0]
     start = positions(first, 1).eq(0).where(first.zeros_like(), -math.inf)
-    last, alphas = scan(step, start, (lattice.emitted, positions(x, 0)))
-    return -lattice.is_final.where(last, -math.inf).logsumexp(1), alphas.transpose(0, 1)
+    last, alphas = scan(step, start, (lattice.emitted, positions(lattice.emitted, 0)))
+    return -lattice.is_final.where(last, -math.inf).logsumexp(1), alphas
+
+
+@lowers(aten._ctc_loss, reads_data=always)
+def _ctc_loss(out: Out, x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    losses, alphas = _forward(_lattice(x, *args[:4]))
+    return losses.cast(x.dtype), alphas.transpose(0, 1).cast(x.dtype)
 
 
 @lowers(aten._ctc_loss_backward, reads_data=always)
 def _ctc_loss_backward(out: Out, g: Tensor, x: Tensor, *args: Any) -> Tensor:
     """As in PyTorch, it is the gradient of the scores from which a `log_softmax` made `x`."""
-    losses, alphas, blank, zeroes_infinity = args[3:]
+    blank, zeroes_infinity = args[5:]
     lattice, times = _lattice(x, *args[:3], blank), positions(x, 0)
     end = lattice.is_final.where(lattice.emitted[0].zeros_like(), -math.inf)
 
@@ -85,8 +91,9 @@ def _ctc_loss_backward(out: Out, g: Tensor, x: Tensor, *args: Any) -> Tensor:
         return (now[1] < lattice.lengths).where(earlier, end), beta
 
     betas = scan(step, end, (lattice.emitted, times), reverse=True)[1]
+    losses, alphas = _forward(lattice)  # again, since the saved ones were rounded
     losses = losses.unsqueeze(1)
-    shares = (alphas.transpose(0, 1) + betas + losses).exp()
+    shares = (alphas + betas + losses).exp().cast(x.dtype)
     found = x.exp().scatter_reduce(2, lattice.labels.expand(shares.shape), -shares, "sum")
     found = losses.isinf().where(math.nan, found) * g.unsqueeze(1)
     counts = (times < lattice.lengths) & ~(losses.isinf() & zeroes_infinity)

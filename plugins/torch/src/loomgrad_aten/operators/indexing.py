@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from loomgrad import Tensor, dtypes, ops
 from loomgrad.backend import Ops
 from loomgrad.extend import call_operation, require, require_index
-from loomgrad_aten.dtypes import converted, widened, working
+from loomgrad_aten.dtypes import converted, scalar, widened, working
 from loomgrad_aten.layouts import inverse
 from loomgrad_aten.operators.pointwise import operand
 from loomgrad_aten.table import Out, always, aten, lowers
@@ -82,7 +83,11 @@ def _scatter_reduce(
     source = operand(source, x.dtype, x.device)
     if how is None:
         return whole.scatter(dim, picks, source, strict=False).reshape(x.shape)
-    return whole.scatter_reduce(dim, picks, source, how, own, strict=False).reshape(x.shape)
+    found = whole.scatter_reduce(dim, picks, source, how, own, strict=False)
+    if how in ("amax", "amin") and x.dtype.is_float:  # whose maximum may drop a NaN
+        nans = whole.isnan().int().scatter_reduce(dim, picks, source.isnan().int(), "amax", own, False)
+        found = nans.eq(0).where(found, math.nan)
+    return found.reshape(x.shape)
 
 
 @lowers(aten.scatter)
@@ -172,6 +177,8 @@ def _nonzero_static(out: Out, x: Tensor, size: int, fill: int) -> Tensor:
 
 @lowers(aten.masked_scatter)
 def _masked_scatter(out: Out, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    if mask.dtype is not dtypes.bool:
+        raise RuntimeError(f"masked_scatter only supports boolean masks, not {mask.dtype.name}")
     mask = mask.expand(mask.where(x, x).shape)
     places = mask.flatten().int().cumsum().reshape(mask.shape) - 1
     message = "Number of elements of source < number of ones in mask"
@@ -195,13 +202,39 @@ def _put(out: Out, x: Tensor, index: Tensor, source: Tensor, adds: bool) -> Tens
     return _index_put(out, x.flatten(), [index.flatten()], source.flatten(), adds).reshape(x.shape)
 
 
+def _check_slices(x: Tensor, dim: int, index: Tensor, source: Tensor) -> None:
+    """That `source` holds a slice of `x` for each index."""
+    whole, axis = _at_least_1d(x), dim % max(x.ndim, 1)
+    fits = (*whole.shape[:axis], index.numel(), *whole.shape[axis + 1 :])
+    if index.ndim > 1 or _at_least_1d(source).shape != fits or source.dtype is not x.dtype:
+        raise IndexError(f"expected a vector of indices and a {x.dtype.name} source of {fits}")
+
+
+def _with_slices(x: Tensor, dim: int, index: Tensor, source: Tensor, how: Ops | None) -> Tensor:
+    whole, source = (_at_least_1d(each).transpose(0, dim) for each in (x, source))
+    found = scattered(whole, source, [checked(index, x, dim).reshape(-1)], how)
+    return found.transpose(0, dim).reshape(x.shape)
+
+
+@lowers(aten.index_add)
+def _index_add(out: Out, x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float) -> Any:
+    _check_slices(x, dim, index, source)
+    x, source = widened(x), widened(source)
+    source = source if alpha == 1 else source * scalar(alpha, source.dtype)
+    return _with_slices(x, dim, index, source, Ops.MAX if x.dtype is dtypes.bool else Ops.ADD)
+
+
+@lowers(aten.index_copy)
+def _index_copy(out: Out, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    _check_slices(x, dim, index, source)
+    return _with_slices(x, dim, index, source, None)
+
+
 @lowers(aten.index_reduce)
 def _index_reduce(out: Out, x: Tensor, dim: int, index: Tensor, source: Tensor, *how: Any) -> Any:
-    whole, source, axis = _at_least_1d(x), _at_least_1d(source), dim % max(x.ndim, 1)
-    fits = (*whole.shape[:axis], index.numel(), *whole.shape[axis + 1 :])
-    if source.shape != fits or source.dtype is not x.dtype or how[0] == "sum":
-        raise RuntimeError(
-            f"index_reduce needs a {x.dtype.name} source of shape {fits}, and no sum"
-        )
-    index = index.reshape(-1, *[1] * (whole.ndim - 1 - axis)).expand(fits)
+    _check_slices(x, dim, index, source)
+    if how[0] == "sum":
+        raise RuntimeError("index_reduce(): Expected reduce to be one of prod, mean, amax or amin")
+    source = _at_least_1d(source)
+    index = index.reshape(-1, *[1] * (source.ndim - 1 - dim % source.ndim)).expand(source.shape)
     return _scatter_reduce(out, x, dim, index, source, *how)

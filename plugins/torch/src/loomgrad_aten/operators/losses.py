@@ -9,7 +9,7 @@ from loomgrad.extend import require_index
 from loomgrad_aten.dtypes import widened
 from loomgrad_aten.operators.indexing import rows
 from loomgrad_aten.operators.reductions import positions
-from loomgrad_aten.table import Out, aten, lowers
+from loomgrad_aten.table import Out, always, aten, lowers
 
 _NONE, _MEAN = 0, 1
 
@@ -51,7 +51,7 @@ def _matrix(x: Tensor) -> Tensor:
     return x if x.ndim == 2 else x.reshape(1, -1)
 
 
-@lowers(aten.multi_margin_loss_backward)
+@lowers(aten.multi_margin_loss_backward, reads_data=always)  # it has no meta kernel
 def _multi_margin_backward(out: Out, g: Tensor, x: Tensor, labels: Tensor, *options: Any) -> Tensor:
     (p, margin, weight, how), scores, labels = options, _matrix(widened(x)), labels.reshape(-1, 1)
     excess = margin - scores.gather(1, labels) + scores
@@ -59,10 +59,10 @@ def _multi_margin_backward(out: Out, g: Tensor, x: Tensor, labels: Tensor, *opti
     slopes = slopes if weight is None else slopes * rows(weight.flatten(), labels)
     is_label = labels.eq(positions(scores, 1))
     slopes = ((excess > 0) & ~is_label).where(slopes, 0)
-    return is_label.where(-slopes.sum(1, keepdim=True), slopes).reshape(x.shape)
+    return is_label.where(-slopes.sum(1, keepdim=True), slopes).reshape(x.shape).cast(x.dtype)
 
 
-@lowers(aten.multilabel_margin_loss_backward)
+@lowers(aten.multilabel_margin_loss_backward, reads_data=always)  # it has no meta kernel
 def _multilabel_margin_backward(
     out: Out, g: Tensor, x: Tensor, labels: Tensor, how: int, is_label: Tensor
 ) -> Tensor:
@@ -71,4 +71,4 @@ def _multilabel_margin_backward(
     excess = 1 - scores.gather(1, labels, strict=False).unsqueeze(2) + scores.unsqueeze(1)
     hits = (counts & (excess > 0)).cast(scores.dtype)
     total = hits.sum(1).scatter_reduce(1, labels, -hits.sum(2), "sum", strict=False)
-    return (total * _for_each_row(g, scores, how)).reshape(x.shape)
+    return (total * _for_each_row(g, scores, how)).reshape(x.shape).cast(x.dtype)

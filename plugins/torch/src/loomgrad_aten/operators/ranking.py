@@ -10,6 +10,7 @@ from loomgrad import Tensor, dtypes
 from loomgrad.backend import Ops
 from loomgrad.extend import require
 from loomgrad_aten.dtypes import result_type, widened, working
+from loomgrad_aten.layouts import inverse as inverse_order
 from loomgrad_aten.operators.indexing import checked, rows, scattered
 from loomgrad_aten.operators.pointwise import operand
 from loomgrad_aten.operators.reductions import amax, amin, positions
@@ -160,7 +161,8 @@ def _runs(items: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _distinct(x: Tensor, dim: int | None, sorts: bool, inverse: bool, counts: bool) -> Any:
-    items = x.flatten() if dim is None else x.transpose(0, dim)
+    axes = [] if dim is None else [dim, *[at for at in range(x.ndim) if at != dim % x.ndim]]
+    items = x.flatten() if dim is None else x.permute(axes)
     if dim is not None and not x.numel():
         if x.shape[dim] or x.shape.count(0) > 1:
             raise RuntimeError("There are 0 sized dimensions, so unique cannot be applied")
@@ -173,7 +175,7 @@ def _distinct(x: Tensor, dim: int | None, sorts: bool, inverse: bool, counts: bo
     values, runs, lengths = _runs(items)
     runs = scattered(runs, runs, [order], None) if sorts else runs
     if dim is not None:
-        return values.transpose(0, dim), runs, lengths
+        return values.permute(inverse_order([at % x.ndim for at in axes])), runs, lengths
     has_inverse = inverse or (counts and sorts)
     return (
         values,

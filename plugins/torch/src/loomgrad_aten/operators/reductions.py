@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from loomgrad import Tensor, dtypes
-from loomgrad_aten.dtypes import converted, widened, working
+from loomgrad_aten.dtypes import converted, widened, widest, working
 from loomgrad_aten.table import Out, aten, lowers
 
 Dims = Sequence[int] | int | None
@@ -133,7 +133,7 @@ def _cumprod(out: Out, x: Tensor, dim: int) -> Tensor:
 
 @lowers(aten.logcumsumexp, aten._logcumsumexp)
 def _logcumsumexp(out: Out, x: Tensor, dim: int) -> Tensor:
-    return x.logcumsumexp(dim)
+    return widest(x).logcumsumexp(dim)  # its gradient magnifies any rounding
 
 
 @lowers(aten.sort)

@@ -19,8 +19,8 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 import loomgrad_torch  # noqa: F401 (makes the device)
 
 Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
-Pair: TypeAlias = tuple[Any, Any]
-"""What loomgrad gave, and what the CPU did."""
+Results: TypeAlias = tuple[Any, Any, Callable[[], Any]]
+"""What loomgrad gave, what the CPU did, and a way to get the CPU's in float64."""
 
 OPERATORS: dict[str, Any] = {each.full_name: each for each in op_db}
 _SCALARS = 4  # an operator's first samples are often of scalars and empty tensors
@@ -45,13 +45,14 @@ def _calls(samples: Iterable[Any], most: int | None) -> list[Call]:
 
 def is_deterministic(op: Any, dtype: torch.dtype, most: int | None = None) -> bool:
     """Whether the CPU has it in this dtype, and no sample is random or reads fresh memory."""
-    if op.has_nondeterministic_output or not op.supports_dtype(dtype, "cpu"):
+    is_for_cuda = op.name.startswith("jiterator")
+    if op.has_nondeterministic_output or is_for_cuda or not op.supports_dtype(dtype, "cpu"):
         return False
     calls = _calls(op.sample_inputs("cpu", dtype), most and most + _SCALARS)
     with _Draws() as draws:  # type: ignore[no-untyped-call]
         for args, kwargs in calls:
             op(*args, **kwargs)
-    return bool(calls) and not draws.happened and not op.name.startswith("jiterator")
+    return bool(calls) and not draws.happened
 
 
 def _copied(call: Any, device: str) -> Any:
@@ -62,6 +63,8 @@ def _copied(call: Any, device: str) -> Any:
     def copy(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
             return device if isinstance(x, str | torch.device) and str(x) == "cpu" else x
+        if x.is_meta:
+            return x
         if x.layout != torch.strided:
             raise NotImplementedError("loomgrad lacks sparse tensors")
         if (storage := x.untyped_storage()) not in storages:
@@ -72,13 +75,26 @@ def _copied(call: Any, device: str) -> Any:
     return tree_map(copy, call)
 
 
-def _on_both(op: Any, function: Callable[..., Any], calls: Iterable[Call]) -> Iterator[Pair]:
+def _in_float64(function: Callable[..., Any], call: Call) -> Any:
+    def widen(x: torch.Tensor) -> torch.Tensor:
+        return x.double() if x.is_floating_point() else x
+
+    args, kwargs = tree_map_only(torch.Tensor, widen, _copied(call, "cpu"))
+    try:
+        return function(*args, **kwargs)
+    except RuntimeError:
+        return None
+
+
+def _on_both(op: Any, function: Callable[..., Any], calls: Iterable[Call]) -> Iterator[Results]:
     for call in calls:
         (args, kwargs), (ours, our_kwargs) = _copied(call, "cpu"), _copied(call, "loom")
         if op.name == "tensor_split":  # whose indices stay on the CPU on every device
             ours = ours[0], *args[1:]
+        if op.name in ("sort", "argsort"):  # or else the order of ties is not defined
+            kwargs["stable"] = True
         expected = function(*args, **kwargs)
-        yield function(*ours, **our_kwargs), expected
+        yield function(*ours, **our_kwargs), expected, functools.partial(_in_float64, function, call)
 
 
 def _samples(op: Any, dtype: torch.dtype, most: int | None, **options: Any) -> list[Call]:
@@ -89,11 +105,11 @@ def _samples(op: Any, dtype: torch.dtype, most: int | None, **options: Any) -> l
     return sorted(calls, key=lambda each: -sum(x.numel() for x in _tensors(each)))[:most]
 
 
-def values(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Pair]:
+def values(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Results]:
     return _on_both(op, op, _samples(op, dtype, most))
 
 
-def references(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Pair]:
+def references(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Results]:
     """Its further samples, which have NaNs, infinities, extremes and odd strides."""
     return _on_both(op, op, _calls(op.reference_inputs("cpu", dtype), most))
 
@@ -109,13 +125,13 @@ def _with_gradients(function: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     return outputs and torch.autograd.grad(outputs, inputs, weights, allow_unused=True)
 
 
-def gradients(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Pair]:
+def gradients(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Results]:
     has_any = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     calls = _samples(op, dtype, most, requires_grad=True) if has_any else []
     return _on_both(op, functools.partial(_with_gradients, op), calls)
 
 
-def writes(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Pair]:
+def writes(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Results]:
     """Its in-place and `out=` variants."""
 
     def in_place(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -140,7 +156,7 @@ def _error_of(function: Callable[..., Any], args: Any, kwargs: Any) -> Exception
     return None
 
 
-def errors(op: Any, _: torch.dtype, most: int | None) -> Iterator[Pair]:
+def errors(op: Any, _: torch.dtype, most: int | None) -> Iterator[Results]:
     """Bad arguments raise what they do on the CPU, by the time that the result is read."""
     listed = op.error_inputs("cpu") if op.error_inputs_func else ()
     wrong = []
@@ -153,16 +169,16 @@ def errors(op: Any, _: torch.dtype, most: int | None) -> Iterator[Pair]:
     return iter(())
 
 
-def compiled(op: Any, dtype: torch.dtype, most: int | None, **options: Any) -> Iterator[Pair]:
+def compiled(op: Any, dtype: torch.dtype, most: int | None, **options: Any) -> Iterator[Results]:
     """Through `torch.compile`."""
     for call in _samples(op, dtype, most):
         torch.compiler.reset()
         function = torch.compile(lambda a, k: op.op(*a, **k), backend="loomgrad", **options)
         args, kwargs = _copied(call, "cpu")
-        yield function(*_copied(call, "cpu")), op(*args, **kwargs)
+        yield function(*_copied(call, "cpu")), op(*args, **kwargs), functools.partial(_in_float64, op, call)
 
 
-CHECKS: dict[str, Callable[..., Iterator[Pair]]] = {
+CHECKS: dict[str, Callable[..., Iterator[Results]]] = {
     **{each.__name__: each for each in (values, references, gradients, writes, errors, compiled)},
     "dynamic": functools.partial(compiled, dynamic=True),
 }
@@ -180,14 +196,26 @@ def _tolerances(op: Any, dtype: torch.dtype) -> dict[str, float]:
     return {"rtol": rtol, "atol": atol}
 
 
+def _compare(op: Any, found: Any, expected: Any, exact: Callable[[], Any]) -> None:
+    """An element that differs must match the CPU's float64 result, to the same tolerance."""
+    for at, (ours, theirs) in enumerate(zip(*map(tree_leaves, (found, expected)), strict=True)):
+        if not isinstance(theirs, torch.Tensor):
+            assert ours == theirs, f"{ours}, not {theirs}"
+            continue
+        limits: Any = _tolerances(op, theirs.dtype) | {"equal_nan": True}
+        ours = ours.cpu()
+        if ours.is_floating_point() and (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape):
+            is_close = torch.isclose(ours.double(), theirs.double(), **limits)
+            if not is_close.all() and (wide := exact()) is not None:
+                theirs = theirs.where(is_close, tree_leaves(wide)[at].to(theirs.dtype))
+        torch.testing.assert_close(ours, theirs, **limits)
+
+
 def check(name: str, kind: str, dtype: torch.dtype, most: int | None = None) -> None:
     """Raises `AssertionError` for a difference, and passes on any error of loomgrad's."""
     op = OPERATORS[name]
-    for at, (found, expected) in enumerate([*CHECKS[kind](op, dtype, most)]):
-        for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
-            if not isinstance(theirs, torch.Tensor):
-                assert ours == theirs, f"sample {at}: {ours}, not {theirs}"
-                continue
-            limits: Any = _tolerances(op, theirs.dtype)
-            message = f"sample {at}: {{}}".format
-            torch.testing.assert_close(ours.cpu(), theirs, equal_nan=True, msg=message, **limits)
+    for at, results in enumerate([*CHECKS[kind](op, dtype, most)]):
+        try:
+            _compare(op, *results)
+        except AssertionError as error:
+            raise AssertionError(f"sample {at}: {error}") from None
