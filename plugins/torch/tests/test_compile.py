@@ -118,7 +118,7 @@ def test_attention_inside_pytorchs_own_layers(device):
 
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_the_third_length_compiles_nothing(dynamic, device):
-    weight = leaf(16, 48)
+    weight = nn.Parameter(torch.randn(16, 48))
 
     def block(x, weight):
         q, k, v = (x @ weight).view(x.shape[0], -1, 3, 2, 8).permute(2, 0, 3, 1, 4)

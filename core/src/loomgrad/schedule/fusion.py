@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from operator import attrgetter
@@ -76,6 +76,7 @@ class _Fusion:
     ) -> None:
         self.costs, self.wanted, self.targets = estimates, wanted, targets
         self.convolves = any(node.op is Ops.UNFOLD for node in estimates)
+        self.reshapes = Counter(node.src[0] for node in estimates if node.op is Ops.RESHAPE)
         self.groups: list[Group] = []
         self.uses: dict[UOp, dict[tuple[Group, Index], Use]] = defaultdict(dict)
         self.needed_by: dict[UOp, int] = {}  # the first position that needs the whole buffer
@@ -118,7 +119,9 @@ class _Fusion:
             return "its consumer is full"
         stored_anyway = cost.leads_to is not None or self._overloads(uses[0], node)
         if stored_anyway and any(use.operand for use in uses) and _merges_permuted_axes(node):
-            return "a contraction reads it in this layout"
+            if self.reshapes[node.src[0]] == 1:
+                return "a contraction reads it in this layout"
+            self.wanted.add(node.src[0])  # one buffer then serves all its reshapes
         if is_free(node):
             return None
         if cost.reduction is not None:

@@ -16,6 +16,7 @@ from loomgrad.backend import Scalar
 from loomgrad.runtime import Stage
 from loomgrad_aten.errors import OutOfRangeError
 from loomgrad_aten.layouts import Box, Layout, dense_strides
+from loomgrad_dynamo.allocation import allocate
 from loomgrad_dynamo.nodes import value_of
 from loomgrad_dynamo.variants import Variant, Variants
 
@@ -65,8 +66,8 @@ class Runner:
         stream = None if device.type == "cpu" else torch.cuda.current_stream(device).cuda_stream
         for stage, new in plan.stages:
             for slot, shape, strides, dtype in new:
-                memory[slot] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            workspace = torch.empty(stage.sizes[-1], dtype=torch.uint8, device=device)
+                memory[slot] = allocate(shape, strides, dtype, device)
+            workspace = allocate(stage.sizes[-1:], (1,), torch.uint8, device)
             addresses = [*map(_address_of, map(memory.__getitem__, stage.slots))]
             borrower.launch(stage, [*addresses, workspace.data_ptr()], scalars, stream)
             del workspace

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
 from loomgrad_aten.decompositions import decompositions
 from loomgrad_aten.operators.attention import scaled_dot_product_attention
 from loomgrad_aten.table import aten
 from loomgrad_dynamo.nodes import loomgrad_device
+from loomgrad_dynamo.partitioning import partition
 from loomgrad_dynamo.program import Program
 
 _Key = torch._C.DispatchKey
@@ -34,7 +34,7 @@ def backend(
     compiler = aot_autograd(
         fw_compiler=forward,
         bw_compiler=_compile_backward,
-        partition_fn=functools.partial(_partition, saved),
+        partition_fn=functools.partial(partition, saved),
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
@@ -43,15 +43,6 @@ def backend(
         return compiler(graph, inputs)  # type: ignore[no-any-return]
     finally:
         _is_tracing.reset(token)
-
-
-def _partition(saved: list[int], joint: GraphModule, inputs: Any, **options: Any) -> Any:
-    """Lists the forward outputs that only the backward pass sees, and so may have any layout."""
-    forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
-    if not any("as_strided" in str(node.target) for node in backward.graph.nodes):
-        count = len(forward.graph.output_node().args[0])  # type: ignore[arg-type]
-        saved += range(options["num_fwd_outputs"], count)
-    return forward, backward
 
 
 def _compile(graph: GraphModule, _: Any, saved: Sequence[int]) -> Program:
