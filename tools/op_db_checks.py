@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import torch
 from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
@@ -26,7 +28,7 @@ OPERATORS: dict[str, Any] = {each.full_name: each for each in op_db}
 _SCALARS = 4  # an operator's first samples are often of scalars and empty tensors
 
 
-class _Draws(TorchDispatchMode):
+class _Draws(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Notes whether anything takes numbers from the generator."""
 
     happened = False
@@ -94,7 +96,11 @@ def _on_both(op: Any, function: Callable[..., Any], calls: Iterable[Call]) -> It
         if op.name in ("sort", "argsort"):  # or else the order of ties is not defined
             kwargs["stable"] = True
         expected = function(*args, **kwargs)
-        yield function(*ours, **our_kwargs), expected, functools.partial(_in_float64, function, call)
+        yield (
+            function(*ours, **our_kwargs),
+            expected,
+            functools.partial(_in_float64, function, call),
+        )
 
 
 def _samples(op: Any, dtype: torch.dtype, most: int | None, **options: Any) -> list[Call]:
@@ -112,6 +118,26 @@ def values(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Results]:
 def references(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Results]:
     """Its further samples, which have NaNs, infinities, extremes and odd strides."""
     return _on_both(op, op, _calls(op.reference_inputs("cpu", dtype), most))
+
+
+def extremes(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Results]:
+    """Elementwise operators on all pairs of edge cases, and others with some in their input."""
+    if dtype.is_floating_point:
+        edges = [math.nan, math.inf, -math.inf, -0.0, 0.5, -2.5, 1e-20, 501, -1001.5, 1e20]
+    else:
+        edges = [] if dtype == torch.bool else [torch.iinfo(dtype).max, torch.iinfo(dtype).min + 1]
+    x = torch.tensor([*edges, 1, -1, 2, -3, 7, 0]).to(dtype)
+    calls: list[Call] = []
+    if isinstance(op, BinaryUfuncInfo):
+        calls = [((x[:, None], x), {}), ((x[:, None], x[:-1]), {})]
+    elif isinstance(op, UnaryUfuncInfo):
+        calls = [((x,), op.sample_kwargs("cpu", dtype, x)[0])]
+    else:
+        for (first, *rest), kwargs in _samples(op, dtype, most):
+            if isinstance(first, torch.Tensor) and first.layout == torch.strided:
+                spread = x[:3].to(first.dtype)[torch.randint(3, first.shape)]
+                calls.append(((spread.where(torch.rand(first.shape) < 0.1, first), *rest), kwargs))
+    return _on_both(op, op, [x for x in calls if _error_of(op, *_copied(x, "cpu")) is None][:most])
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
@@ -175,11 +201,16 @@ def compiled(op: Any, dtype: torch.dtype, most: int | None, **options: Any) -> I
         torch.compiler.reset()
         function = torch.compile(lambda a, k: op.op(*a, **k), backend="loomgrad", **options)
         args, kwargs = _copied(call, "cpu")
-        yield function(*_copied(call, "cpu")), op(*args, **kwargs), functools.partial(_in_float64, op, call)
+        yield (
+            function(*_copied(call, "cpu")),
+            op(*args, **kwargs),
+            functools.partial(_in_float64, op, call),
+        )
 
 
 CHECKS: dict[str, Callable[..., Iterator[Results]]] = {
-    **{each.__name__: each for each in (values, references, gradients, writes, errors, compiled)},
+    **{each.__name__: each for each in (values, references, extremes, gradients, writes, errors)},
+    "compiled": compiled,
     "dynamic": functools.partial(compiled, dynamic=True),
 }
 
@@ -214,6 +245,7 @@ def _compare(op: Any, found: Any, expected: Any, exact: Callable[[], Any]) -> No
 def check(name: str, kind: str, dtype: torch.dtype, most: int | None = None) -> None:
     """Raises `AssertionError` for a difference, and passes on any error of loomgrad's."""
     op = OPERATORS[name]
+    torch.manual_seed(0)
     for at, results in enumerate([*CHECKS[kind](op, dtype, most)]):
         try:
             _compare(op, *results)

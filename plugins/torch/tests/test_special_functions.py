@@ -63,7 +63,9 @@ def test_accuracy(name, dtype):
 
 def test_incomplete_gamma_functions():
     a = torch.logspace(-3, 5, 33, dtype=torch.float64)[:, None]
-    x = torch.cat([a * 10 ** torch.linspace(-6, 3, 28), a + a.sqrt() * torch.linspace(-5, 9, 29)], 1)
+    x = torch.cat(
+        [a * 10 ** torch.linspace(-6, 3, 28), a + a.sqrt() * torch.linspace(-5, 9, 29)], 1
+    )
     for ours, theirs in (torch.igamma, exact.gammainc), (torch.igammac, exact.gammaincc):
         expected = torch.from_numpy(theirs(a.numpy(), x.numpy()))
         found = ours(a.to("loom"), x.to("loom")).cpu()

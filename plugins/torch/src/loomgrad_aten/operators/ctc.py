@@ -54,7 +54,8 @@ def _lattice(x: Tensor, targets: Tensor, lengths: Any, counts: Any, blank: int) 
 def _moved(x: Tensor, by: int) -> Tensor:
     places = positions(x, 1) - by
     inside = (places >= 0) & (places < x.shape[1])
-    return inside.where(rows(x, positions(x, 0), places), -math.inf)
+    found: Tensor = inside.where(rows(x, positions(x, 0), places), -math.inf)
+    return found
 
 
 def _forward(lattice: Lattice) -> tuple[Tensor, Tensor]:
@@ -81,7 +82,7 @@ def _ctc_loss(out: Out, x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
 def _ctc_loss_backward(out: Out, g: Tensor, x: Tensor, *args: Any) -> Tensor:
     """As in PyTorch, it is the gradient of the scores from which a `log_softmax` made `x`."""
     blank, zeroes_infinity = args[5:]
-    lattice, times = _lattice(x, *args[:3], blank), positions(x, 0)
+    lattice, times = _lattice(x, args[0], args[1], args[2], blank), positions(x, 0)
     end = lattice.is_final.where(lattice.emitted[0].zeros_like(), -math.inf)
 
     def step(beta: Tensor, now: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
@@ -97,4 +98,5 @@ def _ctc_loss_backward(out: Out, g: Tensor, x: Tensor, *args: Any) -> Tensor:
     found = x.exp().scatter_reduce(2, lattice.labels.expand(shares.shape), -shares, "sum")
     found = losses.isinf().where(math.nan, found) * g.unsqueeze(1)
     counts = (times < lattice.lengths) & ~(losses.isinf() & zeroes_infinity)
-    return counts.where(found, 0)
+    found: Tensor = counts.where(found, 0)
+    return found

@@ -85,7 +85,9 @@ def _scatter_reduce(
         return whole.scatter(dim, picks, source, strict=False).reshape(x.shape)
     found = whole.scatter_reduce(dim, picks, source, how, own, strict=False)
     if how in ("amax", "amin") and x.dtype.is_float:  # whose maximum may drop a NaN
-        nans = whole.isnan().int().scatter_reduce(dim, picks, source.isnan().int(), "amax", own, False)
+        nans = (
+            whole.isnan().int().scatter_reduce(dim, picks, source.isnan().int(), "amax", own, False)
+        )
         found = nans.eq(0).where(found, math.nan)
     return found.reshape(x.shape)
 

@@ -44,7 +44,8 @@ def _nll_loss_backward(out: Out, g: Tensor, x: Tensor, labels: Tensor, *options:
 
 def _for_each_row(g: Tensor, x: Tensor, how: int) -> Tensor:
     """The gradient of each term of a margin loss."""
-    return widened(g).reshape(-1, 1) / (x.numel() if how == _MEAN else x.shape[-1])
+    found: Tensor = widened(g).reshape(-1, 1) / (x.numel() if how == _MEAN else x.shape[-1])
+    return found
 
 
 def _matrix(x: Tensor) -> Tensor:

@@ -143,7 +143,8 @@ def _slice_scatter(out: Out, x: Tensor, source: Tensor, dim: int, *ends: Any) ->
     ]
     places = positions(x, dim)
     inside = (places >= start) & (places < start + count)
-    return inside.where(converted(source, x.dtype).pad(padding), x)
+    found: Tensor = inside.where(converted(source, x.dtype).pad(padding), x)
+    return found
 
 
 @lowers(aten.select_scatter)

@@ -50,7 +50,8 @@ def _polynomial(family: str, is_shifted: bool, out: Out, x: Any, n: Any) -> Tens
 
     steps = Tensor.arange(1, max(int(most), 1), dtype=x.dtype, device=x.device)
     found: Tensor = scan(advance, (ones, ones * (x * slope + intercept)), steps)[0][1]
-    return (degrees > 0).where(found, degrees.eq(0).where(ones, 0)).cast(dtype)
+    found = (degrees > 0).where(found, degrees.eq(0).where(ones, 0))
+    return found.cast(dtype)
 
 
 def _has_degrees(_: object, n: object) -> bool:

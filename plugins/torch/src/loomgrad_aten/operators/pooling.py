@@ -60,18 +60,20 @@ def _average_pool(rank: int, out: Out, x: Tensor, *options: Any) -> Tensor:
         (before, (n - 1) * step + span - before - have) for n, step, span, before, have in ends
     ]
     padded = widened(x).pad([*[(0, 0)] * (x.ndim - rank), *pairs])
-    return padded.avg_pool2d(size, stride) * (math.prod(size) / divisor)
+    found: Tensor = padded.avg_pool2d(size, stride) * (math.prod(size) / divisor)
+    return found
 
 
 def _average_pool_backward(rank: int, out: Out, g: Tensor, x: Tensor, *options: Any) -> Tensor:
     return vjp(lambda x: _average_pool(rank, out, x, *options), widened(g), widened(x))[0]
 
 
+_RULES: dict[str, Any] = {
+    "max_pool{}d_with_indices": _max_pool,
+    "max_pool{}d_with_indices_backward": _max_pool_backward,
+    "avg_pool{}d": _average_pool,
+    "avg_pool{}d_backward": _average_pool_backward,
+}
 for _rank in (2, 3):
-    for _name, _rule in {
-        "max_pool{}d_with_indices": _max_pool,
-        "max_pool{}d_with_indices_backward": _max_pool_backward,
-        "avg_pool{}d": _average_pool,
-        "avg_pool{}d_backward": _average_pool_backward,
-    }.items():
-        lowers(getattr(aten, _name.format(_rank)))(functools.partial(_rule, _rank))  # type: ignore[arg-type]
+    for _name, _rule in _RULES.items():
+        lowers(getattr(aten, _name.format(_rank)))(functools.partial(_rule, _rank))
