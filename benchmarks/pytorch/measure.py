@@ -66,6 +66,8 @@ def start(name: str, backend: str, device: str, small: bool, folder: Path) -> St
     values = step().flatten()[:: 101 if not row.trains else 1]
     if row.trains:
         values = torch.stack([x.grad.norm() for x in model.parameters() if x.grad is not None])
+    model.zero_grad()
+    torch.cuda.empty_cache()  # for the other processes
     return Start(seconds, peak, values.detach().float().cpu().numpy())
 
 
@@ -89,10 +91,13 @@ def _peak_on_cpu(step: Callable[[], Any]) -> int:
 
 def take_turn() -> float:
     """The median seconds of a step."""
+    import torch
+
     time.sleep(SPIN_SECONDS)
     times = list[float]()
-    while sum(times) < _TURN_SECONDS:
+    while sum(times) < _TURN_SECONDS or (torch.cuda.is_initialized() and len(times) < 5):
         begun = time.perf_counter()
         _steps[0]()
         times.append(time.perf_counter() - begun)
+    torch.cuda.empty_cache()
     return statistics.median(times)
