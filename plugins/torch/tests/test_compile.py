@@ -261,16 +261,16 @@ def test_an_index_out_of_range_is_an_error_and_the_program_goes_on():
 
 def test_what_is_lacked_runs_in_pytorch_and_is_named_once(monkeypatch):
     def spectrum(x):
-        return torch.special.airy_ai(x * 2).sin() + torch.special.airy_ai(x) + x.cos()
+        return torch.linalg.matrix_exp(x * 2).sin() + torch.linalg.matrix_exp(x) + x.cos()
 
-    with pytest.raises(Exception, match=r"lacks aten\.special_airy_ai.*LOOM_TORCH_FALLBACK=0"):
-        compiled(spectrum)(torch.randn(8))
+    with pytest.raises(Exception, match=r"lacks aten\.linalg_matrix_exp.*LOOM_TORCH_FALLBACK=0"):
+        compiled(spectrum)(torch.randn(3, 3))
     monkeypatch.delenv("LOOM_TORCH_FALLBACK")
     monkeypatch.setattr("loomgrad_aten.errors._named", set())
     torch.compiler.reset()
     GlobalCounters.reset()
     with pytest.warns(FallbackWarning) as caught:
-        check(spectrum, (torch.randn(8),), (torch.randn(8),))
+        check(spectrum, (torch.randn(3, 3),), (torch.randn(3, 3),))
     assert sum(each.category is FallbackWarning for each in caught) == 1
     assert GlobalCounters.kernel_count == 4
 

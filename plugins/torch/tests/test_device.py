@@ -190,15 +190,15 @@ def test_checkpointing_draws_the_same_mask_again():
 
 
 def test_what_is_lacked_runs_on_the_cpu_and_is_named_once(monkeypatch):
-    x = torch.randn(8)
-    with pytest.raises(NotImplementedError, match=r"lacks aten\.special_airy_ai"):
-        torch.special.airy_ai(x.to("loom"))
+    x = torch.randn(3, 3)
+    with pytest.raises(NotImplementedError, match=r"lacks aten\.linalg_matrix_exp"):
+        torch.linalg.matrix_exp(x.to("loom"))
     monkeypatch.delenv("LOOM_TORCH_FALLBACK")
     monkeypatch.setattr("loomgrad_aten.errors._named", set())
     with pytest.warns(FallbackWarning) as caught:
-        found = [torch.special.airy_ai(x.to("loom")) for _ in range(2)]
+        found = [torch.linalg.matrix_exp(x.to("loom")) for _ in range(2)]
     assert len(caught) == 1 and found[1].device.type == "loom"
-    assert_close(found[1].cpu(), torch.special.airy_ai(x))
+    assert_close(found[1].cpu(), torch.linalg.matrix_exp(x))
     with warnings.catch_warnings(action="ignore"):
         check(lambda device: (torch.fft.rfft(x.to(device)).conj() * 1j).imag + 1)
 

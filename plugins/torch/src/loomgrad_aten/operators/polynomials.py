@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 
 from loomgrad import Tensor, scan
-from loomgrad_aten.dtypes import FROM_TORCH, result_type, working
+from loomgrad_aten.dtypes import FROM_TORCH, result_type, widest, working
 from loomgrad_aten.operators.pointwise import operand
 from loomgrad_aten.table import Out, aten, lowers
 
@@ -37,7 +37,7 @@ _FAMILIES: dict[str, tuple[int, int, Step]] = {
 def _polynomial(family: str, is_shifted: bool, out: Out, x: Any, n: Any) -> Tensor:
     dtype, (slope, intercept, step) = result_type((x, n)), _FAMILIES[family]
     dtype = dtype if dtype.is_float else FROM_TORCH[torch.get_default_dtype()]
-    x = operand(x, working(dtype), out.device)
+    x = widest(operand(x, working(dtype), out.device))
     degrees = operand(n, x.dtype, out.device)
     degrees = degrees.isfinite().where(degrees.trunc(), -1)
     most = n if not isinstance(n, Tensor) else degrees.max().item() if n.numel() else 0
