@@ -67,7 +67,7 @@ def _arange(out: Out, *ends: Any) -> Tensor:
     """Fractions are computed in float64 where the device has it, as on PyTorch's CPU."""
     start, stop, step = (0, *ends, 1) if len(ends) == 1 else (*ends, 1)[:3]
     if all(isinstance(each, int) for each in ends):
-        kind = out.dtype if out.dtype.is_int else dtypes.int32
+        kind = out.dtype if out.dtype is dtypes.int64 else dtypes.int32
         kind = kind if max(abs(start), abs(stop)) < 2**31 else dtypes.int64
     elif out.dtype is dtypes.int64:
         start, stop, step, kind = int(start), int(stop), int(step), out.dtype
