@@ -16,11 +16,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 _BEYOND_CORE = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update
     _batch_norm_with_update_functional _fused_dropout _log_softmax _native_batch_norm_legit
-    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training batch_norm_backward
-    cauchy diagonal_scatter dist elu exponential geometric hardtanh
-    leaky_relu linalg_vector_norm log_normal narrow_copy native_batch_norm native_group_norm
-    permute_copy tril_indices triu_indices unbind_copy upsample_bicubic2d upsample_bilinear2d
-    upsample_trilinear3d view_copy
+    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training as_strided_copy
+    batch_norm_backward cauchy dist elu exponential geometric hardtanh leaky_relu linalg_vector_norm
+    log_normal narrow_copy native_batch_norm native_group_norm permute_copy tril_indices
+    triu_indices unbind_copy upsample_bicubic2d upsample_bilinear2d upsample_trilinear3d view_copy
 """
 
 _own: dict[Operator, Callable[..., Any]] = {}

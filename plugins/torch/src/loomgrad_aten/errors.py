@@ -17,7 +17,7 @@ class OutOfRangeError(IndexError, RuntimeError):
     """PyTorch raises one of these for some operators, and the other for the rest."""
 
 
-def as_in_pytorch(error: IndexError | ValueError) -> RuntimeError:
+def as_in_pytorch(error: Exception) -> RuntimeError:
     return (OutOfRangeError if isinstance(error, IndexError) else RuntimeError)(*error.args)
 
 

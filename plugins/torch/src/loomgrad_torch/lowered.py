@@ -15,6 +15,7 @@ from loomgrad_aten.dtypes import FROM_TORCH, TO_TORCH
 from loomgrad_aten.errors import as_in_pytorch
 from loomgrad_aten.layouts import dense_strides
 from loomgrad_aten.table import TABLE, Operator, Out, lower, positional, reads_data
+from loomgrad_torch.arguments import check_on_cpu
 from loomgrad_torch.fallback import run_on_cpu, tensors_in
 from loomgrad_torch.memory import check_device
 from loomgrad_torch.storage import compute_pending, is_loom, new_tensor, read, upload, write
@@ -41,7 +42,7 @@ def run_lowered(op: Operator, *args: Any, **kwargs: Any) -> Any:
     try:
         with contextlib.nullcontext() if generator is None else _drawing_from(generator):
             values = lower(op, _values(positional(op, args, kwargs)), dtypes, Device.DEFAULT)
-    except (IndexError, ValueError) as error:
+    except (AssertionError, IndexError, ValueError) as error:
         raise as_in_pytorch(error) from None
     results = [*map(_tensor_like, listed, values)]
     return results[0] if listed is not metas else type(metas)(results)
@@ -71,8 +72,9 @@ def _meta_results(op: Operator, args: Any, kwargs: Any) -> Any:
         if "Meta" not in str(error):
             raise
         return NotImplemented  # this version of PyTorch has no meta kernel for it
-    except AssertionError as error:  # some meta kernels check their arguments so
+    except (AssertionError, ValueError) as error:  # as meta kernels in Python raise
         raise RuntimeError(f"{op}: {error}") from None
+    check_on_cpu(op, args, kwargs)  # second, since its messages would give the stand-ins' sizes
     is_held = all(each.dtype in FROM_TORCH for each in given + tensors_in(found))
     is_real = not any(isinstance(each, complex) for each in (*args, *kwargs.values()))
     return found if is_held and is_real else NotImplemented
@@ -126,7 +128,7 @@ def _run_reading_data(op: Operator, args: Any, kwargs: Any) -> Any:
     out = Out(FROM_TORCH[given[0].dtype], Device.DEFAULT)
     try:
         found = TABLE[op].lower(out, *_values(positional(op, args, kwargs)))
-    except (IndexError, ValueError) as error:
+    except (AssertionError, IndexError, ValueError) as error:
         raise as_in_pytorch(error) from None
     return _contiguous(found) if isinstance(found, Tensor) else (*map(_contiguous, found),)
 

@@ -21,6 +21,10 @@ def per_axis(values: Sequence[int] | int, rank: int) -> tuple[int, ...]:
 def _convolution(out: Out, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     transposed, extra, groups = options[3:6]
     stride, padding, dilation = (per_axis(each, x.ndim - 2) for each in options[:3])
+    if any(each is not None and each.dtype is not x.dtype for each in (weight, bias)):
+        raise RuntimeError(
+            f"a convolution's weight and bias must be {x.dtype.name}, as its input is"
+        )
     if min(padding) < 0:
         raise RuntimeError("negative padding is not supported")
     if not transposed:

@@ -14,7 +14,7 @@ from loomgrad_aten.table import Out, aten, lowers
 
 def _norm(out: Out, x: Tensor, p: float) -> Tensor:
     if p == 0 or not x.numel():
-        return x.ne(0).sum(-1)
+        return x.sign().abs().sum(-1)
     return amax(out, x.abs(), -1) if p == math.inf else x.abs().pow(p).sum(-1).pow(1 / p)
 
 

@@ -34,6 +34,8 @@ def scattered(x: Tensor, values: Tensor, indices: Sequence[Tensor], how: Ops | N
 
 
 def checked(index: Tensor, x: Tensor, dim: int) -> Tensor:
+    if not index.dtype.is_int and index.numel():
+        raise IndexError(f"an index must hold integers, not {index.dtype.name}")
     return require_index(index, x.shape[dim] if x.ndim else 1)
 
 
@@ -60,6 +62,8 @@ def _embedding_backward(
 
 @lowers(aten.index_select)
 def _index_select(out: Out, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    if index.ndim > 1:
+        raise IndexError("index_select(): Index is supposed to be a vector")
     picks = checked(index, x, dim).reshape(-1)
     found = rows(_at_least_1d(x).transpose(0, dim), picks).transpose(0, dim)
     return found if x.ndim else found.reshape(())
@@ -230,6 +234,16 @@ def _index_add(out: Out, x: Tensor, dim: int, index: Tensor, source: Tensor, alp
 def _index_copy(out: Out, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     _check_slices(x, dim, index, source)
     return _with_slices(x, dim, index, source, None)
+
+
+@lowers(aten.index_fill)
+def _index_fill(out: Out, x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    whole = _at_least_1d(x).transpose(0, dim)
+    (picks,) = _picks(whole, [index.reshape(-1)]).values()
+    marks = Out(dtypes.int32, x.device)
+    is_filled = scattered(marks.full(whole.shape[:1], 0), marks.full((), 1), [picks], None)
+    is_filled = is_filled.reshape(-1, *[1] * (whole.ndim - 1)).transpose(0, dim) > 0
+    return is_filled.where(operand(value, x.dtype, x.device), x).reshape(x.shape)
 
 
 @lowers(aten.index_reduce)

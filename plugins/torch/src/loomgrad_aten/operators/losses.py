@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from loomgrad import Tensor
-from loomgrad.extend import require_index
+from loomgrad.extend import require, require_index
 from loomgrad_aten.dtypes import widened
 from loomgrad_aten.operators.indexing import rows
 from loomgrad_aten.operators.reductions import positions
@@ -73,3 +73,17 @@ def _multilabel_margin_backward(
     hits = (counts & (excess > 0)).cast(scores.dtype)
     total = hits.sum(1).scatter_reduce(1, labels, -hits.sum(2), "sum", strict=False)
     return (total * _for_each_row(g, scores, how)).reshape(x.shape).cast(x.dtype)
+
+
+@lowers(aten.binary_cross_entropy)
+def _binary_cross_entropy(out: Out, x: Tensor, y: Tensor, weight: Any, how: int) -> Tensor:
+    if x.dtype is not y.dtype:
+        raise RuntimeError(f"Found dtype {y.dtype.name} but expected {x.dtype.name}")
+    x, y = widened(x), widened(y)
+    for name, each in {"input": x, "target": y}.items():
+        x = require(
+            x, (each >= 0) & (each <= 1), f"all elements of {name} should be between 0 and 1"
+        )
+    losses = (y - 1) * (-x).log1p().maximum(-100) - y * x.log().maximum(-100)
+    losses = losses if weight is None else losses * widened(weight)
+    return losses if how == _NONE else losses.mean() if how == _MEAN else losses.sum()

@@ -12,7 +12,7 @@ from loomgrad.backend import Ops
 from loomgrad_aten.decompositions import decomposes
 from loomgrad_aten.dtypes import converted, scalar, widened
 from loomgrad_aten.layouts import inverse, storage_order
-from loomgrad_aten.operators.indexing import scattered
+from loomgrad_aten.operators.indexing import rows, scattered
 from loomgrad_aten.operators.reductions import positions
 from loomgrad_aten.table import Out, aten, lowers
 
@@ -151,6 +151,26 @@ def _slice_scatter(out: Out, x: Tensor, source: Tensor, dim: int, *ends: Any) ->
 def _select_scatter(out: Out, x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
     inside = positions(x, dim).eq(index + x.shape[dim] if index < 0 else index)
     return inside.where(converted(source, x.dtype).unsqueeze(dim), x)
+
+
+@lowers(aten.diagonal_scatter)
+def _diagonal_scatter(out: Out, x: Tensor, source: Tensor, offset: int, *dims: int) -> Tensor:
+    if source.shape != (shape := x.diagonal(offset, *dims).shape):
+        raise RuntimeError(f"expected src to have the diagonal's size {shape}, not {source.shape}")
+    row, column = (positions(x, each) for each in dims)
+    lead = [positions(x, at) for at in range(x.ndim) if at not in [each % x.ndim for each in dims]]
+    picked = rows(converted(source, x.dtype), *lead, row.minimum(column)) if source.numel() else x
+    return (column - row).eq(offset).where(picked, x)
+
+
+@lowers(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)
+def _reflection_pad(out: Out, x: Tensor, padding: Sequence[int]) -> Tensor:
+    for axis, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True), 1):
+        if max(before, after) > (last := x.shape[-axis] - 1):
+            raise RuntimeError(f"padding {before, after} must be less than the size {last + 1}")
+        places = Tensor.arange(-before, last + 1 + after, device=x.device)
+        x = rows(x.transpose(0, -axis), last - (last - places.abs()).abs()).transpose(0, -axis)
+    return x
 
 
 @decomposes(aten.as_strided_scatter)

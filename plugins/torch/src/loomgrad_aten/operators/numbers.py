@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from loomgrad import Tensor, dtypes, scan
-from loomgrad_aten.dtypes import widened
+from loomgrad_aten.dtypes import widened, working
 from loomgrad_aten.operators.pointwise import maximum, minimum, operand, pointwise
 from loomgrad_aten.table import Out, aten, lowers
 
@@ -68,3 +68,13 @@ def _gcd(a: Tensor, b: Tensor) -> Tensor:
 def _lcm(a: Tensor, b: Tensor) -> Tensor:
     common = _gcd(a, b)
     return common.eq(0).where(0, (a.idiv(common) * b).abs())
+
+
+@lowers(aten.ldexp)
+def _ldexp(out: Out, x: Tensor, exponent: Tensor) -> Tensor:
+    """In three factors, since one may overflow where the result does not."""
+    x, exponent = (operand(each, working(out.dtype), out.device) for each in (x, exponent))
+    most = 126 if x.dtype is dtypes.float32 else 1022
+    third = (exponent / 3).trunc().clamp(-most, most)
+    found: Tensor = x * third.exp2() * third.exp2() * (exponent - third * 2).exp2()
+    return found

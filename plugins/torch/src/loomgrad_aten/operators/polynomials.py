@@ -13,6 +13,8 @@ from loomgrad_aten.dtypes import FROM_TORCH, result_type, widest, working
 from loomgrad_aten.operators.pointwise import operand
 from loomgrad_aten.table import Out, aten, lowers
 
+_HIGHEST = 1 << 20  # each degree costs a launch
+
 Step: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 """From x, k and the polynomials of degrees k - 1 and k, that of degree k + 1."""
 
@@ -41,6 +43,8 @@ def _polynomial(family: str, is_shifted: bool, out: Out, x: Any, n: Any) -> Tens
     degrees = operand(n, x.dtype, out.device)
     degrees = degrees.isfinite().where(degrees.trunc(), -1)
     most = n if not isinstance(n, Tensor) else degrees.max().item() if n.numel() else 0
+    if most > _HIGHEST:
+        raise NotImplementedError(f"loomgrad lacks polynomials of degrees above {_HIGHEST}")
     x = x + x - 1 if is_shifted else x
     ones = (x + degrees).ones_like()
 

@@ -112,6 +112,8 @@ def _argmin(out: Out, *args: Any) -> Tensor:
 def _var_mean(
     out: Out, x: Tensor, dims: Dims, correction: float | None, keepdim: bool
 ) -> tuple[Tensor, Tensor]:
+    if not x.dtype.is_float:
+        raise RuntimeError("std and var only support floating point and complex dtypes")
     given: Any = 1 if correction is None else correction
     return widened(x).var_mean(axes_of(x, dims), keepdim, given)
 
