@@ -38,6 +38,7 @@ nav:
   - Models:
       - models.md
       - onnx.md
+      - pytorch-operators.md
   - Backends:
       - cuda.md
       - amd.md

@@ -5,6 +5,7 @@ Each check starts all its samples before it reads a result, so that they compile
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -23,6 +24,9 @@ import loomgrad_torch  # noqa: F401 (makes the device)
 Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 Results: TypeAlias = tuple[Any, Any, Callable[[], Any]]
 """What loomgrad gave, what the CPU did, and a way to get the CPU's in float64."""
+
+# Some operators are wrapped in this, which Dynamo cannot trace. No sample that is compared draws.
+vars(torch.testing._utils)["freeze_rng_state"] = contextlib.nullcontext
 
 OPERATORS: dict[str, Any] = {each.full_name: each for each in op_db}
 _SCALARS = 4  # an operator's first samples are often of scalars and empty tensors
@@ -151,10 +155,13 @@ def _with_gradients(function: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     return outputs and torch.autograd.grad(outputs, inputs, weights, allow_unused=True)
 
 
-def gradients(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Results]:
+def _differentiable(op: Any, dtype: torch.dtype, most: int | None) -> list[Call]:
     has_any = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    calls = _samples(op, dtype, most, requires_grad=True) if has_any else []
-    return _on_both(op, functools.partial(_with_gradients, op), calls)
+    return _samples(op, dtype, most, requires_grad=True) if has_any else []
+
+
+def gradients(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Results]:
+    return _on_both(op, functools.partial(_with_gradients, op), _differentiable(op, dtype, most))
 
 
 def writes(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Results]:
@@ -208,9 +215,19 @@ def compiled(op: Any, dtype: torch.dtype, most: int | None, **options: Any) -> I
         )
 
 
+def compiled_gradients(op: Any, dtype: torch.dtype, most: int | None) -> Iterator[Results]:
+    eager = functools.partial(_with_gradients, op)
+    for call in _differentiable(op, dtype, most):
+        torch.compiler.reset()
+        function = torch.compile(lambda *a, **k: op.op(*a, **k), backend="loomgrad")
+        (args, kwargs), (ours, our_kwargs) = _copied(call, "cpu"), _copied(call, "cpu")
+        exact = functools.partial(_in_float64, eager, call)
+        yield _with_gradients(function, *ours, **our_kwargs), eager(*args, **kwargs), exact
+
+
 CHECKS: dict[str, Callable[..., Iterator[Results]]] = {
     **{each.__name__: each for each in (values, references, extremes, gradients, writes, errors)},
-    "compiled": compiled,
+    **{each.__name__: each for each in (compiled, compiled_gradients)},
     "dynamic": functools.partial(compiled, dynamic=True),
 }
 

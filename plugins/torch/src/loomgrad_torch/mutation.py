@@ -42,6 +42,8 @@ def run_through(op: Operator, twin: Operator, *args: Any, **kwargs: Any) -> Any:
     taken = {each.name for each in twin._schema.arguments if each.kwarg_only}
     for name in taken & {"dtype", "device"} if outs else ():
         options[name] = options.get(name) or getattr(targets[0], name)
+    if outs:  # a batch norm also writes to its running statistics
+        targets += [x for x in written_by(op, args, options) if len(twin._schema.returns) > len(outs)]
     for target, result in zip(targets, tensors_in(twin(*args, **options)), strict=True):
         if not torch.can_cast(result.dtype, target.dtype):
             raise RuntimeError(
@@ -60,4 +62,4 @@ def run_through(op: Operator, twin: Operator, *args: Any, **kwargs: Any) -> Any:
             target, result = target[once], result[once]
         copy(target, result)
     returned = len(op._schema.returns)
-    return None if not returned else targets[0] if returned == 1 else tuple(targets)
+    return None if not returned else targets[0] if returned == 1 else tuple(targets[:returned])
