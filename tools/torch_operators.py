@@ -36,7 +36,7 @@ _GROUPS = {
     "Factorisations and solvers": r"linalg|cholesky|geqrf|lu_|ormqr|triangular",
     "Others": r"",
 }
-"""By what the message of a missing operator names."""
+"""By the name of a missing operator, and of what it lacks."""
 
 
 class Outcome(NamedTuple):
@@ -130,7 +130,9 @@ def _write_page(known: Mapping[str, Outcome]) -> None:
     groups: dict[str, list[str]] = {title: [] for title in _GROUPS}
     for name, (kind, why) in sorted(known.items()):
         if kind == "missing":
-            groups[next(x for x in _GROUPS if re.search(_GROUPS[x], why))].append(f"`{name}`")
+            groups[next(x for x in _GROUPS if re.search(_GROUPS[x], name + why))].append(
+                f"`{name}`"
+            )
     paragraphs = [
         f"Of the {len(known)} operators of PyTorch {torch.__version__.partition('+')[0]},"
         f" {counts['matches'] + counts['missing']} are deterministic and take float32."

@@ -56,7 +56,7 @@ def test_other_dtypes(tmp_path, dtype):
 
 @pytest.mark.extended
 def test_writes_edge_cases_and_compiled_graphs(tmp_path):
-    names = "add amax clamp cummin div.* erfc hypot index_fill median nextafter pow put sort"
+    names = "add amax as_strided_scatter clamp cummin div.* erfc hypot index_fill median pow put"
     checks = "writes::1", "extremes::1", "compiled::1", "dynamic::1"
     assert sweep(tmp_path, *checks, "--only", *names.split()) >= 50
 

@@ -43,7 +43,9 @@ def run_through(op: Operator, twin: Operator, *args: Any, **kwargs: Any) -> Any:
     for name in taken & {"dtype", "device"} if outs else ():
         options[name] = options.get(name) or getattr(targets[0], name)
     if outs:  # a batch norm also writes to its running statistics
-        targets += [x for x in written_by(op, args, options) if len(twin._schema.returns) > len(outs)]
+        targets += [
+            x for x in written_by(op, args, options) if len(twin._schema.returns) > len(outs)
+        ]
     for target, result in zip(targets, tensors_in(twin(*args, **options)), strict=True):
         if not torch.can_cast(result.dtype, target.dtype):
             raise RuntimeError(

@@ -163,7 +163,7 @@ class Evaluation(TensorBase):
         value = given._node.cast(self.dtype)
         while len(value.shape) > len(shape) and value.shape[0] == 1:
             value = tensors.reshape(value, value.shape[1:])
-        if broadcast(value.shape, shape) != shape:
+        if broadcast(shape, value.shape) != shape:  # of equal symbolic sizes, the first is kept
             raise ValueError(f"cannot write shape {given.shape} to shape {shape}")
         return value
 
