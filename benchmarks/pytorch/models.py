@@ -28,6 +28,7 @@ _QWEN |= {"num_attention_heads": 14, "num_key_value_heads": 2}
 _TIED = {"tie_word_embeddings": True}
 _RESNET18 = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
 _IMAGENET = {"num_labels": 1000}
+_ROBERTA = {"max_position_embeddings": 514}
 _T5 = {"decoder_start_token_id": 0}
 
 _TEXT, _LONG = _sizes((4, 128), (32, 512)), _sizes((1, 256), (8, 1024))
@@ -44,7 +45,7 @@ ROWS = {
     "distilbert": Row("DistilBERT", "DistilBertForMaskedLM", {}, "text", _TEXT, True),
     "smollm2": Row("SmolLM2-135M", "LlamaForCausalLM", _SMOL | _TIED, "text", _LONG, False),
     "qwen2": Row("Qwen2-0.5B", "Qwen2ForCausalLM", _QWEN | _TIED, "text", _LONG, False),
-    "roberta": Row("RoBERTa-base", "RobertaForMaskedLM", {}, "padded", _TEXT, False),
+    "roberta": Row("RoBERTa-base", "RobertaForMaskedLM", _ROBERTA, "padded", _TEXT, False),
     "resnet50": Row(
         "ResNet-50", "ResNetForImageClassification", _IMAGENET, "images", _IMAGES, False
     ),

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from loomgrad import Tensor, TinyJit, Variable
-from loomgrad.extend import FusionRefused, Scheduled, clear_caches, collect_events
+from loomgrad.backend import FlashAttention
+from loomgrad.extend import Built, FusionRefused, Scheduled, clear_caches, collect_events
 
 B, H, M, N, D, W = 2, 3, 70, 90, 8, 12
 Q, K, V = (B, H, M, D), (B, H, N, D), (B, H, N, W)
@@ -364,3 +365,32 @@ def test_sharded_attention_is_right(axis):
 
     got = results([Tensor(each).shard(("CPU", "CPU:1"), axis) for each in arrays])
     assert_close(got, [each.numpy() for each in results(list(map(Tensor, arrays)))])
+
+
+@pytest.mark.parametrize("with_padding", [False, True])
+def test_a_shared_mask_still_lets_kernels_skip_blocks(with_padding):
+    def layers(q, k, v, is_token, places, attend):
+        mask = (places[None] <= places[:, None]) & (places[None] > places[:, None] - 20)
+        mask = mask & is_token[:, None, None] if with_padding else mask
+        for _ in range(10):
+            q = attend(q, k, v, mask)
+        return q
+
+    arrays = np.random.default_rng(0).standard_normal((3, 2, 2, 48, 16), np.float32)
+    is_token = np.arange(48) < np.array([[48], [40]])
+    ours, theirs = (
+        [kind(each, requires_grad=True) for each in arrays] for kind in (Tensor, torch.tensor)
+    )
+    clear_caches()
+    with collect_events() as events:
+        attend = Tensor.scaled_dot_product_attention
+        found = layers(*ours, Tensor(is_token), Tensor.arange(48), attend)
+        found = [found, *found.sum().gradient(*ours)]
+        Tensor.realize(*found)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    wanted = layers(*theirs, torch.tensor(is_token), torch.arange(48), attend)
+    for got, want in zip(found, [wanted, *torch.autograd.grad(wanted.sum(), theirs)], strict=True):
+        np.testing.assert_allclose(got.numpy(), want.detach(), rtol=1e-3, atol=1e-4)
+    built = [each.kernel for each in events if isinstance(each, Built)]
+    flash = [each for each in built if isinstance(each, FlashAttention)]
+    assert len(flash) >= 4 and all(each.key_limit.ranges or each.key_start.ranges for each in flash)

@@ -103,3 +103,20 @@ def test_temporaries_of_many_sizes_take_no_more_than_those_alive_at_once():
     assert GlobalCounters.mem_peak - before < x.nbytes() * 5.01  # the parts and their total
     with Context(MAX_BUFFER_SIZE=3 * x.nbytes()):
         assert several_then_one(x).tolist() == [10, 6]
+
+
+def test_channels_stay_last_through_a_residual_in_a_products_epilogue(channels_last):
+    x = given(2, 3, 24, 24).conv2d(given(16, 3, 2, 2), stride=2).permute(0, 2, 3, 1).layernorm()
+    x = x.permute(0, 3, 1, 2)
+    for _ in range(2):
+        mixed = x.conv2d(given(16, 1, 3, 3), groups=16, padding=1).permute(0, 2, 3, 1).layernorm()
+        x = x + (mixed @ given(16, 16)).permute(0, 3, 1, 2)
+    for kernel in kernels_of(x.mean((2, 3)))[:-1]:
+        strides = [(axis.src[0].arg, stride_of(kernel.stores[0], [axis])) for axis in kernel.ranges]
+        assert (16, 1) in strides
+
+
+def test_two_reshapes_of_one_permutation_share_its_buffer():
+    q, k, v = (given(2, 4, 32, 16) for _ in range(3))
+    rows = q.scaled_dot_product_attention(k, v).transpose(1, 2).reshape(64, 64)
+    assert len(kernels_of(rows @ given(64, 64), rows.sum(0))) == 3

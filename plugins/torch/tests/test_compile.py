@@ -11,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from loomgrad import GlobalCounters
+from loomgrad.backend import FlashAttention
 from loomgrad.extend import Built, Scheduled, clear_caches, collect_events
 from loomgrad.runtime import compile
 from loomgrad_aten.errors import FallbackWarning
@@ -123,7 +124,8 @@ def test_the_third_length_compiles_nothing(dynamic, device):
     def block(x, weight):
         q, k, v = (x @ weight).view(x.shape[0], -1, 3, 2, 8).permute(2, 0, 3, 1, 4)
         h = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
-        return F.layer_norm(h + torch.arange(x.shape[1])[:, None], (16,))[:, 1:] / x.shape[1]
+        places = torch.arange(x.shape[1], device=x.device)
+        return F.layer_norm(h + places[:, None], (16,))[:, 1:] / x.shape[1]
 
     ours = compiled(block, dynamic=dynamic)
     for turn, length in enumerate((5, 9, 17, 33, 6, 100)):
@@ -312,3 +314,23 @@ def test_a_gpu_run_follows_the_current_stream_and_never_waits():
         assert not stream.query()
     stream.synchronize()
     assert_close(found, (x @ w).relu() * 2, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_causal_mask_of_gathered_positions_is_seen_in_both_passes(dynamic, device):
+    def attend(x, is_token):
+        places = torch.arange(x.size(2), device=x.device)
+        places = places.expand(2, -1)[torch.arange(2, device=x.device)[:, None], places[None]]
+        mask = (places[:, None, None] <= places[:, None, :, None]) & is_token[:, None, None]
+        return F.scaled_dot_product_attention(x, x, x, mask) + places[:, None, :, None]
+
+    calls = [
+        (nn.Parameter(torch.randn(2, 3, n, 16)), torch.arange(n) < torch.tensor([[n], [9]]))
+        for n in (40, 48)
+    ]
+    clear_caches()
+    with collect_events() as events:
+        check(attend, *calls, dynamic=dynamic, tolerance=1e-3)
+    built = [each.kernel for each in events if isinstance(each, Built)]
+    flash = [each for each in built if isinstance(each, FlashAttention)]
+    assert len(flash) >= 4 and all(each.key_limit.ranges or each.key_start.ranges for each in flash)

@@ -17,6 +17,7 @@ from loomgrad.schedule.memory import Block, plan_memory
 
 _ALIGNMENT = 1024
 _MOST_STAGES, _LEAST_STAGE_BYTES = 16, 16 << 20
+_MANY_OUTPUTS, _EARLY_CUTS = 64, (12, 48, 144)
 _MOST_REMEMBERED = 1 << 16
 
 
@@ -84,6 +85,8 @@ class Borrower:
         share = max(sum(freed) // _MOST_STAGES, _LEAST_STAGE_BYTES)
         levels = [total // share for total in itertools.accumulate(freed, initial=0)]
         starts = [at for at in range(1, len(freed)) if levels[at] > levels[at - 1]]
+        if len(self.outputs) > _MANY_OUTPUTS:  # the device works while later ones are allocated
+            starts = sorted({*starts, *[at for at in _EARLY_CUTS if at < len(freed)]})
         return [*itertools.starmap(range, itertools.pairwise([0, *starts, len(freed)]))]
 
     def stages(self, scalars: Sequence[Scalar]) -> list[Stage]:

@@ -93,17 +93,30 @@ def _put_channels_last(
     reached: set[Group] = set()
     for value, index, channels in pending:  # which grows
         last = _axes_along(index, channels)
-        if value in layouts or value not in touching or not _moves_any(value.shape, last):
+        is_so_already = len(value.shape) == 4 and last == [3]
+        if value in layouts or value not in touching:
+            continue
+        if not (is_so_already or _moves_any(value.shape, last)):
             continue
         run = count_hint(value.shape[axis] for axis in last) * value.dtype.itemsize
         if run < touching[value][0][0].target.vector_bytes:  # rows fill the lanes better
             continue
         layouts[value] = Layout.of(value.shape, last)
         for group, at in touching[value]:
-            if group not in reached and not group.has_contraction and not group.is_sequential:
+            if group in reached or group.is_sequential:
+                continue
+            if not group.has_contraction or _is_in_epilogue(group, at):
                 reached.add(group)
                 channels = UOp.sink(*[at[axis] for axis in last]).ranges
-                pending += [(*access, channels) for access in group.accesses()]
+                pending += [
+                    (other, place, channels)
+                    for other, place in group.accesses()
+                    if not group.has_contraction or _is_in_epilogue(group, place)
+                ]
+
+
+def _is_in_epilogue(group: Group, index: Index) -> bool:
+    return UOp.sink(*index).ranges == frozenset(group.ranges)
 
 
 def _activations(group: Group) -> Iterator[tuple[UOp, Index, frozenset[UOp]]]:

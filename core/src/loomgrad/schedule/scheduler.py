@@ -9,6 +9,7 @@ from loomgrad.schedule.fusion import fuse
 from loomgrad.schedule.horizontal_fusion import fuse_horizontally
 from loomgrad.schedule.layouts import choose_layouts
 from loomgrad.schedule.loops import outline_loops
+from loomgrad.schedule.masks import split_masks
 from loomgrad.schedule.named import decompose, fix_scalars, name_attention, share_results
 from loomgrad.schedule.ordering import order
 from loomgrad.schedule.prepacking import choose_prepacked
@@ -29,6 +30,7 @@ PASSES = (
     unshard,  # each device gets its own part of the graph
     schedule_loops,  # each scan's body goes through all these passes, and leaves a call
     decompose,  # named operations that no kernel takes whole become primitives
+    split_masks,  # comparisons of positions leave attention's masks, so kernels skip blocks
     fix_scalars,  # the bound variables of decompositions become launch arguments
     prepare,  # empty work goes, broadcasts come last, and a sum of products is a dot
     separate_outputs,  # each output is a value of its own
@@ -40,7 +42,7 @@ PASSES = (
     order,  # kernels become steps, in an order free of write-after-read hazards
     fuse_horizontally,  # small independent updates share a launch
 )
-_OPTIMISATIONS = frozenset({name_attention, choose_layouts})  # which NOOPT leaves out
+_OPTIMISATIONS = frozenset({name_attention, split_masks, choose_layouts})  # not under NOOPT
 
 
 @phase("schedule")

@@ -9,11 +9,11 @@ from unittest import mock
 
 import torch
 from torch._functorch import partitioners
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from loomgrad_aten.table import aten
-from loomgrad_dynamo.nodes import value_of
+from loomgrad_dynamo.nodes import is_number, value_of
 
 # The partitioner knows nothing of these, since Inductor decomposes them.
 _CHEAP = """
@@ -30,6 +30,7 @@ _POOL_BACKWARD = aten.max_pool2d_with_indices_backward.default
 def _operator_kinds() -> Any:
     kinds = partitioners.get_default_op_list()
     cheap, fused = ([getattr(aten, name) for name in names] for names in (_CHEAP, _FUSED))
+    fused.append(torch.ops.loomgrad.attention_backward)  # so that a mask is made again, not saved
     return dataclasses.replace(
         kinds,
         fusible_ops=kinds.fusible_ops.union(cheap, fused),
@@ -45,6 +46,7 @@ def partition(saved: list[int], joint: GraphModule, inputs: Any, **options: Any)
         forward, backward = partitioners.min_cut_rematerialization_partition(
             joint, inputs, **options
         )
+    _remake_positions(forward, backward)
     if not any("as_strided" in str(node.target) for node in backward.graph.nodes):
         count = len(forward.graph.output_node().args[0])  # type: ignore[arg-type]
         saved += range(options["num_fwd_outputs"], count)
@@ -65,3 +67,29 @@ def _narrow_pool_indices(joint: GraphModule) -> None:
                 cast.meta = indices.meta | {"val": value_of(indices).to(dtype)}
             indices = cast
         node.update_arg(len(node.args) - 1, indices)
+
+
+def _remake_positions(forward: GraphModule, backward: GraphModule) -> None:
+    """Has the backward pass work out saved positions again, so that it sees a mask to be causal."""
+    given = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
+    first = next(node for node in backward.graph.nodes if node.op != "placeholder")
+    copies: dict[Node, Node] = {}
+    for node in forward.graph.nodes:
+        if isinstance(value := value_of(node), torch.SymInt) and node.name in given:
+            copies[node] = given[node.name]
+        elif _makes_positions(node, value) and all(x in copies for x in node.all_input_nodes):
+            with backward.graph.inserting_before(first):
+                copies[node] = backward.graph.node_copy(node, copies.__getitem__)
+            if node.name in given:
+                given[node.name].replace_all_uses_with(copies[node])
+    for node in reversed(copies.values()):
+        if not node.users and node.op != "placeholder":
+            backward.graph.erase_node(node)
+    backward.recompile()
+
+
+def _makes_positions(node: Node, value: Any) -> bool:
+    if node.op != "call_function" or not isinstance(value, torch.Tensor):
+        return is_number(node)
+    kinds = _operator_kinds()
+    return kinds.is_recomputable(node) and not (value.is_floating_point() or kinds.is_random(node))
