@@ -23,6 +23,7 @@ def along(x: Tensor, dim: int, entry: Any) -> tuple[Any, ...]:
 
 
 @lowers(aten.alias, aten.detach, aten.clone, aten._to_copy, aten.lift_fresh, aten.lift_fresh_copy)
+@lowers(torch.ops.prims.convert_element_type)  # which is added after decomposing, for floats
 def _same(out: Out, x: Tensor, *_: Any) -> Tensor:
     return x
 
