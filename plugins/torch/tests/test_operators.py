@@ -82,6 +82,10 @@ def on(device, expression):
         "t([1.0, 2.0]).scatter_reduce(0, t([0, 0]), t([nan, 3.0]), 'amax')",
         "t([3.0, nan, 1.0, nan]).cummin(0)[1]",
         "(r(3, 4, 5) > 0).unique(dim=2)",
+        "F.interpolate(r(1, 2, 3, 20), scale_factor=1.2, mode='bilinear')",
+        "F.interpolate(r(1, 2, 3, 6), scale_factor=2.2)",
+        "F.fractional_max_pool2d(r(1, 9, 7), 2, (4, 5), _random_samples=r(1, 1, 2).sigmoid())",
+        "torch.kaiser_window(5, device=r(1).device)",
     ],
 )
 def test_cases_beyond_the_samples(expression):

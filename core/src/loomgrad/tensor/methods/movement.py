@@ -48,7 +48,7 @@ class Movement(TensorBase):
         pairs = zip(given, left_pad(self.shape, len(given)), strict=False)
         sizes = tuple(own if size is None or size == -1 else as_size(size) for size, own in pairs)
         negative = any(exceeds(0, size) for size in sizes)
-        if negative or len(given) < self.ndim or broadcast(self.shape, sizes) != sizes:
+        if negative or len(given) < self.ndim or broadcast(sizes, self.shape) != sizes:
             raise ValueError(f"cannot expand {self.shape} to {given}")
         return self._view(tensors.expand, sizes)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from loomgrad import Device, Tensor, dtypes
+from loomgrad_aten.decompositions import decomposes
 from loomgrad_aten.operators.pointwise import operand
 from loomgrad_aten.table import Out, aten, lowers
 
@@ -80,3 +81,12 @@ def _arange(out: Out, *ends: Any) -> Tensor:
 @lowers(torch.ops.prims.iota)
 def _iota(out: Out, length: int, start: int, step: int, _: bool) -> Tensor:
     return Tensor.arange(length, dtype=out.dtype, device=out.device) * step + start
+
+
+@decomposes(aten.kaiser_window)
+def _kaiser_window(length: int, periodic: bool = True, beta: float = 12.0, **options: Any) -> Any:
+    if length < 2:
+        return torch.ones(length, **options)
+    options["dtype"] = options.get("dtype") or torch.get_default_dtype()
+    x = torch.arange(length, **options) / ((length + periodic - 1) / 2) - 1
+    return (beta * (1 - x * x).sqrt()).i0() / torch.full((), beta, **options).i0()

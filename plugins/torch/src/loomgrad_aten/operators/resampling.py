@@ -8,13 +8,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from torch._decomp import get_decompositions
+
 from loomgrad import Tensor, dtypes
 from loomgrad.backend import Ops
+from loomgrad_aten.decompositions import decomposes
 from loomgrad_aten.dtypes import widened
 from loomgrad_aten.operators.gradients import vjp
 from loomgrad_aten.operators.indexing import rows, scattered
 from loomgrad_aten.operators.reductions import positions
-from loomgrad_aten.table import Out, aten, lowers
+from loomgrad_aten.table import Out, aten, lowers, positional
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
@@ -106,7 +109,27 @@ def _upsample(kind: Any, out: Out, x: Tensor, counts: Sequence[int], *options: A
     return x
 
 
-def _upsample_backward(kind: Any, out: Out, g: Tensor, counts: Any, sizes: Any, *rest: Any) -> Any:
+def _heeded(name: str, sizes: Sequence[int], counts: Sequence[int], options: Any) -> list[Any]:
+    """PyTorch's kernels ignore a scale that is given for some ratios of sizes."""
+    ratios = (1,) if "linear" in name and "aa" not in name else (1, 2) * ("nearest2d" in name)
+    axes = zip(sizes[2:], counts, options[-len(counts) :], strict=True)
+    scales = [None if x and any(m == n * r for r in ratios) else x for n, m, x in axes]
+    return [*options[: -len(counts)], *scales]
+
+
+def _decompose_forward(name: str) -> None:
+    op = getattr(aten, name).default
+    whole = get_decompositions([op])[op]
+
+    @decomposes(op)
+    def upsample(x: Any, counts: Sequence[int], *options: Any) -> Any:
+        given = positional(op, (x, counts, *options), {})[2:]
+        return whole(x, counts, *_heeded(name, x.shape, counts, given))
+
+
+def _upsample_backward(name: str, kind: Any, out: Out, g: Tensor, *options: Any) -> Tensor:
+    counts, sizes = options[:2]
+    rest = _heeded(name, sizes, counts, options[2:])
     for axis, taps in _taps(kind, g := widened(g), sizes, counts, rest):
         g = _spread(g, axis, taps, sizes[axis])
     return g
@@ -116,17 +139,18 @@ def _register(name: str, rule: Callable[..., Any], *first: Any) -> None:
     lowers(getattr(aten, name).default)(functools.partial(rule, *first))
 
 
+_KINDS: dict[str, Any] = {"upsample_bicubic2d": functools.partial(_interpolating, 2)}
 for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
-    for _name, _kind in {
-        f"upsample_nearest{_rank}d": functools.partial(_nearest, 0.0),
-        f"_upsample_nearest_exact{_rank}d": functools.partial(_nearest, 0.5),
-        f"upsample_{_linear}{_rank}d": functools.partial(_interpolating, 1),
-    }.items():
-        _register(f"{_name}_backward", _upsample_backward, _kind)
-_register("upsample_bicubic2d_backward", _upsample_backward, functools.partial(_interpolating, 2))
+    _KINDS[f"upsample_nearest{_rank}d"] = functools.partial(_nearest, 0.0)
+    _KINDS[f"_upsample_nearest_exact{_rank}d"] = functools.partial(_nearest, 0.5)
+    _KINDS[f"upsample_{_linear}{_rank}d"] = functools.partial(_interpolating, 1)
+    _decompose_forward(f"upsample_{_linear}{_rank}d")
+_decompose_forward("upsample_nearest2d")
 for _radius, _name in enumerate(("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"), 1):
-    _register(_name, _upsample, functools.partial(_antialiasing, _radius))
-    _register(f"{_name}_backward", _upsample_backward, functools.partial(_antialiasing, _radius))
+    _KINDS[_name] = functools.partial(_antialiasing, _radius)
+    _register(_name, _upsample, _KINDS[_name])
+for _name, _kind in _KINDS.items():
+    _register(f"{_name}_backward", _upsample_backward, _name, _kind)
 
 
 def _windows(x: Tensor, size: int, count: int) -> Taps:
