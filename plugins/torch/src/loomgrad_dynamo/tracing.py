@@ -11,6 +11,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
+from loomgrad.extend import collecting_seldom
 from loomgrad_aten.decompositions import decompositions
 from loomgrad_aten.operators.attention import scaled_dot_product_attention
 from loomgrad_aten.table import aten
@@ -40,7 +41,8 @@ def backend(
     )
     token = _is_tracing.set(True)
     try:
-        return compiler(graph, inputs)  # type: ignore[no-any-return]
+        with collecting_seldom():
+            return compiler(graph, inputs)  # type: ignore[no-any-return]
     finally:
         _is_tracing.reset(token)
 
