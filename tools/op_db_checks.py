@@ -97,7 +97,7 @@ def _on_both(op: Any, function: Callable[..., Any], calls: Iterable[Call]) -> It
         (args, kwargs), (ours, our_kwargs) = _copied(call, "cpu"), _copied(call, "loom")
         if op.name == "tensor_split":  # whose indices stay on the CPU on every device
             ours = ours[0], *args[1:]
-        if op.name in ("sort", "argsort"):  # or else the order of ties is not defined
+        if op.name in ("sort", "argsort") and len(args) == 1:  # or ties have no defined order
             kwargs["stable"] = True
         expected = function(*args, **kwargs)
         yield (

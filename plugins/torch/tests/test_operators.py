@@ -61,6 +61,17 @@ def test_writes_edge_cases_and_compiled_graphs(tmp_path):
     assert sweep(tmp_path, *checks, "--only", *names.split()) >= 50
 
 
+@pytest.mark.extended
+def test_a_scale_that_changes_between_calls():
+    def resized(x, scale):
+        return F.hardshrink(F.interpolate(x, scale_factor=scale, mode="linear"), scale / 4)
+
+    compiled = torch.compile(resized, backend="loomgrad", dynamic=True)
+    for length, scale in (7, 1.7), (12, 2.3):
+        x = torch.randn(2, 3, length)
+        assert_close(compiled(x, scale), resized(x, scale))
+
+
 def on(device, expression):
     def t(values, dtype=None):
         return torch.tensor(values, dtype=dtype).to(device)

@@ -66,6 +66,7 @@ for _name in "bitwise_and bitwise_or bitwise_xor copysign fmod logaddexp".split(
 for _name in "eq ne lt le gt ge".split():
     predicate(getattr(aten, _name))(getattr(operator, _name))
 
+pointwise(aten.square.default)(Tensor.square)
 pointwise(aten.remainder, operands=2)(Tensor.mod)
 pointwise(aten.bitwise_left_shift, aten.__lshift__, operands=2)(Tensor.lshift)
 pointwise(aten.bitwise_right_shift, aten.__rshift__, operands=2)(Tensor.rshift)
@@ -97,7 +98,7 @@ def _mul(a: Tensor, b: Tensor) -> Tensor:
     return a * b
 
 
-@pointwise(aten.div, operands=2)
+@pointwise(aten.div, aten.true_divide.Tensor, operands=2)  # tracing adds the second, for floats
 def _div(a: Tensor, b: Tensor, rounding_mode: str | None = None) -> Tensor:
     return a.div(b, rounding_mode=rounding_mode)
 
