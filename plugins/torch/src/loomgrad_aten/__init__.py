@@ -4,6 +4,8 @@ from loomgrad_aten.operators import (  # noqa: F401 (each adds its rules to the 
     attention,
     convolution,
     creation,
+    encoders,
+    experts,
     indexing,
     losses,
     movement,

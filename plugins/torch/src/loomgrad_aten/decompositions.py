@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
-from loomgrad_aten.table import TABLE, Operator, aten, has_kernel, overloads
+from loomgrad_aten.table import TABLE, Operator, aten, is_composite, overloads
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,6 +24,7 @@ _BEYOND_CORE = """
 """
 
 _own: dict[Operator, Callable[..., Any]] = {}
+_foreign: dict[str, Callable[..., Any]] = {}
 
 
 def decomposes(*operators: Any) -> Callable[[F], F]:
@@ -36,13 +37,27 @@ def decomposes(*operators: Any) -> Callable[[F], F]:
     return register
 
 
+def decomposes_foreign(name: str) -> Callable[[F], F]:
+    """As `decomposes`, for an operator that another library defines when it is imported."""
+
+    def register(function: F) -> F:
+        _foreign[name] = function
+        return function
+
+    return register
+
+
+def foreign_decompositions() -> dict[Operator, Callable[..., Any]]:
+    defined = filter(torch._C._dispatch_has_kernel, _foreign)
+    return {torch._library.utils.lookup_op(name): _foreign[name] for name in defined}
+
+
 @functools.cache
 def decompositions() -> dict[Operator, Callable[..., Any]]:
     """A decomposition may give `NotImplemented`, and PyTorch then runs the operator."""
     named = [getattr(aten, name) for name in _BEYOND_CORE.split()]
     known: dict[Any, Any] = {**core_aten_decompositions(), **get_decompositions(named), **_own}
-    is_whole = functools.partial(has_kernel, key="CompositeImplicitAutograd")
-    chosen = {op: each for op, each in known.items() if op not in TABLE and not is_whole(op)}
+    chosen = {op: each for op, each in known.items() if op not in TABLE and not is_composite(op)}
     return chosen | _of_prims()
 
 

@@ -52,6 +52,11 @@ def has_kernel(op: Operator, key: str) -> bool:
     )
 
 
+def is_composite(op: Operator) -> bool:
+    """Whether PyTorch takes it apart before any backend, or any tracing, sees it."""
+    return has_kernel(op, "CompositeImplicitAutograd") and not has_kernel(op, "CPU")
+
+
 def overloads(*operators: Any) -> Iterator[Operator]:
     """A packet stands for those of its overloads that reach a backend and write to nothing."""
     for each in operators:
@@ -60,9 +65,8 @@ def overloads(*operators: Any) -> Iterator[Operator]:
             continue
         for op in (getattr(each, name) for name in each.overloads()):
             is_dispatched = torch._C._dispatch_has_kernel(op.name())
-            is_composite = has_kernel(op, "CompositeImplicitAutograd")
             is_named = "Dimname" in op.name() or "names" in op.name()
-            if is_dispatched and not (is_composite or is_named or op._schema.is_mutable):
+            if is_dispatched and not (is_composite(op) or is_named or op._schema.is_mutable):
                 yield op
 
 

@@ -12,7 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
-from loomgrad_aten.decompositions import decompositions
+from loomgrad_aten.decompositions import decompositions, foreign_decompositions
 from loomgrad_aten.operators.attention import scaled_dot_product_attention
 from loomgrad_aten.table import aten
 from loomgrad_dynamo.nodes import loomgrad_device
@@ -35,13 +35,16 @@ def backend(
         fw_compiler=forward,
         bw_compiler=_compile_backward,
         partition_fn=functools.partial(_partition, saved),
-        decompositions=decompositions(),
+        decompositions=decompositions() | foreign_decompositions(),
         keep_inference_input_mutations=True,
     )
     token = _is_tracing.set(True)
+    has_onednn = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)  # or an LSTM is traced as a call of that library
     try:
         return compiler(graph, inputs)  # type: ignore[no-any-return]
     finally:
+        torch._C._set_mkldnn_enabled(has_onednn)
         _is_tracing.reset(token)
 
 

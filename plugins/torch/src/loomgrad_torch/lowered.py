@@ -131,7 +131,7 @@ def _contiguous(value: Tensor) -> torch.Tensor:
 def _drawing_from(generator: torch.Generator) -> Iterator[None]:
     """The generator seeds a stream for this one operator, and the device's own stays put."""
     state = random_state()
-    Tensor.manual_seed(int(torch.randint(2**32, (), generator=generator, device=generator.device)))
+    Tensor.manual_seed(int(torch.randint(2**32, (), generator=generator, device="cpu")))
     try:
         yield
     finally:

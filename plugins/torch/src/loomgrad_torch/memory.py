@@ -109,6 +109,13 @@ def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False)
     return target
 
 
+@kernel(aten._to_copy.default)
+def _to_copy(tensor: torch.Tensor, **options: Any) -> Any:
+    """A copy to the CPU that does not block would ask for pinned memory."""
+    whole = torch._C.DispatchKey.CompositeExplicitAutograd
+    return aten._to_copy.default._op_dk(whole, tensor, **options | {"non_blocking": False})
+
+
 @kernel(aten._copy_from.default)
 def _copy_from(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False) -> Any:
     return copy(target, source)

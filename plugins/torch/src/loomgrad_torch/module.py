@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from loomgrad import Device, GlobalCounters, Tensor
+from loomgrad import Device, GlobalCounters, Tensor, dtypes
 from loomgrad.extend import random_state, set_random_state
 from loomgrad_torch.storage import compute_pending
 
@@ -62,6 +62,40 @@ def synchronize(index: Any = None) -> None:
 def memory_allocated(index: Any = None) -> int:
     compute_pending()
     return int(GlobalCounters.mem_used)
+
+
+def max_memory_allocated(index: Any = None) -> int:
+    compute_pending()
+    return GlobalCounters.mem_peak
+
+
+memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
+
+
+def memory_stats(index: Any = None) -> dict[str, int]:
+    sizes = {"current": memory_allocated(), "peak": max_memory_allocated()}
+    kinds = "allocated", "reserved"
+    return {f"{kind}_bytes.all.{when}": size for kind in kinds for when, size in sizes.items()}
+
+
+def reset_peak_memory_stats(index: Any = None) -> None:
+    GlobalCounters.mem_peak = memory_allocated()
+
+
+def mem_get_info(index: Any = None) -> tuple[int, int]:
+    raise NotImplementedError("the loom device does not know how much memory is free")
+
+
+def empty_cache() -> None:
+    """loomgrad gives cached memory back by itself, before it would raise the peak."""
+
+
+def is_bf16_supported() -> bool:
+    return Device[Device.DEFAULT].target.supports(dtypes.bfloat16)
+
+
+def current_stream(index: Any = None) -> torch.Stream:
+    return torch.accelerator.current_stream()
 
 
 def manual_seed(seed: int) -> None:

@@ -14,13 +14,15 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 from loomgrad_aten.decompositions import decompositions
 from loomgrad_aten.operators.attention import scaled_dot_product_attention
 from loomgrad_aten.table import TABLE, Operator, aten, has_kernel
-from loomgrad_torch import module
+from loomgrad_torch import autocast, module, optimizers  # noqa: F401 (which adds its kernels)
 from loomgrad_torch.autograd import Engine, Guard
 from loomgrad_torch.fallback import run_on_cpu, tensors_in
+from loomgrad_torch.layers import CELLS
 from loomgrad_torch.lowered import run_lowered
 from loomgrad_torch.memory import KERNELS
 from loomgrad_torch.mutation import functional_twin, run_through
-from loomgrad_torch.storage import NAME, compute_pending, is_loom, new_storage
+from loomgrad_torch.patches import apply_patches
+from loomgrad_torch.storage import NAME, compute_pending, is_loom
 
 _KEY = "PrivateUse1"
 _COMPOSITES = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
@@ -42,7 +44,12 @@ def register() -> None:
     for key in (_KEY, f"Autograd{_KEY}"):
         _libraries["aten"].impl("scaled_dot_product_attention", _attention, key)
         _libraries["aten"].impl("_has_compatible_shallow_copy_type", _can_become, key)
-    torch.UntypedStorage.__new__ = staticmethod(_new_storage)  # type: ignore[assignment,method-assign]
+        for name, cell in CELLS.items():
+            _libraries["aten"].impl(name, cell, key)
+    _libraries["_"].fallback(torch.library.fallthrough_kernel, autocast.KEY)
+    for op, kernel in autocast.autocast_kernels().items():
+        _libraries["aten"].impl(op, kernel, autocast.KEY)
+    apply_patches(_libraries["aten"])
     # Each step is then the same graph, which is compiled once.
     register_optimizer_step_post_hook(lambda *_: compute_pending())
 
@@ -62,7 +69,7 @@ def _kernels() -> dict[Operator, Callable[..., Any]]:
     """What is left has a kernel that calls other operators, or else falls back."""
     found: dict[Operator, Callable[..., Any]] = {}
     listed = [*operators(), *[op for op in TABLE if op.namespace == "loomgrad"]]
-    for op in (each for each in listed if each._opname not in _NATIVE):
+    for op in (each for each in listed if each._opname not in (*_NATIVE, *CELLS)):
         if op in TABLE:
             found[op] = functools.partial(run_lowered, op)
         elif op in decompositions() and not (op._schema.is_mutable and functional_twin(op)):
@@ -104,13 +111,3 @@ def _can_become(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     ) and not any(
         torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python) for x in (tensor, other)
     )
-
-
-def _new_storage(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    """Loading and `deepcopy` make storages, for which a device in Python has no allocator."""
-    device = kwargs.get("device")
-    if device is None or isinstance(device, int) or torch.device(device).type != NAME:
-        return torch._C.StorageBase.__new__(cls, *args, **kwargs)
-    if not args or isinstance(args[0], int):
-        return new_storage(args[0] if args else 0)
-    return torch.UntypedStorage(*args).to(device=torch.device(device))

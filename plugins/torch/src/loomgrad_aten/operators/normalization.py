@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from loomgrad import Tensor
+from loomgrad_aten.decompositions import decomposes
 from loomgrad_aten.dtypes import widened
 from loomgrad_aten.table import Out, aten, lowers
 
@@ -51,3 +52,11 @@ def _layer_norm_backward(
     inner = _affine(g, rest[0], None, shape)
     centered = inner - inner.mean(axes, keepdim=True) - y * (inner * y).mean(axes, keepdim=True)
     return centered * widened(scale), (g * y).sum(outer), g.sum(outer)
+
+
+@decomposes(aten._weight_norm_interface_backward)
+def _weight_norm_backward(g: Any, direction: Any, length: Any, norms: Any, dim: int) -> Any:
+    others = [axis for axis in range(g.ndim) if axis != dim]
+    unit = direction / norms
+    along = (g * unit).sum(others, keepdim=True) if others else g * unit
+    return (length / norms * (g - unit * along)).to(g.dtype), along.to(length.dtype)
