@@ -25,7 +25,7 @@ def stripes(count: int) -> TensorDataset:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="loom")
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--epochs", type=int, default=6)
     arguments = parser.parse_args()
     device = arguments.device
 
@@ -33,14 +33,14 @@ def main() -> None:
     batches = DataLoader(stripes(256), batch_size=32, shuffle=True)
     test_images, test_labels = (each.to(device) for each in stripes(128).tensors)
     model = nn.Sequential(
-        nn.Conv2d(1, 8, 3, bias=False),
+        nn.Conv2d(1, 8, 5, bias=False),
         nn.BatchNorm2d(8),
         nn.ReLU(),
-        nn.MaxPool2d(2),
+        nn.MaxPool2d(4),
         nn.Flatten(),
-        nn.Linear(200, 4),
+        nn.Linear(32, 4),
     ).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.03)
 
     for epoch in range(arguments.epochs):
         model.train()

@@ -30,7 +30,7 @@ def test_the_target_keeps_to_the_limits():
     target = target_for("IntegratedGPU", LEAST_LIMITS)
     assert (target.max_buffers, target.max_buffer_bytes) == (8, 128 << 20)
     assert (target.max_threads, target.local_bytes, target.subgroup_size) == (256, 16384, 1)
-    assert not target.supports(dtypes.int64) and not target.supports(dtypes.float64)
+    assert target.supports(dtypes.int64) and not target.supports(dtypes.float64)
     roomy = LEAST_LIMITS | {"max-storage-buffer-binding-size": 2**32, "max-buffer-size": 2**40}
     assert target_for("DiscreteGPU", roomy).max_buffer_bytes <= dtypes.int32.max
 

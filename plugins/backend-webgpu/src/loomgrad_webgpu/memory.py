@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from loomgrad.backend import DType, Ops, UOp, dtypes
+from loomgrad_webgpu import word_pairs
 from loomgrad_webgpu.arithmetic import cast, type_name
 
 
@@ -42,6 +43,14 @@ class Array:
     def place(self, offset: str) -> str:
         """The cell that an element is in."""
         return f"({offset}) >> {self.count.bit_length() - 1}u"
+
+
+class Pairs(Array):
+    """64-bit integers on an adapter that has none."""
+
+    def __init__(self, memory: UOp, dtype: DType) -> None:
+        super().__init__(memory, dtype)
+        self.cell = word_pairs.TYPE
 
 
 class Vectors(Array):
@@ -107,9 +116,11 @@ class Packed(Array):
         return f"{cast(value, self.dtype, unsigned)} << {self._start(position)}"
 
 
-def array_for(memory: UOp, dtype: DType, accesses: Sequence[UOp]) -> Array:
+def array_for(memory: UOp, dtype: DType, accesses: Sequence[UOp], has_int64: bool) -> Array:
     """The best layout that allows these LOADs and STOREs."""
     stores = [access for access in accesses if access.op is Ops.STORE]
+    if dtype.itemsize == 8 and not has_int64:
+        return Pairs(memory, dtype)
     if memory.op is Ops.PRIVATE:
         return Array(memory, dtype)
     if dtype.itemsize < 4:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from loomgrad.backend import DeviceError, Ops, Program, Renderer, dtypes
+from loomgrad_webgpu import word_pairs
 from loomgrad_webgpu.loop_limit import ceiling_lines
 from loomgrad_webgpu.statements import Statements
 from loomgrad_webgpu.target import WebGPUTarget
@@ -43,11 +44,12 @@ class WGSLRenderer(Renderer):
         ]
         if columns * rows > signature.groups:
             lines.append(f"  if group >= {signature.groups}u {{ return; }}")
-        return "\n".join([*lines, *body.lines, "}", ""])
+        has_pairs = any(map(body.is_paired, program.instructions))
+        return "\n".join([*lines, *body.lines, "}", word_pairs.LIBRARY if has_pairs else ""])
 
     def _check_limits(self, program: Program, name: str) -> None:
         target, signature = self.target, program.signature
-        if not target.supports(program.index_dtype):
+        if program.index_dtype.itemsize == 8 and not target.has_int64:
             raise DeviceError(
                 f"kernel {name} has indices past {dtypes.int32.max:,}, and this WebGPU adapter"
                 " has no 64-bit integers"

@@ -26,6 +26,7 @@ from loomgrad.backend import (
     unsigned_of,
     upper,
 )
+from loomgrad_webgpu import word_pairs
 from loomgrad_webgpu.arithmetic import (
     bitcast,
     cast,
@@ -53,7 +54,7 @@ class Statements:
             if node.op in (Ops.LOAD, Ops.STORE):
                 accesses[node.src[0]].append(node)
         self.arrays: dict[UOp, Array] = {
-            node: array_for(node, self._dtype(node), accesses[node])
+            node: array_for(node, self._dtype(node), accesses[node], target.has_int64)
             for node in program.instructions
             if node.op in _MEMORY
         }
@@ -71,6 +72,10 @@ class Statements:
 
     def _dtype(self, node: UOp) -> DType:
         return self._program.index_dtype if node.dtype is dtypes.index else node.dtype
+
+    def is_paired(self, node: UOp) -> bool:
+        """Whether its value is a 64-bit integer that is held as two words."""
+        return not self._target.has_int64 and node.dtype in (dtypes.int64, dtypes.uint64)
 
     def _line(self, text: str) -> None:
         self.lines.append("  " * self._depth + text)
@@ -147,19 +152,22 @@ class Statements:
         if op is Ops.CONST and node.dtype is dtypes.index:
             return [int(dtype.convert(node.arg))]
         if op is Ops.CONST:
-            return [self._constant(node.arg, dtype)]
+            is_paired = self.is_paired(node)
+            return [word_pairs.literal(node.arg) if is_paired else self._constant(node.arg, dtype)]
         if op is Ops.IOTA:
             return lanes
         if op in (Ops.GROUP_ID, Ops.THREAD_ID):
             return [cast("group" if op is Ops.GROUP_ID else "thread", dtypes.uint32, dtype)]
         if op is Ops.DEFINE_VAR:
-            return [self._let(_scalar(self._program.signature.variables.index(node), dtype))]
+            words = f"arguments.scalar{self._program.signature.variables.index(node)}"
+            return [self._let(words if self.is_paired(node) else _scalar(words, dtype))]
         if op is Ops.LOAD:
             return self._load(node, lanes)
         if op is Ops.SHUFFLE:
             picks = (divmod(pick, node.arg.width) for pick in node.arg.picks)
             return [self._value(node.src[side], lane) for side, lane in picks]
         if op is Ops.SUBGROUP_XOR:
+            dtype = dtypes.uint32 if self.is_paired(node) else dtype  # a vector is passed whole
             return [
                 self._let(_shuffle_xor(self._text(node.src[0], lane), dtype, node.arg))
                 for lane in lanes
@@ -176,9 +184,15 @@ class Statements:
     def _expression(self, node: UOp, operands: list[str]) -> str:
         op, source = node.op, self._dtype(node.src[0])
         if op in (Ops.CAST, Ops.BITCAST):
+            if self.is_paired(node) or self.is_paired(node.src[0]):
+                return word_pairs.cast(operands[0], source, self._dtype(node))
             return (cast if op is Ops.CAST else bitcast)(operands[0], source, self._dtype(node))
         if op is Ops.WHERE:
             return f"select({', '.join(reversed(operands))})"
+        if self.is_paired(node.src[0]):
+            if op in (Ops.QUOTIENT, Ops.REMAINDER):
+                self.loops.append((*self._counts, as_index(word_pairs.DIVISION_ITERATIONS)))
+            return word_pairs.operation(op, source, operands)
         if op is Ops.FMOD:
             self.loops.append((*self._counts, as_index(_REMAINDER_ITERATIONS)))
         if op is Ops.MULACC and source.is_float:  # a compiler knows nothing of loads as it is
@@ -211,7 +225,7 @@ class Statements:
         else:
             reads = [array.read(self._offset(load, lane)) for lane in lanes]
         if gate is not TRUE:
-            zero = literal(0, array.dtype)
+            zero = word_pairs.literal(0) if self.is_paired(load) else literal(0, array.dtype)
             reads = [f"select({zero}, {x}, {self._text(gate, at)})" for at, x in enumerate(reads)]
         return [self._let(read) for read in reads]
 
@@ -230,9 +244,9 @@ class Statements:
             self._line(write if gate is TRUE else f"if {self._text(gate, lane)} {{ {write} }}")
 
 
-def _scalar(number: int, dtype: DType) -> str:
+def _scalar(words: str, dtype: DType) -> str:
     """A launch argument, from its two words."""
-    low, high = (f"arguments.scalar{number}.{half}" for half in "xy")
+    low, high = (f"{words}.{half}" for half in "xy")
     if dtype is dtypes.bool:
         return f"{low} != 0u"
     bits = f"(u64({high}) << 32u) | u64({low})" if dtype.itemsize == 8 else low

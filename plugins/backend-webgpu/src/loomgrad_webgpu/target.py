@@ -17,6 +17,8 @@ class WebGPUTarget(Target):
     """How often a thread may go round all its loops together, if the driver would stop it."""
     exact_division: bool = False
     """Whether the driver rounds quotients and square roots correctly, which WGSL does not ask."""
+    has_int64: bool = False
+    """Whether the adapter has 64-bit integers. If not, the renderer makes them of two words."""
 
 
 def target_for(
@@ -37,7 +39,7 @@ def target_for(
     buffers = limits["max-storage-buffers-per-shader-stage"]
     return WebGPUTarget(
         "wgsl",
-        native_dtypes=REQUIRED_DTYPES | ({dtypes.int64, dtypes.uint64} if int64 else set()),
+        native_dtypes=REQUIRED_DTYPES | {dtypes.int64, dtypes.uint64},
         # Even where there is an f16, the driver chooses how a cast to it rounds and overflows.
         emulated_dtypes=frozenset(dtype for dtype in dtypes.floats if dtype.is_narrow_float),
         native_functions=frozenset({Ops.SIN, Ops.COS, Ops.POW, Ops.FMOD}),  # in library.wgsl
@@ -54,4 +56,5 @@ def target_for(
         attention_queries=1 if subgroup_size >= 16 else 2,
         max_iterations=max_iterations,
         exact_division=kind == "CPU",
+        has_int64=int64,
     )
