@@ -14,10 +14,10 @@ from loomgrad_aten.table import TABLE, Operator, aten, is_composite, overloads
 F = TypeVar("F", bound=Callable[..., Any])
 
 _BEYOND_CORE = """
-    _adaptive_avg_pool2d _addmm_activation _batch_norm_no_update _batch_norm_with_update
+    _addmm_activation _batch_norm_no_update _batch_norm_with_update
     _batch_norm_with_update_functional _fused_dropout _log_softmax _native_batch_norm_legit
     _native_batch_norm_legit_functional _native_batch_norm_legit_no_training batch_norm_backward
-    bucketize cauchy diagonal_scatter dist elu exponential geometric grid_sampler_2d hardtanh
+    cauchy diagonal_scatter dist elu exponential geometric hardtanh
     leaky_relu linalg_vector_norm log_normal narrow_copy native_batch_norm native_group_norm
     permute_copy tril_indices triu_indices unbind_copy upsample_bicubic2d upsample_bilinear2d
     upsample_trilinear3d view_copy
@@ -65,3 +65,18 @@ def _of_prims() -> dict[Operator, Callable[..., Any]]:
     """Decompositions use `prims`, each of which has its meaning in ATen's operators."""
     found = (getattr(torch._prims, name, None) for name in torch._prims.__all__)
     return {op: op.impl_aten for op in found if hasattr(op, "impl_aten") and op not in TABLE}  # type: ignore[misc,union-attr]
+
+
+def _saving_nothing_in_evaluation(op: Operator) -> None:
+    """As on the CPU. The gradient then reads the running statistics."""
+    whole = get_decompositions([op])[op]
+
+    @decomposes(op)
+    def batch_norm(*args: Any) -> Any:
+        y, *statistics = whole(*args)
+        is_saved = args[5] or y.device.type in ("cpu", "cuda")
+        return y, *(statistics if is_saved else [y.new_zeros(0) for _ in statistics])
+
+
+_saving_nothing_in_evaluation(aten.native_batch_norm.default)
+_saving_nothing_in_evaluation(aten._native_batch_norm_legit.default)

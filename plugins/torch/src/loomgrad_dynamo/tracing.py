@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
 from loomgrad_aten.decompositions import decompositions, foreign_decompositions
 from loomgrad_aten.operators.attention import scaled_dot_product_attention
 from loomgrad_aten.table import aten
 from loomgrad_dynamo.nodes import loomgrad_device
+from loomgrad_dynamo.partitioning import partition
 from loomgrad_dynamo.program import Program
 
 _Key = torch._C.DispatchKey
@@ -34,8 +34,8 @@ def backend(
     compiler = aot_autograd(
         fw_compiler=forward,
         bw_compiler=_compile_backward,
-        partition_fn=functools.partial(_partition, saved),
         decompositions=decompositions() | foreign_decompositions(),
+        partition_fn=functools.partial(partition, saved),
         keep_inference_input_mutations=True,
     )
     token = _is_tracing.set(True)
@@ -46,15 +46,6 @@ def backend(
     finally:
         torch._C._set_mkldnn_enabled(has_onednn)
         _is_tracing.reset(token)
-
-
-def _partition(saved: list[int], joint: GraphModule, inputs: Any, **options: Any) -> Any:
-    """Lists the forward outputs that only the backward pass sees, and so may have any layout."""
-    forward, backward = min_cut_rematerialization_partition(joint, inputs, **options)
-    if not any("as_strided" in str(node.target) for node in backward.graph.nodes):
-        count = len(forward.graph.output_node().args[0])  # type: ignore[arg-type]
-        saved += range(options["num_fwd_outputs"], count)
-    return forward, backward
 
 
 def _compile(graph: GraphModule, _: Any, saved: Sequence[int]) -> Program:
