@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from loomgrad.tensor.jit.pure import Pure, is_recording
     from loomgrad.tensor.methods.random import random_state, set_random_state
     from loomgrad.tensor.storage.executables import clear_caches
+    from loomgrad.tensor.storage.provenance import without_provenance
 else:  # every tool is imported with the compiler, which does not need `Tensor`
     __getattr__ = lazy_names(
         __name__,
@@ -58,6 +59,7 @@ else:  # every tool is imported with the compiler, which does not need `Tensor`
             "tensor.jit.pure": "Pure is_recording",
             "tensor.methods.random": "random_state set_random_state",
             "tensor.storage.executables": "clear_caches",
+            "tensor.storage.provenance": "without_provenance",
         },
     )
 
@@ -116,4 +118,5 @@ __all__ = [
     "rule_counts",
     "set_random_state",
     "simulate",
+    "without_provenance",
 ]

@@ -114,6 +114,7 @@ ARCHITECTURES = {
     # Mixtures of experts
     "mixtral": (*CAUSAL, {"output_router_logits": True}),
     "qwen3_moe": (*CAUSAL, {}),
+    "llama4_text": (*CAUSAL, {"intermediate_size_mlp": 48}),
     "gpt_oss": (*CAUSAL, {}),
     "deepseek_v3": (*CAUSAL, LATENT | {"first_k_dense_replace": 0, "n_group": 2, "topk_group": 1}),
     # State spaces

@@ -11,6 +11,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
+from loomgrad_aten.complex_numbers import ON_COMPLEX
 from loomgrad_aten.decompositions import decompositions, foreign_decompositions
 from loomgrad_aten.operators.attention import scaled_dot_product_attention
 from loomgrad_aten.table import aten
@@ -34,7 +35,7 @@ def backend(
     compiler = aot_autograd(
         fw_compiler=forward,
         bw_compiler=_compile_backward,
-        decompositions=decompositions() | foreign_decompositions(),
+        decompositions=decompositions() | foreign_decompositions() | ON_COMPLEX,
         partition_fn=functools.partial(partition, saved),
         keep_inference_input_mutations=True,
     )

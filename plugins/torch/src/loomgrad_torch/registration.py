@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._pytree import tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from loomgrad_aten.complex_numbers import ON_COMPLEX
 from loomgrad_aten.decompositions import decompositions
 from loomgrad_aten.operators.attention import scaled_dot_product_attention
 from loomgrad_aten.table import TABLE, Operator, aten, has_kernel
@@ -79,7 +80,14 @@ def _kernels() -> dict[Operator, Callable[..., Any]]:
     for op in (each for each in listed if each._schema.is_mutable):
         if (twin := functional_twin(op)) in found and found[twin].func is not run_on_cpu:  # type: ignore[attr-defined,index]
             found[op] = functools.partial(run_through, op, twin)  # type: ignore[arg-type]
+    for op in (each for each in ON_COMPLEX if each._opname not in _NATIVE):
+        found[op] = functools.partial(_run_on_parts, ON_COMPLEX[op], found.get(op))
     return found | KERNELS
+
+
+def _run_on_parts(on_complex: Any, on_real: Any, *args: Any, **kwargs: Any) -> Any:
+    found = on_complex(*args, **kwargs)
+    return on_real(*args, **kwargs) if found is NotImplemented else found
 
 
 def _run_decomposed(op: Operator, *args: Any, **kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ import torch
 
 from loomgrad import Device, Tensor, dtypes
 from loomgrad.backend import DType
+from loomgrad.extend import without_provenance
 from loomgrad_aten.dtypes import FROM_TORCH, converted
 from loomgrad_aten.errors import as_in_pytorch
 from loomgrad_aten.layouts import Layout, storage_order
@@ -31,11 +32,13 @@ _FIRST_ADDRESS = 1 << 60  # no process has such addresses. Libraries compare the
 class Cell:
     """The elements of a storage, in any shape, or None before they are first used."""
 
-    __slots__ = ("__weakref__", "nbytes", "number", "value")
+    __slots__ = ("__weakref__", "nbytes", "number", "value", "view")
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes, self.number = nbytes, -1
         self.value: Tensor | None = None
+        self.view: tuple[object, Tensor] | None = None
+        """The last view that was read since a write, by its layout: a weight's transpose, say."""
 
     def elements(self, dtype: DType) -> Tensor:
         count = self.nbytes // dtype.itemsize
@@ -60,7 +63,7 @@ class _Pending:
     def note(self, cell: Cell) -> None:
         with self._lock:
             self._cells.pop(cell.number, None)
-            cell.number = next(self._numbers)
+            cell.number, cell.view = next(self._numbers), None
             self._cells[cell.number] = cell
         if cell.number - self._first > _MOST_PENDING:
             self.compute()
@@ -71,7 +74,8 @@ class _Pending:
             self._cells.clear()
             self._first = next(self._numbers)
         if values:
-            Tensor.realize(*values)
+            with without_provenance():
+                Tensor.realize(*values)
 
 
 _pending = _Pending()
@@ -139,8 +143,12 @@ def read(tensor: torch.Tensor) -> Tensor:
     whole = cell.elements(dtype)
     if tensor.nbytes == cell.nbytes and tensor.is_contiguous():
         return whole if whole.shape == shape else whole.reshape(shape)
+    layout = shape, tensor.stride(), tensor.storage_offset(), dtype
+    if (view := cell.view) is not None and view[0] == layout:
+        return view[1]
     window, place = _place_of(tensor, whole.numel())
     found: Tensor = place.read(_part(whole, window))
+    cell.view = None if isinstance(place, Layout) else (layout, found)  # a gather is no view
     return found
 
 
@@ -156,7 +164,7 @@ def write(tensor: torch.Tensor, value: Tensor) -> None:
     elif is_whole and Layout(shape, tensor.stride()).is_dense:
         cell.value = value.permute(storage_order(tensor.stride())).clone()
     else:
-        value, whole = value.clone(), cell.elements(dtype)
+        value, whole, cell.view = value.clone(), cell.elements(dtype), None
         window, place = _place_of(tensor, whole.numel())
         place.write(_part(whole, window), value)
         if whole is not cell.value:

@@ -5,7 +5,9 @@ It tells a gradient that would need the dropped history from one that is truly z
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, Final
 
 from loomgrad.ops.autodiff import carries_gradient, differentiable_sources, history
@@ -21,6 +23,17 @@ from loomgrad.uop.opcodes import ALU
 
 _MOST_GROUPS = 8
 _PARENTS: Final = 2
+_is_kept = ContextVar("is_kept", default=True)
+
+
+@contextlib.contextmanager
+def without_provenance() -> Iterator[None]:
+    """Spares `realize` this work, for a front end that takes its own gradients."""
+    token = _is_kept.set(False)
+    try:
+        yield
+    finally:
+        _is_kept.reset(token)
 
 
 def ancestors(
@@ -62,12 +75,12 @@ def origins_of(
 
 
 def forget_history(versions: Sequence[StorageVersion]) -> None:
-    if len(versions) == 1 and _is_one_step(versions[0]):  # spares small operations a walk
+    if len(versions) == 1 and _is_kept.get() and _is_one_step(versions[0]):  # needs no walk
         operands: Any = versions[0].src[0].src
         versions[0].provenance, versions[0].src = origins_of(dict.fromkeys(operands)), ()
         return
     pruned: dict[int, object] = {}
-    traced = [each for each in versions if each.src and carries_gradient(each.src[0])]
+    traced = [x for x in versions if _is_kept.get() and x.src and carries_gradient(x.src[0])]
     for version, sources in zip(traced, ancestors(traced), strict=True):
         if sources:
             version.provenance = origins_of(sources, pruned)

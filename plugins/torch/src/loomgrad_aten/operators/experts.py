@@ -69,5 +69,7 @@ def _grouped_mm(a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: A
 
 @decomposes_foreign("transformers::grouped_mm_fallback_backward")
 def _gradients(x: Any, matrices: Any, ends: Any, g: Any) -> tuple[Any, Any]:
-    of_matrices = torch.empty_like(matrices).copy_(_ours.grouped_outer(x, g, ends))
+    is_transposed = matrices.stride(2) != 1
+    outer = _ours.grouped_outer
+    of_matrices = outer(g, x, ends).mT if is_transposed else outer(x, g, ends)
     return _ours.grouped_dot(g, matrices.mT, ends), of_matrices
