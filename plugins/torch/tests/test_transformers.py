@@ -138,7 +138,7 @@ ARCHITECTURES = {
     "wav2vec2": (*AUDIO, WAVES),
 }
 QUICK = "llama", "t5", "mixtral"
-RESIZED = "bert", "llama", "t5", "qwen3_moe", "mamba2", "vit"
+RESIZED = "llama", "qwen3_moe", "vit"
 
 
 def outcome(model, batch):

@@ -11,6 +11,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
+from loomgrad.extend import collecting_seldom
 from loomgrad_aten.complex_numbers import ON_COMPLEX
 from loomgrad_aten.decompositions import decompositions, foreign_decompositions
 from loomgrad_aten.operators.attention import scaled_dot_product_attention
@@ -43,7 +44,8 @@ def backend(
     has_onednn = torch._C._get_mkldnn_enabled()
     torch._C._set_mkldnn_enabled(False)  # or an LSTM is traced as a call of that library
     try:
-        return compiler(graph, inputs)  # type: ignore[no-any-return]
+        with collecting_seldom():
+            return compiler(graph, inputs)  # type: ignore[no-any-return]
     finally:
         torch._C._set_mkldnn_enabled(has_onednn)
         _is_tracing.reset(token)
