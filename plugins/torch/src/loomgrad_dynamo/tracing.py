@@ -12,7 +12,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
 from loomgrad.extend import collecting_seldom
-from loomgrad_aten.decompositions import decompositions
+from loomgrad_aten.complex_numbers import ON_COMPLEX
+from loomgrad_aten.decompositions import decompositions, foreign_decompositions
 from loomgrad_aten.operators.attention import scaled_dot_product_attention
 from loomgrad_aten.table import aten
 from loomgrad_dynamo.nodes import loomgrad_device
@@ -35,15 +36,18 @@ def backend(
     compiler = aot_autograd(
         fw_compiler=forward,
         bw_compiler=_compile_backward,
+        decompositions=decompositions() | foreign_decompositions() | ON_COMPLEX,
         partition_fn=functools.partial(partition, saved),
-        decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
     token = _is_tracing.set(True)
+    has_onednn = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)  # or an LSTM is traced as a call of that library
     try:
         with collecting_seldom():
             return compiler(graph, inputs)  # type: ignore[no-any-return]
     finally:
+        torch._C._set_mkldnn_enabled(has_onednn)
         _is_tracing.reset(token)
 
 
