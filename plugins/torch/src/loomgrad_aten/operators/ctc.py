@@ -98,5 +98,5 @@ def _ctc_loss_backward(out: Out, g: Tensor, x: Tensor, *args: Any) -> Tensor:
     found = x.exp().scatter_reduce(2, lattice.labels.expand(shares.shape), -shares, "sum")
     found = losses.isinf().where(math.nan, found) * g.unsqueeze(1)
     counts = (times < lattice.lengths) & ~(losses.isinf() & zeroes_infinity)
-    found: Tensor = counts.where(found, 0)
-    return found
+    gradient: Tensor = counts.where(found, 0)
+    return gradient

@@ -54,8 +54,8 @@ def _polynomial(family: str, is_shifted: bool, out: Out, x: Any, n: Any) -> Tens
 
     steps = Tensor.arange(1, max(int(most), 1), dtype=x.dtype, device=x.device)
     found: Tensor = scan(advance, (ones, ones * (x * slope + intercept)), steps)[0][1]
-    found = (degrees > 0).where(found, degrees.eq(0).where(ones, 0))
-    return found.cast(dtype)
+    chosen: Tensor = (degrees > 0).where(found, degrees.eq(0).where(ones, 0))
+    return chosen.cast(dtype)
 
 
 def _has_degrees(_: object, n: object) -> bool:

@@ -50,7 +50,7 @@ def _normal(out: Out, mean: Any, std: Any, shape: Sequence[int] | None = None) -
 
 @lowers(aten.randint.default, aten.randint.low, aten.randint.generator, aten.randint.low_generator)
 def _randint(out: Out, *args: Any) -> Tensor:
-    low, high, like = [0, *args][-3:]
+    (low, high), like = (0, *args[:-1])[-2:], args[-1]
     kind = out.dtype if out.dtype.is_int else dtypes.int64
     return Tensor.randint(_shape_of(like), low=low, high=high, dtype=kind, device=out.device)
 
