@@ -155,3 +155,9 @@ except RuntimeError as error:
     missing = str(tmp_path / "none.json")
     done = run_python(program, VK_DRIVER_FILES=missing, VK_ICD_FILENAMES=missing)
     assert "install the GPU's driver" in done.stdout
+
+
+def test_a_widened_integer_compares_with_a_constant():
+    x = Tensor([-3, 1, 2, 5], device="WEBGPU").long()
+    assert (x < 2).long().tolist() == [1, 1, 0, 0]
+    assert (x > 2).long().tolist() == [0, 0, 0, 1]

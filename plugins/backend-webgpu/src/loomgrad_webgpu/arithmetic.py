@@ -64,6 +64,9 @@ def cast(x: str, source: DType, target: DType) -> str:
         return _wrap(signed, target)
     if source.is_int and target.is_int and (source.itemsize == 8) != (target.itemsize == 8):
         x = f"{type_name(source)[0]}{name[1:]}({x})"  # the width changes before the signedness
+        if x.startswith("i64("):
+            # Mesa 22 gets i64(x) < 2 wrong, so it must not see that the value was widened.
+            x = f"({x} ^ i64(arguments.zeros.x))"
     converted = x if type_name(source) == name else f"{name}({x})"
     fits = target.min <= source.min and source.max <= target.max
     return converted if fits else _wrap(converted, target)
