@@ -90,6 +90,16 @@ def test_grouped_products(shapes):
     check_module("device", module, torch.tensor([4, 4, 8]).int())
 
 
+@pytest.mark.parametrize("flag", [False, True])
+def test_triangular_systems(flag):
+    class Solve(nn.Linear):
+        def forward(self, x):
+            a = self.weight + torch.eye(5, device=x.device) * 2
+            return torch.linalg.solve_triangular(a, x, upper=flag, left=flag, unitriangular=flag)
+
+    check_module("device", Solve(5, 5, bias=False), torch.randn(2, 5, 5))
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [

@@ -25,4 +25,5 @@ from loomgrad_aten.operators import (  # noqa: F401 (each adds its rules to the 
     ranking,
     reductions,
     resampling,
+    triangular,
 )
