@@ -23,14 +23,18 @@ def _value(x: torch.Tensor) -> Tensor:
     return widened(read(x))
 
 
+def _scalar(x: Any) -> Any:
+    if not isinstance(x, torch.Tensor):
+        return x
+    return _value(x).reshape(()) if is_loom(x) else x.item()
+
+
 class _Step:
     """The options that all fused optimizers have. A step is skipped where `found_inf` is set."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        self.rate, self._scale, self._skips = (
-            (_value(x).reshape(()) if is_loom(x) else x.item()) if torch.is_tensor(x) else x
-            for x in map(options.get, ("lr", "grad_scale", "found_inf"))
-        )
+        scalars = map(options.get, ("lr", "grad_scale", "found_inf"))
+        self.rate, self._scale, self._skips = map(_scalar, scalars)
         self.decay, self._maximizes = options["weight_decay"], options["maximize"]
 
     def gradient(self, grad: torch.Tensor, weight: Tensor | None) -> Tensor:
@@ -69,16 +73,6 @@ def _adam(is_decoupled: bool, *lists: Tensors, beta1: float, beta2: float, **opt
         step.store(x, weight - mean * (step.rate / _correction(beta1, count)) / spread)
 
 
-def _fused(name: str) -> Any:
-    packet = getattr(aten, name)
-    return kernel(*[getattr(packet, each) for each in packet.overloads()])
-
-
-_fused("_fused_adam_")(functools.partial(_adam, False))
-_fused("_fused_adamw_")(functools.partial(_adam, True))
-
-
-@_fused("_fused_sgd_")
 def _sgd(weights: Tensors, grads: Tensors, buffers: Tensors, **options: Any) -> None:
     step, momentum = _Step(options), options["momentum"]
     for at, (x, grad) in enumerate(zip(weights, grads, strict=True)):
@@ -91,7 +85,6 @@ def _sgd(weights: Tensors, grads: Tensors, buffers: Tensors, **options: Any) -> 
         step.store(x, weight - g * step.rate)
 
 
-@_fused("_fused_adagrad_")
 def _adagrad(*lists: Tensors, lr_decay: float, eps: float, **options: Any) -> None:
     step = _Step(options)
     for x, grad, sums, counter in zip(*lists, strict=True):
@@ -99,6 +92,16 @@ def _adagrad(*lists: Tensors, lr_decay: float, eps: float, **options: Any) -> No
         step.store(sums, total := _value(sums) + g * g)
         rate = step.rate / (1 + (read(counter).reshape(()) - 1) * lr_decay)
         step.store(x, weight - g * rate / (total.sqrt() + eps))
+
+
+_function: Any
+for _packet, _function in (
+    (aten._fused_adam_, functools.partial(_adam, False)),
+    (aten._fused_adamw_, functools.partial(_adam, True)),
+    (aten._fused_sgd_, _sgd),
+    (aten._fused_adagrad_, _adagrad),
+):
+    kernel(*[getattr(_packet, each) for each in _packet.overloads()])(_function)
 
 
 @kernel(aten._amp_foreach_non_finite_check_and_unscale_.default)

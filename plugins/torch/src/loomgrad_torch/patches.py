@@ -17,9 +17,10 @@ from loomgrad_torch import module
 from loomgrad_torch.storage import NAME, is_loom, new_storage
 
 _PINNED = "_loom_is_pinned"
+_Storage: Any = torch.UntypedStorage
 
 
-def apply_patches(library: torch.library.Library) -> None:
+def apply_patches(library: Any) -> None:
     _patch_storages()
     _patch_accelerator()
     library.impl("_pin_memory", _pin_memory, "CPU")
@@ -39,10 +40,10 @@ def _new_storage(cls: Any, *args: Any, **kwargs: Any) -> Any:
         return torch._C.StorageBase.__new__(cls, *args, **kwargs)
     if not args or isinstance(args[0], int):
         return new_storage(args[0] if args else 0)
-    return torch.UntypedStorage(*args).to(device=device)
+    return _Storage(*args).to(device=device)
 
 
-def _byteswap(storage: torch.UntypedStorage, itemsize: int) -> None:
+def _byteswap(storage: Any, itemsize: int) -> None:
     (host := storage.cpu())._byteswap(itemsize)
     storage.copy_(host)
 
@@ -53,18 +54,18 @@ def _refuse(*_: Any) -> Any:
 
 def _patch_storages() -> None:
     def patch(name: str, ours: Callable[..., Any]) -> None:
-        theirs = getattr(torch.UntypedStorage, name)
+        theirs = getattr(_Storage, name)
 
         def method(storage: Any, *args: Any, **kwargs: Any) -> Any:
             return (ours if storage.device.type == NAME else theirs)(storage, *args, **kwargs)
 
-        setattr(torch.UntypedStorage, name, method)
+        setattr(_Storage, name, method)
 
-    torch.UntypedStorage.__new__ = staticmethod(_new_storage)  # type: ignore[assignment,method-assign]
+    _Storage.__new__ = staticmethod(_new_storage)
     patch("new", lambda _: new_storage(0))
     patch("_byteswap", _byteswap)
     patch("resize_", _refuse)
-    item = torch.UntypedStorage.__getitem__
+    item = _Storage.__getitem__
     patch("__getitem__", lambda x, at: _refuse() if isinstance(at, slice) else item(x, at))
 
 

@@ -48,16 +48,12 @@ def _multi_head_attention(
 
 @decomposes(aten._transformer_encoder_layer_fwd)
 def encoder_layer(x: Any, width: int, heads: int, *args: Any) -> Any:
-    projections, (use_gelu, norm_first, eps), norms, dense = (
-        args[:4],
-        args[4:7],
-        args[7:11],
-        args[11:15],
-    )
+    projections, norms, dense = args[:4], args[7:11], args[11:15]
+    use_gelu, norm_first, eps = args[4:7]
     mask, mask_type = (*args[15:], None, None)[:2]
 
     def attend(x: Any) -> Any:
-        arguments = *projections, mask, False, False, mask_type
+        arguments: Any = *projections, mask, False, False, mask_type
         return _multi_head_attention(x, x, x, width, heads, *arguments)[0]
 
     def feed_forward(x: Any) -> Any:
