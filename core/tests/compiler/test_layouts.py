@@ -120,3 +120,18 @@ def test_two_reshapes_of_one_permutation_share_its_buffer():
     q, k, v = (given(2, 4, 32, 16) for _ in range(3))
     rows = q.scaled_dot_product_attention(k, v).transpose(1, 2).reshape(64, 64)
     assert len(kernels_of(rows @ given(64, 64), rows.sum(0))) == 3
+
+
+def test_a_gpu_reads_a_depthwise_filter_along_its_channels(monkeypatch):
+    device = Device["PYTHON"]
+    monkeypatch.setattr(device, "target", dataclasses.replace(device.target, channels_last=True))
+    clear_caches()
+    arrays = [np.random.default_rng(0).random(shape, "f") for shape in ((1, 8, 5, 5), (8, 1, 3, 3))]
+    x, filters = (Tensor(each, "PYTHON") for each in arrays)
+    y = x.conv2d(filters, groups=8, padding=1)
+    last = kernels_of(y)[-1]
+    (channels,) = [axis for axis in last.ranges if axis.src[0].arg == 8]
+    assert 1 in [stride_of(node, [channels]) for node in last.nodes if node.op is Ops.LOAD]
+    expected = F.conv2d(*map(torch.tensor, arrays), groups=8, padding=1)
+    np.testing.assert_allclose(y.numpy(), expected, rtol=1e-5)
+    clear_caches()

@@ -31,10 +31,10 @@ def name_attention(problem: Problem) -> None:
     for root, rewrite in rewrites.items() if VIZ.value else ():
         for new in toposort([rewrite.value], lambda each: each not in rewrite.inputs):  # noqa: B023
             inherit_line(new, root)
-    _replace(problem, {root: rewrite.value for root, rewrite in rewrites.items()})
+    replace_nodes(problem, {root: rewrite.value for root, rewrite in rewrites.items()})
 
 
-def _replace(problem: Problem, replacements: Mapping[UOp, UOp]) -> None:
+def replace_nodes(problem: Problem, replacements: Mapping[UOp, UOp]) -> None:
     """Replaces nodes in the graph and, unlike `substitute`, inside the replacements too."""
     if not replacements:
         return
@@ -77,7 +77,7 @@ def decompose(problem: Problem) -> None:
     problem.graph = decomposed(problem.graph, must_go)
     if any(claimed.values()):
         nodes = filter(claimed.get, problem.graph.toposort())
-        _replace(problem, {node: node.replace(tag=CLAIMED) for node in nodes})
+        replace_nodes(problem, {node: node.replace(tag=CLAIMED) for node in nodes})
 
 
 def fix_scalars(problem: Problem) -> None:

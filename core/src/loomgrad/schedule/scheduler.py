@@ -5,6 +5,7 @@ from __future__ import annotations
 from loomgrad.plugin.events import Passed, Scheduled
 from loomgrad.plugin.steps import Schedule
 from loomgrad.plugin.trace import emit, phase
+from loomgrad.schedule.filters import transpose_filters
 from loomgrad.schedule.fusion import fuse
 from loomgrad.schedule.horizontal_fusion import fuse_horizontally
 from loomgrad.schedule.layouts import choose_layouts
@@ -31,6 +32,7 @@ PASSES = (
     schedule_loops,  # each scan's body goes through all these passes, and leaves a call
     decompose,  # named operations that no kernel takes whole become primitives
     split_masks,  # comparisons of positions leave attention's masks, so kernels skip blocks
+    transpose_filters,  # a GPU reads a depthwise filter with its channels last
     fix_scalars,  # the bound variables of decompositions become launch arguments
     prepare,  # empty work goes, broadcasts come last, and a sum of products is a dot
     separate_outputs,  # each output is a value of its own
@@ -42,7 +44,8 @@ PASSES = (
     order,  # kernels become steps, in an order free of write-after-read hazards
     fuse_horizontally,  # small independent updates share a launch
 )
-_OPTIMISATIONS = frozenset({name_attention, split_masks, choose_layouts})  # not under NOOPT
+# NOOPT leaves these out.
+_OPTIMISATIONS = frozenset({name_attention, split_masks, transpose_filters, choose_layouts})
 
 
 @phase("schedule")
