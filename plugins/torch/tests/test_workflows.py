@@ -106,7 +106,7 @@ def trained(name, folder, door=None):
     tokens, kept = torch.randint(3, 64, (4, 12)), torch.arange(12) < torch.arange(8, 12)[:, None]
     columns = zip(tokens, kept.long(), tokens.where(kept, -100), strict=True)
     rows = [{"input_ids": x, "attention_mask": mask, "labels": y} for x, mask, y in columns]
-    options = {"use_cpu": door != "device"}  # the Trainer takes the accelerator that it finds
+    options = {"use_cpu": door != "device"}  # or accelerate takes the accelerator that it finds
     options |= {"max_steps": 4, "per_device_train_batch_size": 2, "learning_rate": 3e-3}
     try:
         arguments = transformers.TrainingArguments(folder, logging_steps=1, **options)
@@ -124,6 +124,8 @@ def test_the_trainer_with_lora(door, is_real, small, tmp_path, monkeypatch):
     name = NAME if is_real else small
     monkeypatch.setattr(os, "environ", os.environ.copy())  # which TrainingArguments writes to
     _, expected = trained(name, tmp_path)
+    if door == "device":
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "loom"
     with collect_events() as events:
         device, found = trained(name, tmp_path, door)
     assert device == ("loom" if door == "device" else "cpu") and len(found) == 4
