@@ -32,13 +32,15 @@ nav:
       - faults.md
       - debugging.md
       - migrating.md
+  - PyTorch:
+      - pytorch.md
+      - pytorch-operators.md
   - Several devices:
       - sharding.md
       - distributed.md
   - Models:
       - models.md
       - onnx.md
-      - pytorch-operators.md
   - Backends:
       - cuda.md
       - amd.md
