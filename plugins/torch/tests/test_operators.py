@@ -48,10 +48,10 @@ def test_values_and_gradients_of_every_operator(tmp_path):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("dtype", "int64 int32 uint8 bool bfloat16 float16 float64".split())
-def test_other_dtypes(tmp_path, dtype):
+def test_other_dtypes(tmp_path):
+    checks = [f"values:{x}:1" for x in "int64 int32 uint8 bool bfloat16 float16 float64".split()]
     names = "add argmax cat clamp cum* div.* index_* m?? pow remainder scatter* sort sum var where"
-    assert sweep(tmp_path, f"values:{dtype}:1", "--only", *names.split()) >= 15
+    assert sweep(tmp_path, *checks, "--only", *names.split()) >= 15 * len(checks)
 
 
 @pytest.mark.extended
