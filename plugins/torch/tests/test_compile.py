@@ -3,6 +3,7 @@ import subprocess
 import sys
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -334,3 +335,63 @@ def test_a_causal_mask_of_gathered_positions_is_seen_in_both_passes(dynamic, dev
     built = [each.kernel for each in events if isinstance(each, Built)]
     flash = [each for each in built if isinstance(each, FlashAttention)]
     assert len(flash) >= 4 and all(each.key_limit.ranges or each.key_start.ranges for each in flash)
+
+
+def test_a_buffer_that_is_updated_after_it_was_saved(device):
+    layer = nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6))
+    twin, x = copy.deepcopy(layer), torch.randn(4, 6)
+    for each in (layer, compiled(twin)):
+        (each(x).sum() + each(x * 2).square().sum()).backward()
+    assert_close(twin.state_dict(), layer.state_dict())
+    assert_close(
+        *[[x.grad for x in each.parameters()] for each in (twin, layer)], rtol=1e-4, atol=1e-4
+    )
+
+
+def test_interleaved_parts_of_one_tensor_are_written_apart(device):
+    def swap(a, b):
+        total = a + b
+        a.copy_(b * 2)
+        b.add_(total.flip(0))
+
+    ours, theirs = (base := torch.randn(5, 6)).clone(), base
+    for function, x in ((compiled(swap), ours), (swap, theirs)):
+        function(x[:, :3], x[:, 3:])
+        function(x[:, ::2], x[:, 1::2])
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_an_optimizers_step(foreach, device):
+    models = [nn.Linear(6, 4)]
+    models.append(copy.deepcopy(models[0]))
+    for model, wrap in zip(models, (compiled, lambda step: step), strict=True):
+        step = wrap(torch.optim.AdamW(model.parameters(), 0.01, foreach=foreach).step)
+        for _ in range(3):
+            model(torch.ones(6)).square().sum().backward()
+            step()
+    assert_close(*[each.state_dict() for each in models])
+
+
+def test_the_branches_of_a_condition_are_compiled(device):
+    def branching(x):
+        attend = F.scaled_dot_product_attention
+        return torch.cond(x.sum() > 0, lambda x: attend(x, x, x), lambda x: x.sin(), (x,)) * 2
+
+    check(branching, (torch.rand(2, 8, 4),), (-torch.rand(2, 8, 4),), fullgraph=True)
+
+
+def test_threads_share_a_compiled_function():
+    ours, weight = compiled(lambda x, w: (x @ w).softmax(-1), dynamic=True), torch.randn(16, 16)
+    inputs = [torch.randn(2 + number % 7, 16) for number in range(60)]
+    ours(inputs[0], weight)
+    with ThreadPoolExecutor(4) as pool:
+        found = [*pool.map(lambda x: ours(x, weight), inputs)]
+    assert_close(found, [(x @ weight).softmax(-1) for x in inputs])
+
+
+def test_the_body_of_a_loop_is_compiled(device):
+    def doubling(x):
+        return torch.while_loop(lambda x: x.sum() < 100, lambda x: (x * 2,), (x,))
+
+    check(doubling, (torch.rand(4),), fullgraph=True)

@@ -51,7 +51,7 @@ def split_mask(node: UOp) -> UOp | None:
         operands = [*node.src[:at], parts[0], *node.src[at + 1 :], *parts[1:]]
         score = keywords["score"].substitute({old: old & new}) if stored else keywords["score"]
         found = node.arg.operation(*operands, **{**keywords, "score": score})
-        return found if isinstance(found, UOp) else found[0]  # type: ignore[no-any-return]
+        return found if isinstance(found, UOp) else found[0]
     return None
 
 

@@ -32,6 +32,9 @@ ON_NUMBERS: dict[Any, Callable[..., Any]] = {
 }
 """Where a function of sizes needs another spelling, to keep loomgrad's own symbolic."""
 
+CONTROL_FLOW = torch.ops.higher_order.cond, torch.ops.higher_order.while_loop
+"""PyTorch chooses what runs, and its branches are compiled."""
+
 _IS_VIEW = "loomgrad_is_view"
 # These move or describe memory, which is PyTorch's job.
 _NO_FALLBACK = {aten._to_copy, aten.copy, aten.copy_, aten.set_, aten._local_scalar_dense}
@@ -44,7 +47,7 @@ def value_of(node: Node) -> Any:
 
 def hint(size: Any) -> int:
     """A symbolic size's value when the graph was traced."""
-    return size if isinstance(size, int) else size.node.hint  # type: ignore[no-any-return]
+    return size if isinstance(size, int) else size.node.hint
 
 
 def traced_layout(node: Node) -> Layout:
@@ -126,7 +129,7 @@ def is_lowered(node: Node, device: torch.device) -> bool:
     """Whether the table computes it on this device. A 0-d operand may come from the CPU."""
     if node.target not in TABLE or not has_plain_values(node) or not loomgrad_device(device):
         return False
-    if reads_data(node.target, *map_arg((node.args, node.kwargs), value_of)):  # type: ignore[arg-type,misc]
+    if reads_data(node.target, *map_arg((node.args, node.kwargs), value_of)):
         return False
     results = [each for each in tree_leaves(value_of(node)) if each is not None]
     operands = [x for x in tensors_of(node) if x.ndim or not x.is_cpu]
@@ -138,6 +141,8 @@ def note_if_lacked(node: Node) -> None:
     op: Any = node.target
     results = [each for each in tree_leaves(value_of(node)) if isinstance(each, torch.Tensor)]
     if node.op != "call_function" or op is operator.getitem or not results:
+        return
+    if op in CONTROL_FLOW:
         return
     if isinstance(op, OpOverload) and (op.is_view or op.overloadpacket in _NO_FALLBACK):
         return

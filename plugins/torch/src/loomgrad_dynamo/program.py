@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import GraphModule, Node
@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 
 from loomgrad_aten.table import aten
 from loomgrad_dynamo.nodes import (
+    CONTROL_FLOW,
     has_plain_values,
     is_lowered,
     is_number,
@@ -40,12 +41,9 @@ class Program:
         self._boxed_call = True  # so that AOTAutograd hands over its references to the inputs
         graph = module.graph
         self._inputs = graph.find_nodes(op="placeholder")
-        self._result: Any = graph.output_node().args[0]
-        self._constants = {
-            node: operator.attrgetter(node.target)(module)
-            for node in graph.find_nodes(op="get_attr")
-        }
-        visible = self._result[: min(saved, default=0)]
+        self._result: Any = cast(Any, graph.output_node().args[0])
+        self._constants = {x: _attribute(module, x) for x in graph.find_nodes(op="get_attr")}
+        visible = self._result[: saved[0]] if saved else ()
         hidden = {self._result[at] for at in saved}.difference(visible)
         self._steps: list[tuple[Callable[[Values], None], list[Node]]] = []
         needed = set(graph.output_node().all_input_nodes)
@@ -68,7 +66,18 @@ class Program:
                 step(values)
                 for node in dead:
                     values.pop(node, None)
-            return [values[x] if isinstance(x, Node) else x for x in self._result]
+            if isinstance(self._result, Node):
+                return values[self._result]
+            return tuple([values[x] if isinstance(x, Node) else x for x in self._result])
+
+
+def _attribute(module: GraphModule, node: Node) -> Any:
+    """A constant tensor, or a subgraph, which is compiled if it is a branch or a loop's body."""
+    value = operator.attrgetter(str(node.target))(module)
+    if isinstance(value, GraphModule) and all(each.target in CONTROL_FLOW for each in node.users):
+        program = Program(value)
+        return lambda *arguments: program([*arguments])
+    return value
 
 
 class _Values(dict[Node, Any]):

@@ -80,7 +80,7 @@ class Runner:
             segment.writes.items(), results[len(segment.results) :], strict=False
         ):
             values[write] = given = values[target]
-            if not torch._C._is_alias_of(given, stored):
+            if given.untyped_storage() is not stored.untyped_storage():  # it was realigned
                 given.copy_(stored)
         for check, flag in zip(exported.checks[::-1], results[::-1], strict=False):
             _check(check, flag)

@@ -45,7 +45,7 @@ class Segment:
         self._nodes, own = nodes, set(nodes)
         place = {node: at for at, node in enumerate(nodes[0].graph.nodes)}.__getitem__
         used = sources_of(each for node in nodes for each in node.all_input_nodes)
-        self.writes = {x: x.args[0] for x in nodes if x.target is aten.copy_.default}
+        self.writes = {x: x.all_input_nodes[0] for x in nodes if x.target is aten.copy_.default}
         """The input that each `copy_` writes to."""
         self.numbers = [
             x for x in sorted(needed, key=place) if is_number(x) and sources_of([x]) & own

@@ -16,6 +16,7 @@ from loomgrad_aten.complex_numbers import ON_COMPLEX
 from loomgrad_aten.decompositions import decompositions, foreign_decompositions
 from loomgrad_aten.operators.attention import scaled_dot_product_attention
 from loomgrad_aten.table import aten
+from loomgrad_dynamo.foreach import foreach_decompositions
 from loomgrad_dynamo.nodes import loomgrad_device
 from loomgrad_dynamo.partitioning import partition
 from loomgrad_dynamo.program import Program
@@ -33,10 +34,11 @@ def backend(
     if any(isinstance(each, torch.Tensor) and each.device.type == "loom" for each in inputs):
         return graph.forward  # that device is lazy, and compiles by itself
     forward = functools.partial(_compile, saved=(saved := list[int]()))
+    known = decompositions() | foreign_decompositions() | ON_COMPLEX
     compiler = aot_autograd(
         fw_compiler=forward,
         bw_compiler=_compile_backward,
-        decompositions=decompositions() | foreign_decompositions() | ON_COMPLEX,
+        decompositions=known | foreach_decompositions(),
         partition_fn=functools.partial(partition, saved),
         keep_inference_input_mutations=True,
     )
@@ -45,7 +47,7 @@ def backend(
     torch._C._set_mkldnn_enabled(False)  # or an LSTM is traced as a call of that library
     try:
         with collecting_seldom():
-            return compiler(graph, inputs)  # type: ignore[no-any-return]
+            return compiler(graph, inputs)
     finally:
         torch._C._set_mkldnn_enabled(has_onednn)
         _is_tracing.reset(token)
