@@ -92,14 +92,14 @@ def _heads_inside(like: torch.Tensor, width: int) -> torch.Tensor:
     return like.new_empty((batch[0], length, batch[1], width)).transpose(1, 2).detach()
 
 
-@torch.library.register_fake("loomgrad::attention", lib=_library)
+@torch.library.register_fake("loomgrad::attention", lib=_library)  # type: ignore[untyped-decorator]
 def _results(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any) -> Any:
     wide, rows = torch.promote_types(query.dtype, torch.float32), (*query.shape[:-1], 1)
     statistics = (query.new_empty(rows, dtype=wide) for _ in range(2))
     return _heads_inside(query, value.size(-1)), *statistics
 
 
-@torch.library.register_fake("loomgrad::attention_backward", lib=_library)
+@torch.library.register_fake("loomgrad::attention_backward", lib=_library)  # type: ignore[untyped-decorator]
 def _gradients(*args: Any) -> Any:
     for_mask, query, key, value, mask = args[4:9]
     of_mask = mask.new_empty(mask.shape) if for_mask else None

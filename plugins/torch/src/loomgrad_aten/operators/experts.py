@@ -21,14 +21,14 @@ _library.define("grouped_outer(Tensor x, Tensor y, Tensor ends) -> Tensor")
 _ours: Any = torch.ops.loomgrad
 
 
-@torch.library.register_fake("loomgrad::grouped_dot", lib=_library)
+@torch.library.register_fake("loomgrad::grouped_dot", lib=_library)  # type: ignore[untyped-decorator]
 def _rows(x: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
     torch._check(x.size(1) == matrices.size(1), lambda: "contraction dimensions must match")
     torch._check(ends.size(0) == matrices.size(0), lambda: "offs must have an end for each matrix")
     return x.new_empty((x.size(0), matrices.size(2)))
 
 
-@torch.library.register_fake("loomgrad::grouped_outer", lib=_library)
+@torch.library.register_fake("loomgrad::grouped_outer", lib=_library)  # type: ignore[untyped-decorator]
 def _matrices(x: torch.Tensor, y: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
     torch._check(x.size(0) == y.size(0), lambda: "contraction dimensions must match")
     return x.new_empty((ends.size(0), x.size(1), y.size(1)))
