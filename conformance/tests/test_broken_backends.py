@@ -85,7 +85,8 @@ def test_random_program_is_shrunk_to_a_script_that_runs(broken, python):
     device = broken("subgroup_keeps_own_value")
     failures = run_suite(device, quick=True, patterns=["programs/"]).having("failed")
     shrunk = [each.detail.partition("shrunk to:\n")[2] for each in failures]
-    script = min(filter(None, shrunk), key=len)  # a program at changing sizes is not shrunk
+    # A program at changing sizes is not shrunk.
+    script = min(filter(None, shrunk), key=lambda each: each.count("\n    "))
     assert 2 <= script.count("\n    ") <= 3
     assert python("-c", script).returncode == 0
 

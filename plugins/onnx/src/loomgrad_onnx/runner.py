@@ -10,12 +10,12 @@ import onnx
 
 from loomgrad import Context, Device, Tensor
 from loomgrad.dtype import DTypeLike
-from loomgrad.extend import DeviceError, FileFormatError, JitError, Pure, is_recording
+from loomgrad.extend import DeviceError, FileFormatError, Pure, is_recording
 from loomgrad_onnx.files import read_model
 from loomgrad_onnx.graph import Graph
 from loomgrad_onnx.loading import Loading
 from loomgrad_onnx.signature import ValueSpec
-from loomgrad_onnx.tracing import replaying
+from loomgrad_onnx.tracing import GraphBreak, replaying, without_reads
 from loomgrad_onnx.values import Value, dtype_of, is_symbolic, tensors_in, to_array, to_tensor
 
 
@@ -121,11 +121,11 @@ class OnnxRunner:
 
     def _interpret(self, given: dict[str, Value], debug: int) -> list[Any]:
         """Node by node, which keeps the history for gradients and suits another's recording."""
+        sizes = [size for x in tensors_in(given.values()) for size in x.shape]
         try:
-            results = self._graph.run(given, debug=debug)
-        except JitError:
-            if not any(is_symbolic(size) for x in tensors_in(given.values()) for size in x.shape):
-                raise
+            with without_reads() if any(map(is_symbolic, sizes)) else nullcontext():
+                results = self._graph.run(given, debug=debug)
+        except GraphBreak:
             # With numbers for sizes the host can compute more, and may need to read nothing.
             fixed = _mapped(given.values(), lambda x: x.reshape(list(map(int, x.shape))))
             results = self._graph.run(dict(zip(given, fixed, strict=True)), debug=debug)

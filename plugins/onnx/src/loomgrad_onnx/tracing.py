@@ -1,14 +1,18 @@
 """What an operator may do depends on whether it is being traced, to be run again without Python."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from typing import TypeVar
 
 from loomgrad import Tensor
+
+T = TypeVar("T")
 
 # While tracing, the identities of the tensors that were computed before it began.
 _computed: ContextVar[frozenset[int] | None] = ContextVar("computed", default=None)
 _replays: ContextVar[bool] = ContextVar("replays", default=False)
+_may_read: ContextVar[bool] = ContextVar("may_read", default=True)
 
 
 class GraphBreak(Exception):  # noqa: N818
@@ -16,21 +20,25 @@ class GraphBreak(Exception):  # noqa: N818
 
 
 @contextmanager
-def tracing(computed: Iterable[Tensor] = ()) -> Iterator[None]:
-    token = _computed.set(frozenset(map(id, computed)))
+def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _computed.reset(token)
+        variable.reset(token)
 
 
-@contextmanager
-def replaying() -> Iterator[None]:
-    token = _replays.set(True)
-    try:
-        yield
-    finally:
-        _replays.reset(token)
+def tracing(computed: Iterable[Tensor] = ()) -> AbstractContextManager[None]:
+    return _setting(_computed, frozenset(map(id, computed)))
+
+
+def replaying() -> AbstractContextManager[None]:
+    return _setting(_replays, True)
+
+
+def without_reads() -> AbstractContextManager[None]:
+    """Has a read break the graph in a user's recording too."""
+    return _setting(_may_read, False)
 
 
 def is_between_recordings() -> bool:
@@ -40,7 +48,7 @@ def is_between_recordings() -> bool:
 
 def break_graph() -> None:
     """Comes before work that a trace cannot hold, such as reading a tensor."""
-    if _computed.get() is not None:
+    if _computed.get() is not None or not _may_read.get():
         raise GraphBreak
 
 
