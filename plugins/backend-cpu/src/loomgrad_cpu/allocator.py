@@ -26,6 +26,20 @@ class Block(int):
         return block
 
 
+class _Adopted(int):
+    """Another library's memory. An array of it is made only for a copy.
+
+    One that was kept would pin a small chunk of the C heap, beside the very memory that its owner
+    frees and allocates again. The heap would then grow at every step.
+    """
+
+    nbytes: int
+
+    @property
+    def data(self) -> npt.NDArray[np.uint8]:
+        return np.asarray((ctypes.c_uint8 * self.nbytes).from_address(self))
+
+
 def aligned_block(nbytes: int, alignment: int = _ALIGNMENT) -> Block:
     padded = np.empty(nbytes + alignment, np.uint8)
     skip = -(start := padded.ctypes.data) % alignment
@@ -64,4 +78,6 @@ class HostAllocator(Allocator):
         return _DLPACK_CPU, 0, int(handle)
 
     def adopt(self, address: int, nbytes: int) -> Any:
-        return Block(address, np.asarray((ctypes.c_uint8 * nbytes).from_address(address)))
+        block = _Adopted(address)
+        block.nbytes = nbytes
+        return block
