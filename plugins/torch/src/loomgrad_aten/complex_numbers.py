@@ -41,6 +41,17 @@ def _mul(x: Any, y: Any) -> Any:
     return _joined((a * c - b * d).to(dtype), (a * d + b * c).to(dtype))
 
 
+def _abs(x: torch.Tensor) -> Any:
+    return torch.hypot(*_parts(x)) if x.is_complex() else NotImplemented
+
+
+def _sgn(x: torch.Tensor) -> Any:
+    if not x.is_complex():
+        return NotImplemented
+    length = _abs(x)
+    return _joined(*[torch.where(length == 0, 0, part / length) for part in _parts(x)])
+
+
 def _clone(x: torch.Tensor, memory_format: Any = None) -> Any:
     """PyTorch resolves a conjugate by this."""
     is_kept = memory_format in (None, torch.preserve_format) and x.is_contiguous()
@@ -51,6 +62,8 @@ def _clone(x: torch.Tensor, memory_format: Any = None) -> Any:
 ON_COMPLEX: dict[Operator, Callable[..., Any]] = {
     aten.complex.default: _joined,
     aten.polar.default: _polar,
+    aten.abs.default: _abs,
+    aten.sgn.default: _sgn,
     aten.mul.Tensor: _mul,
     aten.mul.Scalar: _mul,
     aten.clone.default: _clone,
