@@ -5,8 +5,8 @@ import pytest
 from loomgrad.uop.ops import KernelInfo
 from numpy.testing import assert_array_equal
 
-from loomgrad import GlobalCounters, Tensor, TinyJit, UOp, dtypes, function
-from loomgrad.extend import Copy, Launch
+from loomgrad import Context, GlobalCounters, Tensor, TinyJit, UOp, dtypes, function
+from loomgrad.extend import Built, Copy, Launch, collect_events
 
 GRID = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -25,6 +25,38 @@ def matmul(out, a, b):
 def test_a_kernel_takes_views_and_lazy_values():
     out = Tensor.empty(3, 3).custom_kernel(Tensor(GRID) + 1, Tensor(GRID).T, fxn=matmul)[0]
     assert_array_equal((out * 2).numpy(), (GRID + 1) @ GRID.T * 2)
+
+
+@pytest.mark.parametrize(
+    ("statement", "threads"),
+    [
+        ("out[i, j].store(out[i, j] * 2 + step)", 12),
+        ("out[j, i].store(out[j, i] * 2 + step)", 12),
+        ("out[i, 0].store(out[i, 0] * 2 + step)", 3),
+        ("out[i, j + 1].store(out[i, j] * 2 + 1)", 3),
+        ("out[i + 1, j].store(out[i, j] * 2 + 1)", 4),
+        ("out[i, j].store(out[j, i] * 2 + step)", 1),
+        ("out[0, i + j].store(out[0, i + j] * 2 + step)", 1),
+        ("out[i, j].store(out[i, j] * 2 + 1).end(i)", 4),
+        ("out[out[i, j] % 5, j].store(out[i, j] * 2 + 1)", 4),
+    ],
+)
+def test_only_independent_ranges_run_at_once(statement, threads):
+    def kernel(out):
+        i, j = UOp.range(3, 0), UOp.range(4, 1)
+        names = {"out": out, "i": i, "j": j, "step": (i * 4 + j).cast(out.dtype)}
+        return eval(statement, names).end(i, j).sink()
+
+    def run():
+        start = Tensor(np.arange(48, dtype=np.int32).reshape(6, 8), "PYTHON")
+        return start.custom_kernel(fxn=kernel)[0].tolist()
+
+    with Context(NOOPT=1):
+        in_order = run()
+    with collect_events() as events:
+        assert run() == in_order
+    built = [each.sources[0].signature for each in events if isinstance(each, Built)]
+    assert [each.threads for each in built if each.name.startswith("custom")] == [threads]
 
 
 def test_a_kernel_is_a_write_like_any_other():

@@ -33,7 +33,7 @@ else:
     )
 
     def __getattr__(name: str) -> Any:
-        if name not in ("device", "helpers", "nn", "tensor"):
+        if name not in ("device", "helpers", "nn", "tensor", "tile"):
             return _load(name)
         with engine_lock:  # a fork waits for it, or the child would find the import locked
             return importlib.import_module(f"loomgrad.{name}")

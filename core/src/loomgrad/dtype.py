@@ -209,6 +209,13 @@ def to_dtype(dtype: DTypeLike) -> DType:
 
 
 @functools.cache
+def check_fits(value: Scalar, dtype: DType) -> None:
+    if isinstance(value, int) and dtype.is_int and not dtype.min <= value <= dtype.max:
+        raise OverflowError(
+            f"{value} does not fit {dtype.name}, which holds {dtype.min} to {dtype.max}"
+        )
+
+
 def from_numpy(dtype: np.dtype[Any]) -> DType:
     name = dtype.name.replace("float8_", "fp8")
     found = dtypes.fields().get("fp8e4m3" if name == "fp8e4m3fn" else name)

@@ -49,6 +49,7 @@ TARGET = Target(
     cores=16,
     attention_width=128,
     attention_queries=1,
+    finds_races=True,
     matrix_units=tuple(
         MatrixUnit(
             f"m16n8k16.{dtype.name}",

@@ -18,6 +18,7 @@ from loomgrad_conformance.tiers import (
     reductions,
     runtime,
     sizes,
+    tiles,
     writes,
 )
 
@@ -44,6 +45,7 @@ def all_cases(target: Target) -> list[Case]:
         *reductions.cases(),
         *contractions.cases(),
         *attention.cases(),
+        *tiles.cases(),
         *sizes.cases(),
         *writes.cases(),
         *models.cases(),

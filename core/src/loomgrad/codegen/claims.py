@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from loomgrad.codegen.point import Point
 from loomgrad.dtype import DType
@@ -36,6 +37,11 @@ class Array(NamedTuple):
     def point(self, offset: Size) -> Point:
         return Point().at(ranges_in(self.at), offset, _inside(self, offset))
 
+    def point_at(self, index: Sequence[UOp], gate: UOp) -> Point:
+        """`gate` must be false where the index is out of range."""
+        known = {axis: at for axis, at in zip(self.at, index, strict=True) if axis is not ZERO}
+        return Point(known, dict.fromkeys(known, gate))
+
 
 @dataclass(frozen=True)
 class NamedKernel(Kernel):
@@ -65,11 +71,15 @@ class NamedKernel(Kernel):
         """The stores of a result's element, for `Builder.store_all`. Out of range, none acts."""
         if (array := self.results[result]) is None:
             return []
+        return self.store_at(result, array.point(offset), _inside(array, offset), value)
+
+    def store_at(self, result: int, point: Point, gate: UOp, value: UOp) -> list[UOp]:
+        """The same for a point of a result that is needed, where `gate` is true."""
+        array = cast(Array, self.results[result])
         further = {each.node for each in self.results[1:] if each is not None}
         saved = {each: further.intersection(each.toposort()) for each in self.stores}
         own = [each for each in self.stores if saved[each] == ({array.node} if result else set())]
-        stores = array.point(offset).knowing(array.node, value.cast(array.dtype)).all(own)
-        gate = _inside(array, offset)
+        stores = point.knowing(array.node, value.cast(array.dtype)).all(own)
         return [each.with_src(*each.src[:2], each.src[2] & gate, each.src[3]) for each in stores]
 
 

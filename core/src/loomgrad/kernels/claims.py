@@ -8,6 +8,7 @@ from pluggy import HookRelay
 
 from loomgrad.codegen.claims import NamedKernel
 from loomgrad.ops.claimed import CLAIMED
+from loomgrad.ops.tiled import tile_kernel
 from loomgrad.plugin.kernels import Kernel
 from loomgrad.plugin.programs import Proposal
 from loomgrad.plugin.target import Target
@@ -27,6 +28,10 @@ def claims(
     for rule in filter(None, (own, hooks.loomgrad_claim)):
         if (proposal := rule(kernel=kernel, target=target)) is not None:
             yield proposal
+    if kernel.call.operation is tile_kernel:
+        from loomgrad.tile.proposals import tile_proposals  # late: most programs have none
+
+        yield from tile_proposals(kernel, target)
 
 
 def unfused_kernel(node: UOp, device: str, hooks: HookRelay) -> Kernel | None:

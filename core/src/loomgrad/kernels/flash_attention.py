@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 from loomgrad.codegen.builder import Builder, kernel_name, lanes, reduce_lanes
+from loomgrad.codegen.fragments import matrix_unit_for
 from loomgrad.codegen.point import Point
 from loomgrad.dtype import DType, dtypes
 from loomgrad.kernels.flash_decoding import flash_decoding_proposals
@@ -25,7 +26,6 @@ from loomgrad.kernels.tensor_cores import (
     Tile,
     TileMMA,
     TileReader,
-    matrix_unit_for,
     simt_threads,
 )
 from loomgrad.kernels.workgroups import (
@@ -72,7 +72,7 @@ def flash_attention_proposals(
 def _plans(kernel: FlashAttention, target: Target) -> list[_Plan]:
     """The plans that fit the target: on tensor cores if any do, or else SIMT, then small tiles."""
     operands = [each for product in kernel.products for each in (product.query, product.key)]
-    offered = matrix_unit_for([*operands, kernel.value], _F32, target)
+    offered = matrix_unit_for([x.dtype for x in (*operands, kernel.value)], _F32, target)
     queries = volume_hint(kernel.queries)
     for unit, tile_sizes in (offered, _TILE_SIZES), (None, _TILE_SIZES), (None, _SMALL_TILE_SIZES):
         plans = [

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from loomgrad.codegen.builder import Builder, kernel_name, lanes
+from loomgrad.codegen.fragments import matrix_unit_for
 from loomgrad.codegen.point import Point
 from loomgrad.dtype import DType
 from loomgrad.kernels.reductions import reduction_draft
@@ -22,7 +23,6 @@ from loomgrad.kernels.tensor_cores import (
     TensorCoreMMA,
     Tile,
     TileReader,
-    matrix_unit_for,
     simt_threads,
 )
 from loomgrad.kernels.workgroups import aligned_width, at_vector, grid_position, uncoalesced_cost
@@ -62,7 +62,7 @@ def gemm_proposals(kernel: Contraction, target: Target) -> Iterator[Proposal]:
     """For each tile shape, best first: the heuristic's split-K factor, and one alternative."""
     k = volume_hint(kernel.k)
     fewest = k // _LONGEST_K
-    offered = matrix_unit_for((kernel.a, kernel.b), kernel.product.dtype, target)
+    offered = matrix_unit_for((kernel.a.dtype, kernel.b.dtype), kernel.product.dtype, target)
     for plan in _plans(kernel, offered, target) or _plans(kernel, None, target):
         unit = plan.unit
         name = "tiled GEMM" if unit is None else f"tensor core GEMM ({unit.name})"

@@ -8,10 +8,8 @@ from contextlib import contextmanager
 from loomgrad.codegen.accumulate import accumulate
 from loomgrad.codegen.builder import Accumulator, Builder, kernel_name
 from loomgrad.codegen.point import Point
-from loomgrad.dtype import dtypes
 from loomgrad.plugin.kernels import (
     Attention,
-    Custom,
     FlashAttention,
     Kernel,
     Ranges,
@@ -24,7 +22,7 @@ from loomgrad.plugin.target import Target
 from loomgrad.uop.args import Size
 from loomgrad.uop.graph import TRUE, UOp, toposort
 from loomgrad.uop.opcodes import Ops
-from loomgrad.uop.ranges import in_order, max_volume, volume, volume_hint
+from loomgrad.uop.ranges import max_volume, volume, volume_hint
 from loomgrad.uop.shapes import ceil_div, size_hint
 
 _THREADS = 128
@@ -32,8 +30,6 @@ _WORK_FOR_A_GROUP = 1 << 14
 
 
 def plain_loops(kernel: Kernel, target: Target) -> Draft:
-    if isinstance(kernel, Custom):
-        return _custom(kernel)
     name = kernel_name(kernel)
     if isinstance(kernel, FlashAttention):
         kernel = _as_nested_sums(kernel)
@@ -47,8 +43,8 @@ def plain_loops(kernel: Kernel, target: Target) -> Draft:
         serial = kernel.ordered
     parallel = tuple(axis for axis in kernel.ranges if axis not in serial)
     work = volume_hint({*parallel, *serial, *(reductions[0].src[1:] if reductions else ())})
-    b = _builder(name, volume(parallel), work, target)
-    with _each_point(b, parallel) as point:
+    b = builder_for(name, volume(parallel), work, target)
+    with each_point(b, parallel) as point:
         point = _with_reductions(b, kernel.stores, point)
         running = b.accumulator(kernel.prefix) if isinstance(kernel, Scan) else None
         with b.loop(volume(serial)) as position:
@@ -69,7 +65,7 @@ def store_at(b: Builder, kernel: Kernel, point: Point) -> None:
         b.store_all(stores)
 
 
-def _builder(name: str, points: Size, work: int, target: Target) -> Builder:
+def builder_for(name: str, points: Size, work: int, target: Target) -> Builder:
     if target.max_threads > 1:
         threads = min(_THREADS, target.max_threads, size_hint(points))
         return Builder(name, ceil_div(points, threads), threads)
@@ -78,7 +74,7 @@ def _builder(name: str, points: Size, work: int, target: Target) -> Builder:
 
 
 @contextmanager
-def _each_point(b: Builder, ranges: Ranges) -> Iterator[Point]:
+def each_point(b: Builder, ranges: Ranges) -> Iterator[Point]:
     threads = b.groups * b.threads
     share = 1 if max_volume(ranges) <= threads else ceil_div(volume(ranges), threads)
     with b.loop(share) as step:
@@ -119,34 +115,3 @@ def _reduce(b: Builder, reduction: UOp, point: Point) -> UOp:
 
     accumulate(b, [total], volume(ranges), take)
     return total.get()
-
-
-def _custom(kernel: Custom) -> Draft:
-    """One thread runs the statements in order, each inside the loops that it leaves open."""
-    b = Builder(kernel.name)
-    written = {node.src[0] for node in kernel.nodes if node.op is Ops.STORE}
-
-    def run(statement: UOp, point: Point) -> None:
-        if statement.op is Ops.SINK:
-            for part in statement.src:
-                run(part, point)
-        elif statement.op is Ops.END:
-            inside(statement.src[0], statement.src[1:], point)
-        elif unopened := in_order(statement.ranges - point.known.keys()):
-            inside(statement, unopened, point)
-        else:
-            known = point.known
-            for node in toposort([statement], lambda node: node not in known):
-                if node.op is Ops.LOAD and node.src[0] in written:
-                    point = point.knowing(node, b.read(*point.all(node.src)))
-            b.effect(Ops.STORE, dtypes.void, *point.all(statement.src))
-
-    def inside(statement: UOp, ranges: Ranges, point: Point) -> None:
-        if not ranges:
-            run(statement, point)
-            return
-        with b.loop(point(ranges[0].src[0])) as index:
-            inside(statement, ranges[1:], point.knowing(ranges[0], index))
-
-    run(UOp.sink(*kernel.stores), Point())
-    return b.finish()

@@ -16,6 +16,7 @@ from loomgrad.codegen.proofs import prove_in_bounds
 from loomgrad.dtype import dtypes
 from loomgrad.errors import DeviceError
 from loomgrad.kernels.claims import claims, unfused_kernel
+from loomgrad.kernels.custom import custom_loops
 from loomgrad.kernels.horizontal_fusion import side_by_side
 from loomgrad.kernels.loops import plain_loops
 from loomgrad.kernels.selection import shared_proposals
@@ -135,6 +136,8 @@ def _proposals(kernel: Kernel, target: Target, hooks: HookRelay) -> Iterator[Pro
 
 
 def _as_loops(kernel: Kernel, target: Target) -> Proposal:
+    if isinstance(kernel, Custom):
+        return Proposal("custom loops", (custom_loops(kernel, target),))
     return Proposal("plain loops", (plain_loops(kernel, target),))
 
 

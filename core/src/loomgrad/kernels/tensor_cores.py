@@ -6,17 +6,15 @@ matrix.
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from loomgrad.codegen.builder import Builder, lanes, multiply_add
+from loomgrad.codegen.fragments import row_runs, transposed
 from loomgrad.dtype import DType
-from loomgrad.errors import PluginError
 from loomgrad.kernels.workgroups import default_threads
 from loomgrad.plugin.target import Fragment, MatrixUnit, Target
-from loomgrad.settings import ALLOW_TF32, TC
-from loomgrad.uop.graph import UOp, as_index
+from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
 
 PADDING_BYTES = 16  # added to each line of a tile, to avoid bank conflicts
@@ -40,18 +38,6 @@ class AccumulatorSlice(NamedTuple):
     width: int
     value: UOp
     place: UOp
-
-
-def matrix_unit_for(
-    operands: Sequence[UOp], accumulator: DType, target: Target
-) -> MatrixUnit | None:
-    for unit in target.matrix_units if TC.value else ():
-        fits = (
-            all(each.dtype is unit.operand for each in operands) and unit.accumulator is accumulator
-        )
-        if fits and (ALLOW_TF32.value or not unit.reduced_precision):
-            return unit
-    return None
 
 
 def simt_threads(side: int, target: Target) -> int:
@@ -133,7 +119,7 @@ class TensorCoreMMA:
 
     def multiply(self, read_a: TileReader, read_b: TileReader) -> None:
         b, unit, count = self.b, self.unit, self.fragment_size
-        b_layout = tuple(tuple((column, k) for k, column in held) for held in unit.b_layout)
+        b_layout = transposed(unit.b_layout)
         with b.loop(self.tile.k // unit.k, unroll=True) as step:
             a = self._load(read_a, unit.a_layout, self.top, self.rows, unit.m, step * unit.k)
             others = self._load(read_b, b_layout, self.left, self.columns, unit.n, step * unit.k)
@@ -150,39 +136,15 @@ class TensorCoreMMA:
         b, fragment_size = self.b, len(layout[0])
         fragments = b.private(self.unit.operand, count * fragment_size)
         with b.loop(count, unroll=True) as number:
-            for element, row, column, width in self._runs(layout):
+            for element, row, column, width in row_runs(self.unit, layout, self.lane):
                 value = read(first + number * pitch + row, k + column + lanes(width))
                 b.write(fragments, number * fragment_size + element + lanes(width), value)
         return lambda number: b.read(fragments, number * fragment_size + lanes(fragment_size))
 
-    def _runs(self, layout: Fragment) -> Iterator[tuple[int, UOp, UOp, int]]:
-        """This thread's elements in runs along a row: first element, row, column and length."""
-        row, column = (self._lane_offset(layout, axis) for axis in (0, 1))
-        runs = itertools.groupby(
-            enumerate(layout[0]), lambda item: (item[1][0], item[1][1] - item[0])
-        )
-        for _, items in runs:
-            (element, (down, right)), *rest = items
-            yield element, row + down, column + right, 1 + len(rest)
-
-    def _lane_offset(self, layout: Fragment, axis: int) -> UOp:
-        """A lane's offset in a fragment, as a linear layout: each bit of its id adds a constant."""
-        bits = range(len(layout).bit_length() - 1)
-        moves = [layout[1 << bit][0][axis] - layout[0][0][axis] for bit in bits]
-        for lane, held in enumerate(layout):
-            shift = sum(move for bit, move in enumerate(moves) if lane >> bit & 1)
-            if [at[axis] for at in held] != [at[axis] + shift for at in layout[0]]:
-                raise PluginError(
-                    f"matrix unit {self.unit.name}'s layout is not a sum over a thread's bits"
-                )
-        return sum(
-            (self.lane // (1 << bit) % 2 * move for bit, move in enumerate(moves)), as_index(0)
-        )
-
     def slices(self) -> Iterator[AccumulatorSlice]:
         b, unit = self.b, self.unit
         with b.loop(self.rows, unroll=True) as row, b.loop(self.columns, unroll=True) as column:
-            for element, down, right, width in self._runs(unit.c_layout):
+            for element, down, right, width in row_runs(unit, unit.c_layout, self.lane):
                 place = (row * self.columns + column) * self.fragment_size + element + lanes(width)
                 top, left = self.top + row * unit.m + down, self.left + column * unit.n + right
                 yield AccumulatorSlice(top, left, width, b.read(self.accumulators, place), place)

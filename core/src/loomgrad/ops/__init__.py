@@ -4,6 +4,7 @@ This is experimental: it may change from one release to the next.
 """
 
 from loomgrad.ops import loop_gradients as _loop_gradients  # noqa: F401 (it registers a VJP)
+from loomgrad.ops import tiled as _tiled  # noqa: F401 (a pickle may name its operation)
 from loomgrad.ops.attentions import attention, attention_arguments, scaled_dot_product_attention
 from loomgrad.ops.convolutions import Sliding, convolution, transposed_convolution
 from loomgrad.ops.flash import argument

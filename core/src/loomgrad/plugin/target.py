@@ -92,6 +92,8 @@ class Target:
     """Whether its contractions gain from knowing which operands are constants."""
     max_groups: int = 2**31 - 1
     """Workgroups in one launch. Where a draft has more, each takes several in turn."""
+    finds_races: bool = False
+    """Whether a tile kernel is to run twice, to find an element that it stores more than once."""
 
     def supports(self, dtype: DType) -> bool:
         return dtype in self.native_dtypes or dtype in self.emulated_dtypes

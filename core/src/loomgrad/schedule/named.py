@@ -64,6 +64,8 @@ def decompose(problem: Problem) -> None:
     def must_go(node: UOp) -> bool:
         if node.device is None:
             return True
+        if node.arg.operation.is_opaque:
+            claimed[node] = True
         if not NOOPT.value and node not in claimed:
             claimed[node] = problem.is_claimed(node)
         if claimed.get(node):

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, cast, overload
 import numpy as np
 
 from loomgrad import settings
-from loomgrad.dtype import DType, DTypeLike, dtypes, to_dtype
+from loomgrad.dtype import DType, DTypeLike, check_fits, dtypes, to_dtype
 from loomgrad.errors import MismatchError
 from loomgrad.runtime.shards import store_array
 from loomgrad.tensor.arguments import DeviceLike, as_tuple, checked_device
 from loomgrad.tensor.storage.disk import disk_path
-from loomgrad.tensor.storage.host_data import check_fits, to_array
+from loomgrad.tensor.storage.host_data import to_array
 from loomgrad.tensor.storage.loading import storage_with_file
 from loomgrad.tensor.storage.sharing import snapshot
 from loomgrad.tensor.storage.value_ranges import range_of_array

@@ -28,7 +28,7 @@ _KEEPS_ELEMENTS = (Ops.RESHAPE, Ops.PERMUTE, Ops.EXPAND)
 _input_checks: LruCache[object, Executable] = LruCache(256)
 
 
-def _checked(value: UOp, flags: UOp, check: Check) -> UOp:
+def checked(value: UOp, flags: UOp, check: Check) -> UOp:
     """`value`, of which every result fails when it is read if any of the `flags` is not zero."""
     return UOp(Ops.CHECK, value.dtype, (value, _any_flag(flags)), check)
 
@@ -43,7 +43,7 @@ def require(value: T, condition: TensorBase, message: str) -> T:
 
     The condition is computed on the device, and nothing waits for it until then.
     """
-    return value._derive(_checked(value._node, condition._node.eq(0), BadValue(message)))
+    return value._derive(checked(value._node, condition._node.eq(0), BadValue(message)))
 
 
 def index_into(index: TensorBase, size: Size, strict: bool = True) -> UOp:
@@ -91,7 +91,7 @@ def _in_range(index: TensorBase, size: Size, counts_back: bool, *rest: Any) -> U
     if is_input and type(elements.device) is str and UOp not in map(type, (size, *elements.shape)):
         cast("Trace", trace).index_ranges[impl.storage, allowed] = None  # see `check_input`
         return node
-    return _checked(node, _flags(elements, size, allowed), allowed)
+    return checked(node, _flags(elements, size, allowed), allowed)
 
 
 def check_input(index: StorageVersion, allowed: IndexRange) -> list[tuple[AnyBuffer, Check]]:

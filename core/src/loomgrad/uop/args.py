@@ -209,7 +209,17 @@ class BadValue(NamedTuple):
         return ValueError(self.message)
 
 
-Check: TypeAlias = IndexRange | BadValue
+@pickled_as("bad access")
+class BadAccess(NamedTuple):
+    """Of a tile kernel. Its flag counts from 1, and is odd for a bad index and even for a race."""
+
+    messages: tuple[str, ...]
+
+    def error(self, flag: int) -> Exception:
+        return (IndexError if flag % 2 else RuntimeError)(self.messages[flag - 1])
+
+
+Check: TypeAlias = IndexRange | BadValue | BadAccess
 """The `arg` of a CHECK: it makes the error for a flag that is not zero."""
 
 

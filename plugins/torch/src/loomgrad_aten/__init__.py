@@ -25,5 +25,6 @@ from loomgrad_aten.operators import (  # noqa: F401 (each adds its rules to the 
     ranking,
     reductions,
     resampling,
+    tile_kernels,
     triangular,
 )

@@ -14,6 +14,7 @@ from loomgrad.dtype import (
     DTypeLike,
     Scalar,
     accumulator_of,
+    check_fits,
     dtypes,
     least_upper_dtype,
     least_upper_float,
@@ -21,7 +22,6 @@ from loomgrad.dtype import (
 )
 from loomgrad.tensor.arguments import checked_device
 from loomgrad.tensor.base import TensorBase
-from loomgrad.tensor.storage.host_data import check_fits
 from loomgrad.uop import tensors
 from loomgrad.uop.args import SymbolicNumber
 from loomgrad.uop.graph import UOp

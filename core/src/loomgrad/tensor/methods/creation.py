@@ -7,11 +7,10 @@ import numbers
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from loomgrad.dtype import DTypeLike, Scalar, accumulator_of, dtypes, to_dtype
+from loomgrad.dtype import DTypeLike, Scalar, accumulator_of, check_fits, dtypes, to_dtype
 from loomgrad.tensor.arguments import DeviceLike, as_size, as_tuple, checked_device
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.storage.disk import DiskStorage, disk_path
-from loomgrad.tensor.storage.host_data import check_fits
 from loomgrad.tensor.tracing import exceeds
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Shape, Size

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
-from loomgrad.dtype import Scalar, dtypes, least_upper_dtype, unsigned_of
+from loomgrad.dtype import Scalar, check_fits, dtypes, least_upper_dtype, unsigned_of
 from loomgrad.errors import MismatchError
 from loomgrad.plugin.steps import Step
 from loomgrad.runtime.device import Device, engine_lock
@@ -21,7 +21,6 @@ from loomgrad.tensor.custom import GradientFunction, kernels_of, placeholder, wi
 from loomgrad.tensor.storage.checks import raise_if_failed
 from loomgrad.tensor.storage.disk import DiskStorage, disk_path
 from loomgrad.tensor.storage.file_arrays import FileArray
-from loomgrad.tensor.storage.host_data import check_fits
 from loomgrad.tensor.storage.loading import loaded_storage, stored_storage
 from loomgrad.tensor.storage.provenance import note_stepped, release_loss
 from loomgrad.tensor.storage.realize import key_with_writes, realize, version_to_realize
@@ -367,7 +366,7 @@ class Evaluation(TensorBase):
     ) -> list[Tensor]:
         """Runs the kernel that `fxn` builds from a node for each tensor, and returns the tensors.
 
-        One thread runs its statements in order. Out of range, loads give 0 and stores do nothing.
+        It acts as if its statements ran in order. Out of range, loads give 0 and stores do nothing.
         `grad_fxn(gradient, call)` gives a node or None for each tensor; those are `call.src[1:]`.
 
         >>> from loomgrad.uop.ops import KernelInfo

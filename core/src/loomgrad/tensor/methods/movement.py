@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from loomgrad.dtype import Scalar, least_upper_dtype
+from loomgrad.dtype import Scalar, check_fits, least_upper_dtype
 from loomgrad.errors import MismatchError
 from loomgrad.tensor.arguments import as_size, as_tuple
 from loomgrad.tensor.base import TensorBase
-from loomgrad.tensor.storage.host_data import check_fits
 from loomgrad.tensor.tracing import exceeds
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Shape, Size, Slice, Window

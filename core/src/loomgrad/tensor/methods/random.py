@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from loomgrad.dtype import DType, DTypeLike, dtypes, to_dtype, unsigned_of
+from loomgrad.dtype import DType, DTypeLike, check_fits, dtypes, to_dtype, unsigned_of
 from loomgrad.errors import MismatchError
 from loomgrad.ops.randomness import WORD, random_bits, threefry, words_for
 from loomgrad.runtime.device import Device
@@ -15,7 +15,6 @@ from loomgrad.tensor.arguments import DeviceLike, checked_device
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.checks import require
 from loomgrad.tensor.methods.creation import as_shape
-from loomgrad.tensor.storage.host_data import check_fits
 from loomgrad.tensor.stream import StreamCall, stream
 from loomgrad.tensor.tracing import active_trace, call_on_host
 from loomgrad.uop import tensors

@@ -7,18 +7,11 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from loomgrad.dtype import DType, Scalar, dtypes, from_numpy
+from loomgrad.dtype import DType, check_fits, dtypes, from_numpy
 from loomgrad.uop.args import Size
 from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.opcodes import MOVEMENT, SIZED, Ops
 from loomgrad.uop.shapes import map_sizes, tidy
-
-
-def check_fits(value: Scalar, dtype: DType) -> None:
-    if isinstance(value, int) and dtype.is_int and not dtype.min <= value <= dtype.max:
-        raise OverflowError(
-            f"{value} does not fit {dtype.name}, which holds {dtype.min} to {dtype.max}"
-        )
 
 
 def to_array(data: object, dtype: DType | None) -> tuple[npt.NDArray[Any], DType]:

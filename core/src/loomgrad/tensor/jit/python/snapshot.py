@@ -39,6 +39,7 @@ from loomgrad.tensor.jit.python.purity import (
     reads_attributes,
 )
 from loomgrad.tensor.jit.tiny_jit import TinyJit
+from loomgrad.tensor.tile_kernels import Kernel
 from loomgrad.tensor.tracing import Hazard
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.lines import Line
@@ -46,6 +47,9 @@ from loomgrad.uop.lines import Line
 # Past these, checking the guards would take longer than the function's own Python.
 _MOST_VALUES = 200_000
 _MOST_ARRAY_BYTES = 16 << 20
+
+# The core's objects are trusted, but for these attributes.
+_GUARDED = {TinyJit: ["fxn"], Setting: ["value"], Kernel: ["function", "vjp"]}
 
 
 class Node:
@@ -288,10 +292,9 @@ class Snapshot:
             self._describe_cached_function(node)
         elif isinstance(value, np.ndarray | bytearray):
             self._describe_array(node)
-        elif isinstance(value, TinyJit | Setting):
-            name = "fxn" if isinstance(value, TinyJit) else "value"
-            node.attributes = {name: getattr(value, name)}
-            self._read_at_once(node, [name])
+        elif names := next((x for ours, x in _GUARDED.items() if isinstance(value, ours)), None):
+            node.attributes = {name: getattr(value, name) for name in names}
+            self._read_at_once(node, names)
         elif isinstance(value, type):
             self._describe_class(node)
         elif kind is dict or kind is types.CellType:
