@@ -111,7 +111,12 @@ def serial_sizes(plan: Plan, target: Target) -> Iterator[Sizes]:
         return round_up(even, height if loop in rows else width) if size >= width else size
 
     def first(loop: Node) -> int:
-        return _clipped(256 if plan.dots else _GRAIN_SIZE, loop)
+        if not plan.dots:
+            return _clipped(_GRAIN_SIZE, loop)
+        if loop.arg.is_grid and any(user.kind in ("start", "stop") for user in plan.users[loop]):
+            # It bounds another loop, as in a triangle, whose diagonal blocks are half wasted.
+            return _clipped(min(max(next_power_of_two(loop.arg.longest // 12 + 1), 64), 256), loop)
+        return _clipped(512 if loop.arg.is_grid else 256, loop)
 
     for sizes in _halving(plan, first, _LEAST_FOR_DOTS if plan.dots else 1, fits, is_parallel):
         yield {loop: loop.arg.size or evened(loop, size) for loop, size in sizes.items()}

@@ -187,6 +187,10 @@ class Serial(Lowering):
 
     def _stage(self, stage: Node) -> None:
         """Packs the left operand in the order of its source, and the right one in panels."""
+        held = None if stage.arg else self._variables.get(stage.inputs[0])
+        if held and held.memory.dtype is accumulator_of(stage.dtype):
+            self._variables[stage] = held
+            return
         first, second = map(self._capacity, stage.shape)
         is_column_major = self.is_column_major(stage.inputs[0])
         width = 1 if stage.arg and stage.shape[1] == 1 else self.width
