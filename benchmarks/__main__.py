@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.measure import Plan, Result, measure
-from benchmarks.rows import FLOATS, ROWS, Array
+from benchmarks.rows import FLOATS, FURTHER, ROWS, TUNED, Array
 from benchmarks.running import hardware_of, level_the_field, names_among, new_process
 
 _PEERS = [name for name in report.TITLES if name != report.OURS]
@@ -51,7 +51,9 @@ def _run(
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--device", type=str.upper, choices=FLOATS, default="CPU")
-    parser.add_argument("--rows", type=names_among(ROWS), default=[*ROWS], help=",".join(ROWS))
+    parser.add_argument("--rows", type=names_among(ROWS), default=[*TUNED], help=",".join(ROWS))
+    about = "the further kinds of work: sorts, scatters and so on"
+    parser.add_argument("--further", dest="rows", action="store_const", const=FURTHER, help=about)
     parser.add_argument(
         "--peers", type=names_among(_PEERS), default=_PEERS, help=f"{','.join(_PEERS)}, or none"
     )

@@ -67,9 +67,14 @@ def measure(library_name: str, row_name: str, plan: Plan, expected: list[Array])
     seconds = _median(run, plan.seconds)
     faulthandler.cancel_dump_traceback_later()
     outputs = result if isinstance(result, tuple | list) else [result]
-    for output, axis, wanted in zip(outputs, row.sampled_axes, expected, strict=True):
-        part = output[(slice(None),) * axis + (sample(output.shape[axis]),)]
-        if failure := mismatch(library.download(part), wanted, _TOLERANCE[plan.device]):
+    for output, axis, wanted in zip(
+        outputs[: len(expected)], row.sampled_axes, expected, strict=True
+    ):
+        part = library.download(output[(slice(None),) * axis + (sample(output.shape[axis]),)])
+        compared = (part, wanted, _TOLERANCE[plan.device])
+        if row.is_random:
+            compared = (np.asarray(part.astype(np.float64).std()), np.asarray(wanted.std()), 0.04)
+        if failure := mismatch(*compared):
             return Result(failure=failure, version=library.version())
     return Result(milliseconds=seconds * 1e3, version=library.version())
 

@@ -95,3 +95,78 @@ def gradients(x: Array, a: Array, b: Array) -> list[Array]:
     of_output = 2 * output / output.size
     slope = (_gelu(before[:, chosen] + step) - _gelu(before[:, chosen] - step)) / (2 * step)
     return [x.T @ (of_output @ b[chosen].T * slope), hidden[:, chosen].T @ of_output]
+
+
+def histogram(zeros: Array, bins: Array, _: Array) -> list[Array]:
+    return [np.bincount(bins, minlength=len(zeros))[sample(len(zeros))]]
+
+
+def segment_sum(x: Array, sources: Array, targets: Array) -> list[Array]:
+    chosen = np.arange(len(x))[sample(len(x))]
+    return [np.stack([_wide(x[sources[targets == node]]).sum(0) for node in chosen])]
+
+
+def argsort(x: Array) -> list[Array]:
+    return [_wide(x).argsort(kind="stable")[sample(len(x))]]
+
+
+def sort(x: Array) -> list[Array]:
+    return [np.sort(_rows(x))]
+
+
+def top_50(x: Array) -> list[Array]:
+    return [np.sort(_rows(x))[:, :-51:-1]]
+
+
+def argmax(x: Array) -> list[Array]:
+    return [_rows(x).argmax(-1)]
+
+
+def upsampling_gradient(x: Array, g: Array) -> list[Array]:
+    def weights(size: int) -> Array:
+        sources = (np.arange(2 * size) / 2 - 0.25).clip(0, size - 1)
+        return np.asarray((1 - np.abs(sources[:, None] - np.arange(size))).clip(0))
+
+    return [weights(x.shape[2]).T @ _rows(g) @ weights(x.shape[3])]
+
+
+def dropout_attention(q: Array, k: Array, v: Array) -> list[Array]:
+    """The gradients of the sum of the result's squares."""
+    found, scale, random = [], q.shape[3] ** -0.5, np.random.default_rng(0)
+    for queries, keys, values in zip(*map(_wide, (q, k, v)), strict=True):
+        weights = _softmax(queries @ keys.mT * scale)
+        kept = (random.random(weights.shape) >= 0.1) / 0.9
+        g = 2 * (weights * kept) @ values
+        of_weights = g @ values.mT * kept
+        of_scores = weights * (of_weights - (of_weights * weights).sum(-1, keepdims=True)) * scale
+        found.append([of_scores @ keys, of_scores.mT @ queries, (weights * kept).mT @ g])
+    return [each[:, :, sample(q.shape[2])] for each in np.stack(found, 1)]
+
+
+def grouped_attention(q: Array, k: Array, v: Array) -> list[Array]:
+    return attention(q, k.repeat(4, 1), v.repeat(4, 1))
+
+
+def one_query(q: Array, k: Array, v: Array) -> list[Array]:
+    return [_softmax(_rows(q) @ _rows(k).swapaxes(2, 3) / np.sqrt(q.shape[3])) @ _rows(v)]
+
+
+def normal(x: Array) -> list[Array]:
+    return [np.random.default_rng(0).standard_normal(_rows(x).shape)]
+
+
+def transposed_conv(x: Array, w: Array) -> list[Array]:
+    x, (height, width) = _rows(x), x.shape[2:]
+    padded = np.zeros((len(x), w.shape[1], 2 * height + 2, 2 * width + 2))
+    for i, j in np.ndindex(4, 4):
+        taps = np.einsum("nchw,co->nohw", x, _wide(w[:, :, i, j]), optimize=True)
+        padded[:, :, i : i + 2 * height : 2, j : j + 2 * width : 2] += taps
+    return [padded[:, :, 1:-1, 1:-1]]
+
+
+def experts(x: Array, w: Array, chosen: Array) -> list[Array]:
+    return [_rows(x)[:, None] @ _wide(w[chosen[sample(len(x))]])]
+
+
+def cat(*parts: Array) -> list[Array]:
+    return [np.concatenate([*map(_rows, parts)], 1)]

@@ -7,6 +7,17 @@ from typing import Any
 from benchmarks.rows import Array
 from loomgrad import Device, Tensor, TinyJit
 
+
+def _segment_sum(x: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
+    rows = x[sources]
+    return x.zeros_like().scatter_reduce(0, targets[:, None].expand(rows.shape), rows, "sum")
+
+
+def _dropout_attention(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    with Tensor.train():
+        return q.scaled_dot_product_attention(k, v, dropout_p=0.1).square().sum().gradient(q, k, v)
+
+
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "matmul": lambda a, b: a @ b,
     "linear": lambda x, w, b: (x @ w.T + b).gelu(),
@@ -20,6 +31,22 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "gather": lambda table, indices: table[indices],
     "cumsum": lambda x: x.cumsum(0),
     "gradients": lambda x, a, b: ((x @ a).gelu() @ b).square().mean().gradient(a, b),
+    "histogram": lambda zeros, bins, ones: zeros.scatter_reduce(0, bins, ones, "sum"),
+    "segment_sum": _segment_sum,
+    "argsort": lambda x: x.argsort(),
+    "sort": lambda x: x.sort(),
+    "top_50": lambda x: x.topk(50),
+    "argmax": lambda x: x.argmax(-1),
+    "upsampling_gradient": lambda x, g: x.interpolate(g.shape[2:]).gradient(x, gradient=g),
+    "dropout_attention": _dropout_attention,
+    "grouped_attention": lambda q, k, v: q.scaled_dot_product_attention(
+        k, v, is_causal=True, enable_gqa=True
+    ),
+    "one_query": lambda q, k, v: q.scaled_dot_product_attention(k, v),
+    "normal": lambda x: x.randn_like(),
+    "transposed_conv": lambda x, w: x.conv_transpose2d(w, stride=2, padding=1),
+    "experts": lambda x, w, chosen: x[:, None] @ w[chosen],
+    "cat": lambda first, *others: first.cat(*others, dim=1),
 }
 
 

@@ -1,4 +1,4 @@
-"""Asks a backend, and the plugins' kernels for it, whether they claim a named operation."""
+"""Asks plugins, the backend and the shared kernels whether they claim a named operation."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from pluggy import HookRelay
 
 from loomgrad.codegen.claims import NamedKernel
+from loomgrad.kernels.radix_sort import radix_sort_proposals
 from loomgrad.ops.claimed import CLAIMED
+from loomgrad.ops.sorting import argsort
 from loomgrad.ops.tiled import tile_kernel
 from loomgrad.plugin.kernels import Kernel
 from loomgrad.plugin.programs import Proposal
@@ -20,23 +22,32 @@ from loomgrad.uop.ranges import load, ravel, store
 from loomgrad.uop.shapes import capacity, result_types
 
 
+def _tile_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
+    from loomgrad.tile.proposals import tile_proposals  # late, since most programs have none
+
+    return tile_proposals(kernel, target)
+
+
+_SHARED = {argsort: radix_sort_proposals, tile_kernel: _tile_proposals}
+
+
 def claims(
     kernel: NamedKernel, device: str, target: Target, hooks: HookRelay
 ) -> Iterator[Proposal]:
-    """A plugin's kernel comes before the backend's own."""
+    """A plugin's kernel comes first, then the backend's own, and then the shared one."""
     own = kernel.call.operation.kernels.get(device.partition(":")[0])
     for rule in filter(None, (own, hooks.loomgrad_claim)):
         if (proposal := rule(kernel=kernel, target=target)) is not None:
             yield proposal
-    if kernel.call.operation is tile_kernel:
-        from loomgrad.tile.proposals import tile_proposals  # late: most programs have none
-
-        yield from tile_proposals(kernel, target)
+    if shared := _SHARED.get(kernel.call.operation):
+        yield from shared(kernel, target)
 
 
 def unfused_kernel(node: UOp, device: str, hooks: HookRelay) -> Kernel | None:
     """The kernel of a NAMED node alone, if there is anyone to ask about it."""
-    has_own = device.partition(":")[0] in node.arg.operation.kernels
+    has_own = (
+        device.partition(":")[0] in node.arg.operation.kernels or node.arg.operation in _SHARED
+    )
     types = [(each.shape, each.dtype) for each in node.src] + list(result_types(node))
     if not (has_own or hooks.loomgrad_claim.get_hookimpls()) or any(0 in x for x, _ in types):
         return None

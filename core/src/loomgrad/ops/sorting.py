@@ -23,7 +23,7 @@ def argsort(x: UOp, *, descending: bool, count: int | None, has_int64: bool) -> 
 
     Ties keep their order, and NaN is largest. `has_int64` says whether the device has that dtype.
     """
-    key, length = _ordered_key(x, descending), x.shape[-1]
+    key, length = ordered_key(x, descending), x.shape[-1]
     kind = position_dtype(length)
     position = tensors.iota(length).cast(max(kind, key.dtype))
     if position.dtype is dtypes.int32 and has_int64:
@@ -43,7 +43,7 @@ def _types(x: UOp, *, count: int | None, **_: bool) -> list[ValueType]:
     return [((*rows, length if count is None else count), position_dtype(length))]
 
 
-def _ordered_key(x: UOp, descending: bool) -> UOp:
+def ordered_key(x: UOp, descending: bool) -> UOp:
     """Signed integers of 32 or 64 bits that compare as the elements are to be ordered."""
     x = x.cast(accumulator_of(x.dtype))
     kind = signed_of(x.dtype)
