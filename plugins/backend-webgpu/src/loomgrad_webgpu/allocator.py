@@ -82,4 +82,4 @@ class WebGPUAllocator(Allocator):
         place, count = divmod(nbytes, 4)
         self.context.queue.write_buffer(self._tail, 4, struct.pack("<II", place, 256**count - 1))
         pipeline, layout = self._merge
-        self.context.submit([Dispatch(pipeline, self.context.bind(layout, [self._tail, handle]))])
+        self.context.submit([Dispatch(pipeline, self.context.bind(layout, self._tail, handle))])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import os
@@ -18,6 +19,7 @@ from loomgrad_webgpu import PRIORITIES
 STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 UNIFORM = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
 _FEATURES = {"shader-int64", "subgroup"}
+_BIND_GROUPS = 4096  # that are kept for later launches
 _forks = ForkGuard("WebGPU")
 
 
@@ -54,6 +56,14 @@ def _describe(info: dict[str, Any]) -> str:
     return ", ".join(filter(None, parts))
 
 
+class Window(NamedTuple):
+    """Part of a buffer, to bind."""
+
+    buffer: Any
+    offset: int
+    size: int
+
+
 class Dispatch(NamedTuple):
     pipeline: Any
     bind_group: Any
@@ -74,6 +84,15 @@ class Context:
             raise DeviceError(f"cannot open {_describe(self.info)}: {error}") from error
         self.queue = self.device.queue
         self.zeros = self.device.create_buffer(size=16, usage=UNIFORM | STORAGE)
+        # A key holds its buffers' objects, so no later buffer is taken for one of them. Their
+        # memory is not held: the allocator destroys a buffer, whatever refers to it.
+        self.bind = functools.lru_cache(_BIND_GROUPS)(self._bind)
+        atexit.register(self._finish)
+
+    def _finish(self) -> None:
+        """A driver that is unloaded while it compiles or runs a shader may crash."""
+        if not _forks.is_forked:
+            self.queue.on_submitted_work_done_sync()
 
     def __enter__(self) -> None:
         _forks.check()
@@ -100,16 +119,20 @@ class Context:
             raise CompileError(f"wgpu could not compile a kernel: {error.message}") from error
         return pipeline, layout
 
-    def bind(self, layout: Any, resources: Iterable[Any]) -> Any:
-        entries = [{"binding": number, "resource": each} for number, each in enumerate(resources)]
+    def _bind(self, layout: Any, *resources: Any) -> Any:
+        entries = [
+            {"binding": number, "resource": each._asdict() if isinstance(each, Window) else each}
+            for number, each in enumerate(resources)
+        ]
         return self.device.create_bind_group(layout=layout, entries=entries)
 
     def submit(self, dispatches: Iterable[Dispatch]) -> None:
         """Runs them in order, as one command buffer."""
         encoder = self.device.create_command_encoder()
-        compute = encoder.begin_compute_pass()
+        compute, current = encoder.begin_compute_pass(), None
         for pipeline, bind_group, grid in dispatches:
-            compute.set_pipeline(pipeline)
+            if pipeline is not current:
+                compute.set_pipeline(current := pipeline)
             compute.set_bind_group(0, bind_group)
             compute.dispatch_workgroups(*grid)
         compute.end()

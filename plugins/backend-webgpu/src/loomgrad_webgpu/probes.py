@@ -47,7 +47,7 @@ def target_of(context: Context) -> WebGPUTarget:
 def _run(context: Context, text: str, words: int) -> list[int]:
     pipeline, layout = context.pipeline(text, ["storage"])
     buffer = context.device.create_buffer(size=4 * words, usage=STORAGE)
-    context.submit([Dispatch(pipeline, context.bind(layout, [buffer]))])
+    context.submit([Dispatch(pipeline, context.bind(layout, buffer))])
     return list(context.queue.read_buffer(buffer).cast("I"))
 
 

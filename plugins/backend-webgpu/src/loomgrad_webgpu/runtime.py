@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from loomgrad.backend import Call, Graph, Runtime, Scalar, Signature, TrackedGraph, scalar_packer
-from loomgrad_webgpu.driver import UNIFORM, Context, Dispatch
+from loomgrad_webgpu.driver import UNIFORM, Context, Dispatch, Window
 from loomgrad_webgpu.loop_limit import ceilings_in, check_ceilings
 from loomgrad_webgpu.renderer import grid_of
 
@@ -26,6 +26,7 @@ class Function:
         self._ceilings = ceilings_in(binary.decode())
         self.pack_scalars = scalar_packer(signature)
         self.uniform_bytes = _round_up(_ZEROS + 8 * len(signature.variables), 16)
+        self._words = b""  # what `_uniform` holds
         self._groups_for, (self._columns, _) = signature.groups_for, grid_of(signature.groups)
         kinds = [
             "storage" if buffer in signature.written else "read-only-storage"
@@ -35,19 +36,24 @@ class Function:
             self._pipeline, self._layout = context.pipeline(binary.decode(), ["uniform", *kinds])
 
     @cached_property
-    def uniform(self) -> Any:
-        """Where a single launch puts its scalars."""
+    def _uniform(self) -> Any:
         return self._context.device.create_buffer(size=self.uniform_bytes, usage=UNIFORM)
 
-    def bound(self, uniform: Any, buffers: Sequence[Any]) -> Any:
-        return self._context.bind(self._layout, [uniform, *buffers])
+    def uniform_with(self, scalars: Sequence[Scalar]) -> Any:
+        """The `Arguments` of a single launch."""
+        if not scalars:
+            return self._context.zeros
+        if (words := self.pack_scalars(scalars)) != self._words:
+            self._context.queue.write_buffer(self._uniform, _ZEROS, words)
+            self._words = words
+        return self._uniform
 
-    def dispatch(self, bind_group: Any, scalars: Sequence[Scalar]) -> Dispatch:
+    def dispatch(self, uniform: Any, buffers: Sequence[Any], scalars: Sequence[Scalar]) -> Dispatch:
         """The shader numbers its workgroups by the columns of the largest grid."""
         check_ceilings(self._name, self._ceilings, scalars)
         groups = self._groups_for(scalars)
         grid = min(groups, self._columns), -(-groups // self._columns)
-        return Dispatch(self._pipeline, bind_group, grid)
+        return Dispatch(self._pipeline, self._context.bind(self._layout, uniform, *buffers), grid)
 
 
 class WebGPUGraph(TrackedGraph):
@@ -56,7 +62,6 @@ class WebGPUGraph(TrackedGraph):
     def __init__(self, context: Context, calls: Sequence[Call]) -> None:
         super().__init__(calls)
         self._context = context
-        self._bound: dict[int, tuple[list[Any], Any]] = {}
         self._dispatches: dict[int, Dispatch] = {}
         self._starts: dict[int, int] = {}  # of each call's scalars in the uniform buffer
         size, alignment = 0, context.device.limits["min-uniform-buffer-offset-alignment"]
@@ -64,7 +69,7 @@ class WebGPUGraph(TrackedGraph):
             if call.scalars:
                 self._starts[number] = size
                 size += _round_up(call.function.uniform_bytes, alignment)
-        self._packed = bytearray(size)
+        self._packed, self._sent = bytearray(size), bytes(size)
         with context:
             self._uniform = context.device.create_buffer(size=size, usage=UNIFORM)
 
@@ -72,8 +77,9 @@ class WebGPUGraph(TrackedGraph):
         with self._context:
             for number in stale:
                 self._update(number)
-            if self._packed:
+            if self._packed != self._sent:
                 self._context.queue.write_buffer(self._uniform, 0, self._packed)
+                self._sent = bytes(self._packed)
             self._context.submit(map(self._dispatches.__getitem__, range(len(self.calls))))
 
     def _update(self, number: int) -> None:
@@ -82,10 +88,8 @@ class WebGPUGraph(TrackedGraph):
         if scalars:
             start, words = self._starts[number], function.pack_scalars(scalars)
             self._packed[start + _ZEROS : start + _ZEROS + len(words)] = words
-            uniform = {"buffer": self._uniform, "offset": start, "size": function.uniform_bytes}
-        if number not in self._bound or self._bound[number][0] != buffers:
-            self._bound[number] = buffers, function.bound(uniform, buffers)
-        self._dispatches[number] = function.dispatch(self._bound[number][1], scalars)
+            uniform = Window(self._uniform, start, function.uniform_bytes)
+        self._dispatches[number] = function.dispatch(uniform, buffers, scalars)
 
 
 class WebGPURuntime(Runtime):
@@ -99,10 +103,8 @@ class WebGPURuntime(Runtime):
 
     def launch(self, function: Function, buffers: Sequence[Any], scalars: Sequence[Scalar]) -> None:
         with self.context:
-            uniform = function.uniform if scalars else self.context.zeros
-            if scalars:
-                self.context.queue.write_buffer(uniform, _ZEROS, function.pack_scalars(scalars))
-            self.context.submit([function.dispatch(function.bound(uniform, buffers), scalars)])
+            uniform = function.uniform_with(scalars)
+            self.context.submit([function.dispatch(uniform, buffers, scalars)])
 
     def synchronize(self) -> None:
         with self.context:
