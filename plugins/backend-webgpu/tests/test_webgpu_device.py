@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from loomgrad import Tensor, TinyJit, Variable
-from loomgrad.backend import Builder, CompileError, DeviceError, Signature, dtypes, scratch
+from loomgrad.backend import Builder, CompileError, DeviceError, Signature, dtypes, lanes, scratch
 from loomgrad_conformance.direct import allocated, check_function, contents
 from loomgrad_conformance.runner import assert_conforms
 
@@ -55,6 +55,30 @@ def test_workgroups_that_share_words_keep_each_others_elements(dtype):
     check_function(b, {source: values, output: values[::-1]}, output, values)
 
 
+@pytest.mark.parametrize("dtype", [dtypes.int8, dtypes.uint16, dtypes.int32])
+def test_threads_that_share_vectors_keep_each_others_words(dtype):
+    groups, threads, per_word = 4, 64, 4 // dtype.itemsize
+    values = np.random.default_rng(0).integers(0, 99, groups * threads * 64 * per_word)
+    output, source = scratch(dtype, len(values)), scratch(dtype, len(values), 1)
+    b = Builder("interleaved_words", groups, threads)
+    with b.loop(64) as turn:
+        place = ((turn * threads + b.thread) * groups + b.group) * per_word + lanes(per_word)
+        b.write(output, place, b.read(source, place))
+    whole = lanes(4 * per_word)  # a store that never happens, for which the cells are vectors
+    b.write(output, whole, b.read(source, whole), b.read(source, 0) > 99)
+    check_function(b, {source: values, output: values[::-1]}, output, values)
+
+
+@pytest.mark.parametrize("dtype", [dtypes.int8, dtypes.float16, dtypes.float32])
+def test_a_vector_at_the_end_leaves_what_follows_the_array(dtype):
+    size, width, values = 37, 16 // dtype.itemsize, np.arange(64)
+    output, source = scratch(dtype, size), scratch(dtype, size, 1)
+    b = Builder("ragged", 1, 16)
+    place = b.thread * width + lanes(width)
+    b.write(output, place, b.read(source, place, place < size), place < size)
+    check_function(b, {source: values, output: -values}, output, np.r_[:size, -values[size:]])
+
+
 def test_memory_of_a_tensor_that_died_in_a_cycle_is_usable():
     values = np.arange(12345, dtype=np.int32)
     cycle = [Tensor(values).realize()]
@@ -99,6 +123,29 @@ def test_a_replay_is_one_submission(webgpu, monkeypatch):
         np.testing.assert_array_equal(result.numpy(), values * 16 + turn * 15)
 
 
+@pytest.mark.parametrize("kernels", [1, 2])
+def test_a_replay_binds_its_own_arguments_and_each_set_once(webgpu, monkeypatch, kernels):
+    @TinyJit
+    def step(x, shift):
+        return x + shift if kernels == 1 else (x + shift).contiguous().flip(0).contiguous()
+
+    def check(x, start, shift):
+        result = step(x, Variable("shift", 0, 9).bind(shift)).tolist()
+        assert sorted(result) == [*range(start + shift, start + shift + 10)]
+
+    inputs = [Tensor(np.arange(10, dtype=np.int32) + n).realize() for n in range(3)]
+    device, made = webgpu.runtime.context.device, []
+    create = device.create_bind_group
+    monkeypatch.setattr(device, "create_bind_group", lambda **x: made.append(x) or create(**x))
+    for _ in range(4):
+        made.clear()
+        for turn, shift in enumerate((0, 0, 5, 5, 0, 7)):
+            check(inputs[turn % 3], turn % 3, shift)
+    assert not made
+    for start in range(3):
+        check(Tensor(np.arange(10, dtype=np.int32) - start).realize(), -start, 1)
+
+
 def test_what_the_adapter_lacks_is_named(webgpu):
     with pytest.raises(DeviceError, match="does not support dtype float64"):
         (Tensor([1.0]).double() + 1).realize()
@@ -127,7 +174,7 @@ print(loomgrad.Device.DEFAULT != "WEBGPU", "wgpu" in sys.modules)"""
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
-def test_it_starts_quietly_and_refuses_a_forked_child():
+def test_it_starts_and_ends_quietly_and_refuses_a_forked_child():
     program = """
 import os
 from loomgrad import Tensor
@@ -139,8 +186,9 @@ if os.fork() == 0:
         print("forked" in str(error), flush=True)
     os._exit(0)
 os.wait()
-print(x.tolist())"""
-    done = run_python(program, LOOM_DEVICE="WEBGPU")
+print(x.tolist())
+(x.float().sin() ** x).realize()  # still compiling when the program ends"""
+    done = run_python(program, LOOM_DEVICE="WEBGPU", MESA_SHADER_CACHE_DISABLE="true")
     assert (done.stdout, done.stderr) == ("True\n[2, 3]\n", "")
 
 

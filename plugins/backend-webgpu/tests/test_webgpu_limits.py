@@ -3,6 +3,7 @@
 import re
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from loomgrad.backend import Builder, DeviceError, Ops, UOp, dtypes, lanes, lower, scratch
@@ -103,6 +104,42 @@ def test_only_threads_that_share_a_word_use_atomics(width, shares_words):
     assert ("atomic" in render(b)) == shares_words
 
 
+@pytest.mark.parametrize(
+    ("dtype", "width", "end", "cell"),
+    [
+        (dtypes.float32, 4, 1001, "vec4<f32>"),
+        (dtypes.float32, 2, 1001, "vec2<f32>"),
+        (dtypes.float32, 4, 999, "f32"),
+        (dtypes.float16, 8, 1001, "vec4<u32>"),
+        (dtypes.bfloat16, 4, 1001, "vec2<u32>"),
+        (dtypes.float16, 8, 999, "atomic<u32>"),
+        (dtypes.int8, 16, 1001, "vec4<u32>"),
+    ],
+)
+def test_a_vector_is_stored_whole_unless_it_may_have_anothers_elements(dtype, width, end, cell):
+    b = Builder("vectors", 2, 256)
+    place = (b.group * 256 + b.thread) * width + lanes(width)
+    b.write(scratch(dtype, 1001), place, b.thread.cast(dtype), place < end)
+    assert f"array<{cell}>" in render(b)
+
+
+@pytest.mark.parametrize(("api", "cell"), [("Vulkan", "vec4<i32>"), ("Metal", "i32")])
+def test_only_vulkan_stores_part_of_a_vector(api, cell):
+    b = Builder("parts", 1, 64)
+    b.write(tile := b.local(dtypes.int32, 64), b.thread, b.thread.cast(dtypes.int32))
+    b.barrier()
+    b.write(OUTPUT, b.thread * 4 + lanes(4), b.read(tile, b.thread % 16 * 4 + lanes(4)))
+    assert re.search(rf"var<workgroup> \w+: array<{cell},", render(b, api=api))
+
+
+@pytest.mark.parametrize(("unpacks", "packs"), [(False, True), (True, False), (True, True)])
+def test_float16_uses_only_the_instructions_that_are_exact(unpacks, packs):
+    b, halves = Builder("halves", 64), scratch(dtypes.float16, 64)
+    b.write(halves, b.group, b.read(halves, b.group) * 3)
+    text = render(b, unpacks_halves=unpacks, packs_halves=packs)
+    assert ("unpack2x16float" in text, " pack2x16float" in text) == (unpacks, unpacks and packs)
+
+
 def test_a_kernels_name_stays_a_comment():
     b = Builder("two\nlines\u2028*/")
     b.write(OUTPUT, 0, OUTPUT.const_like(1))
@@ -134,6 +171,6 @@ def test_the_target_of_a_mocked_adapter(monkeypatch, api, vendor, name, buffers,
     context.info = {"backend_type": api, "vendor_id": vendor, "device": name, "adapter_type": ""}
     context.device.limits = LEAST_LIMITS | {"max-storage-buffers-per-shader-stage": 31}
     context.device.features = {"subgroup"}
-    monkeypatch.setattr(probes, "_run", lambda _, text, words: [32] * words)
+    monkeypatch.setattr(probes, "_run", lambda _, text, words, groups=1: np.full_like(words, 32))
     target = probes.target_of(context)
     assert (target.max_buffers, target.subgroup_size) == (buffers, subgroup_size)

@@ -2,111 +2,114 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from loomgrad.backend import DType, Ops, UOp, dtypes
+from loomgrad.backend import DType, Linear, Ops, UOp, conjuncts, dtypes
 from loomgrad_webgpu import word_pairs
 from loomgrad_webgpu.arithmetic import cast, type_name
+from loomgrad_webgpu.target import WebGPUTarget
 
 
 def covers(access: UOp, count: int) -> bool:
-    """Whether a LOAD or STORE is of whole cells of `count` elements."""
-    span, partly_gated = access.arg, access.op is Ops.STORE and access.src[2].shape
-    return bool(span and span.aligned and span.lanes % count == 0 and not partly_gated)
+    """Whether a LOAD or STORE may take `count` elements at a time, from a multiple of that."""
+    if count == 1:
+        return True
+    if not (access.arg and access.arg.aligned and access.arg.lanes % count == 0):
+        return False
+    gates = conjuncts(access.src[2]) if access.op is Ops.STORE else ()
+    return all(_is_end_of_array(gate, access) for gate in gates if gate.shape)
+
+
+def _is_end_of_array(gate: UOp, store: UOp) -> bool:
+    """Whether it closes just the lanes past the end. No thread writes those, so any may do so
+    with the values that they have. Buffers are padded to whole vectors."""
+    memory, start = store.src[:2]
+    if gate.op is not Ops.CMPLT or gate.src[0].dtype is not dtypes.index:
+        return False
+    rest = Linear.of(gate.src[0] - gate.src[1] - start + memory.arg.size)
+    return not rest.constant and [(x.op, f) for x, f in rest.terms.items()] == [(Ops.IOTA, 1)]
+
+
+def _divided(offset: str, count: int) -> str:
+    return offset if count == 1 else f"({offset}) >> {count.bit_length() - 1}u"
 
 
 class Array:
-    """An array of cells of `count` elements. Here, a cell is one element."""
+    """An array of cells: vectors of `width` words, or single words. Here, a word is one element."""
 
-    count = 1
+    per_word = 1
 
-    def __init__(self, memory: UOp, dtype: DType) -> None:
+    def __init__(self, memory: UOp, dtype: DType, word: str, width: int = 1) -> None:
         self.name, self.dtype = f"{memory.op.name.lower()}{memory.arg.slot}", dtype
-        self.cell = type_name(dtype)
+        self.width, self.count = width, width * self.per_word
+        self.cell = word if width == 1 else f"vec{width}<{word}>"
 
-    def read_cell(self, place: str) -> str:
-        return f"{self.name}[{place}]"
+    def step(self, access: UOp) -> int:
+        """The elements that one `read` or `write` of it takes: a cell's, a word's, or one."""
+        return next(count for count in (self.count, self.per_word, 1) if covers(access, count))
 
-    def write_cell(self, place: str, values: Sequence[str]) -> str:
-        return f"{self.name}[{place}] = {values[0]};"
+    def read(self, offset: str, count: int, let: Callable[[str], str]) -> list[str]:
+        """`let` gives a name to an expression."""
+        if count <= self.per_word:
+            return [self._word(offset)]
+        cell = let(self._cell(offset))
+        return [f"{cell}[{at}]" for at in range(self.width)]
 
-    def pick(self, cell: str, position: str) -> str:
-        """One element of a cell's value."""
-        return cell
+    def write(self, offset: str, values: Sequence[str]) -> str:
+        if len(values) == 1:
+            return f"{self._word(offset)} = {values[0]};"
+        return f"{self._cell(offset)} = vec{self.width}({', '.join(values)});"
 
-    def read(self, offset: str) -> str:
-        return self.read_cell(offset)
+    def _cell(self, offset: str) -> str:
+        return f"{self.name}[{_divided(offset, self.count)}]"
 
-    def write(self, offset: str, value: str) -> str:
-        return self.write_cell(offset, [value])
-
-    def place(self, offset: str) -> str:
-        """The cell that an element is in."""
-        return f"({offset}) >> {self.count.bit_length() - 1}u"
-
-
-class Pairs(Array):
-    """64-bit integers on an adapter that has none."""
-
-    def __init__(self, memory: UOp, dtype: DType) -> None:
-        super().__init__(memory, dtype)
-        self.cell = word_pairs.TYPE
-
-
-class Vectors(Array):
-    """Four elements to a cell, for one wide access. Only whole cells are written."""
-
-    count = 4
-
-    def __init__(self, memory: UOp, dtype: DType) -> None:
-        super().__init__(memory, dtype)
-        self.cell = f"vec4<{self.cell}>"
-
-    def write_cell(self, place: str, values: Sequence[str]) -> str:
-        return f"{self.name}[{place}] = vec4({', '.join(values)});"
-
-    def pick(self, cell: str, position: str) -> str:
-        return f"{cell}[{position}]"
-
-    def read(self, offset: str) -> str:
-        return self.pick(self.read_cell(self.place(offset)), f"({offset}) & 3")
+    def _word(self, offset: str) -> str:
+        """The word that an element is in."""
+        if self.width == 1:
+            return self._cell(offset)
+        return f"{self._cell(offset)}[({_divided(offset, self.per_word)}) & {self.width - 1}]"
 
 
 class Packed(Array):
-    """Narrow elements, a word of them to a cell. It is atomic if threads may share a word."""
+    """Narrow elements, several to a word. It is atomic if threads may share a word."""
 
-    def __init__(self, memory: UOp, dtype: DType, atomic: bool) -> None:
-        super().__init__(memory, dtype)
-        self.count, self.bits, self.atomic = 4 // dtype.itemsize, 8 * dtype.itemsize, atomic
-        self.cell = "atomic<u32>" if atomic else "u32"
+    def __init__(self, memory: UOp, dtype: DType, width: int, atomic: bool) -> None:
+        self.per_word, self.bits, self.atomic = 4 // dtype.itemsize, 8 * dtype.itemsize, atomic
+        super().__init__(memory, dtype, "atomic<u32>" if atomic else "u32", width)
 
-    def read_cell(self, place: str) -> str:
-        return f"atomicLoad(&{self.name}[{place}])" if self.atomic else f"{self.name}[{place}]"
-
-    def write_cell(self, place: str, values: Sequence[str]) -> str:
-        word = " | ".join(f"({self._shifted(x, str(lane))})" for lane, x in enumerate(values))
+    def read(self, offset: str, count: int, let: Callable[[str], str]) -> list[str]:
+        words = super().read(offset, count, let)
         if self.atomic:
-            return f"atomicStore(&{self.name}[{place}], {word});"
-        return f"{self.name}[{place}] = {word};"
+            words = [f"atomicLoad(&{word})" for word in words]
+        if count == 1:
+            return [self._pick(words[0], self._position(offset))]
+        return [self._pick(x, str(at)) for x in map(let, words) for at in range(self.per_word)]
 
-    def pick(self, cell: str, position: str) -> str:
-        word = f"i32({cell})" if self.dtype.min < 0 else cell
-        field = f"extractBits({word}, {self._start(position)}, {self.bits}u)"
-        return f"({field} != 0u)" if self.dtype is dtypes.bool else field
+    def write(self, offset: str, values: Sequence[str]) -> str:
+        if len(values) == 1:
+            return self._write_element(offset, values[0])
+        fields = [f"({self._shifted(x, str(at % self.per_word))})" for at, x in enumerate(values)]
+        starts = range(0, len(values), self.per_word)
+        words = [" | ".join(fields[start : start + self.per_word]) for start in starts]
+        if self.atomic:
+            return f"atomicStore(&{self._word(offset)}, {words[0]});"
+        return super().write(offset, words)
 
-    def read(self, offset: str) -> str:
-        return self.pick(self.read_cell(self.place(offset)), self._position(offset))
-
-    def write(self, offset: str, value: str) -> str:
+    def _write_element(self, offset: str, value: str) -> str:
         """Neither step touches the bits of other elements, whoever is writing those."""
-        word, position = f"&{self.name}[{self.place(offset)}]", self._position(offset)
+        word, position = f"&{self._word(offset)}", self._position(offset)
         return (
             f"atomicAnd({word}, ~({(1 << self.bits) - 1:#x}u << {self._start(position)}));"
             f" atomicOr({word}, {self._shifted(value, position)});"
         )
 
+    def _pick(self, word: str, position: str) -> str:
+        word = f"i32({word})" if self.dtype.min < 0 else word
+        field = f"extractBits({word}, {self._start(position)}, {self.bits}u)"
+        return f"({field} != 0u)" if self.dtype is dtypes.bool else field
+
     def _position(self, offset: str) -> str:
-        return f"({offset}) & {self.count - 1}"
+        return f"({offset}) & {self.per_word - 1}"
 
     def _start(self, position: str) -> str:
         return f"(u32({position}) * {self.bits}u)"
@@ -116,14 +119,22 @@ class Packed(Array):
         return f"{cast(value, self.dtype, unsigned)} << {self._start(position)}"
 
 
-def array_for(memory: UOp, dtype: DType, accesses: Sequence[UOp], has_int64: bool) -> Array:
-    """The best layout that allows these LOADs and STOREs."""
-    stores = [access for access in accesses if access.op is Ops.STORE]
-    if dtype.itemsize == 8 and not has_int64:
-        return Pairs(memory, dtype)
+def array_for(memory: UOp, dtype: DType, accesses: Sequence[UOp], target: WebGPUTarget) -> Array:
+    """The layout with the widest cells that allows these LOADs and STOREs."""
+    if dtype.itemsize == 8:
+        return Array(memory, dtype, type_name(dtype) if target.has_int64 else word_pairs.TYPE)
     if memory.op is Ops.PRIVATE:
-        return Array(memory, dtype)
-    if dtype.itemsize < 4:
-        return Packed(memory, dtype, not all(covers(each, 4 // dtype.itemsize) for each in stores))
-    wide = any(covers(each, 4) for each in accesses) and all(covers(each, 4) for each in stores)
-    return (Vectors if wide and dtype.itemsize == 4 else Array)(memory, dtype)
+        return Array(memory, dtype, type_name(dtype))
+    stores = [access for access in accesses if access.op is Ops.STORE]
+    per_word = 4 // dtype.itemsize
+    if not all(covers(store, per_word) for store in stores):
+        return Packed(memory, dtype, 1, atomic=True)
+
+    def suits(count: int) -> bool:
+        is_safe = target.stores_components or all(covers(store, count) for store in stores)
+        return is_safe and any(covers(access, count) for access in accesses)
+
+    width = next((width for width in (4, 2) if suits(width * per_word)), 1)
+    if per_word > 1:
+        return Packed(memory, dtype, width, atomic=False)
+    return Array(memory, dtype, type_name(dtype), width)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from loomgrad.backend import DeviceError, Ops, Program, Renderer, dtypes
-from loomgrad_webgpu import word_pairs
+from loomgrad_webgpu import halves, word_pairs
 from loomgrad_webgpu.loop_limit import ceiling_lines
 from loomgrad_webgpu.statements import Statements
 from loomgrad_webgpu.target import WebGPUTarget
@@ -44,8 +44,12 @@ class WGSLRenderer(Renderer):
         ]
         if columns * rows > signature.groups:
             lines.append(f"  if group >= {signature.groups}u {{ return; }}")
-        has_pairs = any(map(body.is_paired, program.instructions))
-        return "\n".join([*lines, *body.lines, "}", word_pairs.LIBRARY if has_pairs else ""])
+        lines += [*body.lines, "}"]
+        if any(map(body.is_paired, program.instructions)):
+            lines.append(word_pairs.LIBRARY)
+        if any(node.dtype is dtypes.float16 for node in program.instructions):
+            lines.append(halves.library(self.target.packs_halves))
+        return "\n".join(lines)
 
     def _check_limits(self, program: Program, name: str) -> None:
         target, signature = self.target, program.signature

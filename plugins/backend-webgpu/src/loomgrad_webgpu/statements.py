@@ -22,6 +22,7 @@ from loomgrad.backend import (
     UOp,
     apply_op,
     as_index,
+    bits_of,
     dtypes,
     unsigned_of,
     upper,
@@ -35,7 +36,7 @@ from loomgrad_webgpu.arithmetic import (
     literal,
     type_name,
 )
-from loomgrad_webgpu.memory import Array, array_for, covers
+from loomgrad_webgpu.memory import Array, array_for
 from loomgrad_webgpu.target import WebGPUTarget
 
 Value: TypeAlias = str | int  # an index that is known is a number
@@ -54,7 +55,7 @@ class Statements:
             if node.op in (Ops.LOAD, Ops.STORE):
                 accesses[node.src[0]].append(node)
         self.arrays: dict[UOp, Array] = {
-            node: array_for(node, self._dtype(node), accesses[node], target.has_int64)
+            node: array_for(node, self._dtype(node), accesses[node], target)
             for node in program.instructions
             if node.op in _MEMORY
         }
@@ -71,6 +72,9 @@ class Statements:
         self._block(0)
 
     def _dtype(self, node: UOp) -> DType:
+        """The dtype that holds its value."""
+        if node.dtype is dtypes.float16:
+            return dtypes.uint16
         return self._program.index_dtype if node.dtype is dtypes.index else node.dtype
 
     def is_paired(self, node: UOp) -> bool:
@@ -151,6 +155,8 @@ class Statements:
             return [self._elementwise(node, lane) for lane in lanes]
         if op is Ops.CONST and node.dtype is dtypes.index:
             return [int(dtype.convert(node.arg))]
+        if op is Ops.CONST and node.dtype is dtypes.float16:
+            return [literal(bits_of(node.arg, node.dtype), dtype)]
         if op is Ops.CONST:
             is_paired = self.is_paired(node)
             return [word_pairs.literal(node.arg) if is_paired else self._constant(node.arg, dtype)]
@@ -183,6 +189,8 @@ class Statements:
 
     def _expression(self, node: UOp, operands: list[str]) -> str:
         op, source = node.op, self._dtype(node.src[0])
+        if op is Ops.CAST and dtypes.float16 in (node.dtype, node.src[0].dtype):
+            return f"{'from_half' if source is dtypes.uint16 else 'to_half'}({operands[0]})"
         if op in (Ops.CAST, Ops.BITCAST):
             if self.is_paired(node) or self.is_paired(node.src[0]):
                 return word_pairs.cast(operands[0], source, self._dtype(node))
@@ -218,12 +226,9 @@ class Statements:
     def _load(self, load: UOp, lanes: range) -> list[str]:
         """A load outside its array is harmless in WebGPU, so a gate only picks the result."""
         array, gate = self.arrays[load.src[0]], load.src[2]
-        if array.count > 1 and covers(load, array.count):
-            places = (array.place(self._offset(load, lane)) for lane in lanes[:: array.count])
-            cells = [self._let(array.read_cell(place)) for place in places]
-            reads = [array.pick(cell, str(at)) for cell in cells for at in range(array.count)]
-        else:
-            reads = [array.read(self._offset(load, lane)) for lane in lanes]
+        step, reads = array.step(load), []
+        for lane in lanes[::step]:
+            reads += array.read(self._offset(load, lane), step, self._let)
         if gate is not TRUE:
             zero = word_pairs.literal(0) if self.is_paired(load) else literal(0, array.dtype)
             reads = [f"select({zero}, {x}, {self._text(gate, at)})" for at, x in enumerate(reads)]
@@ -233,14 +238,14 @@ class Statements:
         memory, _, gate, value = store.src
         array = self.arrays[memory]
         count = store.arg.lanes if store.arg else len(self._values[store.src[1]])
-        step = array.count if covers(store, array.count) else 1
+        step = array.step(store)
         for lane in range(0, count, step):
             offset = self._offset(store, lane)
             values = [self._text(value, lane + at) for at in range(step)]
-            if step > 1:
-                write = array.write_cell(array.place(offset), values)
-            else:
-                write = array.write(offset, values[0])
+            if step > 1 and gate.shape:  # the lanes past the array's end keep what they hold
+                for at, old in enumerate(array.read(offset, step, self._let)):
+                    values[at] = f"select({old}, {values[at]}, {self._text(gate, lane + at)})"
+            write = array.write(offset, values)
             self._line(write if gate is TRUE else f"if {self._text(gate, lane)} {{ {write} }}")
 
 

@@ -19,29 +19,36 @@ class WebGPUTarget(Target):
     """Whether the driver rounds quotients and square roots correctly, which WGSL does not ask."""
     has_int64: bool = False
     """Whether the adapter has 64-bit integers. If not, the renderer makes them of two words."""
+    stores_components: bool = False
+    """Whether a store to part of a vector leaves the rest alone, which WGSL does not promise."""
+    packs_halves: bool = False
+    """Whether `pack2x16float` rounds and overflows as IEEE 754 says, which WGSL does not ask."""
 
 
 def target_for(
     kind: str,
     limits: Mapping[str, int],
     *,
-    on_metal: bool = False,
+    api: str = "",
     int64: bool = False,
+    unpacks_halves: bool = False,
+    packs_halves: bool = False,
     subgroup_size: int = 1,
     max_iterations: int | None = None,
 ) -> WebGPUTarget:
-    """`kind` is the adapter's type, and `limits` has WebGPU's names."""
+    """`kind` is the adapter's type, `api` its backend's, and `limits` has WebGPU's names."""
     threads = min(
         limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"], 256
     )
     nbytes = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**31 - 1)
     local_bytes = limits["max-compute-workgroup-storage-size"]
     buffers = limits["max-storage-buffers-per-shader-stage"]
+    # Even where there is an f16, the driver chooses how a cast to it rounds and overflows.
+    halves = {dtypes.float16} if unpacks_halves else set()
     return WebGPUTarget(
         "wgsl",
-        native_dtypes=REQUIRED_DTYPES | {dtypes.int64, dtypes.uint64},
-        # Even where there is an f16, the driver chooses how a cast to it rounds and overflows.
-        emulated_dtypes=frozenset(dtype for dtype in dtypes.floats if dtype.is_narrow_float),
+        native_dtypes=REQUIRED_DTYPES | {dtypes.int64, dtypes.uint64} | halves,
+        emulated_dtypes=frozenset(each for each in dtypes.floats if each.is_narrow_float) - halves,
         native_functions=frozenset({Ops.SIN, Ops.COS, Ops.POW, Ops.FMOD}),  # in library.wgsl
         vector_bytes=16,
         vector_registers=64,
@@ -50,11 +57,13 @@ def target_for(
         local_bytes=local_bytes,
         cores=_CORES.get(kind, 4),
         cache_bytes=local_bytes,
-        max_buffers=min(buffers, _METAL_BUFFERS if on_metal else 128),
+        max_buffers=min(buffers, _METAL_BUFFERS if api == "Metal" else 128),
         max_buffer_bytes=nbytes // 256 * 256,
         attention_width=128 if local_bytes >= 32 << 10 else 64,
         attention_queries=1 if subgroup_size >= 16 else 2,
         max_iterations=max_iterations,
         exact_division=kind == "CPU",
         has_int64=int64,
+        stores_components=api == "Vulkan",  # in SPIR-V, a component has a pointer of its own
+        packs_halves=packs_halves,
     )
