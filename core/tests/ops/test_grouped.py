@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from loomgrad import GlobalCounters, Tensor, TinyJit, Variable, ops
+from loomgrad import Context, GlobalCounters, Tensor, TinyJit, Variable, ops
 from loomgrad.extend import call_operation
 
 
@@ -66,11 +66,61 @@ def test_shapes_that_change(wrap):
         np.testing.assert_allclose(actual.numpy(), theirs.grad, rtol=1e-4, atol=1e-5)
 
 
-def test_the_work_does_not_grow_with_the_groups():
+@pytest.mark.parametrize(("noopt", "most"), [(0, 1), (1, 2.5)])
+def test_the_work_does_not_grow_with_the_groups(noopt, most):
     x, matrices = Tensor(normal(256, 64)), Tensor(normal(16, 64, 64))
     GlobalCounters.reset()
-    call_operation(ops.grouped_dot, x, matrices, Tensor([16] * 16)).realize()
-    assert 1 < GlobalCounters.global_ops / (2 * 256 * 64 * 64) < 2.5
+    with Context(NOOPT=noopt):
+        call_operation(ops.grouped_dot, x, matrices, Tensor([16] * 16)).realize()
+    assert 1 <= GlobalCounters.global_ops / (2 * 256 * 64 * 64) <= most
+
+
+@pytest.mark.parametrize(
+    ("expression", "shape", "picks"),
+    [
+        ("x[:, None] @ w[e]", (40, 32), (40,)),
+        ("w[e] @ x[..., None]", (2, 20, 36), (2, 20)),
+        ("x[:, None, None] @ w[e]", (20, 32), (20, 2)),
+        ("x @ w[e][:, None].transpose(-1, -2)", (40, 1, 1, 36), (40,)),
+        ("einsum('tkd,tkdn->nkt', x, w[e])", (20, 2, 32), (20, 2)),
+    ],
+)
+def test_a_matrix_that_is_picked_for_each_row(expression, shape, picks):
+    def run(einsum, x, w, e):
+        return eval(expression)
+
+    chosen = np.random.default_rng(0).choice([0, 2, -1], picks)
+    theirs = [torch.tensor(normal(*each), requires_grad=True) for each in (shape, (4, 32, 36))]
+    wanted = run(torch.einsum, *theirs, torch.tensor(chosen))
+    expected = wanted, *torch.autograd.grad(wanted.sin().sum(), theirs)
+    ours = [Tensor(each.detach().numpy()) for each in theirs]
+    y = run(Tensor.einsum, *ours, Tensor(chosen))
+    GlobalCounters.reset()
+    Tensor.realize(*(found := [y, *y.sin().sum().gradient(*ours)]))
+    assert GlobalCounters.global_mem < 40 * 32 * 36 * 4  # which a matrix for each row would be
+    for value, each in zip(found, expected, strict=True):
+        np.testing.assert_allclose(value.numpy(), each.detach(), rtol=1e-4, atol=2e-4)
+    with pytest.raises(IndexError):
+        run(Tensor.einsum, *ours, Tensor(chosen) * 3).numpy()
+
+
+def test_second_gradients():
+    def curvature(product, gradient, x, matrices):
+        (slope,) = gradient(product(x, matrices).sin().sum(), matrices)
+        return gradient(slope.square().sum(), x)[0]
+
+    arrays, sizes = (normal(9, 3), normal(2, 3, 4)), [2, 6]
+    expected = curvature(
+        lambda *given: by_slices(*given, sizes),
+        lambda y, x: torch.autograd.grad(y, x, create_graph=True),
+        *[torch.tensor(each, requires_grad=True) for each in arrays],
+    )
+    found = curvature(
+        lambda *given: call_operation(ops.grouped_dot, *given, Tensor(sizes)),
+        Tensor.gradient,
+        *map(Tensor, arrays),
+    )
+    np.testing.assert_allclose(found.numpy(), expected.detach(), rtol=1e-4, atol=1e-4)
 
 
 def test_bad_operands():

@@ -204,7 +204,9 @@ def _selection() -> Iterator[Case]:
     yield from _case(
         "sort/long", lambda x: x.sort(), (1031,), over=FLOAT32, gradients=False, quick=False
     )
+    yield from _case("sort/radix", lambda x: x.sort(), whole(2, 301, low=-99, high=99), over=_SOME)
     yield from _case("topk", lambda x: x.topk(3), (5, 37), over=FLOAT32)
+    yield from _case("topk/ties", lambda x: x.topk(3), whole(2, 301), over=_SOME)
 
 
 def creation(random: Random) -> None:

@@ -9,6 +9,7 @@ from pluggy import HookRelay
 from loomgrad.codegen.claims import NamedKernel
 from loomgrad.kernels.radix_sort import radix_sort_proposals
 from loomgrad.ops.claimed import CLAIMED
+from loomgrad.ops.grouped import grouped_dot, grouped_outer
 from loomgrad.ops.sorting import argsort
 from loomgrad.ops.tiled import tile_kernel
 from loomgrad.plugin.kernels import Kernel
@@ -22,13 +23,25 @@ from loomgrad.uop.ranges import load, ravel, store
 from loomgrad.uop.shapes import capacity, result_types
 
 
+# These load the tile language late, since most programs have no use for it.
 def _tile_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
-    from loomgrad.tile.proposals import tile_proposals  # late, since most programs have none
+    from loomgrad.tile.proposals import tile_proposals
 
-    return tile_proposals(kernel, target)
+    return tile_proposals(kernel, target, kernel.attributes["program"])
 
 
-_SHARED = {argsort: radix_sort_proposals, tile_kernel: _tile_proposals}
+def _grouped_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
+    from loomgrad.kernels.grouped import grouped_proposals
+
+    return grouped_proposals(kernel, target)
+
+
+_SHARED = {
+    argsort: radix_sort_proposals,
+    grouped_dot: _grouped_proposals,
+    grouped_outer: _grouped_proposals,
+    tile_kernel: _tile_proposals,
+}
 
 
 def claims(

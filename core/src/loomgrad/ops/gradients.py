@@ -1,4 +1,4 @@
-"""Gradients of whole graphs, in which hand-written attention is first given its name."""
+"""Gradients of whole graphs, in which hand-written attention and experts first get their names."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 from loomgrad.ops.autodiff import backpropagate, downstream, history
 from loomgrad.ops.recognition import recognise_attention
+from loomgrad.ops.recognition.experts import recognise_experts
 from loomgrad.settings import NOOPT
 from loomgrad.uop import tensors
 from loomgrad.uop.graph import UOp
@@ -15,7 +16,7 @@ def differentiate(
     nodes: list[UOp], seed: UOp, targets: Collection[UOp], reached: set[UOp]
 ) -> dict[UOp, UOp]:
     """The gradients of the `targets` in `nodes`, a `history` whose root's gradient is `seed`."""
-    rewrites = {} if NOOPT.value else recognise_attention(nodes)
+    rewrites = {} if NOOPT.value else recognise_attention(nodes) | recognise_experts(nodes)
     return backpropagate(nodes, dict.fromkeys(nodes[-1:], seed), targets, reached, rewrites)
 
 

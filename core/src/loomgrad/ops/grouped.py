@@ -1,13 +1,13 @@
 """`grouped_dot`: a matrix for each group of rows, as in a mixture of experts.
 
-Each group is padded to whole blocks of rows, so that the work is one batched GEMM.
+The decompositions pad each group to whole blocks of rows, so that the work is one batched GEMM.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from loomgrad.dtype import accumulator_of, dtypes, least_upper_dtype
+from loomgrad.dtype import DType, accumulator_of, dtypes, least_upper_dtype
 from loomgrad.ops.products import matmul
 from loomgrad.ops.registry import ValueType, operation
 from loomgrad.uop import tensors
@@ -18,19 +18,21 @@ from loomgrad.uop.shapes import product, same_size, size_hint, tidy
 
 
 @operation("grouped_dot", symbolic=True)
-def grouped_dot(x: UOp, matrices: UOp, sizes: UOp) -> UOp:
+def grouped_dot(x: UOp, matrices: UOp, sizes: UOp, *, dtype: DType | None = None) -> UOp:
     """The first `sizes[0]` rows of `x` times `matrices[0]`, the next `sizes[1]` times the next...
 
     Rows after the last group give zeros. A negative size is 0, and groups end where `x` does.
     """
     blocks = _blocks_of(sizes, x.shape[0])
-    results = matmul(tensors.gather(x, [blocks.rows]), tensors.gather(matrices, [blocks.groups]))
+    dtype = dtype or least_upper_dtype(x.dtype, matrices.dtype)
+    factors = tensors.gather(x, [blocks.rows]), tensors.gather(matrices, [blocks.groups])
+    results = matmul(*factors, accumulator_of(dtype))
     flat = tensors.reshape(results, (product(blocks.rows.shape), matrices.shape[2]))
-    return tensors.gather(flat, [blocks.places]).cast(least_upper_dtype(x.dtype, matrices.dtype))
+    return tensors.gather(flat, [blocks.places]).cast(dtype)
 
 
 @grouped_dot.register_types
-def _types(x: UOp, matrices: UOp, sizes: UOp) -> list[ValueType]:
+def _types(x: UOp, matrices: UOp, sizes: UOp, *, dtype: DType | None = None) -> list[ValueType]:
     ranks = [len(each.shape) for each in (x, matrices, sizes)]
     if ranks != [2, 3, 1] or not all(map(same_size, matrices.shape, (*sizes.shape, x.shape[1]))):
         raise ValueError(
@@ -39,17 +41,37 @@ def _types(x: UOp, matrices: UOp, sizes: UOp) -> list[ValueType]:
         )
     if not sizes.dtype.is_int:
         raise TypeError(f"the sizes of groups must be integers, not {sizes.dtype.name}")
-    return [((x.shape[0], matrices.shape[2]), least_upper_dtype(x.dtype, matrices.dtype))]
+    return [((x.shape[0], matrices.shape[2]), dtype or least_upper_dtype(x.dtype, matrices.dtype))]
 
 
 @grouped_dot.register_vjp
-def _vjp(g: UOp, _: UOp, x: UOp, matrices: UOp, sizes: UOp) -> list[UOp | None]:
+def _vjp(g: UOp, _: UOp, x: UOp, matrices: UOp, sizes: UOp, **__: object) -> list[UOp | None]:
+    g = tensors.as_stored(g)
+    return [grouped_dot(g, tensors.transpose(matrices), sizes), grouped_outer(x, g, sizes), None]
+
+
+@operation("grouped_outer", symbolic=True)
+def grouped_outer(x: UOp, y: UOp, sizes: UOp) -> UOp:
+    """`xᵀ @ y` over the rows of each group, in the accumulator's dtype."""
     blocks = _blocks_of(sizes, x.shape[0])
-    inputs, gradients = (tensors.gather(each, [blocks.rows]) for each in (x, g))
+    inputs, gradients = (tensors.gather(each, [blocks.rows]) for each in (x, y))
     parts = matmul(tensors.transpose(inputs), gradients)
-    zeros = tensors.full(matrices.shape, 0, parts.dtype, parts.device)
-    of_matrices = tensors.scatter(zeros, parts, [blocks.groups], Ops.ADD)
-    return [grouped_dot(g, tensors.transpose(matrices), sizes), of_matrices, None]
+    zeros = tensors.full((*sizes.shape, *parts.shape[1:]), 0, parts.dtype, parts.device)
+    return tensors.scatter(zeros, parts, [blocks.groups], Ops.ADD)
+
+
+@grouped_outer.register_types
+def _outer_types(x: UOp, y: UOp, sizes: UOp) -> list[ValueType]:
+    dtype = accumulator_of(least_upper_dtype(x.dtype, y.dtype))
+    return [((*sizes.shape, x.shape[1], y.shape[1]), dtype)]
+
+
+@grouped_outer.register_vjp
+def _outer_vjp(g: UOp, _: UOp, x: UOp, y: UOp, sizes: UOp) -> list[UOp | None]:
+    return [grouped_dot(y, tensors.transpose(g), sizes), grouped_dot(x, g, sizes), None]
+
+
+grouped_dot.flops = grouped_outer.flops = lambda x, other, _: 2 * product((*x, other[-1]))
 
 
 class _Blocks(NamedTuple):

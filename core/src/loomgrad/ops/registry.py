@@ -42,6 +42,8 @@ class Operation:
         self.sharding: Callable[..., Placement | None] | None = None
         self.loop: Loop | None = None
         self.is_symbolic, self.has_gradient = symbolic, True
+        self.flops: Callable[..., Size] | None = None
+        """What the counters take a kernel that claims it to do, given its operands' shapes."""
         self.is_opaque = False
         """Whether it is a kernel of its own on every device, even under `NOOPT`."""
         self.fixed_sizes: Callable[..., Iterable[Size]] = _no_sizes if symbolic else _all_sizes

@@ -78,8 +78,12 @@ def work_of(kernel: Kernel) -> tuple[Size, Size]:
     """The arithmetic that a kernel does, and the least bytes that it must move."""
     operations: Counter[frozenset[UOp]] = Counter()
     accesses: dict[tuple[UOp, Ops], list[Size]] = defaultdict(list)
+    claimed: Size = 0
     for node in kernel.nodes:
-        if node.op in (Ops.REDUCE, Ops.PREFIX):
+        if (call := getattr(node.arg, "claim", None)) and call.operation.flops:
+            indices = (each.src[1:] for each in node.src[0].src[:-1])
+            claimed = call.operation.flops(*[[volume(x.ranges) for x in at] for at in indices])
+        elif node.op in (Ops.REDUCE, Ops.PREFIX):
             each = 1 if isinstance(node.arg, Ops) else 2 * (node.arg in (AVERAGE, WEIGHTED_SUM))
             operations[node.ranges.union(node.src[1:])] += each
         elif node.op in ALU and dtypes.index not in (node.dtype, node.src[0].dtype):
@@ -91,7 +95,7 @@ def work_of(kernel: Kernel) -> tuple[Size, Size]:
         _touched(counts, memory.arg.size) * memory.dtype.itemsize
         for (memory, _), counts in accesses.items()
     )
-    return tidy(flops), tidy(nbytes)
+    return tidy(flops + claimed), tidy(nbytes)
 
 
 def _touched(counts: list[Size], size: int) -> Size:

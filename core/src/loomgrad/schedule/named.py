@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from loomgrad.ops.claimed import CLAIMED
 from loomgrad.ops.recognition import recognise_attention
+from loomgrad.ops.recognition.experts import recognise_experts
 from loomgrad.plugin.events import FusionRefused
 from loomgrad.plugin.trace import emit
 from loomgrad.schedule.problem import Problem
@@ -31,6 +32,11 @@ def name_attention(problem: Problem) -> None:
     for root, rewrite in rewrites.items() if VIZ.value else ():
         for new in toposort([rewrite.value], lambda each: each not in rewrite.inputs):  # noqa: B023
             inherit_line(new, root)
+    replace_nodes(problem, {root: rewrite.value for root, rewrite in rewrites.items()})
+
+
+def name_experts(problem: Problem) -> None:
+    rewrites = recognise_experts(problem.graph.toposort())
     replace_nodes(problem, {root: rewrite.value for root, rewrite in rewrites.items()})
 
 

@@ -11,7 +11,13 @@ from loomgrad.schedule.horizontal_fusion import fuse_horizontally
 from loomgrad.schedule.layouts import choose_layouts
 from loomgrad.schedule.loops import outline_loops
 from loomgrad.schedule.masks import split_masks
-from loomgrad.schedule.named import decompose, fix_scalars, name_attention, share_results
+from loomgrad.schedule.named import (
+    decompose,
+    fix_scalars,
+    name_attention,
+    name_experts,
+    share_results,
+)
 from loomgrad.schedule.ordering import order
 from loomgrad.schedule.prepacking import choose_prepacked
 from loomgrad.schedule.prepare import prepare, separate_outputs
@@ -28,6 +34,7 @@ def schedule_loops(problem: Problem) -> None:
 PASSES = (
     # These rewrite the graph.
     name_attention,  # hand-written softmax attention becomes the named operation
+    name_experts,  # x @ w[expert] becomes a grouped product of rows that are sorted by expert
     unshard,  # each device gets its own part of the graph
     schedule_loops,  # each scan's body goes through all these passes, and leaves a call
     decompose,  # named operations that no kernel takes whole become primitives
@@ -45,7 +52,9 @@ PASSES = (
     fuse_horizontally,  # small independent updates share a launch
 )
 # NOOPT leaves these out.
-_OPTIMISATIONS = frozenset({name_attention, split_masks, transpose_filters, choose_layouts})
+_OPTIMISATIONS = frozenset(
+    {name_attention, name_experts, split_masks, transpose_filters, choose_layouts}
+)
 
 
 @phase("schedule")

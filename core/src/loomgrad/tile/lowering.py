@@ -14,7 +14,6 @@ from loomgrad.codegen.builder import Builder, lanes, reduce_lanes, scratch
 from loomgrad.codegen.claims import Array, NamedKernel
 from loomgrad.codegen.strides import accesses_in, stride_of
 from loomgrad.dtype import DType, dtypes
-from loomgrad.ops.tiled import TileProgram
 from loomgrad.plugin.programs import Draft
 from loomgrad.plugin.target import Target
 from loomgrad.tile.ir import Axis, Node, applied
@@ -72,7 +71,7 @@ class Lowering:
 
     def __init__(self, kernel: NamedKernel, plan: Plan, sizes: Sizes, target: Target) -> None:
         self.kernel, self.plan, self.sizes, self.target = kernel, plan, sizes, target
-        self.program: TileProgram = kernel.attributes["program"]
+        self.program = plan.program
         self.name = f"tile_{re.sub(r'[^A-Za-z0-9]', '_', self.program.name)}"
         self.only_stamps = False
         """Whether a store only notes who makes it, which the next run then compares."""

@@ -18,6 +18,7 @@ class Plan:
     """With `is_plain`, it keeps as few variables as it can."""
 
     def __init__(self, program: TileProgram, needed: Collection[int], is_plain: bool) -> None:
+        self.program = program
         nodes = _live(inflate(program.instructions), needed)
         self.nodes = _staged(_live(_accumulating(nodes), needed))
         self.loops = [node for node in self.nodes if node.kind == "loop"]

@@ -24,7 +24,8 @@ class Traced(NamedTuple):
     """Explains the flag."""
 
 
-def finish(trace: Trace, name: str) -> Traced:
+def finish(trace: Trace, name: str, is_trusted: bool = False) -> Traced:
+    """A kernel that `is_trusted` stores each element once, and has no bad index."""
     if trace.open_loops:
         refuse_early_exit(trace)
     nodes, messages = trace.nodes, list[str]()
@@ -35,15 +36,18 @@ def finish(trace: Trace, name: str) -> Traced:
     written = sorted({each.arg.array for each in stores})
     written.sort(key=lambda each: not trace.outputs[each][1].is_float)  # as an operation's must be
     results = {output: at for at, output in enumerate(written)}
-    zeroed = [results[each] for each in written if not _is_covered(each, stores, bounds)]
+    zeroed = [
+        results[each] for each in written if not (is_trusted or _is_covered(each, stores, bounds))
+    ]
     for node in nodes:
         if node.kind == "store":
             node.arg = node.arg._replace(array=results[node.arg.array])
         if node.kind in ("load", "store"):
             sizes = enumerate(zip(node.indices, node.arg.shape, strict=True))
             unproved = tuple(at for at, (x, size) in sizes if not _is_within(bounds[x], size))
+            may_stray = unproved and node.arg.is_strict and not is_trusted
             may_race = node.kind == "store" and node.arg.array in zeroed
-            code = len(messages) + 1 if (unproved and node.arg.is_strict) or may_race else 0
+            code = len(messages) + 1 if may_stray or may_race else 0
             node.arg = node.arg._replace(unproved=unproved, code=code)
             messages += _messages(node, name) if code else ()
     # An output with no elements still has its stores checked, so it gets a stand-in.

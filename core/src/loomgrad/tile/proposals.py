@@ -25,8 +25,7 @@ from loomgrad.uop.shapes import upper
 _PLAIN_BLOCK = 4
 
 
-def tile_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
-    program: TileProgram = kernel.attributes["program"]
+def tile_proposals(kernel: NamedKernel, target: Target, program: TileProgram) -> Iterator[Proposal]:
     needed = [at for at, each in enumerate(kernel.results) if each is not None]
     zeroed = [at for at in needed if at in program.zeroed]
     zeros = (_zeros(kernel, zeroed, target),) if zeroed else ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from loomgrad.backend import DeviceError, DeviceInfo, ForkGuard, Target
-from loomgrad_cuda.target import target_for
+from loomgrad_cuda.target import as_older, target_for
 from loomgrad_cuda.versions import match_driver
 
 _OLDEST_CAPABILITY = (7, 5)
@@ -65,7 +66,8 @@ def target_of(index: int) -> Target:
             " but 7.5 or later is needed"
         )
     shared_bytes = _attribute(index, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-    return target_for(capability, _attribute(index, "MULTIPROCESSOR_COUNT"), shared_bytes)
+    target = target_for(capability, _attribute(index, "MULTIPROCESSOR_COUNT"), shared_bytes)
+    return as_older(target, capability, os.environ.get("LOOM_CUDA_ARCH", ""))
 
 
 class Context:

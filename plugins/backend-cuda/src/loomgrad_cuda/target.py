@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
-from loomgrad.backend import TRANSCENDENTAL, DType, MatrixUnit, Target, dtypes
+from loomgrad.backend import TRANSCENDENTAL, DeviceError, DType, MatrixUnit, Target, dtypes
 
 WARP = 32
+_SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99}
 
 
 def _layout(
@@ -58,3 +60,16 @@ def target_for(capability: tuple[int, int], multiprocessors: int, shared_bytes: 
         channels_last=capability >= (8, 0),
         matrix_units=units if capability >= (8, 0) else (),
     )
+
+
+def as_older(target: Target, capability: tuple[int, int], arch: str) -> Target:
+    """With the kernels that an older `arch` gets, if one is named, still compiled for this GPU."""
+    if not (arch := arch.strip().lower()):
+        return target
+    if arch not in _SHARED_KIB or (older := divmod(int(arch[3:]), 10)) > capability:
+        raise DeviceError(
+            f"LOOM_CUDA_ARCH={arch} is not valid: expected one of {', '.join(_SHARED_KIB)} that is"
+            f" no newer than this GPU's {target.arch}"
+        )
+    shared_bytes = min(_SHARED_KIB[arch] << 10, target.local_bytes)
+    return replace(target_for(older, target.cores, shared_bytes), arch=target.arch.rstrip("a"))

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from loomgrad.dtype import dtypes
 from loomgrad.errors import MismatchError
 from loomgrad.ops.convolutions import Sliding, per_axis
+from loomgrad.ops.resampling import resample
 from loomgrad.tensor.arguments import as_size
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.composites import composite
 from loomgrad.tensor.tracing import exceeds
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Window
-from loomgrad.uop.graph import as_index
-from loomgrad.uop.shapes import tidy
 
 if TYPE_CHECKING:
     from loomgrad.tensor import Tensor
@@ -168,27 +167,11 @@ class Pooling(TensorBase):
             raise MismatchError(f"cannot resize shape {self.shape} to {sizes}")
         x = self._as_float() if mode == "linear" else self
         for axis, new in reversed(list(enumerate(sizes, self.ndim - len(sizes)))):
-            at, old = tensors.iota(new), self.shape[axis]
-            if mode == "linear":
-                x = x._resized_linearly(axis, new, align_corners)
-            else:
-                x = x._take(axis, ((at * 2 + int(mode != "nearest")) * old).floordiv(2 * new))
+            how = "corners" if align_corners else mode
+            x = x._derive(resample(x._node, tensors.iota(new), axis=axis, mode=how))
         if mode == "linear" and not self.dtype.is_float:
             x = x.round()
         return x.cast(self.dtype)
-
-    def _resized_linearly(self: Tensor, axis: int, new: Any, align_corners: bool) -> Tensor:
-        """Each source position is an exact fraction, so that long axes lose no accuracy."""
-        at, old = tensors.iota(new), self.shape[axis]
-        if align_corners:
-            top, bottom = at * (old - 1), tidy(as_index(new - 1).maximum(1))
-        else:
-            top, bottom = ((at * 2 + 1) * old - new).maximum(0), 2 * new
-        below = top.floordiv(bottom)
-        weight = top.floormod(bottom).cast(self.dtype) / as_index(bottom).cast(self.dtype)
-        weight = tensors.reshape(weight, (new, *(1,) * (self.ndim - 1 - axis)))
-        low, high = (self._take(axis, each)._node for each in (below, (below + 1).minimum(old - 1)))
-        return self._derive(weight.eq(0).where(low, low * (1 - weight) + high * weight))
 
 
 @composite
