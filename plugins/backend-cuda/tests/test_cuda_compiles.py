@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import re
+import runpy
+from pathlib import Path
 
 import pytest
 from cuda.bindings import nvrtc
 
 from loomgrad import Device, Tensor, Variable, dtypes
-from loomgrad.backend import CompileError
+from loomgrad.backend import CompileError, DeviceError
 from loomgrad.helpers import Context
 from loomgrad.kernels.pipeline import candidates
 from loomgrad.plugin import host
@@ -17,7 +19,7 @@ from loomgrad.runtime.plain_data import Encoder, decode
 from loomgrad_cuda.compiler import NVRTCCompiler
 from loomgrad_cuda.hopper.extras import formulas_for
 from loomgrad_cuda.renderer import CUDARenderer
-from loomgrad_cuda.target import target_for
+from loomgrad_cuda.target import as_older, target_for
 
 TARGETS = {
     target.arch: target
@@ -219,3 +221,28 @@ def test_a_launch_fits_its_tiles_to_its_sizes(sources_of):
     widths = [64 * formulas_for(signature)([length])[int(boxes[1])] for length in (64, 300, 512)]
     assert widths == [64, 128, 192]
     assert [signature.groups_for([length]) for length in (2, 64, 4096)] == [12, 48, 132]
+
+
+def test_an_older_architecture_keeps_the_gpus_own_machine_code():
+    hopper = TARGETS["sm_90a"]
+    assert as_older(hopper, (9, 0), "") is hopper
+    ampere, turing = (as_older(hopper, (9, 0), each) for each in ("SM_86 ", "sm_75"))
+    assert (ampere.arch, ampere.local_bytes, ampere.cores) == ("sm_90", 99 << 10, 132)
+    assert ampere.matrix_units and not turing.matrix_units
+    for bad in "sm_89", "80":
+        with pytest.raises(DeviceError, match=f"LOOM_CUDA_ARCH={bad} is not valid"):
+            as_older(TARGETS["sm_80"], (8, 0), bad)
+
+
+@pytest.mark.parametrize("dtype", [dtypes.float32, dtypes.bfloat16])
+def test_tile_kernels_keep_their_tiles_in_registers(sources_of, dtype):
+    examples = runpy.run_path(Path(__file__).parents[3] / "examples" / "tile_kernels.py")
+
+    def work():
+        q, x = empty(2, 100, 32, dtype=dtype), empty(100, 100, dtype=dtype)
+        examples["causal_attention"](q, q, q).realize(examples["linear_relu"](x, x, x[0]))
+
+    for source in sources_of("sm_80", work):
+        assembly = NVRTCCompiler("sm_80").assembly(source.text)
+        assert ".local" not in assembly
+        assert ("mma.sync" in assembly) == (dtype is dtypes.bfloat16)

@@ -77,7 +77,7 @@ def _generate(chance: random.Random, calls: Sequence[Sequence[Array]]) -> str:
     lines, count = ["def f(kind, v0, v1, v2):"], 3
     while count < 3 + _STATEMENTS:
         a, b = (f"v{max(chance.randrange(count) for _ in range(tries))}" for tries in (2, 1))
-        i, j = (chance.randrange(max(len(scopes[0][a].shape), 1)) for _ in range(2))  # type: ignore[attr-defined]
+        i, j = (chance.randrange(max(len(scopes[0][a].shape), 1)) for _ in range(2))  # type: ignore[misc]
         fields = {"a": a, "b": b, "i": i, "j": j, "k": chance.randint(1, 3)}
         text = chance.choice(_EXPRESSIONS).format(**fields, n=f"{a}.shape[{i}]", before=":, " * i)
         try:

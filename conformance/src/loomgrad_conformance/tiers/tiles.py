@@ -133,7 +133,8 @@ def cases() -> Iterator[Case]:
         def either(*values: Any) -> Any:
             return (ours if isinstance(values[0], Tensor) else meaning)(*values)
 
-        return expression(f"fused/tile/{name}", either, *given, **{"over": FLOATS[:3]} | options)
+        options.setdefault("over", FLOATS[:3])
+        return expression(f"fused/tile/{name}", either, *given, **options)
 
     def linear(x: Any, weight: Any, bias: Any) -> Any:
         return x @ weight + bias

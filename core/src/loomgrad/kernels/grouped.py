@@ -48,12 +48,14 @@ def grouped_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]
     shapes = [each.shape for each in kernel.operands]
     if target.max_threads > 1 or not all(type(size) is int for shape in shapes for size in shape):
         return
-    inputs = [tile.Input(at, shapes[at], x.dtype) for at, x in enumerate(kernel.operands)]  # type: ignore[arg-type]
+    x, other, sizes = (
+        tile.Input(at, cast("tuple[int, ...]", each.shape), each.dtype)
+        for at, each in enumerate(kernel.operands)
+    )
     dtype = cast(Array, kernel.results[0]).dtype
-    is_float = all(each.dtype.is_float and each.dtype.itemsize <= 4 for each in inputs[:2])
-    if is_float and inputs[0].shape[0] * inputs[2].shape[0] < 1 << 30 and dtype.itemsize <= 4:
+    is_single = all(each.is_float and each.itemsize <= 4 for each in (x.dtype, other.dtype, dtype))
+    if is_single and x.shape[0] * sizes.shape[0] < 1 << 30:
         with tracing() as trace:
-            (grouped_dot if kernel.name == "grouped_dot" else grouped_outer)(*inputs, dtype)  # type: ignore[call-arg]
-        yield from tile_proposals(
-            kernel, target, finish(trace, kernel.name, is_trusted=True).program
-        )
+            (grouped_dot if kernel.name == "grouped_dot" else grouped_outer)(x, other, sizes, dtype)
+        traced = finish(trace, kernel.name, is_trusted=True)
+        yield from tile_proposals(kernel, target, traced.program)

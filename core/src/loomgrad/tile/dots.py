@@ -98,7 +98,7 @@ class WorkgroupWithDots(Workgroup):
             line, within = index[::order]
             return line.positions * pitch + within.positions
 
-        self._staged[stage] = staged = _Staged(b.local(dtype, lines * pitch), offset)
+        self._staged[stage] = staged = _Staged(self.local(dtype, lines * pitch), offset)
         layout = blocked((lines, length), b.thread, b.threads, widest)
         is_in_place = held and len(stage.axes) == 2 and order == 1
         if is_in_place and all(
@@ -107,7 +107,7 @@ class WorkgroupWithDots(Workgroup):
             layout = self.layout_of(stage.axes)
         found = [index[::order] for index in self.each(layout)]
         values = [b.emit(self._operand(stage, index).cast(dtype)) for index in found]
-        b.barrier()  # the last step of a loop may still be reading it
+        b.barrier()
         for index, value in zip(found, values, strict=True):
             line, within = index[::order]
             gate = self.is_owner(layout) & (line.start < lines) & (within.start < length)
@@ -131,6 +131,8 @@ class WorkgroupWithDots(Workgroup):
             self._with_tensor_cores(dot, self._subgroups[dot])
         else:
             self._with_multiply_adds(dot, layout)
+        used = [x for x in dot.inputs[:2] if self.plan.depth[x] == self.plan.depth[dot]]
+        self.spare += [self._staged[each].memory for each in used if each in self._staged]
 
     def _with_multiply_adds(self, dot: Node, layout: Layout) -> None:
         b, (left, right, *_), registers = self.b, dot.inputs, self.registers[dot]

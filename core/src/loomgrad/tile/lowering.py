@@ -14,6 +14,7 @@ from loomgrad.codegen.builder import Builder, lanes, reduce_lanes, scratch
 from loomgrad.codegen.claims import Array, NamedKernel
 from loomgrad.codegen.strides import accesses_in, stride_of
 from loomgrad.dtype import DType, dtypes
+from loomgrad.errors import DeviceError
 from loomgrad.plugin.programs import Draft
 from loomgrad.plugin.target import Target
 from loomgrad.tile.ir import Axis, Node, applied
@@ -24,6 +25,10 @@ from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import ravel, unravel
 from loomgrad.uop.scalar import identity_of
 from loomgrad.uop.shapes import ceil_div, upper
+
+
+class TooLargeError(DeviceError):
+    """The tiles do not fit with blocks of these sizes."""
 
 
 class Run(NamedTuple):
@@ -96,8 +101,8 @@ class Lowering:
         """The elements that this thread stores, each if its gate is true."""
         raise NotImplementedError
 
-    def end_loop(self) -> None:
-        """Called before a loop's body ends."""
+    def end_statement(self) -> None:
+        """Lets go of whatever served only the last statement."""
 
     def draft(self) -> Draft:
         for number in self.programs():
@@ -134,8 +139,8 @@ class Lowering:
                 step = open_loops[-1].enter_context(self.b.loop(count))
                 self._starts[node], self._stops[node] = start + step * self.sizes[node], stop
             elif node.kind == "end" and open_loops:
-                self.end_loop()
                 open_loops.pop().close()
+            self.end_statement()
 
     def size(self, axis: Axis) -> int:
         return axis if isinstance(axis, int) else self.sizes[axis]
@@ -195,7 +200,7 @@ class Lowering:
                 at, gate = self._locate(node, index, TRUE, known)
                 if 0 in node.arg.shape:
                     return UOp.const(node.dtype, 0)
-                operand = self.kernel.operands[node.arg.array]
+                operand: Array = self.kernel.operands[node.arg.array]
                 return operand.point_at(at, gate)(operand.node)
         return self.element(node.inputs[0], index, known)  # of a carry, a stage or a scan, at first
 

@@ -25,7 +25,7 @@ class Plan:
         self.grid = [loop for loop in self.loops if loop.arg.is_grid]
         self.dots = [node for node in self.nodes if node.kind == "dot"]
         self.users: dict[Node, list[Node]] = defaultdict(list)
-        self.depth = dict(zip(self.nodes, _depths(self.nodes), strict=True))
+        self.depth = _depths(self.nodes)
         for node in self.nodes:
             for source in node.inputs:
                 self.users[source].append(node)
@@ -93,11 +93,11 @@ def _is_costly(node: Node) -> bool:
     return any(each.op in _COSTLY for each in node.arg.toposort())
 
 
-def _depths(nodes: Iterable[Node]) -> list[int]:
+def _depths(nodes: Iterable[Node]) -> dict[Node, int]:
     """How many loops each is in."""
-    depths, depth = [], 0
+    depths, depth = {}, 0
     for node in nodes:
-        depths.append(depth)
+        depths[node] = depth
         depth += (node.kind == "loop") - (node.kind == "end")
     return depths
 
@@ -122,7 +122,7 @@ def _live(nodes: Sequence[Node], needed: Collection[int]) -> list[Node]:
 def _accumulating(nodes: list[Node]) -> list[Node]:
     """`x + a @ b` is a dot that starts from `x`, which needs no second accumulator."""
     uses = Counter(source for node in nodes for source in node.inputs)
-    depth = dict(zip(nodes, _depths(nodes), strict=True))
+    depth = _depths(nodes)
     for node in nodes:
         if node.kind != "apply" or node.arg is not argument(0, node.dtype) + argument(
             1, node.dtype
@@ -138,7 +138,7 @@ def _accumulating(nodes: list[Node]) -> list[Node]:
 
 def _staged(nodes: list[Node]) -> list[Node]:
     """Stages each operand of a dot as late as it can, but outside the loops that it is not in."""
-    depth = dict(zip(nodes, _depths(nodes), strict=True))
+    depth = _depths(nodes)
     before: dict[Node, list[Node]] = defaultdict(list)
     loops: list[Node] = []
     for node in nodes:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 
 from loomgrad.codegen.builder import Builder
 from loomgrad.codegen.claims import NamedKernel
@@ -15,10 +14,9 @@ from loomgrad.plugin.target import Target
 from loomgrad.settings import NOOPT
 from loomgrad.tile.blocks import serial_sizes, thread_count, workgroup_sizes
 from loomgrad.tile.dots import WorkgroupWithDots
-from loomgrad.tile.lowering import Lowering
+from loomgrad.tile.lowering import Lowering, Sizes, TooLargeError
 from loomgrad.tile.planning import Plan
 from loomgrad.tile.serial import Serial
-from loomgrad.tile.workgroup import TooLargeError
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.shapes import upper
 
@@ -30,24 +28,26 @@ def tile_proposals(kernel: NamedKernel, target: Target, program: TileProgram) ->
     zeroed = [at for at in needed if at in program.zeroed]
     zeros = (_zeros(kernel, zeroed, target),) if zeroed else ()
 
-    def proposal(name: str, make: Callable[[], Lowering]) -> Proposal:
-        runs = [make() for _ in range(2 if target.finds_races and zeroed else 1)]
+    def proposal(
+        name: str, kind: Callable[..., Lowering], plan: Plan, sizes: Sizes, option: int
+    ) -> Proposal:
+        count = 2 if target.finds_races and zeroed else 1
+        runs = [kind(kernel, plan, sizes, target, option) for _ in range(count)]
         runs[0].only_stamps = len(runs) > 1
         return Proposal(name, (*zeros, *[each.draft() for each in runs]))
 
-    plan = Plan(program, needed, is_plain=False)
-    if target.max_threads > 1 and not NOOPT.value:
-        for sizes in workgroup_sizes(plan, target):
-            threads = thread_count(plan, sizes, target)
-            with suppress(TooLargeError):
-                make = partial(WorkgroupWithDots, kernel, plan, sizes, target, threads)
-                yield proposal("tiles in a workgroup", make)
-    elif not NOOPT.value:
-        for sizes in serial_sizes(plan, target):
-            yield proposal("tiles in vectors", partial(Serial, kernel, plan, sizes, target, False))
+    plan, has_workgroups = Plan(program, needed, is_plain=False), target.max_threads > 1
+    choices = (workgroup_sizes if has_workgroups else serial_sizes)(plan, target)
+    for sizes in () if NOOPT.value else choices:
+        with suppress(TooLargeError):
+            if has_workgroups:
+                threads = thread_count(plan, sizes, target)
+                yield proposal("tiles in a workgroup", WorkgroupWithDots, plan, sizes, threads)
+            else:
+                yield proposal("tiles in vectors", Serial, plan, sizes, False)
     plan = Plan(program, needed, is_plain=True)
     sizes = {loop: loop.arg.size or _PLAIN_BLOCK for loop in plan.loops}
-    yield proposal("tiles in plain loops", partial(Serial, kernel, plan, sizes, target, True))
+    yield proposal("tiles in plain loops", Serial, plan, sizes, True)
 
 
 def _zeros(kernel: NamedKernel, results: list[int], target: Target) -> Draft:

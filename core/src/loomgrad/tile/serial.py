@@ -21,7 +21,6 @@ from loomgrad.codegen.builder import (
 )
 from loomgrad.codegen.claims import NamedKernel
 from loomgrad.dtype import accumulator_of, dtypes
-from loomgrad.errors import DeviceError
 from loomgrad.plugin.target import Target
 from loomgrad.tile.ir import Axis, Node
 from loomgrad.tile.lowering import (
@@ -29,6 +28,7 @@ from loomgrad.tile.lowering import (
     Lowering,
     Run,
     Sizes,
+    TooLargeError,
     kept_dtype,
     program_count,
     round_up,
@@ -86,8 +86,8 @@ class Serial(Lowering):
         if self.target.max_threads == 1 and self.target.local_bytes:
             return self.b.local(dtype, size)
         self._private_bytes += size * dtype.itemsize
-        if self._private_bytes > _MOST_PRIVATE_BYTES:
-            raise DeviceError(
+        if self._private_bytes > _MOST_PRIVATE_BYTES and self.target.computes:
+            raise TooLargeError(
                 f"the tile kernel {self.program.name} needs over {_MOST_PRIVATE_BYTES >> 10} KiB"
                 " for one program's tiles: give it smaller blocks, or loop over its longest axis"
             )

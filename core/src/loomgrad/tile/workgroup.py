@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from loomgrad.codegen.builder import Builder, lanes, reduce_lanes
 from loomgrad.codegen.claims import NamedKernel
+from loomgrad.dtype import DType
 from loomgrad.plugin.target import Target
 from loomgrad.tile.ir import Axis, Node
 from loomgrad.tile.layouts import Layout, blocked, elements_in, indices
@@ -20,6 +21,7 @@ from loomgrad.tile.lowering import (
     Lowering,
     Run,
     Sizes,
+    TooLargeError,
     kept_dtype,
     program_count,
     with_ones,
@@ -32,10 +34,6 @@ from loomgrad.uop.scalar import identity_of
 
 _MOST_ELEMENTS = 256  # of one tile in one thread, whose code is unrolled
 _BITS_PER_ROUND = 4  # of the thread id, in a reduction through local memory
-
-
-class TooLargeError(Exception):
-    """A tile would not fit the registers."""
 
 
 class Registers(NamedTuple):
@@ -69,13 +67,23 @@ class Workgroup(Lowering):
         self.widest = min(target.vector_bytes // max([2, *[x.itemsize for x in accessed]]), 8) or 1
         self.layouts: dict[tuple[Axis, ...], Layout] = {}
         self.registers: dict[Node, Registers] = {}
+        self.spare: list[UOp] = []
         self._shared: dict[Node, UOp] = {}
 
     def programs(self) -> Iterator[UOp]:
         yield self.b.group
 
-    def end_loop(self) -> None:
+    def end_statement(self) -> None:
+        self.spare += self._shared.values()
         self._shared.clear()
+
+    def local(self, dtype: DType, size: int) -> UOp:
+        """Local memory, to be written only after a barrier, since it may still be being read."""
+        fitting = [each for each in self.spare if each.dtype is dtype and each.arg.size >= size]
+        if not fitting:
+            return self.b.local(dtype, size)
+        self.spare.remove(memory := min(fitting, key=lambda each: each.arg.size))
+        return memory
 
     def layout_of(self, axes: tuple[Axis, ...]) -> Layout:
         """Tiles of one shape have one layout. A tile of one axis has that of a wider tile."""
@@ -96,7 +104,7 @@ class Workgroup(Lowering):
 
     def each(self, layout: Layout) -> list[Index]:
         if elements_in(layout) > _MOST_ELEMENTS:
-            raise TooLargeError
+            raise TooLargeError(f"a tile of {self.program.name} does not fit the registers")
         return indices(layout)
 
     def is_owner(self, layout: Layout) -> UOp:
@@ -120,7 +128,7 @@ class Workgroup(Lowering):
         width = memory.arg.size // len(values)
         for number, value in enumerate(values):
             self.b.write(memory, number * width + lanes(width), value.cast(memory.dtype))
-        self._shared.pop(variable, None)
+        self.end_statement()
 
     def indices_of(self, variable: Node) -> list[Index]:
         return [with_ones(variable, index) for index in indices(self.registers[variable].layout)]
@@ -150,8 +158,8 @@ class Workgroup(Lowering):
             return at[0] * layout[1].capacity + at[1] if at[1:] else at[0]
 
         if variable not in self._shared:
-            shared = b.local(memory.dtype, math.prod(spread.capacity for spread in layout))
-            b.barrier()  # the last step of a loop may still be reading it
+            shared = self.local(memory.dtype, math.prod(spread.capacity for spread in layout))
+            b.barrier()
             for index in indices(layout):
                 value = self.read(variable, with_ones(variable, index))
                 b.write(shared, offset([x.positions for x in index]), value, self.is_owner(layout))
@@ -188,7 +196,7 @@ class Workgroup(Lowering):
     def _reduce_through_memory(self, node: Node, bits: int) -> None:
         b, memory = self.b, self.registers[node].memory
         count, members = memory.arg.size, [x for x in range(bits + 1) if x & bits == x]
-        shared = b.local(memory.dtype, count * b.threads)
+        self.spare.append(shared := self.local(memory.dtype, count * b.threads))
         b.barrier()
         for slot in range(count):
             b.write(shared, slot * b.threads + b.thread, b.read(memory, slot))

@@ -9,6 +9,7 @@ from loomgrad.backend import (
     Compiler,
     DeviceInfo,
     Kernel,
+    PatternMatcher,
     Proposal,
     Renderer,
     Runtime,
@@ -17,6 +18,7 @@ from loomgrad.backend import (
 )
 from loomgrad_cpu.allocator import HostAllocator
 from loomgrad_cpu.compiler import LLVMCompiler
+from loomgrad_cpu.doubles import double_rules
 from loomgrad_cpu.kernels import propose
 from loomgrad_cpu.renderer import LLVMRenderer
 from loomgrad_cpu.runtime import HostRuntime
@@ -60,3 +62,8 @@ def loomgrad_runtime() -> Runtime:
 @hookimpl
 def loomgrad_propose(kernel: Kernel, target: Target) -> Iterable[Proposal]:
     return propose(kernel, target)
+
+
+@hookimpl
+def loomgrad_rewrites(stage: str) -> PatternMatcher | None:
+    return double_rules if stage == "program" else None

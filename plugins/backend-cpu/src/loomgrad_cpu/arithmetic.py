@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
+
 from loomgrad.backend import COMPARISON, DType, Ops, UOp, dtypes
-from loomgrad_cpu.ir import Function, Type, Value, zeros
+from loomgrad_cpu.ir import Function, Type, Value, constant, zeros
 
 # For floats, for signed integers, and for unsigned ones and bools.
 _OPCODES = {
@@ -45,6 +47,8 @@ def elementwise(f: Function, node: UOp, kind: Type, operands: list[Value]) -> Va
         return f.let(kind, f"fneg {a}" if dtype.is_float else f"sub {zeros(kind)}, {a.name}")
     if op in _INTRINSICS:
         return f.call(kind, f"llvm.{_INTRINSICS[op]}.{kind.mangled}", *operands)
+    if op is Ops.FMOD and dtype is dtypes.float32 and kind.lanes:
+        return _remainder(f, *operands)
     if op not in _OPCODES:
         return _call_libm(f, op.name.lower() + "f" * (dtype is dtypes.float32), operands)
     signed = dtype.kind == "signed"
@@ -61,6 +65,27 @@ def elementwise(f: Function, node: UOp, kind: Type, operands: list[Value]) -> Va
         if dtype.is_float
         else extreme
     )
+
+
+def _remainder(f: Function, a: Value, b: Value) -> Value:
+    """Doubles give a quotient below 2²⁸ and its product exactly. libm takes any other vector."""
+    x, y = (f.convert("fpext", each, "double") for each in (a, b))
+    wide, flags = x.type, x.type.of("i1")
+
+    def is_below(value: Value, limit: float) -> Value:
+        size = f.call(wide, f"llvm.fabs.{wide.mangled}", value)
+        return f.let(flags, f"fcmp olt {size}, splat ({constant(limit, dtypes.float64)})")
+
+    def exactly() -> Value:
+        whole = f.call(wide, f"llvm.trunc.{wide.mangled}", quotient)
+        product = f.let(wide, f"fmul {whole}, {y.name}")
+        rest = f.convert("fptrunc", f.let(wide, f"fsub {x}, {product.name}"), "float")
+        return f.call(a.type, f"llvm.copysign.{a.type.mangled}", rest, a)
+
+    quotient = f.let(wide, f"fdiv {x}, {y.name}")
+    is_exact = f.let(flags, f"and {is_below(quotient, 2**28)}, {is_below(y, math.inf).name}")
+    are_exact = f.call(Type("i1"), f"llvm.vector.reduce.and.{flags.mangled}", is_exact)
+    return f.either(are_exact, exactly, lambda: f.let(a.type, f"frem {a}, {b.name}"))
 
 
 def _cast(f: Function, x: Value, source: DType, target: DType, element: str) -> Value:

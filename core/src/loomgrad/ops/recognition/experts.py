@@ -49,7 +49,7 @@ def _rewrite(node: UOp, x: UOp, matrices: UOp) -> Rewrite | None:
     if not is_plain or not {*picked} <= {ZERO, *rows} or type(node.device) is not str:
         return None
     experts, *matrix = map(size_hint, table.shape)
-    is_small = volume_hint(rows) < _FEWEST_ROWS * experts or product(matrix) < _SMALLEST_MATRIX  # type: ignore[operator]
+    is_small = volume_hint(rows) < _FEWEST_ROWS * experts or product(matrix) < _SMALLEST_MATRIX
     if is_small or column in broadcast_index(index, x.shape) or is_gemm(node):
         return None
     inputs = _arranged(x, broadcast_index(index, x.shape), (*rows, depth))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from loomgrad.backend import (
     TRUE,
     Builder,
@@ -28,13 +30,16 @@ from loomgrad.backend import (
     volume,
 )
 from loomgrad_cpu.kernels.simd import (
+    access_cycles,
     clamped,
     cycles_per_element,
     group_count,
     hoist_loads,
+    is_heavy,
     is_idempotent,
     parallel_for,
     prefetch,
+    short_width,
     transpose,
     vector_count,
     vector_loop,
@@ -60,8 +65,11 @@ def vector_map(kernel: Map | Scatter, target: Target) -> Proposal:
         )
         if wide_enough and len(loads) <= _MAX_TRANSPOSED:
             return Proposal("cpu transpose", (_tiled_transpose(kernel, across, loads, target),))
-    axis = min(reversed(parallel), key=lambda each: cycles_per_element(kernel.stores, each, width))
-    length, idempotent = extent(axis), is_idempotent(kernel)
+    widths = dict.fromkeys(reversed(parallel), width)
+    if not is_heavy(kernel.stores):  # or idle lanes would cost more than masks
+        widths[parallel[-1]] = short_width(parallel[-1], width)
+    axis = min(widths, key=lambda each: cycles_per_element(kernel.stores, each, widths[each]))
+    width, length, idempotent = widths[axis], extent(axis), is_idempotent(kernel)
     if exact_quotient(length, 2 * width) is not None or size_hint(length) >= _LONG_RUN * width:
         width *= 2  # unrolling hides the latency of loads and of polynomials
     outer, inner = parallel[: parallel.index(axis)], parallel[parallel.index(axis) + 1 :]
@@ -82,6 +90,13 @@ def vector_map(kernel: Map | Scatter, target: Target) -> Proposal:
             with b.loop(volume(inner)) as step:
                 store_at(b, kernel, vector.at(inner, step, TRUE))
     return Proposal("cpu map", (b.finish(),))
+
+
+def has_vectors(kernel: Scatter) -> bool:
+    """Whether a range that is not ordered suits its accesses as well as the innermost that is."""
+    costs = {axis: access_cycles(kernel.stores, [axis]) for axis in kernel.ranges}
+    along_order = costs[kernel.ordered[-1]] if kernel.ordered else math.inf
+    return any(cost <= along_order for axis, cost in costs.items() if axis not in kernel.ordered)
 
 
 def _prefetch_gathered_rows(

@@ -19,6 +19,7 @@ from loomgrad_cpu.kernels.simd import (
     cycles_per_element,
     group_count,
     parallel_for,
+    short_width,
     vector_count,
     vector_loop,
     vector_width,
@@ -29,7 +30,11 @@ from loomgrad_cpu.kernels.simd import (
 def vector_scan(kernel: Scan, target: Target) -> Proposal:
     width, prefix = vector_width(kernel, target), kernel.prefix
     terms, along = prefix.src
-    axis = min(kernel.ranges, key=lambda each: cycles_per_element(kernel.stores, each, width))
+    is_short = short_width(along, width) < width and len(kernel.ranges) > 1
+    axes = [each for each in kernel.ranges if not (each is along and is_short)]
+    widths = {each: width if each is along else short_width(each, width) for each in axes}
+    axis = min(axes, key=lambda each: cycles_per_element(kernel.stores, each, widths[each]))
+    width = widths[axis]
     outer = [each for each in kernel.ranges if each not in (axis, along)]
     strips = 1 if axis is along else vector_count([axis], width)
     groups = group_count(volume(outer) * strips, work_in(kernel, kernel.ranges), target)

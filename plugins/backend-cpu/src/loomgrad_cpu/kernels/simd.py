@@ -68,6 +68,11 @@ def cycles_per_element(roots: Sequence[UOp], axis: UOp, width: int) -> float:
     return each * padding_factor(size, width) / width
 
 
+def short_width(axis: UOp, width: int) -> int:
+    """An axis that is shorter than a register is one vector of its own length, with no mask."""
+    return min(size, width) if isinstance(size := extent(axis), int) else width
+
+
 def is_heavy(roots: Sequence[UOp]) -> bool:
     nodes = toposort(
         roots, lambda node: node.op is not Ops.REDUCE and node.dtype is not dtypes.index

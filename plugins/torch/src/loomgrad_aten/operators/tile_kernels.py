@@ -73,7 +73,7 @@ def as_operator(kernel: tile.Kernel) -> Callable[..., Any]:
         results = _ours.tile_kernel(given, name)
         return results[0] if isinstance(outputs, tile.Output) else tuple(results)
 
-    return torch.compiler.allow_in_graph(operator)  # type: ignore[no-any-return, no-untyped-call]
+    return torch.compiler.allow_in_graph(operator)  # type: ignore[no-any-return]
 
 
 @lowers(_ours.tile_kernel.default)
