@@ -8,6 +8,7 @@ from pluggy import HookRelay
 
 from loomgrad.codegen.claims import NamedKernel
 from loomgrad.kernels.radix_sort import radix_sort_proposals
+from loomgrad.kernels.serial_sort import serial_sort_proposals
 from loomgrad.ops.claimed import CLAIMED
 from loomgrad.ops.grouped import grouped_dot, grouped_outer
 from loomgrad.ops.sorting import argsort
@@ -21,6 +22,11 @@ from loomgrad.uop.indexing import fresh_index, ranges_in
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import load, ravel, store
 from loomgrad.uop.shapes import capacity, result_types
+
+
+def _sort_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
+    has_workgroups = target.max_threads > 1
+    return (radix_sort_proposals if has_workgroups else serial_sort_proposals)(kernel, target)
 
 
 # These load the tile language late, since most programs have no use for it.
@@ -37,7 +43,7 @@ def _grouped_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal
 
 
 _SHARED = {
-    argsort: radix_sort_proposals,
+    argsort: _sort_proposals,
     grouped_dot: _grouped_proposals,
     grouped_outer: _grouped_proposals,
     tile_kernel: _tile_proposals,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -52,13 +53,13 @@ def candidates(
     if SPEC.value and not isinstance(kernel, Custom):
         verify(kernel.nodes, "kernel")
     for template, functions in _fitting(kernel, device, target, hooks):
-        sources = []
+        rendered: dict[int, Source] = {}
         for function in functions:
-            if isinstance(function, Program):
+            if isinstance(function, Program) and id(function) not in rendered:
                 if SPEC.value >= 2:
                     prove_in_bounds(function, premises)
-                function = Source(function.signature, renderer.render(function))
-            sources.append(function)
+                rendered[id(function)] = Source(function.signature, renderer.render(function))
+        sources = (x if isinstance(x, Source) else rendered[id(x)] for x in functions)
         yield Built(device, kernel, template, tuple(sources))
 
 
@@ -104,6 +105,7 @@ def _fitting(kernel: Kernel, device: str, target: Target, hooks: HookRelay) -> I
 def _lowered(proposal: Proposal, target: Target, hooks: HookRelay) -> _Way:
     rules = hooks.loomgrad_rewrites(stage="program", target=target)
 
+    @functools.cache  # a proposal may repeat a function
     def program_of(draft: Draft) -> Program:
         emit(Passed(proposal.template, UOp.sink(*draft.statements)))
         program = lower(draft, target, rules)

@@ -1,147 +1,205 @@
-"""`argsort` on a target without workgroups: an LSD radix sort of each row, which is stable.
-
-For a few leaders, a bound on the last of them first filters the row.
-"""
+"""Stable LSD radix sort of rows of pairs on a GPU, and top-k as a tournament of sorted tiles."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import cast
+from dataclasses import dataclass
+from typing import TypeAlias, cast
 
-from loomgrad.codegen.builder import Builder, lanes, reduce_lanes, scratch
+from loomgrad.codegen.builder import Builder, scratch
 from loomgrad.codegen.claims import Array, NamedKernel
-from loomgrad.dtype import DType, dtypes, unsigned_of
-from loomgrad.ops.sorting import ordered_key
-from loomgrad.plugin.programs import Proposal
+from loomgrad.dtype import DType, dtypes
+from loomgrad.kernels.block_sort import BITS, DIGITS, BlockSort, Shape, Source, shape_for
+from loomgrad.kernels.workgroups import (
+    clamped,
+    grid_position,
+    new_accumulator,
+    scan_threads,
+    with_power_of_two_threads,
+)
+from loomgrad.ops.sorting import radix_key
+from loomgrad.plugin.programs import Draft, Proposal
 from loomgrad.plugin.target import Target
-from loomgrad.uop.graph import TRUE, ZERO, UOp, as_index
+from loomgrad.uop.args import Size
+from loomgrad.uop.graph import ZERO, UOp, as_index
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import unravel
-from loomgrad.uop.shapes import ceil_div, product, size_hint, upper
+from loomgrad.uop.shapes import ceil_div, product, size_hint, tidy, upper
 
-_SHORTEST = 128  # elements in a row; a sorting network over many shorter ones is as fast
-_LONG = 1 << 16  # from here on a digit has 11 bits, and not 8
-_CORES_PER_ROW = 8  # with more, the network wins, since it spreads one row over them all
-_BUCKETS_PER_LEADER = 3
-_GRAIN_SIZE = 1 << 13  # elements, below which waking a thread does not pay
+Sink: TypeAlias = Callable[[Builder, UOp, UOp, UOp, UOp, UOp], None]
+"""Takes a row, a rank, a key and a value, where a gate is true."""
+
+_SHORTEST = 32  # elements in a row; shorter ones would leave most of a workgroup idle
+_FEWEST_LEADERS = 4  # fewer are found as fast one at a time
+_SHARE_KEPT = 4  # a round of top-k keeps one in this many of a tile, at most
+_COUNTS = 8  # that a thread scans together
 
 
-class _Pairs:
-    """A group's keys and positions, in two halves between which the passes alternate."""
+@dataclass(frozen=True)
+class Pairs:
+    """Rows of keys and values in scratch memory, in two halves between which passes alternate."""
 
-    def __init__(self, b: Builder, dtype: DType, length: UOp, bits: int) -> None:
-        self.b, self.length, self.bits, self.first = b, length, bits, b.group * 2 * length
-        kinds = enumerate((dtype, dtypes.int32))
-        self.keys, self.positions = (scratch(x, b.groups * 2 * length, at) for at, x in kinds)
+    key: DType
+    rows: Size
+    length: Size
+    slot: int = 0
 
-    def clamped(self, number: UOp, most: UOp) -> UOp:
-        """It changes no value, but shows that an access is in bounds."""
-        return number.cast(dtypes.index).maximum(0).minimum(most)
+    def _places(self, half: Size, row: UOp, position: UOp) -> list[tuple[UOp, UOp]]:
+        size, offset = 2 * self.rows * self.length, (row * 2 + half) * self.length + position
+        kinds = enumerate((self.key, dtypes.int32), self.slot)
+        return [(scratch(dtype, size, slot), offset) for slot, dtype in kinds]
 
-    def sort(self, count: UOp) -> UOp:
-        """Sorts the first `count` pairs, and gives the offset of the half in which they end."""
-        b, bits, passes = self.b, self.bits, -(-8 * self.keys.dtype.itemsize // self.bits)
-        histograms, half = b.private(dtypes.int32, passes << bits), b.register(dtypes.int32, 0)
+    def source(self, half: Size) -> Source:
+        def read(b: Builder, row: UOp, position: UOp, gate: UOp) -> tuple[UOp, UOp]:
+            key, value = (b.read(*each, gate) for each in self._places(half, row, position))
+            return key, value
 
-        def bucket(key: UOp, number: UOp) -> UOp:
-            digit = (key >> (number * bits).cast(key.dtype)) & (1 << bits) - 1
-            return number * (1 << bits) + digit.cast(dtypes.index)
+        return read
 
-        def start(which: UOp) -> UOp:
-            return self.first + (which & 1).cast(dtypes.index) * self.length
+    def sink(self, half: Size) -> Sink:
+        def write(b: Builder, row: UOp, rank: UOp, key: UOp, value: UOp, gate: UOp) -> None:
+            for place, each in zip(self._places(half, row, rank), (key, value), strict=True):
+                b.write(*place, each, gate)
 
-        with b.loop(passes << bits) as each:
-            b.write(histograms, each, UOp.const(dtypes.int32, 0))
-        with b.loop(count) as at:
-            key = b.read(self.keys, self.first + at)
-            for each in (bucket(key, as_index(number)) for number in range(passes)):
-                b.write(histograms, each, b.read(histograms, each) + 1)
-        with b.loop(passes) as number:
-            source, target = (start(half.get() + other) for other in (0, 1))
-            alike = b.read(histograms, bucket(b.read(self.keys, source, count > 0), number))
-            with b.when(alike.cast(dtypes.index) < count):  # or this digit orders nothing
-                total = b.register(dtypes.int32, 0)
-                with b.loop(1 << bits) as digit:
-                    size = b.read(histograms, each := number * (1 << bits) + digit)
-                    b.write(histograms, each, total.get())
-                    total.set(total.get() + size)
-                with b.loop(count) as at:
-                    key = b.read(self.keys, source + at)
-                    rank = b.read(histograms, each := bucket(key, number))
-                    b.write(histograms, each, rank + 1)
-                    place = target + self.clamped(rank, self.length - 1)
-                    b.write(self.keys, place, key)
-                    b.write(self.positions, place, b.read(self.positions, source + at))
-                half.set(half.get() + 1)
-        return start(half.get())
+        return write
+
+
+@dataclass(frozen=True)
+class RadixSort:
+    """Sorts by the low `bits` of unsigned keys. It uses the first four scratch buffers."""
+
+    rows: Size
+    key: DType
+    bits: int
+    shape: Shape
+    target: Target
+
+    @property
+    def passes(self) -> int:
+        return -(-self.bits // BITS)
+
+    def _tiles(self, name: str, length: Size) -> tuple[Builder, UOp, UOp]:
+        tiles = ceil_div(length, self.shape.size)
+        b = Builder(name, tidy(as_index(self.rows) * tiles), self.shape.threads)
+        row, tile = grid_position(b, self.rows, tiles)
+        return b, row, tile
+
+    def copy(self, length: Size, source: Source, sink: Sink) -> Draft:
+        b, row, tile = self._tiles("sort_copy", length)
+        with b.loop(self.shape.items, unroll=True) as item:
+            position = tile * self.shape.size + item * b.threads + b.thread
+            inside = position < as_index(length)
+            sink(b, row, position, *source(b, row, position, inside), inside)
+        return b.finish()
+
+    def tiles_apart(self, length: Size, source: Source, sink: Sink, kept: Size) -> Draft:
+        """Sorts each tile, and gives `sink` the first `kept` of each, end to end."""
+        b, row, tile = self._tiles("sort_tiles", length)
+        block = BlockSort(b, self.shape, self.key, self.target)
+        block.fill(source, row, tile * self.shape.size, length)
+        with b.loop(self.passes) as number:
+            block.sort_by(number)
+        for slot in block.slots():
+            pair = b.read(block.keys, slot), b.read(block.values, slot)
+            sink(b, row, tile * kept + slot, *pair, slot < as_index(kept))
+        return b.finish()
+
+    def whole_rows(self, length: Size, source: Source) -> tuple[list[Draft], Source]:
+        """Each pass counts the tiles' digits, scans the counts, and moves each tile's pairs.
+
+        A row's number of the pass is in memory, so that all passes are the same three functions.
+        """
+        pairs, tiles = Pairs(self.key, self.rows, length), ceil_div(length, self.shape.size)
+        counts = scratch(dtypes.int32, self.rows * DIGITS * tiles, 2)
+        numbers = scratch(dtypes.int32, self.rows, 3)
+
+        def begin(b: Builder, row: UOp, position: UOp, *rest: UOp) -> None:
+            b.write(numbers, row, UOp.const(dtypes.int32, 0), position.eq(0))
+            pairs.sink(0)(b, row, position, *rest)
+
+        def pass_of(b: Builder, row: UOp, done: int) -> UOp:
+            return clamped(b.read(numbers, row) - done, self.passes)
+
+        b, row, tile = self._tiles("sort_count", length)
+        block, number, keys = (
+            BlockSort(b, self.shape, self.key, self.target),
+            pass_of(b, row, 0),
+            [],
+        )
+        for item in range(self.shape.items):
+            position = tile * self.shape.size + item * b.threads + b.thread
+            key, _ = pairs.source(number & 1)(
+                b, row, position, inside := position < as_index(length)
+            )
+            keys.append(inside.where(key, self.key.max))
+        block.rank(keys, number)
+        found = block.start_of(b.thread + 1) - block.start_of(b.thread)
+        b.write(counts, (row * DIGITS + b.thread) * tiles + tile, found, b.thread < DIGITS)
+        counting = b.finish()
+
+        b, row, tile = self._tiles("sort_move", length)
+        block, number = BlockSort(b, self.shape, self.key, self.target), pass_of(b, row, 1)
+        block.fill(pairs.source(number & 1), row, tile * self.shape.size, length)
+        block.sort_by(number)
+        for slot in block.slots():
+            digit = block.digit(key := b.read(block.keys, slot), number)
+            first = b.read(counts, (row * DIGITS + digit) * tiles + tile) - block.start_of(digit)
+            rank = (first.cast(dtypes.index) + slot).maximum(0)
+            pair = key, b.read(block.values, slot)
+            pairs.sink(number + 1 & 1)(b, row, rank, *pair, rank < as_index(length))
+
+        one_pass = [
+            counting,
+            self._scan(counts, tidy(as_index(tiles) * DIGITS), numbers),
+            b.finish(),
+        ]
+        drafts = [self.copy(length, source, begin), *one_pass * self.passes]
+        return drafts, pairs.source(self.passes % 2)
+
+    def _scan(self, counts: UOp, size: Size, numbers: UOp) -> Draft:
+        """Turns each row's counts into starts, and moves the row on to its next pass."""
+        b = Builder("sort_scan", self.rows, self.shape.threads)
+        total, row = new_accumulator(b, Ops.ADD, dtypes.int32), b.group
+        with b.loop(ceil_div(size, b.threads * _COUNTS)) as step:
+            own = [(step * b.threads + b.thread) * _COUNTS + each for each in range(_COUNTS)]
+            found = [b.read(counts, row * size + at, at < as_index(size)) for at in own]
+            before = scan_threads(b, total, sum(found[1:], found[0]), self.target)
+            for at, count in zip(own, found, strict=True):
+                b.write(counts, row * size + at, before, at < as_index(size))
+                before += count
+        is_first = b.thread.eq(ZERO)
+        b.write(numbers, row, b.read(numbers, row, is_first) + 1, is_first)
+        return b.finish()
 
 
 def radix_sort_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
     (x,), result = kernel.operands, cast(Array, kernel.results[0])
     (*outer, length), count = x.shape, result.shape[-1]
-    rows, hint = product(outer), size_hint(length)
-    is_few = isinstance(count, int) and 4 * _BUCKETS_PER_LEADER * count <= hint
-    is_shared = target.cores > _CORES_PER_ROW * size_hint(rows) and not is_few
-    if target.max_threads > 1 or hint < _SHORTEST or is_shared or upper(length) >> 30:
+    (key, bits), rows = radix_key(x.node, False), product(outer)
+    shape = shape_for(upper(length), key.dtype, target := with_power_of_two_threads(target))
+    if shape is None or size_hint(length) < _SHORTEST or upper(count) < _FEWEST_LEADERS:
         return
-    groups = min(size_hint(rows), target.cores, size_hint(x.size) // _GRAIN_SIZE)
-    b, dtype = Builder("argsort", max(groups, 1)), unsigned_of(ordered_key(x.node, False).dtype)
-    width = max(target.vector_bytes // dtype.itemsize, 1)
-    pairs = _Pairs(b, dtype, as_index(length), 11 if hint >= _LONG and not is_few else 8)
-    with b.loop(ceil_div(rows - b.group, b.groups)) as turn:
-        row = unravel(turn * b.groups + b.group, tuple(outer))
 
-        def key_at(position: UOp, gate: UOp) -> UOp:
-            element = x.point_at((*row, position), gate)(x.node)
-            key = ordered_key(element, kernel.attributes["descending"])
-            return gate.where((key ^ key.dtype.min).bitcast(dtype), dtype.max)
+    def given(_: Builder, row: UOp, position: UOp, gate: UOp) -> tuple[UOp, UOp]:
+        element = x.point_at((*unravel(row, tuple(outer)), position), gate)(x.node)
+        return radix_key(element, kernel.attributes["descending"])[0], position.cast(dtypes.int32)
 
-        if is_few:
-            kept = _filter(pairs, key_at, width, upper(count))
-        else:
-            kept = as_index(length)
-            for position, gate in _vectors(b, kept, width):
-                b.write(pairs.keys, pairs.first + position, key_at(position, gate), gate)
-                b.write(pairs.positions, pairs.first + position, position.cast(dtypes.int32), gate)
-        first = pairs.sort(kept)
-        for rank, gate in _vectors(b, as_index(count), width):
-            found = b.read(pairs.positions, first + rank, gate)
-            b.store_all(kernel.store_at(0, result.point_at((*row, rank), gate), gate, found))
-    yield Proposal("filtered radix sort" if is_few else "radix sort", (b.finish(),))
+    def store(b: Builder, row: UOp, rank: UOp, _: UOp, position: UOp, gate: UOp) -> None:
+        point = result.point_at((*unravel(row, tuple(outer)), rank), gate)
+        b.store_all(kernel.store_at(0, point, gate, position))
 
-
-def _vectors(b: Builder, size: UOp, width: int) -> Iterator[tuple[UOp, UOp]]:
-    """Yields positions and their gate: in a loop over whole vectors, and again for a tail."""
-    with b.loop(whole := size.floordiv(width)) as step:
-        yield step * width + lanes(width), TRUE
-    if (rest := size.floormod(width).simplify()) is not ZERO:
-        yield whole * width + lanes(width), lanes(width) < rest
-
-
-def _filter(pairs: _Pairs, key_at: Callable[[UOp, UOp], UOp], width: int, count: int) -> UOp:
-    """Keeps the keys that are no greater than the `count`th of the buckets' least, and counts them.
-
-    At least `count` keys are that small, and seldom many more.
-    """
-    b, length, most = pairs.b, pairs.length, pairs.keys.const_like(pairs.keys.dtype.max)
-    vectors = 1 << (-(-_BUCKETS_PER_LEADER * count // width) - 1).bit_length()
-    buckets = length.minimum(vectors * width)
-    with b.loop(buckets) as at:
-        b.write(pairs.keys, pairs.first + at, most)
-    for position, gate in _vectors(b, length, width):
-        start = (position - lanes(width)).simplify().floordiv(width).floormod(vectors) * width
-        place = pairs.first + start + lanes(width)
-        least = b.read(pairs.keys, place, gate).minimum(key_at(position, gate))
-        b.write(pairs.keys, place, least, gate)
-    bound = b.read(pairs.keys, pairs.sort(buckets) + count - 1, length >= count)
-    kept = b.register(dtypes.int32, 0)
-    for position, gate in _vectors(b, length, width):
-        any_kept = reduce_lanes(key_at(position, gate), Ops.MIN, width) <= bound
-        with b.when(any_kept), b.loop(width) as lane:
-            own = (position - lanes(width)).simplify() + lane
-            key, inside = key_at(own, own < length), own < length
-            place = pairs.first + pairs.clamped(kept.get(), length - 1)
-            b.write(pairs.keys, place, key, inside)
-            b.write(pairs.positions, place, own.cast(dtypes.int32), inside)
-            kept.set(kept.get() + (inside & (key <= bound)).cast(dtypes.int32))
-    return pairs.clamped(kept.get(), length)
+    sort, drafts = RadixSort(rows, key.dtype, bits, shape, target), list[Draft]()
+    source: Source = given
+    while upper(length) > shape.size >= _SHARE_KEPT * upper(count):
+        winners = Pairs(
+            key.dtype, rows, tidy(ceil_div(length, shape.size) * count), 2 * len(drafts)
+        )
+        drafts.append(sort.tiles_apart(length, source, winners.sink(0), count))
+        source, length = winners.source(0), winners.length
+    if upper(length) <= shape.size:
+        yield Proposal(
+            "block radix sort", (*drafts, sort.tiles_apart(length, source, store, count))
+        )
+    elif upper(length) < 1 << 30:
+        drafts, source = sort.whole_rows(length, source)
+        yield Proposal("radix sort", (*drafts, sort.copy(count, source, store)))

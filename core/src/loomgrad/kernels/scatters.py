@@ -12,9 +12,11 @@ from loomgrad.codegen.builder import Builder, kernel_name, lanes, scan_lanes, sh
 from loomgrad.codegen.point import Point
 from loomgrad.dtype import dtypes
 from loomgrad.kernels.loops import store_at
+from loomgrad.kernels.spread_scatters import spread_proposals
 from loomgrad.kernels.workgroups import (
     aligned_width,
     at_vector,
+    clamped,
     default_threads,
     grid_position,
     new_accumulator,
@@ -25,7 +27,6 @@ from loomgrad.kernels.workgroups import (
 from loomgrad.plugin.kernels import Ranges, Scatter
 from loomgrad.plugin.programs import Draft, Proposal
 from loomgrad.plugin.target import Target
-from loomgrad.uop.args import Size
 from loomgrad.uop.graph import TRUE, UOp
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.opcodes import Ops
@@ -40,6 +41,7 @@ _IN_FLIGHT = 4  # rows
 
 def scatter_proposals(kernel: Scatter, target: Target) -> Iterator[Proposal]:
     parallel = tuple(axis for axis in kernel.ranges if axis not in kernel.ordered)
+    yield from spread_proposals(kernel, parallel, target)
     terms = Linear.of(kernel.stores[0].src[1]).terms
     row = Linear(
         {atom: f for atom, f in terms.items() if not atom.ranges.isdisjoint(kernel.ordered)}
@@ -90,24 +92,19 @@ def _by_workgroups(kernel: Scatter, parallel: Ranges, key: UOp, target: Target) 
         ranks = scan_lanes(owned.cast(dtypes.int32), Ops.ADD, _KEYS)
         total = new_accumulator(b, Ops.ADD, dtypes.int32)
         before = scan_threads(b, total, shuffle(ranks, ranks, [_KEYS - 1], _KEYS), target)
-        b.write(compacted, _clamped(before + ranks - 1, chunk), places.cast(dtypes.int32), owned)
+        b.write(compacted, clamped(before + ranks - 1, chunk), places.cast(dtypes.int32), owned)
         b.barrier()
-        count = _clamped(total.get(), chunk + 1)
+        count = clamped(total.get(), chunk + 1)
         with b.loop(ceil_div(count, _IN_FLIGHT)) as batch:
             slots = [batch * _IN_FLIGHT + nth for nth in range(_IN_FLIGHT)]
-            picks = [_clamped(b.read(compacted, slot, slot < count), chunk) for slot in slots]
+            picks = [clamped(b.read(compacted, slot, slot < count), chunk) for slot in slots]
             rows = [
-                point.at(ordered, _clamped(step * chunk + pick, volume(ordered)), slot < count)
+                point.at(ordered, clamped(step * chunk + pick, volume(ordered)), slot < count)
                 for slot, pick in zip(slots, picks, strict=True)
             ]
             _write_rows(b, kernel, key, rows)
         b.barrier()
     return b.finish()
-
-
-def _clamped(number: UOp, limit: Size) -> UOp:
-    """Clamps an index that is already under `limit`, so that its bounds can be proved."""
-    return number.cast(dtypes.index).maximum(0).minimum(limit - 1)
 
 
 def _write_rows(b: Builder, kernel: Scatter, key: UOp, rows: list[Point]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from loomgrad.kernels.flash_attention import flash_attention_proposals
 from loomgrad.kernels.gemm import gemm_proposals
@@ -11,6 +10,7 @@ from loomgrad.kernels.pointwise import pointwise_proposals
 from loomgrad.kernels.reductions import reduction_proposals
 from loomgrad.kernels.scans import scan_proposals
 from loomgrad.kernels.scatters import scatter_proposals
+from loomgrad.kernels.workgroups import with_power_of_two_threads
 from loomgrad.plugin.kernels import (
     Attention,
     AttentionBackward,
@@ -28,15 +28,7 @@ from loomgrad.plugin.target import Target
 def shared_proposals(kernel: Kernel, target: Target) -> Iterator[Proposal]:
     """Best first. None where plain loops do as well, or the target has no workgroups."""
     if target.max_threads > 1:
-        yield from _by_class(kernel, _with_power_of_two_threads(target))
-
-
-def _with_power_of_two_threads(target: Target) -> Target:
-    """The templates divide workgroups by powers of two, and into subgroups."""
-    threads = 1 << target.max_threads.bit_length() - 1
-    if threads < target.subgroup_size:
-        return replace(target, max_threads=threads, subgroup_size=threads, matrix_units=())
-    return replace(target, max_threads=threads)
+        yield from _by_class(kernel, with_power_of_two_threads(target))
 
 
 def _by_class(kernel: Kernel, target: Target) -> Iterator[Proposal]:

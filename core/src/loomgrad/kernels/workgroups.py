@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from loomgrad.codegen.builder import Accumulator, Builder, lanes
 from loomgrad.codegen.lowering import aligned_bytes
@@ -26,6 +27,19 @@ _RADIX = 32  # the most values that a thread reads back from LOCAL memory in one
 
 def next_power_of_two(at_least: float) -> int:
     return 1 << max(int(-(-at_least // 1)) - 1, 0).bit_length()
+
+
+def with_power_of_two_threads(target: Target) -> Target:
+    """The templates divide workgroups by powers of two, and into subgroups."""
+    threads = 1 << target.max_threads.bit_length() - 1
+    if threads < target.subgroup_size:
+        return replace(target, max_threads=threads, subgroup_size=threads, matrix_units=())
+    return replace(target, max_threads=threads)
+
+
+def clamped(number: UOp, limit: Size) -> UOp:
+    """Clamps an index that is already under `limit`, so that its bounds can be proved."""
+    return number.cast(dtypes.index).maximum(0).minimum(limit - 1)
 
 
 def default_threads(target: Target) -> int:

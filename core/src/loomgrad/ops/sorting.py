@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from loomgrad.dtype import DType, accumulator_of, dtypes, signed_of
+from loomgrad.dtype import DType, accumulator_of, dtypes, signed_of, unsigned_of
 from loomgrad.ops.registry import ValueType, operation
 from loomgrad.ops.stages import stage_number
 from loomgrad.uop import tensors
@@ -23,7 +23,7 @@ def argsort(x: UOp, *, descending: bool, count: int | None, has_int64: bool) -> 
 
     Ties keep their order, and NaN is largest. `has_int64` says whether the device has that dtype.
     """
-    key, length = ordered_key(x, descending), x.shape[-1]
+    key, length = _ordered_key(x, descending), x.shape[-1]
     kind = position_dtype(length)
     position = tensors.iota(length).cast(max(kind, key.dtype))
     if position.dtype is dtypes.int32 and has_int64:
@@ -43,7 +43,7 @@ def _types(x: UOp, *, count: int | None, **_: bool) -> list[ValueType]:
     return [((*rows, length if count is None else count), position_dtype(length))]
 
 
-def ordered_key(x: UOp, descending: bool) -> UOp:
+def _ordered_key(x: UOp, descending: bool) -> UOp:
     """Signed integers of 32 or 64 bits that compare as the elements are to be ordered."""
     x = x.cast(accumulator_of(x.dtype))
     kind = signed_of(x.dtype)
@@ -53,6 +53,19 @@ def ordered_key(x: UOp, descending: bool) -> UOp:
     elif x.dtype.kind == "unsigned":
         key = key ^ kind.min
     return key ^ -1 if descending else key
+
+
+def radix_key(x: UOp, descending: bool) -> tuple[UOp, int]:
+    """The same as unsigned integers, and how many of their low bits can differ."""
+    key = _ordered_key(x, False)
+    kind, bits = unsigned_of(key.dtype), 8 * key.dtype.itemsize
+    key = (key ^ key.dtype.min).bitcast(kind)
+    if x.dtype.is_narrow_float:  # whose conversion left zeros at the end
+        idle = dtypes.float32.mantissa_bits - x.dtype.mantissa_bits
+        key, bits = key >> idle, bits - idle
+    elif x.dtype.itemsize < 4:
+        key, bits = (x.cast(dtypes.int32) - int(x.dtype.min)).bitcast(kind), 8 * x.dtype.itemsize
+    return key ^ (1 << bits) - 1 if descending else key, bits
 
 
 def _partner_masks(length: int) -> list[int]:
