@@ -28,6 +28,7 @@ nav:
       - jit.md
       - shapes.md
       - loops.md
+      - tile.md
       - settings.md
       - faults.md
       - debugging.md

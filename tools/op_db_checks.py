@@ -32,7 +32,7 @@ OPERATORS: dict[str, Any] = {each.full_name: each for each in op_db}
 _SCALARS = 4  # an operator's first samples are often of scalars and empty tensors
 
 
-class _Draws(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class _Draws(TorchDispatchMode):  # type: ignore[no-untyped-call, unused-ignore]
     """Notes whether anything takes numbers from the generator."""
 
     happened = False

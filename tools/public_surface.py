@@ -32,7 +32,7 @@ MODULES = """
     loomgrad_conformance.runner loomgrad_models.bert loomgrad_models.clip loomgrad_onnx.backend
 """.split()
 # Modules, and names elsewhere, that are not pinned although the manual shows them.
-EXPERIMENTAL_MODULES = ["loomgrad.ops", "loomgrad.runtime"]
+EXPERIMENTAL_MODULES = ["loomgrad.ops", "loomgrad.runtime", "loomgrad.tile"]
 EXPERIMENTAL_NAMES = {"loomgrad_claim", "NamedKernel", "call_operation", "on_stream", "borrow"}
 EXPERIMENTAL_NAMES |= {"Exporter", "Exported"}
 _PROTOCOLS = "__array__", "__dlpack__", "__dlpack_device__", "__enter__", "__iter__", "__len__"

@@ -73,11 +73,13 @@ def _shapes(chance: random.Random) -> list[list[tuple[int, ...]]]:
 
 def _generate(chance: random.Random, calls: Sequence[Sequence[Array]]) -> str:
     """Keeps the statements that the reference accepts in every call."""
-    scopes = [{"kind": Array} | {f"v{at}": x for at, x in enumerate(each)} for each in calls]
+    scopes: list[dict[str, Any]] = [
+        {"kind": Array, **{f"v{at}": x for at, x in enumerate(each)}} for each in calls
+    ]
     lines, count = ["def f(kind, v0, v1, v2):"], 3
     while count < 3 + _STATEMENTS:
         a, b = (f"v{max(chance.randrange(count) for _ in range(tries))}" for tries in (2, 1))
-        i, j = (chance.randrange(max(len(scopes[0][a].shape), 1)) for _ in range(2))  # type: ignore[misc]
+        i, j = (chance.randrange(max(len(scopes[0][a].shape), 1)) for _ in range(2))
         fields = {"a": a, "b": b, "i": i, "j": j, "k": chance.randint(1, 3)}
         text = chance.choice(_EXPRESSIONS).format(**fields, n=f"{a}.shape[{i}]", before=":, " * i)
         try:

@@ -110,16 +110,16 @@ def _scatters() -> Iterator[Case]:
         yield from case(how, combine, whole(7, 23), rows, whole(7, 90))
     histogram = whole(13), indices(701, below=13), whole(701, low=-1, high=2)
     yield from case("histogram", lambda a, i, b: a.scatter_reduce(0, i, b, "sum"), *histogram)
-    many: dict[str, Any] = {"over": (*FLOAT32, dtypes.int32), "quick": False}
+    long: dict[str, Any] = {"over": (*FLOAT32, dtypes.int32), "quick": False}
     for name, bins in ("many-to-few", 7), ("many-to-many", 30011):  # which a large GPU spreads
         given = whole(bins), indices(100_003, below=bins), whole(100_003)
-        yield from case(name, lambda a, i, b: a.scatter_reduce(0, i, b, "sum"), *given, **many)
+        yield from case(name, lambda a, i, b: a.scatter_reduce(0, i, b, "sum"), *given, **long)
     segments = whole(9001, 8), indices(100_003, 1, below=9001), whole(100_003, 8)
     yield from case(
         "segments",
         lambda a, i, b: a.scatter_reduce(0, i.expand(b.shape), b, "sum"),
         *segments,
-        **many,
+        **long,
     )
     for table, width, count in ((50, 67, 33), (5, 128, 40), (301, 3, 17)):
         inputs = (table, width), indices(count, below=table)

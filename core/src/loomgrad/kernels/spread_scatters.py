@@ -90,7 +90,7 @@ def _sorted(kernel: Scatter, parallel: Ranges, target: Target) -> list[Draft]:
 
     def keys(_: Builder, __: UOp, position: UOp, inside: UOp) -> tuple[UOp, UOp]:
         point = Point().at(parallel, 0, TRUE).at(ordered, position, inside)
-        _, place, happens, _ = point(kernel.stores[0]).src
+        place, happens = point(kernel.stores[0]).src[1:3]
         key = happens.where(place.floordiv(pitch), nowhere)
         return key.cast(dtypes.uint32), position.cast(dtypes.int32)
 
