@@ -18,9 +18,10 @@ from loomgrad_cpu.kernels.flash_attention import propose_flash_attention
 from loomgrad_cpu.kernels.flash_decoding import has_few_queries, propose_flash_decoding
 from loomgrad_cpu.kernels.gemm import propose_gemm
 from loomgrad_cpu.kernels.gemv import propose_gemv
-from loomgrad_cpu.kernels.pointwise import has_vectors, vector_map
+from loomgrad_cpu.kernels.pointwise import vector_map
 from loomgrad_cpu.kernels.reductions import vector_reduction
 from loomgrad_cpu.kernels.scans import vector_scan
+from loomgrad_cpu.kernels.scatters import propose_scatter
 from loomgrad_cpu.kernels.winograd import propose_winograd
 
 
@@ -43,5 +44,5 @@ def propose(kernel: Kernel, target: Target) -> Iterator[Proposal]:
             yield vector_scan(kernel, target)
         case Map() if kernel.ranges:
             yield vector_map(kernel, target)
-        case Scatter() if has_vectors(kernel):
-            yield vector_map(kernel, target)
+        case Scatter():
+            yield from propose_scatter(kernel, target)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from loomgrad.backend import (
     TRUE,
     Builder,
@@ -30,7 +28,6 @@ from loomgrad.backend import (
     volume,
 )
 from loomgrad_cpu.kernels.simd import (
-    access_cycles,
     clamped,
     cycles_per_element,
     group_count,
@@ -90,13 +87,6 @@ def vector_map(kernel: Map | Scatter, target: Target) -> Proposal:
             with b.loop(volume(inner)) as step:
                 store_at(b, kernel, vector.at(inner, step, TRUE))
     return Proposal("cpu map", (b.finish(),))
-
-
-def has_vectors(kernel: Scatter) -> bool:
-    """Whether a range that is not ordered suits its accesses as well as the innermost that is."""
-    costs = {axis: access_cycles(kernel.stores, [axis]) for axis in kernel.ranges}
-    along_order = costs[kernel.ordered[-1]] if kernel.ordered else math.inf
-    return any(cost <= along_order for axis, cost in costs.items() if axis not in kernel.ordered)
 
 
 def _prefetch_gathered_rows(
