@@ -73,7 +73,8 @@ def measure(library_name: str, row_name: str, plan: Plan, expected: list[Array])
         part = library.download(output[(slice(None),) * axis + (sample(output.shape[axis]),)])
         compared = (part, wanted, _TOLERANCE[plan.device])
         if row.is_random:
-            compared = (np.asarray(part.astype(np.float64).std()), np.asarray(wanted.std()), 0.04)
+            sizes = (np.abs(each.astype(np.float64)).mean(keepdims=True) for each in (part, wanted))
+            compared = (next(sizes), next(sizes), 0.04)
         if failure := mismatch(*compared):
             return Result(failure=failure, version=library.version())
     return Result(milliseconds=seconds * 1e3, version=library.version())

@@ -56,7 +56,7 @@ class Row:
     kept: int = 0
     """How many of the last sizes no seed moves."""
     is_random: bool = False
-    """Whether only the outputs' deviations can be checked."""
+    """Whether only the outputs' mean magnitudes can be checked."""
 
     def sizes(self, device: str, seed: int | None) -> Sizes:
         """The standard sizes, or with a seed, each moved by up to a quarter."""
