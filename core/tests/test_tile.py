@@ -116,6 +116,17 @@ def test_loops_carry_values_that_are_held_anywhere(device):
     assert recurrence(Tensor(x, device)).tolist() == (a + b * 2 + count).tolist()
 
 
+@devices
+def test_a_loop_carries_its_own_position(device):
+    def function(x):
+        total, last = tile.zeros(), tile.full([], 0, dtypes.index)
+        for step in tile.range(2, 5, block=1):
+            total, last = total * 10 + last, step
+        return x + total
+
+    assert mapped(function, Tensor([[0.0]], device)).tolist() == [[23]]
+
+
 def test_a_long_expression():
     def function(x):
         for _ in range(400):

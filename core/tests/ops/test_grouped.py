@@ -129,3 +129,12 @@ def test_bad_operands():
         call_operation(ops.grouped_dot, x, matrices, Tensor([1, 1, 2]))
     with pytest.raises(TypeError, match="must be integers"):
         call_operation(ops.grouped_dot, x, matrices, Tensor([2.0, 2.0]))
+
+
+@pytest.mark.parametrize("wrap", [TinyJit, lambda f: f], ids=["recorded", "plain"])
+def test_picked_matrices_for_a_changing_number_of_rows(wrap):
+    w, run = normal(2, 32, 32), wrap(lambda x, w, chosen: x[:, None] @ w[chosen])
+    for rows in 20, 33, 3:
+        x, chosen = normal(rows, 32), np.arange(rows) % 3 % 2
+        found = run(Tensor(x), Tensor(w), Tensor(chosen)).numpy()
+        np.testing.assert_allclose(found, x[:, None] @ w[chosen], rtol=1e-4, atol=1e-5)

@@ -113,7 +113,7 @@ def _call(
 
 def _results(traced: Traced, given: Sequence[Tensor], outputs: Sequence[Output]) -> list[Tensor]:
     program, device = traced.program, given[0].device
-    for _, dtype in program.results:
+    for dtype in {each.dtype for each in outputs} | traced.dtypes:
         checked_device(device, dtype)
     operands = [
         each._fixed_node if each.numel() else tensors.full((1,), 0, each.dtype, device)

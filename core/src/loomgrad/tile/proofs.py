@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias, cast
 
-from loomgrad.dtype import dtypes
+from loomgrad.dtype import DType, dtypes
 from loomgrad.ops.tiled import TileProgram
 from loomgrad.tile.ir import Node, applied, argument, flatten
 from loomgrad.tile.tracing import Trace, refuse_early_exit
@@ -22,6 +22,8 @@ class Traced(NamedTuple):
     """For each output that is stored to, which of the program's results it is."""
     check: BadAccess
     """Explains the flag."""
+    dtypes: set[DType]
+    """Those that the device must have."""
 
 
 def finish(trace: Trace, name: str, is_trusted: bool = False) -> Traced:
@@ -59,7 +61,8 @@ def finish(trace: Trace, name: str, is_trusted: bool = False) -> Traced:
     if flag is not None:
         types, zeroed = [*types, ((1,), dtypes.int32)], [*zeroed, flag]
     program = TileProgram(name, flatten(nodes), tuple(types), tuple(zeroed), flag)
-    return Traced(program, results, BadAccess(tuple(messages)))
+    used = {node.dtype for node in nodes} - {dtypes.void, dtypes.index}
+    return Traced(program, results, BadAccess(tuple(messages)), used)
 
 
 def _messages(access: Node, name: str) -> tuple[str, str]:

@@ -85,7 +85,11 @@ class Trace:
             _refuse(loop, "is a grid, whose blocks run at once and so cannot pass values on")
         if _outlives(first):
             _refuse(loop, "keeps a tile for over one step: a step may use only the last one's")
-        updates = [Node("update", inputs=(carry, value)) for (_, value), carry in carries.items()]
+        updates = []
+        for (_, value), carry in carries.items():
+            if value.kind == "loop":  # a next value becomes a variable, which a loop cannot be
+                updates.append(value := Node("view", value.dtype, (), (value,), ()))
+            updates.append(Node("update", inputs=(carry, value)))
         ends = [Node("end", inputs=(each,)) for each in reversed(second.loops)]
         self.nodes += [*carries.values(), *second.nodes, *updates, *ends]
         self.handles += second.handles
