@@ -16,7 +16,9 @@ PARTS = {
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize(
+    "part", [*list(PARTS)[:3], pytest.param("programs", marks=pytest.mark.extended)]
+)
 def test_cpu(part):
     report = assert_conforms("CPU", patterns=PARTS[part])
     assert len(report.having("unsupported")) < 0.02 * len(report.outcomes)

@@ -21,6 +21,7 @@ WRONG_OP = """
 
 
 @pytest.mark.long
+@pytest.mark.extended
 @pytest.mark.skipif(shutil.which("c++") is None, reason="the new backend needs a C++ compiler")
 def test_passes_until_an_op_is_wrong(tmp_path, site, loomgrad, python):
     assert loomgrad("new-backend", "acme").returncode == 0

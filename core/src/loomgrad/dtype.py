@@ -208,7 +208,6 @@ def to_dtype(dtype: DTypeLike) -> DType:
     raise AttributeError(f"unknown dtype {dtype!r}: expected one of {names}")
 
 
-@functools.cache
 def check_fits(value: Scalar, dtype: DType) -> None:
     if isinstance(value, int) and dtype.is_int and not dtype.min <= value <= dtype.max:
         raise OverflowError(
@@ -216,6 +215,7 @@ def check_fits(value: Scalar, dtype: DType) -> None:
         )
 
 
+@functools.cache
 def from_numpy(dtype: np.dtype[Any]) -> DType:
     name = dtype.name.replace("float8_", "fp8")
     found = dtypes.fields().get("fp8e4m3" if name == "fp8e4m3fn" else name)

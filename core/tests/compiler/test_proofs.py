@@ -130,7 +130,7 @@ def without_gates(op):
         ),
         (
             Ops.STORE,
-            lambda x: x[:3] + 1,
+            lambda x: x[:3].exp(),
             r"can write element \d+ of global\d, which has 3, .*lane = ",
         ),
     ],

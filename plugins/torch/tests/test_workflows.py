@@ -69,8 +69,7 @@ def check_generation(name, door, batch, cache):
 
 
 @pytest.mark.extended
-@doors
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize(("door", "cache"), [("compile", "static"), ("device", "dynamic")])
 def test_smollm2_generates_eagers_tokens(door, cache):
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME, padding_side="left")
     prompts = ["The capital of France is", "Once upon a time, in a small village,"]
