@@ -35,4 +35,5 @@ def one_row_for_each_workgroup(kernel, target):
 if __name__ == "__main__":
     x = Tensor([[4.0, 0.0, 1.0]])
     y = call_operation(decayed_sum, x * 2, decay=0.5) + 1  # one kernel
-    print(y.tolist(), y.sum().gradient(x)[0].tolist())  # [[9, 5, 5]] [[3.5, 3, 2]]
+    (slope,) = y.sum().gradient(x)
+    print(y.tolist(), slope.tolist())  # [[9, 5, 5]] [[3.5, 3, 2]]
