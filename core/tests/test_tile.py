@@ -51,6 +51,7 @@ def _(g, y, x):
         "x // y + x % y + x // 4 + x % 4 + 7 // y + 7 % y",
         "(x << 2) + (y >> 1) + (x & y) + (3 | x) + (x ^ y) + ~x - (-y)",
         "(x < y) + (x <= 0) * 2 + (x == y) * 4 + (x != 1) * 8 + (1 > y) * 16 + ~(x >= y) * 32",
+        "x**3 + abs(y) ** 0.5 + 2.0**x",
         "x / y + 1 / y + 0.5 * x + x.abs() + x.maximum(y) - x.minimum(1.5)",
         "(x > 0).where(x, 0.5) + y.where(1, 2) + x.bitcast('uint32').cast('int32')",
         "(x / 9).exp() + (x / 9).exp2() + y.abs().log() + y.abs().log2() + y.abs().sqrt()",

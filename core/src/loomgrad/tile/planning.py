@@ -124,9 +124,8 @@ def _accumulating(nodes: list[Node]) -> list[Node]:
     uses = Counter(source for node in nodes for source in node.inputs)
     depth = _depths(nodes)
     for node in nodes:
-        if node.kind != "apply" or node.arg is not argument(0, node.dtype) + argument(
-            1, node.dtype
-        ):
+        terms = [argument(at, node.dtype) for at in (0, 1)] if node.kind == "apply" else []
+        if not terms or node.arg is not terms[0] + terms[1]:
             continue
         for dot, initial in (node.inputs[::-1], node.inputs):
             is_alone = dot.kind == "dot" and len(dot.inputs) == 2 and uses[dot] == 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -30,6 +31,7 @@ from loomgrad.uop.shapes import with_values
 Operand: TypeAlias = "Tile | Scalar"
 
 _ON_POSITIONS = COMPARISON | {Ops.ADD, Ops.SUB, Ops.MUL, Ops.NEG, Ops.MAX, Ops.MIN}
+_MOST_FACTORS = 8
 _BITWISE = (Ops.AND, Ops.OR, Ops.XOR)
 
 
@@ -194,7 +196,15 @@ class Tile:
     sin, cos, tanh, sigmoid, erf = map(
         _function, (Ops.SIN, Ops.COS, Ops.TANH, Ops.SIGMOID, Ops.ERF)
     )
-    floor, pow = _function(Ops.FLOOR), _function(Ops.POW)
+    floor, __abs__, __rpow__ = _function(Ops.FLOOR), abs, _function(Ops.POW, True)
+
+    def pow(self, exponent: Operand) -> Tile:
+        """Only a small whole exponent leaves integers as they are."""
+        if type(exponent) is int and 1 <= exponent <= _MOST_FACTORS:
+            return _promoted(lambda x: math.prod([x] * (exponent - 1), start=x), [self], self.dtype)
+        return _function(Ops.POW)(self, exponent)
+
+    __pow__ = pow
 
     def __invert__(self) -> Tile:
         return self ^ (-1 if self.dtype.kind == "signed" else self.dtype.max)

@@ -152,7 +152,7 @@ class Optimizer:
             state = self._begin_step()
             for position, tensor in enumerate(self.params):
                 if (gradient := tensor.grad) is not None:
-                    self._update(position, tensor, gradient)
+                    self._updated(position, tensor, gradient)
             self._note_format()
         return [*state, *self._state(), *self.params, *self.buffers]
 
@@ -169,7 +169,8 @@ class Optimizer:
         if new := [each for each in self._state() if not each._impl.storage.generation]:
             Tensor.realize(*new)
 
-    def _update(self, position: int, tensor: Tensor, gradient: Tensor) -> None:
+    def _updated(self, position: int, tensor: Tensor, gradient: Tensor) -> None:
+        """Leaves the parameter and its state with their new values queued."""
         remainder = self.remainders[position] if tensor.dtype.is_narrow_float else None
         device, dtype = self._home(tensor)
         rule, state, scalars, options = self._rule_for(position)
