@@ -81,6 +81,7 @@ def test_failure_shows_case_values_and_source(broken, loomgrad, tmp_path):
     assert sum(report["templates"].values()) == 2
 
 
+@pytest.mark.extended
 def test_random_program_is_shrunk_to_a_script_that_runs(broken, python):
     device = broken("subgroup_keeps_own_value")
     failures = run_suite(device, quick=True, patterns=["programs/"]).having("failed")

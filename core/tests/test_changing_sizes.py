@@ -426,6 +426,7 @@ def test_counters_follow_the_size():
 
 
 @pytest.mark.parametrize("jit", [True, False])
+@pytest.mark.extended
 def test_memory_stays_flat_over_many_lengths(jit):
     layer = nn.Linear(8, 8)
     optimizer = nn.optim.Adam(nn.state.get_parameters(layer))

@@ -14,6 +14,7 @@ def count(events, kind):
     return sum(isinstance(event, kind) for event in events)
 
 
+@pytest.mark.extended
 def test_a_chain_of_100_000_operations():
     want, step = np.arange(4, dtype=np.int32), np.array([7, 1, 4, 9], np.int32)
     x, s = Tensor(want), Tensor(step)
@@ -32,6 +33,7 @@ def test_the_gradient_of_a_deep_chain():
     assert x.grad.tolist() == [1]
 
 
+@pytest.mark.extended
 def test_a_stack_of_5_000_tensors():
     rows = np.arange(15_000, dtype=np.int32).reshape(5_000, 3)
     stacked = Tensor.stack(*map(Tensor, rows))
@@ -63,6 +65,7 @@ def test_a_chain_that_is_only_looked_at_does_not_grow(advance):
     assert work[2] <= 1.1 * work[1]
 
 
+@pytest.mark.extended
 def test_10_000_plain_training_steps_leave_memory_flat():
     w, x = Tensor([0.0, 0.0]), Tensor([1.0, 2.0])
     optimizer, sizes = nn.optim.SGD([w], lr=0.01), []

@@ -132,6 +132,7 @@ def test_products_are_exact(name):
     ],
     ids=["rows", "sums", "few rows of a long sum"],
 )
+@pytest.mark.extended
 def test_products_that_fill_a_real_gpu_are_exact(shapes, function):
     check_product(shapes, function, sizes=(2, 64, 77, 200, 256, 515), hint=256, bound=515)
 
@@ -177,6 +178,7 @@ def test_packed_products_are_exact(name, monkeypatch):
     ],
     ids=["clusters", "overlapped epilogue", "separate epilogue", "split-K"],
 )
+@pytest.mark.extended
 def test_each_kind_of_tiling_is_exact(name, rank, monkeypatch):
     offered = gemm.timed_tilings
 
@@ -211,6 +213,7 @@ def within_rounding(ours, exact):
 
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("name", _ATTENTIONS)
+@pytest.mark.extended
 def test_attention_and_its_gradients_are_within_their_rounding(name):
     shapes, function = _ATTENTIONS[name]
 

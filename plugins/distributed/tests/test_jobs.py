@@ -55,6 +55,7 @@ def test_nccl_on_a_gpu(launch, tmp_path, monkeypatch):
     assert launch(1, "checks.py", tmp_path).stdout.split() == CHECKS.split()
 
 
+@pytest.mark.extended
 def test_mnist_follows_the_curve_of_one_device(launch, tmp_path):
     images, labels = mnist_data()
     np.savez(data := tmp_path / "digits.npz", images=images.astype(np.uint8), labels=labels)

@@ -16,6 +16,7 @@ def accuracy(output):
     return float(number.removesuffix("%"))
 
 
+@pytest.mark.extended
 def test_mnist(example):
     assert accuracy(example("mnist")) >= 96
 
@@ -29,6 +30,7 @@ def test_mnist_says_where_to_get_digits(example, monkeypatch, tmp_path):
         example("mnist", "--data", tmp_path / "digits.npz")
 
 
+@pytest.mark.extended
 def test_cifar_resnet_tells_stripes_apart(example, tmp_path):
     random, arrays = np.random.default_rng(0), {}
     stripes = np.broadcast_to(np.arange(16) // 2 % 2 * 120, (3, 16, 16))
@@ -41,6 +43,7 @@ def test_cifar_resnet_tells_stripes_apart(example, tmp_path):
     assert accuracy(output) == 100
 
 
+@pytest.mark.extended
 def test_train_gpt_learns_and_resumes_exactly(example, tmp_path):
     (text := tmp_path / "text.txt").write_text("abcdefg " * 40)
 
@@ -70,6 +73,7 @@ def test_classify(example, randomized, tmp_path):
 
 
 @pytest.mark.parametrize(("model", "idle_megabytes"), [("resnet50", 0), ("bert", 1.2)])
+@pytest.mark.extended
 def test_size_a_step_on_eight_devices(example, model, idle_megabytes):
     first, _, *rows = example("size_a_step", model, "--depth", 1, "--batch", 2).splitlines()
     gradients = float(first.split()[1])

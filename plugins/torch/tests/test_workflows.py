@@ -77,6 +77,7 @@ def test_smollm2_generates_eagers_tokens(door, cache):
 
 
 @doors
+@pytest.mark.extended
 def test_generation_and_sampling(door, small):
     tokens = torch.tensor([[5, 6, 7, 8], [0, 0, 9, 10]])
     batch = {"input_ids": tokens, "attention_mask": (tokens > 0).long()}
