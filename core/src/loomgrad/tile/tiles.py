@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -201,7 +200,9 @@ class Tile:
     def pow(self, exponent: Operand) -> Tile:
         """Only a small whole exponent leaves integers as they are."""
         if type(exponent) is int and 1 <= exponent <= _MOST_FACTORS:
-            return _promoted(lambda x: math.prod([x] * (exponent - 1), start=x), [self], self.dtype)
+            return _promoted(
+                lambda x: functools.reduce(operator.mul, [x] * exponent), [self], self.dtype
+            )
         return _function(Ops.POW)(self, exponent)
 
     __pow__ = pow
