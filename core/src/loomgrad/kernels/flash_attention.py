@@ -32,7 +32,6 @@ from loomgrad.kernels.workgroups import (
     aligned_width,
     at_vector,
     grid_position,
-    next_power_of_two,
     reduce_threads,
 )
 from loomgrad.plugin.kernels import Attention, AttentionBackward, FlashAttention, Product, Ranges
@@ -41,7 +40,7 @@ from loomgrad.plugin.target import MatrixUnit, Target
 from loomgrad.uop.graph import TRUE, UOp
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import max_volume, volume, volume_hint
-from loomgrad.uop.shapes import ceil_div
+from loomgrad.uop.shapes import ceil_div, next_power_of_two
 
 K = TypeVar("K", bound=FlashAttention)
 

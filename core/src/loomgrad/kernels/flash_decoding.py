@@ -22,7 +22,6 @@ from loomgrad.kernels.workgroups import (
     at_vector,
     default_threads,
     grid_position,
-    next_power_of_two,
     reduce_threads,
 )
 from loomgrad.plugin.kernels import Attention, Ranges
@@ -31,7 +30,7 @@ from loomgrad.plugin.target import Target
 from loomgrad.uop.graph import TRUE, UOp
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import max_volume, volume, volume_hint
-from loomgrad.uop.shapes import ceil_div
+from loomgrad.uop.shapes import ceil_div, next_power_of_two
 
 _F32 = dtypes.float32
 _MOST_QUERIES = 8

@@ -13,7 +13,6 @@ from loomgrad.kernels.workgroups import (
     at_vector,
     default_threads,
     grid_position,
-    next_power_of_two,
     vector_volume,
 )
 from loomgrad.plugin.kernels import Map
@@ -21,7 +20,7 @@ from loomgrad.plugin.programs import Draft, Proposal
 from loomgrad.plugin.target import Target
 from loomgrad.uop.graph import TRUE, UOp, as_index
 from loomgrad.uop.ranges import extent, volume, volume_hint
-from loomgrad.uop.shapes import ceil_div, product, size_hint
+from loomgrad.uop.shapes import ceil_div, next_power_of_two, product, size_hint
 
 _TILE = 32
 _MANY_POINTS = 1 << 12  # for each core; from here a thread gains by taking several

@@ -28,7 +28,6 @@ from loomgrad.kernels.workgroups import (
     default_threads,
     hoist_loads,
     local_bytes,
-    next_power_of_two,
     reduce_threads,
     uncoalesced_cost,
     vector_volume,
@@ -39,7 +38,7 @@ from loomgrad.plugin.target import Target
 from loomgrad.uop.args import Size
 from loomgrad.uop.graph import TRUE, UOp
 from loomgrad.uop.ranges import extent, volume_hint
-from loomgrad.uop.shapes import ceil_div, size_hint, upper
+from loomgrad.uop.shapes import ceil_div, next_power_of_two, size_hint, upper
 
 _IN_FLIGHT = 4  # vectors that a thread loads together; a row of no more stays in its registers
 _GROUPS_FOR_A_CORE = 4

@@ -30,7 +30,6 @@ from loomgrad.kernels.workgroups import (
     default_threads,
     grid_position,
     hoist_loads,
-    next_power_of_two,
     reduce_threads,
     scan_threads,
 )
@@ -41,7 +40,7 @@ from loomgrad.uop.args import Size
 from loomgrad.uop.graph import TRUE, UOp, as_index
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import extent, load, volume, volume_hint
-from loomgrad.uop.shapes import ceil_div, upper
+from loomgrad.uop.shapes import ceil_div, next_power_of_two, upper
 
 _IN_FLIGHT = (4, 8, 2)  # vectors that a thread loads together, and the alternatives
 _FEWEST_CHUNKS = 8  # in a row that is worth a second launch

@@ -20,7 +20,6 @@ from loomgrad.kernels.workgroups import (
     default_threads,
     grid_position,
     new_accumulator,
-    next_power_of_two,
     scan_threads,
     vector_volume,
 )
@@ -31,7 +30,7 @@ from loomgrad.uop.graph import TRUE, UOp
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import volume, volume_hint
-from loomgrad.uop.shapes import ceil_div, size_hint
+from loomgrad.uop.shapes import ceil_div, next_power_of_two, size_hint
 
 _MOST_OWNERS = 64  # among threads, each of which looks at every write
 _FEWEST_ROWS = 64  # for which compaction is worthwhile

@@ -25,10 +25,6 @@ _SMALLER = 8  # an access to this many times fewer elements than another is serv
 _RADIX = 32  # the most values that a thread reads back from LOCAL memory in one round
 
 
-def next_power_of_two(at_least: float) -> int:
-    return 1 << max(int(-(-at_least // 1)) - 1, 0).bit_length()
-
-
 def with_power_of_two_threads(target: Target) -> Target:
     """The templates divide workgroups by powers of two, and into subgroups."""
     threads = 1 << target.max_threads.bit_length() - 1

@@ -31,11 +31,6 @@ def _taps(at: UOp, x: UOp, new: Size, axis: int, mode: Mode) -> tuple[UOp, UOp, 
     return source.floordiv(divisor), (source.floordiv(divisor) + 1).minimum(old - 1), weight
 
 
-def _take(x: UOp, axis: int, positions: UOp) -> UOp:
-    shape = (*x.shape[:axis], *positions.shape)
-    return tensors.gather(x, [*[tensors.positions(shape, each) for each in range(axis)], positions])
-
-
 def _placed(values: UOp, x: UOp, axis: int) -> UOp:
     return tensors.reshape(values, (*values.shape, *[1] * (len(x.shape) - 1 - axis)))
 
@@ -46,9 +41,12 @@ def resample(x: UOp, at: UOp, *, axis: int, mode: Mode) -> UOp:
     at = tensors.iota(new := at.shape[0])
     if mode.startswith("nearest"):
         slope, offset, divisor = _line(x.shape[axis], new, mode)
-        return _take(x, axis, (at * slope + offset).floordiv(divisor))
+        return tensors.take(x, axis, (at * slope + offset).floordiv(divisor))
     *sources, weight = _taps(at, x, new, axis, mode)
-    (low, high), weight = (_take(x, axis, each) for each in sources), _placed(weight, x, axis)
+    (low, high), weight = (
+        (tensors.take(x, axis, each) for each in sources),
+        _placed(weight, x, axis),
+    )
     return weight.eq(0).where(low, low * (1 - weight) + high * weight)
 
 
@@ -74,7 +72,7 @@ def _vjp(g: UOp, y: UOp, x: UOp, at: UOp, *, axis: int, mode: Mode) -> list[UOp 
     else:
         share = (window * slope + offset).floordiv(divisor).eq(own).cast(wide.dtype)
     share = _placed(share, x, axis)
-    terms = share.ne(0).where(_take(wide, axis, window) * share, 0)
+    terms = share.ne(0).where(tensors.take(wide, axis, window) * share, 0)
     total = tensors.reshape(tensors.reduce(terms, Ops.ADD, [axis + 1]), x.shape)
     # Stored between two axes, since their windows would otherwise multiply.
     return [total if axis == len(x.shape) - 1 else tensors.contiguous(total), None]

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from loomgrad.plugin.target import Target
 from loomgrad.tile.dots import unit_of
 from loomgrad.tile.ir import Node
-from loomgrad.tile.layouts import next_power_of_two
 from loomgrad.tile.lowering import Sizes, program_count, round_up
 from loomgrad.tile.planning import Plan
 from loomgrad.tile.serial import register_tile
+from loomgrad.uop.shapes import next_power_of_two
 
 _THREADS = 256
 _LEAST_FOR_DOTS = 16

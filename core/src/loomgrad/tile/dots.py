@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from typing import NamedTuple
 
 from loomgrad.codegen.builder import lanes, multiply_add
 from loomgrad.codegen.claims import NamedKernel
@@ -20,7 +18,7 @@ from loomgrad.tile.layouts import (
     is_rectangular,
     simt_accumulators,
 )
-from loomgrad.tile.lowering import Index, Run, Sizes, kept_dtype, round_up, without_ones
+from loomgrad.tile.lowering import Index, InMemory, Run, Sizes, kept_dtype, round_up, without_ones
 from loomgrad.tile.planning import Plan
 from loomgrad.tile.workgroup import Workgroup
 from loomgrad.uop.graph import UOp, as_index
@@ -28,11 +26,6 @@ from loomgrad.uop.opcodes import Ops
 
 _PADDING_BYTES = 16  # after each line of a staged tile, to avoid bank conflicts
 _UNROLLED = 8  # steps along k without tensor cores
-
-
-class _Staged(NamedTuple):
-    memory: UOp
-    offset: Callable[[Index], UOp]
 
 
 def unit_of(dot: Node, target: Target) -> MatrixUnit | None:
@@ -46,12 +39,10 @@ class WorkgroupWithDots(Workgroup):
     ) -> None:
         super().__init__(kernel, plan, sizes, target, threads)
         self._subgroups: dict[Node, Subgroups] = {}
-        self._staged: dict[Node, _Staged] = {}
+        self._staged: dict[Node, InMemory] = {}
         self._accumulators = {dot: self._accumulators_of(dot) for dot in plan.dots}
         for dot, layout in reversed(self._accumulators.items()):
-            self.layouts[dot.axes] = tuple(
-                x for x, axis in zip(layout, dot.shape, strict=True) if axis != 1
-            )
+            self.layouts[dot.axes] = without_ones(dot, layout)
 
     def _accumulators_of(self, dot: Node) -> Layout:
         b, (rows, columns) = self.b, map(self.size, dot.shape)
@@ -98,7 +89,7 @@ class WorkgroupWithDots(Workgroup):
             line, within = index[::order]
             return line.positions * pitch + within.positions
 
-        self._staged[stage] = staged = _Staged(self.local(dtype, lines * pitch), offset)
+        self._staged[stage] = staged = InMemory(self.local(dtype, lines * pitch), offset)
         layout = blocked((lines, length), b.thread, b.threads, widest)
         is_in_place = held and len(stage.axes) == 2 and order == 1
         if is_in_place and all(
@@ -120,7 +111,7 @@ class WorkgroupWithDots(Workgroup):
 
     def _dot(self, dot: Node) -> None:
         layout = self._accumulators[dot]
-        self.allocate(dot, tuple(x for x, axis in zip(layout, dot.shape, strict=True) if axis != 1))
+        self.allocate(dot, without_ones(dot, layout))
         starts = [
             self.element(dot.inputs[2], index) if dot.inputs[2:] else UOp.const(dot.dtype, 0)
             for index in self.indices_of(dot)

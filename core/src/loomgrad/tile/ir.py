@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from loomgrad.dtype import DType, dtypes
 from loomgrad.pickling import pickled_as
-from loomgrad.uop.graph import UOp
 from loomgrad.uop.lines import Line
 
 # The comments give the inputs, and then the `arg`.
@@ -81,17 +80,6 @@ class Node:
         return (
             f"block of line {self.line.number}" if self.kind == "loop" and self.line else self.kind
         )
-
-
-def argument(number: int, dtype: DType) -> UOp:
-    """What stands for an input in the expression of an "apply"."""
-    return UOp.variable(f"input{number}", dtype.min, dtype.max, dtype)
-
-
-def applied(node: Node, values: Iterable[UOp]) -> UOp:
-    given = {argument(number, each.dtype): each for number, each in enumerate(values)}
-    result: UOp = node.arg.substitute(given)
-    return result
 
 
 def flatten(nodes: Sequence[Node]) -> tuple[tuple[Any, ...], ...]:

@@ -11,6 +11,7 @@ from loomgrad.codegen.fragments import lane_offset, lane_steps
 from loomgrad.plugin.target import MatrixUnit
 from loomgrad.tile.lowering import Index, Run
 from loomgrad.uop.graph import ZERO, UOp
+from loomgrad.uop.shapes import next_power_of_two
 
 
 class Spread(NamedTuple):
@@ -32,10 +33,6 @@ def indices(layout: Layout) -> list[Index]:
 
 def elements_in(layout: Layout) -> int:
     return math.prod(len(each.runs) * each.runs[0].width for each in layout)
-
-
-def next_power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
 
 
 def _spread(

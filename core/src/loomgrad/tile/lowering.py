@@ -6,18 +6,19 @@ import functools
 import math
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from typing import NamedTuple, TypeAlias, cast
+from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 from loomgrad.codegen.builder import Builder, lanes, reduce_lanes, scratch
 from loomgrad.codegen.claims import Array, NamedKernel
 from loomgrad.codegen.strides import accesses_in, stride_of
 from loomgrad.dtype import DType, dtypes
 from loomgrad.errors import DeviceError
+from loomgrad.ops.flash import apply_body
 from loomgrad.plugin.programs import Draft
 from loomgrad.plugin.target import Target
-from loomgrad.tile.ir import Axis, Node, applied
+from loomgrad.tile.ir import Axis, Node
 from loomgrad.tile.planning import Plan
 from loomgrad.uop.graph import TRUE, ZERO, UOp, as_index
 from loomgrad.uop.linear import Linear
@@ -25,6 +26,8 @@ from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import ravel, unravel
 from loomgrad.uop.scalar import identity_of
 from loomgrad.uop.shapes import ceil_div, upper
+
+T = TypeVar("T")
 
 
 class TooLargeError(DeviceError):
@@ -47,6 +50,13 @@ Sizes: TypeAlias = Mapping[Node, int]
 """Of each loop's block."""
 
 
+class InMemory(NamedTuple):
+    """A tile in an array, with the offset of each index."""
+
+    memory: UOp
+    offset: Callable[[Index], UOp]
+
+
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
@@ -60,8 +70,8 @@ def program_count(plan: Plan, sizes: Sizes) -> int:
     return math.prod(-(-loop.arg.longest // sizes[loop]) for loop in plan.grid)
 
 
-def without_ones(node: Node, index: Index) -> Index:
-    return tuple(run for run, axis in zip(index, node.shape, strict=True) if axis != 1)
+def without_ones(node: Node, per_axis: tuple[T, ...]) -> tuple[T, ...]:
+    return tuple(each for each, axis in zip(per_axis, node.shape, strict=True) if axis != 1)
 
 
 def with_ones(node: Node, index: Index) -> Index:
@@ -169,7 +179,10 @@ class Lowering:
     def element(self, node: Node, index: Index, known: dict[object, UOp] | None = None) -> UOp:
         """`index` may have more axes than the node, which broadcasts."""
         runs = zip(index[len(index) - len(node.shape) :], node.shape, strict=True)
-        index, known = tuple(Run() if x == 1 else run for run, x in runs), known or {None: ZERO}
+        index, known = (
+            tuple(Run() if x == 1 else run for run, x in runs),
+            {} if known is None else known,
+        )
         if (node, index) not in known:
             if node not in self.plan.variables:
                 known[node, index] = self.compute(node, index, known)
@@ -181,10 +194,12 @@ class Lowering:
 
     def compute(self, node: Node, index: Index, known: dict[object, UOp] | None = None) -> UOp:
         """The element of a tile that is an expression of others."""
-        known = known or {None: ZERO}
+        known = {} if known is None else known
         match node.kind:
             case "apply":
-                return applied(node, [self.element(each, index, known) for each in node.inputs])
+                return apply_body(
+                    node.arg, [self.element(each, index, known) for each in node.inputs]
+                )
             case "view":
                 inner = tuple(Run() if at is None else index[at] for at in node.arg)
                 return self.element(node.inputs[0], inner, known)
@@ -241,7 +256,7 @@ class Lowering:
         self._failure.set(self._failure.get().maximum(worst))
 
     def _store(self, store: Node, index: Index, gate: UOp) -> None:
-        known: dict[object, UOp] = {None: ZERO}
+        known: dict[object, UOp] = {}
         (at, gate), result = self._locate(store, index, gate, known), store.arg.array
         if self.kernel.results[result] is None or 0 in store.arg.shape:
             return

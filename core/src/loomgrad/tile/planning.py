@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
+from loomgrad.ops.flash import argument
 from loomgrad.ops.tiled import TileProgram
-from loomgrad.tile.ir import Node, argument, inflate
+from loomgrad.tile.ir import Node, inflate
 from loomgrad.uop.opcodes import TRANSCENDENTAL, Ops
 
 _STATEMENTS = ("reduce", "scan", "dot", "stage", "carry")

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias, cast
 
 from loomgrad.dtype import DType, dtypes
+from loomgrad.ops.flash import apply_body, argument
 from loomgrad.ops.tiled import TileProgram
-from loomgrad.tile.ir import Node, applied, argument, flatten
+from loomgrad.tile.ir import Node, flatten
 from loomgrad.tile.tracing import Trace, refuse_early_exit
 from loomgrad.uop.args import BadAccess
 from loomgrad.uop.graph import UOp
@@ -91,7 +92,9 @@ def _bounds(nodes: Sequence[Node]) -> _Bounds:
         elif node.kind in ("view", "start", "stop"):
             low, high = (end + (node.kind == "stop") for end in bounds[node.inputs[0]])
         elif node.kind == "apply":
-            value = applied(node, [_bounded(at, x, bounds) for at, x in enumerate(node.inputs)])
+            value = apply_body(
+                node.arg, [_bounded(at, x, bounds) for at, x in enumerate(node.inputs)]
+            )
             low, high = value.vmin, value.vmax
         bounds[node] = int(low), int(max(low, high))
     return bounds

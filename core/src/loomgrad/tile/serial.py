@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
 
 from loomgrad.codegen.accumulate import accumulate
 from loomgrad.codegen.builder import (
@@ -25,6 +24,7 @@ from loomgrad.plugin.target import Target
 from loomgrad.tile.ir import Axis, Node
 from loomgrad.tile.lowering import (
     Index,
+    InMemory,
     Lowering,
     Run,
     Sizes,
@@ -44,11 +44,6 @@ _MOST_PRIVATE_BYTES = 256 << 10
 _ALIASING = 128  # elements: rows that are a multiple apart would share few sets of the cache
 
 
-class _Variable(NamedTuple):
-    memory: UOp
-    offset: Callable[[Index], UOp]
-
-
 def register_tile(plan: Plan, target: Target) -> tuple[int, int]:
     """The rows and the lanes of a dot's accumulators. A vector takes two registers."""
     dtypes_used = {node.dtype for node in plan.nodes} - {dtypes.index}
@@ -63,7 +58,7 @@ class Serial(Lowering):
     ) -> None:
         super().__init__(kernel, plan, sizes, target)
         self.height, self.width = (1, 1) if is_plain else register_tile(plan, target)
-        self._variables: dict[Node, _Variable] = {}
+        self._variables: dict[Node, InMemory] = {}
         self._private_bytes = 0
 
     def programs(self) -> Iterator[UOp]:
@@ -93,14 +88,14 @@ class Serial(Lowering):
             )
         return self.b.private(dtype, size)
 
-    def _row_major(self, node: Node) -> _Variable:
+    def _row_major(self, node: Node) -> InMemory:
         sizes = [*map(self._capacity, node.axes)]
 
         def offset(index: Index) -> UOp:
             *_, row, column = Run(), Run(), *without_ones(node, index)
             return row.positions * math.prod(sizes[1:]) + column.positions
 
-        return _Variable(self._allocate(node, math.prod(sizes)), offset)
+        return InMemory(self._allocate(node, math.prod(sizes)), offset)
 
     def read(self, variable: Node, index: Index) -> UOp:
         memory, offset = self._variables[variable]
@@ -203,7 +198,7 @@ class Serial(Lowering):
                 return across.positions * first + down.positions
             return down.positions * second + across.positions
 
-        self._variables[stage] = _Variable(self._allocate(stage, first * second), offset)
+        self._variables[stage] = InMemory(self._allocate(stage, first * second), offset)
         widths = (width, 1) if is_column_major and not stage.arg else (1, width)
         order = -1 if is_column_major else 1
         with self._runs(stage.shape[::order], widths[::order]) as index:

@@ -21,7 +21,8 @@ from loomgrad.dtype import (
     least_upper_float,
     to_dtype,
 )
-from loomgrad.tile.ir import Axis, Kind, Node, argument
+from loomgrad.ops.flash import argument
+from loomgrad.tile.ir import Axis, Kind, Node
 from loomgrad.tile.tracing import active_trace
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import COMPARISON, Ops

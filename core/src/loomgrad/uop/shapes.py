@@ -139,6 +139,10 @@ def count_hint(shape: Iterable[Size]) -> int:
     return math.prod(map(size_hint, shape))
 
 
+def next_power_of_two(at_least: float) -> int:
+    return 1 << max(int(-(-at_least // 1)) - 1, 0).bit_length()
+
+
 def ceil_div(size: Size, divisor: int) -> Size:
     padded = size + (divisor - 1)
     return padded // divisor if isinstance(padded, int) else tidy(padded.floordiv(divisor))

@@ -177,6 +177,12 @@ def gather(x: UOp, indices: Sequence[UOp]) -> UOp:
     return UOp(Ops.GATHER, x.dtype, (x, *indices))
 
 
+def take(x: UOp, axis: int, picks: UOp) -> UOp:
+    """The slices along `axis` that `picks` name, whose axes take its place."""
+    shape = (*x.shape[:axis], *picks.shape)
+    return gather(x, [*[positions(shape, each) for each in range(axis)], picks])
+
+
 def scatter(x: UOp, values: UOp, indices: Sequence[UOp], combine: Ops | None = None) -> UOp:
     """`x` with `values`, in order, put or combined where `gather` would read; none out of range."""
     return UOp(

@@ -239,9 +239,7 @@ class Movement(TensorBase):
 
     def _take(self: Tensor, axis: int, positions: UOp) -> Tensor:
         """The slices along `axis` that 1-D `positions` name; zeros where one is out of range."""
-        shape = with_size(self.shape, axis, positions.shape[0])[: axis + 1]
-        before = [tensors.positions(shape, each) for each in range(axis)]
-        return self._derive(tensors.gather(self._node, [*before, positions]))
+        return self._derive(tensors.take(self._node, axis, positions))
 
     def _pad_constant(
         self: Tensor, pairs: Sequence[tuple[Size, Size]], value: Scalar = 0
