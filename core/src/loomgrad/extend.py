@@ -47,6 +47,8 @@ if TYPE_CHECKING:
     from loomgrad.tensor.exporting import Exported, Exporter
     from loomgrad.tensor.jit.pure import Pure, is_recording
     from loomgrad.tensor.methods.random import random_state, set_random_state
+    from loomgrad.tensor.methods.sampling import sample_pixels
+    from loomgrad.tensor.series import BERNOULLI, fitted, polynomial, stirling_remainder
     from loomgrad.tensor.storage.executables import clear_caches
     from loomgrad.tensor.storage.provenance import without_provenance
 else:  # every tool is imported with the compiler, which does not need `Tensor`
@@ -58,12 +60,15 @@ else:  # every tool is imported with the compiler, which does not need `Tensor`
             "tensor.exporting": "Exported Exporter",
             "tensor.jit.pure": "Pure is_recording",
             "tensor.methods.random": "random_state set_random_state",
+            "tensor.methods.sampling": "sample_pixels",
+            "tensor.series": "BERNOULLI fitted polynomial stirling_remainder",
             "tensor.storage.executables": "clear_caches",
             "tensor.storage.provenance": "without_provenance",
         },
     )
 
 __all__ = [
+    "BERNOULLI",
     "Began",
     "Built",
     "CACHELEVEL",
@@ -105,9 +110,11 @@ __all__ = [
     "clear_caches",
     "collect_events",
     "collecting_seldom",
+    "fitted",
     "hardware_of",
     "hookimpl",
     "is_recording",
+    "polynomial",
     "random_state",
     "line_of",
     "listing",
@@ -116,7 +123,9 @@ __all__ = [
     "require",
     "require_index",
     "rule_counts",
+    "sample_pixels",
     "set_random_state",
     "simulate",
+    "stirling_remainder",
     "without_provenance",
 ]

@@ -78,7 +78,7 @@ ERRORS = {
         (lambda x: x.rearrange("a b -> a"), "same axes"),
         (lambda x: x.rearrange("a (b c) -> a b c", c=2), "split"),
         (lambda x: x.rearrange("a (b -> a b"), "not a formula"),
-        (lambda x: x.multinomial(2), "replacement"),
+        (lambda x: x.multinomial(4), "replacement"),
         (lambda x: x.cross_entropy(Tensor([0, 1, 2])), "labels"),
         (lambda x: x.interpolate((2,), "cubic"), "cubic"),
         (lambda x: x[0].svd(), "two axes"),

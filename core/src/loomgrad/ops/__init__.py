@@ -13,7 +13,7 @@ from loomgrad.ops.grouped import grouped_dot
 from loomgrad.ops.normalization import batch_norm, layer_norm, log_softmax, softmax
 from loomgrad.ops.products import dot, matmul
 from loomgrad.ops.registry import OPERATIONS, Operation, operation
-from loomgrad.ops.resampling import resample
+from loomgrad.ops.resampling import cubic, resample
 from loomgrad.ops.sorting import argsort
 from loomgrad.uop.tensors import (
     concatenate,
@@ -36,9 +36,9 @@ from loomgrad.uop.tensors import (
 
 __all__ = [
     "OPERATIONS", "Operation", "Sliding", "argsort", "argument", "attention",
-    "attention_arguments", "batch_norm", "concatenate", "convolution", "dot", "expand", "flip",
-    "full", "gather", "gradient", "grouped_dot", "iota", "layer_norm", "log_softmax", "matmul",
-    "operation", "pad_or_crop", "parameter", "permute", "reduce", "resample", "reshape",
+    "attention_arguments", "batch_norm", "concatenate", "convolution", "cubic", "dot", "expand",
+    "flip", "full", "gather", "gradient", "grouped_dot", "iota", "layer_norm", "log_softmax",
+    "matmul", "operation", "pad_or_crop", "parameter", "permute", "reduce", "resample", "reshape",
     "scaled_dot_product_attention", "scan", "scatter", "softmax", "sum_to", "to_device",
     "transpose", "transposed_convolution",
 ]  # fmt: skip

@@ -13,22 +13,42 @@ from loomgrad.uop.graph import UOp, as_index
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.shapes import tidy, with_size
 
-Mode: TypeAlias = Literal["nearest", "nearest-exact", "linear", "corners"]
+Mode: TypeAlias = Literal["nearest", "nearest-exact", "linear", "corners", "cubic", "cubic corners"]
 
 
 def _line(old: Size, new: Size, mode: Mode) -> tuple[Any, Any, Any]:
     """Position i reads at (slope * i + offset) / divisor: exactly, even on a long axis."""
-    if mode == "corners":
+    if mode.endswith("corners"):
         return old - 1, 0, tidy(as_index(new - 1).maximum(1))
-    return 2 * old, {"nearest": 0, "nearest-exact": old, "linear": old - new}[mode], 2 * new
+    return 2 * old, {"nearest": 0, "nearest-exact": old}.get(mode, old - new), 2 * new
 
 
-def _taps(at: UOp, x: UOp, new: Size, axis: int, mode: Mode) -> tuple[UOp, UOp, UOp]:
-    """The two sources of each of the positions `at`, and the weight of the second."""
+def cubic(distance: Any, a: float = -0.75) -> tuple[Any, Any]:
+    """Keys's kernel, for distances up to 1 and from 1 to 2: of nodes, tensors or arrays."""
+    near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
+    return near, (((distance - 5) * distance + 8) * distance - 4) * a
+
+
+def cubic_weights(fraction: Any) -> list[Any]:
+    """Those of the four neighbours of a point that is `fraction` past the second."""
+    return [
+        cubic(fraction + 1)[1],
+        cubic(fraction)[0],
+        cubic(1 - fraction)[0],
+        cubic(2 - fraction)[1],
+    ]
+
+
+def _taps(at: UOp, x: UOp, new: Size, axis: int, mode: Mode) -> tuple[list[tuple[UOp, UOp]], UOp]:
+    """The sources of each of the positions `at` with their weights, and its fraction of a step."""
     slope, offset, divisor = _line(old := x.shape[axis], new, mode)
-    source = (at * slope + offset).maximum(0)
-    weight = source.floormod(divisor).cast(x.dtype) / as_index(divisor).cast(x.dtype)
-    return source.floordiv(divisor), (source.floordiv(divisor) + 1).minimum(old - 1), weight
+    source = at * slope + offset if "cubic" in mode else (at * slope + offset).maximum(0)
+    fraction = source.floormod(divisor).cast(x.dtype) / as_index(divisor).cast(x.dtype)
+    low = source.floordiv(divisor)
+    if "cubic" not in mode:
+        return [(low, 1 - fraction), ((low + 1).minimum(old - 1), fraction)], fraction
+    weights = enumerate(cubic_weights(fraction), -1)
+    return [((low + n).maximum(0).minimum(old - 1), weight) for n, weight in weights], fraction
 
 
 def _placed(values: UOp, x: UOp, axis: int) -> UOp:
@@ -37,17 +57,15 @@ def _placed(values: UOp, x: UOp, axis: int) -> UOp:
 
 @operation("resample", symbolic=True)
 def resample(x: UOp, at: UOp, *, axis: int, mode: Mode) -> UOp:
-    """`x` with as many positions on `axis` as `at` has. "corners" is linear, from end to end."""
+    """`x` with as many positions on `axis` as `at` has. "corners" go from end to end."""
     at = tensors.iota(new := at.shape[0])
     if mode.startswith("nearest"):
         slope, offset, divisor = _line(x.shape[axis], new, mode)
         return tensors.take(x, axis, (at * slope + offset).floordiv(divisor))
-    *sources, weight = _taps(at, x, new, axis, mode)
-    (low, high), weight = (
-        (tensors.take(x, axis, each) for each in sources),
-        _placed(weight, x, axis),
-    )
-    return weight.eq(0).where(low, low * (1 - weight) + high * weight)
+    taps, fraction = _taps(at, x, new, axis, mode)
+    values = [tensors.take(x, axis, place) for place, _ in taps]
+    first, *others = (y * _placed(w, x, axis) for y, (_, w) in zip(values, taps, strict=True))
+    return _placed(fraction, x, axis).eq(0).where(values[len(taps) // 2 - 1], sum(others, first))
 
 
 @resample.register_types
@@ -61,14 +79,14 @@ def _vjp(g: UOp, y: UOp, x: UOp, at: UOp, *, axis: int, mode: Mode) -> list[UOp 
     slope, offset, divisor = _line(old := x.shape[axis], new := at.shape[0], mode)
     if not (isinstance(old, int) and isinstance(new, int) and slope):
         return [vjp({resample.decomposed(y)[0]: g}, [x])[x], None]
-    is_linear = not mode.startswith("nearest")
+    reach = 0 if mode.startswith("nearest") else 2 if "cubic" in mode else 1
     own = tensors.unsqueeze(tensors.iota(old), 1)
-    first = ((own - int(is_linear)) * divisor - offset + slope - 1).floordiv(slope)
-    window = first + tensors.iota(-(-(1 + is_linear) * divisor // slope))
+    first = ((own - reach) * divisor - offset + slope - 1).floordiv(slope)
+    window = first + tensors.iota(-(-max(2 * reach, 1) * divisor // slope))
     wide = g.cast(accumulator_of(g.dtype))
-    if is_linear:
-        low, high, weight = _taps(window, x, new, axis, mode)
-        share = low.eq(own).where(1 - weight, 0) + high.eq(own).where(weight, 0)
+    if reach:
+        share, *others = (p.eq(own).where(w, 0) for p, w in _taps(window, x, new, axis, mode)[0])
+        share = sum(others, share)
     else:
         share = (window * slope + offset).floordiv(divisor).eq(own).cast(wide.dtype)
     share = _placed(share, x, axis)

@@ -18,11 +18,15 @@ from loomgrad.tensor.methods.network import Network
 from loomgrad.tensor.methods.pooling import Pooling
 from loomgrad.tensor.methods.random import Random
 from loomgrad.tensor.methods.reductions import Reductions
+from loomgrad.tensor.methods.sampling import Sampling
+from loomgrad.tensor.methods.special import SpecialFunctions
+from loomgrad.tensor.methods.statistics import Statistics
 
 
 class Tensor(
     Arithmetic, Arranging, Casts, Creation, Elementwise, Evaluation, Exchange, Functions, Gradients,
     Hashing, Indexing, LinearAlgebra, Losses, Movement, Network, Pooling, Random, Reductions,
+    Sampling, SpecialFunctions, Statistics,
 ):  # fmt: skip
     """A lazy array. Operations build a graph, which runs when a value is needed.
 

@@ -196,15 +196,7 @@ class Network(TensorBase):
         [[0.25, 0.75]]
         """
         x = self._as_float()
-        if p == 2:
-            norm = x.square().sum(dim, keepdim=True)._root_of_sum()
-        elif p == 0:
-            norm = x.ne(0).sum(dim, keepdim=True, dtype=x.dtype)
-        elif math.isinf(p):
-            norm = x.abs().max(dim, keepdim=True) if p > 0 else x.abs().min(dim, keepdim=True)
-        else:
-            norm = x.abs().pow(p).sum(dim, keepdim=True).pow(1 / p)
-        return (x / norm.clamp(eps))._rounded_like(self)
+        return (x / x.norm(p, dim, keepdim=True).clamp(eps))._rounded_like(self)
 
     def _batch_norm(self: Tensor, weight: Tensor, bias: Tensor, axes: Axes, eps: float) -> Tensor:
         """`layernorm`, scaled and shifted by what is constant over `axes`."""

@@ -9,11 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from loomgrad.dtype import dtypes
 from loomgrad.errors import MismatchError
 from loomgrad.ops.convolutions import Sliding, per_axis
-from loomgrad.ops.resampling import resample
-from loomgrad.tensor.arguments import as_size
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.composites import composite
-from loomgrad.tensor.tracing import exceeds
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Window
 
@@ -147,31 +144,6 @@ class Pooling(TensorBase):
         zeros = self.zeros(*rows, math.prod(sizes), **self._like({"requires_grad": False}))
         filled = zeros.scatter(-1, indices.flatten(-rank), self.flatten(-rank))
         return filled.reshape(*rows, *sizes)
-
-    def interpolate(
-        self: Tensor, size: Sequence[int], mode: str = "linear", align_corners: bool = False
-    ) -> Tensor:
-        """Resizes the trailing axes to `size`, by "linear", "nearest" or "nearest-exact".
-
-        >>> Tensor([0.0, 4.0]).interpolate((4,)).tolist()
-        [0.0, 1.0, 3.0, 4.0]
-        """
-        if mode not in ("linear", "nearest", "nearest-exact"):
-            raise MismatchError(f"the modes are linear, nearest and nearest-exact, not {mode!r}")
-        if align_corners and mode != "linear":
-            raise MismatchError(f"align_corners needs the linear mode, not {mode!r}")
-        sizes = tuple(map(as_size, size))
-        if any(exceeds(1, each) for each in sizes):
-            raise MismatchError(f"expected {len(size)} numbers of at least 1, not {size}")
-        if not 0 < len(sizes) <= self.ndim or 0 in self.shape[-len(sizes) :]:
-            raise MismatchError(f"cannot resize shape {self.shape} to {sizes}")
-        x = self._as_float() if mode == "linear" else self
-        for axis, new in reversed(list(enumerate(sizes, self.ndim - len(sizes)))):
-            how = "corners" if align_corners else mode
-            x = x._derive(resample(x._node, tensors.iota(new), axis=axis, mode=how))
-        if mode == "linear" and not self.dtype.is_float:
-            x = x.round()
-        return x.cast(self.dtype)
 
 
 @composite

@@ -16,7 +16,7 @@ from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.checks import require
 from loomgrad.tensor.methods.creation import as_shape
 from loomgrad.tensor.stream import StreamCall, stream
-from loomgrad.tensor.tracing import active_trace, call_on_host
+from loomgrad.tensor.tracing import active_trace, call_on_host, exceeds
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Devices, Shape, Size
 from loomgrad.uop.graph import UOp
@@ -322,24 +322,35 @@ class Random(TensorBase):
     def multinomial(self: Tensor, num_samples: int = 1, replacement: bool = False) -> Tensor:
         """Positions drawn in proportion to these weights: a vector, or each row of a matrix.
 
-        Weights that are negative, not finite or all zero are a `ValueError`.
+        Weights that are negative, not finite or all zero are a `ValueError`. So are fewer positive
+        ones than `num_samples`, without replacement.
 
         >>> Tensor([0.0, 3.0, 0.0]).multinomial(2, replacement=True).tolist()
         [1, 1]
         """
         if self.ndim not in (1, 2) or self.shape[-1] == 0 or num_samples < 1:
             raise MismatchError(f"cannot draw {num_samples} samples from shape {self.shape}")
-        if num_samples > 1 and not replacement:
-            raise MismatchError(f"drawing {num_samples} samples needs replacement=True")
         weights = self.detach()._as_float()
+        if num_samples > 1 and not replacement:
+            return weights._drawn_once_each(num_samples)
         # A blocked sum may not be monotonic, and a weight of 0 must never own an interval.
         sums = (weights >= 0).where(weights, math.inf).cumsum(-1)
         ends = weights.ne(0).where(sums, 0).cummax(-1).contiguous()
         is_valid = (ends[..., -1] > 0) & (ends[..., -1] < math.inf)
         draws = self._draws(num_samples, *self.shape[:-1], device=self.device).transpose(0, -1)
-        drawn = ends._count_up_to(draws * ends[..., -1:]).clamp(0, self.shape[-1] - 1)
+        drawn = ends.searchsorted(draws * ends[..., -1:], right=True).clamp(0, self.shape[-1] - 1)
         problem = "cannot draw from weights that are negative, NaN, infinite or all zero"
         return require(drawn, is_valid, problem)
+
+    def _drawn_once_each(self: Tensor, count: int) -> Tensor:
+        """The Gumbel top-k trick: the first to arrive, in a race of exponential waits."""
+        if exceeds(count, self.shape[-1]):
+            raise MismatchError(f"drawing {count} samples from {self.shape} needs replacement=True")
+        # Half a step of the draws is added, or a wait of 0 would win whatever its weight.
+        waits = 2.0**-25 - (-self._draws(*self.shape, device=self.device)).log1p()
+        is_valid = ((self >= 0) & (self < math.inf)).all(-1) & ((self > 0).sum(-1) >= count)
+        problem = f"cannot draw from weights that are negative, not finite or under {count} nonzero"
+        return require((self.log() - waits.log()).topk(count)[1], is_valid, problem)
 
 
 def _below(span: int, major: UOp, minor: UOp | None = None) -> UOp:

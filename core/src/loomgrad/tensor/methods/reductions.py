@@ -343,12 +343,3 @@ class Reductions(TensorBase):
         if return_counts:
             found.append(starts.pad((0, 1), value=count)[1:] - starts)
         return tuple(found) if len(found) > 1 else found[0]
-
-    def _count_up_to(self: Tensor, values: Tensor) -> Tensor:
-        """How many elements of each sorted row are at most each of that row's `values`."""
-        length = self.shape[-1]
-        count = values.zeros_like(dtype=dtypes.int32)
-        for bit in reversed(range(upper(self._node.shape[-1]).bit_length())):
-            more = count + (1 << bit)
-            count = ((more <= length) & (self._gather(-1, more - 1) <= values)).where(more, count)
-        return count

@@ -36,6 +36,7 @@ _METHODS: dict[str, Callable[..., Tensor]] = {
     "Equal": Tensor.eq,
     "Erf": Tensor.erf,
     "Exp": Tensor.exp,
+    "Expm1": Tensor.expm1,
     "Floor": Tensor.floor,
     "Greater": Tensor.__gt__,
     "GreaterOrEqual": Tensor.__ge__,
@@ -45,6 +46,7 @@ _METHODS: dict[str, Callable[..., Tensor]] = {
     "Less": Tensor.__lt__,
     "LessOrEqual": Tensor.__le__,
     "Log": Tensor.log,
+    "Log1p": Tensor.log1p,
     "Mish": Tensor.mish,
     "Mul": Tensor.mul,
     "Neg": Tensor.neg,
@@ -121,24 +123,6 @@ def mean(*operands: Tensor) -> Tensor:
 def clip(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
     x = x if min is None else x.maximum(min)
     return x if max is None else x.minimum(max)
-
-
-@implements("Expm1")
-def expm1(x: Tensor) -> Tensor:
-    """Near 0, x / log(exp(x)) cancels the rounding of exp(x)."""
-    wide = widened(x)
-    grown = wide.exp()
-    small = (grown == 1).where(wide, (grown - 1) * (wide / grown.log()))
-    return (wide.abs() < 1).where(small, grown - 1).cast(x.dtype)
-
-
-@implements("Log1p")
-def log1p(x: Tensor) -> Tensor:
-    """Near 0, x / (1 + x - 1) cancels the rounding of 1 + x."""
-    wide = widened(x)
-    shifted = wide + 1
-    correction = (wide.abs() < 0.5).where(wide / (shifted - 1), 1)
-    return (shifted == 1).where(wide, shifted.log() * correction).cast(x.dtype)
 
 
 @implements("Gelu")

@@ -3,7 +3,6 @@
 from typing import Literal
 
 from loomgrad import Tensor, dtypes
-from loomgrad_onnx.operators.elementwise import log1p
 from loomgrad_onnx.registry import implements
 from loomgrad_onnx.values import Value, along, dtype_of, from_start, to_array, widened
 
@@ -16,7 +15,7 @@ def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
     shifted = widened(x) - x.max(axis, keepdim=True)
     top = shifted == 0
     others = top.where(0, shifted.exp()).sum(axis, keepdim=True) + (top.sum(axis, keepdim=True) - 1)
-    return (shifted - log1p(others)).cast(x.dtype)
+    return (shifted - others.log1p()).cast(x.dtype)
 
 
 @implements("Hardmax", since=13)

@@ -6,12 +6,13 @@ The host computes them for a fixed size, and the device for a symbolic one.
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 from loomgrad import Tensor, dtypes
 from loomgrad.dtype import DType
+from loomgrad.ops import cubic
 from loomgrad_onnx.registry import implements
 from loomgrad_onnx.values import Array, along, from_start, is_symbolic, take
 
@@ -56,13 +57,6 @@ def _nearest(sources: Array, rounding: Rounding) -> Array:
         sources + shift
     )
     return rounded
-
-
-def cubic(distance: Any, a: float) -> tuple[Any, Any]:
-    """Keys' kernel, for distances up to 1 and from 1 to 2."""
-    return ((a + 2) * distance - (a + 3)) * distance * distance + 1, (
-        ((distance - 5) * distance + 8) * distance - 4
-    ) * a
 
 
 def _taps(sources: Array, mode: Mode, shrink: float, a: float) -> tuple[Array, Array]:

@@ -2,56 +2,13 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Literal
 
-from loomgrad import Tensor, dtypes
+from loomgrad import Tensor
+from loomgrad.extend import sample_pixels
 from loomgrad_onnx.operators.convolution import windows_of
-from loomgrad_onnx.operators.resizing import cubic
 from loomgrad_onnx.registry import implements
 from loomgrad_onnx.values import along, number_of, take, widened
-
-Padding: TypeAlias = Literal["zeros", "border", "reflection"]
-Taps: TypeAlias = list[tuple[Tensor, Tensor]]  # whole positions on one axis, and their weights
-
-
-def _taps(at: Tensor, mode: str) -> Taps:
-    if mode == "nearest":
-        return [(at.round(), at.ones_like())]
-    below = at.floor()
-    part = at - below
-    if mode.endswith("linear"):
-        return [(below, 1 - part), (below + 1, part)]
-    return [
-        (below + step, cubic((part - step).abs(), -0.75)[step in (-1, 2)]) for step in range(-1, 3)
-    ]
-
-
-def _blend(x: Tensor, taps: Sequence[Taps]) -> Tensor:
-    """Samples (batch, channel, *sizes) at (batch, *points). Taps outside the image count as 0."""
-    rank, points = len(taps), taps[0][0][0].ndim
-    picks = [along(Tensor.arange(x.shape[0]), 0, rank + points).transpose(0, rank)]
-    weight, inside = Tensor.ones((), dtype=widened(x).dtype), Tensor.ones((), dtype=dtypes.bool)
-    for axis, (choices, size) in enumerate(zip(taps, x.shape[2:], strict=True)):
-        at, share = (Tensor.stack(*parts) for parts in zip(*choices, strict=True))
-        shape = (len(choices), *[1] * (rank - 1 - axis), *at.shape[1:])
-        picks.append(at.reshape(shape).int().clamp(0, size - 1))
-        weight, inside = (
-            weight * share.reshape(shape),
-            inside & ((at >= 0) & (at < size)).reshape(shape),
-        )
-    values = x[(picks[0], slice(None), *picks[1:])]  # (*taps, batch, *points, channel)
-    total = inside.unsqueeze(-1).where(values * weight.unsqueeze(-1), 0).sum(list(range(rank)))
-    return total.permute(0, points, *range(1, points))
-
-
-def _confined(at: Tensor, size: int, padding: Padding, align_corners: int) -> Tensor:
-    if padding == "zeros":
-        return at
-    low, span = (0, size - 1) if align_corners else (-0.5, size)
-    if padding == "reflection" and span:
-        at = low + span - ((at - low) % (2 * span) - span).abs()
-    return at.clamp(0, size - 1)
 
 
 @implements("GridSample")
@@ -61,22 +18,10 @@ def grid_sample(
     *,
     align_corners: int = 0,
     mode: Literal["nearest", "linear", "cubic", "bilinear", "bicubic"] = "linear",
-    padding_mode: Padding = "zeros",
+    padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
 ) -> Tensor:
-    taps = []
-    for axis, size in enumerate(x.shape[2:]):
-        unit = widened(grid)[..., -1 - axis] + 1
-        at = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
-        if mode.endswith("cubic"):
-            taps.append(
-                [
-                    (_confined(tap, size, padding_mode, align_corners), share)
-                    for tap, share in _taps(at, mode)
-                ]
-            )
-        else:
-            taps.append(_taps(_confined(at, size, padding_mode, align_corners), mode))
-    return _blend(x, taps).cast(x.dtype)
+    how = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
+    return x.grid_sample(grid, how, padding_mode, bool(align_corners)).cast(x.dtype)
 
 
 @implements("DeformConv")
@@ -98,14 +43,13 @@ def deformable_convolution(
     kernel, sizes = windows.kernel, offset.shape[2:]
     rank, planes = len(kernel), x.shape[0] * offset_group
     shifts = widened(offset).reshape(planes, *kernel, rank, *sizes)
-    taps = []
+    coordinates = []
     for axis in range(rank):
         within = along(Tensor.arange(kernel[axis]) * windows.dilations[axis], axis, 2 * rank)
         start = along(Tensor.arange(sizes[axis]) * windows.strides[axis], axis, rank)
-        taps.append(
-            _taps(take(shifts, 1 + rank, axis) + (start + within - windows.pads[axis][0]), "linear")
-        )
-    patches = _blend(x.reshape(planes, -1, *x.shape[2:]), taps)
+        at = take(shifts, 1 + rank, axis) + (start + within - windows.pads[axis][0])
+        coordinates.append(at)
+    patches = sample_pixels(x.reshape(planes, -1, *x.shape[2:]), coordinates)
     if mask is not None:
         patches = patches * mask.reshape(planes, 1, *kernel, *sizes)
     filters = weight.reshape(group, len(weight) // group, -1)

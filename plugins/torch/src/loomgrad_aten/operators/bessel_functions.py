@@ -6,9 +6,10 @@ import functools
 import math
 
 from loomgrad import Tensor
+from loomgrad.extend import fitted, polynomial
 from loomgrad_aten.dtypes import widest
 from loomgrad_aten.operators.pointwise import pointwise
-from loomgrad_aten.series import QUADRATURE, fitted, polynomial
+from loomgrad_aten.quadrature import QUADRATURE
 from loomgrad_aten.table import aten
 
 _EULER = 0.5772156649015329

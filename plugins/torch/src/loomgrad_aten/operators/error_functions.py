@@ -6,8 +6,8 @@ import math
 from statistics import NormalDist
 
 from loomgrad import Tensor
+from loomgrad.extend import fitted
 from loomgrad_aten.operators.pointwise import pointwise
-from loomgrad_aten.series import fitted
 from loomgrad_aten.table import aten
 
 _PIVOT = 3.75  # of Shepherd and Laframboise's map from (0, inf) to (-1, 1)

@@ -5,54 +5,23 @@ from __future__ import annotations
 import math
 
 from loomgrad import Tensor
+from loomgrad.extend import BERNOULLI, stirling_remainder
 from loomgrad_aten.dtypes import widest
 from loomgrad_aten.operators.pointwise import operand, pointwise
-from loomgrad_aten.series import QUADRATURE, fitted, polynomial
+from loomgrad_aten.quadrature import QUADRATURE
 from loomgrad_aten.table import Out, aten, lowers
 
-_BERNOULLI = [*enumerate((1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6), 1)]
-"""Each k with B(2k)."""
 _LARGE = 10  # from here on the asymptotic series are exact to rounding
-
-
-def _stirling(x: Tensor) -> Tensor:
-    """lgamma(x) - (x - 1/2) log(x) + x."""
-    series = polynomial(1 / (x * x), [b / (2 * k * (2 * k - 1)) for k, b in _BERNOULLI])
-    return series / x + math.log(2 * math.pi) / 2
-
-
-@fitted(0, math.log(_LARGE))
-def _lgamma_over_roots(log_x: float) -> float:
-    x = math.exp(log_x)
-    return math.log(math.gamma(x)) / ((x - 1) * (x - 2))
-
-
-def _positive_lgamma(x: Tensor) -> Tensor:
-    log, is_small = x.log(), x < 1
-    roots = (x - 1) * is_small.where(x, x - 2)
-    near = roots * _lgamma_over_roots(is_small.where(x + 1, x).log()) - is_small.where(log, 0)
-    return (x < _LARGE).where(near + 0.0, (x - 0.5) * (log - 1) - 0.5 + _stirling(x))
 
 
 @pointwise(aten.lgamma)
 def _lgamma(x: Tensor) -> Tensor:
-    size = (x := widest(x)).abs()
-    positive, sine = _positive_lgamma(size), ((x - x.round()) * math.pi).sin().abs()
-    reflected = math.log(math.pi) - size.log() - sine.log() - positive
-    return (x < 0).where((size == size.floor()).where(math.inf, reflected), positive)
+    return widest(x).lgamma()
 
 
 @pointwise(aten.digamma)
 def _digamma(x: Tensor) -> Tensor:
-    positive = ((x := widest(x)) < 0).where(1 - x, x)
-    far = positive + _LARGE
-    series = polynomial(1 / (far * far), [0, *[b / (2 * k) for k, b in _BERNOULLI]])
-    found = far.log() - 0.5 / far - series
-    for step in range(_LARGE - 1, 0, -1):
-        found = found - 1 / (positive + step)
-    found, fraction = found - 1 / positive, x - x.round()
-    reflected = fraction.eq(0).where(math.nan, found - math.pi / (fraction * math.pi).tan())
-    return (x < 0).where(reflected, found)
+    return widest(x).digamma()
 
 
 def _positive_zeta(s: Tensor, q: Tensor) -> Tensor:
@@ -62,7 +31,7 @@ def _positive_zeta(s: Tensor, q: Tensor) -> Tensor:
     far = q + _LARGE
     power = (far.log() * -s).exp()
     total, term = total + (far.log() * (1 - s)).exp() / (s - 1) + power / 2, power * s / far
-    for k, b in _BERNOULLI:
+    for k, b in BERNOULLI:
         total = total + term * (b / math.factorial(2 * k))
         term = term * (s + (2 * k - 1)) / far * (s + 2 * k) / far
     return total
@@ -104,7 +73,7 @@ def _incomplete(a: Tensor, x: Tensor, is_upper: bool) -> Tensor:
     excess = (x - a) / a
     log_ratio = (excess > -0.5).where(excess.log1p(), (x / a).log())
     log_density = (a < _LARGE).where(
-        a * x.log() - x - _positive_lgamma(a), a * (log_ratio - excess) + a.log() / 2 - _stirling(a)
+        a * x.log() - x - a.lgamma(), a * (log_ratio - excess) + a.log() / 2 - stirling_remainder(a)
     )
     tail = log_density.exp() * is_below.where((area * x + 1) / a, area)
     tail = (x.eq(0) | a.eq(0) | x.isinf() | a.isinf()).where(0, tail)

@@ -7,7 +7,7 @@ from typing import Any
 
 from loomgrad import Tensor, dtypes, scan
 from loomgrad_aten.dtypes import widened, working
-from loomgrad_aten.operators.pointwise import maximum, minimum, operand, pointwise
+from loomgrad_aten.operators.pointwise import operand, pointwise
 from loomgrad_aten.table import Out, aten, lowers
 
 _BITS = {2: dtypes.int16, 4: dtypes.int32, 8: dtypes.int64}
@@ -36,13 +36,6 @@ def _frexp(out: Out, x: Tensor) -> tuple[Tensor, Tensor]:
     mantissa = ((bits & ~(field << width)) | (half << width)).bitcast(kind)
     is_split = x.isfinite() & x.ne(0)
     return is_split.where(mantissa, x), is_split.where(exponent, 0)
-
-
-@pointwise(aten.hypot, operands=2)
-def _hypot(a: Tensor, b: Tensor) -> Tensor:
-    large, small = maximum(a.abs(), b.abs()), minimum(a.abs(), b.abs())
-    found = large.eq(0).where(0, large * ((small / large).square() + 1).sqrt())
-    return (a.isinf() | b.isinf()).where(math.inf, found)
 
 
 @pointwise(aten.angle)

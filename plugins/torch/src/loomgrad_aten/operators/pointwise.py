@@ -60,7 +60,7 @@ for _name in """
 """.split():
     pointwise(getattr(aten, _name))(getattr(Tensor, _name))
 
-for _name in "bitwise_and bitwise_or bitwise_xor copysign fmod logaddexp".split():
+for _name in "atan2 bitwise_and bitwise_or bitwise_xor copysign fmod hypot logaddexp".split():
     pointwise(getattr(aten, _name), operands=2)(getattr(Tensor, _name))
 
 for _name in "eq ne lt le gt ge".split():
@@ -166,13 +166,6 @@ def _round(x: Tensor, decimals: int = 0) -> Tensor:
     if decimals < 0:
         return (x / scale).round() * scale
     return (x * scale).round() / scale if decimals else x.round()
-
-
-@pointwise(aten.atan2, operands=2)
-def _atan2(y: Tensor, x: Tensor) -> Tensor:
-    ratio = (y.isinf() & x.isinf()).where(1, (y.eq(0) & ~x.isnan()).where(0, y.abs() / x.abs()))
-    angle = ratio.atan()
-    return _signbit(x).where(math.pi - angle, angle).copysign(y)
 
 
 @lowers(aten.where.self)

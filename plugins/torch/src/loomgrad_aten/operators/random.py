@@ -87,9 +87,8 @@ def _dropout(out: Out, x: Tensor, p: float, is_training: bool | None) -> tuple[T
 
 @lowers(aten.multinomial)
 def _multinomial(out: Out, weights: Tensor, count: int, replacement: bool) -> Tensor:
-    """Without replacement, the largest weights over exponential draws win."""
-    drawn = weights.multinomial(count if replacement else 1, replacement)
-    if replacement or count == 1:
-        return drawn
-    races = widened(weights) / -(1 - _fractions(weights.shape, out.device)).log()
-    return weights.eq(0).where(0, races).topk(count)[1] + drawn.minimum(0)  # which keeps its check
+    """Where the positive weights run out, PyTorch goes on to draw the others."""
+    if count > 1 and not replacement:
+        weights = widened(weights)
+        weights = weights.eq(0).where(weights.max(-1, keepdim=True) * 2.0**-100, weights)
+    return weights.multinomial(count, replacement)

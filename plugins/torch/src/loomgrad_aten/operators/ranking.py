@@ -40,24 +40,16 @@ def _kthvalue(out: Out, x: Tensor, k: int, dim: int, keepdim: bool) -> Pair:
     return _ranked(rank_in, x, dim, keepdim)
 
 
-def _median(skips_nan: bool, out: Out, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+def _median(method: Any, out: Out, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
     if dim is None and not x.numel():
         return out.full(
             (), math.nan if x.dtype.is_float else x.dtype.min if x.dtype.itemsize > 2 else 0
         )
-    if dim is None:
-        return _median(skips_nan, out, x.flatten(), 0)[0]
-
-    def rank_in(values: Tensor) -> Tensor:
-        numbers = (~values.isnan()).sum(dim, keepdim=True)
-        middle = (numbers - 1).maximum(0) // 2
-        return middle if skips_nan else (numbers < x.shape[dim]).where(numbers, middle)
-
-    return _ranked(rank_in, x, dim, keepdim)
+    return method(x, dim, keepdim)
 
 
-lowers(aten.median)(functools.partial(_median, False))
-lowers(aten.nanmedian)(functools.partial(_median, True))
+lowers(aten.median)(functools.partial(_median, Tensor.median))
+lowers(aten.nanmedian)(functools.partial(_median, Tensor.nanmedian))
 
 
 @lowers(aten.mode)
@@ -89,23 +81,11 @@ lowers(aten.cummin)(functools.partial(_running, Tensor.cummin))
 def searchsorted(
     out: Out, edges: Tensor, x: Any, _: bool, right: bool, side: Any = None, sorter: Any = None
 ) -> Tensor:
-    """Binary search, in PyTorch's own steps, so that it agrees on NaNs too."""
-    if side not in (None, "left", "right") or (right and side == "left"):
-        raise RuntimeError(f"searchsorted's side cannot be {side!r} with right={right}")
-    dtype, size = result_type((edges, x)), edges.shape[-1]
+    dtype = result_type((edges, x))
     edges, x = (operand(each, dtype, out.device) for each in (edges, x))
     if sorter is not None:
         edges = edges.gather(-1, checked(sorter, edges, -1), strict=False)
-    lead = [positions(x, axis) for axis in range(edges.ndim - 1)]
-    kind = dtypes.int32 if size < 2**30 else dtypes.int64
-    low, high, reach = x.zeros_like(dtype=kind), x.full_like(size, dtype=kind), 1
-    while reach <= size:
-        middle, reach = (low + high) >> 1, reach * 2
-        edge = rows(edges, *lead, middle)
-        is_before = (edge > x if right or side == "right" else edge >= x) | (low >= high)
-        low, high = is_before.where(low, middle + 1), is_before.where(middle, high)
-    found: Tensor = low
-    return found
+    return Tensor.searchsorted(edges, x, right, side)
 
 
 @lowers(aten.bucketize)
@@ -115,11 +95,10 @@ def _bucketize(out: Out, x: Any, edges: Tensor, narrow: bool, right: bool) -> Te
     return searchsorted(out, edges, x, narrow, right)
 
 
-def _counts(bins: Tensor, count: int, weights: Tensor | None = None) -> Tensor:
+def _counts(bins: Tensor, count: int) -> Tensor:
     """A bin that is out of range is not counted."""
-    kind = dtypes.int32 if bins.numel() < 2**31 else dtypes.int64
-    weights = Out(kind, bins.device).full((), 1) if weights is None else weights
-    return scattered(Out(weights.dtype, bins.device).full((count,), 0), weights, [bins], Ops.ADD)
+    out = Out(dtypes.int32 if bins.numel() < 2**31 else dtypes.int64, bins.device)
+    return scattered(out.full((count,), 0), out.full((), 1), [bins], Ops.ADD)
 
 
 @lowers(aten.bincount, reads_data=always)
@@ -132,10 +111,9 @@ def _bincount(out: Out, x: Tensor, weights: Tensor | None, least: int) -> Tensor
         raise RuntimeError("weights should be 1-d and have the same length as input")
     if not x.numel():
         return Out(dtypes.int64, x.device).full((least,), 0)
-    count = max(int(x.max().item()) + 1, least)
     if weights is None:
-        return _counts(x, count).long()
-    return _counts(x, count, weights if weights.dtype is dtypes.float32 else weights.double())
+        return x.bincount(None, least).long()
+    return x.bincount(weights if weights.dtype is dtypes.float32 else weights.double(), least)
 
 
 @lowers(aten.histc)

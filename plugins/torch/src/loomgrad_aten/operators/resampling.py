@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch._decomp import get_decompositions
 
-from loomgrad import Tensor, dtypes
+from loomgrad import Tensor, dtypes, ops
 from loomgrad.backend import Ops
 from loomgrad_aten.decompositions import decomposes
 from loomgrad_aten.dtypes import widened
@@ -19,8 +19,7 @@ from loomgrad_aten.operators.indexing import rows, scattered
 from loomgrad_aten.operators.reductions import positions
 from loomgrad_aten.table import Out, aten, lowers, positional
 
-_BILINEAR, _NEAREST, _BICUBIC = range(3)
-_ZEROS, _BORDER, _REFLECTION = range(3)
+_MODES, _PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
 
 
 class Taps(NamedTuple):
@@ -54,9 +53,7 @@ def _triangle(distance: Tensor) -> Tensor:
 
 
 def _cubic(distance: Tensor, a: float = -0.75) -> Tensor:
-    """Keys's kernel."""
-    x = distance.abs()
-    near, far = ((a + 2) * x - (a + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * a
+    near, far = ops.cubic(x := distance.abs(), a)
     return (x < 1).where(near, (x < 2).where(far, 0))
 
 
@@ -238,48 +235,12 @@ for _rank, _name in itertools.product((2, 3), ("adaptive", "fractional")):
     _register(f"{_name}_max_pool{_rank}d_backward", _unpooled, _rank)
 
 
-def _padded(at: Tensor, size: int, padding: int, aligns: bool) -> Tensor:
-    """A coordinate brought inside, where it has no gradient on the border."""
-    if padding == _ZEROS:
-        return at
-    low, span = (0.0, size - 1) if aligns else (-0.5, size)
-    if padding == _REFLECTION and span:
-        distance = (at - low).abs()
-        turns = (distance / span).floor()
-        rest = distance - turns * span
-        at = (turns % 2).eq(0).where(rest, span - rest) + low
-    return (at > 0).where((at < size - 1).where(at, size - 1), 0)
-
-
 @lowers(aten.grid_sampler_2d, aten.grid_sampler_3d)
 def _grid_sample(out: Out, x: Tensor, grid: Tensor, mode: int, padding: int, aligns: bool) -> Any:
-    x, grid, rank = widened(x), widened(grid), x.ndim - 2
-    if grid.ndim != x.ndim or grid.shape[0] != x.shape[0] or grid.shape[-1] != rank:
-        raise RuntimeError(f"a grid of shape {grid.shape} cannot sample an input of {x.shape}")
-    axes = []
-    for axis, size in enumerate(x.shape[2:]):
-        at = grid[..., rank - 1 - axis].unsqueeze(1) + 1
-        at = at / 2 * (size - 1) if aligns else (at * size - 1) / 2
-        at = at if mode == _BICUBIC else _padded(at, size, padding, aligns)
-        first = (at.round() if mode == _NEAREST else at.floor()).detach()
-        if mode == _BICUBIC:
-            taps = [
-                (_padded(first + n, size, padding, aligns), _cubic(at - first - n))
-                for n in range(-1, 3)
-            ]
-        elif mode == _NEAREST:
-            taps = [(first, first.const_like(1))]
-        else:
-            taps = [(first, first + 1 - at), (first + 1, at - first)]
-        axes.append([((place > -1).where(place.minimum(size), -1).int(), w) for place, w in taps])
-    lead = [_numbers(x.shape[axis], x).reshape(-1, *[1] * (x.ndim - 1 - axis)) for axis in (0, 1)]
-    corners = (zip(*each, strict=True) for each in itertools.product(*axes))
-    return sum(rows(x, *lead, *places) * math.prod(weights) for places, weights in corners)
+    return x.grid_sample(grid, _MODES[mode], _PADDINGS[padding], aligns)
 
 
 @lowers(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
 def _grid_sample_backward(out: Out, g: Tensor, x: Tensor, grid: Tensor, *options: Any) -> Any:
     g, x, grid = widened(g), widened(x), widened(grid)
-    if options[0] == _NEAREST:
-        return *vjp(lambda x: _grid_sample(out, x, grid, *options[:3]), g, x), grid.zeros_like()
     return vjp(lambda x, grid: _grid_sample(out, x, grid, *options[:3]), g, x, grid)

@@ -5,16 +5,15 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-from loomgrad import Tensor
+if TYPE_CHECKING:
+    from loomgrad.tensor import Tensor
 
 _NODES = 36
 
-QUADRATURE = [
-    (u := math.exp(t - math.exp(-t)), u * (1 + math.exp(-t)) / 16)
-    for t in (each / 16 for each in range(-64, 64))
-]
-"""Points and weights of the double exponential rule, for a decaying function on (0, inf)."""
+BERNOULLI = [*enumerate((1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6), 1)]
+"""Each k with B(2k)."""
 
 
 def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
@@ -23,6 +22,12 @@ def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
     for each in reversed(coefficients[:-1]):
         total = total * x + each
     return total
+
+
+def stirling_remainder(x: Tensor) -> Tensor:
+    """lgamma(x) - (x - 1/2) log(x) + x, which is exact to rounding from 10 on."""
+    series = polynomial(1 / (x * x), [b / (2 * k * (2 * k - 1)) for k, b in BERNOULLI])
+    return series / x + math.log(2 * math.pi) / 2
 
 
 def fitted(low: float, high: float) -> Callable[[Callable[..., float]], Callable[..., Tensor]]:
