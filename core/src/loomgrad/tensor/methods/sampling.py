@@ -99,7 +99,8 @@ def sample_pixels(
         * functools.reduce(operator.mul, weights)
         for places, weights in (zip(*each, strict=True) for each in itertools.product(*axes))
     )
-    return sum(others, first)
+    total: Tensor = sum(others, first)
+    return total
 
 
 def _taps(
