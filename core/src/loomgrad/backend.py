@@ -13,6 +13,7 @@ from loomgrad.codegen.builder import (
     scan_lanes,
     scratch,
     shuffle,
+    transpose,
 )
 from loomgrad.codegen.calling import entry_name, scalar_packer
 from loomgrad.codegen.cfamily import CFamilyRenderer, CUDAFamilyRenderer
@@ -174,6 +175,7 @@ __all__ = [
     "store",
     "store_at",
     "stores_by_role",
+    "transpose",
     "stride_along",
     "stride_of",
     "toposort",

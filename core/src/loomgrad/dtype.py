@@ -24,7 +24,7 @@ class DType:
     priority: int
     name: str
     alias: str
-    kind: Literal["void", "bool", "signed", "unsigned", "float"]
+    kind: Literal["void", "bool", "signed", "unsigned", "float", "complex"]
     itemsize: int
     exponent_bits: int = 0
     mantissa_bits: int = 0
@@ -36,6 +36,16 @@ class DType:
     @functools.cached_property
     def is_int(self) -> bool:
         return self.kind in ("signed", "unsigned")
+
+    @functools.cached_property
+    def is_complex(self) -> bool:
+        """Whether a tensor keeps it as pairs of floats. No node has such a dtype."""
+        return self.kind == "complex"
+
+    @functools.cached_property
+    def part(self) -> DType:
+        """The dtype of the real part."""
+        return to_dtype(f"float{4 * self.itemsize}") if self.is_complex else self
 
     @functools.cached_property
     def is_narrow_float(self) -> bool:
@@ -134,6 +144,8 @@ class dtypes(metaclass=_Defaults):  # noqa: N801 (tinygrad's name)
     bfloat16 = DType(14, "bfloat16", "bfloat16", "float", 2, 8, 7)
     float32 = float = DType(15, "float32", "float", "float", 4, 8, 23)
     float64 = double = DType(16, "float64", "double", "float", 8, 11, 52)
+    complex64 = cfloat = DType(17, "complex64", "complex64", "complex", 8)
+    complex128 = cdouble = DType(18, "complex128", "complex128", "complex", 16)
 
     fp8s = (fp8e4m3, fp8e5m2, fp8e4m3fnuz, fp8e5m2fnuz)
     floats = (*fp8s, float16, bfloat16, float32, float64)
@@ -141,6 +153,8 @@ class dtypes(metaclass=_Defaults):  # noqa: N801 (tinygrad's name)
     sints = (int8, int16, int32, int64)
     ints = uints + sints
     all = (*floats, *ints, bool)
+    """Those that a device may have."""
+    complexes = (complex64, complex128)
     default_int = int32
 
     @staticmethod
@@ -168,6 +182,8 @@ class dtypes(metaclass=_Defaults):  # noqa: N801 (tinygrad's name)
             return dtypes.default_int
         if isinstance(x, builtins.float | np.floating):
             return dtypes.default_float
+        if isinstance(x, complex | np.complexfloating):
+            return complex_of(dtypes.default_float)
         if isinstance(x, list | tuple):
             return builtins.max(map(dtypes.from_py, x), default=dtypes.default_float)
         raise RuntimeError(f"a {type(x).__name__} has no dtype")
@@ -194,7 +210,7 @@ class dtypes(metaclass=_Defaults):  # noqa: N801 (tinygrad's name)
 
     @staticmethod
     def fields() -> dict[str, DType]:
-        """Every tensor dtype, under each of its names."""
+        """Every real dtype, under each of its names."""
         return {name: dtype for dtype in dtypes.all for name in (dtype.name, dtype.alias)}
 
 
@@ -204,7 +220,7 @@ def to_dtype(dtype: DTypeLike) -> DType:
         return dtype
     if isinstance(dtype, str) and isinstance(found := getattr(dtypes, dtype.lower(), None), DType):
         return found
-    names = ", ".join(known.name for known in sorted(dtypes.all))
+    names = ", ".join(known.name for known in sorted(dtypes.all + dtypes.complexes))
     raise AttributeError(f"unknown dtype {dtype!r}: expected one of {names}")
 
 
@@ -217,11 +233,18 @@ def check_fits(value: Scalar, dtype: DType) -> None:
 
 @functools.cache
 def from_numpy(dtype: np.dtype[Any]) -> DType:
+    if dtype.name in ("complex64", "complex128"):
+        return to_dtype(dtype.name)
     name = dtype.name.replace("float8_", "fp8")
     found = dtypes.fields().get("fp8e4m3" if name == "fp8e4m3fn" else name)
     if found is not None and found.numpy.name == dtype.name:
         return found
     raise RuntimeError(f"a tensor cannot hold NumPy's {dtype}")
+
+
+def complex_of(dtype: DType) -> DType:
+    """The narrowest complex dtype that holds `dtype`."""
+    return dtypes.complex128 if dtype.part is dtypes.float64 else dtypes.complex64
 
 
 def unsigned_of(dtype: DType) -> DType:
@@ -248,8 +271,10 @@ _PROMOTES_TO: dict[DType, tuple[DType, ...]] = {
     **dict.fromkeys(dtypes.fp8s, (dtypes.float16, dtypes.bfloat16)),
     dtypes.float16: (dtypes.float32,),
     dtypes.bfloat16: (dtypes.float32,),
-    dtypes.float32: (dtypes.float64,),
-    dtypes.float64: (),
+    dtypes.float32: (dtypes.float64, dtypes.complex64),
+    dtypes.float64: (dtypes.complex128,),
+    dtypes.complex64: (dtypes.complex128,),
+    dtypes.complex128: (),
 }
 
 
@@ -266,7 +291,7 @@ def least_upper_dtype(*ds: DType) -> DType:
 
 def least_upper_float(dt: DType) -> DType:
     """The dtype of a float function's result."""
-    return dt if dt.is_float else dtypes.default_float
+    return dt if dt.is_float or dt.is_complex else dtypes.default_float
 
 
 def accumulator_of(dtype: DType) -> DType:

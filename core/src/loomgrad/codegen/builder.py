@@ -32,6 +32,20 @@ def shuffle(a: UOp, b: UOp, picks: Iterable[int], width: int) -> UOp:
     return UOp(Ops.SHUFFLE, a.dtype, (a, b), Shuffle(width, tuple(picks)))
 
 
+def transpose(rows: list[UOp], width: int) -> list[UOp]:
+    """Transposes `width` vectors of `width` lanes, by swapping ever larger off-diagonal blocks."""
+    block = 1
+    while block < width:
+        low = [lane + (width - block if lane & block else 0) for lane in range(width)]
+        high = [lane + block for lane in low]
+        rows = [
+            shuffle(rows[at & ~block], rows[at | block], high if at & block else low, width)
+            for at in range(width)
+        ]
+        block *= 2
+    return rows
+
+
 def reduce_lanes(vector: UOp, op: Ops, width: int) -> UOp:
     """Combines `width` lanes pairwise. Their number must be a power of two."""
     while half := width // 2:

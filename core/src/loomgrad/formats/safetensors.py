@@ -29,6 +29,7 @@ _DTYPES = {
     "BF16": dtypes.bfloat16,
     "F32": dtypes.float32,
     "F64": dtypes.float64,
+    "C64": dtypes.complex64,
 }
 _METADATA = "__metadata__"
 _MAX_HEADER_BYTES = 10**8
@@ -52,6 +53,8 @@ def safe_save(
     for name, tensor in tensors.items():
         if not isinstance(name, str) or not isinstance(tensor, Tensor):
             raise TypeError(f"safe_save takes names and tensors, not {name!r}: {type(tensor)}")
+        if tensor.dtype is dtypes.complex128:
+            raise ValueError(f"the format has no complex128: save the view_as_real() of {name}")
     if _METADATA in tensors:
         raise ValueError(f"the format keeps the name {_METADATA} for itself")
     texts = metadata and {

@@ -69,6 +69,10 @@ class Source:
     ) -> Tensor:
         """A tensor of elements in `data`: lazy and on disk if this source is."""
         shape = data.shape if shape is None else shape
+        if dtype.is_complex:
+            halves = None if strides is None else [*[2 * each for each in strides], 1]
+            pairs = self.tensor_over(data, dtype.part, [*shape, 2], halves, 2 * offset)
+            return pairs._into_complex()
         if len(shape) > MAX_AXES:
             raise ValueError(f"a tensor claims {len(shape):,} axes, and the limit is {MAX_AXES}")
         shape = tuple(map(operator.index, shape))

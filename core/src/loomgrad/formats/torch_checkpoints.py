@@ -32,6 +32,8 @@ _STORAGE_KINDS = {
     "BFloat16": dtypes.bfloat16,
     "Float": dtypes.float32,
     "Double": dtypes.float64,
+    "ComplexFloat": dtypes.complex64,
+    "ComplexDouble": dtypes.complex128,
     "Untyped": dtypes.uint8,
 }
 

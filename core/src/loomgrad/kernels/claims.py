@@ -10,6 +10,7 @@ from loomgrad.codegen.claims import NamedKernel
 from loomgrad.kernels.radix_sort import radix_sort_proposals
 from loomgrad.kernels.serial_sort import serial_sort_proposals
 from loomgrad.ops.claimed import CLAIMED
+from loomgrad.ops.fourier import fft, fft_stage
 from loomgrad.ops.grouped import grouped_dot, grouped_outer
 from loomgrad.ops.sorting import argsort
 from loomgrad.ops.tiled import tile_kernel
@@ -42,7 +43,15 @@ def _grouped_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal
     return grouped_proposals(kernel, target)
 
 
+def _fft_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
+    from loomgrad.kernels.fft.proposals import fft_proposals
+
+    return fft_proposals(kernel, target)
+
+
 _SHARED = {
+    fft: _fft_proposals,
+    fft_stage: _fft_proposals,
     argsort: _sort_proposals,
     grouped_dot: _grouped_proposals,
     grouped_outer: _grouped_proposals,

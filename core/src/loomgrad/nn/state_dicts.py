@@ -196,7 +196,7 @@ def _new_dtypes(
     storages: dict[Storage, list[str]], entries: Mapping[str, Tensor]
 ) -> dict[Storage, DType]:
     wanted = {
-        storage: max(entries[name].dtype for name in names) for storage, names in storages.items()
+        storage: max(entries[name].dtype.part for name in names) for storage, names in storages.items()
     }
     changed = {storage: dtype for storage, dtype in wanted.items() if dtype is not storage.dtype}
     if not changed or active_trace.get() is not None:

@@ -8,6 +8,7 @@ from loomgrad.ops import tiled as _tiled  # noqa: F401 (a pickle may name its op
 from loomgrad.ops.attentions import attention, attention_arguments, scaled_dot_product_attention
 from loomgrad.ops.convolutions import Sliding, convolution, transposed_convolution
 from loomgrad.ops.flash import argument
+from loomgrad.ops.fourier import fft
 from loomgrad.ops.gradients import gradient
 from loomgrad.ops.grouped import grouped_dot
 from loomgrad.ops.normalization import batch_norm, layer_norm, log_softmax, softmax
@@ -37,6 +38,7 @@ from loomgrad.uop.tensors import (
 __all__ = [
     "OPERATIONS", "Operation", "Sliding", "argsort", "argument", "attention",
     "attention_arguments", "batch_norm", "concatenate", "convolution", "cubic", "dot", "expand",
+    "fft",
     "flip", "full", "gather", "gradient", "grouped_dot", "iota", "layer_norm", "log_softmax",
     "matmul", "operation", "pad_or_crop", "parameter", "permute", "reduce", "resample", "reshape",
     "scaled_dot_product_attention", "scan", "scatter", "softmax", "sum_to", "to_device",

@@ -94,7 +94,10 @@ class Operation:
         return rule
 
     def register_fixed_sizes(self, rule: F) -> F:
-        """`rule(*operands)` lists the sizes that must not become symbolic by themselves."""
+        """`rule(*operands)` lists the sizes that must not become symbolic by themselves.
+
+        It also gets the attributes that it takes by keyword only, as `flops` does.
+        """
         self.fixed_sizes = rule
         return rule
 

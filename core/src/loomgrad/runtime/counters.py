@@ -82,7 +82,7 @@ def work_of(kernel: Kernel) -> tuple[Size, Size]:
     for node in kernel.nodes:
         if (call := getattr(node.arg, "claim", None)) and call.operation.flops:
             indices = (each.src[1:] for each in node.src[0].src[:-1])
-            claimed = call.operation.flops(*[[volume(x.ranges) for x in at] for at in indices])
+            claimed = call.ask(call.operation.flops, *[[volume(x.ranges) for x in at] for at in indices])
         elif node.op in (Ops.REDUCE, Ops.PREFIX):
             each = 1 if isinstance(node.arg, Ops) else 2 * (node.arg in (AVERAGE, WEIGHTED_SUM))
             operations[node.ranges.union(node.src[1:])] += each

@@ -1,8 +1,10 @@
 """`Tensor`: a sibling mixin for each topic, over the storage and history of `TensorBase`."""
 
+from loomgrad.tensor.complex_tensors import OnPairs, refuse_the_rest
 from loomgrad.tensor.methods.arithmetic import Arithmetic
 from loomgrad.tensor.methods.arranging import Arranging
 from loomgrad.tensor.methods.casts import Casts
+from loomgrad.tensor.methods.complex_numbers import ComplexNumbers
 from loomgrad.tensor.methods.creation import Creation
 from loomgrad.tensor.methods.elementwise import Elementwise
 from loomgrad.tensor.methods.evaluation import Evaluation
@@ -26,7 +28,7 @@ from loomgrad.tensor.methods.statistics import Statistics
 class Tensor(
     Arithmetic, Arranging, Casts, Creation, Elementwise, Evaluation, Exchange, Functions, Gradients,
     Hashing, Indexing, LinearAlgebra, Losses, Movement, Network, Pooling, Random, Reductions,
-    Sampling, SpecialFunctions, Statistics,
+    ComplexNumbers, Sampling, SpecialFunctions, Statistics,
 ):  # fmt: skip
     """A lazy array. Operations build a graph, which runs when a value is needed.
 
@@ -38,4 +40,10 @@ class Tensor(
     """
 
 
-__all__ = ["Tensor"]
+class ComplexTensor(OnPairs, Tensor):  # type: ignore[misc]
+    """The class that a tensor has if its dtype is complex, so that real ones pay nothing."""
+
+
+refuse_the_rest(ComplexTensor, Tensor)
+
+__all__ = ["ComplexTensor", "Tensor"]

@@ -25,6 +25,8 @@ def checked_device(device: DeviceLike, dtype: DType) -> Devices:
         return names if len(names) > 1 else names[0]
     opened = Device[device]
     if not opened.target.supports(dtype):
+        if dtype.is_complex:
+            raise TypeError(f"this operation gives real tensors, not {dtype.name}")
         raise DeviceError(f"device {opened.name} does not support dtype {dtype.name}")
     return opened.name
 

@@ -15,7 +15,7 @@ from loomgrad.errors import MismatchError
 from loomgrad.runtime.shards import store_array
 from loomgrad.tensor.arguments import DeviceLike, as_tuple, checked_device
 from loomgrad.tensor.storage.disk import disk_path
-from loomgrad.tensor.storage.host_data import to_array
+from loomgrad.tensor.storage.host_data import to_array, to_pairs
 from loomgrad.tensor.storage.loading import storage_with_file
 from loomgrad.tensor.storage.sharing import snapshot
 from loomgrad.tensor.storage.value_ranges import range_of_array
@@ -61,7 +61,13 @@ class TensorBase(metaclass=_TrainingMode):
         requires_grad: bool | None = None,
     ) -> None:
         wanted = None if dtype is None else to_dtype(dtype)
+        if (wanted is not None and wanted.is_complex) or type(data) is complex:
+            self._become_complex(data, device, wanted or dtypes.from_py(data), requires_grad)
+            return
         if isinstance(data, os.PathLike) or disk_path(device):
+            if np.iscomplexobj(data):  # type: ignore[arg-type]
+                self._become_complex(data, device, to_array(data, wanted)[1], requires_grad)
+                return
             if (trace := active_trace.get()) is not None:
                 trace.refuse("opens a file")
             self._settle_in(storage_with_file(data, device, wanted))
@@ -80,6 +86,9 @@ class TensorBase(metaclass=_TrainingMode):
             )
         else:
             array, wanted = to_array(data, wanted)
+            if wanted.is_complex:
+                self._become_complex(array, device, wanted, requires_grad)
+                return
             buffer = store_array(checked_device(device, wanted), array)
             version = StorageVersion.holding(buffer, wanted, array.shape)
             if wanted.is_int:
@@ -87,6 +96,29 @@ class TensorBase(metaclass=_TrainingMode):
         self._settle_in(Storage(version))
         if requires_grad is not None:
             self.requires_grad = requires_grad
+
+    def _become_complex(
+        self, data: Any, device: DeviceLike, dtype: DType, requires_grad: bool | None
+    ) -> None:
+        from loomgrad.tensor import ComplexTensor, Tensor
+
+        if not dtype.is_complex:
+            raise TypeError(f"{dtype.name} cannot hold the complex number {data}")
+        if isinstance(data, int | float | complex) and not disk_path(device):
+            pairs = Tensor(data.real, device, dtype.part).complex(data.imag)
+        elif isinstance(data, os.PathLike):
+            pairs = Tensor(data, device, dtype.part).reshape(-1, 2)
+        else:
+            data = np.array(data) if isinstance(data, int | float | complex) else data
+            pairs = Tensor(to_pairs(to_array(data, dtype)[0]), device)
+        self._settle_in(pairs._impl)
+        self.__class__ = ComplexTensor
+        if requires_grad is not None:
+            self.requires_grad = requires_grad
+
+    def _as_stored(self) -> Self:
+        """This tensor, or if it is complex a view of its pairs."""
+        return self
 
     def _settle_in(self, impl: StorageOrView) -> None:
         self._impl, self._born, impl.owner = impl, next(clock), weakref.ref(self)

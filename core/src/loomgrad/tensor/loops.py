@@ -40,21 +40,21 @@ def scan(
     device = _device_of([each for each in given if isinstance(each, Tensor)])
     first, sequences = _tensors(init, "carry", device), _tensors(xs, "xs", device)
     loop = LoopBuilder(_length_of(sequences, length), device, bool(reverse))
-    carries = {path: loop.carry(each._node) for path, each in first.items()}
-    values = carries | {path: loop.row(each._node) for path, each in sequences.items()}
+    carries = {path: loop.carry(each._as_stored()._node) for path, each in first.items()}
+    values = carries | {path: loop.row(each._as_stored()._node) for path, each in sequences.items()}
     inputs = first | sequences
 
     trace = LoopTrace(loop, active_trace.get())
     try:
         active_trace.set(trace)
-        made = {path: Tensor._of(values[path], each.requires_grad) for path, each in inputs.items()}
+        made = {path: each._of(values[path], each.requires_grad) for path, each in inputs.items()}
         result = f(_filled(init, "carry", made), _filled(xs, "xs", made))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"the function of a scan must return (carry, y), not {result!r}")
         nexts, rows = _tensors(result[0], "carry", device), _tensors(result[1], "y", device)
         _check_carry(first, nexts)
-        following = {carries[path]: each._node for path, each in nexts.items()}
-        ys = [each._node for each in rows.values()]
+        following = {carries[path]: each._as_stored()._node for path, each in nexts.items()}
+        ys = [each._as_stored()._node for each in rows.values()]
     finally:
         active_trace.set(trace.enclosing)
     if trace.host_calls:
@@ -66,7 +66,7 @@ def scan(
     last, stacked = loop.finish(following, ys)
     nodes = {path: last[each] for path, each in carries.items()}
     nodes |= zip(rows, stacked, strict=True)
-    results = _results(nodes, [*inputs.values(), *nexts.values(), *rows.values()])
+    results = _results(nodes, first | rows, [*inputs.values(), *nexts.values(), *rows.values()])
     return _filled(init, "carry", results), _filled(result[1], "y", results)
 
 
@@ -96,7 +96,7 @@ def _filled(tree: Any, name: str, leaves: Mapping[str, Tensor]) -> Any:
 def _tensors(tree: Any, name: str, device: Devices) -> dict[str, Tensor]:
     leaves = _leaves(tree, name)
     for path, leaf in leaves.items():
-        if not isinstance(leaf, Tensor | bool | int | float):
+        if not isinstance(leaf, Tensor | bool | int | float | complex):
             raise TypeError(f"a scan takes tensors, but {path} is a {type(leaf).__name__}")
     return {path: x if isinstance(x, Tensor) else Tensor(x, device) for path, x in leaves.items()}
 
@@ -116,7 +116,7 @@ def _length_of(sequences: Mapping[str, Tensor], length: Any) -> Size:
     for path, each in sequences.items():
         if not each.ndim:
             raise ValueError(f"{path} is a scalar, and has no rows to scan")
-        sizes[f"len({path})"] = each._node.shape[0]
+        sizes[f"len({path})"] = each._as_stored()._node.shape[0]
     if not sizes:
         raise ValueError("a scan with no xs needs a length")
     (name, size), *others = sizes.items()
@@ -159,11 +159,11 @@ def _draw_for_all_steps(trace: LoopTrace) -> None:
             )
 
 
-def _results(nodes: Mapping[str, UOp], sources: Iterable[Tensor]) -> dict[str, Tensor]:
+def _results(nodes: Mapping[str, UOp], kinds: Mapping[str, Tensor], sources: Iterable[Tensor]) -> dict[str, Tensor]:
     flags = {each.requires_grad for each in sources}
     flag = True if True in flags else None if None in flags else False
     results = {
-        path: Tensor._of(node, flag if node.dtype.is_float or not flag else False)
+        path: kinds[path]._of(node, flag if node.dtype.is_float or not flag else False)
         for path, node in nodes.items()
     }
     for each in results.values():  # or reading them one by one would run the loop for each

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+import inspect
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from loomgrad.dtype import DType, Scalar
@@ -110,6 +111,11 @@ class Named(NamedTuple):
 
     def __repr__(self) -> str:
         return f"{self.operation}({', '.join(f'{k}={_shown(v)}' for k, v in self.attributes)})"
+
+    def ask(self, rule: Any, *args: Any) -> Any:
+        """Calls a rule of the operation, with those attributes that it takes by keyword only."""
+        names = inspect.getfullargspec(rule).kwonlyargs
+        return rule(*args, **{name: x for name, x in self.attributes if name in names})
 
 
 def _shown(attribute: Any) -> str:

@@ -233,7 +233,7 @@ class ShapeEnv(Symbols):
         elif node.op is Ops.EXPAND:
             broadcast(node.src[0].shape, node.shape)
         elif node.op is Ops.NAMED:
-            self.pin(node.arg.operation.fixed_sizes(*node.src))
+            self.pin(node.arg.ask(node.arg.operation.fixed_sizes, *node.src))
             for inner in toposort(each for name, each in node.arg.attributes if name == "body"):
                 yield from self._reconciled(inner)
         elif node.op in (Ops.CALL, Ops.CUSTOM) or type(node.device) is tuple:

@@ -259,6 +259,8 @@ class OptimizerGroup(Optimizer):
 
 
 def _make_trainable(tensor: Tensor) -> None:
+    if tensor.dtype.is_complex:
+        raise TypeError("an optimizer takes real tensors: train pairs, and use view_as_complex()")
     if tensor.requires_grad or tensor.dtype.is_float:
         tensor._make_leaf()
     else:

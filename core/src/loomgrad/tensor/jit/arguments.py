@@ -196,7 +196,7 @@ class Arguments:
         version = storage.version
         axis = version.axis if type(version.device) is tuple else None
         gradients = flags.requires_grad, flags.is_leaf and flags.is_parameter, impl.is_detached
-        return self._layout_of(impl, count), version.dtype, version.device, axis, gradients
+        return self._layout_of(impl, count), value.dtype, version.device, axis, gradients
 
     def _layout_of(self, impl: StorageOrView, position: int) -> object:
         storage = impl.storage

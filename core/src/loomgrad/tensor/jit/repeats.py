@@ -36,7 +36,10 @@ def repeater(
     if any(type(each._impl) is not Storage or type(each.device) is tuple for each in given):
         return None
     count, stamp, default_int = len(given), settings.stamp(), dtypes.default_int
-    types = [(x.shape, x.dtype, x.device, x.requires_grad, x._impl.flags.is_leaf) for x in given]
+    types = [
+        (type(x), x._impl.shape, x.dtype.part, x.device, x.requires_grad, x._impl.flags.is_leaf)
+        for x in given
+    ]
     ranges = [(at, *allowed.bounds) for at, allowed in recording.index_ranges]
     made = [
         (*fresh, output.requires_grad, output.kind._at)
@@ -54,8 +57,8 @@ def repeater(
                 return MISMATCH
             all_storages, captured, constants, all_buffers, checked, shared = known
             storages, buffers = [], []
-            for tensor, (shape, dtype, device, requires_grad, is_leaf) in zip(args, types):  # noqa: B905
-                storage = getattr(tensor, "_impl", None)
+            for tensor, (kind, shape, dtype, device, requires_grad, is_leaf) in zip(args, types):  # noqa: B905
+                storage = tensor._impl if type(tensor) is kind else None
                 if type(storage) is not Storage or storage in captured or storage in storages:
                     return MISMATCH
                 version, flags = storage.version, storage.flags

@@ -15,6 +15,7 @@ from loomgrad.dtype import (
     Scalar,
     accumulator_of,
     check_fits,
+    complex_of,
     dtypes,
     least_upper_dtype,
     least_upper_float,
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from loomgrad.tensor import Tensor
 
 
-Operand: TypeAlias = "TensorBase | Scalar | UOp | np.generic | np.ndarray[Any, Any]"
+Operand: TypeAlias = "TensorBase | Scalar | complex | UOp | np.generic | np.ndarray[Any, Any]"
 
 
 def _result_dtype(operands: list[Any]) -> DType:
@@ -86,6 +87,8 @@ class Arithmetic(TensorBase):
         [1, -1]
         """
         target = to_dtype(dtype)
+        if target.is_complex:
+            return self.cast(target.part).complex(0)
         checked_device(self.device, target)
         return self._derive(self._node.cast(target))
 
@@ -111,8 +114,12 @@ class Arithmetic(TensorBase):
         *others: Operand,
         reverse: bool = False,
         to_float: bool = False,
+        op: Ops | None = None,
     ) -> Tensor:
-        """`function` of the nodes of this tensor and `others`. A float result is rounded once."""
+        """`function` of the nodes of this tensor and `others`. A float result is rounded once.
+
+        `op` names it for complex operands, which have no node.
+        """
         given = [self, *map(self._as_operand, others)]
         if not to_float and all(
             isinstance(each, TensorBase) and each.dtype is self.dtype for each in given
@@ -121,6 +128,8 @@ class Arithmetic(TensorBase):
         else:
             dtype = least_upper_float(_result_dtype(given)) if to_float else _result_dtype(given)
             working = _working_dtype(given, dtype)
+        if dtype.is_complex:
+            return self._complex_binary(op, dtype, *(given[::-1] if reverse else given))
         nodes = [_as_node(each, working) for each in given]
         node = function(*(nodes[::-1] if reverse else nodes))
         return self._derive(node.cast(dtype) if node.dtype is working else node, *others)
@@ -138,14 +147,16 @@ class Arithmetic(TensorBase):
 
     def _as_operand(self: Tensor, x: object) -> TensorBase | UOp | Scalar:
         if isinstance(x, np.generic):
-            return x.item()  # type: ignore[no-any-return]
-        return x if isinstance(x, TensorBase | int | float | UOp) else type(self)(x, self.device)
+            x = x.item()
+        if isinstance(x, TensorBase | int | float | UOp):
+            return x
+        return type(self)(x, self.device, complex_of(self.dtype) if type(x) is complex else None)
 
     def _binary(self: Tensor, op: Ops, x: Operand, reverse: bool = False) -> Tensor:
         is_rounded = op in COMPARISON and self.dtype.is_narrow_float and isinstance(x, int | float)
         if is_rounded and math.isfinite(stored := self.dtype.convert(x)):  # type: ignore[arg-type]
             x = stored  # so that an element which was set to a scalar equals it, as in PyTorch
-        return self._apply(lambda a, b: a.alu(op, b), x, reverse=reverse)
+        return self._apply(lambda a, b: a.alu(op, b), x, reverse=reverse, op=op)
 
     def _bitwise(self: Tensor, op: Ops, x: Operand, reverse: bool) -> Tensor:
         a, b = self._pair(x, reverse)
@@ -191,7 +202,7 @@ class Arithmetic(TensorBase):
         if rounding_mode not in (None, "trunc", "floor"):
             raise RuntimeError(f"rounding_mode is 'trunc', 'floor' or None, not {rounding_mode!r}")
         if rounding_mode is None:
-            return self._apply(operator.truediv, x, reverse=reverse, to_float=True)
+            return self._apply(operator.truediv, x, reverse=reverse, to_float=True, op=Ops.FDIV)
         floor = rounding_mode == "floor"
         return self._apply(lambda a, b: _divide(a, b, floor)[0], x, reverse=reverse)
 
@@ -231,7 +242,7 @@ class Arithmetic(TensorBase):
         def power(base: UOp, exponent: UOp) -> UOp:
             return (_float_power if base.dtype.is_float else _integer_power)(base, exponent, known)
 
-        return self._apply(power, x, reverse=reverse)
+        return self._apply(power, x, reverse=reverse, op=Ops.POW)
 
     def abs(self: Tensor) -> Tensor:
         """The absolute value.
@@ -355,7 +366,12 @@ class Arithmetic(TensorBase):
         >>> Tensor([True, False]).where(Tensor([1, 2]), 9).tolist()
         [1, 9]
         """
-        return self._derive(self._node.cast(dtypes.bool).where(*self._promote(x, y)), x, y)
+        given = [self._as_operand(x), self._as_operand(y)]
+        if (dtype := _result_dtype(given)).is_complex:
+            a, b = (self._complex_operand(each, dtype)._as_stored() for each in (x, y))
+            return self.unsqueeze(-1).where(a, b)._into_complex()
+        nodes = [_as_node(each, dtype) for each in given]
+        return self._derive(self._node.cast(dtypes.bool).where(*nodes), x, y)
 
 
 def _divide(a: UOp, b: UOp, floor: bool) -> tuple[UOp, UOp]:

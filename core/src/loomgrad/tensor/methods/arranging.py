@@ -49,7 +49,7 @@ class Arranging(TensorBase):
             raise NotImplementedError(
                 f"pad's mode is constant, {', '.join(_PAD_SOURCES)}: {mode!r}"
             )
-        pairs = _padding_pairs(padding, self.shape)
+        pairs = padding_pairs(padding, self.shape)
         if mode == "constant":
             held = self.dtype.is_float or value % 1 == 0
             return (self if held else self.cast(dtypes.default_float))._pad_constant(pairs, value)
@@ -182,7 +182,7 @@ class Arranging(TensorBase):
         return mask.where(value, self)
 
 
-def _padding_pairs(padding: Sequence[Any], shape: tuple[Size, ...]) -> list[tuple[Size, Size]]:
+def padding_pairs(padding: Sequence[Any], shape: tuple[Size, ...]) -> list[tuple[Size, Size]]:
     given = list(padding)
     if not any(each is None or isinstance(each, tuple | list) for each in given):
         if len(given) % 2:

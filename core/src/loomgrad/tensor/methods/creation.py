@@ -56,6 +56,9 @@ class Creation(TensorBase):
         (2, 3)
         """
         kind = to_dtype(dtype or dtypes.default_float)
+        if kind.is_complex:
+            sizes = *as_shape(shape), 2
+            return cls.empty(sizes, device=device, dtype=kind.part, **kw)._into_complex()
         if (path := disk_path(device)) is not None:
             return cls._at(DiskStorage.empty(path, fixed_shape(as_shape(shape)), kind))
         return cls._create(tensors.empty(as_shape(shape), kind), device, **kw)
@@ -64,7 +67,7 @@ class Creation(TensorBase):
     def full(
         cls: type[Tensor],
         shape: Any,
-        fill_value: Scalar | UOp,
+        fill_value: Scalar | complex | UOp,
         device: DeviceLike = None,
         dtype: DTypeLike | None = None,
         requires_grad: bool | None = None,
@@ -79,6 +82,9 @@ class Creation(TensorBase):
             value = cls(fill_value, device, dtype)._node
         else:
             kind = to_dtype(dtype or dtypes.from_py(fill_value))
+            if kind.is_complex or isinstance(fill_value, complex):
+                filled = cls(fill_value, device, kind).expand(as_shape((shape,))).clone()
+                return filled.requires_grad_(requires_grad)
             check_fits(fill_value, kind)
             value = tensors.full((), fill_value, kind, checked_device(device, kind))
         return cls._create(tensors.expand(value, as_shape((shape,))), device, requires_grad)
@@ -172,7 +178,10 @@ class Creation(TensorBase):
         """
         shape = as_shape((n, n if m is None else m))
         diagonal = tensors.positions(shape, 0).eq(tensors.positions(shape, 1))
-        return cls._create(diagonal.cast(to_dtype(dtype or dtypes.default_float)), **kw)
+        if (kind := to_dtype(dtype or dtypes.default_float)).is_complex:
+            ones = cls._create(diagonal, kw.get("device")).cast(kind)
+            return ones.requires_grad_(kw.get("requires_grad"))
+        return cls._create(diagonal.cast(kind), **kw)
 
     def _like(self: Tensor, kw: dict[str, Any]) -> dict[str, Any]:
         """The creation options of this tensor, overridden by those of `kw` that are not None."""

@@ -224,6 +224,8 @@ class Evaluation(TensorBase):
             raise MismatchError(
                 f"cannot replace a tensor of shape {self.shape} by one of {x.shape}"
             )
+        if x.dtype.is_complex is not self.dtype.is_complex:
+            raise TypeError(f"cannot replace a {self.dtype.name} tensor by one of {x.dtype.name}")
         theirs, flags, born = x._use(), self._impl.flags, self._born
         if (trace := active_trace.get()) is not None:
             trace.note_repointed(self)

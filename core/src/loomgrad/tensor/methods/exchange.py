@@ -20,7 +20,7 @@ from loomgrad.tensor.methods.creation import fixed_shape
 from loomgrad.tensor.storage import dlpack
 from loomgrad.tensor.storage.checks import failures_of, raise_if_failed
 from loomgrad.tensor.storage.disk import DiskStorage, disk_path
-from loomgrad.tensor.storage.host_data import view_on_host
+from loomgrad.tensor.storage.host_data import from_pairs, view_on_host
 from loomgrad.tensor.storage.realize import realize
 from loomgrad.tensor.storage.sharing import export
 from loomgrad.tensor.storage.strides import row_major, span_of, strided, strides_of
@@ -241,7 +241,8 @@ class Exchange(TensorBase):
             return f"{text}>"
         if failures_of(storage.version):
             return f"{text}, failed>"
-        values = view_on_host(buffer.to_array(sizes, self.dtype.numpy), self._impl.region)
+        values = view_on_host(buffer.to_array(sizes, storage.dtype.numpy), self._impl.region)
+        values = from_pairs(values) if self.dtype.is_complex else values
         shown = values.astype(np.float32) if self.dtype.is_narrow_float else values
         gap = "\n" if values.ndim > 1 else " "
         return f"{text}:{gap}{np.array2string(shown, separator=', ', threshold=100)}>"

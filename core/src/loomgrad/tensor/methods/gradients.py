@@ -105,7 +105,7 @@ class Gradients(TensorBase):
         """
         seed, nodes = self._seed(gradient), history(self._node)
         for target in targets:
-            if not target.dtype.is_float:
+            if not target.dtype.part.is_float:
                 raise RuntimeError(
                     f"only float tensors have gradients, and a target is {target.dtype.name}"
                 )
@@ -123,7 +123,7 @@ class Gradients(TensorBase):
             totals[impl] = totals[impl] + part if impl in totals else part
         zeros = {each._impl: tensors.full_like(each._impl.read(), 0) for each in targets}
         found = [totals.get(each._impl, zeros[each._impl]) for each in targets]
-        return [self._of(node, self.requires_grad) for node in found]
+        return [x._of(node, self.requires_grad) for x, node in zip(targets, found, strict=True)]
 
     def backward(self: Tensor, gradient: TensorBase | None = None) -> Tensor:
         """Adds this tensor's gradient to `.grad` of each live tensor that requires one.
@@ -154,13 +154,14 @@ class Gradients(TensorBase):
             owner, placed = receivers[node], tensors.split(part, node.axis)
             if placed.op is Ops.RESHAPE and placed.src[0].shape == owner._impl.shape:
                 placed = placed.src[0]  # an argument's gradient keeps its symbolic shape
-            addition = self._of(tensors.detach(placed), False)
+            addition = owner._of(tensors.detach(placed), False)
             addition._bring_along(*losses)  # or reading a loss would run the model again
             with engine_lock:  # other threads may add to it too
                 if (total := owner.grad) is None:
                     owner.grad = addition
                 else:
-                    total._write(total._node + addition._node, None)
+                    total = total._as_stored()
+                    total._write(total._node + addition._impl.read(), None)
         for version in versions:
             version.keeps_history = False
         forget_history([each for each in versions if each.buffer and each.src and not each.depth])

@@ -85,7 +85,7 @@ class Indexing(TensorBase):
         single = value.shape == () if isinstance(value, TensorBase) else np.isscalar(value)
         if not single or len(others) != 1 or not _is_mask(mask := entries[others[0]]):
             return False
-        filled = _fill_ellipsis(entries, self.shape)
+        filled = fill_ellipsis(entries, self.shape)
         axis = next(at for at, entry in enumerate(filled) if entry is mask)
         _check_mask(mask, self.shape, axis)
         view = self[(*filled[:axis], *[slice(None)] * mask.ndim, *filled[axis + 1 :])]
@@ -106,7 +106,7 @@ class Indexing(TensorBase):
         slices: list[Slice] = []
         shape: list[Size] = []
         pickers: dict[int, UOp] = {}  # by axis of the view
-        for entry in _fill_ellipsis(given, self.shape):
+        for entry in fill_ellipsis(given, self.shape):
             axis = len(slices)
             if entry is None:
                 shape.append(1)
@@ -353,7 +353,7 @@ def _axes_taken(entry: Any) -> int:
     return int(entry.ndim) if _is_mask(entry) else int(entry is not None and entry is not Ellipsis)
 
 
-def _fill_ellipsis(entries: list[Any], shape: tuple[Size, ...]) -> list[Any]:
+def fill_ellipsis(entries: list[Any], shape: tuple[Size, ...]) -> list[Any]:
     dots = [at for at, entry in enumerate(entries) if entry is Ellipsis]
     missing = len(shape) - sum(map(_axes_taken, entries))
     if len(dots) > 1:

@@ -44,6 +44,8 @@ class LinearAlgebra(TensorBase):
         common = least_upper_dtype(self.dtype, other.dtype)
         result = common if dtype is None else to_dtype(dtype)
         wide = accumulator_of(least_upper_dtype(common, result))
+        if wide.is_complex:
+            return self._complex_product(other, axes, wide)._biased(bias, result, dtype)
         a, b = self._node.cast(common), other._node.cast(common)
         total = ops.dot(a, b, axes, wide)
         summed = [axis % len(total.shape) for axis in axes]

@@ -268,6 +268,9 @@ class Movement(TensorBase):
                     f"cannot join shapes {self.shape} and {piece.shape} along axis {dim}"
                 )
         dtype = least_upper_dtype(*{piece.dtype for piece in pieces})
+        if dtype.is_complex:
+            first, *others = (self._complex_operand(each, dtype)._as_stored() for each in pieces)
+            return first.cat(*others, dim=axis)._into_complex()
         nodes = [piece._node.cast(dtype) for piece in pieces]
         return self._derive(tensors.concatenate(nodes, axis), *args)
 

@@ -90,6 +90,9 @@ class Random(TensorBase):
         [0.36, 0.85, 0.91, 0.88]
         """
         sizes, kind = as_shape(shape), to_dtype(dtype or dtypes.default_float)
+        if kind.is_complex:
+            pairs = cls.rand(*sizes, 2, device=device, dtype=kind.part, contiguous=contiguous, **kw)
+            return pairs._into_complex()
         if not kind.is_float:
             raise ValueError(f"rand gives floats, not {kind.name}: use randint")
         wide = max(kind, dtypes.float32)
@@ -242,6 +245,9 @@ class Random(TensorBase):
         >>> [round(each, 3) for each in Tensor.randn(3).tolist()]
         [1.677, -1.835, 0.343]
         """
+        if dtype is not None and (kind := to_dtype(dtype)).is_complex:
+            pairs = cls.randn(*as_shape(shape), 2, dtype=kind.part, **kw) * math.sqrt(0.5)
+            return pairs._into_complex().requires_grad_(requires_grad)
         draws = cls.rand((2, *as_shape(shape)), dtype=dtypes.float32, **kw)
         value = (draws[0] * (2 * math.pi)).cos() * ((1 - draws[1]).log() * -2).sqrt()
         return value.cast(dtype or dtypes.default_float).requires_grad_(requires_grad)

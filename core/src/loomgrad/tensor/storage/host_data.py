@@ -21,6 +21,7 @@ def to_array(data: object, dtype: DType | None) -> tuple[npt.NDArray[Any], DType
         return np.frombuffer(data, dtype.numpy), dtype
     if isinstance(data, np.ndarray | np.generic):
         dtype = dtype or from_numpy(data.dtype)
+        _check_imaginary_parts(data, dtype)
         return np.asarray(data, dtype.numpy, order="C"), dtype
     if not isinstance(data, list | tuple | range):
         raise RuntimeError(f"cannot make a tensor from a {type(data).__name__}")
@@ -28,6 +29,9 @@ def to_array(data: object, dtype: DType | None) -> tuple[npt.NDArray[Any], DType
         array = np.array(data)
     except ValueError as error:
         raise ValueError(f"a tensor's rows must have equal lengths: {error}") from None
+    if array.dtype.kind == "c":
+        _check_imaginary_parts(array, dtype := dtype or dtypes.from_py(1j))
+        return array.astype(dtype.numpy), dtype
     if array.dtype.kind not in "biu" and not (array.dtype.kind == "f" and array.size == 0):
         return _from_floats_or_huge_ints(data, array, dtype)
     dtype = dtype or {"b": dtypes.bool, "f": dtypes.default_float}.get(
@@ -37,6 +41,20 @@ def to_array(data: object, dtype: DType | None) -> tuple[npt.NDArray[Any], DType
         check_fits(int(array.min()), dtype)
         check_fits(int(array.max()), dtype)
     return array.astype(dtype.numpy), dtype
+
+
+def _check_imaginary_parts(data: npt.NDArray[Any] | np.generic, dtype: DType) -> None:
+    if data.dtype.kind == "c" and not dtype.is_complex:
+        raise TypeError(f"{dtype.name} cannot hold complex numbers: take their real parts")
+
+
+def to_pairs(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    """Contiguous complex numbers, with a new last axis for their parts."""
+    return array[..., None].view(array.real.dtype)
+
+
+def from_pairs(pairs: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    return np.ascontiguousarray(pairs).view(f"c{2 * pairs.itemsize}")[..., 0]
 
 
 def _from_floats_or_huge_ints(

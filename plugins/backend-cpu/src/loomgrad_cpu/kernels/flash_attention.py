@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+from loomgrad.backend import transpose
 from loomgrad.backend import (
     TRUE,
     Attention,
@@ -44,7 +45,6 @@ from loomgrad_cpu.kernels.simd import (
     group_count,
     hoist_loads,
     parallel_for,
-    transpose,
 )
 from loomgrad_cpu.kernels.sizes import divide, divide_up, largest, length_hint, smallest
 

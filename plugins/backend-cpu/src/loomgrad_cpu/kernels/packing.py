@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from loomgrad.backend import transpose
 from loomgrad.backend import (
     TRUE,
     Builder,
@@ -41,7 +42,6 @@ from loomgrad_cpu.kernels.simd import (
     parallel_for,
     prefetch,
     prefetch_ahead,
-    transpose,
 )
 from loomgrad_cpu.kernels.sizes import choose, divide, divide_up
 from loomgrad_cpu.kernels.vnni import WordFormat

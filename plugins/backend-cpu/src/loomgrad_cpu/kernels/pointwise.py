@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from loomgrad.backend import transpose
 from loomgrad.backend import (
     TRUE,
     Builder,
@@ -37,7 +38,6 @@ from loomgrad_cpu.kernels.simd import (
     parallel_for,
     prefetch,
     short_width,
-    transpose,
     vector_count,
     vector_loop,
     vector_width,

@@ -238,20 +238,6 @@ class Microkernel:
         return [((row, at), each.get()) for row, line in rows for at, each in enumerate(line)]
 
 
-def transpose(rows: list[UOp], width: int) -> list[UOp]:
-    """Transposes `width` vectors of `width` lanes, by swapping ever larger off-diagonal blocks."""
-    block = 1
-    while block < width:
-        low = [lane + (width - block if lane & block else 0) for lane in range(width)]
-        high = [lane + block for lane in low]
-        rows = [
-            shuffle(rows[at & ~block], rows[at | block], high if at & block else low, width)
-            for at in range(width)
-        ]
-        block *= 2
-    return rows
-
-
 def horizontal_sums(vectors: list[UOp]) -> UOp:
     """A vector whose lane i is the sum of `vectors[i]`. There are as many vectors as lanes."""
     width, block = len(vectors), 1

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from loomgrad.backend import transpose
 from loomgrad.backend import (
     TRUE,
     Builder,
@@ -19,7 +20,7 @@ from loomgrad.backend import (
     lanes,
     upper,
 )
-from loomgrad_cpu.kernels.simd import access_cycles, block_length, transpose
+from loomgrad_cpu.kernels.simd import access_cycles, block_length
 
 
 class TileExtent(NamedTuple):
