@@ -25,6 +25,7 @@ nav:
       - quickstart.md
       - reference.md
       - nn.md
+      - training.md
       - jit.md
       - shapes.md
       - loops.md

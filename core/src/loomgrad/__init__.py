@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from loomgrad import nn
     from loomgrad.helpers import fetch, getenv
     from loomgrad.tensor import Tensor
+    from loomgrad.tensor.autocasting import autocast
     from loomgrad.tensor.jit import TinyJit, function
     from loomgrad.tensor.loops import scan
 else:
@@ -27,6 +28,7 @@ else:
         {
             "helpers": "fetch getenv",
             "tensor": "Tensor",
+            "tensor.autocasting": "autocast",
             "tensor.jit": "TinyJit function",
             "tensor.loops": "scan",
         },
@@ -52,6 +54,7 @@ __all__ = [
     "TinyJit",
     "UOp",
     "Variable",
+    "autocast",
     "dtypes",
     "fetch",
     "function",

@@ -25,6 +25,7 @@ _TINYGRAD_PATHS = {
         "uop.opcodes": "Ops",
         "uop.pattern": "PatternMatcher UPat",
         "uop.rewrite": "RetryLater StopDescent graph_rewrite",
+        "uop.simplify": "resolve",
     },
 }
 # The modules that pickles of format 1 name. `formats.migration` stands in for them all.

@@ -6,11 +6,11 @@ name where tinygrad has one, else from its default. The environment is read on f
 
 from __future__ import annotations
 
+import contextvars
 import os
 import re
 from collections.abc import Callable
 from contextlib import ContextDecorator, suppress
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -20,7 +20,8 @@ from loomgrad.errors import SettingError
 T = TypeVar("T")
 
 ALL: dict[str, Setting[Any]] = {}
-_overrides: ContextVar[dict[str, Any]] = ContextVar("settings", default={})  # noqa: B039 (never mutated)
+_OWN: dict[str, Setting[Any]] = {}  # which only programs read
+_overrides = contextvars.ContextVar[dict[str, Any]]("settings", default={})  # noqa: B039 (never mutated)
 
 
 @dataclass(frozen=True)
@@ -44,16 +45,18 @@ _FLOAT = Form(
     "half|b?float16|float|float32|double|float64",
     str.lower,
 )
+_HALF = Form("FLOAT16, BFLOAT16 or nothing", "(b?float16)?", str.lower)
 
 
 class Setting(Generic[T]):
     """One named option. `bare` is the unprefixed environment variable that also sets it."""
 
     assignments: ClassVar[int] = 0
+    _table: ClassVar[dict[str, Setting[Any]]] = ALL
 
     def __init__(self, name: str, default: T, form: Form[T], doc: str, bare: str = "") -> None:
         self.name, self.default, self.form, self.doc, self.bare = name, default, form, doc, bare
-        ALL[name] = self
+        self._table[name] = self
 
     def parse(self, value: object, origin: str) -> T:
         text = str(int(value) if isinstance(value, bool) else value).strip()
@@ -115,6 +118,36 @@ class Setting(Generic[T]):
         return f"{self.name}={self.value!r}"
 
 
+class ContextVar(Setting[T]):
+    """A setting of the program's own, of its default's type, which the variable `key` also sets.
+
+    >>> WIDTH = ContextVar("WIDTH", 4)
+    >>> with Context(WIDTH=8):
+    ...     WIDTH.value, WIDTH > 4
+    (8, True)
+    """
+
+    _table = _OWN
+
+    def __init__(self, key: str, default: T) -> None:
+        if key in ALL or key == DEVICE.bare:
+            raise SettingError(f"{key} is one of loomgrad's own settings: choose another name")
+        kind: Any = int if isinstance(default, bool) else type(default)
+        super().__init__(key, default, Form(f"a value of type {kind.__name__}", ".*", kind), "")
+
+    def parse(self, value: object, origin: str) -> T:
+        try:
+            return self.form.convert(value)  # type: ignore[arg-type]
+        except (TypeError, ValueError):
+            choices = self.form.choices
+            raise SettingError(f"{origin}={value!r} is not valid: expected {choices}") from None
+
+    @cached_property
+    def process_value(self) -> T:
+        text = os.environ.get(self.name)
+        return self.parse(text, self.name) if text else self.default
+
+
 class Context(ContextDecorator):
     """Overrides settings in this thread, for a block or a decorated function.
 
@@ -126,7 +159,7 @@ class Context(ContextDecorator):
     def __init__(self, **values: object) -> None:
         self._values = {}
         for key, value in values.items():
-            setting = ALL.get(DEVICE.name if key == DEVICE.bare else key)
+            setting = ALL.get(DEVICE.name if key == DEVICE.bare else key, _OWN.get(key))
             if setting is None:
                 raise KeyError(f"unknown setting {key}: expected one of {', '.join(ALL)}")
             self._values[setting.name] = setting.parse(value, key)
@@ -157,6 +190,7 @@ TC = Setting("TC", 1, _level(1), "0 leaves matrix units unused.", "TC")
 ALLOW_TF32 = Setting("ALLOW_TF32", 0, _level(1), "Let float32 products use TF32.", "ALLOW_TF32")
 DEFAULT_FLOAT = Setting("DEFAULT_FLOAT", "float", _FLOAT, "The default float.", "DEFAULT_FLOAT")
 TRAINING = Setting("TRAINING", 0, _level(1), "Training mode, for dropout and BatchNorm.")
+AUTOCAST = Setting("AUTOCAST", "", _HALF, "The dtype of products, as `autocast` sets it.")
 THREADS = Setting("THREADS", 0, _COUNT, "CPU threads, read at start; 0 means one for each core.")
 SPEC = Setting("SPEC", 0, _level(2), "1 verifies every node; 2 also proves accesses in bounds.")
 VIZ = Setting("VIZ", 0, _level(1), "Record a trace for `loomgrad viz`.", "VIZ")
@@ -168,6 +202,10 @@ MAX_BUFFER_SIZE = Setting(
     "MAX_BUFFER_SIZE", 0, _COUNT, "The largest allocation in bytes; 0 is no cap.", "MAX_BUFFER_SIZE"
 )
 
+# tinygrad's tuning keys. The compiler makes these choices by itself, and reads none of them.
+WINO, FUSE_CONV_BW = ContextVar("WINO", 0), ContextVar("FUSE_CONV_BW", 0)
+FUSE_ARANGE, FUSE_OPTIM = ContextVar("FUSE_ARANGE", 1), ContextVar("FUSE_OPTIM", 0)
+RANGEIFY, TRANSCENDENTAL = ContextVar("RANGEIFY", 0), ContextVar("TRANSCENDENTAL", 1)
 
 COMPILATION = (NOOPT, TC, ALLOW_TF32)
 """The settings that change how a graph is compiled."""

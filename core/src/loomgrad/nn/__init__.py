@@ -1,6 +1,7 @@
 """Layers, optimizers and weights. A model is any object that holds tensors."""
 
-from loomgrad.nn import datasets, optim, state
+from loomgrad.nn import datasets, optim, state, utils
+from loomgrad.nn.attention import MultiheadAttention
 from loomgrad.nn.layers import (
     Conv1d,
     Conv2d,
@@ -10,6 +11,7 @@ from loomgrad.nn.layers import (
     Linear,
     LSTMCell,
 )
+from loomgrad.nn.modes import Eval
 from loomgrad.nn.norms import (
     BatchNorm,
     BatchNorm2d,
@@ -33,14 +35,17 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "Embedding",
+    "Eval",
     "GroupNorm",
     "InstanceNorm",
     "LSTMCell",
     "LayerNorm",
     "LayerNorm2d",
     "Linear",
+    "MultiheadAttention",
     "RMSNorm",
     "datasets",
     "optim",
     "state",
+    "utils",
 ]

@@ -6,6 +6,7 @@ from loomgrad.formats.gguf import gguf_load
 from loomgrad.formats.safetensors import safe_load, safe_load_metadata, safe_save
 from loomgrad.formats.sources import TensorIO
 from loomgrad.formats.torch_checkpoints import torch_load
+from loomgrad.nn.checkpoints import load_checkpoint, save_checkpoint
 from loomgrad.nn.state_dicts import (
     adapt_state_dict,
     get_parameters,
@@ -20,10 +21,12 @@ __all__ = [
     "get_state_dict",
     "ggml_data_to_tensor",
     "gguf_load",
+    "load_checkpoint",
     "load_state_dict",
     "safe_load",
     "safe_load_metadata",
     "safe_save",
+    "save_checkpoint",
     "tar_extract",
     "torch_load",
     "zip_extract",

@@ -11,6 +11,7 @@ from typing import Any
 
 from loomgrad.dtype import DType
 from loomgrad.helpers import tqdm
+from loomgrad.nn.modes import Eval
 from loomgrad.nn.optim.optimizer import held_tensors
 from loomgrad.tensor import Tensor
 from loomgrad.tensor.jit import TinyJit
@@ -30,6 +31,8 @@ def _children(obj: object) -> Iterable[tuple[object, object]]:
         return enumerate(obj)
     if isinstance(obj, Mapping):
         return obj.items()
+    if (names := getattr(type(obj), "_state_names", None)) is not None:
+        return [(name, getattr(obj, name)) for name in names]
     slots = [
         (name, getattr(obj, name, None))
         for kind in type(obj).__mro__
@@ -49,8 +52,10 @@ def _holds(obj: object, part: object, seen: set[int]) -> bool:
 
 def _walk(obj: object, prefix: str, kind: Any, above: set[int]) -> Iterator[tuple[str, Any]]:
     """Every object on the way, with its path. It does not enter those of `kind`."""
-    while isinstance(obj, TinyJit):  # it stands for the layer that it wraps
-        if (owner := getattr(obj.fxn, "__self__", None)) is None:
+    while isinstance(obj, TinyJit | Eval):  # it stands for the layer that it wraps
+        if isinstance(obj, Eval):
+            obj = obj.layer
+        elif (owner := getattr(obj.fxn, "__self__", None)) is None:
             obj = obj.fxn
         elif id(owner) in above or _holds(owner, obj, set()):
             return  # a method of the model itself, or of something that has the model

@@ -23,9 +23,13 @@ def cache_folder() -> Path:
     return Path(os.path.expanduser(CACHE_DIR.value or platformdirs.user_cache_dir("loomgrad")))
 
 
+def kernel_folder() -> Path:
+    return cache_folder() / f"kernels-v{FORMAT_VERSION}"
+
+
 def _path(toolchain: str, text: str) -> Path:
     name = hashlib.sha256(f"{toolchain}\0{text}".encode()).hexdigest()
-    return cache_folder() / f"kernels-v{FORMAT_VERSION}" / name[:2] / name
+    return kernel_folder() / name[:2] / name
 
 
 def _digest(path: Path, binary: bytes) -> bytes:

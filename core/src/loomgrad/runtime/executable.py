@@ -141,6 +141,12 @@ class Executable:
             twin._graphs = DeviceGraphs.of(self._steps, self._first_temporary)
         return twin
 
+    def free_temporaries(self) -> None:
+        if self._temporaries is not None:
+            self._temporaries.free()
+        if self._graphs is not None:
+            self._graphs.forget()
+
     def forget_prepacked(self) -> None:
         self._prepacked = self._prepacked and Prepacked(self._prepacked.packers)
 

@@ -24,7 +24,7 @@ FORMAT_VERSION = 1  # an entry is the text of `plain_data`
 # Any other setting is part of the key. THREADS is in it as the target's cores.
 _NOT_FOR_THE_COMPILER = frozenset({
     "CACHE_DIR", "CACHELEVEL", "DEBUG", "DEVICE", "JIT", "JITBEAM", "THREADS", "TRAINING",
-    "VIZ_FILE",
+    "VIZ_FILE", "AUTOCAST",
 })  # fmt: skip
 _CODE_GENERATING_HOOKS = ("loomgrad_propose", "loomgrad_claim", "loomgrad_rewrites")
 

@@ -42,6 +42,9 @@ class Temporaries:
         if self._plan is not None and not self._symbolic:
             self._allocated(self._plan)
 
+    def free(self) -> None:
+        self._kept = None
+
     def take(self, sizes: list[int]) -> list[Buffer]:
         """A buffer for each. `sizes` starts with the values of the symbolic ones."""
         plan = self._plan

@@ -1,5 +1,6 @@
 """`Tensor`: a sibling mixin for each topic, over the storage and history of `TensorBase`."""
 
+from loomgrad.dtype import dtypes
 from loomgrad.tensor.methods.arithmetic import Arithmetic
 from loomgrad.tensor.methods.arranging import Arranging
 from loomgrad.tensor.methods.casts import Casts
@@ -26,12 +27,12 @@ class Tensor(
 ):  # fmt: skip
     """A lazy array. Operations build a graph, which runs when a value is needed.
 
-    `data` is a scalar, a nested list, bytes or a NumPy array, of which a snapshot is taken; or a
-    `Path`, which gives the file as a tensor of bytes on disk.
+    `data` is a scalar, a nested list, bytes or another library's array, of which a snapshot is
+    taken; or a `Path`, which gives the file as a tensor of bytes on disk.
 
     >>> (Tensor([[1, 2], [3, 4]]) * 2).sum(1).tolist()
     [6, 14]
     """
 
 
-__all__ = ["Tensor"]
+__all__ = ["Tensor", "dtypes"]

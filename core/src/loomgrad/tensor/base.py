@@ -67,6 +67,8 @@ class TensorBase(metaclass=_TrainingMode):
             self._settle_in(storage_with_file(data, device, wanted))
             self.requires_grad = requires_grad
             return
+        if isinstance(data, TensorBase):
+            data = tensors.detach(data._node)
         if isinstance(data, int | float) and not isinstance(data, np.generic):
             wanted = wanted or dtypes.from_py(data)
             check_fits(data, wanted)

@@ -113,6 +113,18 @@ class Operators:
     def minimum(self, other: Self | Scalar) -> Self:
         return self.alu(Ops.MIN, other)
 
+    def sin(self) -> Self:
+        return self.alu(Ops.SIN)
+
+    def exp2(self) -> Self:
+        return self.alu(Ops.EXP2)
+
+    def log2(self) -> Self:
+        return self.alu(Ops.LOG2)
+
+    def sqrt(self) -> Self:
+        return self.alu(Ops.SQRT)
+
     def floordiv(self, other: Self | int) -> Self:
         return self.alu(Ops.FLOORDIV, other)
 

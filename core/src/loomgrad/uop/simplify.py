@@ -159,3 +159,16 @@ def evaluate(node: UOp, values: dict[UOp, int] | None = None) -> int:
 
 def bound_value(size: Size) -> int:
     return size if isinstance(size, int) else evaluate(size)
+
+
+def resolve(condition: UOp | bool, default: bool = True) -> bool:
+    """The truth of `condition`, or `default` if that depends on its variables.
+
+    >>> n = UOp.variable("n", 1, 9)
+    >>> resolve(n < 10, False), resolve(n < 5, False)
+    (True, False)
+    """
+    if not isinstance(condition, UOp):
+        return bool(condition)
+    simple = simplify(condition.ne(0))
+    return bool(simple.vmin) if simple.vmin == simple.vmax else default

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from loomgrad.nn.optim.optimizer import Optimizer, Update, check_not_negative, moved
+from loomgrad.nn.optim.optimizer import Optimizer, Params, Update, check_not_negative, moved
 from loomgrad.tensor import Tensor
 
 
-def _beside(scalar: Tensor, value: Tensor) -> Tensor:
+def _beside(scalar: Any, value: Tensor) -> Any:
+    if not isinstance(scalar, Tensor):
+        return scalar
     return moved(scalar.reshape(()), value.device, value.dtype)
 
 
@@ -22,7 +24,7 @@ def _trust(value: Tensor, direction: Tensor, scale: Any = 1.0, decay: Any = 0.0)
 def _lars(value: Tensor, gradient: Tensor, *given: Any, ns_steps: int, **has: bool) -> list[Tensor]:
     state = list(given[: has["momentum"]])
     lr, momentum, decay, tcoef, *ns_params = given[len(state) :]
-    lr = _beside(lr, value)
+    lr, momentum = _beside(lr, value), _beside(momentum, value)
     rate = lr * _trust(value, gradient, tcoef, decay) if has["trust"] else lr
     change = gradient + value * decay if has["decay"] and has["pre_wd"] else gradient
     if has["classic"]:
@@ -41,8 +43,7 @@ def _lars(value: Tensor, gradient: Tensor, *given: Any, ns_steps: int, **has: bo
 def _lamb(
     value: Tensor, gradient: Tensor, m: Tensor, v: Tensor, *scalars: Any, adam: bool, decays: bool
 ) -> list[Tensor]:
-    lr, b1_t, b2_t = (_beside(each, value) for each in scalars[:3])
-    b1, after_b1, b2, after_b2, eps, decay = scalars[3:]
+    lr, b1_t, b2_t, b1, after_b1, b2, after_b2, eps, decay = (_beside(x, value) for x in scalars)
     m, v = m * b1 + gradient * after_b1, v * b2 + gradient.square() * after_b2
     change = m / (1 - b1_t) / ((v / (1 - b2_t)).sqrt() + eps)
     if decays:
@@ -59,7 +60,7 @@ class LARS(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Params,
         lr: float = 0.001,
         momentum: float = 0.9,
         weight_decay: float = 1e-4,
@@ -75,19 +76,38 @@ class LARS(Optimizer):
     ) -> None:
         check_not_negative(momentum=momentum, weight_decay=weight_decay)
         super().__init__(params, lr, fused, device)
-        self.momentum, self.wd, self.tcoef = momentum, weight_decay, tcoef
+        self.momentum: float | Tensor = momentum
+        self.wd, self.tcoef = weight_decay, tcoef
         self.ns_steps, self.ns_params = ns_steps, ns_coefficients or ns_params
         self.nesterov, self.classic, self.pre_wd = nesterov, classic, pre_wd
         self.b = list(map(self._zeros, self.params)) if momentum else []
 
     def _lists(self) -> dict[str, list[Tensor]]:
-        return {"b": self.b} if self.b else {}
+        return {"b": self.b} if self.b or self._has_momentum() else {}
+
+    def _has_momentum(self) -> bool:
+        return isinstance(self.momentum, Tensor) or bool(self.momentum)
+
+    def _set_momentum(self, value: Tensor) -> None:
+        if not isinstance(self.momentum, Tensor):
+            self.momentum = self._scalar(self.momentum)
+            self._store_new_state()
+        self.momentum.assign(value)
+
+    def _store_new_state(self) -> None:
+        if self._has_momentum() and not self.b:  # it was turned on later
+            self.b = list(map(self._zeros, self.params))
+        super()._store_new_state()
 
     def _rule_for(self, position: int) -> Update:
         numbers = self.momentum, self.wd, self.tcoef, *(self.ns_params or ())
-        flags = dict(zip(("momentum", "decay", "trust"), map(bool, numbers), strict=False))
+        flags = {
+            "momentum": self._has_momentum(),
+            "decay": bool(self.wd),
+            "trust": bool(self.tcoef),
+        }
         flags |= {name: bool(getattr(self, name)) for name in ("nesterov", "classic", "pre_wd")}
-        state = [self.b[position]] if self.momentum else []
+        state = [self.b[position]] if flags["momentum"] else []
         return Update(_lars, state, [self.lr, *numbers], {"ns_steps": self.ns_steps, **flags})
 
 
@@ -96,7 +116,7 @@ class SGD(LARS):
 
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Params,
         lr: float = 0.001,
         momentum: float = 0.0,
         weight_decay: float = 0.0,
@@ -122,7 +142,7 @@ class Muon(LARS):
 
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Params,
         lr: float = 0.02,
         momentum: float = 0.95,
         weight_decay: float = 0.0,
@@ -153,7 +173,7 @@ class LAMB(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Params,
         lr: float = 0.001,
         b1: float = 0.9,
         b2: float = 0.999,
@@ -167,7 +187,8 @@ class LAMB(Optimizer):
         if not (0 <= b1 < 1 and 0 <= b2 < 1):
             raise ValueError(f"b1 and b2 must be at least 0 and under 1, not {b1} and {b2}")
         super().__init__(params, lr, fused, device)
-        self.b1, self.b2, self.eps, self.wd, self.adam = b1, b2, eps, weight_decay, adam
+        self.b1: float | Tensor = b1
+        self.b2, self.eps, self.wd, self.adam = b2, eps, weight_decay, adam
         self.b1_t, self.b2_t = self._scalar(1.0), self._scalar(1.0)
         self.m, self.v = list(map(self._zeros, self.params)), list(map(self._zeros, self.params))
         self.powers: dict[int, Tensor] = {}
@@ -192,6 +213,16 @@ class LAMB(Optimizer):
         powers = self._new_extra("powers", self.params[position])
         return super()._first_state(position) | {f"powers.{position}": powers}
 
+    def _set_momentum(self, value: Tensor) -> None:
+        if not isinstance(self.b1, Tensor):
+            self.b1 = self._scalar(self.b1)
+        # As in PyTorch, the bias correction is the present b1 to the number of steps.
+        exponent = value.log() / self.b1.log()
+        self.b1_t.assign(self.b1_t**exponent)
+        for own in self.powers.values():
+            own[:1] = own[:1] ** exponent
+        self.b1.assign(value)
+
     def _begin_step(self) -> list[Tensor]:
         for position, tensor in enumerate(self.params):
             if tensor.grad is None and position not in self.powers:
@@ -215,7 +246,7 @@ class AdamW(LAMB):
 
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Params,
         lr: float = 0.001,
         b1: float = 0.9,
         b2: float = 0.999,
@@ -232,7 +263,7 @@ class Adam(LAMB):
 
     def __init__(
         self,
-        params: Iterable[Tensor],
+        params: Params,
         lr: float = 0.001,
         b1: float = 0.9,
         b2: float = 0.999,

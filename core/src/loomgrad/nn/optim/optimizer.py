@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias, cast
 
 from loomgrad import pickling
 from loomgrad.dtype import DType, accumulator_of, dtypes
 from loomgrad.nn.optim import resuming
+from loomgrad.nn.optim.groups import GroupParams, ParameterGroup, are_groups, optimizers_for
 from loomgrad.runtime.collector import collecting_seldom
+from loomgrad.runtime.device import Device
 from loomgrad.runtime.interrupts import Uninterrupted
 from loomgrad.tensor import Tensor
 from loomgrad.tensor.composites import update_rule
 from loomgrad.tensor.ties import without_ties
 from loomgrad.uop.graph import UOp
+
+Params: TypeAlias = Iterable[Tensor] | Sequence[Mapping[str, Any]]
 
 _living: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
 
@@ -54,10 +58,14 @@ def _stepped(
 def held_tensors() -> Iterator[Tensor]:
     """The weights and the state of every optimizer that there is."""
     for optimizer in list(_living.values()):
-        for value in vars(optimizer).values():
-            group = value.values() if isinstance(value, dict) else value
-            found = group if isinstance(value, list | dict) else [value]
-            yield from (each for each in found if isinstance(each, Tensor))
+        yield from _tensors_of(optimizer)
+
+
+def _tensors_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    for value in vars(optimizer).values():
+        group = value.values() if isinstance(value, dict) else value
+        found = group if isinstance(value, list | dict) else [value]
+        yield from (each for each in found if isinstance(each, Tensor))
 
 
 class Optimizer:
@@ -65,6 +73,7 @@ class Optimizer:
 
     `lr` is a tensor of one element, which a scheduler assigns to. `device` is where it and the
     other state are kept. `fused` has no effect, since the scheduler merges the updates anyway.
+    Given dicts of `params` and options, an optimizer's class makes an `OptimizerGroup`.
 
     >>> from loomgrad.nn.optim import SGD
     >>> w = Tensor([1.0, 2.0])
@@ -77,21 +86,29 @@ class Optimizer:
     (5.0, [0.5, 1.0])
     """
 
+    initial_lr: float
+    """The rate before any scheduler changed it."""
+
+    def __new__(cls, params: Any = None, *args: Any, **options: Any) -> Self:
+        if are_groups(params):
+            return OptimizerGroup(*optimizers_for(cls, params, *args, **options))  # type: ignore[return-value]
+        return super().__new__(cls)
+
     def __init__(
-        self, params: Iterable[Tensor], lr: float, fused: bool = False, device: str | None = None
+        self, params: Params, lr: float, fused: bool = False, device: str | None = None
     ) -> None:
         if isinstance(params, Tensor):
             raise TypeError("an optimizer takes a list of tensors, not one tensor")
         check_not_negative(lr=lr)
-        given = without_ties(params)
+        given = without_ties(cast("Iterable[Tensor]", params))
         for tensor in given:
             if tensor.requires_grad is not False:
                 _make_trainable(tensor)
         self.params = [tensor for tensor in given if tensor.requires_grad]
         self.buffers = [tensor for tensor in given if not tensor.requires_grad]
-        if not self.params:
+        if not self.params and not isinstance(params, GroupParams):
             raise ValueError("an optimizer needs at least one float tensor that is not frozen")
-        self.device = device or self.params[0].device
+        self.device = device or ((self.params or given)[0].device if given else Device.DEFAULT)
         self._offloaded = device is not None
         self.lr = self._scalar(lr)
         self.remainders: dict[int, Tensor] = {}
@@ -118,7 +135,7 @@ class Optimizer:
         _living[id(self)] = self
 
     def _scalar(self, value: float) -> Tensor:
-        dtype = max(dtypes.float32, *[tensor.dtype for tensor in self.params])
+        dtype = max([dtypes.float32, *[tensor.dtype for tensor in self.params]])
         return Tensor([value], self.device, dtype, requires_grad=False)
 
     def _home(self, parameter: Tensor) -> tuple[str, DType]:
@@ -128,6 +145,19 @@ class Optimizer:
     def _zeros(self, parameter: Tensor) -> Tensor:
         device, dtype = self._home(parameter)
         return parameter.zeros_like(device=device, dtype=dtype, requires_grad=False)
+
+    @property
+    def param_groups(self) -> list[ParameterGroup]:
+        """Each group's options by name, to read or to set."""
+        return list(map(ParameterGroup, self._members()))
+
+    def _members(self) -> list[Optimizer]:
+        """The optimizers that do its work."""
+        return [self]
+
+    def _set_momentum(self, value: Tensor) -> None:
+        """From now on the momentum is a tensor like `lr`, so that a recorded step follows it."""
+        raise ValueError(f"{type(self).__name__} has no momentum: pass cycle_momentum=False")
 
     def zero_grad(self) -> None:
         """Sets each parameter's gradient to None."""
@@ -155,6 +185,30 @@ class Optimizer:
                     self._updated(position, tensor, gradient)
             self._note_format()
         return [*state, *self._state(), *self.params, *self.buffers]
+
+    def _schedule_step_unless(self, is_skipped: Callable[[], Tensor]) -> list[Tensor]:
+        """`schedule_step`, undone on the device if `is_skipped` then gives a true tensor."""
+        with Uninterrupted():
+            for member in (members := self._members()):
+                member._adopt_unfrozen()
+                member._store_new_state()
+            held = [x for member in members for x in _tensors_of(member) if x.dtype.is_float]
+            before = [(x, x.detach()._node, x._impl.storage.generation) for x in held]
+            written = self.schedule_step()
+            skipped = is_skipped()
+            for tensor, old, generation in before:
+                if (storage := tensor._impl.storage).generation != generation:
+                    flag, in_place = (
+                        moved(skipped, tensor.device, dtypes.bool),
+                        storage.writes_in_place,
+                    )
+                    tensor._write(flag._node.where(old, tensor.detach()._node), None)
+                    storage.writes_in_place = in_place
+        return written
+
+    def _has_gradients(self) -> bool:
+        unfrozen = [each for each in self.buffers if each.requires_grad]
+        return any(each.grad is not None for each in (*self.params, *unfrozen))
 
     def _state(self) -> list[Tensor]:
         lists = [*self._lists().values(), *[each.values() for each in self._extras().values()]]
@@ -251,8 +305,13 @@ class OptimizerGroup(Optimizer):
             each.zero_grad()
 
     def schedule_step(self) -> list[Tensor]:
+        due = [each for each in self.optimizers if each._has_gradients()] or self.optimizers
+        idle = [tensor for each in self.optimizers if each not in due for tensor in each.buffers]
         with Uninterrupted():
-            return [tensor for each in self.optimizers for tensor in each.schedule_step()]
+            return [tensor for each in due for tensor in each.schedule_step()] + idle
+
+    def _members(self) -> list[Optimizer]:
+        return [member for each in self.optimizers for member in each._members()]
 
     def _adapt_state(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
         return stored

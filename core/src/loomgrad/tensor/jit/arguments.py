@@ -35,7 +35,10 @@ _ATOMS = frozenset({type(None), bool, int, str, bytes})
 @settings.cached
 def call_settings() -> tuple[object, ...]:
     """Whether the JIT is on, the default device, and the values of the keyed settings."""
-    return settings.JIT.value, Device.canonicalize(None), *[each.value for each in _KEYED_SETTINGS]
+    keyed = [each.value for each in _KEYED_SETTINGS]
+    # Autocast is in the key only if it is on, so that the keys in older pickles still match.
+    narrow = filter(None, [settings.AUTOCAST.value])
+    return settings.JIT.value, Device.canonicalize(None), *keyed, *narrow
 
 
 def surroundings() -> tuple[object, ...]:

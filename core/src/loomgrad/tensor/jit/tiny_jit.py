@@ -55,6 +55,21 @@ class _Entry:
     """For a key that leaves its sizes out, those that it has come with."""
 
 
+@dataclass(frozen=True)
+class Captured:
+    """The recordings of a `TinyJit`."""
+
+    _jit: TinyJit[Any]
+
+    def free_intermediates(self) -> None:
+        """Frees the temporaries that they keep. The next replay allocates its own again."""
+        with engine_lock:
+            self._jit._repeat = self._jit._repeat_stamp = None
+            for entry in self._jit._entries.entries.values():
+                for variant in entry.variants:
+                    variant.recording.executable.free_temporaries()
+
+
 @loader("jit")
 class TinyJit(Generic[R]):
     """Makes a function of tensors replay its kernels. Each call gives what the function would.
@@ -96,6 +111,12 @@ class TinyJit(Generic[R]):
     def jit_cache(self) -> list[Kernel]:
         """The kernels of the recording that ran last."""
         return [] if self._latest is None else self._latest.recording.executable.kernels
+
+    @property
+    def captured(self) -> Captured | None:
+        """None until it has recorded."""
+        has_recorded = any(each.variants for each in self._entries.entries.values())
+        return Captured(self) if has_recorded else None
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = f"_{owner.__name__}_{name}_jit"

@@ -38,6 +38,8 @@ _ALIGNMENT = 16
 
 _MOST_SHOWN = 1 << 20  # the largest storage, in elements, that repr fetches from its device
 
+_NUMPY_WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
+
 
 class Exchange(TensorBase):
     @classmethod
@@ -199,6 +201,37 @@ class Exchange(TensorBase):
             np.from_dlpack(self, copy=False) if copy is False else self.numpy(), dtype
         )
 
+    def __array_function__(
+        self: Tensor, function: Any, types: object, args: tuple[Any, ...], options: dict[str, Any]
+    ) -> Any:
+        """NumPy's functions get copies, and so give arrays with no history.
+
+        >>> np.concatenate([Tensor([1, 2]), [3]]).tolist(), float(np.mean(Tensor([1, 2])))
+        ([1, 2, 3], 1.5)
+        """
+        written = args[0] if args and function in _NUMPY_WRITERS else options.get("out")
+        if isinstance(written, TensorBase):
+            raise TypeError(f"numpy.{function.__name__} cannot write to a tensor: use assign")
+        if function not in (np.shape, np.ndim):  # which need no values
+            args, options = _as_arrays(args), {k: _as_arrays(x) for k, x in options.items()}
+        return getattr(function, "_implementation", function)(*args, **options)
+
+    def __float__(self: Tensor) -> float:
+        return float(self.item())
+
+    def __int__(self: Tensor) -> int:
+        return int(self.item())
+
+    def __format__(self: Tensor, spec: str) -> str:
+        """Formats the only element. With no `spec`, a tensor that has axes gives its `repr`.
+
+        >>> f"{Tensor([0.125]):.2f} {Tensor(3) + 1}"
+        '0.12 4'
+        """
+        if not spec and (self.ndim or active_trace.get() is not None):
+            return repr(self)
+        return format(self.item(), spec)
+
     def __reduce__(self: Tensor) -> tuple[Any, ...]:
         """Keeps the value, flags, gradient and aliasing, but no history.
 
@@ -245,6 +278,12 @@ class Exchange(TensorBase):
         shown = values.astype(np.float32) if self.dtype.is_narrow_float else values
         gap = "\n" if values.ndim > 1 else " "
         return f"{text}:{gap}{np.array2string(shown, separator=', ', threshold=100)}>"
+
+
+def _as_arrays(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_arrays, value))
+    return np.asarray(value) if isinstance(value, TensorBase) else value
 
 
 def _dlpack_device(name: str) -> tuple[int, int] | None:

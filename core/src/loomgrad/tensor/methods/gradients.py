@@ -12,6 +12,7 @@ from loomgrad.ops.autodiff import backpropagate, downstream, history
 from loomgrad.ops.gradients import differentiate
 from loomgrad.runtime.device import engine_lock
 from loomgrad.settings import VIZ
+from loomgrad.tensor.autocasting import autocast
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.composites import undeferred
 from loomgrad.tensor.storage.provenance import forget_history, lost_ancestors, release_loss
@@ -33,7 +34,7 @@ class _TensorRule(NamedTuple):
     rule: Callable[..., Sequence[TensorBase | None]]
 
     def __call__(self, g: UOp, node: UOp) -> list[UOp | None]:
-        with undeferred():  # it may be in the body of a loop
+        with undeferred(), autocast(enabled=False):  # it may be in the body of a loop
             found = self.rule(*map(self.kind._of, (g, node, *node.src[1:])))
         pairs = zip(found, node.src[1:], strict=True)
         return [None if part is None else part._node.cast(source.dtype) for part, source in pairs]

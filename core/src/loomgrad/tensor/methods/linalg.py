@@ -14,6 +14,7 @@ from loomgrad.dtype import DType, DTypeLike, accumulator_of, least_upper_dtype, 
 from loomgrad.errors import MismatchError
 from loomgrad.ops.stages import stage_number
 from loomgrad.tensor.arguments import as_tuple
+from loomgrad.tensor.autocasting import narrowed
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.tracing import active_trace
 from loomgrad.uop import tensors
@@ -64,9 +65,15 @@ class LinearAlgebra(TensorBase):
         >>> Tensor([[1, 2], [3, 4]]).dot(Tensor([1, 10])).tolist()
         [21, 43]
         """
-        return self._dot(w, dtype)
+        x: Tensor
+        x, w = narrowed(self, self._as_tensor(w))
+        return x._dot(w, dtype)
 
     image_dot = dot
+
+    def _as_tensor(self: Tensor, x: Any) -> Tensor:
+        given: Tensor = x if isinstance(x, TensorBase) else type(self)(x, self.device)  # type: ignore[assignment]
+        return given
 
     def _dot(
         self: Tensor, w: Tensor, dtype: DTypeLike | None, bias: Tensor | None = None
@@ -88,13 +95,13 @@ class LinearAlgebra(TensorBase):
         >>> Tensor([[1, 2], [3, 4]]).matmul(Tensor([1, 10]), reverse=True).tolist()
         [31, 42]
         """
-        return x.dot(self, dtype) if reverse else self.dot(x, dtype)
+        return self._as_tensor(x).dot(self, dtype) if reverse else self.dot(x, dtype)
 
     def __matmul__(self: Tensor, x: Tensor) -> Tensor:
         return self.dot(x)
 
     def __rmatmul__(self: Tensor, x: Tensor) -> Tensor:
-        return x.dot(self)
+        return self._as_tensor(x).dot(self)
 
     def __imatmul__(self: Tensor, x: Tensor) -> Tensor:
         return self.assign(self.dot(x))
@@ -109,6 +116,7 @@ class LinearAlgebra(TensorBase):
         [21, 43]
         """
         given: tuple[Tensor, ...] = as_tuple(operands[0], operands[1:]) if operands else ()
+        given = narrowed(*given) if len(given) > 1 else given
         inputs, output = _parse_einsum(formula, [each.ndim for each in given])
         sizes: dict[str, Size] = {}
         for operand, labels in zip(given, inputs, strict=True):

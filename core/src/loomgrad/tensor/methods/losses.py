@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from loomgrad.dtype import dtypes
+from loomgrad.dtype import dtypes, least_upper_float
 from loomgrad.errors import MismatchError
+from loomgrad.tensor.autocasting import loss_dtype
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.checks import class_labels, require
 from loomgrad.tensor.composites import composite
@@ -27,6 +28,11 @@ class Losses(TensorBase):
         if reduction == "mean":
             return self.mean() if weights is None else self.sum() / weights.sum()
         return self.sum() if reduction == "sum" else self
+
+    def _loss_of(self: Tensor, x: Tensor) -> Tensor:
+        """This loss, which was computed from `x._as_float()`, in its final dtype."""
+        dtype = loss_dtype(least_upper_float(x.dtype))
+        return self if dtype is self.dtype else self.cast(dtype)
 
     def _labels(self: Tensor, labels: Tensor, axis: int, ignored: int | None) -> Tensor:
         """`labels` as integers, checked against the classes that this tensor has on `axis`."""
@@ -83,8 +89,8 @@ class Losses(TensorBase):
         if smoothing:
             loss = loss * (1 - smoothing) - weighted.mean(axis) * smoothing
         if labels is None:
-            return loss._reduced_loss(reduction)._rounded_like(self)
-        return loss._reduced_by_label(labels, ignored, weight, reduction)._rounded_like(self)
+            return loss._reduced_loss(reduction)._loss_of(self)
+        return loss._reduced_by_label(labels, ignored, weight, reduction)._loss_of(self)
 
     def binary_crossentropy(self: Tensor, Y: Tensor, reduction: str = "mean") -> Tensor:
         """The cross entropy of these probabilities and targets `Y`. Logarithms stop at -100.
@@ -97,7 +103,7 @@ class Losses(TensorBase):
             p.eq(0).where(_LEAST_LOG, p.eq(0).where(1, p).log()).clamp(_LEAST_LOG),
             p.eq(1).where(_LEAST_LOG, p.eq(1).where(0, -p).log1p()),
         )
-        return (-y * logs[0] - (1 - y) * logs[1])._reduced_loss(reduction).cast(dtype)
+        return (-y * logs[0] - (1 - y) * logs[1])._reduced_loss(reduction).cast(loss_dtype(dtype))
 
     def binary_crossentropy_logits(
         self: Tensor, Y: Tensor, reduction: str = "mean", pos_weight: Tensor | None = None
@@ -109,7 +115,7 @@ class Losses(TensorBase):
         """
         (x, y, weight), dtype = self._as_floats(Y, 1 if pos_weight is None else pos_weight)
         loss = weight * y * (-x).softplus() + (1 - y) * x.softplus()
-        return loss._reduced_loss(reduction).cast(dtype)
+        return loss._reduced_loss(reduction).cast(loss_dtype(dtype))
 
     def sparse_categorical_crossentropy(
         self: Tensor,
@@ -166,7 +172,7 @@ class Losses(TensorBase):
         labels, weight = self._labels(Y, axis, ignore_index), self._class_weights(weight, axis)
         loss = -self._as_float()._of_classes(labels, axis)
         loss = loss if weight is None else loss * weight._rows(labels)
-        return loss._reduced_by_label(labels, ignore_index, weight, reduction)._rounded_like(self)
+        return loss._reduced_by_label(labels, ignore_index, weight, reduction)._loss_of(self)
 
 
 @composite

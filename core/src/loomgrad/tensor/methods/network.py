@@ -21,6 +21,7 @@ from loomgrad.dtype import (
 from loomgrad.errors import MismatchError
 from loomgrad.ops import Operation
 from loomgrad.ops.convolutions import Sliding, per_axis, windows
+from loomgrad.tensor.autocasting import narrowed
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.composites import composite
 from loomgrad.tensor.methods.reductions import Axes
@@ -34,7 +35,6 @@ if TYPE_CHECKING:
 
 
 class Network(TensorBase):
-    @composite
     def linear(
         self: Tensor, weight: Tensor, bias: Tensor | None = None, dtype: DTypeLike | None = None
     ) -> Tensor:
@@ -43,6 +43,14 @@ class Network(TensorBase):
         >>> Tensor([1, 2]).linear(Tensor([[1, 0], [1, 1]]), Tensor([10, 20])).tolist()
         [13, 22]
         """
+        x: Tensor
+        x, weight, bias = narrowed(self, weight, bias)
+        return x._linear(weight, bias, dtype)
+
+    @composite
+    def _linear(
+        self: Tensor, weight: Tensor, bias: Tensor | None, dtype: DTypeLike | None
+    ) -> Tensor:
         if weight.ndim == 1:
             weight = weight.unsqueeze(-1)
             return self.unsqueeze(-1)._sum_of_products(weight, [-1], dtype, bias)
@@ -122,6 +130,7 @@ class Network(TensorBase):
         if attn_mask is not None and min(self.ndim, key.ndim, value.ndim) < 2:
             shapes = f"{self.shape}, {key.shape} and {value.shape}"
             raise MismatchError(f"masked attention needs matrices, not shapes {shapes}")
+        self, key, value = narrowed(self, key, value)
         if enable_gqa:
             key, value = key._for_heads_of(self), value._for_heads_of(self)
         dtype = least_upper_float(least_upper_dtype(self.dtype, key.dtype, value.dtype))
@@ -248,6 +257,7 @@ class Network(TensorBase):
         *others: UOp,
         **options: Any,
     ) -> Tensor:
+        self, weight, bias = narrowed(self, weight, bias)
         common = least_upper_dtype(self.dtype, weight.dtype)
         result = common if dtype is None else to_dtype(dtype)
         nodes = (tensors.as_stored(each._node.cast(common)) for each in (self, weight))

@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from loomgrad.dtype import DType, check_fits, dtypes, from_numpy
+from loomgrad.tensor.storage import dlpack
 from loomgrad.uop.args import Size
 from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.opcodes import MOVEMENT, SIZED, Ops
@@ -19,11 +20,11 @@ def to_array(data: object, dtype: DType | None) -> tuple[npt.NDArray[Any], DType
     if isinstance(data, bytes | bytearray | memoryview):
         dtype = dtype or dtypes.uint8
         return np.frombuffer(data, dtype.numpy), dtype
+    if not isinstance(data, np.ndarray | np.generic | list | tuple | range):
+        data = () if data is None else _foreign_array(data)
     if isinstance(data, np.ndarray | np.generic):
         dtype = dtype or from_numpy(data.dtype)
         return np.asarray(data, dtype.numpy, order="C"), dtype
-    if not isinstance(data, list | tuple | range):
-        raise RuntimeError(f"cannot make a tensor from a {type(data).__name__}")
     try:
         array = np.array(data)
     except ValueError as error:
@@ -37,6 +38,18 @@ def to_array(data: object, dtype: DType | None) -> tuple[npt.NDArray[Any], DType
         check_fits(int(array.min()), dtype)
         check_fits(int(array.max()), dtype)
     return array.astype(dtype.numpy), dtype
+
+
+def _foreign_array(data: Any) -> npt.NDArray[Any]:
+    if hasattr(data, "resolve_neg"):  # PyTorch's, of which NumPy takes no bfloat16 and no history
+        capsule = data.detach().cpu().resolve_conj().resolve_neg().contiguous().__dlpack__()
+        found = dlpack.descriptor_of(capsule)
+        if 0 in found.shape:
+            return np.empty(found.shape, found.dtype.numpy)
+        return dlpack.array_at(found, capsule).view(found.dtype.numpy)
+    if hasattr(data, "__array__") or hasattr(data, "__array_interface__"):
+        return np.asarray(data)
+    raise RuntimeError(f"cannot make a tensor from a {type(data).__name__}")
 
 
 def _from_floats_or_huge_ints(

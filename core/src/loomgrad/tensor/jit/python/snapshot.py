@@ -141,8 +141,8 @@ class Snapshot:
     def note(self, use: Use, frame: types.FrameType) -> None:
         if use.scope is Scope.GLOBAL:
             self._use(self._node(frame.f_globals, "the globals"), use.name, use)
-            if use.name not in frame.f_globals and (builtin := frame.f_builtins.get(use.name)):
-                self._check(builtin)
+            if use.name not in frame.f_globals and use.name in frame.f_builtins:
+                self._check(frame.f_builtins[use.name])
         elif use.scope is Scope.MODULE:
             package = frame.f_globals.get("__package__")
             for name in (use.name, use.name.partition(".")[0], f"{package}.{use.name}".rstrip(".")):
