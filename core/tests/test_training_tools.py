@@ -33,7 +33,8 @@ SCHEDULES = {
 
 
 @pytest.mark.parametrize(
-    ("name", "is_inside"), [("lambda", True), ("sequence", False), ("cycle", True), ("phases", False)]
+    ("name", "is_inside"),
+    [("lambda", True), ("sequence", False), ("cycle", True), ("phases", False)],
 )
 def test_schedules_groups_and_clipping_follow_pytorch_in_one_recording(name, is_inside):
     def make(library, schedules, weights):

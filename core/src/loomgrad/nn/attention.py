@@ -57,7 +57,8 @@ class MultiheadAttention:
         self.v_proj_weight = matrix(embed_dim, self.vdim, not is_packed)
         zeros = Tensor.zeros(embed_dim, device=device, dtype=dtype)
         self.in_proj_bias = zeros.repeat(3).clone() if bias else None
-        self.bias_k, self.bias_v = (extra_step(), extra_step()) if add_bias_kv else (None, None)
+        self.bias_k = extra_step() if add_bias_kv else None
+        self.bias_v = extra_step() if add_bias_kv else None
         self.out_proj = Linear(embed_dim, embed_dim, bias=False)
         self.out_proj.weight = self.out_proj.weight.to(zeros.device).cast(zeros.dtype)
         self.out_proj.bias = zeros if bias else None

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVarTuple
 
 from loomgrad import settings
 from loomgrad.dtype import DType, DTypeLike, dtypes, to_dtype
+
+Ts = TypeVarTuple("Ts")
 
 _NAMES = {dtypes.float16: "float16", dtypes.bfloat16: "bfloat16"}
 
@@ -33,14 +35,15 @@ def autocast_dtype() -> DType | None:
     return to_dtype(name) if (name := settings.AUTOCAST.value) else None
 
 
-def narrowed(*operands: Any) -> tuple[Any, ...]:
+def narrowed(*operands: *Ts) -> tuple[*Ts]:
     """A product's tensors as autocast has them. None stands for one that is absent."""
     if (dtype := autocast_dtype()) is None:
         return operands
-    kinds = [each.dtype for each in operands if each is not None]
+    given: tuple[Any, ...] = operands
+    kinds = [each.dtype for each in given if each is not None]
     if dtypes.float64 in kinds or not all(each.is_float for each in kinds):
         return operands
-    return tuple(x if x is None or x.dtype is dtype else x.cast(dtype) for x in operands)
+    return tuple(x if x is None or x.dtype is dtype else x.cast(dtype) for x in given)  # type: ignore[return-value]
 
 
 def loss_dtype(dtype: DType) -> DType:

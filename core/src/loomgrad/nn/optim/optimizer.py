@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias, cast
@@ -89,11 +90,6 @@ class Optimizer:
     initial_lr: float
     """The rate before any scheduler changed it."""
 
-    def __new__(cls, params: Any = None, *args: Any, **options: Any) -> Self:
-        if are_groups(params):
-            return OptimizerGroup(*optimizers_for(cls, params, *args, **options))  # type: ignore[return-value]
-        return super().__new__(cls)
-
     def __init__(
         self, params: Params, lr: float, fused: bool = False, device: str | None = None
     ) -> None:
@@ -120,6 +116,12 @@ class Optimizer:
         self.slots: Tensor | None = None
         """The number of `params` and then `_order`, once unfreezing has changed them."""
         _living[id(self)] = self
+
+    @functools.wraps(__init__, assigned=())  # which has the signature that users should see
+    def __new__(cls, params: Any = None, *args: Any, **options: Any) -> Self:
+        if are_groups(params):
+            return OptimizerGroup(*optimizers_for(cls, params, *args, **options))  # type: ignore[return-value]
+        return super().__new__(cls)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_format": pickling.FORMAT_VERSION}

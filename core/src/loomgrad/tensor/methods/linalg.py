@@ -65,7 +65,6 @@ class LinearAlgebra(TensorBase):
         >>> Tensor([[1, 2], [3, 4]]).dot(Tensor([1, 10])).tolist()
         [21, 43]
         """
-        x: Tensor
         x, w = narrowed(self, self._as_tensor(w))
         return x._dot(w, dtype)
 

@@ -43,7 +43,6 @@ class Network(TensorBase):
         >>> Tensor([1, 2]).linear(Tensor([[1, 0], [1, 1]]), Tensor([10, 20])).tolist()
         [13, 22]
         """
-        x: Tensor
         x, weight, bias = narrowed(self, weight, bias)
         return x._linear(weight, bias, dtype)
 
@@ -205,15 +204,7 @@ class Network(TensorBase):
         [[0.25, 0.75]]
         """
         x = self._as_float()
-        if p == 2:
-            norm = x.square().sum(dim, keepdim=True)._root_of_sum()
-        elif p == 0:
-            norm = x.ne(0).sum(dim, keepdim=True, dtype=x.dtype)
-        elif math.isinf(p):
-            norm = x.abs().max(dim, keepdim=True) if p > 0 else x.abs().min(dim, keepdim=True)
-        else:
-            norm = x.abs().pow(p).sum(dim, keepdim=True).pow(1 / p)
-        return (x / norm.clamp(eps))._rounded_like(self)
+        return (x / x.norm(p, dim, keepdim=True).clamp(eps))._rounded_like(self)
 
     def _batch_norm(self: Tensor, weight: Tensor, bias: Tensor, axes: Axes, eps: float) -> Tensor:
         """`layernorm`, scaled and shifted by what is constant over `axes`."""
