@@ -43,7 +43,7 @@ def narrowed(*operands: *Ts) -> tuple[*Ts]:
     kinds = [each.dtype for each in given if each is not None]
     if dtypes.float64 in kinds or not all(each.is_float for each in kinds):
         return operands
-    return tuple(x if x is None or x.dtype is dtype else x.cast(dtype) for x in given)  # type: ignore[return-value]
+    return tuple(x if x is None or x.dtype is dtype else x.cast(dtype) for x in given)
 
 
 def loss_dtype(dtype: DType) -> DType:

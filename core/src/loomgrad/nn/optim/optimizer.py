@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias, cast
@@ -117,11 +116,12 @@ class Optimizer:
         """The number of `params` and then `_order`, once unfreezing has changed them."""
         _living[id(self)] = self
 
-    @functools.wraps(__init__, assigned=())  # which has the signature that users should see
     def __new__(cls, params: Any = None, *args: Any, **options: Any) -> Self:
         if are_groups(params):
             return OptimizerGroup(*optimizers_for(cls, params, *args, **options))  # type: ignore[return-value]
         return super().__new__(cls)
+
+    __new__.__wrapped__ = __init__  # type: ignore[attr-defined]  # for `inspect` and `help`
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_format": pickling.FORMAT_VERSION}
