@@ -33,8 +33,8 @@ EXPRESSIONS = {
     "powers": lambda z, w, x: z**3 + w**-2 + z**w + 2**z,
     "parts": lambda z, w, x: z.abs() * w.angle() + z.real * w.imag + x.angle(),
     "reductions": lambda z, w, x: z.sum(-1, True) + z.prod(1, True) * w.mean() + z.cumsum(-1) * x,
-    "products": lambda z, w, x: z @ z.conj().T + (z @ x) * (x.type(w.dtype) if hasattr(x, "type") else x).matmul(w),
-    "movement": lambda z, w, x: z.T.flip((0,))[[0, 2, 2], 1:].unfold(0, 2, 1).reshape(4)[1:] * w.roll(1) * x,
+    "products": lambda z, w, x: z @ z.conj().T + (z @ w) * (w @ w) * x[0],
+    "movement": lambda z, w, x: z.T.flip((0,))[[0, 2, 2], 1:].unfold(0, 2, 1) * w.roll(1)[1:],
 }  # fmt: skip
 
 
@@ -66,6 +66,7 @@ def test_joining_selecting_and_writing():
     assert (x > 5).where(z, 3j).pad((1, 0), value=1j).tolist() == [1j, 3j, 2 + 2j]
     assert (z == 1j).tolist() == (x != z + 4 - 2j).tolist() == [True, False]
     assert Tensor.einsum("i,i", z, z).item() == -1 + 8j
+    assert (x @ z).item() == complex(Tensor(z) @ x) == 12 + 17j
     view, earlier = z[1:], z * 1
     z[0], z.imag[1] = 7, -1
     z *= 1j
@@ -78,13 +79,17 @@ def test_joining_selecting_and_writing():
     [
         *[lambda z, x: z.max(), lambda z, x: z.var(), lambda z, x: z.float(), lambda z, x: z < 1],
         *[lambda z, x: x // z, lambda z, x: x.maximum(1j), lambda z, x: x.lerp(z, 0.5)],
-        *[lambda z, x: x.assign(1j), lambda z, x: x.__setitem__(0, z[0]), lambda z, x: x.replace(z)],
+        *[
+            lambda z, x: x.assign(1j),
+            lambda z, x: x.__setitem__(0, z[0]),
+            lambda z, x: x.replace(z),
+        ],
         *[lambda z, x: Tensor([1j], dtype="float32"), lambda z, x: Tensor.arange(2, dtype=z.dtype)],
         *[lambda z, x: x.sum(dtype=z.dtype), lambda z, x: nn.optim.SGD([z, x])],
     ],
 )
 def test_what_has_no_meaning_is_refused(call):
-    with pytest.raises(TypeError, match="complex|real"):
+    with pytest.raises(TypeError, match=r"complex|real"):
         call(Tensor([1j, 2]), Tensor([1.0, 2.0]))
 
 

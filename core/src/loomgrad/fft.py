@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -12,9 +11,7 @@ from loomgrad.dtype import accumulator_of, complex_of, least_upper_float
 from loomgrad.errors import MismatchError
 from loomgrad.ops.fourier import Kind
 from loomgrad.tensor import Tensor
-from loomgrad.tensor.arguments import as_tuple
 from loomgrad.uop import tensors
-from loomgrad.uop.graph import UOp
 from loomgrad.uop.shapes import with_size
 
 Sizes: TypeAlias = Sequence[int] | None
@@ -36,7 +33,9 @@ def _along(x: Tensor, axis: int, n: int, kind: Kind, norm: str | None) -> Tensor
     x = x.cast(dtype if kind == "real forward" else complex_of(dtype))
     stored, length = x._as_stored(), n // 2 + 1 if kind == "real inverse" else n
     if (size := x.shape[axis]) != length:
-        stored = stored.pad([(0, length - size) if at == axis else None for at in range(stored.ndim)])
+        stored = stored.pad(
+            [(0, length - size) if at == axis else None for at in range(stored.ndim)]
+        )
     node = tensors.reshape(stored._node, with_size(stored.shape, axis, length))
     power = _POWERS[norm] if kind.endswith("forward") else 1 - _POWERS[norm]
     y = stored._derive(ops.fft(node, axis=axis, n=n, kind=kind, scale=n**-power))

@@ -140,7 +140,7 @@ def _vjp(g: UOp, y: UOp, x: UOp, *, axis: int, n: int, kind: Kind, scale: float 
 
 @operation("fft_stage", symbolic=True)
 def fft_stage(x: UOp, *, kind: Kind) -> UOp:
-    """The first half of the four-step algorithm: column transforms, twiddles and a transposition."""
+    """Half of the four-step algorithm: transforms of columns, twiddles and a transposition."""
     axis, (rows, columns) = len(x.shape) - 3, _lengths(x.shape[-3:-1])
     y = _split(fft(x, axis=axis, n=rows, kind=kind))
     powers = tensors.unsqueeze(tensors.iota(rows), 1) * tensors.iota(columns)
@@ -197,7 +197,9 @@ def _bluestein(x: UOp, n: int, kind: Kind, scale: float) -> UOp:
     padding = [*[(0, 0)] * (len(x.shape) - 2), (0, size - n), (0, 0)]
     signal = tensors.pad_or_crop(_joined(_split(x) * weights), padding)
     kernel = _joined(chirp_filter(tensors.iota(size), n, size, sign, x.dtype))
-    a, b = (_split(_along_rows(tensors.to_device(y, x.device), "forward")) for y in (signal, kernel))
+    a, b = (
+        _split(_along_rows(tensors.to_device(y, x.device), "forward")) for y in (signal, kernel)
+    )
     convolved = _along_rows(_joined(a * b), "inverse", scale / size)
     return _joined(_split(_last(convolved, 0, n, before=1)) * weights)
 
@@ -222,7 +224,9 @@ def _to_real(x: UOp, n: int, scale: float) -> UOp:
         )
     doubled = Complex(*[(at > 0).where(each * 2, each) for each in (z.real, z.imag)])
     padding = [*[(0, 0)] * (len(x.shape) - 2), (0, half), (0, 0)]
-    return _split(_along_rows(tensors.pad_or_crop(_joined(doubled), padding), "inverse", scale)).real
+    return _split(
+        _along_rows(tensors.pad_or_crop(_joined(doubled), padding), "inverse", scale)
+    ).real
 
 
 def _remixed(z: Complex, count: int, n: int, sign: int) -> UOp:
@@ -241,5 +245,7 @@ def _flops(shape: Shape, *, n: int = 0) -> Size:
 
 
 fft.flops = fft_stage.flops = _flops
-fft.register_fixed_sizes(lambda x, *, axis, kind: (x.shape[axis], *x.shape[-1:] * (kind != "real forward")))
+fft.register_fixed_sizes(
+    lambda x, *, axis, kind: (x.shape[axis], *x.shape[-1:] * (kind != "real forward"))
+)
 fft_stage.register_fixed_sizes(lambda x: x.shape[-3:])

@@ -1,5 +1,6 @@
 """`Tensor`: a sibling mixin for each topic, over the storage and history of `TensorBase`."""
 
+from loomgrad.dtype import dtypes
 from loomgrad.tensor.complex_tensors import OnPairs, refuse_the_rest
 from loomgrad.tensor.methods.arithmetic import Arithmetic
 from loomgrad.tensor.methods.arranging import Arranging
@@ -32,8 +33,8 @@ class Tensor(
 ):  # fmt: skip
     """A lazy array. Operations build a graph, which runs when a value is needed.
 
-    `data` is a scalar, a nested list, bytes or a NumPy array, of which a snapshot is taken; or a
-    `Path`, which gives the file as a tensor of bytes on disk.
+    `data` is a scalar, a nested list, bytes or another library's array, of which a snapshot is
+    taken; or a `Path`, which gives the file as a tensor of bytes on disk.
 
     >>> (Tensor([[1, 2], [3, 4]]) * 2).sum(1).tolist()
     [6, 14]
@@ -46,4 +47,4 @@ class ComplexTensor(OnPairs, Tensor):  # type: ignore[misc]
 
 refuse_the_rest(ComplexTensor, Tensor)
 
-__all__ = ["ComplexTensor", "Tensor"]
+__all__ = ["ComplexTensor", "Tensor", "dtypes"]

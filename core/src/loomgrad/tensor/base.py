@@ -73,6 +73,11 @@ class TensorBase(metaclass=_TrainingMode):
             self._settle_in(storage_with_file(data, device, wanted))
             self.requires_grad = requires_grad
             return
+        if isinstance(data, TensorBase):
+            if data.dtype.is_complex:
+                self._become_complex(data, device, wanted or data.dtype, requires_grad)
+                return
+            data = tensors.detach(data._node)
         if isinstance(data, int | float) and not isinstance(data, np.generic):
             wanted = wanted or dtypes.from_py(data)
             check_fits(data, wanted)
@@ -103,9 +108,11 @@ class TensorBase(metaclass=_TrainingMode):
         from loomgrad.tensor import ComplexTensor, Tensor
 
         if not dtype.is_complex:
-            raise TypeError(f"{dtype.name} cannot hold the complex number {data}")
+            raise TypeError(f"{dtype.name} cannot hold complex numbers: take their real parts")
         if isinstance(data, int | float | complex) and not disk_path(device):
             pairs = Tensor(data.real, device, dtype.part).complex(data.imag)
+        elif isinstance(data, Tensor):
+            pairs = Tensor(data.cast(dtype)._as_stored(), device)
         elif isinstance(data, os.PathLike):
             pairs = Tensor(data, device, dtype.part).reshape(-1, 2)
         else:

@@ -11,10 +11,9 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import numpy as np
 import numpy.typing as npt
 
-from loomgrad.dtype import DType, DTypeLike, complex_of, dtypes, least_upper_dtype, to_dtype
+from loomgrad.dtype import DType, DTypeLike, complex_of, least_upper_dtype, to_dtype
 from loomgrad.errors import MismatchError
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.methods.arranging import padding_pairs

@@ -159,7 +159,9 @@ def _draw_for_all_steps(trace: LoopTrace) -> None:
             )
 
 
-def _results(nodes: Mapping[str, UOp], kinds: Mapping[str, Tensor], sources: Iterable[Tensor]) -> dict[str, Tensor]:
+def _results(
+    nodes: Mapping[str, UOp], kinds: Mapping[str, Tensor], sources: Iterable[Tensor]
+) -> dict[str, Tensor]:
     flags = {each.requires_grad for each in sources}
     flag = True if True in flags else None if None in flags else False
     results = {

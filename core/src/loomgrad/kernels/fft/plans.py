@@ -30,7 +30,9 @@ class Plan:
         self.radices = cast("list[int]", radices(self.size))
         self.slots = self.size + 1
         counts = {"roots": self.size, "turns": (points + 1) * self.is_packed}
-        counts |= {"chirp": points, "filter": self.size} if self.convolves else {"slots": points + 1}
+        counts |= (
+            {"chirp": points, "filter": self.size} if self.convolves else {"slots": points + 1}
+        )
         *starts, total = itertools.accumulate(counts.values(), initial=0)
         self._counts, self._starts = counts, dict(zip(counts, starts, strict=True))
         self._table = scratch(dtype, 2 * total, prepacked=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import cast
 
 from loomgrad.codegen.builder import Builder, lanes, shuffle, transpose
@@ -35,7 +35,8 @@ class _Lines:
         end = len(at) - is_complex
         self.outer, self.inner = product(array.shape[:axis]), product(array.shape[axis + 1 : end])
         self._outer, self._own, self._inner, self._part = (
-            ranges_in(each) for each in (at[:axis], at[axis : axis + 1], at[axis + 1 : end], at[end:])
+            ranges_in(each)
+            for each in (at[:axis], at[axis : axis + 1], at[axis + 1 : end], at[end:])
         )
 
     def along(self, line: UOp, offset: UOp, gate: UOp) -> Point:
@@ -138,7 +139,9 @@ def _in_lanes(t: _Transform, width: int) -> Draft:
     space = VectorWorkspace(b, t.plan.dtype, width, t.plan.slots)
     with b.loop(per_group) as turn, b.when((batch := b.group * per_group + turn) < batches):
         above, first = batch.floordiv(per_outer), batch.floormod(per_outer) * width
-        rows = [(above * inner + first + at, (first + at < inner).simplify()) for at in range(width)]
+        rows = [
+            (above * inner + first + at, (first + at < inner).simplify()) for at in range(width)
+        ]
         if has_columns:
             _load_columns(t, space, above, first)
         else:
@@ -175,9 +178,7 @@ def _load_rows(t: _Transform, space: Workspace, rows: list[UOp]) -> None:
         t.put(space, start.floordiv(t.source.per_point), transpose(lines, width)[:count])
 
 
-def _columns(
-    side: _Lines, above: UOp, first: UOp, at: UOp, width: int
-) -> list[tuple[Point, UOp]]:
+def _columns(side: _Lines, above: UOp, first: UOp, at: UOp, width: int) -> list[tuple[Point, UOp]]:
     """The vectors that hold a point of each lane: two interleaved ones, if it is complex."""
     if side.is_complex:
         return [side.across(above, at, first * 2 + half + lanes(width)) for half in (0, width)]
@@ -201,6 +202,10 @@ def _store_columns(t: _Transform, space: Workspace, above: UOp, first: UOp) -> N
         floats = t.get(space, at, side.per_point, first)
         if side.is_complex:
             picks = [lane // 2 + lane % 2 * width for lane in range(2 * width)]
-            floats = [shuffle(floats[0], floats[1], picks[x : x + width], width) for x in (0, width)]
-        for (point, gate), value in zip(_columns(side, above, first, at, width), floats, strict=True):
+            floats = [
+                shuffle(floats[0], floats[1], picks[x : x + width], width) for x in (0, width)
+            ]
+        for (point, gate), value in zip(
+            _columns(side, above, first, at, width), floats, strict=True
+        ):
             t.store(space.b, point, gate, value)

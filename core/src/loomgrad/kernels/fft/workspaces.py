@@ -17,7 +17,7 @@ _BANKS = 32
 
 
 class Workspace:
-    """Each of `lines` has `slots` complex numbers. Loops over it are shared by a group's threads."""
+    """Each of `lines` has `slots` complex numbers. A group's threads share its loops."""
 
     def __init__(self, b: Builder, dtype: DType, lines: int, slots: int) -> None:
         self.b, self.lines, self.slots = b, lines, slots
@@ -41,7 +41,9 @@ class Workspace:
         with b.loop(-(-total // b.threads)) as turn:
             number = turn * b.threads + b.thread
             with b.when(number < total):
-                index = [*unravel(number, (*counts, self.lines) if across else (self.lines, *counts))]
+                index = [
+                    *unravel(number, (*counts, self.lines) if across else (self.lines, *counts))
+                ]
                 self.line = index.pop(-1 if across else 0)
                 yield index
         if b.threads > 1:
@@ -68,7 +70,7 @@ class Workspace:
 
                 def twiddled(points: list[Complex]) -> list[Complex]:
                     for each in range(1, radix) if span > 1 else ():  # noqa: B023
-                        turn = root(at * (each * blocks))  # noqa: B023
+                        turn = root(at * (each * blocks))
                         points[each] *= turn if sign > 0 else turn.conj()
                     return points
 

@@ -132,13 +132,9 @@ class ComplexNumbers(TensorBase):
             return _whole_power(x, int(b))
         return _ARITHMETIC[op](x, self._complex_operand(b, dtype))
 
-    def _complex_product(
-        self: Tensor, other: Tensor, axes: Sequence[int], dtype: DType
-    ) -> Tensor:
+    def _complex_product(self: Tensor, other: Tensor, axes: Sequence[int], dtype: DType) -> Tensor:
         """`_sum_of_products`, as four real ones, or as two if a factor is real."""
-        (a, *b), (c, *d) = (
-            [x.real, x.imag] if x.dtype.is_complex else [x] for x in (self, other)
-        )
+        (a, *b), (c, *d) = ([x.real, x.imag] if x.dtype.is_complex else [x] for x in (self, other))
 
         def product(x: Tensor, y: Tensor) -> Tensor:
             return x._sum_of_products(y, axes, dtype.part)

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from loomgrad.backend import transpose
 from loomgrad.backend import (
     TRUE,
     Attention,
@@ -36,6 +35,7 @@ from loomgrad.backend import (
     lanes,
     max_volume,
     tidy,
+    transpose,
     upper,
     volume,
 )

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from loomgrad.backend import transpose
 from loomgrad.backend import (
     TRUE,
     Builder,
@@ -29,6 +28,7 @@ from loomgrad.backend import (
     max_volume,
     position_in,
     scratch,
+    transpose,
     upper,
     volume,
 )

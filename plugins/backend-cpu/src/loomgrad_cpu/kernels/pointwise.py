@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from loomgrad.backend import transpose
 from loomgrad.backend import (
     TRUE,
     Builder,
@@ -24,6 +23,7 @@ from loomgrad.backend import (
     size_hint,
     store_at,
     stride_of,
+    transpose,
     transposed_loads,
     upper,
     volume,

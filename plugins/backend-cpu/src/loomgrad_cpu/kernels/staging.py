@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from loomgrad.backend import transpose
 from loomgrad.backend import (
     TRUE,
     Builder,
@@ -18,6 +17,7 @@ from loomgrad.backend import (
     as_index,
     ceil_div,
     lanes,
+    transpose,
     upper,
 )
 from loomgrad_cpu.kernels.simd import access_cycles, block_length
