@@ -82,6 +82,8 @@ class DType:
             with np.errstate(over="ignore", invalid="ignore"):
                 return float(self.numpy.type(float(value)))
         if not self.is_int:
+            if self.is_complex:
+                raise TypeError(f"this operation gives real tensors, not {self.name}")
             return bool(value)
         if self.name == "index":
             return int(value)

@@ -61,11 +61,14 @@ class Borrower:
         self, executable: Executable, scalars: Sequence[Scalar], released: Collection[int] = ()
     ) -> None:
         whole = executable.planned
-        self.outputs = whole.outputs
+        self.outputs = whole.outputs[: len(executable.schedule.outputs)]
         """The slot of each output. A donated one has that of its input."""
         self._inputs, self._device = whole.inputs, whole.buffers[0].device
         self._sizes = formulas_of([each.nbytes for each in whole.buffers])
-        self._uses = [step.buffers for step in whole.steps]
+        if tables := executable.tables():
+            Device[self._device].synchronize()  # they may be read on another stream
+        self._uses = [[at for at in step.buffers if at not in tables] for step in whole.steps]
+        self._tables = [*tables.values()]
         self._buffers = _Borrowed(self._device)
         self._last = {slot: turn for turn, used in enumerate(self._uses) for slot in used}
         self._kept = {*range(whole.inputs)}.difference(released).union(whole.outputs)
@@ -75,7 +78,8 @@ class Borrower:
             used = dict.fromkeys(slot for turn in turns for slot in self._uses[turn])
             shared = [slot for slot in used if slot in earlier or self._last[slot] not in turns]
             own = [slot for slot in used if slot not in earlier and self._last[slot] in turns]
-            self._stages.append((turns, shared, own, executable.part(turns, shared + own)))
+            part = executable.part(turns, [*shared, *own, *tables])
+            self._stages.append((turns, shared, own, part))
             earlier.update(used)
 
     def _cut(self, sizes: list[int], released: Collection[int]) -> list[range]:
@@ -123,6 +127,6 @@ class Borrower:
         places = [*zip(addresses[:-1], stage.sizes, strict=False)]
         places += [(workspace + offset, nbytes) for offset, nbytes in stage.parts]
         with engine_lock, nullcontext() if stream is None else runtime.on_stream(stream):
-            stage.executable.launch([*map(self._buffers.__getitem__, places)], scalars)
+            stage.executable.launch([*map(self._buffers.__getitem__, places), *self._tables], scalars)
             if stream is None:
                 runtime.synchronize()

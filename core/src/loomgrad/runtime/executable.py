@@ -111,10 +111,19 @@ class Executable:
         """A copy whose `launch` takes the buffers in `slots`, and runs these `planned` steps."""
         moved, twin = {slot: at for at, slot in enumerate(slots)}.__getitem__, copy.copy(self)
         steps = map(self.planned.steps.__getitem__, turns)
-        if twin._bind([each._replace(buffers=(*map(moved, each.buffers),)) for each in steps]):
+        packers = twin._bind([each._replace(buffers=(*map(moved, each.buffers),)) for each in steps])
+        if any(each.sources for each in packers):
             raise ValueError("an executable with constants cannot be run in parts")
         twin._donated, twin._graphs = [], DeviceGraphs.of(twin._steps, len(slots))
         return twin
+
+    def tables(self) -> dict[int, Buffer]:
+        """The prepacked buffers by slot, if they are made from no input, as an FFT's roots are."""
+        if self._prepacked is None or any(each.sources for each in self._prepacked.packers):
+            return {}
+        with engine_lock:
+            copies = self._prepacked.copies_of([])
+        return dict(enumerate(copies, self._first_temporary - len(copies)))
 
     def _requests_for(self, sizes: Sequence[Any]) -> list[AllocationRequest]:
         pairs = zip(reversed(self._results), reversed(sizes), strict=False)

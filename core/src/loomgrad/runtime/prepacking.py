@@ -35,7 +35,7 @@ class Prepacked:
 
     def copies_of(self, inputs: Sequence[Buffer]) -> list[Buffer]:
         stamps = [*map(_stamp_of, map(inputs.__getitem__, self._sources))]
-        if stamps == self._stamps:
+        if stamps == self._stamps and len(self._copies) == len(self.packers):
             return self._copies
         earlier, self._copies, self._stamps = self._copies, [], []
         for identity, slots, request, fill in self.packers:

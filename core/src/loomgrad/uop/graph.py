@@ -149,7 +149,11 @@ class UOp(Operators):
         return UOp(op, dtypes.bool if op in COMPARISON else src[-1].dtype, src)
 
     def cast(self, dtype: DType) -> UOp:
-        return self if dtype is self.dtype else UOp(Ops.CAST, dtype, (self,))
+        if dtype is self.dtype:
+            return self
+        if dtype.is_complex:
+            raise TypeError(f"this operation gives real tensors, not {dtype.name}")
+        return UOp(Ops.CAST, dtype, (self,))
 
     def bitcast(self, dtype: DType) -> UOp:
         return self if dtype is self.dtype else UOp(Ops.BITCAST, dtype, (self,))
