@@ -54,6 +54,20 @@ class Complex:
         return Complex(condition.where(self.real, 0), condition.where(self.imag, 0))
 
 
+def conjugate(x: UOp) -> UOp:
+    return tensors.iota(2).eq(0).where(x, -x)
+
+
+def multiply(x: UOp, y: UOp) -> UOp:
+    """The product of two arrays of pairs, in a form that is one kernel."""
+    return x * _last(y, 0, 1) - conjugate(_last(x, 1, 2, -1)) * _last(y, 1, 1)
+
+
+def joined(z: Complex) -> UOp:
+    real, imag = (tensors.unsqueeze(each, -1) for each in (z.real, z.imag))
+    return tensors.iota(2).eq(0).where(real, imag)
+
+
 def sign_of(kind: Kind) -> int:
     """That of the exponent."""
     return 1 if kind.endswith("inverse") else -1
@@ -83,14 +97,6 @@ def chirp_filter(at: UOp, n: int, size: int, sign: int, dtype: DType) -> Complex
 def convolution_size(n: int) -> int:
     """The least that Bluestein's algorithm needs, among those with few and small odd factors."""
     return min(odd << ((2 * n - 2) // odd).bit_length() for odd in (1, 3, 5, 9, 15, 25))
-
-
-def mixed(own: Complex, mirrored: Complex, turn: Complex) -> Complex:
-    """Converts between the spectrum of n floats and that of the same as n / 2 complex numbers.
-
-    `own` is at frequency k and `mirrored` at n / 2 - k. `turn` is `root(k, n).turned(sign)`.
-    """
-    return own + mirrored.conj() + (own - mirrored.conj()) * turn
 
 
 def factors(n: int) -> list[int]:
@@ -142,10 +148,9 @@ def _vjp(g: UOp, y: UOp, x: UOp, *, axis: int, n: int, kind: Kind, scale: float 
 def fft_stage(x: UOp, *, kind: Kind) -> UOp:
     """Half of the four-step algorithm: transforms of columns, twiddles and a transposition."""
     axis, (rows, columns) = len(x.shape) - 3, _lengths(x.shape[-3:-1])
-    y = _split(fft(x, axis=axis, n=rows, kind=kind))
     powers = tensors.unsqueeze(tensors.iota(rows), 1) * tensors.iota(columns)
-    twiddled = y * root(powers, rows * columns, sign_of(kind), x.dtype)
-    return _swapped(_joined(twiddled), axis, axis + 1)
+    twiddles = _table(root(powers, rows * columns, sign_of(kind), x.dtype), x)
+    return _swapped(multiply(fft(x, axis=axis, n=rows, kind=kind), twiddles), axis, axis + 1)
 
 
 @fft_stage.register_types
@@ -168,13 +173,13 @@ def _last(x: UOp, start: int, size: int, step: int = 1, before: int = 0) -> UOp:
     return tensors.shrink(x, slices)
 
 
-def _split(x: UOp) -> Complex:
-    return Complex(*[tensors.reshape(_last(x, part, 1), x.shape[:-1]) for part in (0, 1)])
+def _table(z: Complex, like: UOp) -> UOp:
+    """It is stored, since sines cost more than loads."""
+    return tensors.contiguous(tensors.to_device(joined(z), like.device))
 
 
-def _joined(z: Complex) -> UOp:
-    real, imag = (tensors.unsqueeze(each, -1) for each in (z.real, z.imag))
-    return tensors.iota(2).eq(0).where(real, imag)
+def _padded(x: UOp, count: int) -> UOp:
+    return tensors.pad_or_crop(x, [*[(0, 0)] * (len(x.shape) - 2), (0, count), (0, 0)])
 
 
 def _along_rows(x: UOp, kind: Kind, scale: float = 1.0) -> UOp:
@@ -183,60 +188,50 @@ def _along_rows(x: UOp, kind: Kind, scale: float = 1.0) -> UOp:
 
 def _direct(x: UOp, n: int, kind: Kind, scale: float) -> UOp:
     powers = (tensors.unsqueeze(tensors.iota(n), 1) * tensors.iota(n)).floormod(n)
-    terms = _split(tensors.unsqueeze(x, -3)) * root(powers, n, sign_of(kind), x.dtype)
-    sums = (
-        tensors.reshape(tensors.reduce(each, Ops.ADD, [len(each.shape) - 1]), x.shape[:-1])
-        for each in (terms.real, terms.imag)
-    )
-    return tensors.contiguous(_joined(Complex(*sums).scaled(scale)))
+    roots = _table(root(powers, n, sign_of(kind), x.dtype).scaled(scale), x)
+    terms = multiply(tensors.unsqueeze(x, -3), roots)
+    return tensors.reshape(tensors.reduce(terms, Ops.ADD, [len(x.shape) - 1]), x.shape)
 
 
 def _bluestein(x: UOp, n: int, kind: Kind, scale: float) -> UOp:
     size, sign = convolution_size(n), sign_of(kind)
-    weights = chirp(tensors.iota(n), n, sign, x.dtype)
-    padding = [*[(0, 0)] * (len(x.shape) - 2), (0, size - n), (0, 0)]
-    signal = tensors.pad_or_crop(_joined(_split(x) * weights), padding)
-    kernel = _joined(chirp_filter(tensors.iota(size), n, size, sign, x.dtype))
-    a, b = (
-        _split(_along_rows(tensors.to_device(y, x.device), "forward")) for y in (signal, kernel)
-    )
-    convolved = _along_rows(_joined(a * b), "inverse", scale / size)
-    return _joined(_split(_last(convolved, 0, n, before=1)) * weights)
+    weights = _table(chirp(tensors.iota(n), n, sign, x.dtype), x)
+    signal = tensors.contiguous(_padded(multiply(x, weights), size - n))
+    kernel = _table(chirp_filter(tensors.iota(size), n, size, sign, x.dtype), x)
+    spectrum = multiply(_along_rows(signal, "forward"), _along_rows(kernel, "forward"))
+    convolved = _along_rows(tensors.contiguous(spectrum), "inverse", scale / size)
+    return multiply(_last(convolved, 0, n, before=1), weights)
 
 
 def _of_real(x: UOp, n: int, scale: float) -> UOp:
     half = n // 2
     if n % 2:
-        whole = _along_rows(_joined(Complex(x, tensors.full_like(x, 0))), "forward", scale)
+        whole = _along_rows(joined(Complex(x, x.const_like(0))), "forward", scale)
         return _last(whole, 0, half + 1, before=1)
     packed = _along_rows(tensors.reshape(x, (*x.shape[:-1], half, 2)), "forward", scale / 2)
     wrapped = tensors.concatenate([packed, _last(packed, 0, 1, before=1)], len(x.shape) - 1)
-    return _remixed(_split(wrapped), half + 1, n, -1)
+    return _mixed(wrapped, half + 1, n, -1)
 
 
 def _to_real(x: UOp, n: int, scale: float) -> UOp:
-    half, z = n // 2, _split(x)
-    at = tensors.iota(half + 1)
-    z = Complex(z.real, ((at > 0) & (at * 2 < n)).where(z.imag, 0))
-    if n % 2 == 0:
-        return tensors.reshape(
-            _along_rows(_remixed(z, half, n, 1), "inverse", scale), (*x.shape[:-2], n)
-        )
-    doubled = Complex(*[(at > 0).where(each * 2, each) for each in (z.real, z.imag)])
-    padding = [*[(0, 0)] * (len(x.shape) - 2), (0, half), (0, 0)]
-    return _split(
-        _along_rows(tensors.pad_or_crop(_joined(doubled), padding), "inverse", scale)
-    ).real
+    half, shape = n // 2, (*x.shape[:-2], n)
+    at = tensors.unsqueeze(tensors.iota(half + 1), 1)
+    x = (((at > 0) & (at * 2 < n)) | tensors.iota(2).eq(0)).where(x, 0)
+    if n % 2:
+        whole = _along_rows(_padded((at > 0).where(x * 2, x), half), "inverse", scale)
+        return tensors.reshape(_last(whole, 0, 1), shape)
+    packed = tensors.contiguous(_mixed(x, half, n, 1))
+    return tensors.reshape(_along_rows(packed, "inverse", scale), shape)
 
 
-def _remixed(z: Complex, count: int, n: int, sign: int) -> UOp:
-    """`mixed` at the first `count` of the n / 2 + 1 frequencies of `z`."""
-    own, mirrored = (
-        Complex(*[_last(each, start, count, step) for each in (z.real, z.imag)])
-        for start, step in ((0, 1), (n // 2, -1))
-    )
-    turns = root(tensors.iota(count), n, sign, z.real.dtype).turned(sign)
-    return _joined(mixed(own, mirrored, turns))
+def _mixed(x: UOp, count: int, n: int, sign: int) -> UOp:
+    """Converts between the spectrum of n floats and that of the same as n / 2 complex numbers.
+
+    `x` has the frequencies up to n / 2, and the result the first `count`.
+    """
+    own, mirrored = _last(x, 0, count, before=1), _last(x, n // 2, count, -1, before=1)
+    turns = _table(root(tensors.iota(count), n, sign, x.dtype).turned(sign), x)
+    return own + conjugate(mirrored) + multiply(own - conjugate(mirrored), turns)
 
 
 def _flops(shape: Shape, *, n: int = 0) -> Size:

@@ -127,6 +127,8 @@ class Borrower:
         places = [*zip(addresses[:-1], stage.sizes, strict=False)]
         places += [(workspace + offset, nbytes) for offset, nbytes in stage.parts]
         with engine_lock, nullcontext() if stream is None else runtime.on_stream(stream):
-            stage.executable.launch([*map(self._buffers.__getitem__, places), *self._tables], scalars)
+            stage.executable.launch(
+                [*map(self._buffers.__getitem__, places), *self._tables], scalars
+            )
             if stream is None:
                 runtime.synchronize()

@@ -111,7 +111,9 @@ class Executable:
         """A copy whose `launch` takes the buffers in `slots`, and runs these `planned` steps."""
         moved, twin = {slot: at for at, slot in enumerate(slots)}.__getitem__, copy.copy(self)
         steps = map(self.planned.steps.__getitem__, turns)
-        packers = twin._bind([each._replace(buffers=(*map(moved, each.buffers),)) for each in steps])
+        packers = twin._bind(
+            [each._replace(buffers=(*map(moved, each.buffers),)) for each in steps]
+        )
         if any(each.sources for each in packers):
             raise ValueError("an executable with constants cannot be run in parts")
         twin._donated, twin._graphs = [], DeviceGraphs.of(twin._steps, len(slots))

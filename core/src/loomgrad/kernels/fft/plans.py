@@ -91,7 +91,7 @@ class Plan:
                 slots = [self._slot(space, each) for each in (at, points - at)]
                 a, b = (Complex(z.real, (at > 0).where(z.imag, 0)) for z in map(space.read, slots))
                 even, odd = a + b.conj(), (a - b.conj()) * entry("turns", at)
-                space.write(slots[1], (even - odd).conj())  # `mixed`, from both ends at once
+                space.write(slots[1], (even - odd).conj())
                 space.write(slots[0], even + odd)
         if not self.convolves:
             space.transform(self.radices, self.sign, root, scrambles=False)
@@ -115,8 +115,8 @@ class Plan:
             return space.read(at).scaled(scale)
         points = self.points
         own, mirrored = (at < points).where(at, 0), (at > 0).where(points - at, 0)
-        turn = self._entry(space, "turns", at)
-        return fourier.mixed(space.read(own), space.read(mirrored), turn).scaled(scale / 2)
+        a, b = space.read(own), space.read(mirrored).conj()
+        return (a + b + (a - b) * self._entry(space, "turns", at)).scaled(scale / 2)
 
     @property
     def work(self) -> int:

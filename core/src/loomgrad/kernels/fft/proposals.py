@@ -21,6 +21,7 @@ from loomgrad.uop.shapes import ceil_div, product, size_hint, upper
 
 _GRAIN_SIZE = 1 << 16  # operations on vectors, below which waking a thread does not pay
 _LONG = 1 << 11  # points, from which a few lines are better split, so as to fill the lanes
+_CACHES = 5  # a workspace this far past the core's own cache still beats further kernels
 _GROUP_POINTS = 1 << 11  # what a workgroup takes of short lines
 _COALESCED_LINES = 8
 
@@ -94,7 +95,7 @@ def fft_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
     plan, itemsize = t.plan, t.plan.dtype.itemsize
     width = target.vector_bytes // itemsize
     if target.max_threads == 1 and width > 1:
-        room = min(target.local_bytes, target.cache_bytes) // itemsize
+        room = min(target.local_bytes, _CACHES * target.cache_bytes) // itemsize
         is_few = 2 * size_hint(t.count) <= width and plan.n > _LONG and not t.is_stage
         is_better_split = is_few and factors(plan.points)[0] >= width
         if VectorWorkspace.floats(width, plan.slots) <= room and not is_better_split:

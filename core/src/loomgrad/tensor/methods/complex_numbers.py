@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from loomgrad.dtype import DType, dtypes
 from loomgrad.errors import MismatchError
+from loomgrad.ops.fourier import Complex, conjugate, joined, multiply
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.methods.arithmetic import Operand
-from loomgrad.uop import tensors
 from loomgrad.uop.opcodes import Ops
 
 if TYPE_CHECKING:
@@ -33,8 +33,7 @@ class ComplexNumbers(TensorBase):
         [(1+3j), (2+3j)]
         """
         (a, b), _ = self._as_floats(imag)
-        nodes = (tensors.unsqueeze(each._node, -1) for each in (a, b))
-        return a._derive(tensors.iota(2).eq(0).where(*nodes), b)._into_complex()
+        return a._derive(joined(Complex(a._node, b._node)), b)._into_complex()
 
     def polar(self: Tensor, angle: Operand) -> Tensor:
         """The complex numbers of this magnitude, at an angle.
@@ -93,8 +92,8 @@ class ComplexNumbers(TensorBase):
         """
         if not self.dtype.is_complex:
             return self.clone()
-        node = (pairs := self._as_stored())._node
-        return pairs._derive(tensors.iota(2).eq(0).where(node, -node))._into_complex()
+        pairs = self._as_stored()
+        return pairs._derive(conjugate(pairs._node))._into_complex()
 
     def angle(self: Tensor) -> Tensor:
         """The angle from the positive real axis, from -π to π.
@@ -149,8 +148,8 @@ def _is_complex(x: Any) -> bool:
 
 
 def _multiply(x: Tensor, y: Tensor) -> Tensor:
-    a, b, c, d = x.real, x.imag, y.real, y.imag
-    return (a * c - b * d).complex(a * d + b * c)
+    a, b = x._as_stored(), y._as_stored()
+    return a._derive(multiply(a._node, b._node), b)._into_complex()
 
 
 def _divide(x: Tensor, y: Tensor) -> Tensor:
