@@ -24,8 +24,9 @@ from loomgrad.codegen.point import Point
 from loomgrad.codegen.strides import accesses_in, stride_of, transposed_loads
 from loomgrad.dtype import DType, Scalar, dtypes, unsigned_of
 from loomgrad.errors import CompileError, DeviceError
-from loomgrad.kernels.key_ranges import first_key_for_tile, keys_for_tile, split_keys, weight_of
+from loomgrad.kernels.key_ranges import first_key_for_tile, keys_for_tile, split_keys
 from loomgrad.kernels.loops import store_at
+from loomgrad.kernels.online_softmax import weight_of
 from loomgrad.kernels.selection import shared_proposals
 from loomgrad.kernels.split_k import (
     can_split,
@@ -63,7 +64,7 @@ from loomgrad.plugin.protocols import (
 from loomgrad.plugin.runtimes import ForkGuard, TrackedGraph
 from loomgrad.plugin.target import REQUIRED_DTYPES, MatrixUnit, Target
 from loomgrad.settings import TC, THREADS
-from loomgrad.uop.args import Intrinsic, Size, Span
+from loomgrad.uop.args import FLUSHED, Intrinsic, Size, Span
 from loomgrad.uop.formulas import Formulas
 from loomgrad.uop.graph import TRUE, UOp, as_index, toposort
 from loomgrad.uop.linear import Linear, stride_along
@@ -131,6 +132,7 @@ __all__ = [
     "TC",
     "THREADS",
     "TRANSCENDENTAL",
+    "FLUSHED",
     "TRUE",
     "Target",
     "TrackedGraph",

@@ -32,11 +32,26 @@ _JUNK = 0xCD  # new memory holds this, so that a read of what was never written 
 
 
 def _dealt(rows: int, columns: int) -> tuple[tuple[tuple[int, int], ...], ...]:
-    """Deals a matrix to the threads like cards, row by row."""
+    """Each element goes to the next thread, row by row."""
     elements = list(itertools.product(range(rows), range(columns)))
     return tuple(tuple(elements[thread::_SUBGROUP]) for thread in range(_SUBGROUP))
 
 
+def _in_blocks(*corners: tuple[int, int], order: int = 1) -> Any:
+    """Each thread has two neighbours in each 8×8 block, as on NVIDIA's GPUs."""
+    pairs = [[divmod(2 * thread + at, 8)[::order] for at in (0, 1)] for thread in range(_SUBGROUP)]
+    return tuple(tuple((x + i, y + j) for x, y in corners for i, j in each) for each in pairs)
+
+
+# Only the second can use LOAD_MATRICES, and keep attention's weights in its registers.
+_LAYOUTS = {
+    dtypes.bfloat16: (_dealt(16, 16), _dealt(16, 8), _dealt(16, 8)),
+    dtypes.float16: (
+        _in_blocks((0, 0), (8, 0), (0, 8), (8, 8)),
+        _in_blocks((0, 0), (8, 0), order=-1),
+        _in_blocks((0, 0), (8, 0)),
+    ),
+}
 TARGET = Target(
     "python",
     native_dtypes=frozenset(dtypes.all),
@@ -51,19 +66,12 @@ TARGET = Target(
     attention_queries=1,
     finds_races=True,
     matrix_units=tuple(
-        MatrixUnit(
-            f"m16n8k16.{dtype.name}",
-            16,
-            8,
-            16,
-            dtype,
-            dtypes.float32,
-            _dealt(16, 16),
-            _dealt(16, 8),
-            _dealt(16, 8),
-        )
-        for dtype in (dtypes.float16, dtypes.bfloat16)
+        MatrixUnit(f"m16n8k16.{dtype.name}", 16, 8, 16, dtype, dtypes.float32, *layouts)
+        for dtype, layouts in _LAYOUTS.items()
     ),
+    async_copies=True,
+    loads_matrices=True,
+    bank_bytes=128,
 )
 
 

@@ -38,6 +38,9 @@ class Machine:
             each.sources[0]: at for at, each in enumerate(instructions) if each.op is Ops.END
         }
         self.number = 0
+        self.commits = np.zeros_like(self.ids)
+        self.copies: list[tuple[Values, LocalMemory, Values, Values, Values]] = []
+        """Each copy under way: its group, its memory and offsets, its threads and its values."""
 
     def run(self) -> None:
         signature, target = self.signature, self.target
@@ -104,6 +107,15 @@ class Machine:
                 return self._exchange(operands[0], arg, active)
             case Ops.MMA:
                 return self._multiply(arg, operands, active)
+            case Ops.LOAD_MATRICES:
+                return self._load_matrices(*arg, active, *operands)
+            case Ops.COPY_ASYNC:
+                return self._start_copy(arg, active, *operands)
+            case Ops.COPY_COMMIT:
+                self.commits += self._per_thread(active)
+                return None
+            case Ops.COPY_WAIT:
+                return self._wait_for_copies(arg, active)
             case Ops.PREFETCH:
                 return None
         raise UndefinedBehaviourError(f"has {op.name}, which this device lacks")
@@ -128,6 +140,35 @@ class Machine:
             return memory.read(offsets, gate)
         memory.write(offsets, gate, *stored)
         return None
+
+    def _start_copy(self, count: int, active: Values, *operands: Any) -> None:
+        source, offsets, gate, local, places = operands
+        values = self._access(Ops.LOAD, (count, 1, True), active, source, offsets, gate)
+        assert values is not None
+        if (active & (places % count != 0)).any():
+            raise UndefinedBehaviourError("makes a misaligned asynchronous copy")
+        local.reserve(places := places + np.arange(count), active)
+        self.copies.append((self.commits.copy(), local, places, self._per_thread(active), values))
+
+    def _wait_for_copies(self, pending: int, active: Values) -> None:
+        copies, self.copies = self.copies, []
+        for group, local, places, threads, values in copies:
+            lands = threads & active & (group < self.commits - pending)
+            if lands.any():
+                local.land(places, lands, values)
+            if (left := threads & ~lands).any():
+                self.copies.append((group, local, places, left, values))
+
+    def _load_matrices(
+        self, blocks: int, is_transposed: bool, active: Values, memory: Memory, offsets: Values
+    ) -> Values:
+        size = self.target.subgroup_size
+        self._require_together(active, size, "loads matrices")
+        rows = self._access(Ops.LOAD, (8, 1, True), active, memory, offsets, np.ones((1, 1), bool))
+        assert rows is not None
+        found = self._per_thread(rows, 8).reshape(-1, size // 8, 8, 8)[:, :blocks]
+        found = found.swapaxes(2, 3) if is_transposed else found
+        return found.reshape(-1, blocks, size, 2).swapaxes(1, 2).reshape(len(self.ids), -1)
 
     def _per_thread(self, value: Values, lanes: int = 1) -> Values:
         return np.broadcast_to(value, (len(self.ids), lanes))

@@ -49,6 +49,19 @@ class LocalMemory(Memory):
         super().__init__(elements, size, owners)
         self._threads = np.arange(len(owners))[:, None]
         self._readers, self._writers = np.full((2, len(elements)), _NOBODY, np.int32)
+        self._is_awaited = np.zeros(len(elements), bool)
+
+    def reserve(self, offsets: Values, gate: Values) -> None:
+        """An asynchronous copy may write at any time from its start until it is waited for."""
+        self._mark(self._locate(offsets, gate, True), gate, True)
+
+    def land(self, offsets: Values, gate: Values, values: Values) -> None:
+        self._mark(super()._locate(offsets, gate, True), gate, False)
+        self.write(offsets, gate, values)
+
+    def _mark(self, positions: Values, gate: Values, is_awaited: bool) -> None:
+        positions, gate = np.broadcast_arrays(positions, gate)
+        self._is_awaited[positions[gate]] = is_awaited
 
     def synchronize(self, groups: Values) -> None:
         for users in (self._readers, self._writers):
@@ -62,6 +75,8 @@ class LocalMemory(Memory):
         def by_another(users: Values) -> Any:
             return (users[at] != _NOBODY) & (users[at] != threads)
 
+        if self._is_awaited[at].any():
+            raise UndefinedBehaviourError("uses LOCAL memory whose copy has not been waited for")
         if by_another(self._writers).any() or (writes and by_another(self._readers).any()):
             raise UndefinedBehaviourError("races on LOCAL memory: a barrier is missing")
         users = self._writers if writes else self._readers

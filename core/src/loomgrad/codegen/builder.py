@@ -104,6 +104,17 @@ class Builder:
         active = self.active if len(self._statements) > len(body) else None
         return Draft(self.name, tuple(self._statements), self.groups, self.threads, active)
 
+    @property
+    def place(self) -> int:
+        return len(self._statements)
+
+    @contextmanager
+    def back_at(self, place: int) -> Iterator[None]:
+        """The block's statements go to an earlier `place`, such as before the open loops."""
+        self._statements, later = self._statements[:place], self._statements[place:]
+        yield
+        self._statements += later
+
     def emit(self, node: UOp) -> UOp:
         """Computes `node` here, before the statements that follow."""
         self._statements.append(node)

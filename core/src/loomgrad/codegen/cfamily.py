@@ -159,6 +159,10 @@ class CFamilyRenderer(Renderer):
         """
         return None
 
+    def expression(self, node: UOp, operands: Sequence[str]) -> str | None:
+        """An elementwise op for which its `arg` allows something better; None for the usual."""
+        return None
+
     def whole_vector(self, node: UOp, name: str, operands: Sequence[str]) -> str | None:
         """An elementwise op from arrays into the array `name`; None to go lane by lane."""
         return None
@@ -175,7 +179,8 @@ class CUDAFamilyRenderer(CFamilyRenderer):
 
     Its prelude must define `shared_memory`, `load_vector`, `store_vector` and `shuffle_xor`, and a
     function for each matrix unit and intrinsic, whose first argument takes any result; with
-    `groups_can_wait`, also `publish` and `await_word`.
+    `groups_can_wait`, also `publish` and `await_word`; with `async_copies`, `copy_async`,
+    `commit_copies` and `wait_for_copies`; with `loads_matrices`, `load_matrices`.
     """
 
     group_id = "blockIdx.x"
@@ -208,6 +213,14 @@ class CUDAFamilyRenderer(CFamilyRenderer):
             return f"publish({operands[0]} + {operands[1]}, {operands[2]});"
         if node.op is Ops.AWAIT:
             return f"await_word({name}, {operands[0]} + {operands[1]});"
+        if node.op is Ops.COPY_ASYNC:
+            source, offset, gate, local, place = operands
+            return f"copy_async<{node.arg}>({local} + {place}, {source} + {offset}, {gate});"
+        if node.op in (Ops.COPY_COMMIT, Ops.COPY_WAIT):
+            return "commit_copies();" if node.arg is None else f"wait_for_copies<{node.arg}>();"
+        if node.op is Ops.LOAD_MATRICES:
+            address = f"{operands[0]} + {operands[1]}"
+            return f"load_matrices<{int(node.arg.is_transposed)}>({name}, {address});"
         if node.op in (Ops.MMA, Ops.INTRINSIC):
             result = [] if node.dtype is dtypes.void else [name]
             return f"{node.arg.name}({', '.join([*result, *operands])});"

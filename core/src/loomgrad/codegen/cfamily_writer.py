@@ -142,6 +142,8 @@ class Writer:
     def _expression(self, node: UOp) -> str:
         language, operands = self.language, [self._lane(source) for source in node.src]
         source = self._dtype(node.src[0])
+        if (text := language.expression(node, operands)) is not None:
+            return text
         if node.op is Ops.CAST:
             return language.cast(operands[0], source, self._dtype(node))
         if node.op is Ops.BITCAST:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 
 from loomgrad.dtype import DType
@@ -10,6 +12,8 @@ from loomgrad.errors import PluginError
 from loomgrad.plugin.target import Fragment, MatrixUnit, Target
 from loomgrad.settings import ALLOW_TF32, TC
 from loomgrad.uop.graph import ZERO, UOp
+
+BLOCK = 8  # the side of a block of LOAD_MATRICES
 
 
 def matrix_unit_for(
@@ -40,6 +44,16 @@ def lane_steps(unit: MatrixUnit, layout: Fragment, axis: int) -> list[int]:
 def lane_offset(unit: MatrixUnit, layout: Fragment, axis: int, lane: UOp) -> UOp:
     steps = enumerate(lane_steps(unit, layout, axis))
     return sum((lane // (1 << bit) % 2 * step for bit, step in steps), ZERO)
+
+
+@functools.cache
+def blocks_of(layout: Fragment) -> tuple[tuple[int, int], ...]:
+    """The corners of the blocks that LOAD_MATRICES would deal as `layout` does, if it can."""
+    corners = layout[0][::2]
+    dealt = [[divmod(2 * lane + x, BLOCK) for x in (0, 1)] for lane in range(BLOCK * BLOCK // 2)]
+    expected = tuple(tuple((x + i, y + j) for x, y in corners for i, j in each) for each in dealt)
+    is_grid = len(corners) < 3 or corners[3:] == (tuple(map(operator.add, *corners[1:3])),)
+    return corners if layout == expected and is_grid else ()
 
 
 def row_runs(unit: MatrixUnit, layout: Fragment, lane: UOp) -> Iterator[tuple[int, UOp, UOp, int]]:

@@ -19,7 +19,7 @@ from loomgrad.uop.shapes import ceil_div
 
 _TURN = 999  # numbers a loop and its barrier apart from those of kernels and builders
 _ALIGNMENT = 64  # elements, so that a vector that was aligned stays so
-_ACCESSES = (Ops.LOAD, Ops.STORE, Ops.PREFETCH, Ops.PUBLISH, Ops.AWAIT)
+_ACCESSES = (Ops.LOAD, Ops.STORE, Ops.PREFETCH, Ops.PUBLISH, Ops.AWAIT, Ops.COPY_ASYNC)
 
 
 def excess(kernel: Kernel, signatures: Sequence[Signature], target: Target) -> str | None:

@@ -76,7 +76,7 @@ def _exact(instructions: list[UOp]) -> set[UOp]:
     """
     exact: set[UOp] = set()
     for node in reversed(instructions):
-        if node.op in (Ops.LOAD, Ops.STORE):
+        if node.op in (Ops.LOAD, Ops.STORE, Ops.COPY_ASYNC):
             exact.update(node.src[:1], node.src[2:])
         elif node in exact or node.dtype is not dtypes.index or node.op not in _MODULAR:
             exact.update((node, *node.src))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from loomgrad.codegen.fragments import BLOCK
 from loomgrad.errors import SettingError, SpecError
 from loomgrad.plugin.programs import Program
-from loomgrad.uop.graph import UOp, toposort
+from loomgrad.uop.graph import TRUE, UOp, toposort
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.tensors import iota
 
@@ -28,10 +29,7 @@ def prove_in_bounds(program: Program, premises: Iterable[UOp] = ()) -> None:
             known.append(node.src[0])
         elif node.op is Ops.END:
             known.pop()
-        elif node.op in (Ops.LOAD, Ops.STORE):
-            memory, offset, gate = node.src[:3]
-            if node.arg is not None:
-                offset += iota(node.arg.lanes) * node.arg.stride
+        for memory, offset, gate in _accesses(node):
             if 0 <= offset.vmin and offset.vmax < memory.arg.size:
                 continue
             conditions = *known, gate, (offset < 0) | (offset >= memory.arg.size)
@@ -40,8 +38,26 @@ def prove_in_bounds(program: Program, premises: Iterable[UOp] = ()) -> None:
                 at, *given = UOp.sink(offset, *conditions).substitute(constants).src
                 if example := solver.example(given, at):
                     reached = example.pop(at)
-                    raise SpecError(_explain(program, node, reached, values | example), node)
+                    raise SpecError(
+                        _explain(program, node, memory, reached, values | example), node
+                    )
             proved.add(conditions)
+
+
+def _accesses(node: UOp) -> Iterator[tuple[UOp, UOp, UOp]]:
+    """The memory, the offsets and the gate of each access that an instruction makes."""
+    if node.op in (Ops.LOAD, Ops.STORE):
+        memory, offset, gate = node.src[:3]
+        yield (
+            memory,
+            offset + iota(span.lanes) * span.stride if (span := node.arg) else offset,
+            gate,
+        )
+    elif node.op is Ops.COPY_ASYNC:
+        yield node.src[0], node.src[1] + iota(node.arg), node.src[2]
+        yield node.src[3], node.src[4] + iota(node.arg), TRUE
+    elif node.op is Ops.LOAD_MATRICES:
+        yield node.src[0], node.src[1] + iota(BLOCK), TRUE
 
 
 def _cases(conditions: Iterable[UOp], variables: Iterable[UOp]) -> list[dict[UOp, int]]:
@@ -78,8 +94,10 @@ def _solver() -> Solver:
     return Solver()
 
 
-def _explain(program: Program, access: UOp, offset: int, example: dict[UOp, int]) -> str:
-    memory, verb = access.src[0], "read" if access.op is Ops.LOAD else "write"
+def _explain(
+    program: Program, access: UOp, memory: UOp, offset: int, example: dict[UOp, int]
+) -> str:
+    verb = "write" if access.op is Ops.STORE or memory is not access.src[0] else "read"
     values = ", ".join(f"{_name(node)} = {value}" for node, value in example.items())
     return (
         f"{program.signature.name} can {verb} element {offset} of {memory.render()},"

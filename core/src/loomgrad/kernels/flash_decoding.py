@@ -15,7 +15,8 @@ from typing import NamedTuple
 from loomgrad.codegen.builder import Builder, kernel_name, lanes, multiply_add, reduce_lanes
 from loomgrad.codegen.point import Point
 from loomgrad.dtype import dtypes
-from loomgrad.kernels.key_ranges import first_key_for_tile, keys_for_tile, split_keys, weight_of
+from loomgrad.kernels.key_ranges import first_key_for_tile, keys_for_tile, split_keys
+from loomgrad.kernels.online_softmax import online_softmax, weight_of
 from loomgrad.kernels.reductions import reduction_draft
 from loomgrad.kernels.workgroups import (
     aligned_width,
@@ -133,7 +134,7 @@ class _Decoder:
         with b.loop(ceil_div((end - start).maximum(0), plan.block)) as step:
             first = start + step * plan.block + self.team
             keys = [first + nth * self.teams for nth in range(_IN_FLIGHT)]
-            self._online_softmax([self.point.at([kernel.keys], key) for key in keys])
+            self._attend([self.point.at([kernel.keys], key) for key in keys])
         self._finish()
         return b.finish()
 
@@ -150,18 +151,17 @@ class _Decoder:
         places, guarded = self._places(point, along), (self.kernel.keys, *along)
         return [self.b.emit(each.guard(guarded).where(each(operand), 0)) for each in places]
 
-    def _online_softmax(self, keys: list[Point]) -> None:
+    def _attend(self, keys: list[Point]) -> None:
         b, kernel = self.b, self.kernel
         rows = [self._row(key, kernel.product.key, self.depth) for key in keys]
         values = [self._row(key, kernel.value, kernel.width) for key in keys]
         with b.loop(self.plan.queries, unroll=True) as query:
             scores = [self._score(query, *each) for each in zip(keys, rows, strict=True)]
-            old_max = b.read(self.row_max.memory, query)
-            new_max = functools.reduce(UOp.maximum, scores, old_max)
-            rescale, *weights = (weight_of(each, new_max) for each in (old_max, *scores))
-            b.write(self.row_max.memory, query, new_max)
-            row_sum = b.read(self.row_sum.memory, query) * rescale
-            b.write(self.row_sum.memory, query, sum(weights, row_sum))
+            old = (b.read(each.memory, query) for each in (self.row_max, self.row_sum))
+            step = online_softmax(scores, next(old), next(old), weight_of, lambda x, _: x)
+            weights, rescale, row_max, row_sum = step
+            b.write(self.row_max.memory, query, row_max)
+            b.write(self.row_sum.memory, query, row_sum)
             for number, vectors in enumerate(zip(*values, strict=True)):
                 place = self._lanes(query * self.per_thread + number)
                 output = b.read(self.output.memory, place) * rescale

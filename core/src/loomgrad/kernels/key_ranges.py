@@ -9,6 +9,7 @@ import operator
 
 from loomgrad.codegen.builder import scratch
 from loomgrad.codegen.point import Point
+from loomgrad.kernels.online_softmax import weight_of
 from loomgrad.kernels.split_k import JOIN, PART, position_in
 from loomgrad.plugin.kernels import Attention, FlashAttention, Reduction
 from loomgrad.uop.args import Size
@@ -34,11 +35,6 @@ def _at_ends(
     kernel: FlashAttention, bound: UOp, point: Point, first: UOp, count: Size
 ) -> list[UOp]:
     return [point.at(kernel.queries, at)(bound) for at in (first, first + (count - 1))]
-
-
-def weight_of(score: UOp, row_max: UOp) -> UOp:
-    """exp(score - row_max) for online softmax: 0 and not NaN where all keys so far are masked."""
-    return (score - row_max.eq(-math.inf).where(0, row_max)).alu(Ops.EXP)
 
 
 def split_keys(kernel: Attention, parts: int, block: int) -> tuple[Attention, Reduction]:

@@ -94,6 +94,12 @@ class Target:
     """Workgroups in one launch. Where a draft has more, each takes several in turn."""
     finds_races: bool = False
     """Whether a tile kernel is to run twice, to find an element that it stores more than once."""
+    async_copies: bool = False
+    """Whether it has COPY_ASYNC, of 4, 8 or 16 bytes, with COPY_COMMIT and COPY_WAIT."""
+    loads_matrices: bool = False
+    """Whether it has LOAD_MATRICES."""
+    bank_bytes: int = 0
+    """The width of all LOCAL memory's banks. If given, tensor cores' tiles are swizzled."""
 
     def supports(self, dtype: DType) -> bool:
         return dtype in self.native_dtypes or dtype in self.emulated_dtypes

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
+from loomgrad.dtype import accumulator_of
 from loomgrad.plugin.target import Target
-from loomgrad.tile.dots import unit_of
+from loomgrad.tile.dots import chains, unit_of
 from loomgrad.tile.ir import Node
+from loomgrad.tile.local_tiles import tile_bytes
 from loomgrad.tile.lowering import Sizes, program_count, round_up
 from loomgrad.tile.planning import Plan
 from loomgrad.tile.serial import register_tile
 from loomgrad.uop.shapes import next_power_of_two
 
-_THREADS = 256
+_THREADS, _SUBGROUPS = 256, 4
+_LOCAL_BYTES = 112 << 10
 _LEAST_FOR_DOTS = 16
 _ELEMENTS_PER_THREAD = 16  # of a kernel without dots
 _GRAIN_SIZE = 1 << 14  # elements in a tile, below which a further program does not pay on a CPU
@@ -59,36 +64,86 @@ def _clipped(most: int, loop: Node) -> int:
     return min(most, next_power_of_two(max(loop.arg.longest, 1)))
 
 
-def workgroup_sizes(plan: Plan, target: Target) -> Iterator[Sizes]:
-    """With dots, registers bound the tiles. A step along the depth reads 128 bytes of each row."""
-    threads = min(_THREADS, target.max_threads)
-    held = [node for node in plan.variables if node.kind not in ("stage", "carry")]
-    step = 128 // max([2, *[dot.inputs[0].dtype.itemsize for dot in plan.dots]])
+class Launch(NamedTuple):
+    sizes: Sizes
+    threads: int
+    stages: int
 
-    def first(loop: Node) -> int:
-        most = (128 if loop.arg.is_grid else step) if plan.dots else threads * _ELEMENTS_PER_THREAD
-        return _clipped(most, loop)
+
+def simt_threads(side: int, target: Target) -> int:
+    """A square of threads, for a dot without tensor cores whose shorter side is `side`."""
+    return min(1 << (min(_THREADS, target.max_threads).bit_length() - 1) // 2, side // 2) ** 2
+
+
+def local_budget(target: Target) -> int:
+    """The local memory that still leaves a large core room for a second workgroup."""
+    return min(target.local_bytes, _LOCAL_BYTES)
+
+
+def workgroup_launches(plan: Plan, target: Target) -> Iterator[Launch]:
+    threads = min(_THREADS, 1 << target.max_threads.bit_length() - 1)
+    if plan.dots:
+        yield from _launches_for_dots(plan, target, threads)
+        return
+    most = threads * _ELEMENTS_PER_THREAD
+    for sizes in _halving(
+        plan,
+        functools.partial(_clipped, most),
+        1,
+        lambda sizes: _largest(plan.nodes, sizes) <= most,
+        functools.partial(_fills, plan, plan.nodes, target),
+    ):
+        wanted = next_power_of_two(_largest(plan.nodes, sizes)) // 4
+        yield Launch(sizes, min(max(wanted, target.subgroup_size), threads), 1)
+
+
+def _fills(plan: Plan, tiles: Iterable[Node], target: Target, sizes: Sizes) -> bool:
+    return _largest(tiles, sizes) <= 4 * _THREADS or program_count(plan, sizes) >= target.cores
+
+
+def _launches_for_dots(plan: Plan, target: Target, most: int) -> Iterator[Launch]:
+    """Registers bound the results, and local memory the operands. Few large warp tiles are best."""
+    unit = next(filter(None, (unit_of(dot, target) for dot in plan.dots)), None)
+    fewest = min(_SUBGROUPS * target.subgroup_size, most) if unit else most
+    registers = fewest * target.vector_registers * (3 if unit else 1)
+    step_bytes = 128 if plan.uses_whole_rows or (unit and target.async_copies) else 64
+    step = step_bytes // max(2 if unit else 4, *[dot.inputs[0].dtype.itemsize for dot in plan.dots])
+    ahead = {x for loop in plan.loops if not loop.arg.is_grid for x in plan.loadable_ahead(loop)}
+
+    def nbytes(sizes: Sizes, stages: int) -> int:
+        total = 0
+        for stage in (x for dot in plan.dots for x in dot.inputs[:2]):
+            rows, columns = (x if isinstance(x, int) else sizes[x] for x in stage.shape)
+            size = tile_bytes(
+                stage.dtype if unit else accumulator_of(stage.dtype),
+                (rows, columns),
+                unit and target,
+            )
+            is_held = (
+                unit and chains(unit) and not {*plan.inlined(stage.inputs[0])}.isdisjoint(computed)
+            )
+            total += 0 if is_held else size * (stages if stage in ahead else 1)
+        return total
 
     def fits(sizes: Sizes) -> bool:
-        if not plan.dots:
-            return _largest(plan.nodes, sizes) <= threads * _ELEMENTS_PER_THREAD
-        return sum(_volume(x, sizes) for x in held) <= 2.25 * threads * target.vector_registers
+        results = sum(_volume(dot, sizes) for dot in plan.dots)
+        return results <= registers and nbytes(sizes, least) <= local_budget(target)
 
-    def is_parallel(sizes: Sizes) -> bool:
-        is_small = _largest(plan.dots or plan.nodes, sizes) <= 4 * threads
-        return is_small or program_count(plan, sizes) >= target.cores
+    def first(loop: Node) -> int:
+        return _clipped(128 if loop.arg.is_grid else step, loop)
 
-    return _halving(plan, first, _LEAST_FOR_DOTS if plan.dots else 1, fits, is_parallel)
-
-
-def thread_count(plan: Plan, sizes: Sizes, target: Target) -> int:
-    share = 16 if plan.dots else 4
-    count = max(next_power_of_two(_largest(plan.nodes, sizes)) // share, target.subgroup_size)
-    for dot in plan.dots if plan.uses_whole_rows else ():
-        if unit := unit_of(dot, target):  # each subgroup has whole rows, and none should idle
+    computed = {x for x in plan.variables if x.kind != "stage" and x.axes[1:]}
+    least = 1 if plan.uses_whole_rows and not (unit and target.async_copies) else 2
+    is_parallel = functools.partial(_fills, plan, plan.dots, target)
+    for sizes in _halving(plan, first, _LEAST_FOR_DOTS, fits, is_parallel):
+        threads = max(next_power_of_two(_largest(plan.dots, sizes)) // 16, target.subgroup_size)
+        for dot in plan.dots if unit and plan.uses_whole_rows else ():  # no subgroup should idle
             rows = dot.shape[0] if isinstance(dot.shape[0], int) else sizes[dot.shape[0]]
-            count = min(count, next_power_of_two(-(-rows // unit.m)) * target.subgroup_size)
-    return min(count, _THREADS, 1 << target.max_threads.bit_length() - 1)
+            threads = min(threads, next_power_of_two(-(-rows // unit.m)) * target.subgroup_size)
+        is_deep = unit and target.async_copies and nbytes(sizes, 3) <= local_budget(target)
+        for count in dict.fromkeys(min(threads, each) for each in (fewest, most)):
+            yield Launch(sizes, count, 3 if is_deep else least)
+        yield Launch(sizes, min(threads, most), 1)
 
 
 def serial_sizes(plan: Plan, target: Target) -> Iterator[Sizes]:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from loomgrad.dtype import DType, dtypes
 from loomgrad.pickling import pickled_as
+from loomgrad.uop.graph import UOp
 from loomgrad.uop.lines import Line
 
 # The comments give the inputs, and then the `arg`.
@@ -16,6 +17,7 @@ Kind: TypeAlias = Literal[
     "apply",  # (*tiles), an elementwise expression of their `argument`s; they broadcast
     "view",  # (tile), for each of its axes the result's axis, or None if it has size 1
     "load",  # (*indices, mask?), Access
+    "evaluate",  # (*positions, *values), Fused: an expression of the kernel that a template builds
     "reduce",  # (tile), the op and the axis
     "scan",  # (tile), the op and the axis
     "dot",  # (a, b, initial?)
@@ -25,6 +27,7 @@ Kind: TypeAlias = Literal[
     "start",  # (loop): the current block's first position
     "stop",  # (loop): the position after its last
     "store",  # (*indices, mask?, value), Access
+    "emit",  # (*positions, *values), Fused: that kernel's stores
     "update",  # (carry, value): the value for the next step, and for after the last
     "end",  # (loop)
 ]
@@ -39,6 +42,17 @@ class Loop(NamedTuple):
     is_grid: bool
     longest: int = 0
     """The most positions that it can have."""
+    stages: int | None = None
+    """Of its software pipeline. None leaves it to the compiler."""
+
+
+class Fused(NamedTuple):
+    """`roots` with each group of `ranges` at a position, and with a value for each of `known`."""
+
+    roots: tuple[UOp, ...]
+    ranges: tuple[tuple[UOp, ...], ...]
+    known: tuple[UOp, ...]
+    is_padded: bool
 
 
 @pickled_as("tile access")

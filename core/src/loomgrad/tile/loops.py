@@ -11,6 +11,7 @@ from loomgrad.tile.ir import Loop, Node
 from loomgrad.tile.tiles import Tile, as_operand, constant, make
 from loomgrad.tile.tracing import active_trace
 
+_MOST_STAGES = 8
 _FARTHEST = 1 << 30  # of an end that comes from data, so that positions fit 32 bits
 
 
@@ -28,7 +29,7 @@ class Block(Tile):
         return make("stop", dtypes.index, (), [self])
 
 
-def grid(*sizes: int, blocks: Sequence[int | None] | None = None) -> Iterator[Any]:
+def grid(*sizes: int | Tile, blocks: Sequence[int | None] | None = None) -> Iterator[Any]:
     """A loop whose steps run at once, each as one program. It gives a `Block` for each size."""
     trace = active_trace()
     if trace.has_grid or trace.open_loops or not sizes:
@@ -36,16 +37,32 @@ def grid(*sizes: int, blocks: Sequence[int | None] | None = None) -> Iterator[An
     trace.has_grid, blocks = True, [None] * len(sizes) if blocks is None else blocks
     if len(blocks) != len(sizes):
         raise ValueError(f"a grid of {len(sizes)} sizes cannot have {len(blocks)} blocks")
-    ends = [(_end(0), _end(operator.index(size))) for size in sizes]
+    ends = [(_end(0), _end(x if _is_symbolic(x) else operator.index(x))) for x in sizes]
     return _steps(ends, [_loop(each, True) for each in blocks])
 
 
-def range(start: Tile | int, stop: Tile | int | None = None, *, block: int | None = None) -> Any:
-    """A loop within one program, whose steps run in order. Its ends may be scalar tiles."""
+def range(
+    start: Tile | int,
+    stop: Tile | int | None = None,
+    *,
+    block: int | None = None,
+    stages: int | None = None,
+) -> Any:
+    """A loop within one program, whose steps run in order. Its ends may be scalar tiles.
+
+    On a GPU, the operands of its dots are loaded up to `stages` - 1 steps ahead.
+    """
     if not active_trace().open_loops:
         raise ValueError("tile.range must be inside the loop over tile.grid")
+    if stages is not None and not 1 <= (stages := operator.index(stages)) <= _MOST_STAGES:
+        raise ValueError(f"a loop has from 1 to {_MOST_STAGES} stages, not {stages}")
     start, stop = (0, start) if stop is None else (start, stop)
-    return _steps([(_end(start), _end(stop))], [_loop(block, False)])
+    return _steps([(_end(start), _end(stop))], [_loop(block, False)._replace(stages=stages)])
+
+
+def _is_symbolic(size: object) -> bool:
+    """Whether it is a size of the kernel that a template builds, which is known at launch."""
+    return isinstance(size, Tile) and size.node.kind == "evaluate" and not size.node.inputs
 
 
 def _loop(size: int | None, is_grid: bool) -> Loop:

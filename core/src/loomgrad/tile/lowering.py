@@ -6,28 +6,34 @@ import functools
 import math
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 from loomgrad.codegen.builder import Builder, lanes, reduce_lanes, scratch
 from loomgrad.codegen.claims import Array, NamedKernel
+from loomgrad.codegen.point import Point
 from loomgrad.codegen.strides import accesses_in, stride_of
 from loomgrad.dtype import DType, dtypes
 from loomgrad.errors import DeviceError
-from loomgrad.ops.flash import apply_body
+from loomgrad.ops.flash import apply_body, argument
+from loomgrad.plugin.kernels import Kernel
 from loomgrad.plugin.programs import Draft
 from loomgrad.plugin.target import Target
 from loomgrad.tile.ir import Axis, Node
 from loomgrad.tile.planning import Plan
-from loomgrad.uop.graph import TRUE, ZERO, UOp, as_index
-from loomgrad.uop.linear import Linear
+from loomgrad.tile.tiles import stored_dtype
+from loomgrad.uop.graph import FALSE, TRUE, ZERO, UOp, as_index
+from loomgrad.uop.linear import canonical_order, stride_along
 from loomgrad.uop.opcodes import Ops
-from loomgrad.uop.ranges import ravel, unravel
+from loomgrad.uop.ranges import ravel, unravel, volume
 from loomgrad.uop.scalar import identity_of
-from loomgrad.uop.shapes import ceil_div, upper
+from loomgrad.uop.shapes import ceil_div, product, tidy, upper
+from loomgrad.uop.simplify import conjuncts
 
 T = TypeVar("T")
+
+_PROBES = 990  # numbers for ranges, above those of a kernel and below those of a builder
 
 
 class TooLargeError(DeviceError):
@@ -39,6 +45,9 @@ class Run(NamedTuple):
 
     start: UOp = ZERO
     width: int = 1
+    spread: object = None
+    """With `number`, which of a thread's own runs it is, if it is one."""
+    number: UOp = ZERO
 
     @property
     def positions(self) -> UOp:
@@ -84,15 +93,24 @@ class Lowering:
 
     b: Builder
 
-    def __init__(self, kernel: NamedKernel, plan: Plan, sizes: Sizes, target: Target) -> None:
+    def __init__(self, kernel: Kernel, plan: Plan, sizes: Sizes, target: Target) -> None:
         self.kernel, self.plan, self.sizes, self.target = kernel, plan, sizes, target
         self.program = plan.program
-        self.name = f"tile_{re.sub(r'[^A-Za-z0-9]', '_', self.program.name)}"
+        prefix = "tile_" * isinstance(kernel, NamedKernel)
+        self.name = prefix + re.sub(r"[^A-Za-z0-9]", "_", self.program.name)
         self.only_stamps = False
         """Whether a store only notes who makes it, which the next run then compares."""
-        self._starts: dict[Node, UOp] = {}
-        self._stops: dict[Node, UOp] = {}
         self._is_probing = False
+        self._assumed: dict[Node, UOp] = {}
+        self._origins: dict[Node, UOp] = dict.fromkeys(plan.grid, ZERO)
+        self._starts: dict[Node, UOp] = {}
+        self._stops = {loop: self.element(loop.inputs[1], ()).simplify() for loop in plan.grid}
+        self._counts = tuple(ceil_div(tidy(self._stops[x]), sizes[x]) for x in plan.grid)
+        self.program_count = product(self._counts)
+
+    @property
+    def _claimed(self) -> NamedKernel:
+        return cast(NamedKernel, self.kernel)
 
     def programs(self) -> Iterator[UOp]:
         """Makes the builder, and yields a program's number within whatever loops it needs."""
@@ -116,15 +134,14 @@ class Lowering:
 
     def draft(self) -> Draft:
         for number in self.programs():
-            b, grid = self.b, self.plan.grid
+            b, grid, counts = self.b, self.plan.grid, self._counts
             self._failure = b.register(dtypes.int32, 0) if self.program.flag is not None else None
             if self.target.finds_races:
                 self._stamp = b.register(dtypes.int32, 0)
                 self._stamp.set((number * b.threads + b.thread).cast(dtypes.int32))
-            counts = tuple(-(-loop.arg.longest // self.sizes[loop]) for loop in grid)
-            for loop, step in zip(grid, unravel(number, counts), strict=True):
-                self._starts[loop] = step * self.sizes[loop]
-                self._stops[loop] = as_index(loop.arg.longest)
+            for loop, step, count in zip(grid, unravel(number, counts), counts, strict=True):
+                self.move(loop, step.minimum(upper(count) - 1).simplify())  # for its bounds
+            self.end_statement()
             self._statements()
             if self._failure and not self.only_stamps:
                 self._write(
@@ -142,15 +159,27 @@ class Lowering:
             elif node.kind == "store":
                 for index, gate in self.owned(node):
                     self._store(node, index, gate)
+            elif node.kind == "emit":
+                for index, gate in self.owned(node):
+                    self._emit(node, index, gate)
             elif node.kind == "loop" and not node.arg.is_grid:
                 start, stop = (self.element(each, ()).simplify() for each in node.inputs)
+                self._origins[node], self._stops[node] = start, stop
+                count = as_index(ceil_div((stop - start).maximum(0), self.sizes[node]))
                 open_loops.append(ExitStack())
-                count = ceil_div((stop - start).maximum(0), self.sizes[node])
-                step = open_loops[-1].enter_context(self.b.loop(count))
-                self._starts[node], self._stops[node] = start + step * self.sizes[node], stop
+                open_loops[-1].enter_context(self.steps(node, count))
             elif node.kind == "end" and open_loops:
                 open_loops.pop().close()
             self.end_statement()
+
+    @contextmanager
+    def steps(self, loop: Node, count: UOp) -> Iterator[None]:
+        with self.b.loop(count) as step:
+            self.move(loop, step)
+            yield
+
+    def move(self, loop: Node, step: UOp) -> None:
+        self._starts[loop] = self._origins[loop] + step * self.sizes[loop]
 
     def size(self, axis: Axis) -> int:
         return axis if isinstance(axis, int) else self.sizes[axis]
@@ -166,15 +195,10 @@ class Lowering:
         return functools.reduce(operator.and_, [self.is_inside(*x) for x in pairs], TRUE).simplify()
 
     def is_inside(self, axis: Axis, run: Run) -> UOp:
-        """A gate is a scalar where the lanes are sure to agree, which keeps an access a vector."""
-        ends = [as_index(self.size(axis))]
+        inside = run.positions < self.size(axis)
         if isinstance(axis, Node):
-            ends.append((self._stops[axis] - self._starts[axis]).simplify())
-        gates = [
-            (run.positions if Linear.of(end).common_factor() % run.width else run.start) < end
-            for end in ends
-        ]
-        return functools.reduce(operator.and_, gates).simplify()
+            inside &= self._starts[axis] + run.positions < self._stops[axis]
+        return inside.simplify()
 
     def element(self, node: Node, index: Index, known: dict[object, UOp] | None = None) -> UOp:
         """`index` may have more axes than the node, which broadcasts."""
@@ -184,10 +208,12 @@ class Lowering:
             {} if known is None else known,
         )
         if (node, index) not in known:
-            if node not in self.plan.variables:
+            if node in self._assumed:
+                known[node, index] = self._assumed[node]
+            elif node not in self.plan.variables:
                 known[node, index] = self.compute(node, index, known)
             elif self._is_probing:
-                known[node, index] = UOp.const(node.dtype, 0)
+                known[node, index] = argument(0, stored_dtype(node.dtype)).cast(node.dtype)
             else:
                 known[node, index] = self.read(node, index).cast(node.dtype)
         return known[node, index]
@@ -197,9 +223,11 @@ class Lowering:
         known = {} if known is None else known
         match node.kind:
             case "apply":
-                return apply_body(
-                    node.arg, [self.element(each, index, known) for each in node.inputs]
-                )
+                return apply_body(node.arg, [self.element(x, index, known) for x in node.inputs])
+            case "evaluate":
+                point, inside = self._point(node, index, known)
+                value = point(node.arg.roots[0])
+                return inside.where(value, 0) if node.arg.is_padded else value
             case "view":
                 inner = tuple(Run() if at is None else index[at] for at in node.arg)
                 return self.element(node.inputs[0], inner, known)
@@ -215,7 +243,7 @@ class Lowering:
                 at, gate = self._locate(node, index, TRUE, known)
                 if 0 in node.arg.shape:
                     return UOp.const(node.dtype, 0)
-                operand: Array = self.kernel.operands[node.arg.array]
+                operand: Array = self._claimed.operands[node.arg.array]
                 return operand.point_at(at, gate)(operand.node)
         return self.element(node.inputs[0], index, known)  # of a carry, a stage or a scan, at first
 
@@ -225,15 +253,62 @@ class Lowering:
         inside = self.is_inside(source.shape[axis], index[axis])
         return inside.where(self.element(source, index), identity_of(op, source.dtype))
 
+    def compute_assuming(self, node: Node, index: Index, mask: Node, value: UOp) -> UOp:
+        self._assumed[mask] = value
+        found = self.compute(node, index)
+        del self._assumed[mask]
+        return found
+
+    @contextmanager
+    def probing(self, sizes: Sequence[int], width: int = 1) -> Iterator[Index]:
+        """An index of ranges, at which a tile's expression can be looked at with no effect."""
+        counts = *sizes[:-1], -(-sizes[-1] // width)
+        *outer, last = (UOp.range(max(count, 2), at) for at, count in enumerate(counts, _PROBES))
+        self._is_probing = True
+        yield *map(Run, outer), Run(last * width, width)
+        self._is_probing = False
+
     def is_column_major(self, node: Node) -> bool:
         """Whether the loads of a tile with two axes are contiguous along the first."""
-        sizes = map(self.size, node.shape)
-        down, across = (UOp.range(max(size, 2), number) for number, size in enumerate(sizes))
-        self._is_probing = True
-        accesses = accesses_in([self.element(node, (Run(down), Run(across))).simplify()])
-        self._is_probing = False
-        steps = [(stride_of(each, [down]), stride_of(each, [across])) for each in accesses]
+        with self.probing([*map(self.size, node.shape)]) as index:
+            accesses = accesses_in([self.element(node, index).simplify()])
+        down, across = ([run.start.simplify()] for run in index)
+        steps = [(stride_of(each, down), stride_of(each, across)) for each in accesses]
         return any(x == 1 and y != 0 for x, y in steps) and not any(y == 1 and x for x, y in steps)
+
+    def holds_throughout(self, mask: Node) -> UOp:
+        """True only if all of a mask is. Linear comparisons are tried at their worst corners."""
+        with self.probing([*map(self.size, mask.shape)] or [1]) as index:
+            tests = conjuncts(self.element(mask, index).simplify())
+        holds, axes = TRUE, [run.start.simplify() for run in index]
+        for test in sorted(tests, key=canonical_order):
+            is_of_positions = test.op is Ops.CMPLT and test.src[0].dtype is dtypes.index
+            excess = (test.src[0] - test.src[1]).simplify() if is_of_positions else None
+            steps = [None if excess is None else stride_along(excess, axis) for axis in axes]
+            if None in steps:
+                return FALSE
+            worst = [
+                as_index(int(x.vmax) * (cast(int, y) > 0)) for x, y in zip(axes, steps, strict=True)
+            ]
+            holds &= test.substitute(dict(zip(axes, worst, strict=True)))
+        return holds
+
+    def _point(self, node: Node, index: Index, known: dict[object, UOp]) -> tuple[Point, UOp]:
+        """Where a kernel's own expression is evaluated, and whether that is in range."""
+        point, inside = Point(), TRUE
+        given = iter([self.element(each, index, known) for each in node.inputs])
+        for ranges, position in zip(node.arg.ranges, given, strict=False):
+            point = point.at(ranges, position)
+            inside &= position < volume(ranges)
+        for each, value in zip(node.arg.known, given, strict=True):
+            point = point.knowing(each, value.cast(each.dtype))
+        return point, inside.simplify()
+
+    def _emit(self, node: Node, index: Index, gate: UOp) -> None:
+        point, inside = self._point(node, index, {})
+        gate &= inside & self.exists(node, index)
+        stores = point.all(node.arg.roots)
+        self.b.store_all(x.with_src(*x.src[:2], x.src[2] & gate, x.src[3]) for x in stores)
 
     def _locate(
         self, access: Node, index: Index, gate: UOp, known: dict[object, UOp]
@@ -258,7 +333,7 @@ class Lowering:
     def _store(self, store: Node, index: Index, gate: UOp) -> None:
         known: dict[object, UOp] = {}
         (at, gate), result = self._locate(store, index, gate, known), store.arg.array
-        if self.kernel.results[result] is None or 0 in store.arg.shape:
+        if self._claimed.results[result] is None or 0 in store.arg.shape:
             return
         if self.target.finds_races and result in self.program.zeroed:
             self._compare_stamps(store, at, gate, math.prod(run.width for run in index))
@@ -266,8 +341,8 @@ class Lowering:
             self._write(result, at, self.element(store.inputs[-1], index, known), gate)
 
     def _write(self, result: int, at: list[UOp], value: UOp, gate: UOp) -> None:
-        point = cast(Array, self.kernel.results[result]).point_at(at, gate)
-        self.b.store_all(self.kernel.store_at(result, point, gate, value))
+        point = cast(Array, self._claimed.results[result]).point_at(at, gate)
+        self.b.store_all(self._claimed.store_at(result, point, gate, value))
 
     def _compare_stamps(self, store: Node, at: list[UOp], gate: UOp, width: int) -> None:
         """Each element that is stored has a stamp of its own. Of two that race, one is lost."""

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from typing import Literal, TypeAlias
 
 from loomgrad.ops.flash import argument
 from loomgrad.ops.tiled import TileProgram
 from loomgrad.tile.ir import Node, inflate
 from loomgrad.uop.opcodes import TRANSCENDENTAL, Ops
+
+Style: TypeAlias = Literal["workgroup", "vectors", "plain"]
 
 _STATEMENTS = ("reduce", "scan", "dot", "stage", "carry")
 _COSTLY = TRANSCENDENTAL | {Ops.FDIV, Ops.SQRT, Ops.RECIP}
@@ -16,9 +19,9 @@ _DEEPEST = 40  # tiles in one expression, so that evaluating it does not recurse
 
 
 class Plan:
-    """With `is_plain`, it keeps as few variables as it can."""
+    """For plain loops, it keeps as few variables as it can."""
 
-    def __init__(self, program: TileProgram, needed: Collection[int], is_plain: bool) -> None:
+    def __init__(self, program: TileProgram, needed: Collection[int], style: Style) -> None:
         self.program = program
         nodes = _live(inflate(program.instructions), needed)
         self.nodes = _staged(_live(_accumulating(nodes), needed))
@@ -32,13 +35,26 @@ class Plan:
                 self.users[source].append(node)
         self.variables = {node for node in self.nodes if node.kind in _STATEMENTS}
         self.variables |= {node.inputs[1] for node in self.nodes if node.kind == "update"}
-        if not is_plain:
+        self.masked = set(filter(self._is_masked_dot, self.nodes if style == "workgroup" else ()))
+        """The selections, by a comparison of positions, among the results of dots."""
+        self.variables |= self.masked
+        if style != "plain":
             self._keep_costly()
         self._cut_long_chains()
         self.uses_whole_rows = len(self.dots) > 1 or any(
             node.kind in ("reduce", "scan") and node.inputs[0].axes[1:] for node in self.nodes
         )
         """Whether a dot's result is likely to be reduced, or to be another's operand."""
+
+    def _is_masked_dot(self, node: Node) -> bool:
+        if node.kind != "apply" or node.arg.op is not Ops.WHERE or len(node.axes) < 2:
+            return False
+        mask = node.inputs[0]
+        is_of_positions = not any(
+            x in self.variables or x.kind == "load" for x in self.inlined(mask)
+        )
+        is_selected = node.arg.src[0] is argument(0, mask.dtype) and mask not in node.inputs[1:]
+        return is_selected and is_of_positions and any(x in self.dots for x in self.inlined(node))
 
     def _keep_costly(self) -> None:
         """Keeps a costly tile of which an element would be computed more than once."""
@@ -52,7 +68,7 @@ class Plan:
             )
             if repeats and node.kind == "apply" and _is_costly(node):
                 self.variables.add(node)
-            is_own = node in self.variables or node.kind in ("store", "loop")
+            is_own = node in self.variables or node.kind in ("store", "emit", "loop")
             for source in node.inputs:
                 readers[source] |= {node} if is_own else readers[node]
 
@@ -71,6 +87,15 @@ class Plan:
             if each not in self.variables and each.kind != "loop":
                 found += [source for source in dict.fromkeys(each.inputs) if source not in found]
         return found
+
+    def loadable_ahead(self, loop: Node) -> list[Node]:
+        """The operands that `loop` itself stages, and that need nothing from its earlier steps."""
+        end = next(user for user in self.users[loop] if user.kind == "end")
+        body = self.nodes[self.nodes.index(loop) : self.nodes.index(end)]
+        changing = self.variables.intersection(body)
+        changing |= {node.inputs[0] for node in body if node.kind == "update"}
+        own = [x for x in body if x.kind == "stage" and self.depth[x] == self.depth[loop] + 1]
+        return [each for each in own if changing.isdisjoint(self.inlined(each.inputs[0]))]
 
     def carry_to_overwrite(self, value: Node) -> Node | None:
         """The carry whose next value this is, if nothing else in the loop reads it."""
@@ -108,7 +133,7 @@ def _live(nodes: Sequence[Node], needed: Collection[int]) -> list[Node]:
     pending = [
         node
         for node in nodes
-        if node.kind == "end"
+        if node.kind in ("end", "emit")
         or (node.kind == "store" and (node.arg.array in needed or node.arg.code))
     ]
     live = set(pending)

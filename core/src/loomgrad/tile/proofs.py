@@ -91,6 +91,8 @@ def _bounds(nodes: Sequence[Node]) -> _Bounds:
             node.arg = node.arg._replace(longest=max(high + 1 - low, 0))
         elif node.kind in ("view", "start", "stop"):
             low, high = (end + (node.kind == "stop") for end in bounds[node.inputs[0]])
+        elif node.kind == "evaluate":
+            low, high = node.arg.roots[0].vmin, node.arg.roots[0].vmax
         elif node.kind == "apply":
             value = apply_body(
                 node.arg, [_bounded(at, x, bounds) for at, x in enumerate(node.inputs)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 
 from loomgrad.codegen.builder import Builder
 from loomgrad.codegen.claims import NamedKernel
@@ -12,9 +13,9 @@ from loomgrad.ops.tiled import TileProgram
 from loomgrad.plugin.programs import Draft, Proposal
 from loomgrad.plugin.target import Target
 from loomgrad.settings import NOOPT
-from loomgrad.tile.blocks import serial_sizes, thread_count, workgroup_sizes
+from loomgrad.tile.blocks import serial_sizes, workgroup_launches
 from loomgrad.tile.dots import WorkgroupWithDots
-from loomgrad.tile.lowering import Lowering, Sizes, TooLargeError
+from loomgrad.tile.lowering import Lowering, TooLargeError
 from loomgrad.tile.planning import Plan
 from loomgrad.tile.serial import Serial
 from loomgrad.uop.graph import UOp
@@ -28,26 +29,31 @@ def tile_proposals(kernel: NamedKernel, target: Target, program: TileProgram) ->
     zeroed = [at for at in needed if at in program.zeroed]
     zeros = (_zeros(kernel, zeroed, target),) if zeroed else ()
 
-    def proposal(
-        name: str, kind: Callable[..., Lowering], plan: Plan, sizes: Sizes, option: int
-    ) -> Proposal:
-        count = 2 if target.finds_races and zeroed else 1
-        runs = [kind(kernel, plan, sizes, target, option) for _ in range(count)]
+    def proposal(name: str, lowering: Callable[[], Lowering]) -> Proposal:
+        runs = [lowering() for _ in range(2 if target.finds_races and zeroed else 1)]
         runs[0].only_stamps = len(runs) > 1
         return Proposal(name, (*zeros, *[each.draft() for each in runs]))
 
-    plan, has_workgroups = Plan(program, needed, is_plain=False), target.max_threads > 1
-    choices = (workgroup_sizes if has_workgroups else serial_sizes)(plan, target)
-    for sizes in () if NOOPT.value else choices:
+    for name, lowering in () if NOOPT.value else _lowerings(kernel, target, program, needed):
         with suppress(TooLargeError):
-            if has_workgroups:
-                threads = thread_count(plan, sizes, target)
-                yield proposal("tiles in a workgroup", WorkgroupWithDots, plan, sizes, threads)
-            else:
-                yield proposal("tiles in vectors", Serial, plan, sizes, False)
-    plan = Plan(program, needed, is_plain=True)
+            yield proposal(name, lowering)
+    plan = Plan(program, needed, "plain")
     sizes = {loop: loop.arg.size or _PLAIN_BLOCK for loop in plan.loops}
-    yield proposal("tiles in plain loops", Serial, plan, sizes, True)
+    yield proposal("tiles in plain loops", partial(Serial, kernel, plan, sizes, target, True))
+
+
+def _lowerings(
+    kernel: NamedKernel, target: Target, program: TileProgram, needed: list[int]
+) -> Iterator[tuple[str, Callable[[], Lowering]]]:
+    if target.max_threads > 1:
+        plan = Plan(program, needed, "workgroup")
+        for sizes, threads, stages in workgroup_launches(plan, target):
+            given = kernel, plan, sizes, target, threads, stages
+            yield "tiles in a workgroup", partial(WorkgroupWithDots, *given)
+    else:
+        plan = Plan(program, needed, "vectors")
+        for sizes in serial_sizes(plan, target):
+            yield "tiles in vectors", partial(Serial, kernel, plan, sizes, target, False)
 
 
 def _zeros(kernel: NamedKernel, results: list[int], target: Target) -> Draft:

@@ -81,7 +81,7 @@ def stored_dtype(dtype: DType) -> DType:
     return dtypes.int32 if dtype is dtypes.index else dtype
 
 
-def _apply(function: Callable[..., UOp], *operands: Operand) -> Tile:
+def elementwise(function: Callable[..., UOp], *operands: Operand) -> Tile:
     """`function` gets a node for each tile, and the numbers as they are."""
     tiles = [each for each in operands if isinstance(each, Tile)]
     nodes = iter(argument(number, each.node.dtype) for number, each in enumerate(tiles))
@@ -104,7 +104,7 @@ def _promoted(function: Callable[..., UOp], operands: Sequence[Operand], dtype: 
         result = function(*[_as_node(each, working) for each in values])
         return result.cast(dtype) if result.dtype is working else result
 
-    return _apply(compute, *operands)
+    return elementwise(compute, *operands)
 
 
 def _operator(op: Ops, swapped: bool = False, is_float: bool = False) -> Callable[..., Tile]:
@@ -213,17 +213,17 @@ class Tile:
 
     def cast(self, dtype: DTypeLike) -> Tile:
         wanted = to_dtype(dtype)
-        return self if wanted is self.node.dtype else _apply(lambda x: x.cast(wanted), self)
+        return self if wanted is self.node.dtype else elementwise(lambda x: x.cast(wanted), self)
 
     def bitcast(self, dtype: DTypeLike) -> Tile:
         if (wanted := to_dtype(dtype)).itemsize != self.dtype.itemsize:
             raise TypeError(f"{self.dtype.name} and {wanted.name} differ in width")
-        return _apply(lambda x: x.cast(self.dtype).bitcast(wanted), self)
+        return elementwise(lambda x: x.cast(self.dtype).bitcast(wanted), self)
 
     def where(self, if_true: Operand, if_false: Operand) -> Tile:
         branches = as_operand(if_true), as_operand(if_false)
         dtype = _common_dtype(branches)
-        return _apply(
+        return elementwise(
             lambda mask, *both: mask.where(*[_as_node(each, dtype) for each in both]),
             self.cast(dtypes.bool),
             *branches,
@@ -296,7 +296,7 @@ class Tile:
 
 
 def constant(value: Scalar, dtype: DType) -> Tile:
-    return _apply(lambda: _as_node(value, dtype))
+    return elementwise(lambda: _as_node(value, dtype))
 
 
 def full(shape: Sequence[Any], value: Operand, dtype: DTypeLike | None = None) -> Tile:

@@ -8,27 +8,26 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from loomgrad.codegen.builder import Builder, lanes, reduce_lanes
-from loomgrad.codegen.claims import NamedKernel
+from loomgrad.codegen.builder import Accumulator, Builder, lanes, reduce_lanes
 from loomgrad.dtype import DType
+from loomgrad.plugin.kernels import Kernel
 from loomgrad.plugin.target import Target
 from loomgrad.tile.ir import Axis, Node
-from loomgrad.tile.layouts import Layout, blocked, elements_in, indices
+from loomgrad.tile.layouts import Layout, blocked, elements_in, register_of
 from loomgrad.tile.lowering import (
     Index,
     Lowering,
-    Run,
     Sizes,
     TooLargeError,
     kept_dtype,
-    program_count,
     with_ones,
     without_ones,
 )
 from loomgrad.tile.planning import Plan
-from loomgrad.uop.graph import TRUE, ZERO, UOp
+from loomgrad.uop.graph import FALSE, TRUE, ZERO, UOp
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.scalar import identity_of
 
@@ -39,36 +38,23 @@ _BITS_PER_ROUND = 4  # of the thread id, in a reduction through local memory
 class Registers(NamedTuple):
     memory: UOp
     layout: Layout
-    slots: dict[tuple[UOp, ...], int]
-
-    def find(self, index: Index) -> UOp | None:
-        """The offset of these elements, if this thread holds them."""
-        found = [self.slots.get(each) for each in _positions(index)]
-        is_held = found[0] is not None and found == list(range(found[0], found[0] + len(found)))
-        return lanes(len(found)) + found[0] if is_held else None  # type: ignore[operator]
-
-
-def _positions(index: Index) -> list[tuple[UOp, ...]]:
-    return [
-        tuple((run.start + lane * (run.width > 1)).simplify() for run in index)
-        for lane in range(math.prod(run.width for run in index))
-    ]
 
 
 class Workgroup(Lowering):
     """Everything but dots."""
 
     def __init__(
-        self, kernel: NamedKernel, plan: Plan, sizes: Sizes, target: Target, threads: int
+        self, kernel: Kernel, plan: Plan, sizes: Sizes, target: Target, threads: int
     ) -> None:
         super().__init__(kernel, plan, sizes, target)
-        self.b = Builder(self.name, program_count(plan, sizes), threads)
+        self.b = Builder(self.name, self.program_count, threads)
         accessed = [node.dtype for node in plan.nodes if node.kind == "load" and node.axes]
         self.widest = min(target.vector_bytes // max([2, *[x.itemsize for x in accessed]]), 8) or 1
         self.layouts: dict[tuple[Axis, ...], Layout] = {}
         self.registers: dict[Node, Registers] = {}
         self.spare: list[UOp] = []
         self._shared: dict[Node, UOp] = {}
+        self._statement_start = 0
 
     def programs(self) -> Iterator[UOp]:
         yield self.b.group
@@ -76,6 +62,7 @@ class Workgroup(Lowering):
     def end_statement(self) -> None:
         self.spare += self._shared.values()
         self._shared.clear()
+        self._statement_start = self.b.place
 
     def local(self, dtype: DType, size: int) -> UOp:
         """Local memory, to be written only after a barrier, since it may still be being read."""
@@ -102,10 +89,17 @@ class Workgroup(Lowering):
         axes = reduction.inputs[0].axes
         return (self.layout_of(axes)[1 - reduction.arg[1]],) if axes[1:] else ()
 
-    def each(self, layout: Layout) -> list[Index]:
-        if elements_in(layout) > _MOST_ELEMENTS:
+    def _elements_in(self, layout: Layout) -> int:
+        if (count := elements_in(layout)) > _MOST_ELEMENTS:
             raise TooLargeError(f"a tile of {self.program.name} does not fit the registers")
-        return indices(layout)
+        return count
+
+    @contextmanager
+    def each(self, layout: Layout) -> Iterator[Index]:
+        """Unrolled loops over this thread's runs."""
+        self._elements_in(layout)
+        with ExitStack() as loops:
+            yield tuple(x.run(loops.enter_context(self.b.loop(x.runs, True))) for x in layout)
 
     def is_owner(self, layout: Layout) -> UOp:
         """True for one of the threads that hold the same elements."""
@@ -113,57 +107,74 @@ class Workgroup(Lowering):
         return (self.b.thread & spare).eq(0) if spare else TRUE
 
     def owned(self, store: Node) -> Iterator[tuple[Index, UOp]]:
-        layout = self.layout_of(store.axes)
-        for index in self.each(layout):
+        with self.each(layout := self.layout_of(store.axes)) as index:
             yield with_ones(store, index), self.is_owner(layout)
 
     def allocate(self, variable: Node, layout: Layout) -> None:
-        held = [each for index in self.each(layout) for each in _positions(index)]
-        memory = self.b.private(kept_dtype(variable.dtype), len(held))
-        self.registers[variable] = Registers(memory, layout, {x: at for at, x in enumerate(held)})
+        """A carry's next value takes its registers, if it can."""
+        carry = None if variable in self.plan.masked else self.plan.carry_to_overwrite(variable)
+        if carry and self.registers[carry].layout == layout:
+            self.registers[variable] = self.registers[carry]
+        else:
+            memory = self.b.private(kept_dtype(variable.dtype), self._elements_in(layout))
+            self.registers[variable] = Registers(memory, layout)
 
-    def assign(self, variable: Node, values: Sequence[UOp]) -> None:
-        """Takes a value for each index of its layout."""
-        memory = self.registers[variable].memory
-        width = memory.arg.size // len(values)
-        for number, value in enumerate(values):
-            self.b.write(memory, number * width + lanes(width), value.cast(memory.dtype))
-        self.end_statement()
+    def elements(self, variable: Node) -> Iterator[Index]:
+        with self.each(self.registers[variable].layout) as index:
+            yield with_ones(variable, index)
 
-    def indices_of(self, variable: Node) -> list[Index]:
-        return [with_ones(variable, index) for index in indices(self.registers[variable].layout)]
+    def write(self, variable: Node, index: Index, value: UOp) -> None:
+        memory, layout = self.registers[variable]
+        offset = register_of(layout, without_ones(variable, index))
+        self.b.write(memory, offset, value.cast(memory.dtype))
 
     def define(self, variable: Node) -> None:
         if variable.kind == "reduce":
             self._reduce(variable)
             return
         self.allocate(variable, self.layout_of(variable.axes))
-        self.assign(variable, [self.compute(variable, x) for x in self.indices_of(variable)])
+        if variable in self.plan.masked:
+            self._mask(variable, variable.inputs[0])
+            return
+        for index in self.elements(variable):
+            self.write(variable, index, self.compute(variable, index))
         if variable.kind == "scan":
             self._scan(variable)
 
+    def _mask(self, variable: Node, mask: Node) -> None:
+        """Only the tiles that a mask's edge crosses pay for it, as on a causal one's diagonal."""
+        for index in self.elements(variable):
+            self.write(variable, index, self.compute_assuming(variable, index, mask, TRUE))
+        with self.b.when(self.holds_throughout(mask).logical_not()):
+            for index in self.elements(variable):
+                other = self.compute_assuming(variable, index, mask, FALSE)
+                kept = self.element(variable, index)
+                self.write(variable, index, self.element(mask, index).where(kept, other))
+
     def update(self, carry: Node, value: Node) -> None:
-        self.assign(carry, [self.read(value, index) for index in self.indices_of(carry)])
+        for index in self.elements(carry) if self.registers[carry] != self.registers[value] else ():
+            self.write(carry, index, self.read(value, index))
 
     def read(self, variable: Node, index: Index) -> UOp:
-        registers, index = self.registers[variable], without_ones(variable, index)
-        if (offset := registers.find(index)) is not None:
-            return self.b.read(registers.memory, offset)
+        (memory, layout), index = self.registers[variable], without_ones(variable, index)
+        if tuple(run.spread for run in index) == layout:
+            return self.b.read(memory, register_of(layout, index))
         return self._read_shared(variable, [run.positions for run in index])
 
     def _read_shared(self, variable: Node, at: Sequence[UOp], gate: UOp = TRUE) -> UOp:
-        b, (memory, layout, _) = self.b, self.registers[variable]
+        b, (memory, layout) = self.b, self.registers[variable]
 
         def offset(at: Sequence[UOp]) -> UOp:
             return at[0] * layout[1].capacity + at[1] if at[1:] else at[0]
 
         if variable not in self._shared:
             shared = self.local(memory.dtype, math.prod(spread.capacity for spread in layout))
-            b.barrier()
-            for index in indices(layout):
-                value = self.read(variable, with_ones(variable, index))
-                b.write(shared, offset([x.positions for x in index]), value, self.is_owner(layout))
-            b.barrier()
+            with b.back_at(self._statement_start):
+                b.barrier()
+                with self.each(layout) as index:
+                    value, own = b.read(memory, register_of(layout, index)), self.is_owner(layout)
+                    b.write(shared, offset([run.positions for run in index]), value, own)
+                b.barrier()
             self._shared[variable] = shared
         for position, spread in zip(at, layout, strict=True):
             gate &= position < spread.capacity
@@ -171,24 +182,21 @@ class Workgroup(Lowering):
 
     def _reduce(self, node: Node) -> None:
         """Each thread reduces its own elements, and then those that share a line exchange."""
-        (source,), (op, axis) = node.inputs, node.arg
+        b, (source,), (op, axis) = self.b, node.inputs, node.arg
         layout, at = self.layout_of(source.axes), axis if source.axes[1:] else 0
-        along = layout[at]
-        self.each(layout)
-        self.allocate(node, self._reduced_layout(node))
-        totals = []
-        for rest in indices(self.registers[node].layout):
-            terms = [
-                self.term(node, with_ones(source, (*rest[:at], run, *rest[at:])))
-                for run in along.runs
-            ]
-            total = functools.reduce(lambda a, b: a.alu(op, b), terms)
-            totals.append(reduce_lanes(total, op, along.runs[0].width))
+        along, kept = layout[at], self._reduced_layout(node)
+        self._elements_in(layout)
+        self.allocate(node, kept)
         bits = [1 << bit for bit in range(along.bits.bit_length()) if along.bits >> bit & 1]
-        for bit in (each for each in bits if each < self.target.subgroup_size):
-            others = [self.b.effect(Ops.SUBGROUP_XOR, x.dtype, x, arg=bit) for x in totals]
-            totals = [own.alu(op, other) for own, other in zip(totals, others, strict=True)]
-        self.assign(node, totals)
+        with self.each(kept) as rest:
+            partial = Accumulator(b, b.private(node.dtype, layout[-1].width), op).clear()
+            with self.each((along,)) as (run,):
+                term = self.term(node, with_ones(source, (*rest[:at], run, *rest[at:])))
+                partial.set(partial.get().alu(op, term))
+            total = reduce_lanes(partial.get(), op, along.width)
+            for bit in (each for each in bits if each < self.target.subgroup_size):
+                total = total.alu(op, b.effect(Ops.SUBGROUP_XOR, total.dtype, total, arg=bit))
+            self.write(node, with_ones(node, rest), total)
         far = [each for each in bits if each >= self.target.subgroup_size]
         for first in range(0, len(far), _BITS_PER_ROUND):
             self._reduce_through_memory(node, sum(far[first : first + _BITS_PER_ROUND]))
@@ -198,29 +206,22 @@ class Workgroup(Lowering):
         count, members = memory.arg.size, [x for x in range(bits + 1) if x & bits == x]
         self.spare.append(shared := self.local(memory.dtype, count * b.threads))
         b.barrier()
-        for slot in range(count):
-            b.write(shared, slot * b.threads + b.thread, b.read(memory, slot))
+        own = lanes(count) * b.threads + b.thread
+        b.write(shared, own, b.read(memory, lanes(count)))
         b.barrier()
-        first = b.thread & (b.threads - 1 & ~bits)
-        for slot in range(count):
-            parts = [b.read(shared, slot * b.threads + first + each) for each in members]
-            b.write(memory, slot, functools.reduce(lambda x, y: x.alu(node.arg[0], y), parts))
+        first = lanes(count) * b.threads + (b.thread & (b.threads - 1 & ~bits))
+        parts = [b.read(shared, first + each) for each in members]
+        b.write(memory, lanes(count), functools.reduce(lambda x, y: x.alu(node.arg[0], y), parts))
 
     def _scan(self, node: Node) -> None:
         """Hillis and Steele's scan: each element takes in the one at a distance that doubles."""
         op, axis = node.arg
         at, identity = axis if node.axes[1:] else 0, identity_of(op, node.dtype)
         for power in range((self.size(node.shape[axis]) - 1).bit_length()):
-            sums = []
-            for index in self.indices_of(node):
+            self.end_statement()
+            for index in self.elements(node):
                 earlier = [run.positions for run in without_ones(node, index)]
                 earlier[at] -= 1 << power
                 other = self._read_shared(node, earlier, exists := earlier[at] >= ZERO)
-                sums.append(exists.where(other, identity).alu(op, self.read(node, index)))
-            self.assign(node, sums)
-
-    def scalar(self, variable: Node, row: UOp, column: UOp) -> UOp:
-        """The offset of one of this thread's elements of a tile that has two axes."""
-        offset = self.registers[variable].find((Run(row), Run(column)))
-        assert offset is not None
-        return offset
+                total = exists.where(other, identity).alu(op, self.read(node, index))
+                self.write(node, index, total)

@@ -244,6 +244,20 @@ class Axis(NamedTuple):
     unroll: bool = False
 
 
+FLUSHED = "flushed"
+"""The `arg` of an EXP2 whose subnormal results may be zero."""
+
+
+class Matrices(NamedTuple):
+    """Threads 8i to 8i + 7 point at the rows of block i, which is 8×8 and of a 16-bit dtype.
+
+    Of each block, or of its transpose, thread t gets elements 2t and 2t + 1.
+    """
+
+    blocks: int
+    is_transposed: bool
+
+
 class Span(NamedTuple):
     """A vector access at `offset + lane * stride`; `aligned` if offset is a multiple of `lanes`."""
 

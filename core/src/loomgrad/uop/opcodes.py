@@ -110,6 +110,10 @@ class Ops(IntEnum):
     PUBLISH = auto()  # (memory, offset, word): a uint64 store that later workgroups see, whole
     AWAIT = auto()  # (memory, offset): that word, once it is not zero
     INTRINSIC = auto()  # (*operands), Intrinsic: something only its backend can render
+    COPY_ASYNC = auto()  # (memory, offset, gate, LOCAL, offset), the lanes: starts an aligned copy
+    COPY_COMMIT = auto()  # makes a group of this thread's copies since the last
+    COPY_WAIT = auto()  # a number: waits for all but so many of this thread's latest groups
+    LOAD_MATRICES = auto()  # (LOCAL, offset), Matrices: a subgroup reads blocks, as ldmatrix does
 
     RECIPROCAL = RECIP
     CDIV = IDIV

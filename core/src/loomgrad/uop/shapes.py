@@ -302,4 +302,5 @@ SHAPE_RULES: dict[Ops, Callable[[Sources, Any], Shape]] = {
     Ops.LOAD: _loaded,
     Ops.SHUFFLE: _shuffled,
     Ops.MMA: lambda src, _: src[2].shape,
+    Ops.LOAD_MATRICES: lambda _, matrices: (2 * matrices.blocks,),
 }

@@ -55,6 +55,9 @@ def _node(op: Ops | Iterable[Ops], *src: UPat, more: bool = False) -> UPat:
     _node(Ops.PUBLISH, _memory, _index, _any),
     _node(Ops.MMA, _any, _any, _any),
     _node(Ops.INTRINSIC, more=True),
+    _node(Ops.COPY_ASYNC, UPat(Ops.GLOBAL), _index, _flag, UPat(Ops.LOCAL), _index),
+    _node((Ops.COPY_COMMIT, Ops.COPY_WAIT)),
+    _node(Ops.LOAD_MATRICES, UPat(Ops.LOCAL), _index),
 )
 @_passing.rule(
     _node(Ops.BUFFER, more=True),

@@ -59,4 +59,5 @@ def target_for(arch: str, wave: int, multiprocessors: int, shared_bytes: int) ->
         attention_width=128,
         attention_queries=1,
         matrix_units=tuple(unit for unit in units if len(unit.c_layout) == wave),
+        bank_bytes=128,
     )

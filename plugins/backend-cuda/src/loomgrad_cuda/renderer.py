@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from loomgrad.backend import CUDAFamilyRenderer, DType, Ops, Program, Scalar, UOp, bits_of, dtypes
+from loomgrad.backend import (
+    FLUSHED,
+    CUDAFamilyRenderer,
+    DType,
+    Ops,
+    Program,
+    Scalar,
+    UOp,
+    bits_of,
+    dtypes,
+)
 
 _OWN_FUNCTIONS = {
     Ops.SIGMOID: "sigmoid",
@@ -49,6 +59,10 @@ class CUDARenderer(CUDAFamilyRenderer):
         if dtype is dtypes.float32 and op in _OWN_FUNCTIONS:
             return f"{_OWN_FUNCTIONS[op]}({', '.join(operands)})"
         return super().arithmetic(op, dtype, operands, wraps)
+
+    def expression(self, node: UOp, operands: Sequence[str]) -> str | None:
+        is_flushed = node.op is Ops.EXP2 and node.arg == FLUSHED
+        return f"approx_exp2({operands[0]})" if is_flushed else None
 
     def special(self, node: UOp, name: str, operands: Sequence[str]) -> str:
         if node.op is Ops.PREFETCH:

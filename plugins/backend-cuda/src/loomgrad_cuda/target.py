@@ -59,6 +59,9 @@ def target_for(capability: tuple[int, int], multiprocessors: int, shared_bytes: 
         attention_queries=1,
         channels_last=capability >= (8, 0),
         matrix_units=units if capability >= (8, 0) else (),
+        async_copies=capability >= (8, 0),
+        loads_matrices=capability >= (8, 0),
+        bank_bytes=128,
     )
 
 

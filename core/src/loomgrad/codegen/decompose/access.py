@@ -38,6 +38,14 @@ def find_span(access: UOp) -> UOp | None:
     return access.replace(src=(memory, start.node(), *rest), arg=span)
 
 
+def is_aligned(access: UOp) -> bool:
+    """Whether it reads one element, or one aligned vector under one gate."""
+    if access.src[2].shape:
+        return False
+    found = find_span(access)
+    return not access.src[1].shape or (found is not None and bool(found.arg.aligned))
+
+
 def _is_multiple(form: Linear, count: int) -> bool:
     """Modulo `count`, f * (x & c - 1) is f * x for a power of two c if `count` divides f * c."""
     for atom, factor in form.terms.items():

@@ -82,6 +82,41 @@ DEVICE unsigned round_to_tf32(float x) {
   return word;
 }
 
+// With a false gate it reads nothing, and writes zeros. Only 16 bytes can bypass the L1 cache.
+template <int lanes, class T> DEVICE void copy_async(T* to, const T* from, bool gate) {
+  constexpr int bytes = lanes * sizeof(T);
+  unsigned local = __cvta_generic_to_shared(to), read = gate ? bytes : 0;
+  if constexpr (bytes == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(local), "l"(from), "r"(read));
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                 ::"r"(local), "l"(from), "n"(bytes), "r"(read));
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
+
+template <int pending> DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
+}
+
+#define LDMATRIX(form, outputs, ...)                                                         \
+  if constexpr (transposed)                                                                  \
+    asm volatile("ldmatrix.sync.aligned.m8n8." form ".trans.shared.b16 " outputs ";"         \
+                 : __VA_ARGS__ : "r"(local));                                                \
+  else                                                                                       \
+    asm volatile("ldmatrix.sync.aligned.m8n8." form ".shared.b16 " outputs ";"               \
+                 : __VA_ARGS__ : "r"(local))
+
+template <bool transposed, class T, int N> DEVICE void load_matrices(T (&to)[N], const T* row) {
+  unsigned local = __cvta_generic_to_shared(row), w[4];
+  if constexpr (N == 8) {
+    LDMATRIX("x4", "{%0, %1, %2, %3}, [%4]", "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]));
+  } else {
+    LDMATRIX("x2", "{%0, %1}, [%2]", "=r"(w[0]), "=r"(w[1]));
+  }
+  memcpy(to, w, sizeof to);
+}
+
 // d = a @ b + c, over a warp.
 #define DEFINE_MMA(name, shape, type)                                                      \
   DEVICE void name(float* d, const unsigned* a, const unsigned* b, const float* c) {       \

@@ -51,6 +51,26 @@ DEVICE unsigned round_to_tf32(float x) {
   return x != x ? 0x7fffe000 : (bits + 0x1000) & 0xffffe000;  // ties go away from zero
 }
 
+// A copy lands at once here. The PYTHON device checks the waits.
+template <int lanes, class T> DEVICE void copy_async(T* to, const T* from, bool gate) {
+  struct alignas(lanes * sizeof(T)) Vector { T values[lanes]; };
+  *aligned((Vector*)to) = gate ? *aligned((const Vector*)from) : Vector{};
+}
+
+DEVICE void commit_copies() {}
+template <int pending> DEVICE void wait_for_copies() {}
+
+template <bool transposed, class T, int N> DEVICE void load_matrices(T (&to)[N], const T* row) {
+  int lane = simulator_thread % 32;
+  SimulatorOperands* rows = simulator_operands();
+  memcpy(rows->a[lane], aligned((const uint4*)row), 16);
+  simulator_share_operands();
+  for (int i = 0; i < N; i++) {
+    int own = lane / 4, across = lane % 4 * 2 + i % 2;
+    to[i] = ((T*)rows->a[i / 2 * 8 + (transposed ? across : own)])[transposed ? own : across];
+  }
+}
+
 // Each register of A and B holds `packed` elements that are neighbours along K.
 DEVICE void mma(float* d, const unsigned* a, const unsigned* b, const float* c, int packed,
                 float (*decode)(unsigned)) {
