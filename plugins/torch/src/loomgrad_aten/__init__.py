@@ -17,6 +17,7 @@ from loomgrad_aten.operators import (  # noqa: F401 (each adds its rules to the 
     movement,
     normalization,
     numbers,
+    on_pairs,
     pointwise,
     polynomials,
     pooling,

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from loomgrad_aten.layouts import Layout, dense_strides
+from loomgrad_aten.dtypes import widened
 from loomgrad_aten.table import Operator, aten
 from loomgrad_torch.storage import (
     NAME,
@@ -101,6 +102,12 @@ def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False)
     source.expand(target.shape)  # which raises if it does not fit
     if is_loom(source) and _is_plain(source) and _is_plain(target):
         write(target, read(source))
+        return target
+    if is_loom(source) and target.is_complex() and not (source.is_neg() or target.is_neg()):
+        value = widened(read(_real(source)))
+        value = value.view_as_complex() if source.is_complex() else value.complex(0)
+        value = value.conj() if source.is_conj() != target.is_conj() else value
+        write(_real(target), value.view_as_real())
         return target
     host = (to_host(source) if is_loom(source) else source).to("cpu", target.dtype)
     host = host.conj() if target.is_conj() else host

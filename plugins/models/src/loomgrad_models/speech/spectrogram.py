@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from loomgrad import Tensor
+from loomgrad import Tensor, fft
 
 SAMPLE_RATE = 16000
 HOP = 160
@@ -32,11 +32,8 @@ def _mel_filters(count: int) -> Tensor:
 
 def log_mel_spectrogram(samples: Tensor, mel_bins: int = 80) -> Tensor:
     """(batch, samples) at 16 kHz, as (batch, mel_bins, samples / 160)."""
-    padded = samples.pad((_WINDOW // 2, _WINDOW // 2), mode="reflect")
-    times, step = Tensor.arange(_WINDOW), math.tau / _WINDOW
-    frames = padded.unfold(1, _WINDOW, HOP)[:, :-1] * (0.5 - 0.5 * (times * step).cos())
-    # At this size, a Fourier transform is best done as a matrix product.
-    angles = times[:, None] * Tensor.arange(_WINDOW // 2 + 1) % _WINDOW * step
-    power = (frames @ angles.cos()).square() + (frames @ angles.sin()).square()
-    level = (_mel_filters(mel_bins) @ power.transpose(1, 2)).maximum(1e-10).log10()
+    hann = 0.5 - 0.5 * (Tensor.arange(_WINDOW) * (math.tau / _WINDOW)).cos()
+    spectrum = fft.stft(samples, _WINDOW, HOP, window=hann)[..., :-1]
+    power = spectrum.real.square() + spectrum.imag.square()
+    level = (_mel_filters(mel_bins) @ power).maximum(1e-10).log10()
     return (level.maximum(level.max((1, 2), keepdim=True) - 8) + 4) / 4
