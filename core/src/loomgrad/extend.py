@@ -42,22 +42,24 @@ from loomgrad.uop.printing import listing, render_node
 from loomgrad.uop.rewrite_log import Rewritten, rule_counts
 
 if TYPE_CHECKING:
-    from loomgrad.tensor.calls import call_operation, call_plugin
+    from loomgrad.tensor.calls import call_asynchronously, call_operation, call_plugin
     from loomgrad.tensor.checks import require, require_index
     from loomgrad.tensor.exporting import Exported, Exporter
     from loomgrad.tensor.jit.pure import Pure, is_recording
     from loomgrad.tensor.methods.random import random_state, set_random_state
+    from loomgrad.tensor.partitions import Partition, part_of, partition_, partition_of
     from loomgrad.tensor.storage.executables import clear_caches
     from loomgrad.tensor.storage.provenance import without_provenance
 else:  # every tool is imported with the compiler, which does not need `Tensor`
     __getattr__ = lazy_names(
         __name__,
         {
-            "tensor.calls": "call_operation call_plugin",
+            "tensor.calls": "call_asynchronously call_operation call_plugin",
             "tensor.checks": "require require_index",
             "tensor.exporting": "Exported Exporter",
             "tensor.jit.pure": "Pure is_recording",
             "tensor.methods.random": "random_state set_random_state",
+            "tensor.partitions": "Partition part_of partition_ partition_of",
             "tensor.storage.executables": "clear_caches",
             "tensor.storage.provenance": "without_provenance",
         },
@@ -89,6 +91,7 @@ __all__ = [
     "LoomError",
     "Lowered",
     "OutOfMemoryError",
+    "Partition",
     "Passed",
     "PluginError",
     "Pure",
@@ -100,6 +103,7 @@ __all__ = [
     "VIZ",
     "VIZ_FILE",
     "cache_folder",
+    "call_asynchronously",
     "call_operation",
     "call_plugin",
     "clear_caches",
@@ -111,6 +115,9 @@ __all__ = [
     "random_state",
     "line_of",
     "listing",
+    "part_of",
+    "partition_",
+    "partition_of",
     "refuse_lfs_pointer",
     "render_node",
     "require",

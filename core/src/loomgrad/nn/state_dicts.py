@@ -14,6 +14,7 @@ from loomgrad.helpers import tqdm
 from loomgrad.nn.optim.optimizer import held_tensors
 from loomgrad.tensor import Tensor
 from loomgrad.tensor.jit import TinyJit
+from loomgrad.tensor.partitions import Partitioned
 from loomgrad.tensor.storage.strides import overlaps
 from loomgrad.tensor.storage.versions import Storage, retype
 from loomgrad.tensor.ties import without_ties
@@ -146,6 +147,7 @@ def load_state_dict(
     """
     with adapt_state_dict(model, state_dict) as entries:
         found = _targets(model, entries, strict)
+    _cut_to_parts(found, entries)
     storages = {target._impl.storage for target in found.values()}
     # A value may be one of the targets, as when weights are swapped.
     entries |= {k: each.clone() for k, each in entries.items() if each._impl.storage in storages}
@@ -177,6 +179,20 @@ def _targets(model: object, entries: Mapping[str, Tensor], strict: bool) -> dict
                 f"{name} has shape {target.shape} in the model, but {shape} in the state dict"
             )
     return found
+
+
+def _cut_to_parts(targets: dict[str, Tensor], entries: dict[str, Tensor]) -> None:
+    """Of a sharded weight, only this process's part is read."""
+    views = {}
+    for name, target in list(targets.items()):
+        if isinstance(target, Partitioned) and target._tie is not None:
+            views[name] = target._part
+        elif isinstance(target, Partitioned):
+            entries[name] = target._layout.cut(entries[name].detach(), target.device)
+            targets[name] = target._part
+    given = set(targets.values())
+    for name in [name for name, part in views.items() if part in given]:
+        del targets[name]
 
 
 def _storages_covered(targets: Mapping[str, Tensor]) -> dict[Storage, list[str]]:

@@ -11,11 +11,12 @@ import dataclasses
 import functools
 import heapq
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from loomgrad.plugin.kernels import Custom, Kernel, Scatter
 from loomgrad.plugin.steps import Allocation, Copy, Invoke, Launch, Schedule, Step
+from loomgrad.schedule.calls import in_order_of_calls, stage_of
 from loomgrad.schedule.fusion import whole_buffer_sources
 from loomgrad.schedule.groups import Group
 from loomgrad.schedule.inlining import Inlined, InliningCache
@@ -71,7 +72,8 @@ class _Ordering:
         self.buffer_of = {param: slot for slot, param in enumerate(params)}
         self._outputs = set(problem.outputs)
         cache = InliningCache({node for group in groups for node in group.stored}, layouts)
-        self._tasks = [_task_for(group, cache) for group in groups]
+        self._tasks = _arranged([_task_for(group, cache) for group in groups])
+        self._turns = {task: turn for turn, task in enumerate(self._tasks)}
         self._renamed = functools.cache(_renamed)
         self._replaces = self._choose_replacements(into)
         self._readers: dict[UOp, set[_Task]] = defaultdict(set)
@@ -108,15 +110,15 @@ class _Ordering:
         """Kernels that allocate almost nothing go first, since they may let inputs be freed."""
         stored = [value for value in task.group.stored if value not in self._outputs]
         new = sum(size_hint(self._nbytes(value)) for value in stored)
-        return new > _NEGLIGIBLE_BYTES, task.group.position
+        is_timed = stage_of(task.group.root) in ("start", "finish")
+        return is_timed or new > _NEGLIGIBLE_BYTES, self._turns[task]
 
     def _run_all(self) -> None:
-        by_position = {task.group.position: task for task in self._tasks}
         ready = sorted(self._priority(task) for task in self._tasks if not task.missing)
         waiting: dict[UOp, _Task] = {}  # by the value whose readers it waits for
         while ready or waiting:
             if ready:
-                task = by_position[heapq.heappop(ready)[1]]
+                task = self._tasks[heapq.heappop(ready)[1]]
                 if busy := [old for old in self._replaced_by(task) if self._readers[old] - {task}]:
                     waiting[busy[0]] = task
                     continue
@@ -164,16 +166,24 @@ class _Ordering:
         elif isinstance(root.arg, LoopCall):
             self._start_loop(root, device)
         elif isinstance(root.arg, LoopResult):
-            slot = self._loop_results[root.src[0]][root.arg.number]
-            if root in self._replaces:
-                self._copy(self.buffer_of[root], slot, root)
-            else:
-                self.buffer_of[root] = slot
+            self._take_over(root, self._loop_results[root.src[0]][root.arg.number])
+        elif stage_of(root) == "finish":
+            self._invoke(root, values := whole_buffer_sources(root)[: root.arg.operands])
+            self._take_over(root, self.buffer_of[values[0]])
         elif root.op is Ops.CALL:
-            values = root, *whole_buffer_sources(root)[: root.arg.operands]
-            slots = tuple(self.buffer_of[value] for value in values)
-            sizes = tuple(upper(self._nbytes(value)) for value in values)
-            self.steps.append(Invoke(root.arg.name, root.arg.function, slots, sizes))
+            self._invoke(root, (root, *whole_buffer_sources(root)[: root.arg.operands]))
+
+    def _take_over(self, value: UOp, slot: int) -> None:
+        """An earlier step has left `value` in `slot`."""
+        if value in self._replaces:
+            self._copy(self.buffer_of[value], slot, value)
+        else:
+            self.buffer_of[value] = slot
+
+    def _invoke(self, call: UOp, values: tuple[UOp, ...]) -> None:
+        slots = tuple(self.buffer_of[value] for value in values)
+        sizes = tuple(upper(self._nbytes(value)) for value in values)
+        self.steps.append(Invoke(call.arg.name, call.arg.function, slots, sizes))
 
     def _start_loop(self, call: UOp, device: str) -> None:
         step, results, carries, _ = call.arg
@@ -189,6 +199,17 @@ class _Ordering:
         renamed = self._renamed(kernel, tuple(slots.setdefault(key, len(slots)) for key in keys))
         scalars = tuple(map(self._slot_of.__getitem__, kernel.variables))
         return Launch(renamed, device, tuple(buffer for buffer, _ in slots), scalars)
+
+
+def _arranged(tasks: list[_Task]) -> Sequence[_Task]:
+    """The order in which to run them, as far as hazards allow."""
+    makers = {value: task for task in tasks for value in task.group.stored}
+
+    def needs(task: _Task) -> list[_Task]:
+        found = (makers[value] for value in task.reads if value in makers)
+        return sorted(found, key=lambda each: each.group.position)
+
+    return in_order_of_calls(tasks, lambda task: task.group.root, needs)
 
 
 def _renamed(kernel: Kernel, slots: tuple[int, ...]) -> Kernel:

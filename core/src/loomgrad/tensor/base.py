@@ -34,6 +34,9 @@ from loomgrad.uop.args import Shape
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.shapes import product, with_values
 
+if TYPE_CHECKING:
+    from loomgrad.tensor.partitions import Partition
+
 
 class _TrainingMode(type):
     @property
@@ -52,6 +55,10 @@ class TensorBase(metaclass=_TrainingMode):
     _impl: StorageOrView
     _born: int
     _grad: Self | None = None
+    _partition: Partition | None = None
+    """If it is this process's part of a larger tensor, how that is divided."""
+    _part: Any = None
+    """If it is such a larger tensor, that part."""
 
     def __init__(
         self,

@@ -18,8 +18,11 @@ T = TypeVar("T", bound=TensorBase)
 
 
 def without_ties(tensors: Iterable[T]) -> list[T]:
-    """Deduplicates tied weights: views that overlap, or whose base is listed, become the base."""
-    given = list(dict.fromkeys(tensors))
+    """Deduplicates tied weights: views that overlap, or whose base is listed, become the base.
+
+    A weight that is divided among processes becomes this one's part.
+    """
+    given = list(dict.fromkeys(each if each._part is None else each._part for each in tensors))
     impls = {tensor._impl for tensor in given}
     kept = [tensor for tensor in given if not any(map(impls.__contains__, _bases(tensor._impl)))]
     siblings: dict[Storage, list[T]] = defaultdict(list)

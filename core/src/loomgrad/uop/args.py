@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from loomgrad.dtype import DType, Scalar
 from loomgrad.pickling import pickled_as
@@ -147,6 +147,9 @@ class PluginCall(NamedTuple):
     function: Callable[..., None]
     shape: tuple[int, ...]
     operands: int
+    stage: Literal["whole", "start", "finish"] = "whole"
+    """An asynchronous call is two nodes. The finish has the start as first source, and its buffer."""
+    is_repeatable: bool = False
 
 
 @pickled_as("value range")

@@ -1,4 +1,4 @@
-"""One program on many machines: collectives over MPI and NCCL, and data-parallel training."""
+"""One program on many machines: collectives over MPI and NCCL, data parallelism and FSDP."""
 
 from loomgrad_distributed.checkpoints import load_checkpoint, save_checkpoint
 from loomgrad_distributed.collectives import (
@@ -9,8 +9,9 @@ from loomgrad_distributed.collectives import (
     reduce_scatter,
 )
 from loomgrad_distributed.ranks import DistributedError
+from loomgrad_distributed.sharding import shard
 from loomgrad_distributed.training import DataParallel, average_gradients, broadcast_state
-from loomgrad_distributed.world import World, init
+from loomgrad_distributed.world import World, init, rehearse
 
 __all__ = [
     "DataParallel",
@@ -25,5 +26,7 @@ __all__ = [
     "init",
     "load_checkpoint",
     "reduce_scatter",
+    "rehearse",
     "save_checkpoint",
+    "shard",
 ]

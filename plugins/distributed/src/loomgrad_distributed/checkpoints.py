@@ -1,59 +1,116 @@
-"""A job's state in one safetensors file, which rank 0 alone needs to reach."""
+"""A job's state in a safetensors file, which is replaced whole or not at all.
+
+In format 1 that file has the tensors. In format 2, for sharded ones, it names a folder of them.
+"""
 
 from __future__ import annotations
 
 import json
 import os
+import uuid
+from pathlib import Path
 from typing import Any
 
 from loomgrad import Tensor, nn
-from loomgrad.extend import FileFormatError, random_state, set_random_state
+from loomgrad.extend import FileFormatError, partition_of, random_state, set_random_state
+from loomgrad_distributed import shard_files
 from loomgrad_distributed.training import broadcast_state
 from loomgrad_distributed.world import job
 
-_KEY, _VERSION = "loomgrad.checkpoint", 1
+_KEY, _WHOLE, _SHARDED = "loomgrad.checkpoint", 1, 2
 
 
 def save_checkpoint(path: str | os.PathLike[str], state: object, **notes: Any) -> None:
-    """Saves rank 0's values of the tensors in `state`, each rank's random state, and `notes`.
+    """Saves the tensors in `state`, each rank's random state, and `notes`, which are kept as JSON.
 
-    All ranks call it. The file is replaced whole or not at all. Notes are kept as JSON.
+    All ranks call it. If any tensor is sharded, each rank writes its own into `path.shards`.
+    Otherwise the file has rank 0's values, and no other rank needs to reach it.
     """
-    ranks = job().ranks
+    ranks, path = job().ranks, Path(path)
     random = ranks.gather("starts a checkpoint", random_state())
+    record = {"version": _WHOLE, "random": random, "notes": notes}
+    tensors = _named(state)
+    if _is_sharded(state):
+        record, tensors = record | _save_shards(path, state), {}
 
     def write() -> None:
-        record = json.dumps({"version": _VERSION, "random": random, "notes": notes})
-        nn.state.safe_save(_named(state), path, {_KEY: record})
+        nn.state.safe_save(tensors, path, {_KEY: json.dumps(record)})
+        shard_files.remove_saves(path, but=record.get("save"))  # type: ignore[arg-type]
 
     ranks.on_first("writes a checkpoint", write)
+
+
+def _save_shards(path: Path, state: object) -> dict[str, Any]:
+    """Writes files that nothing refers to yet, and gives the record that would."""
+    ranks, tensors = job().ranks, shard_files.held_by(state)
+
+    def make_folder() -> str:
+        if not path.resolve().parent.is_dir():
+            raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+        (shard_files.folder_of(path) / (name := uuid.uuid4().hex)).mkdir(parents=True)
+        return name
+
+    file = shard_files.file_of(path, ranks.on_first("makes a folder", make_folder), ranks.rank)
+    ranks.on_each("writes its shards", lambda: nn.state.safe_save(tensors, file))
+    shapes = {name: each.shape for name in tensors if (each := partition_of(tensors[name]))}
+    return {"version": _SHARDED, "save": file.parent.name, "ranks": ranks.size, "shapes": shapes}
 
 
 def load_checkpoint(
     path: str | os.PathLike[str], state: object, missing_ok: bool = False
 ) -> dict[str, Any]:
-    """Restores what `save_checkpoint` saved, on all ranks, and gives its notes.
+    """Restores what `save_checkpoint` saved on any number of ranks, and gives its notes.
 
-    With `missing_ok`, an absent file changes nothing and has no notes.
+    All ranks call it. With `missing_ok`, an absent file changes nothing and has no notes.
     """
-    ranks = job().ranks
+    ranks, path = job().ranks, Path(path)
     record = ranks.on_first(
         "reads a checkpoint",
-        lambda: None if missing_ok and not os.path.exists(path) else _read(path, state),
+        lambda: None if missing_ok and not path.exists() else _record_of(path),
     )
     if record is None:
         return {}
+    if record["version"] == _SHARDED:
+        files = [shard_files.file_of(path, record["save"], at) for at in range(record["ranks"])]
+        shard_files.Reader(files, record["shapes"]).load(state, path)
+    elif _is_sharded(state):
+        shard_files.Reader([path], {}).load(state, path)
+    else:
+        _load_by_broadcast(path, state)
+    if ranks.rank < len(record["random"]):  # a job that has grown has ranks with none
+        set_random_state(record["random"][ranks.rank])
+    return dict(record["notes"])
+
+
+def _is_sharded(state: object) -> bool:
+    return any(map(partition_of, nn.state.get_parameters(state)))
+
+
+def _record_of(path: Path) -> dict[str, Any]:
+    header = nn.state.safe_load_metadata(path)[2]
+    try:
+        record: dict[str, Any] = json.loads(header["__metadata__"][_KEY])
+        if (version := record["version"]) == _SHARDED:
+            if not shard_files.SAVE_NAME.fullmatch(record["save"]) or record["ranks"] < 1:
+                raise ValueError
+    except (KeyError, TypeError, ValueError):
+        raise FileFormatError(f"{path} was not written by save_checkpoint") from None
+    if version not in (_WHOLE, _SHARDED):
+        raise FileFormatError(f"{path} has format {version}, and this loomgrad reads 1 and 2")
+    return record
+
+
+def _load_by_broadcast(path: Path, state: object) -> None:
+    ranks = job().ranks
+    stored = ranks.on_first("reads a checkpoint", lambda: _read(path, state))
     if ranks.rank:  # an optimizer's state may have grown, as it now has on rank 0
         outline = {
             name: Tensor.zeros(shape) if values is None else Tensor(values)
-            for name, (shape, values) in record["outline"].items()
+            for name, (shape, values) in stored.items()
         }
         with nn.state.adapt_state_dict(state, outline):
             pass
     broadcast_state(state)
-    if ranks.rank < len(record["random"]):  # a job that has grown has ranks with none
-        set_random_state(record["random"][ranks.rank])
-    return dict(record["notes"])
 
 
 def _named(state: object) -> dict[str, Tensor]:
@@ -64,17 +121,10 @@ def _named(state: object) -> dict[str, Tensor]:
     return {name: tensor for tensor, name in names.items()}
 
 
-def _read(path: str | os.PathLike[str], state: object) -> dict[str, Any]:
-    file, _, header = nn.state.safe_load_metadata(path)
-    try:
-        record: dict[str, Any] = json.loads(header["__metadata__"][_KEY])
-        version = record["version"]
-    except (KeyError, TypeError, ValueError):
-        raise FileFormatError(f"{path} was not written by save_checkpoint") from None
-    if version != _VERSION:
-        raise FileFormatError(f"{path} has format {version}, and this loomgrad reads {_VERSION}")
-    stored = nn.state.safe_load(file)
-    record["outline"] = {
+def _read(path: Path, state: object) -> dict[str, Any]:
+    """Loads the file, and gives what the other ranks need to make room for it."""
+    stored = nn.state.safe_load(path)
+    outline = {
         name: (each.shape, each.tolist() if name.endswith(("version", "slots")) else None)
         for name, each in stored.items()
     }
@@ -85,7 +135,7 @@ def _read(path: str | os.PathLike[str], state: object) -> dict[str, Any]:
             if theirs != ours:
                 raise FileFormatError(f"{name} is {theirs} in {path}, but {ours} in this program")
     nn.state.load_state_dict(targets, entries)
-    return record
+    return outline
 
 
 def _described(tensor: Tensor | None) -> str:

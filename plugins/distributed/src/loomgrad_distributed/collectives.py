@@ -11,7 +11,7 @@ from typing import Literal
 
 from loomgrad import Tensor, dtypes
 from loomgrad.dtype import DType
-from loomgrad.extend import call_plugin
+from loomgrad.extend import Pure, call_plugin
 from loomgrad_distributed.steps import Collective, Kind
 from loomgrad_distributed.world import job
 
@@ -100,15 +100,20 @@ def _exchange(kind: Kind, action: str, x: Tensor, root: int = 0) -> Tensor:
         meet(action)
         return x.reshape(shape)
     step = Collective(kind, action, x.dtype, root)
-    job().exchanges += 1
-    gradient = functools.partial(_gradient, step, job().exchanges)
+    gradient = functools.partial(_gradient, step, _count(1))
     is_constant = x.requires_grad is False or not x.dtype.is_float
     return call_plugin(kind, step, [x], shape, x.dtype, None if is_constant else gradient)
 
 
+@Pure  # only differences within one pass matter, so a replay need not count
+def _count(more: int) -> int:
+    job().exchanges += more
+    return job().exchanges
+
+
 def _gradient(step: Collective, number: int, g: Tensor, *_: Tensor) -> list[Tensor]:
     # Its age tells it from a like collective, which another rank's backward pass may reach first.
-    age = job().exchanges - number
+    age = _count(0) - number
     action = f"differentiates what {step.action}, {age} collectives ago"
     if step.kind == "reduce_scatter":
         return [_exchange("all_gather", action, g)]

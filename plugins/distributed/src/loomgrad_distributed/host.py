@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -21,15 +22,33 @@ _Bytes: TypeAlias = npt.NDArray[np.uint8]
 def run(
     step: Collective, ranks: Ranks, result: DeviceMemory, operands: Sequence[DeviceMemory]
 ) -> None:
-    allocator = result.device.allocator
-    sent, start = np.empty(sum(each.nbytes for each in operands), np.uint8), 0
+    received = _received(step, ranks, _copied_out(operands), result.nbytes)
+    result.device.allocator.copy_in(result.handle, received.data)
+
+
+def start(
+    step: Collective, ranks: Ranks, result: DeviceMemory, operands: Sequence[DeviceMemory]
+) -> Callable[[], None]:
+    """Exchanges in another thread, since MPI moves data only while it is being called."""
+    work = functools.partial(_received, step, ranks, _copied_out(operands), result.nbytes)
+    received = ranks.in_background(work)
+    return lambda: result.device.allocator.copy_in(result.handle, received.result().data)
+
+
+def _copied_out(operands: Sequence[DeviceMemory]) -> _Bytes:
+    sent, at = np.empty(sum(each.nbytes for each in operands), np.uint8), 0
     for each in operands:
-        allocator.copy_out(sent[start : start + each.nbytes].data, each.handle)
-        start += each.nbytes
-    received = sent if step.kind == "broadcast" else np.empty(result.nbytes, np.uint8)
+        each.device.allocator.copy_out(sent[at : at + each.nbytes].data, each.handle)
+        at += each.nbytes
+    return sent
+
+
+def _received(step: Collective, ranks: Ranks, sent: _Bytes, nbytes: int) -> _Bytes:
+    ranks.agree(f"{step.action}, through the host")
+    received = sent if step.kind == "broadcast" else np.empty(nbytes, np.uint8)
     if sent.size:
         _exchange(step, ranks, sent, received)
-    allocator.copy_in(result.handle, received.data)
+    return received
 
 
 def _exchange(step: Collective, ranks: Ranks, sent: _Bytes, received: _Bytes) -> None:

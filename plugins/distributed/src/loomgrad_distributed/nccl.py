@@ -1,14 +1,16 @@
 """Collectives by NCCL, straight between the buffers of GPUs.
 
 They are queued on CUDA's default stream, which keeps its order with the backend's own. So the
-host waits neither for the kernels before a collective nor for the collective itself.
+host waits neither for the kernels before a collective nor for the collective itself. One that
+overlaps with kernels has a second stream, which events tie to the default one.
 """
 
 from __future__ import annotations
 
 import atexit
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from loomgrad.extend import DeviceMemory
@@ -33,19 +35,58 @@ def _place(memory: DeviceMemory) -> tuple[int, int, int]:
 def run(
     step: Collective, ranks: Ranks, result: DeviceMemory, operands: Sequence[DeviceMemory]
 ) -> None:
+    with _on_gpu_of(result):
+        _launch(step, ranks, result, operands, _DEFAULT_STREAM)
+
+
+def start(
+    step: Collective, ranks: Ranks, result: DeviceMemory, operands: Sequence[DeviceMemory]
+) -> Callable[[], None]:
+    """Queues it on a stream of its own. Kernels wait for it only after the function is called."""
+    with _on_gpu_of(result) as driver:
+        stream = _side_stream(driver, _place(result)[1])
+        _wait_for(driver, stream, _mark(driver, _DEFAULT_STREAM))
+        _launch(step, ranks, result, operands, stream)
+        done = _mark(driver, stream)
+
+    def finish() -> None:
+        with _on_gpu_of(result):
+            _wait_for(driver, _DEFAULT_STREAM, done)
+
+    return finish
+
+
+@contextmanager
+def _on_gpu_of(memory: DeviceMemory) -> Iterator[Any]:
     try:
         from cuda.bindings import driver
-        from nccl.bindings import nccl
+        from nccl.bindings import nccl  # noqa: F401
     except ImportError as error:
         raise DistributedError(
             "collectives on CUDA need NCCL: pip install './plugins/distributed[nccl]' in a clone"
             " of loomgrad (nccl-cu12 for CUDA 12), or have them go through the host with"
             " init(nccl=False)"
         ) from error
-    _, gpu, target = _place(result)
-    driver.cuCtxPushCurrent(_context(driver, gpu))
+    driver.cuCtxPushCurrent(_context(driver, _place(memory)[1]))
     try:
-        route = _communicator(nccl, ranks, result.device), _DEFAULT_STREAM
+        yield driver
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+def _launch(
+    step: Collective,
+    ranks: Ranks,
+    result: DeviceMemory,
+    operands: Sequence[DeviceMemory],
+    stream: int,
+) -> None:
+    from nccl.bindings import nccl
+
+    ranks.agree(f"{step.action}, by NCCL")
+    target = _place(result)[2]
+    try:
+        route = _communicator(nccl, ranks, result.device), stream
         nccl.group_start()  # all the operands go as one message
         for each in operands:
             _queue(nccl, step, _place(each)[2], target, min(each.nbytes, result.nbytes), route)
@@ -56,8 +97,31 @@ def run(
             f"NCCL failed as rank {ranks.rank} {step.action}: {error}. NCCL_DEBUG=WARN says more."
             " Ranks that share a GPU need init(nccl=False)"
         ) from error
-    finally:
-        driver.cuCtxPopCurrent()
+
+
+def _checked(outcome: tuple[Any, ...]) -> Any:
+    if outcome[0]:
+        raise DistributedError(f"the CUDA driver reports {outcome[0].name} in a collective")
+    return outcome[-1]
+
+
+def _mark(driver: Any, stream: int) -> Any:
+    """An event after all that is queued on `stream`."""
+    event = _checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    _checked(driver.cuEventRecord(event, stream))
+    return event
+
+
+def _wait_for(driver: Any, stream: int, event: Any) -> None:
+    _checked(driver.cuStreamWaitEvent(stream, event, 0))
+    _checked(driver.cuEventDestroy(event))  # the driver keeps it for as long as it must
+
+
+@functools.cache
+def _side_stream(driver: Any, gpu: int) -> int:
+    """It keeps no order with the default stream, and goes first, since other ranks wait for it."""
+    flags, highest = driver.CUstream_flags, _checked(driver.cuCtxGetStreamPriorityRange())
+    return int(_checked(driver.cuStreamCreateWithPriority(flags.CU_STREAM_NON_BLOCKING, highest)))
 
 
 def _queue(

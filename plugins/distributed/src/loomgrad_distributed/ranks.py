@@ -10,6 +10,8 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from threading import current_thread
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from loomgrad.extend import LoomError
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _ENDING = "has reached the end of its program"
+_THREAD_NAME = "loomgrad collectives"
 _SPIN_SECONDS = 0.002
 _LONGEST_SLEEP = 0.02
 
@@ -34,6 +37,21 @@ class Ranks:
         self.rank, self.size = communicator.rank, communicator.size
         self._unanswered: MPI.Request | None = None
         self._process = os.getpid()
+        self._thread = ThreadPoolExecutor(1, _THREAD_NAME)
+        self._latest: Future[Any] | None = None
+
+    def in_background(self, work: Callable[[], T]) -> Future[T]:
+        """Does `work`, which uses the communicator, after that which was given before."""
+        self._check_process()
+        earlier = self._latest
+
+        def in_turn() -> T:
+            if earlier is not None and (error := earlier.exception()) is not None:
+                raise error  # so all ranks stop at the same place
+            return work()
+
+        self._latest = self._thread.submit(in_turn)
+        return self._latest
 
     def agree(self, action: str) -> None:
         """Waits until every rank is about to do `action`. If any is not, all of them raise."""
@@ -63,6 +81,19 @@ class Ranks:
             raise DistributedError(f"rank 0 failed as it {action}: {failure}")
         return result
 
+    def on_each(self, action: str, work: Callable[[], T]) -> T:
+        """What `work` gives on this rank. If it fails on any, every rank raises."""
+        try:
+            result = work()
+        except Exception as error:
+            self.gather(action, f"{type(error).__name__}: {error}")
+            raise
+        failures: list[str | None] = self.gather(action, None)
+        for rank, failure in enumerate(failures):
+            if failure is not None:
+                raise DistributedError(f"rank {rank} failed as it {action}: {failure}")
+        return result
+
     def finish(self) -> None:
         """Answers the others until they have ended too, so that none waits for this rank."""
         from mpi4py import MPI
@@ -82,10 +113,16 @@ class Ranks:
             time.sleep(0.1)  # a launcher drops the output that it has not yet passed on
             self.communicator.Abort(1)
 
-    def _differences(self, action: str, timeout: float) -> list[str]:
-        """Each rank's action, or nothing if they are all the same."""
+    def _check_process(self) -> None:
         if os.getpid() != self._process:
             raise DistributedError("a forked process is not a rank, and cannot use collectives")
+
+    def _differences(self, action: str, timeout: float) -> list[str]:
+        """Each rank's action, or nothing if they are all the same."""
+        self._check_process()
+        if self._latest is not None and not current_thread().name.startswith(_THREAD_NAME):
+            self._latest.exception()  # a failed step may have left work behind
+            self._latest = None
         if self._unanswered is not None:
             raise DistributedError("the job cannot go on, since an earlier wait did not finish")
         ours = hashlib.blake2b(action.encode(errors="replace"), digest_size=16).digest()
@@ -101,6 +138,19 @@ class Ranks:
                 time.sleep(min(waited / 32, _LONGEST_SLEEP))
         self._unanswered = None
         return [] if theirs == ours * self.size else self.communicator.allgather(action)
+
+
+class Rehearsal(Ranks):
+    """Rank 0 of a job whose other ranks are imagined, and do just what it does."""
+
+    def __init__(self, size: int) -> None:
+        self.rank, self.size = 0, size
+
+    def agree(self, action: str) -> None:
+        pass
+
+    def gather(self, action: str, value: T) -> list[T]:
+        return [value] * self.size
 
 
 def _and_others(count: int) -> str:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from loomgrad.dtype import DType
 from loomgrad.extend import DeviceMemory
 from loomgrad_distributed import host, nccl
+from loomgrad_distributed.ranks import DistributedError, Rehearsal
 from loomgrad_distributed.world import job
 
 Kind: TypeAlias = Literal["all_reduce", "broadcast", "all_gather", "reduce_scatter"]
@@ -26,6 +28,33 @@ class Collective:
     root: int = 0
 
     def __call__(self, result: DeviceMemory, *operands: DeviceMemory) -> None:
-        ranks, by_nccl = job().ranks, job().uses_nccl and nccl.reaches(result)
-        ranks.agree(f"{self.action}, {'by NCCL' if by_nccl else 'through the host'}")
-        (nccl if by_nccl else host).run(self, ranks, result, operands)
+        if (route := _route(result)) is not None:
+            route.run(self, job().ranks, result, operands)
+
+
+@dataclass(frozen=True)
+class Start:
+    """Starts a collective, which goes on beside the kernels until `finish`."""
+
+    step: Collective
+
+    def __call__(self, result: DeviceMemory, *operands: DeviceMemory) -> None:
+        if (route := _route(result)) is not None:
+            _waits[id(result.handle)] = route.start(self.step, job().ranks, result, operands)
+
+
+_waits: dict[int, Callable[[], None]] = {}
+
+
+def finish(result: DeviceMemory, *_: DeviceMemory) -> None:
+    if _route(result) is not None:
+        _waits.pop(id(result.handle))()
+
+
+def _route(result: DeviceMemory) -> Any:
+    """The module that moves the data. A rehearsal has none to move."""
+    if isinstance(job().ranks, Rehearsal):
+        if not result.device.name.startswith("NULL"):
+            raise DistributedError(f"a rehearsal has no other ranks' values for {result.device.name}")
+        return None
+    return nccl if job().uses_nccl and nccl.reaches(result) else host

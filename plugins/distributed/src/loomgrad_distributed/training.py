@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from loomgrad import Tensor, nn
-from loomgrad.extend import call_plugin
+from loomgrad.extend import call_plugin, partition_of
 from loomgrad_distributed.collectives import broadcast, meet, term_dtype
 from loomgrad_distributed.steps import Collective
 from loomgrad_distributed.world import job
@@ -35,8 +35,8 @@ class DataParallel(nn.optim.OptimizerGroup):
 
 
 def broadcast_state(state: object, root: int = 0) -> None:
-    """Gives each tensor that `state` holds the value that it has on rank `root`."""
-    tensors = nn.state.get_parameters(state)
+    """Gives each tensor that `state` holds the value that it has on rank `root`, unless sharded."""
+    tensors = [each for each in nn.state.get_parameters(state) if partition_of(each) is None]
     meet(f"broadcasts {len(tensors)} tensors")
     if tensors:
         Tensor.realize(*tensors)
@@ -47,9 +47,9 @@ def broadcast_state(state: object, root: int = 0) -> None:
 def average_gradients(params: Iterable[Tensor], bucket_bytes: int = _BUCKET_BYTES) -> None:
     """Replaces each gradient by its mean over the ranks, sent in messages of about `bucket_bytes`.
 
-    The same parameters must have a gradient on every rank.
+    The same parameters must have a gradient on every rank. A sharded one has the mean already.
     """
-    params = list(dict.fromkeys(params))
+    params = [each for each in dict.fromkeys(params) if partition_of(each) is None]
     lacking = [at for at, each in enumerate(params) if each.grad is None]
     action = f"averages the gradients of {len(params)} parameters"
     action += f" (it has none for those at {lacking})" if lacking else ""

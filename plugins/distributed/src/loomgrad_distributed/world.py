@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from loomgrad import Device
 from loomgrad_distributed.cores import share_cores
-from loomgrad_distributed.ranks import DistributedError, Ranks
+from loomgrad_distributed.ranks import DistributedError, Ranks, Rehearsal
 
 _LAUNCHED = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _START_SECONDS = 300
@@ -67,6 +67,17 @@ def init(timeout: float = 1800.0, nccl: bool = True) -> World:
     devices = Device.default_peers()  # Slurm may show each rank one GPU of its own
     Device.DEFAULT = devices[machine.rank % len(devices)]
     return World(everyone.rank, everyone.size, machine.rank, machine.size)
+
+
+def rehearse(ranks: int) -> World:
+    """In place of `init`: plays rank 0 of `ranks` on the NULL device, to count what a step needs."""
+    global _job
+    if _job is not None:
+        raise DistributedError("init() has been called already")
+    if ranks < 1:
+        raise ValueError(f"a job needs at least one rank, not {ranks}")
+    _job, Device.DEFAULT = Job(Rehearsal(ranks), False), "NULL"
+    return World(0, ranks, 0, ranks)
 
 
 def _wait_for_every_rank_to_start(timeout: float) -> tuple[Any, Any]:

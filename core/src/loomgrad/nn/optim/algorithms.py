@@ -79,6 +79,11 @@ class LARS(Optimizer):
         self.ns_steps, self.ns_params = ns_steps, ns_coefficients or ns_params
         self.nesterov, self.classic, self.pre_wd = nesterov, classic, pre_wd
         self.b = list(map(self._zeros, self.params)) if momentum else []
+        self._check_shards()
+
+    @property
+    def _needs_whole_weights(self) -> bool:
+        return bool(self.tcoef or self.ns_params)
 
     def _lists(self) -> dict[str, list[Tensor]]:
         return {"b": self.b} if self.b else {}
@@ -172,6 +177,11 @@ class LAMB(Optimizer):
         self.m, self.v = list(map(self._zeros, self.params)), list(map(self._zeros, self.params))
         self.powers: dict[int, Tensor] = {}
         """Its own `b1_t` and `b2_t`, for each parameter that has missed a step."""
+        self._check_shards()
+
+    @property
+    def _needs_whole_weights(self) -> bool:
+        return not self.adam
 
     def _lists(self) -> dict[str, list[Tensor]]:
         return {"m": self.m, "v": self.v}

@@ -127,7 +127,24 @@ class Optimizer:
 
     def _zeros(self, parameter: Tensor) -> Tensor:
         device, dtype = self._home(parameter)
-        return parameter.zeros_like(device=device, dtype=dtype, requires_grad=False)
+        zeros = parameter.zeros_like(device=device, dtype=dtype, requires_grad=False)
+        if parameter._partition is not None:
+            zeros._partition = parameter._partition
+        return zeros
+
+    def _check_shards(self) -> None:
+        if any(tensor._part is not None for tensor in self.params):
+            raise RuntimeError("this optimizer's model has since been sharded: shard it first")
+        if self._needs_whole_weights and any(tensor._partition for tensor in self.params):
+            raise ValueError(
+                f"{type(self).__name__} needs each weight whole, and cannot train sharded ones:"
+                " use SGD, Adam or AdamW"
+            )
+
+    @property
+    def _needs_whole_weights(self) -> bool:
+        """Whether an element's update depends on the other elements."""
+        return False
 
     def zero_grad(self) -> None:
         """Sets each parameter's gradient to None."""
@@ -148,6 +165,7 @@ class Optimizer:
             self._adopt_unfrozen()
             if all(tensor.grad is None for tensor in self.params):
                 raise RuntimeError("no parameter has a gradient: call backward() before step()")
+            self._check_shards()
             self._store_new_state()
             state = self._begin_step()
             for position, tensor in enumerate(self.params):

@@ -167,6 +167,8 @@ def _is_worth_keeping(version: StorageVersion) -> bool:
         work = work.src[0]
     if work.op is Ops.BUFFER or (work.op is Ops.COPY and not work.src[0].src):
         return False
+    if (work.src[0] if work.op is Ops.CUSTOM_GRADIENT else work).op is Ops.CALL:
+        return False  # a sharded weight, gathered
     count = count_hint(version.shape)
     return count <= 2 * count_hint(work.shape) and count * version.dtype.itemsize <= _WORTH_KEEPING
 

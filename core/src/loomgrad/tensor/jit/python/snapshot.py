@@ -15,6 +15,7 @@ import numpy as np
 from loomgrad.settings import Setting
 from loomgrad.tensor import Tensor
 from loomgrad.tensor.base import TensorBase
+from loomgrad.tensor.partitions import Partitioned
 from loomgrad.tensor.jit.arguments import TENSOR_FIELDS, is_keyed
 from loomgrad.tensor.jit.python.bytecode import ANY_ATTRIBUTE, Access, Scope, Use
 from loomgrad.tensor.jit.python.objects import (
@@ -312,7 +313,7 @@ class Snapshot:
         value = node.value
         natives = [base for base in node.kind.__mro__[:-1] if is_native(base)]
         is_known = isinstance(value, (*CONTAINERS, *WRAPPERS, types.SimpleNamespace))
-        is_unique = node.kind is object or isinstance(value, enum.Enum)
+        is_unique = node.kind is object or isinstance(value, enum.Enum | Partitioned)
         node.is_replaceable = not is_unique and (
             is_known or all(is_trusted(base.__module__) for base in natives)
         )
