@@ -1,7 +1,7 @@
 """Counts the memory that one rank needs for a sharded AdamW step of Llama 3 8B, in bfloat16.
 
-Run `python -m benchmarks.sharded_size`. It plays rank 0 on the NULL device, which allocates and
-counts as a GPU would, and computes nothing.
+Run `python -m benchmarks.sharded_size`. It plays rank 0 on the NULL device, which counts the
+buffers and computes nothing. It has no flash attention, so it stores scores that a GPU would not.
 """
 
 from __future__ import annotations
@@ -19,9 +19,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=8)
     parser.add_argument("--batch", type=int, default=1, help="for each rank")
-    parser.add_argument("--length", type=int, default=4096)
+    parser.add_argument("--length", type=int, default=2048)
     parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--steps", type=int, default=1, help="TinyJit records the second")
+    parser.add_argument("--steps", type=int, default=3, help="TinyJit records the second")
     arguments = parser.parse_args()
 
     distributed.rehearse(arguments.ranks)

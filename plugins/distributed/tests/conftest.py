@@ -5,16 +5,23 @@ from pathlib import Path
 import pytest
 
 collect_ignore = ["programs"]
+NAMESPACES = "unshare", "--map-root-user", "--net", "--mount", "--pid", "--kill-child", "--mount-proc"
 
 
 @pytest.fixture(scope="session")
 def launch():
-    """Runs Python on some ranks, as one job. A job that hangs fails by its timeout."""
+    """Runs Python on some ranks, as one job. A job that hangs fails by its timeout.
 
-    def run(ranks, *arguments, check=True):
+    If `apart`, each rank is in a network namespace of its own, on a bridge that leads nowhere else.
+    """
+
+    def run(ranks, *arguments, check=True, apart=False):
         mpiexec = Path(sys.executable).with_name("mpiexec")
+        command = mpiexec, "-n", ranks, sys.executable, *arguments
+        if apart:
+            command = *NAMESPACES, "bash", "machines.sh", ranks, *command
         done = subprocess.run(
-            [str(each) for each in (mpiexec, "-n", ranks, sys.executable, *arguments)],
+            [str(each) for each in command],
             cwd=Path(__file__).with_name("programs"),
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -22,7 +22,7 @@ def test_three_ranks(launch, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="NCCL's bindings are for Linux")
 def test_two_ranks_on_a_stand_in_for_nccl(launch, tmp_path):
     checks = ["values", "other_dtypes", "replays", "buckets"]
-    assert launch(2, "nccl_stand_in.py", tmp_path, *checks).stdout.split() == checks
+    assert launch(2, "nccl_stand_in.py", "checks.py", tmp_path, *checks).stdout.split() == checks
 
 
 def test_long_arrays_travel_in_pieces_through_a_mock_of_mpi_s_limit(launch, tmp_path):
@@ -53,6 +53,7 @@ def test_nccl_on_a_gpu(launch, tmp_path, monkeypatch):
         pytest.skip("there is no NVIDIA GPU")
     monkeypatch.setenv("LOOM_DEVICE", "CUDA")
     assert launch(1, "checks.py", tmp_path).stdout.split() == CHECKS.split()
+    assert launch(1, "sharded.py", tmp_path).stdout.split()[-1] == "checkpoints"
 
 
 @pytest.mark.extended

@@ -19,7 +19,7 @@ from loomgrad.extend import (
     partition_of,
 )
 from loomgrad_distributed.collectives import all_reduce, broadcast, meet, term_dtype
-from loomgrad_distributed.steps import Collective, Kind, Start, finish
+from loomgrad_distributed.steps import Collective, Kind, Stage
 from loomgrad_distributed.world import job
 
 T = TypeVar("T")
@@ -118,8 +118,8 @@ class Slices(Partition):
         step = Collective(kind, f"{verb} {described}", x.dtype)
         has_gradient = is_gather and x.dtype.is_float and x.requires_grad is not False
         gradient = self._scatter_gradient if has_gradient else None
-        name = f"{kind} {self.name}"
-        return call_asynchronously(name, Start(step), finish, x, shape, gradient, is_gather)
+        stages = Stage(step, is_start=True), Stage(step, is_start=False)
+        return call_asynchronously(f"{kind} {self.name}", *stages, x, shape, gradient, is_gather)
 
 
 def _do_nothing(*_: DeviceMemory) -> None:

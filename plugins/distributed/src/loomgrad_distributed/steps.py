@@ -33,22 +33,21 @@ class Collective:
 
 
 @dataclass(frozen=True)
-class Start:
-    """Starts a collective, which goes on beside the kernels until `finish`."""
+class Stage:
+    """The start or the finish of a collective, which goes on beside the kernels between them."""
 
     step: Collective
+    is_start: bool
 
     def __call__(self, result: DeviceMemory, *operands: DeviceMemory) -> None:
-        if (route := _route(result)) is not None:
-            _waits[id(result.handle)] = route.start(self.step, job().ranks, result, operands)
+        key = self.step, id(result.handle)
+        if self.is_start and (route := _route(result)) is not None:
+            _waits[key] = route.start(self.step, job().ranks, result, operands)
+        elif key in _waits:
+            _waits.pop(key)()
 
 
-_waits: dict[int, Callable[[], None]] = {}
-
-
-def finish(result: DeviceMemory, *_: DeviceMemory) -> None:
-    if _route(result) is not None:
-        _waits.pop(id(result.handle))()
+_waits: dict[tuple[Collective, int], Callable[[], None]] = {}
 
 
 def _route(result: DeviceMemory) -> Any:

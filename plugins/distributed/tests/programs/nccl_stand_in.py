@@ -1,7 +1,11 @@
-"""Runs checks.py with the CPU posing as a GPU, and with NCCL's functions written over MPI."""
+"""Runs checks with the CPU posing as a GPU, and with NCCL's functions written over MPI.
+
+Work on the second stream is put off until the default stream waits for it, as a GPU might.
+"""
 
 import ctypes
 import runpy
+import sys
 from collections import Counter
 
 import numpy as np
@@ -13,7 +17,8 @@ from loomgrad_cpu.allocator import HostAllocator
 
 mpi, contexts, calls = MPI.COMM_WORLD, [], Counter()
 NAME = bytes(range(128))
-group = None
+SIDE = 7
+group, side, events = None, [], {}
 
 
 def at(address, count, dtype):
@@ -23,9 +28,14 @@ def at(address, count, dtype):
 
 def queued(function):
     def queue(*arguments):
-        assert (arguments[-2:], contexts) == (("communicator", 0), ["primary"])
+        communicator, stream = arguments[-2:]
+        assert (communicator, contexts) == ("communicator", ["primary"])
         calls[function.__name__] += 1
-        group.append(lambda: function(*arguments[:-2]))
+        if stream == SIDE:
+            assert side.pop() == "waits for the kernels"
+        else:
+            assert (stream, any(side)) == (0, False)
+        (side if stream else group).append(lambda: function(*arguments[:-2]))
 
     setattr(nccl, function.__name__, queue)
 
@@ -62,6 +72,32 @@ def group_end():
         group.pop(0)()
 
 
+def create_event(flags):
+    return 0, object()
+
+
+def record(event, stream):
+    events[event] = stream, len(side)
+    return (0,)
+
+
+def wait(stream, event, flags):
+    recorded_on, length = events.pop(event)
+    assert {stream, recorded_on} == {0, SIDE}
+    if stream == SIDE:
+        side.append("waits for the kernels")
+    else:
+        for work in filter(None, side[:length]):
+            work()
+        side[:length] = [None] * length
+    return (0,)
+
+
+def create_stream(flags, priority):
+    assert (flags, priority) == (driver.CUstream_flags.CU_STREAM_NON_BLOCKING, -5)
+    return 0, SIDE
+
+
 def comm_init_rank(size, name, rank):
     assert (size, name, rank, contexts) == (mpi.size, NAME, mpi.rank, ["primary"])
     calls["comm_init_rank"] += 1
@@ -73,7 +109,10 @@ nccl.get_unique_id = lambda: nccl.UniqueId.from_buffer(bytearray(NAME))
 driver.cuDeviceGet = lambda index: (0, index)
 driver.cuDevicePrimaryCtxRetain = lambda device: (0, "primary")
 driver.cuCtxPushCurrent, driver.cuCtxPopCurrent = contexts.append, contexts.pop
+driver.cuEventCreate, driver.cuEventRecord, driver.cuStreamWaitEvent = create_event, record, wait
+driver.cuEventDestroy, driver.cuCtxGetStreamPriorityRange = lambda _: (0,), lambda: (0, 0, -5)
+driver.cuStreamCreateWithPriority = create_stream
 HostAllocator.export = lambda self, handle: (2, 0, int(handle))
 
-runpy.run_path("checks.py")
-assert (len(calls), calls["comm_init_rank"], contexts) == (5, 1, [])
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+assert (len(calls), calls["comm_init_rank"], contexts, events) == (5, 1, [], {})
