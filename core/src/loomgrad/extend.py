@@ -47,7 +47,9 @@ if TYPE_CHECKING:
     from loomgrad.tensor.exporting import Exported, Exporter
     from loomgrad.tensor.jit.pure import Pure, is_recording
     from loomgrad.tensor.methods.random import random_state, set_random_state
+    from loomgrad.tensor.methods.sampling import sample_pixels
     from loomgrad.tensor.partitions import Partition, part_of, partition_, partition_of
+    from loomgrad.tensor.series import BERNOULLI, fitted, polynomial, stirling_remainder
     from loomgrad.tensor.storage.executables import clear_caches
     from loomgrad.tensor.storage.provenance import without_provenance
 else:  # every tool is imported with the compiler, which does not need `Tensor`
@@ -59,13 +61,16 @@ else:  # every tool is imported with the compiler, which does not need `Tensor`
             "tensor.exporting": "Exported Exporter",
             "tensor.jit.pure": "Pure is_recording",
             "tensor.methods.random": "random_state set_random_state",
+            "tensor.methods.sampling": "sample_pixels",
             "tensor.partitions": "Partition part_of partition_ partition_of",
+            "tensor.series": "BERNOULLI fitted polynomial stirling_remainder",
             "tensor.storage.executables": "clear_caches",
             "tensor.storage.provenance": "without_provenance",
         },
     )
 
 __all__ = [
+    "BERNOULLI",
     "Began",
     "Built",
     "CACHELEVEL",
@@ -109,9 +114,11 @@ __all__ = [
     "clear_caches",
     "collect_events",
     "collecting_seldom",
+    "fitted",
     "hardware_of",
     "hookimpl",
     "is_recording",
+    "polynomial",
     "random_state",
     "line_of",
     "listing",
@@ -123,7 +130,9 @@ __all__ = [
     "require",
     "require_index",
     "rule_counts",
+    "sample_pixels",
     "set_random_state",
     "simulate",
+    "stirling_remainder",
     "without_provenance",
 ]
