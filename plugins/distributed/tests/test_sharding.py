@@ -93,7 +93,7 @@ def test_collectives_overlap_kernels_in_one_order_for_any_batch(rehearsal):
     for rows in (1, 300):
         with collect_events() as events:
             step(Tensor.empty(rows, WIDTH).realize())
-        steps = next(x.schedule.steps for x in events if isinstance(x, Scheduled))
+        steps = max((x.schedule.steps for x in events if isinstance(x, Scheduled)), key=len)
         orders.append([each.name if isinstance(each, Invoke) else None for each in steps])
     assert list(filter(None, orders[0])) == list(filter(None, names := orders[1]))
 

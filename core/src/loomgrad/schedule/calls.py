@@ -8,16 +8,15 @@ of readers of repeatable calls, that it has to wait for.
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+from loomgrad.schedule.groups import Group
 from loomgrad.schedule.problem import Problem
 from loomgrad.uop.args import PluginCall
 from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.opcodes import ELEMENTWISE, MOVEMENT, Ops
 from loomgrad.uop.shapes import capacity
-
-T = TypeVar("T")
 
 _VIEWS = frozenset({*MOVEMENT, *ELEMENTWISE, Ops.CONTIGUOUS})
 # In multiples of the largest repeatable result:
@@ -173,31 +172,40 @@ class _Chain:
         return node.substitute({each: self._finish(run) for each, run in runs.items()})
 
 
-def in_order_of_calls(
-    tasks: Sequence[T], root_of: Callable[[T], UOp], needs: Callable[[T], Sequence[T]]
-) -> Sequence[T]:
-    """`tasks`, where each repeatable call comes after the readers of earlier ones that can.
+class _Task(Protocol):
+    group: Group
+    reads: set[UOp]
+
+
+T = TypeVar("T", bound=_Task)
+
+
+def in_order_of_calls(tasks: list[T]) -> list[T]:
+    """`tasks`, where each repeatable call comes after the readers of earlier ones that can run.
 
     So their results are freed first. `tasks` are in topological order, and so is what this gives.
     """
-    if not any(stage_of(root_of(task)) == "finish" for task in tasks):
+    if not any(stage_of(task.group.root) == "finish" for task in tasks):
         return tasks
-    last_call: dict[T, int] = {}
-    readers: dict[int, list[T]] = defaultdict(list)
-    for position, task in enumerate(tasks):
-        if stage_of(root_of(task)) is not None:
-            last_call[task] = position
-            continue
-        last_call[task] = max(map(last_call.__getitem__, needs(task)), default=-1)
-        if any(_is_repeatable(root_of(each)) for each in needs(task)):
-            readers[last_call[task]].append(task)
-    first: list[Any] = []
-    able: list[T] = []
-    for position, task in enumerate(tasks):
-        if stage_of(root_of(task)) is not None:
-            if root_of(task).arg.is_repeatable:
+    makers = {value: at for at, task in enumerate(tasks) for value in task.group.stored}
+    needs = [sorted(makers[value] for value in task.reads if value in makers) for task in tasks]
+    large: set[UOp] = set()  # repeatable results, and what is made of them alone, such as a cast
+    last_calls: list[int] = []
+    readers: dict[int, list[int]] = defaultdict(list)
+    for at, task in enumerate(tasks):
+        is_call = stage_of(task.group.root) is not None
+        last_calls.append(at if is_call else max((last_calls[x] for x in needs[at]), default=-1))
+        if not is_call and not large.isdisjoint(task.reads):
+            readers[last_calls[at]].append(at)
+        if _is_repeatable(task.group.root) or (not is_call and task.reads and task.reads <= large):
+            large.update(task.group.stored)
+    first: list[int] = []
+    able: list[int] = []
+    for at, task in enumerate(tasks):
+        if last_calls[at] == at:
+            if task.group.root.arg.is_repeatable:
                 first, able = first + able, []
-            first.append(task)
-            able += readers[position]
-    order: list[Any] = toposort([*first, *tasks], sources=cast(Any, needs))
-    return order
+            first.append(at)
+            able += readers[at]
+    walk: Any = toposort  # which takes any graph
+    return [tasks[at] for at in walk([*first, *range(len(tasks))], sources=needs.__getitem__)]

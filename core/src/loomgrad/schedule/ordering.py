@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import heapq
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from loomgrad.plugin.kernels import Custom, Kernel, Scatter
@@ -72,7 +72,7 @@ class _Ordering:
         self.buffer_of = {param: slot for slot, param in enumerate(params)}
         self._outputs = set(problem.outputs)
         cache = InliningCache({node for group in groups for node in group.stored}, layouts)
-        self._tasks = _arranged([_task_for(group, cache) for group in groups])
+        self._tasks = in_order_of_calls([_task_for(group, cache) for group in groups])
         self._turns = {task: turn for turn, task in enumerate(self._tasks)}
         self._renamed = functools.cache(_renamed)
         self._replaces = self._choose_replacements(into)
@@ -199,17 +199,6 @@ class _Ordering:
         renamed = self._renamed(kernel, tuple(slots.setdefault(key, len(slots)) for key in keys))
         scalars = tuple(map(self._slot_of.__getitem__, kernel.variables))
         return Launch(renamed, device, tuple(buffer for buffer, _ in slots), scalars)
-
-
-def _arranged(tasks: list[_Task]) -> Sequence[_Task]:
-    """The order in which to run them, as far as hazards allow."""
-    makers = {value: task for task in tasks for value in task.group.stored}
-
-    def needs(task: _Task) -> list[_Task]:
-        found = (makers[value] for value in task.reads if value in makers)
-        return sorted(found, key=lambda each: each.group.position)
-
-    return in_order_of_calls(tasks, lambda task: task.group.root, needs)
 
 
 def _renamed(kernel: Kernel, slots: tuple[int, ...]) -> Kernel:
