@@ -39,7 +39,9 @@ def main() -> None:
     for weight in nn.state.get_parameters(model):
         weight.replace(weight.cast("bfloat16"))
     optimizer = nn.optim.AdamW(nn.state.get_parameters(distributed.shard(model)))
-    print(f"{count / 1e9:.2f} billion weights; sharding them: {GlobalCounters.mem_peak / 1e9:.1f} GB")
+    print(
+        f"{count / 1e9:.2f} billion weights; sharding them: {GlobalCounters.mem_peak / 1e9:.1f} GB"
+    )
 
     @TinyJit
     @Tensor.train()

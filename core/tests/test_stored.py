@@ -5,6 +5,7 @@
 
 import dataclasses
 import io
+import itertools
 import json
 import pickle
 import subprocess
@@ -37,13 +38,14 @@ OPTIMIZERS = {
 }
 
 
-def new_training(optimizer, dtype="float32"):
+def new_training(optimizer, dtype="float32", is_sharded=False):
     """A frozen tensor stands between the trained ones, and shifts the numbers of their state."""
     model = {
         "first": Tensor([[1.0, 2.0], [0.5, -1.0]], dtype=dtype),
         "frozen": Tensor([2.0, -1.0], requires_grad=False),
         "second": Tensor([[0.25, 1.0], [3.0, -2.0]], dtype=dtype),
     }
+    model = distributed.shard(model) if is_sharded else model
     return {"model": model, "optimizer": OPTIMIZERS[optimizer](nn.state.get_parameters(model))}
 
 
@@ -313,10 +315,11 @@ def store_checkpoint(folder):
 
 
 def save_checkpoint(folder):
-    train(training := new_training("adam"))
-    Tensor.manual_seed(42)
-    Tensor.rand(4)
-    distributed.save_checkpoint(folder / "checkpoint.safetensors", training, step=2)
+    for name, is_sharded in [("checkpoint", False), ("checkpoint-sharded", True)]:
+        train(training := new_training("adam", is_sharded=is_sharded))
+        Tensor.manual_seed(42)
+        Tensor.rand(4)
+        distributed.save_checkpoint(folder / f"{name}.safetensors", training, step=2)
 
 
 def store_tool_files(folder):
@@ -479,12 +482,12 @@ def test_a_distributed_checkpoint_resumes(checkpoint):
 
 
 def resume_from_checkpoint(checkpoint):
-    resumed = new_training("adam")
-    assert distributed.load_checkpoint(checkpoint / "checkpoint.safetensors", resumed) == {
-        "step": 2
-    }
-    assert (Tensor.rand(3) * 2**23).tolist() == [731542, 6444107, 2674988]
-    np.testing.assert_allclose(train(resumed), train(new_training("adam"), 4), rtol=1e-5)
+    files = ["checkpoint.safetensors", *checkpoint.glob("checkpoint-*.safetensors")]
+    for file, is_sharded in itertools.product(files, (False, True)):
+        resumed = new_training("adam", is_sharded=is_sharded)
+        assert distributed.load_checkpoint(checkpoint / file, resumed) == {"step": 2}
+        assert (Tensor.rand(3) * 2**23).tolist() == [731542, 6444107, 2674988]
+        np.testing.assert_allclose(train(resumed), train(new_training("adam"), 4), rtol=1e-5)
 
 
 def test_a_trace_opens(tool_files):

@@ -5,7 +5,15 @@ from pathlib import Path
 import pytest
 
 collect_ignore = ["programs"]
-NAMESPACES = "unshare", "--map-root-user", "--net", "--mount", "--pid", "--kill-child", "--mount-proc"
+NAMESPACES = (
+    "unshare",
+    "--map-root-user",
+    "--net",
+    "--mount",
+    "--pid",
+    "--kill-child",
+    "--mount-proc",
+)
 
 
 @pytest.fixture(scope="session")

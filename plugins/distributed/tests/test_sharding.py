@@ -24,7 +24,7 @@ def test_sharded_training_follows_one_process(launch, tmp_path):
 @pytest.mark.extended
 @pytest.mark.skipif(sys.platform != "linux", reason="NCCL's bindings are for Linux")
 def test_ragged_batches_and_files_on_a_stand_in_for_nccl(launch, tmp_path):
-    checks = ["ragged", "loading", "checkpoints"]
+    checks = ["ragged", "tools", "loading", "checkpoints"]
     assert launch(2, "nccl_stand_in.py", "sharded.py", tmp_path, *checks).stdout.split() == checks
 
 
@@ -36,7 +36,9 @@ def test_killed_ranks_on_separate_networks_lose_nothing_that_was_saved(launch, t
         pytest.skip("this user cannot make network namespaces")
 
     def losses(ranks, name, last, way):
-        done = launch(ranks, "resuming.py", tmp_path / name, last, way, check=False, apart=ranks > 1)
+        done = launch(
+            ranks, "resuming.py", tmp_path / name, last, way, check=False, apart=ranks > 1
+        )
         assert (done.returncode == 0) == (way == "whole"), done.stdout + done.stderr
         found = re.findall(r"^loss (\d+) (\S+)$", done.stdout, re.MULTILINE)
         return {int(number): float(loss) for number, loss in found}

@@ -11,6 +11,7 @@ from loomgrad.formats.safetensors import safe_load, safe_load_metadata, safe_sav
 from loomgrad.nn.state_dicts import adapt_state_dict, get_state_dict, load_state_dict
 from loomgrad.tensor import Tensor
 from loomgrad.tensor.methods.random import random_state, set_random_state
+from loomgrad.tensor.partitions import partition_of
 
 _KEY, FORMAT_VERSION = "loomgrad.run", 1
 
@@ -72,6 +73,8 @@ def _named(state: object) -> dict[str, Tensor]:
     """Each tensor once, though a model and its optimizer both hold it."""
     names: dict[Tensor, str] = {}
     for name, tensor in get_state_dict(state).items():
+        if partition_of(tensor) is not None:
+            raise ValueError(f"{name} is sharded: use the checkpoints of loomgrad_distributed")
         names.setdefault(tensor, name)
     return {name: tensor for tensor, name in names.items()}
 

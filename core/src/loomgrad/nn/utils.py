@@ -11,6 +11,7 @@ from loomgrad.dtype import accumulator_of, dtypes
 from loomgrad.nn.optim.optimizer import moved
 from loomgrad.tensor import Tensor
 from loomgrad.tensor.checks import require
+from loomgrad.tensor.partitions import over_processes
 from loomgrad.tensor.ties import without_ties
 
 __all__ = ["clip_grad_norm_"]
@@ -36,17 +37,18 @@ def clip_grad_norm_(
             f"max_norm must be 0 or more and norm_type positive, not {max_norm} and {norm_type}"
         )
     given = without_ties([parameters] if isinstance(parameters, Tensor) else parameters)
-    gradients = [g for each in given if (g := each.grad) is not None and 0 not in g.shape]
-    if not gradients:
+    found = {each: g for each in given if (g := each.grad) is not None and 0 not in g.shape}
+    if not (gradients := list(found.values())):
         return Tensor(0.0)
     device = gradients[0].device
     dtype = max(dtypes.float32, *[accumulator_of(each.dtype) for each in gradients])
-    sizes = [each.detach().cast(dtype).abs() for each in gradients]
+    sizes = {each: gradient.detach().cast(dtype).abs() for each, gradient in found.items()}
     if order == math.inf:
-        norm = functools.reduce(Tensor.maximum, [moved(x.max(), device, dtype) for x in sizes])
+        peaks = {each: moved(x.max(), device, dtype) for each, x in sizes.items()}
+        norm = functools.reduce(Tensor.maximum, over_processes(Tensor.max, peaks))
     else:
-        sums = [moved((each**order).sum(), device, dtype) for each in sizes]
-        norm = functools.reduce(operator.add, sums) ** (1 / order)
+        sums = {each: moved((x**order).sum(), device, dtype) for each, x in sizes.items()}
+        norm = functools.reduce(operator.add, over_processes(Tensor.sum, sums)) ** (1 / order)
     if error_if_nonfinite:
         norm = require(norm, norm.isfinite(), "the norm of the gradients is infinite or NaN")
     factor = (max_norm / (norm + 1e-6)).minimum(1).contiguous()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from loomgrad.errors import MismatchError
@@ -14,6 +15,7 @@ from loomgrad.tensor.storage.versions import (
     StorageOrView,
     StorageVersion,
     View,
+    clock,
     new_version,
 )
 from loomgrad.uop import tensors
@@ -34,8 +36,8 @@ class Partition(abc.ABC):
         """The whole, lazily. It passes its gradient on to the part."""
 
     @abc.abstractmethod
-    def total(self, x: Tensor) -> Tensor:
-        """The sum of all the processes' `x`."""
+    def from_all(self, x: Tensor) -> Tensor:
+        """A vector of each process's scalar `x`."""
 
     @abc.abstractmethod
     def end_backward(self, gradients: Sequence[Tensor]) -> None:
@@ -71,6 +73,17 @@ def part_of(tensor: Tensor) -> Tensor:
 def partition_of(tensor: Tensor) -> Partition | None:
     """That of a partitioned weight, of its part, or of an optimizer's state for that part."""
     return tensor._layout if isinstance(tensor, Partitioned) else tensor._partition
+
+
+def over_processes(
+    combine: Callable[[Tensor], Tensor], scalars: Mapping[Tensor, Tensor]
+) -> list[Tensor]:
+    """A scalar of each weight, where those of all the parts of sharded ones are one `combine`."""
+    whole = [scalar for weight, scalar in scalars.items() if weight._partition is None]
+    for partition in filter(None, (weight._partition for weight in scalars)):
+        first, *others = [scalar for weight, scalar in scalars.items() if weight._partition]
+        return [*whole, combine(partition.from_all(combine(first.stack(*others))))]
+    return whole
 
 
 class _Outline(Storage):
@@ -181,5 +194,13 @@ class Partitioned(Tensor):
             raise MismatchError("cannot set the gradient of a tied view of a sharded weight")
         self._part.grad = None if value is None else self._layout.cut(value, self.device)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Partitioned:
+        twin, tie = object.__new__(Partitioned), self._tie
+        blank = new_version(self.dtype, self._outline.shape, self.device)
+        twin._outline = memo.setdefault(id(self._outline), _Outline(blank))
+        twin._tie = tie and View(twin._outline, tie.region, tie.detached)
+        twin._part, twin._born = copy.deepcopy(self._part, memo), next(clock)
+        return twin
+
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a sharded weight cannot be copied or pickled: save a checkpoint")
+        raise TypeError("a sharded weight cannot be pickled: save a checkpoint")

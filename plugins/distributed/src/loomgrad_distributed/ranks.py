@@ -42,7 +42,12 @@ class Ranks:
 
     def in_background(self, work: Callable[[], T]) -> Future[T]:
         """Does `work`, which uses the communicator, after that which was given before."""
+        from mpi4py import MPI
+
         self._check_process()
+        if MPI.Query_thread() < MPI.THREAD_SERIALIZED:  # only this thread may call MPI
+            (done := Future[T]()).set_result(work())
+            return done
         earlier = self._latest
 
         def in_turn() -> T:

@@ -18,7 +18,7 @@ from loomgrad.extend import (
     partition_,
     partition_of,
 )
-from loomgrad_distributed.collectives import all_reduce, broadcast, meet, term_dtype
+from loomgrad_distributed.collectives import all_gather, broadcast, meet, term_dtype
 from loomgrad_distributed.steps import Collective, Kind, Stage
 from loomgrad_distributed.world import job
 
@@ -97,8 +97,8 @@ class Slices(Partition):
             return self._exchange("all_gather", part, self.shape)
         return self._exchange("all_gather", part, (room,))[:count].reshape(self.shape)
 
-    def total(self, x: Tensor) -> Tensor:
-        return all_reduce(x)
+    def from_all(self, x: Tensor) -> Tensor:
+        return all_gather(x.detach())
 
     def end_backward(self, gradients: Sequence[Tensor]) -> None:
         """A later forward pass waits for these, or a recording would run both passes at once."""

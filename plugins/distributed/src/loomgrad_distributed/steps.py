@@ -54,6 +54,8 @@ def _route(result: DeviceMemory) -> Any:
     """The module that moves the data. A rehearsal has none to move."""
     if isinstance(job().ranks, Rehearsal):
         if not result.device.name.startswith("NULL"):
-            raise DistributedError(f"a rehearsal has no other ranks' values for {result.device.name}")
+            raise DistributedError(
+                f"a rehearsal has no other ranks' values for {result.device.name}"
+            )
         return None
     return nccl if job().uses_nccl and nccl.reaches(result) else host

@@ -58,7 +58,9 @@ for number in range(done + 1, last + 1):
     if number == last and way == "before-the-record" and world.rank == 0:
         os.replace = lambda old, new, move=os.replace: die() if new == path else move(old, new)
     starts = np.random.default_rng(number).integers(0, 11, (4, 1), np.int32)
-    loss = step(Tensor(np.split((starts + np.arange(4)) % 11, world.size)[world.rank], dtype="int32"))
+    loss = step(
+        Tensor(np.split((starts + np.arange(4)) % 11, world.size)[world.rank], dtype="int32")
+    )
     if world.rank == 0:
         print("loss", number, loss.item(), flush=True)
     distributed.save_checkpoint(path, state, steps=number)

@@ -3,7 +3,7 @@
 On a machine with GPUs: mpiexec -n 2 python sharded.py FOLDER
 """
 
-import copy
+import pickle
 import sys
 import warnings
 from pathlib import Path
@@ -56,16 +56,19 @@ class Run:
         def step(*batches):
             optimizer.zero_grad()
             loss = sum(model(each).backward().detach() for each in batches)
+            norm = nn.utils.clip_grad_norm_(optimizer.params, 0.5)
             optimizer.step()
-            return distributed.all_reduce(loss, "mean") if is_sharded else loss
+            return (distributed.all_reduce(loss, "mean") if is_sharded else loss).stack(norm)
 
         self.step = TinyJit(step) if records else step
 
     def losses(self, start, end):
+        """Each with the norm of its gradients."""
+
         def batches(number):
             return [batch([number, at], self.is_sharded) for at in range(self.passes)]
 
-        return [self.step(*batches(number)).item() for number in range(start, end)]
+        return [self.step(*batches(number)).tolist() for number in range(start, end)]
 
 
 def same_weights(ours, theirs):
@@ -98,6 +101,23 @@ def ragged():
     assert_allclose(ours.words.weight.grad.numpy(), alone.words.weight.grad.numpy(), atol=1e-6)
 
 
+def tools():
+    """One rank's overflow makes all skip the step. An average of sharded weights is sharded."""
+    model = distributed.shard({"w": Tensor.ones(SIZE + 1)})
+    optimizer, scaler = nn.optim.SGD([model["w"]], lr=1), nn.optim.GradScaler(init_scale=4)
+    averaged = nn.optim.swa_utils.AveragedModel(model)
+    for first in (np.inf, 3.0):
+        optimizer.zero_grad()
+        with Tensor.train():
+            scaler.scale((model["w"] * Tensor([first] + [1.0] * SIZE)).sum()).backward()
+            scaler.step(optimizer)
+        scaler.update()
+        averaged.update_parameters(model)
+    assert (model["w"].tolist(), scaler.get_scale()) == ([-2] + [0] * SIZE, 2)
+    assert averaged.module["w"].tolist() == [-0.5] + [0.5] * SIZE
+    assert nn.utils.clip_grad_norm_(model["w"], 1, np.inf).item() == 3
+
+
 def loading():
     source, ours = Model(3), distributed.shard(Model())
     nn.state.safe_save(nn.state.get_state_dict(source), path := FOLDER / f"weights{RANK}")
@@ -107,7 +127,9 @@ def loading():
         model.head.assign(model.head + Tensor.arange(WORDS))
         model.gain *= 2
     nn.state.safe_save(nn.state.get_state_dict(ours), path)
-    assert_array_equal(nn.state.safe_load(path)["words.weight"].numpy(), source.words.weight.numpy())
+    assert_array_equal(
+        nn.state.safe_load(path)["words.weight"].numpy(), source.words.weight.numpy()
+    )
     assert ours.gain.item() == 3
     nn.state.load_state_dict(ours, {"gain": Tensor(2.0, dtype="bfloat16")}, strict=False)
     assert (ours.gain.dtype.name, ours.gain.item()) == ("bfloat16", 2)
@@ -127,8 +149,10 @@ def refusals():
         layer.weight[0] = 1
     with pytest.raises(LoomError, match="cannot take a sharded weight"):
         layer.weight.sum().gradient(layer.weight)
-    with pytest.raises(TypeError, match="cannot be copied or pickled"):
-        copy.deepcopy(layer)
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(layer)
+    with pytest.raises(ValueError, match="weight is sharded"):
+        nn.state.save_checkpoint(FOLDER / "never", layer)
     if SIZE > 1:
         with pytest.raises(DistributedError, match=r"(?s)gathers weight.*gathers bias"):
             (layer.bias if RANK else layer.weight).numpy()
@@ -161,7 +185,7 @@ def checkpoints():
     same_weights(ours.model, whole.model)
 
 
-CHECKS = training, ragged, loading, refusals, checkpoints
+CHECKS = training, ragged, tools, loading, refusals, checkpoints
 if __name__ == "__main__":
     for check in CHECKS:
         if check.__name__ in sys.argv[2:] or not sys.argv[2:]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable
 from typing import ClassVar
 
 from loomgrad.dtype import dtypes
 from loomgrad.nn.optim.optimizer import Optimizer, moved
 from loomgrad.runtime.collector import collecting_seldom
 from loomgrad.tensor import Tensor
+from loomgrad.tensor.partitions import over_processes
 
 
 class GradScaler:
@@ -68,15 +68,19 @@ class GradScaler:
             return
         if optimizer in self._overflows:
             raise RuntimeError("these gradients are already unscaled: call update() after step()")
-        gradients = _gradients_of(optimizer)
+        gradients = _gradients_of(optimizer).values()
         if any(each.dtype is dtypes.float16 for each in gradients):
             raise ValueError("float16 gradients cannot be unscaled: keep the weights in float32")
         for each in gradients:
             each.assign((each / self._beside(each)).cast(each.dtype))
-        self._overflows[optimizer] = self._any_overflow(gradients)
+        self._overflows[optimizer] = self._any_overflow(optimizer)
 
-    def _any_overflow(self, gradients: Iterable[Tensor]) -> Tensor:
-        flags = (moved((~x.isfinite()).any(), self.factor.device, dtypes.bool) for x in gradients)
+    def _any_overflow(self, optimizer: Optimizer) -> Tensor:
+        own = {
+            each: moved((~gradient.isfinite()).any(), self.factor.device, dtypes.bool)
+            for each, gradient in _gradients_of(optimizer).items()
+        }
+        flags = over_processes(Tensor.any, own)
         return functools.reduce(operator.or_, flags, self.good_steps.reshape(()) < 0)
 
     def step(self, optimizer: Optimizer) -> None:
@@ -93,9 +97,7 @@ class GradScaler:
         """A wrapper may have added other ranks' gradients, and all ranks must skip alike."""
         found = self._overflows[optimizer]
         if optimizer._members() != [optimizer]:
-            found = self._overflows[optimizer] = found | self._any_overflow(
-                _gradients_of(optimizer)
-            )
+            found = self._overflows[optimizer] = found | self._any_overflow(optimizer)
         return found
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
@@ -117,6 +119,6 @@ class GradScaler:
         self.factor.realize(self.good_steps)
 
 
-def _gradients_of(optimizer: Optimizer) -> list[Tensor]:
+def _gradients_of(optimizer: Optimizer) -> dict[Tensor, Tensor]:
     held = *optimizer.params, *optimizer.buffers  # of which some may just have been unfrozen
-    return [gradient for each in held if (gradient := each.grad) is not None]
+    return {each: gradient for each in held if (gradient := each.grad) is not None}

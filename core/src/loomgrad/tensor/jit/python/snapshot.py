@@ -15,7 +15,6 @@ import numpy as np
 from loomgrad.settings import Setting
 from loomgrad.tensor import Tensor
 from loomgrad.tensor.base import TensorBase
-from loomgrad.tensor.partitions import Partitioned
 from loomgrad.tensor.jit.arguments import TENSOR_FIELDS, is_keyed
 from loomgrad.tensor.jit.python.bytecode import ANY_ATTRIBUTE, Access, Scope, Use
 from loomgrad.tensor.jit.python.objects import (
@@ -40,6 +39,7 @@ from loomgrad.tensor.jit.python.purity import (
     reads_attributes,
 )
 from loomgrad.tensor.jit.tiny_jit import TinyJit
+from loomgrad.tensor.partitions import Partitioned
 from loomgrad.tensor.tile_kernels import Kernel
 from loomgrad.tensor.tracing import Hazard
 from loomgrad.uop.graph import UOp
