@@ -97,7 +97,8 @@ def test_collectives_overlap_kernels_in_one_order_for_any_batch(rehearsal):
             step(Tensor.empty(rows, WIDTH).realize())
         steps = max((x.schedule.steps for x in events if isinstance(x, Scheduled)), key=len)
         orders.append([each.name if isinstance(each, Invoke) else None for each in steps])
-    assert list(filter(None, orders[0])) == list(filter(None, names := orders[1]))
+    few, names = orders
+    assert list(filter(None, few)) == list(filter(None, names))
 
     def overlaps(name):
         starts = [at for at, each in enumerate(names) if each == name]

@@ -148,7 +148,7 @@ class PluginCall(NamedTuple):
     shape: tuple[int, ...]
     operands: int
     stage: Literal["whole", "start", "finish"] = "whole"
-    """An asynchronous call is two nodes. The finish has the start as first source, and its buffer."""
+    """An asynchronous call is two nodes. The finish takes over the start's buffer."""
     is_repeatable: bool = False
 
 
@@ -245,6 +245,20 @@ class Axis(NamedTuple):
 
     number: int
     unroll: bool = False
+
+
+FLUSHED = "flushed"
+"""The `arg` of an EXP2 whose subnormal results may be zero."""
+
+
+class Matrices(NamedTuple):
+    """Threads 8i to 8i + 7 point at the rows of block i, which is 8×8 and of a 16-bit dtype.
+
+    Of each block, or of its transpose, thread t gets elements 2t and 2t + 1.
+    """
+
+    blocks: int
+    is_transposed: bool
 
 
 class Span(NamedTuple):

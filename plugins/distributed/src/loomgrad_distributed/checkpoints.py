@@ -90,9 +90,10 @@ def _record_of(path: Path) -> dict[str, Any]:
     header = nn.state.safe_load_metadata(path)[2]
     try:
         record: dict[str, Any] = json.loads(header["__metadata__"][_KEY])
-        if (version := record["version"]) == _SHARDED:
-            if not shard_files.SAVE_NAME.fullmatch(record["save"]) or record["ranks"] < 1:
-                raise ValueError
+        if (version := record["version"]) == _SHARDED and not (
+            shard_files.SAVE_NAME.fullmatch(record["save"]) and record["ranks"] > 0
+        ):
+            raise ValueError
     except (KeyError, TypeError, ValueError):
         raise FileFormatError(f"{path} was not written by save_checkpoint") from None
     if version not in (_WHOLE, _SHARDED):

@@ -70,7 +70,7 @@ def init(timeout: float = 1800.0, nccl: bool = True) -> World:
 
 
 def rehearse(ranks: int) -> World:
-    """In place of `init`: plays rank 0 of `ranks` on the NULL device, to count what a step needs."""
+    """In place of `init`: plays rank 0 of `ranks` on the NULL device, to size a step."""
     global _job
     if _job is not None:
         raise DistributedError("init() has been called already")
