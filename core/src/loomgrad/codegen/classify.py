@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 
 from loomgrad.codegen.attention import flash_attention
 from loomgrad.codegen.claims import named_kernel
@@ -19,7 +19,7 @@ from loomgrad.plugin.kernels import (
     as_stored,
 )
 from loomgrad.uop.args import NamedReduction
-from loomgrad.uop.graph import ZERO, UOp, as_index
+from loomgrad.uop.graph import ZERO, UOp, as_index, toposort
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.polynomials import Polynomial, symbolic_stride
 from loomgrad.uop.ranges import extent, split_digits, volume
@@ -41,13 +41,21 @@ def classify(kernel: Kernel) -> Kernel:
         return named_kernel(kernel.ranges, kernel.stores, named)
     reduced = loops[0].src[1:] if loops and not named else ()
     body = _Body(UOp.sink(*kernel.stores), kernel.ranges, reduced)
-    body.split_digits()
+    body.split_digits(_divided_by_operands(kernel, loops) if named else {*kernel.ranges, *reduced})
     body.sort_by_store()
     if named:
         return flash_attention(body.ranges, body.sink.src)
     rough = body.record()
     body.merge(lambda axis: _role(rough, axis))
     return body.record()
+
+
+def _divided_by_operands(kernel: Kernel, loops: list[UOp]) -> Collection[UOp]:
+    """Of attention's ranges. The queries stay whole if only a mask takes them apart."""
+    products = [each for each in loops if each.arg is Ops.ADD]
+    values = [x for each in loops if each not in products for x in each.src[0].src[1:]]
+    nodes = toposort([*products, *values, *[each.src[1] for each in kernel.stores]])
+    return UOp.sink(*[x for x in nodes if x.op in (Ops.FLOORDIV, Ops.FLOORMOD)]).ranges
 
 
 def _canonical(kernel: Kernel) -> Kernel:
@@ -82,8 +90,9 @@ class _Body:
             )
         self.sink = rebuilt[sink].simplify()
 
-    def split_digits(self) -> None:
-        sink, parts = split_digits(self.sink, list(dict.fromkeys(self.ranges + self.reduced)))
+    def split_digits(self, chosen: Collection[UOp]) -> None:
+        ranges = [axis for axis in dict.fromkeys(self.ranges + self.reduced) if axis in chosen]
+        sink, parts = split_digits(self.sink, ranges)
         if sink is not self.sink:
             self._replace_ranges(sink, parts)
 

@@ -9,6 +9,7 @@ from pluggy import HookRelay
 from loomgrad.codegen.claims import NamedKernel
 from loomgrad.kernels.radix_sort import radix_sort_proposals
 from loomgrad.kernels.serial_sort import serial_sort_proposals
+from loomgrad.ops.attentions import summed_scores
 from loomgrad.ops.claimed import CLAIMED
 from loomgrad.ops.grouped import grouped_dot, grouped_outer
 from loomgrad.ops.sorting import argsort
@@ -29,7 +30,7 @@ def _sort_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
     return (radix_sort_proposals if has_workgroups else serial_sort_proposals)(kernel, target)
 
 
-# These load the tile language late, since most programs have no use for it.
+# These load the tile language late, since many programs have no use for it.
 def _tile_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
     from loomgrad.tile.proposals import tile_proposals
 
@@ -42,10 +43,17 @@ def _grouped_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal
     return grouped_proposals(kernel, target)
 
 
+def _summed_scores_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
+    from loomgrad.kernels.summed_scores import summed_scores_proposals
+
+    return summed_scores_proposals(kernel, target)
+
+
 _SHARED = {
     argsort: _sort_proposals,
     grouped_dot: _grouped_proposals,
     grouped_outer: _grouped_proposals,
+    summed_scores: _summed_scores_proposals,
     tile_kernel: _tile_proposals,
 }
 

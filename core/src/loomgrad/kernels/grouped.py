@@ -10,9 +10,7 @@ from loomgrad.codegen.claims import Array, NamedKernel
 from loomgrad.dtype import DType, accumulator_of, dtypes
 from loomgrad.plugin.programs import Proposal
 from loomgrad.plugin.target import Target
-from loomgrad.tile.proofs import finish
-from loomgrad.tile.proposals import tile_proposals
-from loomgrad.tile.tracing import tracing
+from loomgrad.tile.proposals import inputs_of, traced_proposals
 
 
 def _rows_of(group: tile.Tile, sizes: tile.Input, rows: int) -> tuple[tile.Tile, tile.Tile]:
@@ -45,17 +43,10 @@ def grouped_outer(x: tile.Input, y: tile.Input, sizes: tile.Input, dtype: DType)
 
 def grouped_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
     """A GPU keeps the decomposition, whose batched GEMM runs on its backend's own kernel."""
-    shapes = [each.shape for each in kernel.operands]
-    if target.max_threads > 1 or not all(type(size) is int for shape in shapes for size in shape):
+    if target.max_threads > 1 or not (operands := inputs_of(kernel)):
         return
-    x, other, sizes = (
-        tile.Input(at, cast("tuple[int, ...]", each.shape), each.dtype)
-        for at, each in enumerate(kernel.operands)
-    )
-    dtype = cast(Array, kernel.results[0]).dtype
+    (x, other, sizes), dtype = operands, cast(Array, kernel.results[0]).dtype
     is_single = all(each.is_float and each.itemsize <= 4 for each in (x.dtype, other.dtype, dtype))
     if is_single and x.shape[0] * sizes.shape[0] < 1 << 30:
-        with tracing() as trace:
-            (grouped_dot if kernel.name == "grouped_dot" else grouped_outer)(x, other, sizes, dtype)
-        traced = finish(trace, kernel.name, is_trusted=True)
-        yield from tile_proposals(kernel, target, traced.program)
+        body = grouped_dot if kernel.name == "grouped_dot" else grouped_outer
+        yield from traced_proposals(kernel, target, lambda: body(x, other, sizes, dtype))

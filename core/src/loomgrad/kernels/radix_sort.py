@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias, cast
 
-from loomgrad.codegen.builder import Builder, scratch
+from loomgrad.codegen.builder import Builder, lanes, reduce_lanes, scratch
 from loomgrad.codegen.claims import Array, NamedKernel
 from loomgrad.dtype import DType, dtypes
 from loomgrad.kernels.block_sort import BITS, DIGITS, BlockSort, Shape, Source, shape_for
@@ -66,7 +66,7 @@ class Pairs:
 
 @dataclass(frozen=True)
 class RadixSort:
-    """Sorts by the low `bits` of unsigned keys. It uses the first four scratch buffers."""
+    """Sorts by the low `bits` of unsigned keys. It uses the first five scratch buffers."""
 
     rows: Size
     key: DType
@@ -112,6 +112,7 @@ class RadixSort:
         pairs, tiles = Pairs(self.key, self.rows, length), ceil_div(length, self.shape.size)
         counts = scratch(dtypes.int32, self.rows * DIGITS * tiles, 2)
         numbers = scratch(dtypes.int32, self.rows, 3)
+        totals = scratch(dtypes.int32, self.rows * DIGITS, 4)
 
         def begin(b: Builder, row: UOp, position: UOp, *rest: UOp) -> None:
             b.write(numbers, row, UOp.const(dtypes.int32, 0), position.eq(0))
@@ -141,33 +142,38 @@ class RadixSort:
         block, number = BlockSort(b, self.shape, self.key, self.target), pass_of(b, row, 1)
         block.fill(pairs.source(number & 1), row, tile * self.shape.size, length)
         block.sort_by(number)
+        shifts = b.local(dtypes.int32, DIGITS)  # from a slot of the tile to a rank in the row
+        with b.when(b.thread < DIGITS):
+            own = b.thread.floormod(DIGITS)
+            lower = b.read(totals, row * DIGITS + lanes(DIGITS), lanes(DIGITS) < own)
+            earlier = b.read(counts, (row * DIGITS + own) * tiles + tile)
+            b.write(
+                shifts, own, reduce_lanes(lower, Ops.ADD, DIGITS) + earlier - block.start_of(own)
+            )
+        b.barrier()
         for slot in block.slots():
-            digit = block.digit(key := b.read(block.keys, slot), number)
-            first = b.read(counts, (row * DIGITS + digit) * tiles + tile) - block.start_of(digit)
+            first = b.read(shifts, block.digit(key := b.read(block.keys, slot), number))
             rank = (first.cast(dtypes.index) + slot).maximum(0)
             pair = key, b.read(block.values, slot)
             pairs.sink(number + 1 & 1)(b, row, rank, *pair, rank < as_index(length))
 
-        one_pass = [
-            counting,
-            self._scan(counts, tidy(as_index(tiles) * DIGITS), numbers),
-            b.finish(),
-        ]
+        one_pass = [counting, self._scan(counts, tiles, totals, numbers), b.finish()]
         drafts = [self.copy(length, source, begin), *one_pass * self.passes]
         return drafts, pairs.source(self.passes % 2)
 
-    def _scan(self, counts: UOp, size: Size, numbers: UOp) -> Draft:
-        """Turns each row's counts into starts, and moves the row on to its next pass."""
-        b = Builder("sort_scan", self.rows, self.shape.threads)
-        total, row = new_accumulator(b, Ops.ADD, dtypes.int32), b.group
-        with b.loop(ceil_div(size, b.threads * _COUNTS)) as step:
+    def _scan(self, counts: UOp, tiles: Size, totals: UOp, numbers: UOp) -> Draft:
+        """Turns each digit's counts into starts, and moves each row on to its next pass."""
+        b = Builder("sort_scan", tidy(as_index(self.rows) * DIGITS), self.shape.threads)
+        total, start = new_accumulator(b, Ops.ADD, dtypes.int32), b.group * tiles
+        with b.loop(ceil_div(tiles, b.threads * _COUNTS)) as step:
             own = [(step * b.threads + b.thread) * _COUNTS + each for each in range(_COUNTS)]
-            found = [b.read(counts, row * size + at, at < as_index(size)) for at in own]
+            found = [b.read(counts, start + at, at < as_index(tiles)) for at in own]
             before = scan_threads(b, total, sum(found[1:], found[0]), self.target)
             for at, count in zip(own, found, strict=True):
-                b.write(counts, row * size + at, before, at < as_index(size))
+                b.write(counts, start + at, before, at < as_index(tiles))
                 before += count
-        is_first = b.thread.eq(ZERO)
+        b.write(totals, b.group, total.get(), b.thread.eq(ZERO))
+        row, is_first = b.group.floordiv(DIGITS), b.thread.eq(ZERO) & b.group.floormod(DIGITS).eq(0)
         b.write(numbers, row, b.read(numbers, row, is_first) + 1, is_first)
         return b.finish()
 

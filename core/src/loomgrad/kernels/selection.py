@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from loomgrad.kernels.flash_attention import flash_attention_proposals
-from loomgrad.kernels.gemm import gemm_proposals
 from loomgrad.kernels.pointwise import pointwise_proposals
 from loomgrad.kernels.reductions import reduction_proposals
 from loomgrad.kernels.scans import scan_proposals
@@ -34,12 +32,16 @@ def shared_proposals(kernel: Kernel, target: Target) -> Iterator[Proposal]:
 def _by_class(kernel: Kernel, target: Target) -> Iterator[Proposal]:
     match kernel:
         case Contraction():
+            from loomgrad.kernels.gemm import gemm_proposals  # late, as is all the tile language
+
             yield from gemm_proposals(kernel, target)
             sums = Reduction(
                 kernel.ranges, kernel.stores, kernel.ranges, kernel.k, (kernel.product,)
             )
             yield from reduction_proposals(sums, target)  # these need no LOCAL tiles
         case Attention() | AttentionBackward():
+            from loomgrad.kernels.flash_attention import flash_attention_proposals
+
             yield from flash_attention_proposals(kernel, target)
         case Reduction():
             yield from reduction_proposals(kernel, target)

@@ -5,6 +5,12 @@ This is experimental: it may change from one release to the next.
 
 from loomgrad.ops import loop_gradients as _loop_gradients  # noqa: F401 (it registers a VJP)
 from loomgrad.ops import tiled as _tiled  # noqa: F401 (a pickle may name its operation)
+from loomgrad.ops.attention_dropout import (
+    KEYS_PER_WORD,
+    dropout_attention,
+    dropout_bits,
+    with_dropout,
+)
 from loomgrad.ops.attentions import attention, attention_arguments, scaled_dot_product_attention
 from loomgrad.ops.convolutions import Sliding, convolution, transposed_convolution
 from loomgrad.ops.flash import argument
@@ -35,10 +41,11 @@ from loomgrad.uop.tensors import (
 )
 
 __all__ = [
-    "OPERATIONS", "Operation", "Sliding", "argsort", "argument", "attention",
-    "attention_arguments", "batch_norm", "concatenate", "convolution", "cubic", "dot", "expand",
-    "flip", "full", "gather", "gradient", "grouped_dot", "iota", "layer_norm", "log_softmax",
-    "matmul", "operation", "pad_or_crop", "parameter", "permute", "reduce", "resample", "reshape",
-    "scaled_dot_product_attention", "scan", "scatter", "softmax", "sum_to", "to_device",
-    "transpose", "transposed_convolution",
+    "KEYS_PER_WORD", "OPERATIONS", "Operation", "Sliding", "argsort", "argument", "attention",
+    "attention_arguments", "batch_norm", "concatenate", "convolution", "cubic", "dot",
+    "dropout_attention", "dropout_bits", "expand", "flip", "full", "gather", "gradient",
+    "grouped_dot", "iota", "layer_norm", "log_softmax", "matmul", "operation", "pad_or_crop",
+    "parameter", "permute", "reduce", "resample", "reshape", "scaled_dot_product_attention", "scan",
+    "scatter", "softmax", "sum_to", "to_device", "transpose", "transposed_convolution",
+    "with_dropout",
 ]  # fmt: skip

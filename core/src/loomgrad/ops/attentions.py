@@ -21,7 +21,7 @@ from loomgrad.uop import tensors
 from loomgrad.uop.graph import TRUE, UOp
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.placement import batched_placement
-from loomgrad.uop.shapes import env_of
+from loomgrad.uop.shapes import env_of, left_pad
 
 
 def _scores(body: UOp, factors: Sequence[UOp], captured: Sequence[UOp]) -> UOp:
@@ -78,48 +78,63 @@ def _types(
 
 
 @attention.register_vjp
-def _vjp(
-    gs: Sequence[UOp | None], results: Sequence[UOp], *operands: UOp, score: UOp, dtype: DType
+def attention_gradients(
+    gs: Sequence[UOp | None],
+    results: Sequence[UOp],
+    *operands: UOp,
+    score: UOp,
+    dtype: DType,
+    factor: UOp | None = None,
 ) -> list[UOp | None]:
+    """`factor` is a body by which the weights were multiplied, as dropout does."""
     (g, _, of_scale), (result, row_max, row_scale) = gs, results
     query, key, value, attends, *captured = operands
     g = tensors.full_like(result, 0) if g is None else tensors.as_stored(g)
-    # Σ softmax · (g @ valueᵀ) over a row is Σ g · result, which needs no scores.
-    terms = g.cast(score.dtype) * result.cast(score.dtype)
-    delta = tensors.reduce(terms, Ops.ADD, [len(terms.shape) - 1])
     of_scale = None if of_scale is None else of_scale * row_scale
-    rows = row_max, row_scale, delta if of_scale is None else delta + of_scale
-    parts = attention_backward(query, key, value, g, *rows, *captured, score=score)
+
+    def row_sums(terms: UOp) -> UOp:
+        delta = tensors.reduce(terms, Ops.ADD, [len(terms.shape) - 1])
+        return delta if of_scale is None else delta + of_scale
+
+    @functools.cache
+    def exact_rows() -> list[UOp]:
+        """From stored scores, whose own sums cancel more exactly along a row."""
+        _, *statistics = _softmax_parts(_or_zero(attends, _scores(score, (query, key), captured)))
+        given = [_or_zero(attends, each) for each in statistics]
+        weights = _scores(weights_body(score, 1, 3, factor), (query, key), (*given, *captured))
+        return [*given, row_sums(weights * matmul(g, tensors.transpose(value), score.dtype))]
+
+    def of_captured(slot: int, x: UOp) -> UOp:
+        body, factors = _gradient_body(score, slot, x.dtype, factor), (query, key, g, value)
+        if x.shape[-2:] != (query.shape[-2], key.shape[-2]):
+            return _scores(body, factors, (*exact_rows(), *captured))
+        summed = tuple(at for at, size in enumerate(left_pad(x.shape, len(g.shape))) if size == 1)
+        body = body.cast(score.dtype)
+        total: UOp = summed_scores(*factors, *rows, *captured, score=body, axes=summed)
+        return total
+
+    # Σ softmax · (g @ valueᵀ) over a row is Σ g · result, which needs no scores.
+    rows = row_max, row_scale, row_sums(g.cast(score.dtype) * result.cast(score.dtype))
+    parts = attention_backward(query, key, value, g, *rows, *captured, score=score, factor=factor)
     pairs = zip(parts, operands, strict=False)
     found = [tensors.sum_to(part, x.shape).cast(x.dtype) for part, x in pairs]
-    if not any(each.dtype.is_float and each.device is not None for each in captured):
-        return [*found, *[None] * (1 + len(captured))]
-    # A captured operand's gradient needs all the scores, and their own sums cancel more exactly.
-    _, *statistics = _softmax_parts(_or_zero(attends, _scores(score, (query, key), captured)))
-    row_max, row_scale = (_or_zero(attends, each) for each in statistics)
-    weights = _scores(_weights_body(score, 1, 3), (query, key), (row_max, row_scale, *captured))
-    terms = weights * matmul(g, tensors.transpose(value), score.dtype)
-    delta = tensors.reduce(terms, Ops.ADD, [len(terms.shape) - 1])
-    rows = row_max, row_scale, delta if of_scale is None else delta + of_scale
     return [*found, None] + [
-        _scores(_gradient_body(score, slot, each.dtype), (query, key, g, value), (*rows, *captured))
-        if each.dtype.is_float
-        else None
-        for slot, each in enumerate(captured, 1)
+        of_captured(slot, x) if x.dtype.is_float and x.device is not None else None
+        for slot, x in enumerate(captured, 1)
     ]
 
 
 @operation("attention_backward", symbolic=True)
 def attention_backward(
-    query: UOp, key: UOp, value: UOp, g: UOp, *captured: UOp, score: UOp
+    query: UOp, key: UOp, value: UOp, g: UOp, *captured: UOp, score: UOp, factor: UOp | None = None
 ) -> list[UOp]:
     """The gradients of query, key and value, for each batch, recomputing the weights.
 
     Before `attention`'s captured operands come its statistics, and each row's Σ g · result.
     """
     row_max, row_scale, _, *others = captured
-    both: dict[str, Any] = {"score": _gradient_body(score, 0, score.dtype), "products": 2}
-    weights: dict[str, Any] = {"score": _weights_body(score, 1, 3), "products": 1}
+    both: dict[str, Any] = {"score": _gradient_body(score, 0, score.dtype, factor), "products": 2}
+    weights: dict[str, Any] = {"score": weights_body(score, 1, 3, factor), "products": 1}
     return [
         score_product(key, query, key, g, value, *captured, **both, transposed=False),
         score_product(query, query, key, g, value, *captured, **both, transposed=True),
@@ -129,7 +144,7 @@ def attention_backward(
 
 @attention_backward.register_types
 def _backward_types(
-    query: UOp, key: UOp, value: UOp, g: UOp, *captured: UOp, score: UOp
+    query: UOp, key: UOp, value: UOp, g: UOp, *_: UOp, score: UOp, factor: UOp | None = None
 ) -> list[ValueType]:
     batch = g.shape[:-2]
     return [((*batch, *each.shape[-2:]), score.dtype) for each in (query, key, value)]
@@ -143,19 +158,35 @@ def _renumbered(score: UOp, first: int) -> UOp:
 
 
 @functools.lru_cache(maxsize=256)
-def _weights_body(score: UOp, statistics: int, captured: int) -> UOp:
+def weights_body(score: UOp, statistics: int, captured: int, factor: UOp | None = None) -> UOp:
     """The softmax's weights, given the first slots of the statistics and the captured operands."""
     row_max, row_scale = argument(statistics, score.dtype), argument(statistics + 1, score.dtype)
-    return (_renumbered(score, captured) - row_max).alu(Ops.EXP) * row_scale
+    weights = (_renumbered(score, captured) - row_max).alu(Ops.EXP) * row_scale
+    return weights if factor is None else weights * _renumbered(factor, captured)
 
 
 @functools.lru_cache(maxsize=256)
-def _gradient_body(score: UOp, slot: int, dtype: DType) -> UOp:
+def _gradient_body(score: UOp, slot: int, dtype: DType, factor: UOp | None) -> UOp:
     """The gradient of one of `score`'s arguments, as a body of `attention_backward`'s operands."""
     of_weights, delta = argument(1, score.dtype), argument(4, score.dtype)
-    of_score = _weights_body(score, 2, 5) * (of_weights - delta)
+    of_weights = of_weights if factor is None else of_weights * _renumbered(factor, 5)
+    of_score = weights_body(score, 2, 5) * (of_weights - delta)
     wanted = argument(slot and slot + 4, dtype)
     return vjp({_renumbered(score, 5): of_score}, [wanted]).get(wanted, wanted.const_like(0))
+
+
+@operation("summed_scores", symbolic=True)
+def summed_scores(*operands: UOp, score: UOp, axes: tuple[int, ...]) -> UOp:
+    """Scores of two products, summed over some of the batch's axes, as a bias's gradient is."""
+    factors, captured = operands[:4], operands[4:]
+    scores = tensors.expand(_scores(score, factors, captured), scores_shape(factors, (), captured))
+    return tensors.reduce(scores, Ops.ADD, axes)
+
+
+@summed_scores.register_types
+def _summed_types(*operands: UOp, score: UOp, axes: tuple[int, ...]) -> list[ValueType]:
+    shape = scores_shape(operands[:4], (), operands[4:])
+    return [(tuple(1 if at in axes else size for at, size in enumerate(shape)), score.dtype)]
 
 
 @operation("score_product", symbolic=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -115,6 +116,9 @@ def transposed_convolution(
     grouped = tensors.reshape(weight, (groups, inputs := tidy(inputs // groups), outputs, *taps))
     swapped = tensors.permute(grouped, (0, 2, 1, *range(3, 3 + rank)))
     if max(sliding.stride) > 1:
+        is_even = not any(size % step for size, step in zip(taps, sliding.stride, strict=True))
+        if is_even and max(sliding.dilation) == 1 and sliding.size != sliding.stride:
+            return _by_phases(x, swapped, like, sliding, dtype)
         return _overlap_add(x, swapped, like, sliding, dtype)
     filters = tensors.reshape(swapped, (like.shape[1], inputs, *taps))
     ends = zip(sliding.padding, sliding.spans, like.shape[2:], x.shape[2:], strict=True)
@@ -124,6 +128,27 @@ def transposed_convolution(
     mirrored, padded = tensors.flip(filters, range(2, 2 + rank)), sliding._replace(padding=padding)
     result: UOp = convolution(x, mirrored, sliding=padded, groups=groups, dtype=dtype)
     return result
+
+
+def _by_phases(x: UOp, filters: UOp, like: UOp, sliding: Sliding, dtype: DType) -> UOp:
+    """Sub-pixel convolution: each position within a stride is a channel, with its own few taps."""
+    (batch, channels, *sizes), (groups, outputs, inputs) = like.shape, filters.shape[:3]
+    rank, steps = len(sizes), sliding.stride
+    taps = tuple(size // step for size, step in zip(sliding.size, steps, strict=True))
+    digits = [each for pair in zip(taps, steps, strict=True) for each in pair]
+    split = tensors.reshape(filters, (groups * outputs, inputs, *digits))
+    order = 0, *range(3, 2 + 2 * rank, 2), 1, *range(2, 2 + 2 * rank, 2)
+    shape = tidy(channels * math.prod(steps)), inputs, *taps
+    phases = tensors.flip(tensors.reshape(tensors.permute(split, order), shape), range(2, 2 + rank))
+    full = Sliding(taps, (1,) * rank, (1,) * rank, tuple((each - 1,) * 2 for each in taps))
+    found = convolution(x, phases, sliding=full, groups=groups, dtype=dtype)
+    found = tensors.reshape(found, (batch, channels, *steps, *(counts := found.shape[2:])))
+    woven = tensors.permute(found, (0, 1, *[2 + at + x for at in range(rank) for x in (rank, 0)]))
+    spans = [tidy(count * step) for count, step in zip(counts, steps, strict=True)]
+    ends = zip(sliding.padding, sizes, spans, strict=True)
+    crops = [(-before, tidy(size + before - span)) for (before, _), size, span in ends]
+    whole = tensors.reshape(woven, (batch, channels, *spans))
+    return tensors.pad_or_crop(whole, [(0, 0), (0, 0), *crops])
 
 
 def _overlap_add(x: UOp, filters: UOp, like: UOp, sliding: Sliding, dtype: DType) -> UOp:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 from loomgrad.dtype import dtypes
 from loomgrad.ops.registry import operation
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Size
 from loomgrad.uop.graph import UOp, as_index
+from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.shapes import ceil_div, tidy
 
 WORD = dtypes.uint32
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = 0x1BD11BDA
+_SINE = [(-1) ** n * math.tau ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(6)]
 
 
 def threefry(x0: UOp, x1: UOp, key0: UOp, key1: UOp) -> tuple[UOp, UOp]:
@@ -26,16 +31,20 @@ def threefry(x0: UOp, x1: UOp, key0: UOp, key1: UOp) -> tuple[UOp, UOp]:
     return x0, x1
 
 
-def _word_at(position: UOp, words: Size, state: tuple[UOp, ...]) -> UOp:
-    """The first words of all the blocks come before the second words."""
+def block_at(number: UOp, words: Size, state: Sequence[UOp]) -> tuple[UOp, UOp]:
+    """One block of a draw of `words`."""
     (key, seed, counter), half = state, as_index(ceil_div(words, 2))
-    is_first = position < half
-    offset = is_first.where(position, position - half)
-    block = offset.cast(WORD) + counter
+    block = number.cast(WORD) + counter
     key = key + (block < counter).cast(WORD)  # the counter carries into the key, as on the host
     if half.vmax > 1 << 32:
-        key = key + offset.floordiv(1 << 32).cast(WORD)
-    return is_first.where(*threefry(block, block + half.cast(WORD), key, seed))
+        key = key + number.floordiv(1 << 32).cast(WORD)
+    return threefry(block, block + half.cast(WORD), key, seed)
+
+
+def word_at(position: UOp, words: Size, state: Sequence[UOp]) -> UOp:
+    """The first words of all the blocks come before the second words."""
+    is_first = position < (half := as_index(ceil_div(words, 2)))
+    return is_first.where(*block_at(is_first.where(position, position - half), words, state))
 
 
 def words_for(like: UOp) -> Size:
@@ -49,10 +58,26 @@ def random_bits(like: UOp, *state: UOp) -> UOp:
     dtype, words, width = like.dtype, words_for(like), 8 * like.dtype.itemsize
     element = tensors.iota(like.shape[0])
     if width == 64:
-        low, high = (_word_at(element * 2 + at, words, state).cast(dtype) for at in (0, 1))
+        low, high = (word_at(element * 2 + at, words, state).cast(dtype) for at in (0, 1))
         return low | (high << 32)
-    word = _word_at(element.floordiv(32 // width), words, state)
+    word = word_at(element.floordiv(32 // width), words, state)
     return (word >> element.floormod(32 // width).cast(WORD) * width).cast(dtype)
 
 
 random_bits.register_types(lambda like, *_: [(like.shape, like.dtype)])
+
+
+@operation("random_normals", symbolic=True)
+def random_normals(like: UOp, *state: UOp) -> UOp:
+    """The Box-Muller transform of two rows of float32 draws, which are each block's two words."""
+    words = block_at(tensors.iota(like.shape[0]), tidy(2 * like.shape[0]), state)
+    turn, fraction = ((each >> 9).cast(dtypes.float32) * 2.0**-23 for each in words)
+    # cos(2πu) is sin(2πx), for an x that is exact and small enough for a short series.
+    x = (turn - 0.5).alu(Ops.ABS) - 0.25
+    series = x.const_like(_SINE[-1])
+    for factor in reversed(_SINE[:-1]):
+        series = series.alu(Ops.MULACC, x * x, x.const_like(factor))
+    return series * x * ((1 - fraction).alu(Ops.LOG) * -2).alu(Ops.SQRT)
+
+
+random_normals.register_types(lambda like, *_: [(like.shape, dtypes.float32)])

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from loomgrad.codegen.builder import Builder
 from loomgrad.codegen.claims import NamedKernel
@@ -13,15 +14,35 @@ from loomgrad.ops.tiled import TileProgram
 from loomgrad.plugin.programs import Draft, Proposal
 from loomgrad.plugin.target import Target
 from loomgrad.settings import NOOPT
+from loomgrad.tile.arrays import Input
 from loomgrad.tile.blocks import serial_sizes, workgroup_launches
 from loomgrad.tile.dots import WorkgroupWithDots
 from loomgrad.tile.lowering import Lowering, TooLargeError
 from loomgrad.tile.planning import Plan
+from loomgrad.tile.proofs import finish
 from loomgrad.tile.serial import Serial
+from loomgrad.tile.tracing import tracing
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.shapes import upper
 
 _PLAIN_BLOCK = 4
+
+
+def inputs_of(kernel: NamedKernel) -> list[Input]:
+    """For a shared kernel of a named operation. There are none if a size is symbolic."""
+    shapes: list[Any] = [each.shape for each in kernel.operands]
+    if not all(type(size) is int for shape in shapes for size in shape):
+        return []
+    return [Input(at, shapes[at], each.dtype) for at, each in enumerate(kernel.operands)]
+
+
+def traced_proposals(
+    kernel: NamedKernel, target: Target, body: Callable[[], None]
+) -> Iterator[Proposal]:
+    """For such a kernel, which must store each element once and have no bad index."""
+    with tracing() as trace:
+        body()
+    return tile_proposals(kernel, target, finish(trace, kernel.name, is_trusted=True).program)
 
 
 def tile_proposals(kernel: NamedKernel, target: Target, program: TileProgram) -> Iterator[Proposal]:

@@ -21,14 +21,17 @@ from loomgrad.dtype import (
 from loomgrad.errors import MismatchError
 from loomgrad.ops import Operation
 from loomgrad.ops.convolutions import Sliding, per_axis, windows
+from loomgrad.ops.flash import scores_shape
+from loomgrad.runtime.device import Device
 from loomgrad.tensor.autocasting import narrowed
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.composites import composite
+from loomgrad.tensor.methods.random import draw_state
 from loomgrad.tensor.methods.reductions import Axes
 from loomgrad.tensor.tracing import exceeds
 from loomgrad.uop import tensors
 from loomgrad.uop.graph import UOp
-from loomgrad.uop.shapes import tidy
+from loomgrad.uop.shapes import product, tidy
 
 if TYPE_CHECKING:
     from loomgrad.tensor import Tensor
@@ -135,7 +138,8 @@ class Network(TensorBase):
         dtype = least_upper_float(least_upper_dtype(self.dtype, key.dtype, value.dtype))
         mask = attn_mask if attn_mask is None or attn_mask.dtype.is_float else attn_mask.bool()
         drops = dropout_p and (self.training or not 0 <= dropout_p <= 1)
-        if drops or min(self.ndim, key.ndim, value.ndim) < 2:
+        is_unusual = drops and not (0 < dropout_p < 1 and dtypes.default_float <= dtypes.float32)
+        if is_unusual or min(self.ndim, key.ndim, value.ndim) < 2:
             weights = self._attention_weights(key, mask, is_causal, dtype)
             return weights.dropout(dropout_p).cast(dtype).dot(value)
         if self.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
@@ -143,8 +147,15 @@ class Network(TensorBase):
             raise RuntimeError(f"cannot multiply attention's matrices of shapes {shapes}")
         q, k, v = (x._node if x.dtype.is_float else x._node.cast(dtype) for x in (self, key, value))
         given = None if mask is None else mask._node
-        result = ops.scaled_dot_product_attention(q, k, v, given, is_causal)
-        return self._derive(result, key, value, mask)
+        operands, attributes = ops.attention_arguments(q, k, v, given, is_causal)
+        shape = scores_shape(operands[:2], (), operands[3:])
+        if not drops or 0 in shape:
+            return self._derive(ops.attention(*operands, **attributes)[0], key, value, mask)
+        state = draw_state(Device[self.device].name, product(shape))
+        like = tensors.full(shape, False, dtypes.bool, self.device)
+        bits = ops.dropout_bits(like, *state, p=dropout_p)
+        operands, attributes = ops.with_dropout(operands, attributes, bits, dropout_p)
+        return self._derive(ops.dropout_attention(*operands, **attributes)[0], key, value, mask)
 
     def _attention_weights(
         self: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, dtype: DType

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from loomgrad.dtype import DType, DTypeLike, check_fits, dtypes, to_dtype, unsigned_of
 from loomgrad.errors import MismatchError
-from loomgrad.ops.randomness import WORD, random_bits, threefry, words_for
+from loomgrad.ops.randomness import WORD, random_bits, random_normals, threefry, words_for
 from loomgrad.runtime.device import Device
 from loomgrad.tensor.arguments import DeviceLike, checked_device
 from loomgrad.tensor.base import TensorBase
@@ -20,7 +20,7 @@ from loomgrad.tensor.tracing import active_trace, call_on_host, exceeds
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Devices, Shape, Size
 from loomgrad.uop.graph import UOp
-from loomgrad.uop.shapes import capacity, product, with_nodes
+from loomgrad.uop.shapes import capacity, product, tidy, with_nodes
 
 if TYPE_CHECKING:
     from loomgrad.tensor import Tensor
@@ -113,11 +113,26 @@ class Random(TensorBase):
         **kw: Any,
     ) -> Tensor:
         """A tensor of `kind`, each of whose elements is `convert` of `draws` random `word`s."""
+
+        def draw(count: Size, device: Devices) -> UOp:
+            return convert(*[_random_bits(count, word, device) for _ in range(draws)])
+
+        return cls._drawn(draw, sizes, kind, device, contiguous, **kw)
+
+    @classmethod
+    def _drawn(
+        cls: type[Tensor],
+        draw: Callable[[Size, Devices], UOp],
+        sizes: Shape,
+        kind: DType,
+        device: DeviceLike = None,
+        contiguous: bool = True,
+        **kw: Any,
+    ) -> Tensor:
         device, count = checked_device(device, kind), product(with_nodes(sizes))
         if count == 0:
             return cls.zeros(sizes, device=device, dtype=kind, **kw)
-        value = convert(*[_random_bits(count, word, device) for _ in range(draws)]).cast(kind)
-        node = tensors.reshape(tensors.to_device(value, device), sizes)
+        node = tensors.reshape(tensors.to_device(draw(count, device).cast(kind), device), sizes)
         return cls._create(tensors.contiguous(node) if contiguous else node, device, **kw)
 
     def rand_like(self: Tensor, **kw: Any) -> Tensor:
@@ -242,9 +257,13 @@ class Random(TensorBase):
         >>> [round(each, 3) for each in Tensor.randn(3).tolist()]
         [1.677, -1.835, 0.343]
         """
-        draws = cls.rand((2, *as_shape(shape)), dtype=dtypes.float32, **kw)
-        value = (draws[0] * (2 * math.pi)).cos() * ((1 - draws[1]).log() * -2).sqrt()
-        return value.cast(dtype or dtypes.default_float).requires_grad_(requires_grad)
+        sizes, kind = as_shape(shape), to_dtype(dtype or dtypes.default_float)
+
+        def draw(count: Size, device: Devices) -> UOp:
+            state = draw_state(Device[device].name, tidy(2 * count))
+            return cast(UOp, random_normals(tensors.empty((count,), dtypes.float32), *state))
+
+        return cls._drawn(draw, sizes, kind, **kw).requires_grad_(requires_grad)
 
     def randn_like(
         self: Tensor, dtype: DTypeLike | None = None, requires_grad: bool | None = None, **kw: Any

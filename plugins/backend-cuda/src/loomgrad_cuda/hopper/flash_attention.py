@@ -37,7 +37,7 @@ from loomgrad_cuda.hopper.tma import BOX, WGMMA_K, TMAOperand, suits_wgmma
 
 _TILE = 128  # queries
 _FEWEST_QUERIES = 32
-_WIDEST = 128  # the accumulators of a wider head would not fit in registers
+_WIDEST = 256  # of one wgmma instruction
 _REGISTERS = 192  # of a thread's, for products, weights and accumulators
 _STAGES = (2, 3), (2, 2), (1, 2)  # of queries, and of keys and values
 
