@@ -127,6 +127,8 @@ class Group:
         is_rigid = reduce.op is Ops.NAMED and not loop_of(reduce).takes_any_epilogue
         if is_rigid and set(ranges_in(use.index)) != set(self.ranges):
             return "its consumer reshapes it, and a claimed kernel can only permute"
+        if is_rigid and points != product(reduce.shape):
+            return "its consumer takes only a part of it, and a claimed kernel stores it whole"
         if self.reductions:
             alike = self._is_row(use) and reduced_shape(reduce) == tuple(map(extent, self.reduced))
             is_new = reduce not in self.reductions
