@@ -29,6 +29,7 @@ nav:
       - jit.md
       - shapes.md
       - loops.md
+      - fft.md
       - tile.md
       - settings.md
       - faults.md

@@ -24,7 +24,8 @@ HEADER = "# What loomgrad promises to keep. `make pin` writes this file: see CON
 
 # Where the manual's names are looked for.
 MODULES = """
-    loomgrad loomgrad.nn loomgrad.nn.optim loomgrad.nn.state loomgrad.nn.datasets loomgrad.nn.gguf
+    loomgrad loomgrad.fft
+    loomgrad.nn loomgrad.nn.optim loomgrad.nn.state loomgrad.nn.datasets loomgrad.nn.gguf
     loomgrad.nn.onnx loomgrad.helpers loomgrad.tensor loomgrad.engine.jit loomgrad.uop.ops
     loomgrad.llm.gguf loomgrad.backend loomgrad.extend loomgrad_onnx loomgrad_distributed
     loomgrad_models.language loomgrad_models.vision loomgrad_models.speech loomgrad_models.diffusion

@@ -38,7 +38,13 @@ EXPRESSIONS = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("name", EXPRESSIONS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(each, marks=[] if each in ("arithmetic", "parts") else pytest.mark.extended)
+        for each in EXPRESSIONS
+    ],
+)
 def test_values_and_gradients(name):
     arrays = normal(2, 3), normal(3, seed=1), normal(3, seed=2).real.copy()
     ours = [Tensor(each, requires_grad=True) for each in arrays]
@@ -48,6 +54,7 @@ def test_values_and_gradients(name):
     for result, kind in ((got, Tensor), (expected, torch.tensor)):
         (result * kind(seed)).real.sum().backward()
     pairs = [(a.grad, b.grad) for a, b in zip(ours, theirs, strict=True) if b.grad is not None]
+    got.realize(*[a for a, _ in pairs])
     for a, b in [(got, expected), *pairs]:
         assert_allclose(a.numpy(), b.detach().resolve_conj(), rtol=1e-4, atol=1e-5, strict=True)
 

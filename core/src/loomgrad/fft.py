@@ -61,6 +61,9 @@ def _transform(x: Tensor, s: Sizes, dim: Dims, norm: str | None, kind: Kind) -> 
 
 
 def _one(n: int | None) -> Sizes:
+    """Only in a list of sizes does -1 keep a length."""
+    if n is not None and n < 1:
+        raise ValueError(f"a transform needs at least one point, not {n}")
     return None if n is None else [n]
 
 

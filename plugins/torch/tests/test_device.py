@@ -200,7 +200,17 @@ def test_what_is_lacked_runs_on_the_cpu_and_is_named_once(monkeypatch):
     assert len(caught) == 1 and found[1].device.type == "loom"
     assert_close(found[1].cpu(), torch.linalg.matrix_exp(x))
     with warnings.catch_warnings(action="ignore"):
-        check(lambda device: (torch.fft.rfft(x.to(device)).conj() * 1j).imag + 1)
+        check(lambda device: (torch.fft.rfft(x.to(device)).conj().sin() * 1j).imag + 1)
+
+
+def test_complex_arithmetic_and_transforms_stay_on_the_device():
+    x = torch.randn(2, 6)
+
+    def filtered(device):
+        z = torch.fft.rfft(x.to(device))
+        return torch.fft.irfft(torch.add(z.conj() / (z - 2j), z.abs(), alpha=2)) + z.angle().sum()
+
+    check(filtered)
 
 
 def test_a_program_that_never_reads_keeps_a_short_graph(monkeypatch):

@@ -24,7 +24,7 @@ ONE_OF_EACH_FILE = """
     cummax diagonal_scatter frexp index_reduce.amax masked_scatter median nn.functional.bilinear
     nn.functional.adaptive_max_pool2d nn.functional.ctc_loss nn.functional.embedding_bag
     nn.functional.grid_sample nn.functional.interpolate.bicubic nn.functional.pad.replicate
-    nn.functional.pdist searchsorted special.legendre_polynomial_p unique_consecutive
+    nn.functional.pdist searchsorted special.legendre_polynomial_p unique_consecutive fft.rfft2
 """.split()
 
 

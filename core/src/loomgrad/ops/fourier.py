@@ -15,11 +15,14 @@ from loomgrad.uop import tensors
 from loomgrad.uop.args import Shape, Size, Slice
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.placement import Placement
 from loomgrad.uop.shapes import product, size_hint, tidy, with_size
 
 Kind: TypeAlias = Literal["forward", "inverse", "real forward", "real inverse"]
 """A real transform goes between n floats and the first n // 2 + 1 frequencies."""
 
+_OPPOSITES = {"forward": "inverse", "real forward": "real inverse"}
+_OPPOSITES |= {b: a for a, b in _OPPOSITES.items()}
 _DIRECT = 32  # up to this length, the sums are written out
 
 
@@ -133,7 +136,7 @@ def _types(x: UOp, *, axis: int, n: int, kind: Kind, scale: float = 1.0) -> list
 @fft.register_vjp
 def _vjp(g: UOp, y: UOp, x: UOp, *, axis: int, n: int, kind: Kind, scale: float = 1.0) -> list[UOp]:
     """The opposite transform. In a real one, most frequencies stand for two."""
-    opposite = kind.replace(*("forward", "inverse")[:: -sign_of(kind)])
+    opposite = _OPPOSITES[kind]
     options: dict[str, Any] = {"axis": axis, "n": n, "kind": opposite, "scale": scale}
     if not kind.startswith("real"):
         return [fft(g, **options)]
@@ -142,6 +145,13 @@ def _vjp(g: UOp, y: UOp, x: UOp, *, axis: int, n: int, kind: Kind, scale: float 
     if kind == "real forward":
         return [fft(g * is_doubled.where(g.const_like(0.5), 1), **options)]
     return [fft(g, **options) * is_doubled.where(g.const_like(2), 1)]
+
+
+@fft.register_sharding
+def _placement(x: UOp, *, axis: int, kind: Kind, **_: Any) -> Placement:
+    """Each device needs whole lines, with both their parts."""
+    is_kept = x.axis not in (axis, len(x.shape) - (kind != "real forward"))
+    return Placement(x.axis, (x.axis,)) if is_kept else Placement(None, (None,))
 
 
 @operation("fft_stage", symbolic=True)

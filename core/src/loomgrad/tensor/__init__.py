@@ -41,7 +41,7 @@ class Tensor(
     """
 
 
-class ComplexTensor(OnPairs, Tensor):  # type: ignore[misc]
+class ComplexTensor(OnPairs, Tensor):
     """The class that a tensor has if its dtype is complex, so that real ones pay nothing."""
 
 

@@ -29,6 +29,10 @@ from loomgrad.uop.graph import UOp
 if TYPE_CHECKING:
     from loomgrad.tensor import Tensor
 
+    _Base = Tensor
+else:  # `ComplexTensor` puts it before `Tensor`, which does not exist yet
+    _Base = TensorBase
+
 # The methods of `Tensor` that are right as they are, given those below. All others are refused.
 _INHERITED = """
     add allclose angle chunk conj const_like data diag diagonal div dot element_size empty_like eq
@@ -61,7 +65,7 @@ def _of_each_part(name: str) -> Callable[..., Tensor]:
     return method
 
 
-class OnPairs(TensorBase):
+class OnPairs(_Base):
     def __new__(cls, *args: Any, **options: Any) -> Any:
         """The data decides whether a new tensor is complex."""
         return _real_class()(*args, **options)
@@ -89,7 +93,7 @@ class OnPairs(TensorBase):
             " give it real, imag, abs() or view_as_real()"
         )
 
-    def _as_stored(self) -> Any:
+    def _as_stored(self) -> Tensor:  # type: ignore[override]
         impl = self._use()
         return _real_class()._at(View(impl, impl.region))
 
@@ -101,10 +105,10 @@ class OnPairs(TensorBase):
         is_per_axis = move in (tensors.reshape, tensors.expand, tensors.permute, tensors.shrink)
         return super()._view(move, *([(*args[0], last)] if is_per_axis else args))
 
-    def _read(self: Tensor) -> npt.NDArray[Any]:
+    def _read(self) -> npt.NDArray[Any]:
         return from_pairs(self._as_stored()._read())
 
-    def _stored_operand(self: Tensor, x: object, convert: bool) -> Tensor:
+    def _stored_operand(self, x: object, convert: bool) -> Tensor:
         """The pairs of a value that is to be written."""
         device = None if self._on_disk else self.device
         z = x if isinstance(x, _real_class()) else _real_class()(x, device, self.dtype)
@@ -113,36 +117,36 @@ class OnPairs(TensorBase):
             raise MismatchError(f"cannot write {z.dtype.name} to {self.dtype.name}: cast it first")
         return (z if z.dtype is self.dtype else z.cast(self.dtype))._as_stored()
 
-    def assign(self: Tensor, x: object) -> Tensor:
+    def assign(self, x: object) -> Tensor:
         self._as_stored().assign(self._stored_operand(x, convert=False))
         return self
 
-    def _stored_index(self: Tensor, indices: Any) -> tuple[Any, ...]:
+    def _stored_index(self, indices: Any) -> tuple[Any, ...]:
         fill_ellipsis(entries := self._entries(indices), self.shape)  # which counts them
         return *entries, slice(None)
 
-    def __getitem__(self: Any, indices: Any) -> Any:
+    def __getitem__(self, indices: Any) -> Any:
         return self._as_stored()[self._stored_index(indices)]._into_complex()
 
-    def __setitem__(self: Any, indices: Any, value: object) -> None:
+    def __setitem__(self, indices: Any, value: object) -> None:
         self._as_stored()[self._stored_index(indices)] = self._stored_operand(value, convert=True)
 
     def __dlpack__(self, **_: Any) -> NoReturn:
         raise BufferError("a complex tensor cannot share its memory, but its view_as_real() can")
 
-    def backward(self: Any, gradient: Any = None) -> Any:
+    def backward(self, gradient: Any = None) -> Any:
         self._as_stored().backward(self._stored_seed(gradient))
         return self
 
-    def gradient(self: Any, *targets: Tensor, gradient: Any = None, **options: Any) -> Any:
+    def gradient(self, *targets: Tensor, gradient: Any = None, **options: Any) -> Any:
         return self._as_stored().gradient(*targets, gradient=self._stored_seed(gradient), **options)
 
-    def _stored_seed(self: Any, gradient: Any) -> Any:
+    def _stored_seed(self, gradient: Any) -> Any:
         if gradient is None:
             raise RuntimeError("a loss must be real: the gradient of a complex one must be given")
         return self._stored_operand(gradient, convert=True)
 
-    def cast(self: Tensor, dtype: DTypeLike) -> Tensor:
+    def cast(self, dtype: DTypeLike) -> Tensor:
         if not (target := to_dtype(dtype)).is_complex:
             raise TypeError(f"a cast to {target.name} would lose the imaginary part: take real")
         return self._as_stored().cast(target.part)._into_complex()
@@ -152,13 +156,13 @@ class OnPairs(TensorBase):
     cumsum, gather, triu, tril = map(_of_each_part, ("cumsum", "gather", "triu", "tril"))
     masked_select, _take = map(_of_each_part, ("masked_select", "_take"))
 
-    def shard(self: Tensor, devices: Sequence[str], axis: int | None = None) -> Tensor:
+    def shard(self, devices: Sequence[str], axis: int | None = None) -> Tensor:
         if axis is not None and not self.ndim:
             raise IndexError(f"a 0-d tensor has no axis {axis} to split")
         axis = None if axis is None else self._axis(axis)
         return self._as_stored().shard(devices, axis)._into_complex()
 
-    def pad(self: Tensor, padding: Sequence[Any], mode: str = "constant", value: Any = 0) -> Tensor:
+    def pad(self, padding: Sequence[Any], mode: str = "constant", value: Any = 0) -> Tensor:
         pairs = padding_pairs(padding, self.shape)
         if value == 0:
             return self._as_stored().pad([*pairs, None], mode)._into_complex()
@@ -166,16 +170,16 @@ class OnPairs(TensorBase):
         return real.complex(imag)
 
     def sum(
-        self: Tensor, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None
+        self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None
     ) -> Tensor:
         z = self if dtype is None else self.cast(dtype)
         return z._as_stored().sum(self._axes(axis), keepdim)._into_complex()
 
-    def mean(self: Tensor, axis: Axes = None, keepdim: bool = False) -> Tensor:
+    def mean(self, axis: Axes = None, keepdim: bool = False) -> Tensor:
         return self._as_stored().mean(self._axes(axis), keepdim)._into_complex()
 
     def prod(
-        self: Tensor, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None
+        self, axis: Axes = None, keepdim: bool = False, dtype: DTypeLike | None = None
     ) -> Tensor:
         """Halves each axis until one element is left."""
         z, axes = self.cast(dtype or self.dtype), self._axes(axis)
@@ -187,42 +191,42 @@ class OnPairs(TensorBase):
                 z = low * high
         return z if keepdim else z.reshape([n for at, n in enumerate(z.shape) if at not in axes])
 
-    def norm(self: Tensor, p: Any = "fro", *args: Any, **options: Any) -> Tensor:
+    def norm(self, p: Any = "fro", *args: Any, **options: Any) -> Tensor:
         if p == "nuc":
             raise TypeError("the nuclear norm is not implemented for complex tensors")
         return self.abs().norm(p, *args, **options)
 
-    def abs(self: Tensor) -> Tensor:
+    def abs(self) -> Tensor:
         return self.real.hypot(self.imag)
 
-    def reciprocal(self: Tensor) -> Tensor:
+    def reciprocal(self) -> Tensor:
         return 1 / self
 
-    def exp(self: Tensor) -> Tensor:
+    def exp(self) -> Tensor:
         return self.real.exp().polar(self.imag)
 
-    def log(self: Tensor) -> Tensor:
+    def log(self) -> Tensor:
         return self.abs().log().complex(self.angle())
 
-    def sqrt(self: Tensor) -> Tensor:
+    def sqrt(self) -> Tensor:
         """The larger part is found without cancellation, and the other from it."""
         a, b = self.real, self.imag
         large = ((a < 0).where(-a, a) * 0.5 + self.abs() * 0.5).sqrt()
         small, sign = b / large.eq(0).where(1, large * 2), b.const_like(1).copysign(b.detach())
         return (a < 0).where(small * sign, large).complex((a < 0).where(large * sign, small))
 
-    def isinf(self: Tensor) -> Tensor:
-        return self.real.isinf() | self.imag.isinf()
+    def isinf(self, *args: bool, **options: bool) -> Tensor:
+        return self.real.isinf(*args, **options) | self.imag.isinf(*args, **options)
 
-    def isfinite(self: Tensor) -> Tensor:
+    def isfinite(self) -> Tensor:
         return self.real.isfinite() & self.imag.isfinite()
 
     def isclose(
-        self: Tensor, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+        self, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
     ) -> Tensor:
         other = self._complex_operand(other, self.dtype)
         gap = (self - other).abs()
-        close = self.eq(other) | (gap.isfinite() & (gap <= other.abs() * rtol + atol))
+        close: Tensor = self.eq(other) | (gap.isfinite() & (gap <= other.abs() * rtol + atol))
         return close | (self.isnan() & other.isnan()) if equal_nan else close
 
 

@@ -48,7 +48,7 @@ def _in_the_core(name: str, *given: Any) -> torch.Tensor:
         return torch.stack([torch.full((), y, dtype=dtype, device=device) for y in parts]).squeeze()
 
     found = torch.ops.loomgrad.on_pairs(name, [*map(operand, given)], [*map(_is_complex, given)])
-    return found if name in ("abs", "angle") else torch.view_as_complex(found)  # type: ignore[no-any-return]
+    return found if name in ("abs", "angle") else torch.view_as_complex(found)
 
 
 def _elementwise(name: str, *given: Any, alpha: Any = 1) -> Any:

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from loomgrad_aten.layouts import Layout, dense_strides
 from loomgrad_aten.dtypes import widened
+from loomgrad_aten.layouts import Layout, dense_strides
 from loomgrad_aten.table import Operator, aten
 from loomgrad_torch.storage import (
     NAME,

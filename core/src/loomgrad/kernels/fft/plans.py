@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import cast
 
 from loomgrad.codegen.builder import Builder, scratch
@@ -51,7 +52,7 @@ class Plan:
             place = (at < self.points).where(scrambled(at, self.radices), at).cast(dtype)
             return Complex(place, place)
 
-        entries = {
+        entries: dict[str, Callable[[UOp], Complex]] = {
             "roots": root,
             "turns": lambda at: fourier.root(at, self.n, sign, dtype).turned(sign),
             "chirp": lambda at: fourier.chirp(at, self.points, sign, dtype),

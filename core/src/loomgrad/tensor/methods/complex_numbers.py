@@ -115,7 +115,7 @@ class ComplexNumbers(TensorBase):
         """An operand as a tensor of a complex `dtype`."""
         if isinstance(x, int | float | builtins.complex):
             return type(self)(x, self.device, dtype, requires_grad=False)
-        z: Tensor = x if isinstance(x, TensorBase) else type(self)(x, self.device)
+        z = self._as_tensor(x)
         return z if z.dtype is dtype else z.cast(dtype)
 
     def _complex_binary(self: Tensor, op: Ops | None, dtype: DType, *given: Any) -> Tensor:
@@ -125,7 +125,7 @@ class ComplexNumbers(TensorBase):
         a, b = given[::-1] if op is Ops.MUL and not _is_complex(given[0]) else given
         x = self._complex_operand(a, dtype)
         if op in (Ops.MUL, Ops.FDIV) and not _is_complex(b):
-            factor = b.unsqueeze(-1) if isinstance(b, ComplexNumbers) else b
+            factor = self._as_tensor(b).unsqueeze(-1) if isinstance(b, TensorBase) else b
             return x._as_stored()._binary(op, factor)._into_complex()
         if op is Ops.POW and isinstance(b, int | float) and b % 1 == 0:
             return _whole_power(x, int(b))

@@ -1,0 +1,42 @@
+"""Fourier transforms, with a case for each way that the shared kernel takes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from loomgrad import Tensor, dtypes, fft
+from loomgrad.backend import DType
+from loomgrad_conformance.cases import Case
+from loomgrad_conformance.compare import allowance, compare
+from loomgrad_conformance.inputs import Random
+
+# The function, the operand's shape, the length and the axis, and whether a quick run has it.
+_TRANSFORMS = {
+    "rows": ("rfft", (19, 120), 120, 1, True),
+    "columns": ("ifft", (2, 14, 11), 14, 1, False),
+    "inverse": ("irfft", (3, 9), 16, 1, False),
+    "odd": ("irfft", (8, 9), 15, 0, False),
+    "prime": ("fft", (3, 37), 37, 1, True),
+}
+
+
+def cases() -> Iterator[Case]:
+    for name, (*options, quick) in _TRANSFORMS.items():
+        for dtype in (dtypes.float32, dtypes.float64)[: 1 + (name == "rows")]:
+            run = functools.partial(_check, dtype, *options)  # type: ignore[arg-type]
+            is_quick = bool(quick) and dtype is dtypes.float32
+            yield Case(f"fused/fft/{name}/{dtype.name}", run, (dtype,), is_quick)
+
+
+def _check(
+    dtype: DType, name: str, shape: tuple[int, ...], n: int, axis: int, random: Random
+) -> None:
+    real, imag = random.standard_normal((2, *shape)).astype(dtype.numpy)
+    x = real if name == "rfft" else real + 1j * imag
+    got = getattr(fft, name)(Tensor(x), n, axis).numpy()
+    expected = getattr(np.fft, name)(x.astype(np.result_type(x, np.float64)), n, axis)
+    got, expected = (np.stack([each.real, each.imag]) for each in (got, expected))
+    compare(name, got, expected, dtype, allowance(expected, dtype))
