@@ -55,7 +55,10 @@ def main() -> int:
     about = "the further kinds of work: sorts, scatters and so on"
     parser.add_argument("--further", dest="rows", action="store_const", const=FURTHER, help=about)
     parser.add_argument(
-        "--peers", type=names_among(_PEERS), default=_PEERS, help=f"{','.join(_PEERS)}, or none"
+        "--peers",
+        type=names_among(_PEERS),
+        default=_PEERS[:-1],
+        help=f"{','.join(_PEERS)}, or none",
     )
     parser.add_argument("--seed", type=int, help="move every size by up to a quarter")
     parser.add_argument("--seconds", type=float, default=0.1, help="the length of a turn")

@@ -14,6 +14,7 @@ TITLES = {
     "compile": "torch.compile",
     "jax": "JAX",
     "numpy": "NumPy",
+    "mma_sync": "Triton, FlashAttention",
 }
 
 Results = dict[str, dict[str, Result]]  # by row, then by library

@@ -190,11 +190,6 @@ def flash_attention_proposals(
 
 def _plans(kernel: FlashAttention, target: Target) -> Iterator[_Plan]:
     """Those that fit, largest first, and on tensor cores before SIMT."""
-    import os
-
-    if forced := os.environ.get("LOOM_PLAN"):
-        rows, keys, stages, threads, has_unit = map(int, forced.split(","))
-        yield _Plan(rows, keys, stages, threads, target.matrix_units[1] if has_unit else None)
     operands = [each for product in kernel.products for each in (product.query, product.key)]
     unit = usable_unit(matrix_unit_for([x.dtype for x in (*operands, kernel.value)], _F32, target))
     queries = volume_hint(kernel.queries)
@@ -204,7 +199,10 @@ def _plans(kernel: FlashAttention, target: Target) -> Iterator[_Plan]:
         if is_needed and is_parallel and _fits(kernel, plan, target):
             yield plan
     for size in 64, 32, 16, 8, 4:
-        plan = _Plan(size, size, 1, simt_threads(size, target), None)
+        threads = simt_threads(size, target)
+        held = size * (max_volume(kernel.width) + size * len(kernel.products))
+        is_roomy = size == 64 and 2 * held <= threads * target.vector_registers
+        plan = _Plan(size, size, 1, max(threads >> is_roomy, 1), None)
         if (size <= 16 or size < 2 * queries) and _fits(kernel, plan, target):
             yield plan
 

@@ -15,7 +15,7 @@ from loomgrad.kernels.workgroups import (
     grid_position,
     vector_volume,
 )
-from loomgrad.plugin.kernels import Map
+from loomgrad.plugin.kernels import Map, Ranges
 from loomgrad.plugin.programs import Draft, Proposal
 from loomgrad.plugin.target import Target
 from loomgrad.uop.graph import TRUE, UOp, as_index
@@ -27,12 +27,12 @@ _MANY_POINTS = 1 << 12  # for each core; from here a thread gains by taking seve
 
 
 def pointwise_proposals(kernel: Map, target: Target) -> Iterator[Proposal]:
-    if found := transposed_loads(kernel.stores, kernel.ranges):
-        across, loads = found
+    if found := _transposed(kernel):
+        across, along, loads = found
         local_bytes = sum(_TILE * (_TILE + 1) * load.dtype.itemsize + 64 for load in loads)
-        wide_enough = min(volume_hint([across]), volume_hint(kernel.ranges[-1:])) >= _TILE // 2
+        wide_enough = min(volume_hint([across]), volume_hint(along)) >= _TILE // 2
         if wide_enough and local_bytes <= target.local_bytes and target.max_threads >= _TILE:
-            yield Proposal("tiled transpose", (_tiled_transpose(kernel, across, loads, target),))
+            yield Proposal("tiled transpose", (_tiled_transpose(kernel, *found, target),))
     points = volume_hint(kernel.ranges) // target.cores
     if points >= _MANY_POINTS and (phases := unroll_phases(kernel)) is not kernel:
         yield Proposal("coarsened pointwise", (_vectorized(phases, kernel_name(kernel), target),))
@@ -47,6 +47,17 @@ def pointwise_proposals(kernel: Map, target: Target) -> Iterator[Proposal]:
         coarse = kernel if count == 1 else coarsened(kernel, axis, count, flat)
         draft = _vectorized(coarse, kernel_name(kernel), target)
         yield Proposal("vectorized pointwise" if count == 1 else "coarsened pointwise", (draft,))
+
+
+def _transposed(kernel: Map) -> tuple[UOp, Ranges, list[UOp]] | None:
+    """A range along which some loads are contiguous, the later ones, and those loads."""
+    ranges = kernel.ranges
+    if volume_hint(ranges[-1:]) >= _TILE // 2 or len(ranges) < 3:
+        found = transposed_loads(kernel.stores, ranges)
+        return found and (found[0], ranges[-1:], found[1])
+    # The last range is short, as where pixels are shuffled, so a tile's rows take two.
+    found = transposed_loads(kernel.stores, ranges[:-1])
+    return found and (found[0], ranges[-2:], found[1])
 
 
 def _width(kernel: Map, target: Target) -> int:
@@ -69,10 +80,12 @@ def _vectorized(kernel: Map, name: str, target: Target) -> Draft:
     return b.finish()
 
 
-def _tiled_transpose(kernel: Map, across: UOp, loads: list[UOp], target: Target) -> Draft:
+def _tiled_transpose(
+    kernel: Map, across: UOp, along: Ranges, loads: list[UOp], target: Target
+) -> Draft:
     """Reads tiles of `loads` along `across` into LOCAL memory, so that all accesses coalesce."""
-    along, outer = kernel.ranges[-1], [axis for axis in kernel.ranges[:-1] if axis is not across]
-    grid = volume(outer), ceil_div(extent(across), _TILE), ceil_div(extent(along), _TILE)
+    outer = [axis for axis in kernel.ranges if axis is not across and axis not in along]
+    grid = volume(outer), ceil_div(extent(across), _TILE), ceil_div(volume(along), _TILE)
     b = Builder(kernel_name(kernel), product(grid), default_threads(target))
     matrix, tile_m, tile_n = grid_position(b, *grid)
     point, top, left = Point().at(outer, matrix, TRUE), tile_m * _TILE, tile_n * _TILE
@@ -81,13 +94,13 @@ def _tiled_transpose(kernel: Map, across: UOp, loads: list[UOp], target: Target)
     tiles = {load: b.local(load.dtype, _TILE * pitch) for load in loads}
     with b.loop(_TILE // lines, unroll=True) as step:
         slow = step * lines + b.thread // _TILE
-        here = point.at([across], top + fast).at([along], left + slow)
+        here = point.at([across], top + fast).at(along, left + slow)
         for load, tile in tiles.items():
             b.write(tile, slow * pitch + fast, here(load))
     b.barrier()
     with b.loop(_TILE // lines, unroll=True) as step:
         slow = step * lines + b.thread // _TILE
-        here = point.at([across], top + slow).at([along], left + fast)
+        here = point.at([across], top + slow).at(along, left + fast)
         for load, tile in tiles.items():
             here = here.knowing(load, b.read(tile, fast * pitch + slow))
         b.store_all(here.all(kernel.stores))

@@ -24,6 +24,7 @@ from loomgrad.uop.polynomials import exact_quotient
 from loomgrad.uop.shapes import ceil_div, product, tidy
 
 KEYS_PER_WORD = 16
+_FEWEST_COLUMNS = 16  # of the values, for the pass that only needs the statistics
 _BITS = dtypes.uint16
 
 
@@ -74,7 +75,10 @@ def dropout_attention(
     query: UOp, key: UOp, value: UOp, *others: UOp, score: UOp, dtype: DType, factor: UOp
 ) -> list[UOp]:
     """As `attention`, with each weight times `factor`, a body of the last two operands."""
-    _, *statistics = attention(query, key, value, *others[:-2], score=score, dtype=dtype)
+    width = value.shape[-1]
+    spare = max(width - _FEWEST_COLUMNS, 0) if isinstance(width, int) else 0
+    few = tensors.pad_or_crop(value, [(0, 0)] * (len(value.shape) - 1) + [(0, -spare)])
+    _, *statistics = attention(query, key, few, *others[:-2], score=score, dtype=dtype)
     body = weights_body(score, 1, 3, factor)
     operands = value, query, key, *statistics, *others[1:]
     result = score_product(*operands, score=body, products=1, transposed=False)

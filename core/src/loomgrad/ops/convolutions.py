@@ -136,14 +136,15 @@ def _by_phases(x: UOp, filters: UOp, like: UOp, sliding: Sliding, dtype: DType) 
     rank, steps = len(sizes), sliding.stride
     taps = tuple(size // step for size, step in zip(sliding.size, steps, strict=True))
     digits = [each for pair in zip(taps, steps, strict=True) for each in pair]
-    split = tensors.reshape(filters, (groups * outputs, inputs, *digits))
-    order = 0, *range(3, 2 + 2 * rank, 2), 1, *range(2, 2 + 2 * rank, 2)
+    split = tensors.reshape(filters, (groups, outputs, inputs, *digits))
+    order = 0, *range(4, 3 + 2 * rank, 2), 1, 2, *range(3, 3 + 2 * rank, 2)
     shape = tidy(channels * math.prod(steps)), inputs, *taps
     phases = tensors.flip(tensors.reshape(tensors.permute(split, order), shape), range(2, 2 + rank))
     full = Sliding(taps, (1,) * rank, (1,) * rank, tuple((each - 1,) * 2 for each in taps))
     found = convolution(x, phases, sliding=full, groups=groups, dtype=dtype)
-    found = tensors.reshape(found, (batch, channels, *steps, *(counts := found.shape[2:])))
-    woven = tensors.permute(found, (0, 1, *[2 + at + x for at in range(rank) for x in (rank, 0)]))
+    found = tensors.reshape(found, (batch, groups, *steps, outputs, *(counts := found.shape[2:])))
+    pairs = [2 + at + first for at in range(rank) for first in (rank + 1, 0)]
+    woven = tensors.permute(found, (0, 1, 2 + rank, *pairs))
     spans = [tidy(count * step) for count, step in zip(counts, steps, strict=True)]
     ends = zip(sliding.padding, sizes, spans, strict=True)
     crops = [(-before, tidy(size + before - span)) for (before, _), size, span in ends]

@@ -223,7 +223,7 @@ struct Consumer {
   }
 
   DEVICE void load_key_terms(const Tile& tile, int block) {
-    int few_keys = block * 32 + lane;
+    int few_keys = block * 32 + lane, query = query_in(tile, 0) & ~15;
     find_key_terms(next_key_terms$key_terms_arguments);
   }
 

@@ -25,6 +25,7 @@ from loomgrad_cuda.hopper.boxes import at_vector
 from loomgrad_cuda.hopper.template_slots import TemplateSlots
 
 _MOST_TERMS = 4
+_WARP_ROWS = 16
 
 
 def add_limits(
@@ -46,11 +47,11 @@ def add_scores(
     row, keys = point.at(kernel.queries, query), (kernel.keys,)
     covered, few = -(-max_volume(keys) // block) * block, block // 32
     by_row, by_key = _hoisted_terms(kernel)
-    few_keys = at_vector(point, keys, slots.position("few_keys", covered // few), few)
+    few_keys = at_vector(row, keys, slots.position("few_keys", covered // few), few)
     for name, terms, place in ("row_terms", by_row, row), ("key_terms", by_key, few_keys):
         b = Builder(name)
         for number, value in enumerate(place.all(terms)):
-            _call(b, "terms.set", as_index(number), value)
+            _call(b, "terms.set", as_index(number), value.bitcast(dtypes.float32))
         slots.add(b)
 
     softmax, pair = isinstance(kernel, Attention), slots.position("pair", covered // 2)
@@ -86,20 +87,30 @@ def _unrounded(kernel: FlashAttention, score: UOp) -> UOp:
 
 
 def _hoisted_terms(kernel: FlashAttention) -> tuple[list[UOp], list[UOp]]:
-    """The largest parts of the score that read memory and depend only on the row, or on the key."""
+    """The largest parts of the score that read memory and depend only on the row, or on the key.
+
+    A word of dropout's bits counts as a key's, where a warp's rows all share it.
+    """
     products = {product.node for product in kernel.products}
 
     def is_term(node: UOp) -> bool:
-        if node.dtype is not dtypes.float32 or {kernel.keys, *kernel.queries} <= node.ranges:
+        if node.dtype not in (dtypes.float32, dtypes.uint32):
             return False
         parts = node.toposort()
-        return products.isdisjoint(parts) and any(part.op is Ops.LOAD for part in parts)
+        if not products.isdisjoint(parts) or not any(part.op is Ops.LOAD for part in parts):
+            return False
+        return kernel.keys not in node.ranges or _is_same_in_a_warp(node, kernel.queries[0])
 
     outer = toposort([kernel.inner_score], lambda node: not (node in products or is_term(node)))
     sources = dict.fromkeys(source for node in outer for source in node.src)
     terms = [node for node in sources if is_term(node)]
     by_key = [node for node in terms if kernel.keys in node.ranges]
     return [node for node in terms if node not in by_key][:_MOST_TERMS], by_key[:_MOST_TERMS]
+
+
+def _is_same_in_a_warp(node: UOp, query: UOp) -> bool:
+    within = UOp.variable("row in a warp", 0, _WARP_ROWS - 1)
+    return within not in node.substitute({query: query * _WARP_ROWS + within}).simplify().toposort()
 
 
 def _call(b: Builder, function: str, *arguments: UOp) -> None:
@@ -111,6 +122,7 @@ def _given(
 ) -> Point:
     """`point` with the nth of `nodes` replaced by the C++ call `getter(n)`."""
     for number, node in enumerate(nodes):
-        value = b.effect(Ops.INTRINSIC, node.dtype, as_index(number), arg=Intrinsic(getter, shape))
-        point = point.knowing(node, value)
+        call = Intrinsic(getter, shape)
+        value = b.effect(Ops.INTRINSIC, dtypes.float32, as_index(number), arg=call)
+        point = point.knowing(node, value.bitcast(node.dtype))
     return point
