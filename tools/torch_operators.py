@@ -30,7 +30,6 @@ _FORMAT = 1
 _PATIENCE = 1800  # seconds for one operator
 _FAULTS = "differs", "fails", "crashes"
 _GROUPS = {
-    "Fourier transforms": r"fft",
     "Sparse tensors": r"sparse|sspaddmm",
     "Complex numbers": r"complex|polar|dtypes",
     "Factorisations and solvers": r"linalg|cholesky|geqrf|lu_|ormqr|triangular",

@@ -35,12 +35,13 @@ else:  # `ComplexTensor` puts it before `Tensor`, which does not exist yet
 
 # The methods of `Tensor` that are right as they are, given those below. All others are refused.
 _INHERITED = """
-    add allclose angle chunk conj const_like data diag diagonal div dot element_size empty_like eq
-    expand flatten flip full_like fuse image_dot is_complex is_floating_point is_param_ isnan item
-    kernelize masked_fill matmul meshgrid mul nbytes ne numel numpy ones_like permute pow
+    add allclose angle cat chunk conj const_like data diag diagonal div dot element_size empty_like
+    eq expand flatten flip full_like fuse image_dot is_complex is_floating_point is_param_ isnan
+    item kernelize masked_fill matmul meshgrid mul nbytes ne numel numpy ones_like permute pow
     rand_like randn_like realize rearrange repeat repeat_interleave replace requires_grad_ reshape
-    roll schedule schedule_with_vars shard_ shard_like shrink shrink_to size split square squeeze
-    stack sub to to_ tolist transpose unflatten unfold unsqueeze view view_as_real zeros_like cat
+    roll schedule schedule_with_vars sequential shard_ shard_like shrink shrink_to size split square
+    squeeze stack sub to to_ tolist transpose unflatten unfold unsqueeze view view_as_real
+    zeros_like
 """.split()
 
 

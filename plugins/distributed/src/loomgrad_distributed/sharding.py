@@ -53,9 +53,10 @@ def shard(model: T) -> T:
 
 
 def _is_weight(name: str, tensor: Tensor) -> bool:
-    """Counters, and the statistics that each rank takes of its own batch, stay whole."""
+    """Counters, complex tables and the statistics that each rank takes of its own batch stay whole."""
     is_counter = not tensor.dtype.is_float and tensor.ndim < 2
-    return tensor.numel() > 0 and not is_counter and not name.endswith(_STATISTICS)
+    is_kept = is_counter or tensor.dtype.is_complex or name.endswith(_STATISTICS)
+    return tensor.numel() > 0 and not is_kept
 
 
 def span_of(count: int, rank: int, ranks: int) -> tuple[int, int, int]:

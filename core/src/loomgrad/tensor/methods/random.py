@@ -183,6 +183,8 @@ class Random(TensorBase):
         13.645
         """
         kind = to_dtype(dtype or dtypes.default_float)
+        if kind.is_complex:
+            raise TypeError(f"uniform gives real tensors, not {kind.name}: use rand")
         if kind.is_int:
             value = cls._integers(shape, math.ceil(low), math.ceil(high), kind, **kw)
         else:
