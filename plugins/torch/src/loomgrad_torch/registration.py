@@ -77,11 +77,11 @@ def _kernels() -> dict[Operator, Callable[..., Any]]:
             found[op] = functools.partial(_run_decomposed, op)
         elif has_kernel(op, "CPU") and not has_kernel(op, _COMPOSITES[0]):
             found[op] = functools.partial(run_on_cpu, op)
+    for op in (each for each in ON_COMPLEX if each._opname not in _NATIVE):
+        found[op] = functools.partial(_run_on_parts, ON_COMPLEX[op], found.get(op))
     for op in (each for each in listed if each._schema.is_mutable):
         if (twin := functional_twin(op)) in found and found[twin].func is not run_on_cpu:  # type: ignore[attr-defined]
             found[op] = functools.partial(run_through, op, twin)
-    for op in (each for each in ON_COMPLEX if each._opname not in _NATIVE):
-        found[op] = functools.partial(_run_on_parts, ON_COMPLEX[op], found.get(op))
     return found | KERNELS
 
 
