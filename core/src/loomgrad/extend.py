@@ -12,7 +12,7 @@ from loomgrad.errors import (
     PluginError,
     SpecError,
 )
-from loomgrad.helpers.files import refuse_lfs_pointer
+from loomgrad.helpers.files import refuse_lfs_pointer, replacing
 from loomgrad.imports import lazy_names
 from loomgrad.plugin.events import (
     Began,
@@ -120,6 +120,7 @@ __all__ = [
     "listing",
     "refuse_lfs_pointer",
     "render_node",
+    "replacing",
     "require",
     "require_index",
     "rule_counts",

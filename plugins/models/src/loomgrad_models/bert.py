@@ -13,10 +13,12 @@ from loomgrad_models.layers import (
     Activation,
     Attention,
     FeedForward,
+    check_fits,
     check_heads,
     embedded,
 )
-from loomgrad_models.pretrained import Pretrained, Renames
+from loomgrad_models.pretrained import Renames
+from loomgrad_models.saving import Savable
 
 _OTHER_HEADS = r"(pooler|classifier|qa_outputs|cls\.seq_relationship)\..*"
 
@@ -66,7 +68,7 @@ class Block:
         return self.mlp_norm(x + self.mlp(x).dropout(self.dropout))
 
 
-class Bert(Pretrained):
+class Bert(Savable):
     """The encoder, which gives a vector for each token."""
 
     config_type = BertConfig
@@ -88,6 +90,7 @@ class Bert(Pretrained):
     }
     _older_names: ClassVar[Renames] = {r"^bert\.": "", r"\.gamma$": ".weight", r"\.beta$": ".bias"}
     _harmless = rf"{_OTHER_HEADS}|cls\.predictions\..*"
+    _architecture = "BertModel"
 
     def __init__(self, config: BertConfig) -> None:
         width, self.config = config.hidden_size, config
@@ -98,15 +101,21 @@ class Bert(Pretrained):
         self.blocks = [Block(config) for _ in range(config.num_hidden_layers)]
 
     def __call__(
-        self, tokens: Tensor, mask: Tensor | None = None, token_types: Tensor | None = None
+        self,
+        tokens: Tensor,
+        mask: Tensor | None = None,
+        token_types: Tensor | None = None,
+        positions: Tensor | None = None,
     ) -> Tensor:
-        """All three are (batch, time). `mask` is 0 at padding."""
+        """All are (batch, time). `mask` is 0 at padding."""
+        check_fits(tokens, mask=mask, token_types=token_types, positions=positions)
         length, most = tokens.shape[1], self.config.max_position_embeddings
-        if length > most:
+        if positions is None and length > most:
             raise ModelError(f"the text has {length} tokens, past the context length of {most}")
         types = self.token_type.weight[0] if token_types is None else self.token_type(token_types)
         words = embedded(self.word, tokens, self.config.pad_token_id)
-        x = self.norm(words + types + self.position.weight[:length])
+        places = self.position.weight[:length] if positions is None else self.position(positions)
+        x = self.norm(words + types + places)
         x = x.dropout(self.config.hidden_dropout_prob)
         for block in self.blocks:
             x = block(x, None if mask is None else mask[:, None, None] != 0)
@@ -121,6 +130,8 @@ class MaskedBert(Bert):
         "cls.predictions.decoder.bias": "cls.predictions.bias",
     }
     _harmless = _OTHER_HEADS
+    _saved_prefixes: ClassVar[Renames] = {r"^(?!cls)": "bert."}
+    _architecture = "BertForMaskedLM"
 
     def __init__(self, config: BertConfig) -> None:
         super().__init__(config)
@@ -129,8 +140,12 @@ class MaskedBert(Bert):
         self.head_bias = Tensor.zeros(config.vocab_size)
 
     def __call__(
-        self, tokens: Tensor, mask: Tensor | None = None, token_types: Tensor | None = None
+        self,
+        tokens: Tensor,
+        mask: Tensor | None = None,
+        token_types: Tensor | None = None,
+        positions: Tensor | None = None,
     ) -> Tensor:
-        x = self.head_dense(super().__call__(tokens, mask, token_types))
+        x = self.head_dense(super().__call__(tokens, mask, token_types, positions))
         x = self.head_norm(ACTIVATIONS[self.config.hidden_act](x))
         return x.linear(self.word.weight.T, self.head_bias)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 from loomgrad import Tensor, UOp, nn
+from loomgrad_models.errors import ModelError
 
 Position: TypeAlias = int | UOp
 """A place in a sequence. As a bound `Variable`, it lets one recording serve every place."""
@@ -36,6 +37,12 @@ def join_heads(x: Tensor) -> Tensor:
 
 def positions(start: Position, count: Position, beside: Tensor) -> Tensor:
     return Tensor.arange(start, start + count, device=beside.device)
+
+
+def check_fits(tokens: Tensor, **others: Tensor | None) -> None:
+    for name, each in others.items():
+        if each is not None and each.shape not in (tokens.shape, (1, tokens.shape[1])):
+            raise ModelError(f"{name} has shape {each.shape}, but the tokens have {tokens.shape}")
 
 
 def embedded(table: Callable[[Tensor], Tensor], tokens: Tensor, padding: int | None) -> Tensor:
@@ -75,17 +82,25 @@ def causal_attention(
     start: Position,
     cache: KeyValueCache | None,
     dropout: float = 0.0,
+    mask: Tensor | None = None,
 ) -> Tensor:
-    """Each position attends to itself and to those before it, in `cache` too."""
-    if cache is None:
+    """Each position attends to itself and to those before it, in `cache` too.
+
+    `mask` is (batch, keys), and false for those that are padding.
+    """
+    if cache is None and mask is None:
         return queries.scaled_dot_product_attention(
             keys, values, dropout_p=dropout, is_causal=True, enable_gqa=True
         )
     count = queries.shape[2]
-    keys, values = cache.extend(start, keys, values)
-    mask = None
+    if cache is None:
+        start = 0
+    else:
+        keys, values = cache.extend(start, keys, values)
+    mask = None if mask is None else mask[:, None, None]
     if not isinstance(count, int) or count > 1:
-        mask = positions(start, count, keys)[:, None] >= positions(0, start + count, keys)
+        is_earlier = positions(start, count, keys)[:, None] >= positions(0, start + count, keys)
+        mask = is_earlier if mask is None else is_earlier & mask
     return queries.scaled_dot_product_attention(keys, values, mask, dropout, enable_gqa=True)
 
 

@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from loomgrad import Tensor, nn
 from loomgrad.dtype import DTypeLike
 from loomgrad.helpers import get_child
 from loomgrad.nn.gguf import Packed
 
 
-class PackedLinear:
+class ComputedLayer:
+    """Stands in for a layer, whose `weight` it computes from other tensors."""
+
+    bias: Tensor | None
+
+    @property
+    def weight(self) -> Tensor:
+        raise NotImplementedError
+
+
+class PackedLinear(ComputedLayer):
     """Stands in for `nn.Linear`. No decoded weight is kept, so each use can fuse its own."""
 
     def __init__(self, packed: Packed, dtype: DTypeLike, bias: Tensor | None = None) -> None:
@@ -39,10 +51,16 @@ def is_matrix(model: object, path: str) -> bool:
 
 def install_packed(model: object, place: str, packed: Packed, dtype: DTypeLike) -> None:
     """Replaces the `nn.Linear` or `nn.Embedding` at that path."""
-    above, _, name = place.rpartition(".")
-    owner = get_child(model, above) if above else model
-    old = getattr(owner, name)
-    if isinstance(old, nn.Embedding):
-        setattr(owner, name, PackedEmbedding(packed, dtype))
+    if isinstance(old := get_child(model, place), nn.Embedding):
+        install(model, place, PackedEmbedding(packed, dtype))
     else:
-        setattr(owner, name, PackedLinear(packed, dtype, old.bias))
+        install(model, place, PackedLinear(packed, dtype, old.bias))
+
+
+def install(model: object, place: str, layer: object) -> None:
+    above, _, name = place.rpartition(".")
+    owner: Any = get_child(model, above) if above else model
+    if isinstance(owner, list | dict):
+        owner[int(name) if name.isdecimal() and name not in owner else name] = layer  # type: ignore[index]
+    else:
+        setattr(owner, name, layer)

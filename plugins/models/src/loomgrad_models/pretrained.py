@@ -43,6 +43,9 @@ class Pretrained:
     """For each name under which files may repeat a tied tensor, that tensor's own name."""
     _harmless: ClassVar[str] = ""
     """Matches the tensors that change none of this model's results, such as other tasks' heads."""
+    _source: tuple[str, str] | None = None
+    """The arguments of the `Folder` that it was loaded from."""
+    _stored_settings: dict[str, Any] | None = None
 
     def __init__(self, config: Any) -> None:
         raise NotImplementedError
@@ -65,7 +68,9 @@ class Pretrained:
         config = folder.json("config.json", cls.config_type)
         quantization = folder.json("config.json", _Storage).quantization_config
         if folder.find("adapter_config.json"):
-            raise ModelError(f"{folder} has an adapter_config.json: merge the adapter first")
+            raise ModelError(
+                f"{folder} has an adapter_config.json: use `load_adapter` on its base model"
+            )
         stored = folder.tensors(cls.weights_stem).items()
         checkpoint = Checkpoint(folder, ((renamed(k, cls._older_names), v) for k, v in stored))
         if getattr(config, "tie_word_embeddings", False):
@@ -74,6 +79,9 @@ class Pretrained:
             model = cls(cls._fitted(config, checkpoint))
         except (ArithmeticError, LookupError, ValueError) as error:
             raise ModelError(f"{folder} describes no possible model: {summary(error)}") from error
+        whole = os.path.abspath(folder.source) if os.path.isdir(folder.source) else folder.source
+        model._source = whole, folder.part
+        model._stored_settings = folder.json("config.json", dict[str, Any])
         if devices:
             model.shard_(devices)
         state = nn.state.get_state_dict(model)

@@ -1,6 +1,7 @@
 """Models that continue text, and what it takes to run them."""
 
 from loomgrad_models.language.decoder import Decoder
+from loomgrad_models.language.examples import padded, read_examples
 from loomgrad_models.language.generation import Generator
 from loomgrad_models.language.gpt2 import GPT2, GPT2Config
 from loomgrad_models.language.llama import Llama, LlamaConfig
@@ -18,4 +19,6 @@ __all__ = [
     "Sampler",
     "Vocabulary",
     "load",
+    "padded",
+    "read_examples",
 ]

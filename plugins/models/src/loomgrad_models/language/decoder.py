@@ -3,20 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from loomgrad import Tensor, nn
+from loomgrad_models import layers
 from loomgrad_models.checkpoint import Checkpoint
-from loomgrad_models.layers import KeyValueCache, Position, positions
-from loomgrad_models.pretrained import Pretrained
+from loomgrad_models.layers import KeyValueCache, Position, check_fits
+from loomgrad_models.saving import Savable
 
 
-class Decoder(Pretrained):
+class Placement(NamedTuple):
+    """Where the tokens of one call are."""
+
+    start: Position
+    """How many come before them in the cache."""
+    positions: Tensor
+    """(time,) or (batch, time)."""
+    mask: Tensor | None
+    """(batch, time), and false at padding."""
+
+
+class Decoder(Savable):
     """Embeds tokens, runs them through `blocks`, and scores each token that could come next."""
 
-    blocks: Sequence[Callable[[Tensor, Position, KeyValueCache | None], Tensor]]
+    blocks: Sequence[Callable[[Tensor, Placement, KeyValueCache | None], Tensor]]
     context_length: int
     vocabulary_size: int
     _harmless = r"(score|classifier|qa_outputs|multiple_choice_head|v_head)\..*"
@@ -34,17 +46,32 @@ class Decoder(Pretrained):
         device: str | tuple[str, ...] = nn.state.get_parameters(self.blocks[0])[0].device
         return device
 
-    def __call__(self, tokens: Tensor) -> Tensor:
-        """The logits, (batch, time, vocabulary), of tokens that are (batch, time)."""
-        return self.logits(self.hidden(tokens))
+    def __call__(
+        self, tokens: Tensor, mask: Tensor | None = None, positions: Tensor | None = None
+    ) -> Tensor:
+        """The logits, (batch, time, vocabulary). All three arguments are (batch, time).
+
+        `mask` is 0 at padding. Padding at the start needs it, and `positions` that skip it.
+        """
+        check_fits(tokens, mask=mask, positions=positions)
+        if positions is None:
+            positions = layers.positions(0, tokens.shape[1], tokens)
+        placement = Placement(0, positions, None if mask is None else mask != 0)
+        return self.logits(self._hidden(tokens, placement, None))
 
     def hidden(
         self, tokens: Tensor, start: Position = 0, caches: Sequence[KeyValueCache] | None = None
     ) -> Tensor:
         """The last block's output for tokens that follow the `start` tokens in `caches`."""
-        x = self.embed(tokens, positions(start, tokens.shape[1], tokens))
+        positions = layers.positions(start, tokens.shape[1], tokens)
+        return self._hidden(tokens, Placement(start, positions, None), caches)
+
+    def _hidden(
+        self, tokens: Tensor, placement: Placement, caches: Sequence[KeyValueCache] | None
+    ) -> Tensor:
+        x = self.embed(tokens, placement.positions)
         for layer, block in enumerate(self.blocks):
-            x = block(x, start, caches[layer] if caches else None)
+            x = block(x, placement, caches[layer] if caches else None)
         return x
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:

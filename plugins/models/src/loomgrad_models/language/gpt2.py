@@ -8,12 +8,11 @@ from typing import Any, ClassVar, Literal
 
 from loomgrad import Tensor, nn
 from loomgrad_models.config import Count, Depth, Probability, TransformersConfig
-from loomgrad_models.language.decoder import Decoder
+from loomgrad_models.language.decoder import Decoder, Placement
 from loomgrad_models.layers import (
     Activation,
     FeedForward,
     KeyValueCache,
-    Position,
     causal_attention,
     check_heads,
     join_heads,
@@ -68,9 +67,10 @@ class Block:
         self.ln_2 = nn.LayerNorm(width, config.layer_norm_epsilon)
         self.mlp = FeedForward(width, config.n_inner or 4 * width, config.activation_function)
 
-    def __call__(self, x: Tensor, start: Position, cache: KeyValueCache | None) -> Tensor:
+    def __call__(self, x: Tensor, at: Placement, cache: KeyValueCache | None) -> Tensor:
         queries, keys, values = split_heads(self.qkv(self.ln_1(x)), 3 * self.heads).chunk(3, dim=1)
-        mixed = causal_attention(queries, keys, values, start, cache, self.attention_dropout)
+        dropout = self.attention_dropout
+        mixed = causal_attention(queries, keys, values, at.start, cache, dropout, at.mask)
         x = x + self.out(join_heads(mixed)).dropout(self.dropout)
         return x + self.mlp(self.ln_2(x)).dropout(self.dropout)
 
@@ -85,11 +85,13 @@ class GPT2(Decoder):
         r"\.fc2": ".c_proj",
     }
     _older_names: ClassVar[Renames] = {r"^transformer\.": ""}
+    _saved_prefixes: ClassVar[Renames] = {r"^(?!lm_head)": "transformer."}
+    _architecture = "GPT2LMHeadModel"
     _ties: ClassVar[Mapping[str, str]] = {"lm_head.weight": "wte.weight"}
     _harmless = rf"{Decoder._harmless}|h\.\d+\.attn\.(masked_)?bias"  # which is the causal mask
 
     def __init__(self, config: GPT2Config) -> None:
-        width, self.dropout = config.n_embd, config.embd_pdrop
+        width, self.config, self.dropout = config.n_embd, config, config.embd_pdrop
         self.context_length, self.vocabulary_size = config.n_positions, config.vocab_size
         self.wte = nn.Embedding(config.vocab_size, width)
         self.wpe = nn.Embedding(config.n_positions, width)

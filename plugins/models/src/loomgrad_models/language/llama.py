@@ -9,16 +9,14 @@ from typing import Any, ClassVar, Literal, Self
 from loomgrad import Tensor, nn
 from loomgrad_models.config import Count, Depth, One, Positive, Probability, TransformersConfig
 from loomgrad_models.errors import ModelError
-from loomgrad_models.language.decoder import Decoder
+from loomgrad_models.language.decoder import Decoder, Placement
 from loomgrad_models.language.rotary import RopeConfig, rotation
 from loomgrad_models.layers import (
     KeyValueCache,
-    Position,
     causal_attention,
     check_heads,
     embedded,
     join_heads,
-    positions,
     split_heads,
 )
 from loomgrad_models.pretrained import Renames
@@ -97,12 +95,11 @@ class GroupedQueryAttention:
         self.v_proj = nn.Linear(width, self.key_heads * head, bias)
         self.o_proj = nn.Linear(self.heads * head, width, config.attention_bias)
 
-    def __call__(self, x: Tensor, start: Position, cache: KeyValueCache | None) -> Tensor:
-        places = positions(start, x.shape[1], x)
-        queries = self.rotate(split_heads(self.q_proj(x), self.heads), places)
-        keys = self.rotate(split_heads(self.k_proj(x), self.key_heads), places)
+    def __call__(self, x: Tensor, at: Placement, cache: KeyValueCache | None) -> Tensor:
+        queries = self.rotate(split_heads(self.q_proj(x), self.heads), at.positions)
+        keys = self.rotate(split_heads(self.k_proj(x), self.key_heads), at.positions)
         values = split_heads(self.v_proj(x), self.key_heads)
-        mixed = causal_attention(queries, keys, values, start, cache, self.dropout)
+        mixed = causal_attention(queries, keys, values, at.start, cache, self.dropout, at.mask)
         return self.o_proj(join_heads(mixed))
 
 
@@ -123,8 +120,8 @@ class Block:
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = GatedFeedForward(config.hidden_size, config.intermediate_size, config.mlp_bias)
 
-    def __call__(self, x: Tensor, start: Position, cache: KeyValueCache | None) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), start, cache)
+    def __call__(self, x: Tensor, at: Placement, cache: KeyValueCache | None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), at, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -134,7 +131,7 @@ class Llama(Decoder):
     _ties: ClassVar[Mapping[str, str]] = {"lm_head.weight": "model.embed_tokens.weight"}
 
     def __init__(self, config: LlamaConfig) -> None:
-        width, tied = config.hidden_size, config.tie_word_embeddings
+        width, tied, self.config = config.hidden_size, config.tie_word_embeddings, config
         rope = config.rope_scaling or config.rope_parameters or RopeConfig()
         rotate = rotation(rope.frequencies(config.head_width, config.rope_theta))
         self.context_length = config.max_position_embeddings
@@ -144,6 +141,28 @@ class Llama(Decoder):
         self.blocks = [Block(config, rotate) for _ in range(config.num_hidden_layers)]
         self.norm = nn.RMSNorm(width, config.rms_norm_eps)
         self.lm_head = None if tied else nn.Linear(width, config.vocab_size, bias=False)
+
+    @property
+    def _architecture(self) -> str:
+        return f"{self.config.model_type.title()}ForCausalLM"
+
+    def _saved_settings(self) -> dict[str, Any]:
+        settings, config = super()._saved_settings(), self.config
+        if self._stored_settings is None:
+            self._check_biases()
+            rope = config.rope_scaling or config.rope_parameters or RopeConfig()
+            settings.pop("rope_scaling", None)
+            settings["rope_parameters"] = rope.saved(settings.pop("rope_theta"))
+        return settings
+
+    def _check_biases(self) -> None:
+        """Any layer of a GGUF file may have one, which no configuration can say."""
+        config, names = self.config, nn.state.get_state_dict(self.blocks)
+        stated = {"[qkv]_proj": config.model_type == "qwen2", "self_attn": config.attention_bias}
+        allowed = "|".join(k for k, x in (stated | {"mlp": config.mlp_bias}).items() if x)
+        for name in names:
+            if name.endswith(".bias") and not (allowed and re.search(allowed, name)):
+                raise ModelError(f"transformers' configuration cannot describe blocks.{name}")
 
     def shard_(self, devices: Sequence[str]) -> Self:
         if self.key_heads % len(devices):

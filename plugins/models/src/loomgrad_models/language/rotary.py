@@ -7,8 +7,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
-from loomgrad import Tensor
+from loomgrad import Device, Tensor
 from loomgrad_models.config import Config, Count, One, Positive
+from loomgrad_models.errors import ModelError
 
 _Scaling: TypeAlias = Literal["default", "linear", "llama3"]
 
@@ -32,6 +33,16 @@ class RopeConfig(Config, frozen=True):
         divisors = self.divisors or [1.0] * len(plain)
         return [self._scaled(each) / by for each, by in zip(plain, divisors, strict=True)]
 
+    def saved(self, default_theta: float) -> dict[str, object]:
+        """As transformers' `rope_parameters`."""
+        if self.divisors:
+            raise ModelError("transformers has no setting for the rope_freqs of a GGUF file")
+        kind = self.rope_type or self.type or "default"
+        llama3 = "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
+        names = {"default": (), "linear": ("factor",), "llama3": ("factor", *llama3)}[kind]
+        own = {name: getattr(self, name) for name in names}
+        return {"rope_type": kind, "rope_theta": self.rope_theta or default_theta, **own}
+
     def _scaled(self, frequency: float) -> float:
         match self.rope_type or self.type:
             case "linear":
@@ -51,8 +62,11 @@ def rotation(frequencies: Sequence[float]) -> Callable[[Tensor, Tensor], Tensor]
     def speeds_on(device: str | tuple[str, ...]) -> Tensor:
         return Tensor(list(frequencies), device, "float32", requires_grad=False)
 
+    speeds_on(Device.DEFAULT)  # a recording that filled the cache would be thrown away
+
     def rotate(x: Tensor, positions: Tensor) -> Tensor:
-        angles = positions[:, None] * speeds_on(x.device)
+        angles = positions[..., None] * speeds_on(x.device)
+        angles = angles[:, None] if positions.ndim == 2 else angles  # for all of a row's heads
         cos, sin = angles.cos(), angles.sin()
         first, second = x.chunk(2, dim=-1)
         return (first * cos - second * sin).cat(second * cos + first * sin, dim=-1).cast(x.dtype)

@@ -1,0 +1,1 @@
+"""The fine-tuning example, beside transformers with peft."""
