@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from loomgrad.dtype import DType, Scalar
 from loomgrad.pickling import pickled_as
@@ -147,6 +147,9 @@ class PluginCall(NamedTuple):
     function: Callable[..., None]
     shape: tuple[int, ...]
     operands: int
+    stage: Literal["whole", "start", "finish"] = "whole"
+    """An asynchronous call is two nodes. The finish takes over the start's buffer."""
+    is_repeatable: bool = False
 
 
 @pickled_as("value range")
@@ -242,6 +245,20 @@ class Axis(NamedTuple):
 
     number: int
     unroll: bool = False
+
+
+FLUSHED = "flushed"
+"""The `arg` of an EXP2 whose subnormal results may be zero."""
+
+
+class Matrices(NamedTuple):
+    """Threads 8i to 8i + 7 point at the rows of block i, which is 8×8 and of a 16-bit dtype.
+
+    Of each block, or of its transpose, thread t gets elements 2t and 2t + 1.
+    """
+
+    blocks: int
+    is_transposed: bool
 
 
 class Span(NamedTuple):
