@@ -150,6 +150,8 @@ def test_a_layer_stays_in_evaluation_mode_and_keeps_its_names():
         step(Tensor([[1.0], [3.0]]))
     assert [each.num_batches_tracked.item() for each in model] == [0, 3]
     assert list(nn.state.get_state_dict(model)) == names
+    model[0].eps = 3.0
+    assert model[0](Tensor([[4.0]])).item() == 2
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,11 @@ import torch
 import transformers
 from safetensors.numpy import load_file
 
-from loomgrad import Tensor, nn
+from loomgrad import Tensor, TinyJit, nn
 from loomgrad_models.bert import Bert, BertConfig, MaskedBert
 from loomgrad_models.errors import ModelError
-from loomgrad_models.language import Llama, LlamaConfig, Vocabulary, load, read_examples
+from loomgrad_models.language import Llama, LlamaConfig, Vocabulary, load, padded, read_examples
+from loomgrad_models.language.examples import Example
 from loomgrad_models.language.rotary import RopeConfig
 from loomgrad_models.lora import LoraConfig, add_lora, load_adapter, merge_lora, save_adapter
 
@@ -112,6 +113,32 @@ def test_models_made_from_a_configuration_are_saved(close, tmp_path):
     theirs = transformers.AutoModel.from_pretrained(tmp_path / "encoder")
     ours = Bert.from_pretrained(tmp_path / "encoder")
     close(ours(Tensor(TOKENS)), theirs(TOKENS).last_hidden_state)
+
+
+@pytest.mark.extended
+def test_packed_weights_train_with_dropout_on_any_length_in_one_recording(small, tmp_path):
+    folder, _ = small("llama", num_hidden_layers=1, attention_dropout=0.1, dtype="bfloat16")
+    model = load(folder, frozen=True)[0]
+    weights = add_lora(model, LoraConfig(lora_dropout=0.1))
+    assert model.blocks[0].self_attn.q_proj.base_layer.packed.data.dtype.name == "bfloat16"
+    optimizer = nn.optim.AdamW(weights, 0.05)
+
+    @TinyJit
+    @Tensor.train()
+    def step(tokens, targets):
+        optimizer.zero_grad()
+        loss = model(tokens, targets >= 0).sparse_categorical_crossentropy(targets, -100)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    batches = [padded([Example([1] * n, [2] * n)], 2, 8) for n in [3, 1, 8, 5] * 3]
+    step.expect(*batches[0])
+    losses, recordings = zip(*[(step(*x).item(), step._latest) for x in batches], strict=True)
+    assert losses[-1] < losses[0] - 1 and len(set(recordings)) == 1
+    model.save_pretrained(tmp_path)
+    tokens = Tensor(TOKENS)
+    np.testing.assert_allclose(load(tmp_path)[0](tokens).numpy(), model(tokens).numpy(), atol=1e-4)
 
 
 @pytest.fixture

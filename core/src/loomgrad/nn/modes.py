@@ -18,7 +18,7 @@ class Eval:
     """
 
     def __init__(self, layer: Any) -> None:
-        self.layer = layer
+        vars(self)["layer"] = layer
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         with Tensor.train(False):
@@ -28,3 +28,6 @@ class Eval:
         if name == "layer" or name.startswith("__"):  # as when it is unpickled
             raise AttributeError(name)
         return getattr(self.layer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.layer, name, value)

@@ -18,6 +18,7 @@ from loomgrad_distributed.training import broadcast_state
 from loomgrad_distributed.world import job
 
 _KEY, _WHOLE, _SHARDED = "loomgrad.checkpoint", 1, 2
+_READ_ON_THE_HOST = "version", "slots", "steps"  # by optimizers and schedulers, as they load
 
 
 def save_checkpoint(path: str | os.PathLike[str], state: object, **notes: Any) -> None:
@@ -126,7 +127,7 @@ def _read(path: Path, state: object) -> dict[str, Any]:
     """Loads the file, and gives what the other ranks need to make room for it."""
     stored = nn.state.safe_load(path)
     outline = {
-        name: (each.shape, each.tolist() if name.endswith(("version", "slots")) else None)
+        name: (each.shape, each.tolist() if name.endswith(_READ_ON_THE_HOST) else None)
         for name, each in stored.items()
     }
     with nn.state.adapt_state_dict(state, stored) as entries:

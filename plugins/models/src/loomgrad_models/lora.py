@@ -52,7 +52,7 @@ class LoraConfig(Config, frozen=True):
         if self.r < 1:
             raise ValueError(f"LoRA's rank must be positive, not {self.r}")
 
-    def targets(self, name: str) -> bool:
+    def _targets(self, name: str) -> bool:
         if self.target_modules == "all-linear":
             return not re.fullmatch(_HEADS, name)
         if isinstance(self.target_modules, str):
@@ -109,7 +109,7 @@ def _made_for(model: object, config: LoraConfig) -> list[tuple[str, str, LoraLin
     layers = list(_layers(model))
     if any(isinstance(layer, LoraLinear) for *_, layer in layers):
         raise ModelError("this model already has LoRA adapters: merge them first")
-    if not (chosen := [each for each in layers if config.targets(each[1])]):
+    if not (chosen := [each for each in layers if config._targets(each[1])]):
         names = sorted({name.rpartition(".")[2] for _, name, _ in layers})
         wanted = config.target_modules or _USUAL_TARGETS
         raise ModelError(f"no layer matches {wanted}: this model has {', '.join(names)}")
