@@ -16,6 +16,7 @@ COUNT = 9001
         (5, 2, 2, "amin", "privatized scatter"),
         (7, 1, 1, None, "sorted scatter"),
         (200, 8, 1, "sum", "sorted scatter"),
+        (40, 12, 1, "sum", "sorted scatter"),
         (3000, 3, 3, "amax", "sorted scatter"),
     ],
 )
@@ -23,8 +24,7 @@ def test_the_result_is_that_of_writes_in_order(size, width, picked, how, templat
     random = np.random.default_rng(size)
     picks = np.broadcast_to(random.integers(size - 1, size=(COUNT, picked)), (COUNT, width))
     values, base = (random.standard_normal((rows, width), "f") for rows in (COUNT, size))
-    if template.startswith("privatized"):  # whose sums have another order
-        values, base = values.round(), base.round()
+    values, base = (values * 64).round(), (base * 64).round()  # since sums have another order
     expected, places = base.copy(), (picks, np.arange(width))
     if how is None:
         expected[places] = values

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from typing import cast
 
-from loomgrad.codegen.builder import Builder, kernel_name, scratch
+from loomgrad.codegen.builder import Builder, Register, kernel_name, lanes, scratch
 from loomgrad.codegen.point import Point
 from loomgrad.dtype import accumulator_of, dtypes
 from loomgrad.kernels.block_sort import Source, shape_for
@@ -20,21 +22,28 @@ from loomgrad.kernels.workgroups import (
 from loomgrad.plugin.kernels import Ranges, Scatter
 from loomgrad.plugin.programs import Draft, Proposal
 from loomgrad.plugin.target import Target
+from loomgrad.uop.args import Size
 from loomgrad.uop.graph import TRUE, ZERO, UOp, as_index
 from loomgrad.uop.linear import Linear
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import max_volume, volume, volume_hint
 from loomgrad.uop.scalar import identity_of
-from loomgrad.uop.shapes import ceil_div
+from loomgrad.uop.shapes import ceil_div, next_power_of_two, tidy
 
 _WRITES_PER_CORE = 512  # in order, from which sorting them costs less than each owner's search
+_LONGEST_CHAIN = 2048  # of updates that may all go to one row, as a padding token's do
 _THREADS_PER_CORE = 512
 _MOST_PARTIALS = 1 << 23  # elements, so that they mostly stay in the cache
+_SORT_BUFFERS = 5
 _IN_FLIGHT = 8  # updates that a thread loads together
 
 
 def spread_proposals(kernel: Scatter, parallel: Ranges, target: Target) -> Iterator[Proposal]:
-    if volume_hint(kernel.ordered) < _WRITES_PER_CORE * target.cores:
+    writes = volume_hint(kernel.ordered)
+    if writes < _WRITES_PER_CORE * target.cores:
+        may_pile_up = kernel.combine is not None and writes >= _LONGEST_CHAIN and _rows(kernel)
+        if may_pile_up and (drafts := _sorted(kernel, parallel, target)):
+            yield Proposal("sorted scatter", tuple(drafts))
         return
     memory, threads = kernel.stores[0].src[0], default_threads(target)
     copies = min(volume_hint(kernel.ranges) // 2, _MOST_PARTIALS) // memory.arg.size
@@ -73,16 +82,21 @@ def _privatized(kernel: Scatter, op: Ops, groups: int, target: Target) -> tuple[
     return updating, b.finish()
 
 
-def _sorted(kernel: Scatter, parallel: Ranges, target: Target) -> list[Draft]:
-    """A segmented reduction: the writes are sorted by where they go, and so keep their order."""
-    memory, offset, gate, _ = kernel.stores[0].src
+def _rows(kernel: Scatter) -> Linear | None:
+    """Where each write's row starts, if the writes are of whole rows."""
+    _, offset, gate, _ = kernel.stores[0].src
     terms = Linear.of(offset).terms.items()
     row = Linear({atom: f for atom, f in terms if not atom.ranges.isdisjoint(kernel.ordered)})
-    has_rows = row.terms and UOp.sink(row.node(), gate).ranges.isdisjoint(parallel)
-    if not has_rows and volume_hint(parallel) >= _THREADS_PER_CORE // 8 * target.cores:
+    return row if row.terms and UOp.sink(row.node(), gate).ranges <= {*kernel.ordered} else None
+
+
+def _sorted(kernel: Scatter, parallel: Ranges, target: Target) -> list[Draft]:
+    """A segmented reduction: the writes are sorted by where they go, and so keep their order."""
+    memory, row = kernel.stores[0].src[0], _rows(kernel)
+    if not row and volume_hint(parallel) >= _THREADS_PER_CORE // 8 * target.cores:
         return []  # those alone fill the device
-    ordered, parallel = (kernel.ordered, parallel) if has_rows else (kernel.ordered + parallel, ())
-    pitch, count = abs(row.common_factor()) if has_rows else 1, volume(ordered)
+    ordered, parallel = (kernel.ordered, parallel) if row else (kernel.ordered + parallel, ())
+    pitch, count = abs(row.common_factor()) if row else 1, volume(ordered)
     nowhere = memory.arg.size // pitch + 1
     shape = shape_for(max_volume(ordered), dtypes.uint32, target)
     if shape is None or max(nowhere, max_volume(ordered)) >> 30:
@@ -96,47 +110,105 @@ def _sorted(kernel: Scatter, parallel: Ranges, target: Target) -> list[Draft]:
 
     sort = RadixSort(1, dtypes.uint32, nowhere.bit_length(), shape, target)
     drafts, pairs = sort.whole_rows(count, keys)
-    return [*drafts, _segments(kernel, ordered, parallel, pairs, nowhere, target)]
+    segments = _Segments(kernel, ordered, parallel, pairs, nowhere, target)
+    return [*drafts, *([segments.chunk_sums()] if kernel.combine else []), segments.writes()]
 
 
-def _segments(
-    kernel: Scatter, ordered: Ranges, parallel: Ranges, pairs: Source, nowhere: int, target: Target
-) -> Draft:
-    """The threads at the start of a run of equal keys find its end, and make all its writes."""
-    width = aligned_width(kernel.stores, parallel[-1], target) if parallel else 1
-    count, threads = as_index(volume(ordered)), default_threads(target)
-    vectors = vector_volume(parallel, width)
-    b = Builder(kernel_name(kernel), ceil_div(count * vectors, threads), threads)
-    number = b.group * threads + b.thread
-    first, point = (
-        number.floordiv(vectors),
-        at_vector(Point(), parallel, number.floormod(vectors), width),
-    )
+class _Segments:
+    """Runs of equal keys. A long one takes in whole chunks, which are combined beforehand."""
 
-    def has_key(position: UOp) -> UOp:
-        inside = (position >= 0) & (position < count)
-        return inside & pairs(b, ZERO, position, inside)[0].eq(key)
+    def __init__(
+        self,
+        kernel: Scatter,
+        ordered: Ranges,
+        parallel: Ranges,
+        pairs: Source,
+        nowhere: int,
+        target: Target,
+    ) -> None:
+        self.kernel, self.ordered, self.parallel = kernel, ordered, parallel
+        self.pairs, self.nowhere, self.threads = pairs, nowhere, default_threads(target)
+        self.width = aligned_width(kernel.stores, parallel[-1], target) if parallel else 1
+        self.count, self.vectors = as_index(volume(ordered)), vector_volume(parallel, self.width)
+        self.chunk = max(next_power_of_two(math.isqrt(volume_hint(ordered)) // 2), _IN_FLIGHT)
+        self.chunks = ceil_div(self.count, self.chunk)
+        size = tidy(as_index(self.chunks) * self.vectors * self.width)
+        self.sums = scratch(kernel.stores[0].src[0].dtype, size, _SORT_BUFFERS)
 
-    def write_at(nth: UOp) -> tuple[UOp, ...]:
-        position = pairs(b, ZERO, clamped(first + nth, count), TRUE)[1]
-        return point.at(ordered, clamped(position, count), TRUE)(kernel.stores[0]).src
+    def _threads(self, suffix: str, count: Size) -> tuple[Builder, UOp, UOp]:
+        """A thread for each vector of each of `count` rows."""
+        groups = ceil_div(as_index(count) * self.vectors, self.threads)
+        b = Builder(kernel_name(self.kernel, suffix), groups, self.threads)
+        number = b.group * self.threads + b.thread
+        return b, number.floordiv(self.vectors), number.floormod(self.vectors)
 
-    key, _ = pairs(b, ZERO, first, first < count)
-    with b.when((first < count) & (key < nowhere) & has_key(first - 1).logical_not()):
-        last, bits = b.register(dtypes.int32, 0), max_volume(ordered).bit_length()
-        with b.when(has_key(first + 1)), b.loop(bits) as step:  # a binary search
-            further = last.get() + (last.get().const_like(1 << bits - 1) >> step.cast(dtypes.int32))
-            last.set(has_key(first + further.cast(dtypes.index)).where(further, last.get()))
-        memory, offset, gate, value = write_at(steps := clamped(last.get(), count))
-        if kernel.combine is not None:
-            total = b.register(memory.dtype, 0, width)
-            total.set(b.read(memory, offset, gate))
-            with b.loop(steps.floordiv(_IN_FLIGHT) + 1) as batch:
-                numbers = [batch * _IN_FLIGHT + nth for nth in range(_IN_FLIGHT)]
-                values = [b.emit(write_at(nth.minimum(steps))[3]) for nth in numbers]
-                for nth, each in zip(numbers, values, strict=True):
-                    held = total.get()
-                    total.set((nth <= steps).where(held.alu(kernel.combine, each), held))
-            value = total.get()
-        b.write(memory, offset, value, gate)
-    return b.finish()
+    def _key(self, b: Builder, position: UOp) -> UOp:
+        inside = (position >= 0) & (position < self.count)
+        return inside.where(self.pairs(b, ZERO, position, inside)[0], self.nowhere)
+
+    def _write(self, b: Builder, position: UOp, vector: UOp) -> tuple[UOp, ...]:
+        source = self.pairs(b, ZERO, clamped(position, self.count), TRUE)[1]
+        point = at_vector(Point(), self.parallel, vector, self.width)
+        return point.at(self.ordered, clamped(source, self.count), TRUE)(self.kernel.stores[0]).src
+
+    def _sum_at(self, chunk: UOp, vector: UOp) -> UOp:
+        return (clamped(chunk, self.chunks) * self.vectors + vector) * self.width + lanes(
+            self.width
+        )
+
+    def _combine(self, total: Register, count: UOp, term: Callable[[UOp], UOp]) -> None:
+        b, op = total.builder, cast(Ops, self.kernel.combine)
+        with b.loop(ceil_div(count, _IN_FLIGHT)) as batch:
+            terms = b.private(total.memory.dtype, _IN_FLIGHT * self.width)
+            with b.loop(_IN_FLIGHT, unroll=True) as nth:
+                found = term((batch * _IN_FLIGHT + nth).minimum(count - 1))
+                b.write(terms, nth * self.width + lanes(self.width), found)
+            with b.loop(_IN_FLIGHT, unroll=True) as nth:
+                held, found = total.get(), b.read(terms, nth * self.width + lanes(self.width))
+                total.set((batch * _IN_FLIGHT + nth < count).where(held.alu(op, found), held))
+
+    def chunk_sums(self) -> Draft:
+        b, chunk, vector = self._threads("chunks", self.chunks)
+        key = self._key(b, first := chunk * self.chunk)
+        with b.when((key < self.nowhere) & key.eq(self._key(b, first + (self.chunk - 1)))):
+            total = b.register(self.sums.dtype, 0, self.width)
+            total.set(self._write(b, first, vector)[3])
+            rest = as_index(self.chunk - 1)
+            self._combine(total, rest, lambda nth: self._write(b, first + 1 + nth, vector)[3])
+            b.write(self.sums, self._sum_at(chunk, vector), total.get())
+        return b.finish()
+
+    def writes(self) -> Draft:
+        """The threads at the start of a run find its end, and make all its writes."""
+        b, first, vector = self._threads("", self.count)
+        key = self._key(b, first)
+        with b.when((key < self.nowhere) & key.ne(self._key(b, first - 1))):
+            last, bits = b.register(dtypes.int32, 0), max_volume(self.ordered).bit_length()
+            with b.when(key.eq(self._key(b, first + 1))), b.loop(bits) as step:  # a binary search
+                further = last.get() + (
+                    UOp.const(dtypes.int32, 1 << bits - 1) >> step.cast(dtypes.int32)
+                )
+                is_alike = key.eq(self._key(b, first + further.cast(dtypes.index)))
+                last.set(is_alike.where(further, last.get()))
+            length = clamped(last.get(), self.count) + 1
+            memory, offset, gate, value = self._write(b, first + length - 1, vector)
+            if self.kernel.combine is not None:
+                total = b.register(memory.dtype, 0, self.width)
+                total.set(b.read(memory, offset, gate))
+                self._combine_run(total, first, length, vector)
+                value = total.get()
+            b.write(memory, offset, value, gate)
+        return b.finish()
+
+    def _combine_run(self, total: Register, first: UOp, length: UOp, vector: UOp) -> None:
+        b, start = total.builder, as_index(ceil_div(first, self.chunk))
+        chunks = ((first + length).floordiv(self.chunk) - start).maximum(0)
+
+        def outside_chunks(nth: UOp) -> UOp:
+            skipped = (first + nth < start * self.chunk).where(ZERO, chunks * self.chunk)
+            return self._write(b, first + nth + skipped, vector)[3]
+
+        self._combine(total, (length - chunks * self.chunk).maximum(0), outside_chunks)
+        self._combine(
+            total, chunks, lambda nth: b.read(self.sums, self._sum_at(start + nth, vector))
+        )
