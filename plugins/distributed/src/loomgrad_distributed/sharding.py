@@ -53,7 +53,7 @@ def shard(model: T) -> T:
 
 
 def _is_weight(name: str, tensor: Tensor) -> bool:
-    """Counters, complex tables and the statistics that each rank takes of its own batch stay whole."""
+    """Counters, complex tables and the statistics of each rank's own batch stay whole."""
     is_counter = not tensor.dtype.is_float and tensor.ndim < 2
     is_kept = is_counter or tensor.dtype.is_complex or name.endswith(_STATISTICS)
     return tensor.numel() > 0 and not is_kept
