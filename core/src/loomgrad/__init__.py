@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from loomgrad.tensor.autocasting import autocast
     from loomgrad.tensor.jit import TinyJit, function
     from loomgrad.tensor.loops import scan
+    from loomgrad.tensor.transforms import checkpoint, jvp, vmap
 else:
     _load = lazy_names(
         __name__,
@@ -31,6 +32,7 @@ else:
             "tensor.autocasting": "autocast",
             "tensor.jit": "TinyJit function",
             "tensor.loops": "scan",
+            "tensor.transforms": "checkpoint jvp vmap",
         },
     )
 
@@ -55,10 +57,13 @@ __all__ = [
     "UOp",
     "Variable",
     "autocast",
+    "checkpoint",
     "dtypes",
     "fetch",
     "function",
     "getenv",
+    "jvp",
     "nn",
     "scan",
+    "vmap",
 ]

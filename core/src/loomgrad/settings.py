@@ -193,6 +193,7 @@ TRAINING = Setting("TRAINING", 0, _level(1), "Training mode, for dropout and Bat
 AUTOCAST = Setting("AUTOCAST", "", _HALF, "The dtype of products, as `autocast` sets it.")
 THREADS = Setting("THREADS", 0, _COUNT, "CPU threads, read at start; 0 means one for each core.")
 SPEC = Setting("SPEC", 0, _level(2), "1 verifies every node; 2 also proves accesses in bounds.")
+DEBUG_NANS = Setting("DEBUG_NANS", 0, _level(1), "Raise at the line that makes a result NaN.")
 VIZ = Setting("VIZ", 0, _level(1), "Record a trace for `loomgrad viz`.", "VIZ")
 VIZ_FILE = Setting("VIZ_FILE", "", _PATH, "Where the trace goes; in the cache folder if unset.")
 CACHE_DIR = Setting("CACHE_DIR", "", _PATH, "Where kernels and downloads are kept.")

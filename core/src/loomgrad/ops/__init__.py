@@ -3,6 +3,7 @@
 This is experimental: it may change from one release to the next.
 """
 
+from loomgrad.ops import checkpoints as _checkpoints  # noqa: F401 (it registers operations)
 from loomgrad.ops import loop_gradients as _loop_gradients  # noqa: F401 (it registers a VJP)
 from loomgrad.ops import tiled as _tiled  # noqa: F401 (a pickle may name its operation)
 from loomgrad.ops.attention_dropout import (

@@ -12,6 +12,7 @@ from typing import Any
 
 from loomgrad.dtype import DType, dtypes
 from loomgrad.ops.attentions import attention, attention_gradients, score_product, weights_body
+from loomgrad.ops.batching import over_leading_axes
 from loomgrad.ops.flash import argument
 from loomgrad.ops.randomness import WORD, block_at, word_at
 from loomgrad.ops.registry import ValueType, operation
@@ -91,5 +92,6 @@ def _types(*operands: UOp, factor: UOp, **attributes: Any) -> Sequence[ValueType
 
 
 dropout_attention.register_vjp(attention_gradients)
+dropout_attention.register_batching(over_leading_axes)
 dropout_attention.register_fixed_sizes(attention.fixed_sizes)
 dropout_attention.register_sharding(lambda *operands, **_: batched_placement(operands, 2))

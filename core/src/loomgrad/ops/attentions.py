@@ -14,6 +14,7 @@ from typing import Any
 
 from loomgrad.dtype import DType, accumulator_of, least_upper_dtype
 from loomgrad.ops.autodiff import vjp
+from loomgrad.ops.batching import along_axes, over_leading_axes
 from loomgrad.ops.flash import FlashBackward, FlashForward, apply_body, argument, scores_shape
 from loomgrad.ops.products import matmul
 from loomgrad.ops.registry import ValueType, operation
@@ -207,6 +208,9 @@ def _product_types(
 
 
 attention.register_fixed_sizes(lambda *operands: [each.shape[-1] for each in operands[:3]])
+for _each in (attention, attention_backward, score_product):
+    _each.register_batching(over_leading_axes)
+summed_scores.register_batching(along_axes)
 attention.register_loop(FlashForward)
 score_product.register_loop(FlashBackward)
 attention.register_sharding(lambda *operands, **_: batched_placement(operands, 2))

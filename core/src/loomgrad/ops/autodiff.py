@@ -10,10 +10,9 @@ from typing import NamedTuple
 from loomgrad.dtype import dtypes
 from loomgrad.ops.registry import results_of
 from loomgrad.ops.vjps import ELEMENTWISE_RULES, RULES, Gradients
-from loomgrad.settings import VIZ
 from loomgrad.uop import tensors
 from loomgrad.uop.graph import UOp, toposort
-from loomgrad.uop.lines import differentiating, note_line
+from loomgrad.uop.lines import differentiating, keeps_lines, note_line
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.shapes import call_under
 
@@ -58,11 +57,11 @@ def vjp(seeds: Mapping[UOp, UOp], inputs: Collection[UOp]) -> dict[UOp, UOp]:
 
     The inputs count as independent: nothing under them is looked at.
     """
-    nodes = _history_within(seeds, lambda node: node not in inputs)
+    nodes = history_within(seeds, lambda node: node not in inputs)
     return backpropagate(nodes, seeds, inputs, downstream(nodes, inputs))
 
 
-def _history_within(roots: Collection[UOp], is_inside: Callable[[UOp], bool]) -> list[UOp]:
+def history_within(roots: Collection[UOp], is_inside: Callable[[UOp], bool]) -> list[UOp]:
     return toposort(
         roots, lambda node: carries_gradient(node) and is_inside(node), differentiable_sources
     )
@@ -83,7 +82,7 @@ def backpropagate(
         g = gradients.get(node)
         if (g is None and node not in further) or not any(each in leading for each in node.src):
             continue
-        with differentiating(node) if VIZ.value else nullcontext():
+        with differentiating(node) if keeps_lines() else nullcontext():
             if g is not None and node.op is Ops.RESULT:
                 further[node.src[0]][node.arg] = g
                 continue
@@ -104,7 +103,7 @@ def backpropagate(
 
 def _add(gradients: dict[UOp, UOp], node: UOp, part: UOp) -> None:
     gradients[node] = gradients[node] + part if node in gradients else part
-    if VIZ.value:
+    if keeps_lines():
         note_line(gradients[node])
 
 
@@ -116,7 +115,7 @@ def _through_rewrite(
     Targets in its interior get theirs as it was written. Those go to `bypassed`, and no further.
     """
     _, inputs, interior = rewrite
-    written = _history_within([node], lambda each: each in interior and each not in inputs)
+    written = history_within([node], lambda each: each in interior and each not in inputs)
     if inner := {each for each in written[:-1] if each in targets}:
         bypassed += backpropagate(written, {node: g}, inner, downstream(written, inner)).items()
     return list(vjp({rewrite.value: g}, inputs).items())

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from loomgrad.dtype import DType
 from loomgrad.errors import MismatchError
+from loomgrad.ops.batching import Batch, by_decomposition
 from loomgrad.ops.products import dot
 from loomgrad.ops.registry import ValueType, operation
 from loomgrad.pickling import pickled_as
@@ -184,5 +185,18 @@ def _transposed_vjp(
     return [of_input.cast(x.dtype), _weight_gradient(x, g, weight, **options), None]
 
 
+def _batched(batch: Batch, node: UOp) -> Any:
+    """With one weight for all, the examples are only a larger batch."""
+    x, weight, *likes = node.src
+    if weight in batch:
+        return by_decomposition(batch, node)
+    count = tidy(batch.size * x.shape[0])
+    likes = [tensors.empty((count, *each.shape[1:]), each.dtype) for each in likes]
+    joined = tensors.reshape(batch.of(x), (count, *x.shape[1:]))
+    found = node.arg.operation(joined, weight, *likes, **node.arg.keywords)
+    return tensors.reshape(found, (batch.size, *node.shape))
+
+
 for _each in (convolution, transposed_convolution):
+    _each.register_batching(_batched)
     _each.register_fixed_sizes(lambda x, weight, *_: weight.shape)

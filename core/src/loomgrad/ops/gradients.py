@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from loomgrad.ops.autodiff import backpropagate, downstream, history
+from loomgrad.ops.autodiff import Rewrite, backpropagate, downstream, history, history_within
 from loomgrad.ops.recognition import recognise_attention
 from loomgrad.ops.recognition.experts import recognise_experts
 from loomgrad.settings import NOOPT
@@ -12,12 +12,25 @@ from loomgrad.uop import tensors
 from loomgrad.uop.graph import UOp
 
 
+def _rewrites(nodes: list[UOp]) -> dict[UOp, Rewrite]:
+    return {} if NOOPT.value else recognise_attention(nodes) | recognise_experts(nodes)
+
+
 def differentiate(
     nodes: list[UOp], seed: UOp, targets: Collection[UOp], reached: set[UOp]
 ) -> dict[UOp, UOp]:
     """The gradients of the `targets` in `nodes`, a `history` whose root's gradient is `seed`."""
-    rewrites = {} if NOOPT.value else recognise_attention(nodes) | recognise_experts(nodes)
-    return backpropagate(nodes, dict.fromkeys(nodes[-1:], seed), targets, reached, rewrites)
+    return backpropagate(nodes, dict.fromkeys(nodes[-1:], seed), targets, reached, _rewrites(nodes))
+
+
+def gradients_of(seeds: Iterable[tuple[UOp, UOp]], inputs: Iterable[UOp]) -> dict[UOp, UOp]:
+    """The same for a body: several results, each with its gradient, and nothing under `inputs`."""
+    totals: dict[UOp, UOp] = {}
+    for node, g in seeds:
+        totals[node] = totals[node] + g if node in totals else g
+    targets = dict.fromkeys(inputs)
+    nodes = history_within(totals, lambda node: node not in targets)
+    return backpropagate(nodes, totals, targets, downstream(nodes, targets), _rewrites(nodes))
 
 
 def gradient(result: UOp, targets: Sequence[UOp], seed: UOp | None = None) -> list[UOp]:

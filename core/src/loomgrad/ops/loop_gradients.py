@@ -9,12 +9,11 @@ from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any
 
 from loomgrad.dtype import accumulator_of, dtypes
-from loomgrad.ops.autodiff import backpropagate, downstream, history
+from loomgrad.ops.autodiff import history
+from loomgrad.ops.gradients import gradients_of
 from loomgrad.ops.loops import LoopBuilder, checked, parameters_of, scan_op
 from loomgrad.ops.products import dot, dot_op
-from loomgrad.ops.recognition import recognise_attention
 from loomgrad.ops.registry import is_call
-from loomgrad.settings import NOOPT
 from loomgrad.uop import tensors
 from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.opcodes import MOVEMENT, Ops
@@ -38,7 +37,7 @@ def _vjp(
         else loop.carry(given[at] if at in given else tensors.full_like(operands[at], 0))
         for at in _reached(body, given, carries)
     }
-    found = _of_step(body, cotangents, parameters.values())
+    found = gradients_of([(body.src[at], g) for at, g in cotangents.items()], parameters.values())
     parts = {slot: found[each] for slot, each in parameters.items() if each in found}
 
     # The step's gradients are now written over the body's parameters. Those become outer nodes.
@@ -82,15 +81,6 @@ def _reached(body: UOp, given: Collection[int], carries: int) -> list[int]:
         slots = {node.arg.slot for node in nodes if node.op is Ops.PARAM}
         new = {slot for slot in slots if slot < carries} - found
     return sorted(found)
-
-
-def _of_step(body: UOp, cotangents: Mapping[int, UOp], targets: Collection[UOp]) -> dict[UOp, UOp]:
-    seeds: dict[UOp, UOp] = {}
-    for at, g in cotangents.items():
-        seeds[body.src[at]] = seeds[body.src[at]] + g if body.src[at] in seeds else g
-    nodes, targets = history(*seeds), dict.fromkeys(targets)
-    rewrites = {} if NOOPT.value else recognise_attention(nodes)
-    return backpropagate(nodes, seeds, targets, downstream(nodes, targets), rewrites)
 
 
 def _residuals(

@@ -74,11 +74,11 @@ def parameters_of(body: UOp) -> dict[int, UOp]:
 
 
 def with_bodies(nodes: Iterable[UOp]) -> list[UOp]:
-    """These nodes, and those inside the loops among them."""
+    """These nodes, and those inside the bodies among them."""
     found = list(nodes)
     for node in found:  # which grows
-        if is_call(node, scan_op):
-            found += node.arg.keywords["body"].toposort()
+        if node.op is Ops.NAMED and node.arg.body is not None:
+            found += node.arg.body.toposort()
     return found
 
 
@@ -104,14 +104,18 @@ def checked(value: UOp, flags: Sequence[UOp], checks: Sequence[Check]) -> UOp:
 
 def _leaked(like: UOp, *, number: int) -> UOp:
     raise RuntimeError(
-        "this value depends on a tensor from inside the function of a scan, which has a value only"
-        " during a step: return that tensor as part of the carry or of y"
+        "this value depends on a tensor from inside the function of a scan or a vmap, which has a"
+        " value only there: return that tensor from the function"
     )
 
 
 _step_value = Operation("value of a step", _leaked)
 _step_value.register_types(lambda like, number: [(like.shape, like.dtype)])
 _step_value.register_sharding(lambda like, number: Placement(like.axis, (like.axis,)))
+
+
+def is_placeholder(node: UOp) -> bool:
+    return is_call(node, _step_value)
 
 
 def placeholder(shape: Shape, dtype: DType, device: Devices | None, axis: int | None = None) -> UOp:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, TypeAlias
 
+from loomgrad.ops.batching import along_axes
 from loomgrad.ops.registry import ValueType, operation
 from loomgrad.uop import tensors
 from loomgrad.uop.graph import UOp
@@ -94,3 +95,7 @@ def _batch_norm_vjp(
 
 for _each in (softmax, log_softmax, layer_norm, batch_norm):
     _each.register_types(_like_first)
+
+
+for _each in (softmax, log_softmax, layer_norm, batch_norm):
+    _each.register_batching(along_axes)

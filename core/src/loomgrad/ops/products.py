@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from loomgrad.dtype import DType, Scalar, accumulator_of, least_upper_dtype
+from loomgrad.ops.batching import along_axes
 from loomgrad.ops.registry import Loop, Read, ValueType, operation
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Shape
@@ -60,6 +61,9 @@ def matmul(a: UOp, b: UOp, dtype: DType | None = None) -> UOp:
     rows, columns = tensors.unsqueeze(a, -2), tensors.unsqueeze(tensors.transpose(b), -3)
     total = dot(rows, columns, [-1], dtype)
     return tensors.reshape(total, total.shape[:-1])
+
+
+dot_op.register_batching(along_axes)
 
 
 @dot_op.register_loop

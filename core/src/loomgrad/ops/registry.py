@@ -40,6 +40,7 @@ class Operation:
         self.types: Callable[..., Sequence[ValueType]] = self._types_of_decomposition
         self.vjp: Callable[..., Sequence[UOp | None]] | None = None
         self.sharding: Callable[..., Placement | None] | None = None
+        self.batching: Callable[..., UOp | Sequence[UOp]] | None = None
         self.loop: Loop | None = None
         self.is_symbolic, self.has_gradient = symbolic, True
         self.flops: Callable[..., Size] | None = None
@@ -91,6 +92,14 @@ class Operation:
     def register_sharding(self, rule: F) -> F:
         """`rule` gives a `Placement` by which each device runs it whole, or None to decompose."""
         self.sharding = rule
+        return rule
+
+    def register_batching(self, rule: F) -> F:
+        """For `vmap`, `rule(batch, node)` gives a call's results with a first axis of examples.
+
+        Without a rule it is decomposed, or if it has a VJP of its own, runs once for each example.
+        """
+        self.batching = rule
         return rule
 
     def register_fixed_sizes(self, rule: F) -> F:

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 from loomgrad.dtype import accumulator_of
 from loomgrad.ops.autodiff import vjp
+from loomgrad.ops.batching import by_decomposition
 from loomgrad.ops.registry import ValueType, operation
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Size
@@ -94,3 +95,6 @@ def _vjp(g: UOp, y: UOp, x: UOp, at: UOp, *, axis: int, mode: Mode) -> list[UOp 
     total = tensors.reshape(tensors.reduce(terms, Ops.ADD, [axis + 1]), x.shape)
     # Stored between two axes, since their windows would otherwise multiply.
     return [total if axis == len(x.shape) - 1 else tensors.contiguous(total), None]
+
+
+resample.register_batching(by_decomposition)

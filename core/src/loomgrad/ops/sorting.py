@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from loomgrad.dtype import DType, accumulator_of, dtypes, signed_of, unsigned_of
+from loomgrad.ops.batching import over_leading_axes
 from loomgrad.ops.registry import ValueType, operation
 from loomgrad.ops.stages import stage_number
 from loomgrad.uop import tensors
@@ -111,3 +112,6 @@ def _smallest(keys: UOp, count: int) -> UOp:
         done = tensors.iota(count) < stage_number(rank, count)
         found = tensors.contiguous(done.where(found, least))
     return found
+
+
+argsort.register_batching(over_leading_axes)

@@ -24,7 +24,7 @@ from loomgrad.schedule import costs
 from loomgrad.schedule.groups import UNROLLED_NUMBERS, Group, Use
 from loomgrad.schedule.prepare import holder, is_free, is_transfer
 from loomgrad.schedule.problem import Problem
-from loomgrad.uop.args import Intrinsic
+from loomgrad.uop.args import Intrinsic, Recomputation
 from loomgrad.uop.graph import TRUE, UOp, toposort
 from loomgrad.uop.indexing import (
     Index,
@@ -244,6 +244,8 @@ class _Fusion:
         group, cost = use.group, self.costs[node]
         group.nodes += use.copies
         group.frontier.discard(node)
+        if type(node.tag) is Recomputation:
+            group.recomputation = max(group.recomputation, node.tag.turn)
         if cost.reduction is node:  # reserves buffer arguments for its operands
             group.frontier.update(each for each in node.src if each.device is not None)
         if use.count > cost.size and _is_hoisted(use, cost):

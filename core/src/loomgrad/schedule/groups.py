@@ -72,6 +72,8 @@ class Group:
     target: Target
     index: Index
     stored: dict[UOp, Index] = field(default_factory=dict)
+    recomputation: int = 0
+    """If it reads the inputs of checkpoints again, the latest turn among those."""
     reductions: set[UOp] = field(default_factory=set)
     has_contraction: bool = False
     rows: frozenset[UOp] = frozenset()

@@ -106,19 +106,22 @@ class _Ordering:
             take_base(value)
         return replaces
 
-    def _priority(self, task: _Task) -> tuple[bool, int]:
-        """Kernels that allocate almost nothing go first, since they may let inputs be freed."""
+    def _priority(self, task: _Task) -> tuple[int, bool, int]:
+        """Kernels that allocate almost nothing go first, since they may let inputs be freed.
+
+        A checkpoint's values are computed again only when nothing else is left to do.
+        """
         stored = [value for value in task.group.stored if value not in self._outputs]
         new = sum(size_hint(self._nbytes(value)) for value in stored)
         is_timed = stage_of(task.group.root) in ("start", "finish")
-        return is_timed or new > _NEGLIGIBLE_BYTES, self._turns[task]
+        return task.group.recomputation, is_timed or new > _NEGLIGIBLE_BYTES, self._turns[task]
 
     def _run_all(self) -> None:
         ready = sorted(self._priority(task) for task in self._tasks if not task.missing)
         waiting: dict[UOp, _Task] = {}  # by the value whose readers it waits for
         while ready or waiting:
             if ready:
-                task = self._tasks[heapq.heappop(ready)[1]]
+                task = self._tasks[heapq.heappop(ready)[-1]]
                 if busy := [old for old in self._replaced_by(task) if self._readers[old] - {task}]:
                     waiting[busy[0]] = task
                     continue

@@ -92,7 +92,7 @@ def expand_last(node: UOp) -> UOp | None:
 @prepare_rules.rule(UPat((Ops.RESHAPE, Ops.EXPAND), name="node"))
 def join_moves(node: UOp) -> UOp | None:
     """Of two reshapes, or two expands, only the last matters."""
-    if node.src[0].op is not node.op:
+    if node.src[0].op is not node.op or node.tag or node.src[0].tag:
         return None
     move = tensors.reshape if node.op is Ops.RESHAPE else tensors.expand
     return move(node.src[0].src[0], node.shape)
@@ -112,8 +112,8 @@ def undo_widening(node: UOp, widened: UOp) -> UOp | None:
 
 @prepare_rules.rule(UPat(Ops.RESHAPE, name="node"))
 def drop_idle_reshape(node: UOp) -> UOp | None:
-    """A reshape to the same shape does nothing."""
-    return node.src[0] if node.shape == node.src[0].shape else None
+    """A reshape to the same shape does nothing, unless its tag keeps two values apart."""
+    return node.src[0] if node.shape == node.src[0].shape and not node.tag else None
 
 
 @prepare_rules.rule(UPat(Ops.REDUCE_AXIS, name="total"))

@@ -6,6 +6,7 @@ from loomgrad.plugin.events import Passed, Scheduled
 from loomgrad.plugin.steps import Schedule
 from loomgrad.plugin.trace import emit, phase
 from loomgrad.schedule.calls import order_calls
+from loomgrad.schedule.checkpoints import inline_checkpoints, number_recomputations
 from loomgrad.schedule.filters import transpose_filters
 from loomgrad.schedule.fusion import fuse
 from loomgrad.schedule.horizontal_fusion import fuse_horizontally
@@ -34,7 +35,9 @@ def schedule_loops(problem: Problem) -> None:
 
 PASSES = (
     # These rewrite the graph.
+    inline_checkpoints,  # their bodies join the graph
     order_calls,  # asynchronous collectives get one order, and gathers are repeated
+    number_recomputations,  # each checkpoint's backward pass gets its turn
     name_attention,  # hand-written softmax attention becomes the named operation
     name_experts,  # x @ w[expert] becomes a grouped product of rows that are sorted by expert
     unshard,  # each device gets its own part of the graph

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from loomgrad.dtype import DType
 from loomgrad.ops.registry import ValueType
-from loomgrad.settings import VIZ
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.storage.deferred import Deferred, without_history
 from loomgrad.tensor.storage.disk import disk_path
@@ -19,6 +18,7 @@ from loomgrad.tensor.tracing import Trace, active_trace
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Named
 from loomgrad.uop.graph import UOp
+from loomgrad.uop.lines import keeps_lines
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.shapes import result_types
 
@@ -95,7 +95,7 @@ class _Composite(Deferred):
         first = args[0] if args else None
         if not (isinstance(first, TensorBase) and first.dtype.is_float and _defers.get()):
             return None
-        if VIZ.value or type(device := first.device) is not str or disk_path(device):
+        if keeps_lines() or type(device := first.device) is not str or disk_path(device):
             return None
         operands, slots = [], list(args)
         for at, each in enumerate(args):

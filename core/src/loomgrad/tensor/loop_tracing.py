@@ -1,13 +1,17 @@
-"""Watches the function of a scan, which runs once and must stand for every step."""
+"""Watches the function of a scan or a vmap, which runs once and must stand for every step."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NoReturn
 
 from loomgrad.dtype import dtypes
 from loomgrad.ops.loops import LoopBuilder, placeholder
+from loomgrad.tensor.methods.random import draw_state
 from loomgrad.tensor.storage.versions import Storage
-from loomgrad.tensor.tracing import Trace
+from loomgrad.tensor.tracing import Trace, active_trace
+from loomgrad.uop import tensors
 from loomgrad.uop.args import Size
 from loomgrad.uop.graph import UOp, as_index
 from loomgrad.uop.shape_env import ShapeEnv
@@ -22,9 +26,9 @@ _WORD = dtypes.uint32
 class LoopTrace(Trace):
     """As under TinyJit, nothing is computed meanwhile. An `enclosing` trace sees what is read."""
 
-    def __init__(self, loop: LoopBuilder, enclosing: Trace | None) -> None:
+    def __init__(self, loop: LoopBuilder, name: str, enclosing: Trace | None) -> None:
         super().__init__(enclosing.refuse if enclosing else lambda action: None, (), ShapeEnv())
-        self.loop, self.enclosing = loop, enclosing
+        self.loop, self.name, self.enclosing = loop, name, enclosing
         if enclosing is not None:
             self.arguments, self.originals = enclosing.arguments, enclosing.originals
             self.versions, self.pinned = enclosing.versions, enclosing.pinned
@@ -35,8 +39,8 @@ class LoopTrace(Trace):
 
     def forbid(self, action: str) -> NoReturn:
         raise RuntimeError(
-            f"cannot {action} in the function of a scan, which is traced once for all steps:"
-            " pass values in and out through the carry, xs and y"
+            f"cannot {action} in the function of a {self.name}, which is traced only once:"
+            " pass values in as its arguments, and out as its results"
         )
 
     def begin_stage(self) -> None:
@@ -77,6 +81,34 @@ class LoopTrace(Trace):
         state, taken = self.draws[device]
         self.draws[device] = state, tidy(taken + words)
         return advanced(state, taken)
+
+
+@contextmanager
+def traced_once(loop: LoopBuilder, name: str) -> Iterator[None]:
+    """The block is one step of `loop`."""
+    token = active_trace.set(trace := LoopTrace(loop, name, active_trace.get()))
+    try:
+        yield
+    finally:
+        active_trace.reset(token)
+    if trace.host_calls:
+        trace.forbid("call `manual_seed`")
+    if trace.last_call is not None:
+        trace.forbid("call a plugin's function")
+    _draw_for_all_steps(trace)
+
+
+def _draw_for_all_steps(trace: LoopTrace) -> None:
+    """Gives each step the random state that it would have in a Python loop, as further rows."""
+    loop = trace.loop
+    turns = tensors.iota(loop.length)
+    turns = tensors.flip(turns, [0]) if loop.reverse and loop.length != 0 else turns
+    for device, (state, words) in trace.draws.items():
+        start = draw_state(device, tidy(loop.length * words))
+        for value, rows in zip(state, advanced(start, turns * words), strict=True):
+            loop.sequences[value] = tensors.to_device(
+                tensors.expand(rows, turns.shape), value.device
+            )
 
 
 def advanced(state: list[UOp], words: Size) -> list[UOp]:

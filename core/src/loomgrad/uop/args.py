@@ -247,6 +247,12 @@ class Axis(NamedTuple):
     unroll: bool = False
 
 
+class Recomputation(NamedTuple):
+    """The tag of a no-op RESHAPE at which a checkpoint's values start to be computed again."""
+
+    turn: int
+
+
 FLUSHED = "flushed"
 """The `arg` of an EXP2 whose subnormal results may be zero."""
 

@@ -1,4 +1,4 @@
-"""The line of the user's program that made each tensor node. It is kept only under `VIZ=1`."""
+"""The line of the user's program that made each tensor node. It is kept only for debugging."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
 
+from loomgrad.settings import DEBUG_NANS, VIZ
 from loomgrad.uop.opcodes import Ops
 
 if TYPE_CHECKING:
@@ -29,6 +30,10 @@ class Line(NamedTuple):
 
 _lines: WeakKeyDictionary[UOp, Line] = WeakKeyDictionary()
 _differentiated: ContextVar[Line | None] = ContextVar("differentiated", default=None)
+
+
+def keeps_lines() -> bool:
+    return bool(VIZ.value or DEBUG_NANS.value)
 
 
 def line_of(node: UOp) -> Line | None:

@@ -38,7 +38,8 @@ def call_settings() -> tuple[object, ...]:
     keyed = [each.value for each in _KEYED_SETTINGS]
     # Autocast is in the key only if it is on, so that the keys in older pickles still match.
     narrow = filter(None, [settings.AUTOCAST.value])
-    return settings.JIT.value, Device.canonicalize(None), *keyed, *narrow
+    jit = 0 if settings.DEBUG_NANS.value else settings.JIT.value
+    return jit, Device.canonicalize(None), *keyed, *narrow
 
 
 def surroundings() -> tuple[object, ...]:

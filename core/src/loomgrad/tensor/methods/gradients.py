@@ -11,7 +11,6 @@ from loomgrad.errors import MismatchError
 from loomgrad.ops.autodiff import backpropagate, downstream, history
 from loomgrad.ops.gradients import differentiate
 from loomgrad.runtime.device import engine_lock
-from loomgrad.settings import VIZ
 from loomgrad.tensor.autocasting import autocast
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.composites import undeferred
@@ -21,6 +20,7 @@ from loomgrad.tensor.storage.versions import Storage, StorageOrView, StorageVers
 from loomgrad.tensor.tracing import active_trace
 from loomgrad.uop import tensors
 from loomgrad.uop.graph import UOp, toposort
+from loomgrad.uop.lines import keeps_lines
 from loomgrad.uop.opcodes import Ops
 
 if TYPE_CHECKING:
@@ -188,7 +188,7 @@ def _gradients_for(
     """Deferred if they can be. Those of `losses` are not: kept, they would hold the whole graph."""
     terms = {each for each in losses if each in targets}
     others = {each: None for each in targets if each not in terms}
-    may_defer = others and active_trace.get() is None and not VIZ.value
+    may_defer = others and active_trace.get() is None and not keeps_lines()
     if not may_defer or (found := deferred_gradients(nodes[-1], seed, others)) is None:
         return _differentiate(nodes, seed, targets)
     for node in nodes:

@@ -9,10 +9,12 @@ from operator import attrgetter
 
 from loomgrad.runtime.interrupts import Uninterrupted
 from loomgrad.runtime.shards import AnyBuffer
+from loomgrad.settings import DEBUG_NANS
 from loomgrad.tensor.storage.checks import PendingChecks, pending_checks
 from loomgrad.tensor.storage.deferred import deferred_of
 from loomgrad.tensor.storage.executables import executable_for, with_executables
 from loomgrad.tensor.storage.graph_key import GraphKey, needed_sources
+from loomgrad.tensor.storage.nans import refuse_nans
 from loomgrad.tensor.storage.provenance import forget_history
 from loomgrad.tensor.storage.value_ranges import range_of
 from loomgrad.tensor.storage.versions import Storage, StorageOrView, StorageVersion, View
@@ -43,7 +45,20 @@ def version_to_realize(impl: StorageOrView) -> StorageVersion:
 
 
 def realize(versions: Iterable[StorageVersion]) -> None:
-    with_executables(_realize, dict.fromkeys(versions))
+    versions = dict.fromkeys(versions)
+    if DEBUG_NANS.value:
+        refuse_nans([*versions, *_writes_under(versions)])
+    with_executables(_realize, versions)
+
+
+def _writes_under(versions: Iterable[StorageVersion]) -> list[StorageVersion]:
+    nodes = toposort(versions, sources=needed_sources)
+    return [
+        x
+        for each in nodes
+        if isinstance(each, StorageVersion)
+        for x in _pending_writes_behind(each)
+    ]
 
 
 def _realize(versions: Iterable[StorageVersion]) -> None:

@@ -11,12 +11,11 @@ from typing import Any, TypeAlias
 from loomgrad.dtype import DType
 from loomgrad.ops.autodiff import carries_gradient
 from loomgrad.runtime.shards import AnyBuffer, Shards
-from loomgrad.settings import VIZ
 from loomgrad.tensor.storage.checks import PendingChecks
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Devices, Shape, ValueRange
 from loomgrad.uop.graph import UOp
-from loomgrad.uop.lines import note_line
+from loomgrad.uop.lines import keeps_lines, note_line
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.placement import Placement, placement_of
 
@@ -75,7 +74,7 @@ class StorageVersion(UOp):
 
     @staticmethod
     def of(expression: UOp) -> StorageVersion:
-        if VIZ.value:
+        if keeps_lines():
             note_line(expression)
         return new_version(expression.dtype, expression.shape, expression.device, (expression,))
 
