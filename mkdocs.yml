@@ -29,6 +29,7 @@ nav:
       - jit.md
       - shapes.md
       - loops.md
+      - transforms.md
       - tile.md
       - settings.md
       - faults.md

@@ -357,3 +357,25 @@ def test_tensors_that_it_cannot_take():
         scaled(Tensor.ones(4)[: Variable("n", 1, 4).bind(2)])
     with pytest.raises(RuntimeError, match="different devices"):
         placed(Tensor([1]), Tensor([0], "CPU:1"), 1)
+
+
+@pytest.mark.parametrize("stages", [1, 2, 4])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_pipeline_of_any_depth_has_no_race(stages, dtype):
+    """One operand is copied asynchronously, one goes through registers, and a loop has no step."""
+
+    @tile.kernel
+    def growing(x, y):
+        out = tile.output((x.shape[0], y.shape[1]), dtypes.float32)
+        for rows in tile.grid(x.shape[0], blocks=[16]):
+            for columns in tile.range(y.shape[1], block=16):
+                total = tile.zeros(rows, columns)
+                for depth in tile.range(rows.start, block=16, stages=stages):
+                    total += x[rows, depth] @ (y[depth, columns] + 1)
+                out[rows, columns] = total
+        return out
+
+    x, y = (np.random.default_rng(n).integers(-3, 4, (56, n)).astype(dtype) for n in (56, 24))
+    seen = np.arange(56) < np.arange(56)[:, None] // 16 * 16
+    found = growing(Tensor(x, "PYTHON"), Tensor(y, "PYTHON")).numpy()
+    np.testing.assert_array_equal(found, (x * seen).astype("f") @ (y + 1))

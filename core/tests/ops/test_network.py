@@ -5,6 +5,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch.nn import functional
 
 from loomgrad import Tensor, Variable
+from loomgrad.backend import AttentionBackward, Contraction
+from loomgrad.extend import Built, collect_events
 
 
 @pytest.mark.parametrize(
@@ -211,6 +213,30 @@ def test_dropout_keeps_a_wholly_masked_query_finite():
         result = x.scaled_dot_product_attention(x, x, Tensor(_left_padded(5, 5)), 0.5)
     assert np.isfinite(result.sum().gradient(x)[0].numpy()).all()
     assert_array_equal(result.numpy()[0, 0, :2], 0)
+
+
+@pytest.mark.parametrize(("shape", "keys"), [((2, 2, 48, 16), 48), ((3, 35, 24), 37)])
+def test_flash_attention_drops_what_dropout_would_and_stores_no_scores(shape, keys):
+    Tensor.manual_seed(0)
+    sizes = shape, *[(*shape[:-2], keys, shape[-1])] * 2, (shape[-2], keys)
+    q, k, v, bias = given = [Tensor.randn(each).realize() for each in sizes]
+
+    def by_hand():
+        scores = (q @ k.transpose(-1, -2) * shape[-1] ** -0.5 + bias).contiguous()
+        return scores.softmax().dropout(0.3) @ v
+
+    results = []
+    for attend in by_hand, lambda: q.scaled_dot_product_attention(k, v, bias, 0.3):
+        Tensor.manual_seed(1)
+        with Tensor.train(), collect_events() as events:
+            y = attend()
+            results.append([y, *y.square().sum().gradient(*given), Tensor.rand(3)])
+            Tensor.realize(*results[-1])
+    for expected, found in zip(*results, strict=True):
+        assert_allclose(found.numpy(), expected.numpy(), 1e-4, 1e-5)
+    kernels = [each.kernel for each in events if isinstance(each, Built)]
+    assert not any(isinstance(each, Contraction) for each in kernels)
+    assert any(isinstance(each, AttentionBackward) for each in kernels)
 
 
 def test_a_mask_hides_no_nan_of_a_query_that_attends():

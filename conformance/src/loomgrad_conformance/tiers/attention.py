@@ -73,6 +73,7 @@ def cases() -> Iterator[Case]:
     yield from case("one-query", _attend, *_operands(1, 131, 64))
     yield from case("one-query-long", _attend, *_operands(1, 1103, 32), quick=False)
     yield from case("wide", _attend, *_operands(70, 96, 128), quick=False)
+    yield from case("widest", _causal, *_operands(70, 70, 256), quick=False)
     yield from case("other-width", _attend, *_operands(33, 67, 32, 48))
     yield from case("causal", _causal, *_operands(37, 37, 16))
     yield from case("causal-aligned", _causal, *_operands(256, 256, 64), quick=False)
@@ -110,6 +111,8 @@ def cases() -> Iterator[Case]:
         "window", _windowed, *_operands(150, 150, 16), _all_true(150, 150), quick=False
     )
     yield from gradients("masked", _attend, *_operands(19, 150, 16), _late_keys, quick=False)
+    biased = *[(3, 2, 35, 16)] * 3, (1, 2, 35, 35)
+    yield from gradients("bias", _attend, *biased, quick=False)
     yield from gradients("grouped", _grouped, (2, 6, 19, 16), *[(2, 2, 23, 16)] * 2, quick=False)
     yield from gradients("shared-keys", _attend, (2, 3, 19, 16), *[(2, 1, 23, 16)] * 2, quick=False)
     yield from gradients(

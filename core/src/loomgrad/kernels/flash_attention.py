@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from loomgrad import tile
@@ -26,7 +27,7 @@ from loomgrad.tile.blocks import local_budget, simt_threads
 from loomgrad.tile.dots import chains, usable_unit
 from loomgrad.tile.fused import TilePoint, workgroup_draft
 from loomgrad.tile.local_tiles import tile_bytes
-from loomgrad.tile.lowering import round_up
+from loomgrad.tile.lowering import TooLargeError, round_up
 from loomgrad.tile.tiles import Tile, elementwise
 from loomgrad.uop.graph import ZERO, UOp, as_index
 from loomgrad.uop.opcodes import Ops
@@ -175,17 +176,24 @@ def flash_attention_proposals(
     if isinstance(kernel, Attention):
         yield from flash_decoding_proposals(kernel, target)
     for plan in _plans(kernel, target):
-        suffix = f" ({plan.unit.name})" if plan.unit else ""
-        if isinstance(kernel, AttentionBackward):
-            yield Proposal(f"flash attention backward{suffix}", (_draft(kernel, plan, target),))
-            continue
-        blocks = volume_hint([kernel.keys]) // plan.keys
-        parts = min(blocks // _FEWEST_BLOCKS, 4 * target.cores // plan.groups(kernel))
-        if parts >= 4:
-            partial, combining = split_keys(kernel, parts, plan.keys)
-            drafts = _draft(partial, plan, target), reduction_draft(combining, target)
-            yield Proposal(f"split-KV flash attention{suffix}", drafts)
-        yield Proposal(f"flash attention{suffix}", (_draft(kernel, plan, target),))
+        with suppress(TooLargeError):
+            yield from _proposals(kernel, plan, target)
+
+
+def _proposals(
+    kernel: Attention | AttentionBackward, plan: _Plan, target: Target
+) -> Iterator[Proposal]:
+    suffix = f" ({plan.unit.name})" if plan.unit else ""
+    if isinstance(kernel, AttentionBackward):
+        yield Proposal(f"flash attention backward{suffix}", (_draft(kernel, plan, target),))
+        return
+    blocks = volume_hint([kernel.keys]) // plan.keys
+    parts = min(blocks // _FEWEST_BLOCKS, 4 * target.cores // plan.groups(kernel))
+    if parts >= 4:
+        partial, combining = split_keys(kernel, parts, plan.keys)
+        drafts = _draft(partial, plan, target), reduction_draft(combining, target)
+        yield Proposal(f"split-KV flash attention{suffix}", drafts)
+    yield Proposal(f"flash attention{suffix}", (_draft(kernel, plan, target),))
 
 
 def _plans(kernel: FlashAttention, target: Target) -> Iterator[_Plan]:
@@ -203,7 +211,8 @@ def _plans(kernel: FlashAttention, target: Target) -> Iterator[_Plan]:
         held = size * (max_volume(kernel.width) + size * len(kernel.products))
         is_roomy = size == 64 and 2 * held <= threads * target.vector_registers
         plan = _Plan(size, size, 1, max(threads >> is_roomy, 1), None)
-        if (size <= 16 or size < 2 * queries) and _fits(kernel, plan, target):
+        is_held = size == 4 or held <= 2 * plan.threads * target.vector_registers
+        if is_held and (size <= 16 or size < 2 * queries) and _fits(kernel, plan, target):
             yield plan
 
 
@@ -232,4 +241,6 @@ def _fits(kernel: FlashAttention, plan: _Plan, target: Target) -> bool:
     total = sum(nbytes(plan.rows, each) for each in depths)
     total += plan.stages * sum(blocks) if plan.stages > 1 else max(blocks)
     total += 0 if plan.unit and chains(plan.unit) else nbytes(plan.rows, plan.keys)
+    if isinstance(kernel, Attention) and target.subgroup_size < math.isqrt(2 * plan.threads):
+        total += plan.rows * math.isqrt(2 * plan.threads) * _F32.itemsize  # to reduce the rows
     return total <= (local_budget(target) if plan.unit else target.local_bytes)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from loomgrad import tile
@@ -24,6 +25,7 @@ from loomgrad.tile.blocks import simt_threads
 from loomgrad.tile.dots import usable_unit
 from loomgrad.tile.fused import TilePoint, workgroup_draft
 from loomgrad.tile.local_tiles import CHUNK_BYTES, tile_bytes
+from loomgrad.tile.lowering import TooLargeError
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import volume, volume_hint
@@ -107,20 +109,23 @@ def gemm_proposals(kernel: Contraction, target: Target) -> Iterator[Proposal]:
     fewest = k // _LONGEST_K
     offered = matrix_unit_for((kernel.a.dtype, kernel.b.dtype), kernel.product.dtype, target)
     for plan in _plans(kernel, usable_unit(offered), target) or _plans(kernel, None, target):
-        unit = plan.unit
-        name = "tiled GEMM" if unit is None else f"tensor core GEMM ({unit.name})"
         at_once = min(_THREADS_FOR_A_CORE // plan.threads, _OUTPUTS_FOR_A_CORE // (plan.m * plan.n))
         capacity = at_once * target.cores // plan.groups(kernel)
         filling, most = min(capacity, k // _SHORTEST_K), 2 * k // _SHORTEST_K
         is_worth_splitting = filling >= 4 or k >= 8 * _SHORTEST_K
         choices = (filling, min(2 * filling, most)) if is_worth_splitting else (1, filling)
         for parts in dict.fromkeys(max(each, fewest, 1) for each in choices):
-            if parts == 1:
-                yield Proposal(name, (_draft(kernel, plan, target),))
-            else:
-                partial, combining = split_contraction(kernel, parts)
-                drafts = _draft(partial, plan, target), reduction_draft(combining, target)
-                yield Proposal(f"split-K {name}", drafts)
+            with suppress(TooLargeError):
+                yield _proposal(kernel, plan, parts, target)
+
+
+def _proposal(kernel: Contraction, plan: _Plan, parts: int, target: Target) -> Proposal:
+    name = f"tensor core GEMM ({plan.unit.name})" if plan.unit else "tiled GEMM"
+    if parts == 1:
+        return Proposal(name, (_draft(kernel, plan, target),))
+    partial, combining = split_contraction(kernel, parts)
+    drafts = _draft(partial, plan, target), reduction_draft(combining, target)
+    return Proposal(f"split-K {name}", drafts)
 
 
 def _plans(kernel: Contraction, unit: MatrixUnit | None, target: Target) -> list[_Plan]:

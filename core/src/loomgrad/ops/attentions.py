@@ -107,7 +107,7 @@ def attention_gradients(
 
     def of_captured(slot: int, x: UOp) -> UOp:
         body, factors = _gradient_body(score, slot, x.dtype, factor), (query, key, g, value)
-        if x.shape[-2:] != (query.shape[-2], key.shape[-2]):
+        if x.shape[-2:] != (query.shape[-2], key.shape[-2]) or 1 in x.shape[-2:]:
             return _scores(body, factors, (*exact_rows(), *captured))
         summed = tuple(at for at, size in enumerate(left_pad(x.shape, len(g.shape))) if size == 1)
         body = body.cast(score.dtype)

@@ -66,7 +66,7 @@ class Workgroup(Lowering):
 
     def local(self, dtype: DType, size: int) -> UOp:
         """Local memory, to be written only after a barrier, since it may still be being read."""
-        fitting = [each for each in self.spare if each.dtype is dtype and each.arg.size >= size]
+        fitting = [x for x in self.spare if x.dtype is dtype and size <= x.arg.size < 2 * size]
         if not fitting:
             return self.b.local(dtype, size)
         self.spare.remove(memory := min(fitting, key=lambda each: each.arg.size))
