@@ -5,7 +5,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from loomgrad import Context, GlobalCounters, Tensor, TinyJit, fft, scan
+from loomgrad import Context, GlobalCounters, Tensor, TinyJit, checkpoint, fft, jvp, scan, vmap
 
 
 def signal(name, *shape):
@@ -78,6 +78,15 @@ def test_in_a_scan_and_on_shards():
     x = signal("fft", 2, 4)
     assert_near(scan(lambda _, row: (None, fft.fft(row)), None, Tensor(x))[1], np.fft.fft(x))
     assert_near(fft.fft2(Tensor(x).shard(("CPU:0", "CPU:1"), 0)), np.fft.fft2(x))
+
+
+def test_under_function_transforms():
+    x, step = signal("fft", 2, 4), signal("rfft", 2, 4) * np.complex64(1j)
+    z = Tensor(x)
+    assert_near(vmap(fft.fft)(z), np.fft.fft(x))
+    assert_near(jvp(lambda z: fft.fft(z * z), [z], [Tensor(step)])[1], np.fft.fft(2 * x * step))
+    spectrum = checkpoint(fft.fft)(z)
+    assert_near(spectrum.gradient(z, gradient=spectrum)[0], 4 * x)
 
 
 def test_stft():

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from loomgrad.dtype import DType
+from loomgrad.ops.batching import Batch
 from loomgrad.ops.registry import ValueType, operation
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Shape, Size, Slice
@@ -145,6 +146,12 @@ def _vjp(g: UOp, y: UOp, x: UOp, *, axis: int, n: int, kind: Kind, scale: float 
     if kind == "real forward":
         return [fft(g * is_doubled.where(g.const_like(0.5), 1), **options)]
     return [fft(g, **options) * is_doubled.where(g.const_like(2), 1)]
+
+
+@fft.register_batching
+def _batched(batch: Batch, node: UOp) -> Any:
+    options = node.arg.keywords
+    return fft(batch.of(node.src[0]), **options | {"axis": options["axis"] + 1})
 
 
 @fft.register_sharding
