@@ -16,7 +16,7 @@ from loomgrad.settings import Context
 from loomgrad.uop.graph import UOp
 
 if TYPE_CHECKING:
-    from loomgrad import nn
+    from loomgrad import linalg, nn
     from loomgrad.helpers import fetch, getenv
     from loomgrad.tensor import Tensor
     from loomgrad.tensor.jit import TinyJit, function
@@ -33,7 +33,7 @@ else:
     )
 
     def __getattr__(name: str) -> Any:
-        if name not in ("device", "helpers", "nn", "tensor", "tile"):
+        if name not in ("device", "helpers", "linalg", "nn", "tensor", "tile"):
             return _load(name)
         with engine_lock:  # a fork waits for it, or the child would find the import locked
             return importlib.import_module(f"loomgrad.{name}")
@@ -56,6 +56,7 @@ __all__ = [
     "fetch",
     "function",
     "getenv",
+    "linalg",
     "nn",
     "scan",
 ]

@@ -11,6 +11,7 @@ from loomgrad.kernels.radix_sort import radix_sort_proposals
 from loomgrad.kernels.serial_sort import serial_sort_proposals
 from loomgrad.ops.claimed import CLAIMED
 from loomgrad.ops.grouped import grouped_dot, grouped_outer
+from loomgrad.ops.linalg import SEQUENTIAL
 from loomgrad.ops.sorting import argsort
 from loomgrad.ops.tiled import tile_kernel
 from loomgrad.plugin.kernels import Kernel
@@ -42,7 +43,14 @@ def _grouped_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal
     return grouped_proposals(kernel, target)
 
 
+def _linalg_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
+    from loomgrad.kernels.linalg import linalg_proposals
+
+    return linalg_proposals(kernel, target)
+
+
 _SHARED = {
+    **dict.fromkeys(SEQUENTIAL, _linalg_proposals),
     argsort: _sort_proposals,
     grouped_dot: _grouped_proposals,
     grouped_outer: _grouped_proposals,

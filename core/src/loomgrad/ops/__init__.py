@@ -3,6 +3,7 @@
 This is experimental: it may change from one release to the next.
 """
 
+from loomgrad.ops import linalg
 from loomgrad.ops import loop_gradients as _loop_gradients  # noqa: F401 (it registers a VJP)
 from loomgrad.ops import tiled as _tiled  # noqa: F401 (a pickle may name its operation)
 from loomgrad.ops.attentions import attention, attention_arguments, scaled_dot_product_attention
@@ -37,8 +38,8 @@ from loomgrad.uop.tensors import (
 __all__ = [
     "OPERATIONS", "Operation", "Sliding", "argsort", "argument", "attention",
     "attention_arguments", "batch_norm", "concatenate", "convolution", "dot", "expand", "flip",
-    "full", "gather", "gradient", "grouped_dot", "iota", "layer_norm", "log_softmax", "matmul",
-    "operation", "pad_or_crop", "parameter", "permute", "reduce", "resample", "reshape",
+    "full", "gather", "gradient", "grouped_dot", "iota", "layer_norm", "linalg", "log_softmax",
+    "matmul", "operation", "pad_or_crop", "parameter", "permute", "reduce", "resample", "reshape",
     "scaled_dot_product_attention", "scan", "scatter", "softmax", "sum_to", "to_device",
     "transpose", "transposed_convolution",
 ]  # fmt: skip

@@ -94,6 +94,8 @@ class Target:
     """Workgroups in one launch. Where a draft has more, each takes several in turn."""
     finds_races: bool = False
     """Whether a tile kernel is to run twice, to find an element that it stores more than once."""
+    barriers_order_globals: bool = False
+    """Whether after a BARRIER a workgroup's threads also see each other's GLOBAL stores."""
 
     def supports(self, dtype: DType) -> bool:
         return dtype in self.native_dtypes or dtype in self.emulated_dtypes
