@@ -61,7 +61,8 @@ def cholesky(kernel: NamedKernel, target: Target) -> Team:
     size = upper(kernel.operands[0].shape[-1])
     b = (team := Team(kernel, target, size)).b
     own, m = team.vectors(1, size), team.matrix(size, size)
-    team.fill(m.T, team.operand(0))
+    with team.across(m.columns) as at, b.loop(m.rows) as row:  # a strip's rows stay in the cache
+        m[at, row] = team.operand(0)(row, at)
     team.sync()
     with b.loop(ceil_div(size, _PANEL)) as number:
         panel = number * _PANEL
@@ -81,12 +82,13 @@ def cholesky(kernel: NamedKernel, target: Target) -> Team:
             return row < column + team.width
 
         _update(team, m, panel, lambda row, k: m[panel + k, row], panel + _PANEL, is_upper)
-    team.put_all(0, lambda row, at: (at <= row).where(m[at, row], 0))
+    with team.across(m.columns) as at, b.loop(size) as row:
+        team.put(0, row, at, (at <= row).where(m[at, row], 0))
     return team
 
 
 def lu(kernel: NamedKernel, target: Target) -> Team:
-    """A panel's columns of L are also kept as rows, in which the pivots are sought."""
+    """A panel's columns of L are computed as rows, in which the pivots are sought."""
     rows, columns = map(upper, kernel.operands[0].shape[-2:])
     b, count = (team := Team(kernel, target, max(rows, columns))).b, min(rows, columns)
     lower, m = team.vectors(min(count, _PANEL), rows), team.matrix(rows, columns)
@@ -94,18 +96,22 @@ def lu(kernel: NamedKernel, target: Target) -> Team:
     team.sync()
     with b.loop(ceil_div(count, _PANEL)) as number:
         panel = number * _PANEL
-        with b.loop(depth := (count - panel).minimum(_PANEL)) as done:
+        depth = (count - panel).minimum(_PANEL)
+        with team.across(m.rows, panel) as at, b.loop(depth) as k:
+            lower[k, at] = m[at, panel + k]
+        team.sync()
+        with b.loop(depth) as done:
             j = panel + done
             with team.across(m.rows, team.aligned(j)) as at:
                 lower[done, at] = _less_products(
-                    team, m[at, j], done, lambda k: m[panel + k, j], lambda k: lower[k, at]
+                    team, lower[done, at], done, lambda k: m[panel + k, j], lambda k: lower[k, at]
                 )
             best = _largest(team, lower.part(done, lower.rows), j, rows)
             with b.when(b.thread.eq(0)):
                 team.put(1, ZERO, j, best.cast(dtypes.int32))
             with team.across(m.columns) as at:
                 m[j, at], m[best, at] = m[best, at], m[j, at]
-            with team.across(done + 1, width=1) as k:
+            with team.across(depth, width=1) as k:
                 lower[k, j], lower[k, best] = lower[k, best], lower[k, j]
             team.sync()
             with team.across(m.columns, team.aligned(j)) as at:
@@ -116,14 +122,14 @@ def lu(kernel: NamedKernel, target: Target) -> Team:
                 m[j, at] = (at >= j).where(new, old)
             team.sync()
             pivot = m[j, j]
-            team.sync()
             with team.across(m.rows, team.aligned(j)) as at:
-                lower[done, at] = own = lower[done, at] / pivot.eq(0).where(1, pivot)
-                m[at, j] = (at > j).where(own, m[at, j])
+                lower[done, at] /= pivot.eq(0).where(1, pivot)
             team.sync()
+        with team.across(m.rows, panel) as at, b.loop(depth) as k:
+            m[at, panel + k] = (at > panel + k).where(lower[k, at], m[at, panel + k])
         if count > _PANEL:
-            whole = depth.eq(_PANEL)
-            _update(team, m, panel, lambda row, k: lower[k, row], panel + _PANEL, lambda *_: whole)
+            _update(team, m, panel, lambda row, k: lower[k, row], panel + _PANEL)
+    team.sync()
     team.put_all(0, lambda *index: m[index])
     return team
 

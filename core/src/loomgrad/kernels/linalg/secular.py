@@ -72,7 +72,7 @@ class _BlockedLevel(Level):
             with team.b.loop(count) as step:
                 u[start + step, at] = entry((start + step).cast(dtypes.int32))
         team.sync()
-        with team.tiles(clamped(self.span, u.rows + 1), u.columns) as (down, along):
+        with team.tiles(clamped(self.span, u.rows + 1), u.columns, is_deep=True) as (down, along):
             row, at = _block(along, self.span, u.rows)[0] + down, along + lanes(team.width)
             with team.b.when(row + team.height <= u.rows):
                 start, depth = _block(row, (self.width >> 1).maximum(team.height), size)

@@ -55,10 +55,6 @@ class Matrix:
     def __setitem__(self, index: Size | tuple[Size, Size], value: UOp | float) -> None:
         self.b.write(self.memory, self._offset(index), self.memory.ufix(value))
 
-    @property
-    def T(self) -> Matrix:  # noqa: N802
-        return replace(self, rows=self.columns, columns=self.rows, strides=self.strides[::-1])
-
     def part(self, number: Size, count: int = 2) -> Matrix:
         """One of `count` equal runs of rows."""
         rows = self.rows // count
@@ -166,20 +162,18 @@ class Team:
                 self.put(result, row, columns, element(row, columns))
 
     @contextmanager
-    def tiles(self, rows: Size, columns: Size) -> Iterator[tuple[UOp, UOp]]:
-        """Shares out the register tiles of a block, and gives each one's first row and column."""
-        b, down, along = self.b, ceil_div(rows, self.height), ceil_div(columns, self.width)
-        if self.is_serial:  # a strip of the right factor stays in the cache
-            with b.loop(along) as strip, b.loop(down) as tile:
-                yield tile * self.height, strip * self.width
-            return
-        crews = b.threads // (crew := min(b.threads, _FEWEST_THREADS))
+    def tiles(self, rows: Size, columns: Size, is_deep: bool = False) -> Iterator[tuple[UOp, UOp]]:
+        """Shares out the register tiles of a block, and gives each one's first row and column.
+
+        They go along rows, or for a deep product down strips, which keeps its right factor cached.
+        """
+        b, crews = self.b, self.b.threads // (crew := min(self.b.threads, _FEWEST_THREADS))
         own, member = b.thread // crew, b.thread % crew
-        with (
-            b.loop(ceil_div(as_index(along) - member, crew)) as strip,
-            b.loop(ceil_div(as_index(down) - own, crews)) as tile,
-        ):
-            yield (tile * crews + own) * self.height, strip * crew + member
+        down = ceil_div(ceil_div(as_index(rows), self.height) - own, crews)
+        along = ceil_div(ceil_div(as_index(columns), self.width) - member, crew)
+        with b.loop(along if is_deep else down) as outer, b.loop(down if is_deep else along) as inner:
+            strip, tile = (outer, inner) if is_deep else (inner, outer)
+            yield (tile * crews + own) * self.height, (strip * crew + member) * self.width
 
     def products(
         self, first: list[UOp], depth: Size, left: Element, right: Callable[[UOp], UOp]

@@ -25,11 +25,15 @@ from loomgrad.ops.linalg.matrices import (
     triu,
 )
 from loomgrad.ops.linalg.solvers import solve
+from loomgrad.ops.loops import LoopBuilder, row_of
 from loomgrad.ops.products import matmul
 from loomgrad.ops.registry import ValueType
+from loomgrad.uop import tensors
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.tensors import concatenate, contiguous, transpose
+
+_BLOCK = 128  # reflectors that are applied together
 
 
 def reflection(head: UOp, tail: UOp) -> tuple[UOp, UOp]:
@@ -108,16 +112,26 @@ def _band_types(a: UOp) -> list[ValueType]:
     return [((*a.shape[:-2], 1, a.shape[-1]), a.dtype)] * 2 + [(a.shape, a.dtype)]
 
 
-def reflected(reflectors: UOp, x: UOp | int) -> UOp:
-    """The reflectors' product times `x`, or its first `x` columns, by the UT transform."""
-    if isinstance(x, int):
-        inner = block(reflectors, columns=slice(x))
-        x = identity(reflectors, sizes_of(reflectors)[1], x)
-    else:
-        inner = matmul(reflectors, x)
-    gram = matmul(reflectors, transpose(reflectors))
-    weights = solve_triangular(gram, inner, upper=True, is_unit=True)
-    return x - matmul(transpose(reflectors), weights)
+def reflected(reflectors: UOp, x: UOp) -> UOp:
+    """The reflectors' product times `x`.
+
+    That of a block Y of them is I - Yᵀ T⁻¹ Y, where T is the unit upper triangle of Y Yᵀ.
+    """
+    (count, length), batch = sizes_of(reflectors), reflectors.shape[:-2]
+    blocks = max(round(count / _BLOCK), 1)
+    padding = [(0, 0)] * len(batch) + [(0, -count % blocks), (0, 0)]
+    y = tensors.reshape(tensors.pad_or_crop(reflectors, padding), (*batch, blocks, -(-count // blocks), length))
+    y = tensors.permute(y, (at := len(batch), *range(at), at + 1, at + 2))
+    solved = solve_triangular(matmul(y, transpose(y)), y, upper=True, is_unit=True)
+
+    def step(x: UOp, y: UOp, solved: UOp) -> UOp:
+        return x - matmul(transpose(y), matmul(solved, x))
+
+    if blocks == 1:
+        return step(x, row_of(y, 0), row_of(solved, 0))
+    loop = LoopBuilder(blocks, x.device, reverse=True)
+    x = loop.carry(x)
+    return loop.finish({x: step(x, loop.row(y), loop.row(solved))}, [])[0][x]
 
 
 @matrix_operation("qr")
@@ -131,7 +145,7 @@ def qr(a: UOp, *, is_complete: bool) -> list[UOp]:
     r, reflectors = triangularize(a / scale)
     if kept > columns:
         r = concatenate([r, filled(a, kept - columns, columns)], len(a.shape) - 2)
-    return [reflected(reflectors, kept), r * scale]
+    return [reflected(reflectors, identity(a, rows, kept)), r * scale]
 
 
 @qr.register_types

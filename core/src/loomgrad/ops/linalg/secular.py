@@ -39,7 +39,10 @@ SCALE = 2.0**80
 
 
 class Problem:
-    """A symmetric tridiagonal matrix, or Bᵀ B for a bidiagonal B, which is then never formed."""
+    """A symmetric tridiagonal matrix, or Bᵀ B for a bidiagonal B, which is then never formed.
+
+    The last element `above` the diagonal is zero.
+    """
 
     def __init__(self, diagonal: Vector, above: Vector, size: int, is_bidiagonal: bool) -> None:
         self.diagonal, self.above = diagonal, above
@@ -49,7 +52,7 @@ class Problem:
         """What is left of the diagonal without the terms."""
         own = self.diagonal(j)
         if self.is_bidiagonal:
-            return j.eq(self.size - 1).where(own * own, 0) * SCALE
+            return self.above(j).eq(0).where(own * own, 0) * SCALE
         before = (j > 0).where(self.above(j - 1).alu(Ops.ABS), 0)
         return (own - self.above(j).alu(Ops.ABS) - before) * SCALE
 
@@ -57,7 +60,7 @@ class Problem:
         """The elements j and j + 1 of the z that joins those rows."""
         above = self.above(j)
         if self.is_bidiagonal:
-            return self.diagonal(j), above
+            return above.eq(0).where(0, self.diagonal(j)), above
         root = above.alu(Ops.ABS).alu(Ops.SQRT)
         return root, (above < 0).where(-root, root)
 
@@ -115,7 +118,7 @@ class Level(ABC):
             first, second = self.problem.term(middle - 1)
             z = first * vectors(middle - 1, source) + second * vectors(middle, source)
             least = 2.0 ** (2 - 2 * dtype.mantissa_bits)
-            z = ((middle < self.problem.size) & (z.alu(Ops.ABS) > least)).where(z, least)
+            z = (z.alu(Ops.ABS) > least).where(z, least)
             return [values(source), z * SCALE**0.5]
 
         (self.ranks,) = self.each(rank)

@@ -81,7 +81,8 @@ def _tall_svd(a: UOp, *, is_full: bool) -> list[UOp]:
     r, reflectors = triangularize(matmul(a, v))
     signs = (diagonal(r) < 0).where(r.const_like(-1), 1)
     signs = tensors.pad_or_crop(signs, [(0, 0)] * (len(a.shape) - 1) + [(0, kept - columns)], 1)
-    return [reflected(reflectors, kept) * signs, squares.alu(Ops.SQRT) * scale, v]
+    u = reflected(reflectors, identity(a, rows, kept) * signs)
+    return [u, squares.alu(Ops.SQRT) * scale, v]
 
 
 @_tall_svd.register_types

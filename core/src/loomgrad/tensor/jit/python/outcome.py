@@ -238,7 +238,7 @@ class Difference:
         elif isinstance(value, _Constant):
             slot = self._constant(value.value)
         elif isinstance(value, type) or (
-            is_trusted(module_of(value)) and not isinstance(value, UOp | np.ndarray)
+            is_trusted(module_of(value)) and not isinstance(value, UOp | np.ndarray | tuple)
         ):
             slot = self._constant(value)
         elif kind in (tuple, frozenset):
