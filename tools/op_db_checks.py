@@ -32,6 +32,31 @@ OPERATORS: dict[str, Any] = {each.full_name: each for each in op_db}
 _SCALARS = 4  # an operator's first samples are often of scalars and empty tensors
 
 
+def _with_fixed_signs(function: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
+    """A pair of singular vectors or an eigenvector has any sign, and further ones are arbitrary."""
+    found = list(given := function(*args, **kwargs))
+    if name == "linalg.eigh":
+        found[1] = found[1] * _signs(found[1])
+    else:
+        u, values, v = found
+        v = v.mT if name == "linalg.svd" else v
+        signs = _signs(v[..., : values.shape[-1]])
+        u, v = (
+            x * torch.nn.functional.pad(signs, (0, x.shape[-1] - signs.shape[-1])) for x in (u, v)
+        )
+        found = [u, values, v.mT if name == "linalg.svd" else v]
+    return [*map(torch.Tensor.copy_, given, found)] if "out" in kwargs else found
+
+
+def _signs(columns: torch.Tensor) -> torch.Tensor:
+    weights = torch.arange(1.0, columns.shape[-2] + 1, device=columns.device).sqrt()
+    return (columns.detach() * weights[:, None]).sum(-2, keepdim=True).sgn().to(columns.dtype)
+
+
+for _name in ("linalg.eigh", "linalg.svd", "svd"):
+    OPERATORS[_name].op = functools.partial(_with_fixed_signs, OPERATORS[_name].op, _name)
+
+
 class _Draws(TorchDispatchMode):  # type: ignore[no-untyped-call, unused-ignore]
     """Notes whether anything takes numbers from the generator."""
 

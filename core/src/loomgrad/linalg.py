@@ -6,15 +6,15 @@ The last two axes of a tensor are a matrix, and the others a batch.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from loomgrad.dtype import DType, DTypeLike, dtypes
 from loomgrad.errors import MismatchError
 from loomgrad.ops import linalg as _ops
 from loomgrad.tensor import Tensor
+from loomgrad.tensor.calls import call_operation
 from loomgrad.tensor.checks import require
-from loomgrad.uop.shapes import broadcast
 
 __all__ = [
     "cholesky", "det", "eigh", "inv", "lstsq", "norm", "pinv", "qr", "slogdet", "solve",
@@ -59,7 +59,7 @@ def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
     [[2.0, 0.0], [1.0, 3.0]]
     """
     (a,), dtype = _matrices("cholesky", A, is_square=True)
-    factor = _call(_ops.cholesky, a._swapped() if upper else a)
+    factor = call_operation(_ops.cholesky, a._swapped() if upper else a)
     factor = require(factor, _diagonal(factor) > 0, "cholesky: a matrix is not positive definite")
     return (factor._swapped() if upper else factor).cast(dtype)
 
@@ -79,8 +79,8 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
 
 def _solve(name: str, A: Tensor, B: Tensor, left: bool) -> Tensor:
     (a, b), dtype = _matrices(name, A, B, is_square=True)
-    x = _call(_ops.solve, a, _right_sides(name, a, b, left), is_transposed=not left)
-    x = require(x, _diagonal(_call(_ops.lu, a)[0]).ne(0), f"{name}: a matrix is singular")
+    x = call_operation(_ops.solve, a, _right_sides(name, a, b, left), is_transposed=not left)
+    x = require(x, _diagonal(call_operation(_ops.lu, a)[0]).ne(0), f"{name}: a matrix is singular")
     return (x if left else x._swapped()).cast(dtype)
 
 
@@ -94,7 +94,9 @@ def solve_triangular(
     """
     (a, b), dtype = _matrices(name := "solve_triangular", A, B, is_square=True)
     given = a if left else a._swapped(), _right_sides(name, a, b, left)
-    x = _call(_ops.solve_triangular, *given, upper=bool(upper) == left, is_unit=bool(unitriangular))
+    x = call_operation(
+        _ops.solve_triangular, *given, upper=bool(upper) == left, is_unit=bool(unitriangular)
+    )
     if not unitriangular:
         x = require(x, _diagonal(a).ne(0), f"{name}: a matrix is singular")
     return (x if left else x._swapped()).cast(dtype)
@@ -117,7 +119,7 @@ def det(A: Tensor) -> Tensor:
     -6.0
     """
     (a,), dtype = _matrices("det", A, is_square=True)
-    return _call(_ops.det, a)[..., 0, 0].cast(dtype)
+    return call_operation(_ops.det, a)[..., 0, 0].cast(dtype)
 
 
 def slogdet(A: Tensor) -> SignedLogarithm:
@@ -127,7 +129,9 @@ def slogdet(A: Tensor) -> SignedLogarithm:
     [-1.0, 0.0]
     """
     (a,), dtype = _matrices("slogdet", A, is_square=True)
-    return SignedLogarithm(*(each[..., 0, 0].cast(dtype) for each in _call(_ops.slogdet, a)))
+    return SignedLogarithm(
+        *(each[..., 0, 0].cast(dtype) for each in call_operation(_ops.slogdet, a))
+    )
 
 
 def eigh(A: Tensor, UPLO: str = "L") -> Eigensystem:
@@ -142,7 +146,7 @@ def eigh(A: Tensor, UPLO: str = "L") -> Eigensystem:
         raise ValueError(f"eigh's UPLO is 'L' or 'U', not {UPLO!r}")
     (a,), dtype = _matrices("eigh", A, is_square=True)
     a = a if UPLO.upper() == "L" else a._swapped()
-    values, vectors = _call(_ops.eigh, _finite("eigh", a, a.tril()))
+    values, vectors = call_operation(_ops.eigh, _finite("eigh", a, a.tril()))
     return Eigensystem(values.squeeze(-2).cast(dtype), vectors.cast(dtype))
 
 
@@ -157,7 +161,7 @@ def qr(A: Tensor, mode: str = "reduced") -> QR:
     if mode not in ("reduced", "complete", "r"):
         raise ValueError(f"qr's mode is 'reduced', 'complete' or 'r', not {mode!r}")
     (a,), dtype = _matrices("qr", A)
-    q, r = (each.cast(dtype) for each in _call(_ops.qr, a, is_complete=mode == "complete"))
+    q, r = (each.cast(dtype) for each in call_operation(_ops.qr, a, is_complete=mode == "complete"))
     return QR(_nothing(a, dtype) if mode == "r" else q, r)
 
 
@@ -168,7 +172,7 @@ def svd(A: Tensor, full_matrices: bool = True) -> SVD:
     [3.0, 2.0]
     """
     (a,), dtype = _matrices("svd", A)
-    u, values, vt = _call(_ops.svd, _finite("svd", a, a), is_full=bool(full_matrices))
+    u, values, vt = call_operation(_ops.svd, _finite("svd", a, a), is_full=bool(full_matrices))
     return SVD(u.cast(dtype), values.squeeze(-2).cast(dtype), vt.cast(dtype))
 
 
@@ -195,13 +199,17 @@ def _pseudoinverse(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Also the singular values, and the rank."""
     a = _finite(name, a, a.tril() if is_symmetric else a)
-    values = _call(_ops.eigh, a)[0].abs() if is_symmetric else _call(_ops.svd, a, is_full=False)[1]
+    values = (
+        call_operation(_ops.eigh, a)[0].abs()
+        if is_symmetric
+        else call_operation(_ops.svd, a, is_full=False)[1]
+    )
     values, atol = values.squeeze(-2), 0.0 if atol is None else atol
     largest = values.detach().pad((0, 1)).max(-1)
     if rtol is None:
         rtol = (largest.zeros_like() + atol).eq(0) * (max(a.shape[-2:]) / 2**a.dtype.mantissa_bits)
     cutoff = (largest * rtol).maximum(atol).cast(a.dtype).unsqueeze(-1)
-    inverse = _call(_ops.pinv, a, cutoff.unsqueeze(-1), is_symmetric=is_symmetric)
+    inverse = call_operation(_ops.pinv, a, cutoff.unsqueeze(-1), is_symmetric=is_symmetric)
     return inverse, values, (values > cutoff).sum(-1)
 
 
@@ -268,14 +276,10 @@ def norm(
 
 def _matrices(name: str, *given: Tensor, is_square: bool = False) -> tuple[list[Tensor], DType]:
     """In the dtype that they are computed in, and the dtype of the results."""
-    (rows, columns), *_ = [each._matrix_shape(name) for each in given]
-    if is_square and rows != columns:
+    fixed = [each.reshape(*each.shape[:-2], *each._matrix_shape(name)) for each in given]
+    if is_square and fixed[0].shape[-2] != fixed[0].shape[-1]:
         raise MismatchError(f"{name} needs square matrices, not shape {given[0].shape}")
-    return given[0]._as_floats(*given[1:])
-
-
-def _call(function: Callable[..., Any], *operands: Tensor, **attributes: Any) -> Any:
-    return operands[0]._factorised(function, *operands[1:], **attributes)
+    return fixed[0]._as_floats(*fixed[1:])
 
 
 def _is_vector(a: Tensor, b: Tensor) -> bool:
@@ -283,12 +287,12 @@ def _is_vector(a: Tensor, b: Tensor) -> bool:
 
 
 def _right_sides(name: str, a: Tensor, b: Tensor, left: bool = True) -> Tensor:
-    """As columns, in the batch of both."""
+    """As columns."""
     sides = b if left else b._swapped()
     if sides.shape[-2] != a.shape[-2]:
         equation = "A X = B" if left else "X A = B"
         raise MismatchError(f"{name}: shapes {a.shape} and {b.shape} do not fit {equation}")
-    return sides.expand(*broadcast(a.shape[:-2], b.shape[:-2]), *sides.shape[-2:])
+    return sides
 
 
 def _diagonal(x: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from loomgrad.plugin.trace import collect_events
         (Tensor.argsort, (4093,), 4, 12 * 13 // 2 + 3),
         (Tensor.cumsum, (4093,), 3, 3),
         (Tensor.logcumsumexp, (4093,), 2, 13),
-        (lambda x: x.qr()[1], (19, 19), 8, 5 * 19),
+        (lambda x: x.qr()[1], (19, 19), 4, 4),
     ],
 )
 def test_stages_share_their_kernels(function, shape, most_built, most_launched):

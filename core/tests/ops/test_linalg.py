@@ -1,95 +1,275 @@
+"""`loomgrad.linalg`. Few shapes serve many matrices, since each shape is compiled."""
+
+import math
+
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from loomgrad import Tensor, TinyJit
+from loomgrad import Context, GlobalCounters, Tensor, TinyJit, linalg
+from loomgrad.errors import MismatchError
 
+extended = pytest.mark.extended
 RANDOM = np.random.default_rng(0).standard_normal
-MATRICES = {
-    "tall": RANDOM((7, 5)),
-    "rank 2": RANDOM((7, 2)) @ RANDOM((2, 5)),
-    "zero": np.zeros((7, 5)),
-    "ones": np.ones((7, 5)),
-    "identity": np.eye(7, 5),
-    "zero column": RANDOM((7, 5)) * [0, 1, 1, 0, 1],
-    "graded": RANDOM((7, 5)) * np.logspace(0, -12, 5),
-    "huge": RANDOM((7, 5)) * 1e30,
-    "tiny": RANDOM((7, 5)) * 1e-30,
-    "wide": RANDOM((5, 7)),
-    "batch": RANDOM((2, 1, 4, 4)),
-    "single": -np.ones((1, 1)),
-    "empty": np.zeros((3, 0)),
-    "large": RANDOM((40, 33)),
-}
 
 
-def assert_near(got, want):
-    assert_allclose(got, want, 0, 1e-5 * np.abs(want).max(initial=0))
+def hard_matrices(rows, columns):
+    k, at = min(rows, columns), np.arange(rows)[:, None] - np.arange(columns)
+    u, v = (np.linalg.qr(RANDOM((size, k)))[0] for size in (rows, columns))
+    spectra = [np.arange(k) % 3, np.logspace(0, -20, k), 1 + 1e-7 * np.arange(k)]
+    wilkinson = (at == 0) * abs(np.arange(columns) - columns // 2) + (abs(at) == 1)
+    plain = RANDOM((rows, columns))
+    return np.stack(
+        [
+            *[plain * scale for scale in (1, 0, 1e30, 1e-30, np.logspace(0, -30, columns))],
+            *[
+                u * each @ other.T
+                for each in spectra
+                for other in (v, u[:columns, :k])[: 1 + (rows == columns)]
+            ],
+            plain * (np.arange(columns) % 3 > 0),
+            RANDOM((rows, 2)) @ RANDOM((2, columns)),
+            *(np.ones((rows, columns)), at == 0, at == -1, wilkinson),
+        ]
+    ).astype(np.float32)
+
+
+def computed(results):
+    Tensor.realize(*results)
+    return [each.numpy().astype(np.float64) for each in results]
+
+
+def assert_near(got, want, axes=(-2, -1)):
+    """Each matrix by its own 2-norm, or each vector along one axis by its largest element."""
+    scale = np.linalg.norm(want, 2 if axes == (-2, -1) else math.inf, axes, keepdims=True) + 1e-300
+    assert_allclose(got / scale, want / scale, 0, 1e-5)
 
 
 def assert_orthonormal(columns):
-    gram = columns.swapaxes(-1, -2) @ columns
+    gram = columns.mT @ columns
     assert_near(gram, np.broadcast_to(np.eye(gram.shape[-1]), gram.shape))
 
 
-@pytest.mark.parametrize("name", MATRICES)
-def test_qr(name):
-    a = MATRICES[name]
-    q, r = (each.numpy() for each in Tensor(a, dtype="float32").qr())
-    assert (q.shape, r.shape) == (a.shape[:-1] + a.shape[-2:-1], a.shape)
+def check_qr(a, mode="reduced"):
+    q, r = computed(linalg.qr(Tensor(a), mode))
+    assert [q.shape, r.shape] == [each.shape for each in np.linalg.qr(a, mode)]
     assert_orthonormal(q)
     assert_array_equal(r, np.triu(r))
-    assert_near(q @ r, a)
+    assert_near(q @ r, a.astype(np.float64), -2)
+
+
+def check_svd(a, full=True):
+    u, s, vt = computed(linalg.svd(Tensor(a), full))
+    want, k = np.linalg.svd(a := a.astype(np.float64), full), s.shape[-1]
+    assert [each.shape for each in (u, s, vt)] == [each.shape for each in want]
+    assert (np.diff(s) <= 0).all()
+    assert_near(s, want.S, -1)
+    assert_orthonormal(u)
+    assert_orthonormal(vt.mT)
+    assert_near(u[..., :k] * s[..., None, :] @ vt[..., :k, :], a)
+
+
+def check_eigh(a):
+    values, vectors = computed(linalg.eigh(Tensor(np.where(np.tri(a.shape[-1]), a, np.nan))))
+    a = np.tril(a.astype(np.float64)) + np.tril(a, -1).mT
+    assert (np.diff(values) >= 0).all()
+    assert_near(values, np.linalg.eigvalsh(a), -1)
+    assert_orthonormal(vectors)
+    assert_near(vectors * values[..., None, :] @ vectors.mT, a)
+
+
+def check_elimination(a):
+    size = a.shape[-1]
+    b, positive = RANDOM((size, 70)).astype(np.float32), a @ a.mT + np.eye(size, dtype=a.dtype)
+    x, factor, sign, log = computed(
+        [
+            linalg.solve(Tensor(a), Tensor(b)),
+            linalg.cholesky(Tensor(np.where(np.tri(size), positive, np.nan))),
+            *linalg.slogdet(Tensor(a)),
+        ]
+    )
+    assert (np.abs(a @ x - b) <= 1e-5 * np.abs(a) @ np.abs(x)).all()
+    assert_array_equal(factor, np.tril(factor))
+    assert_near(factor @ factor.mT, positive)
+    assert_allclose((sign, log), np.linalg.slogdet(a.astype(np.float64)), 1e-4)
 
 
 @pytest.mark.parametrize(
-    ("name", "full"), [*((name, True) for name in MATRICES), ("rank 2", False), ("wide", False)]
+    ("check", "shape"),
+    [
+        (check_qr, (37, 21)),
+        (check_svd, (21, 37)),
+        (check_eigh, (37, 37)),
+        pytest.param(lambda a: check_qr(a, "complete"), (9, 4), marks=extended),
+        pytest.param(check_qr, (4, 9), marks=extended),
+        pytest.param(lambda a: check_svd(a, False), (16, 16), marks=extended),
+        pytest.param(check_svd, (203, 201), marks=extended),  # reflectors in uneven blocks
+    ],
 )
-def test_svd(name, full):
-    a = MATRICES[name]
-    u, s, vt = (each.numpy() for each in Tensor(a, dtype="float32").svd(full))
-    want = np.linalg.svd(a, full)
-    assert [each.shape for each in (u, s, vt)] == [each.shape for each in want]
-    assert_near(s, want[1])
-    assert_orthonormal(u)
-    assert_orthonormal(vt.swapaxes(-1, -2))
-    assert_near(u[..., : s.shape[-1]] * s[..., None, :] @ vt[..., : s.shape[-1], :], a)
+def test_hard_matrices(check, shape):
+    check(hard_matrices(*shape))
 
 
-def test_qr_gradients(compare):
-    compare(Tensor.qr, torch.linalg.qr, (3, 4), order=2, dtype="float64")
+def test_elimination():
+    check_elimination(RANDOM((2, 1, 70, 70)).astype(np.float32))
 
 
-@pytest.mark.parametrize(("shape", "order"), [((4, 3), 2), ((2, 2, 3), 1)])
-def test_svd_gradients(compare, shape, order):
-    def without_signs(u, s, vt):
-        return s, u @ vt, u * u
-
-    compare(
-        lambda x: without_signs(*(x * 2).svd(False)),
-        lambda x: without_signs(*torch.linalg.svd(x * 2, False)),
-        shape,
-        order=order,
-        dtype="float64",
-    )
+@extended
+def test_decompositions_agree():
+    with Context(NOOPT=1):
+        check_elimination(RANDOM((2, 5, 5)).astype(np.float32))
+        check_svd(hard_matrices(6, 5))
+        check_eigh(hard_matrices(5, 5))
 
 
-def test_equal_singular_values_have_a_gradient():
-    x = Tensor.eye(2)
+@extended
+@pytest.mark.parametrize("shape", [(0, 0), (0, 3, 3), (3, 0), (0, 3), (1, 1)])
+def test_edge_shapes(shape):
+    a, names = np.full(shape, 4, np.float32), ["svd", "qr", "pinv"]
+    names += ["cholesky", "inv", "det", "slogdet", "eigh"] * (shape[-1] == shape[-2])
+    for name in names:
+        got, want = getattr(linalg, name)(x := Tensor(a)), getattr(np.linalg, name)(a)
+        got, want = (each if isinstance(each, tuple) else (each,) for each in (got, want))
+        (slope,) = sum(each.sum() for each in got).gradient(x)
+        assert slope.numpy().shape == shape
+        for ours, theirs in zip(computed(got), want, strict=True):
+            assert ours.shape == theirs.shape
+            assert_allclose(ours, theirs, 1e-6)
+
+
+def positive(x):
+    return x @ x.transpose(-1, -2)
+
+
+def without_signs(u, s, vt):
+    return s, u @ vt, u * u
+
+
+def squared_vectors(values, vectors):
+    return values, vectors * vectors
+
+
+def with_library(function):
+    return lambda *x: function(linalg, *x), lambda *x: function(torch.linalg, *x)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "order"),
+    [
+        (lambda la, x: la.cholesky(positive(x), upper=True), [(3, 5)], 1),
+        (lambda la, a, b: la.solve(a, b), [(3, 3), (2, 3, 2)], 1),
+        (lambda la, x: squared_vectors(*la.eigh(x, "U")), [(3, 3)], 1),
+        (lambda la, x: without_signs(*la.svd(x, False)), [(4, 3)], 1),
+        *(
+            pytest.param(*each, marks=extended)
+            for each in [
+                (lambda la, x: la.cholesky(positive(x)), [(3, 5)], 2),
+                (lambda la, a, b: la.solve(a, b, left=False), [(3, 3), (2, 3)], 2),
+                (lambda la, a, b: la.solve(a, b), [(2, 3, 3), (2, 3)], 1),
+                (lambda la, a, b: la.solve_triangular(a, b, upper=True), [(2, 3, 3), (3, 2)], 2),
+                (
+                    lambda la, *x: la.solve_triangular(
+                        *x, upper=True, left=False, unitriangular=True
+                    ),
+                    [(3, 3), (2, 3)],
+                    1,
+                ),
+                (lambda la, x: (la.inv(x), la.det(x), la.slogdet(x)[1]), [(3, 3)], 2),
+                (lambda la, x: la.qr(x), [(4, 3)], 1),
+                (lambda la, x: la.qr(x), [(3, 4)], 2),
+                (lambda la, x: without_signs(*la.svd(x, False)), [(2, 3, 4)], 2),
+                (lambda la, x, y: la.pinv(x @ y), [(3, 2), (2, 4)], 1),
+                (lambda la, x: la.pinv(positive(x), hermitian=True, rtol=1e-9), [(3, 2)], 1),
+                (lambda la, a, b: la.lstsq(a, b, driver="gelsd")[:2], [(4, 3), (4, 2)], 1),
+                (
+                    lambda la, x: [la.norm(x, p, (2, 0), True) for p in (1, -math.inf, 2, "fro")],
+                    [(3, 2, 4)],
+                    1,
+                ),
+            ]
+        ),
+    ],
+)
+def test_gradients(compare, function, shapes, order):
+    compare(*with_library(function), *shapes, order=order, dtype="float64")
+
+
+@extended
+def test_the_further_columns_of_q_have_gradients():
+    a, weights, change = RANDOM((4, 2)), RANDOM((4, 4)), RANDOM((4, 2)) * 1e-6
+    (slope,) = ((x := Tensor(a)).qr()[0] * Tensor(weights)).sum().gradient(x)
+    ends = [(np.linalg.qr(a + each, "complete").Q * weights).sum() for each in (change, -change)]
+    assert_allclose((slope.numpy() * change).sum(), (ends[0] - ends[1]) / 2, 1e-6)
+
+
+@extended
+def test_gradients_where_formulas_break_down():
+    x, singular = Tensor.eye(2), Tensor([[1.0, 2.0], [2.0, 4.0]])
     assert_near(x.svd()[1].sum().gradient(x)[0].numpy(), np.eye(2))
+    assert_near(linalg.pinv(x).sum().gradient(x)[0].numpy(), -np.ones((2, 2)))
+    assert_near(linalg.det(singular).gradient(singular)[0].numpy(), np.array([[4, -2], [-2, 1]]))
+    assert [each.item() for each in linalg.slogdet(singular)] == [0, -math.inf]
+    found = linalg.lstsq(singular, Tensor([5.0, 10.0]))
+    assert_allclose(found.solution.numpy(), [1, 2], 1e-5)
+    assert found.rank.item() == 1
 
 
-def test_svd_can_be_recorded():
-    values = TinyJit(lambda x: x.svd()[1])
+@pytest.mark.parametrize(
+    ("function", "bad", "message"),
+    [
+        (linalg.cholesky, [[1, 2], [2, 1]], "cholesky: a matrix is not positive definite"),
+        (linalg.inv, [[3, 7], [3, 7]], "inv: a matrix is singular"),
+        (lambda x: linalg.eigh(x).eigenvalues, [[1, 0], [math.nan, 1]], "infinity or a NaN"),
+    ],
+)
+def test_a_bad_matrix_is_an_error_in_a_replay_too(function, bad, message):
+    replayed, good = TinyJit(function), [[2, 1], [1, 2]]
     for _ in range(3):
-        a = RANDOM((3, 3)).astype(np.float32)
-        assert_near(values(Tensor(a)).numpy(), np.linalg.svdvals(a))
+        with pytest.raises(ValueError, match=message):
+            replayed(Tensor([good, bad], dtype="float32")).numpy()
+        assert np.isfinite(replayed(Tensor([good, good], dtype="float32")).numpy()).all()
 
 
-@pytest.mark.parametrize("name", ["tall", "rank 2", "zero", "batch"])
-def test_newton_schulz(name):
-    a, params = MATRICES[name], (2, -1.5, 0.5)
+def test_named_results_are_replayed_for_any_batch():
+    factorise = TinyJit(linalg.qr)
+    for batch in (2, 2, 2, 3, 4, 5, 6, 7):
+        GlobalCounters.reset()
+        found = factorise(Tensor(a := RANDOM((batch, 3, 3)).astype(np.float32)))
+        assert GlobalCounters.kernel_count <= 8
+        assert_near(found.R.numpy(), np.linalg.qr(a).R)
+
+
+@extended
+def test_sharded_and_narrow_matrices():
+    a = RANDOM((4, 2, 2)).astype(np.float16)
+    for axis in (0, 2):
+        found = linalg.det(Tensor(a).shard(("CPU", "CPU:1"), axis))
+        assert found.dtype.name == "float16"
+        assert_allclose(found.numpy(), np.linalg.det(a.astype(np.float64)), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "message"),
+    [
+        (lambda x: linalg.inv(x), MismatchError, "inv needs square matrices"),
+        (lambda x: linalg.det(x[0]), MismatchError, "two axes"),
+        (lambda x: linalg.solve(x[:, :2], x.T), MismatchError, "do not fit A X = B"),
+        (lambda x: linalg.qr(x, "full"), ValueError, "mode"),
+        (lambda x: linalg.norm(x, 3), ValueError, "order"),
+    ],
+)
+def test_bad_arguments(call, kind, message):
+    with pytest.raises(kind, match=message):
+        call(Tensor.ones(2, 3))
+
+
+@pytest.mark.parametrize(
+    "a",
+    [RANDOM((7, 5)), RANDOM((7, 2)) @ RANDOM((2, 5)), np.zeros((7, 5)), RANDOM((2, 1, 4, 4))],
+)
+def test_newton_schulz(a):
+    params = (2, -1.5, 0.5)
     u, s, vt = np.linalg.svd(a, full_matrices=False)
     s = s / (np.linalg.norm(s, axis=-1, keepdims=True) + 1e-7)
     for _ in range(4):

@@ -187,6 +187,15 @@ class CUDAFamilyRenderer(CFamilyRenderer):
     thread_id = "threadIdx.x"
     barrier = "__syncthreads();"
 
+    def parameters(self, program: Program) -> list[str]:
+        """A compiler may move the accesses of a restricted pointer across a barrier."""
+        found, nodes = super().parameters(program), program.instructions
+        if any(node.op is Ops.BARRIER for node in nodes):
+            read = {node.src[0] for node in nodes if node.op is Ops.LOAD}
+            for at in map(program.signature.buffers.index, read & program.signature.written):
+                found[at] = found[at].replace(" __restrict__", "")
+        return found
+
     def header(self, program: Program) -> str:
         signature, parameters = program.signature, ", ".join(self.parameters(program))
         return (

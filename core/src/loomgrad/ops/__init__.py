@@ -38,8 +38,8 @@ from loomgrad.uop.tensors import (
 __all__ = [
     "OPERATIONS", "Operation", "Sliding", "argsort", "argument", "attention",
     "attention_arguments", "batch_norm", "concatenate", "convolution", "cubic", "dot", "expand",
-    "flip", "full", "gather", "gradient", "grouped_dot", "iota", "layer_norm", "linalg", "log_softmax",
-    "matmul", "operation", "pad_or_crop", "parameter", "permute", "reduce", "resample", "reshape",
-    "scaled_dot_product_attention", "scan", "scatter", "softmax", "sum_to", "to_device",
-    "transpose", "transposed_convolution",
+    "flip", "full", "gather", "gradient", "grouped_dot", "iota", "layer_norm", "linalg",
+    "log_softmax", "matmul", "operation", "pad_or_crop", "parameter", "permute", "reduce",
+    "resample", "reshape", "scaled_dot_product_attention", "scan", "scatter", "softmax", "sum_to",
+    "to_device", "transpose", "transposed_convolution",
 ]  # fmt: skip

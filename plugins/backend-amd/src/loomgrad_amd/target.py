@@ -51,6 +51,7 @@ def target_for(arch: str, wave: int, multiprocessors: int, shared_bytes: int) ->
         vector_registers=64,
         max_threads=1024,
         subgroup_size=wave,
+        barriers_order_globals=True,
         local_bytes=shared_bytes,
         cores=multiprocessors,
         cache_bytes=shared_bytes,

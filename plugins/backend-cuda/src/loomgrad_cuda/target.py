@@ -50,6 +50,7 @@ def target_for(capability: tuple[int, int], multiprocessors: int, shared_bytes: 
         max_threads=1024,
         subgroup_size=WARP,
         groups_can_wait=True,
+        barriers_order_globals=True,
         local_bytes=shared_bytes,
         cores=multiprocessors,
         cache_bytes=shared_bytes,

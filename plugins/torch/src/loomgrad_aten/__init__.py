@@ -13,6 +13,7 @@ from loomgrad_aten.operators import (  # noqa: F401 (each adds its rules to the 
     experts,
     gamma_functions,
     indexing,
+    linalg,
     losses,
     movement,
     normalization,
@@ -26,5 +27,4 @@ from loomgrad_aten.operators import (  # noqa: F401 (each adds its rules to the 
     reductions,
     resampling,
     tile_kernels,
-    triangular,
 )

@@ -40,9 +40,14 @@ def _find_reflector(team: Team, u: Matrix, lead: UOp, element: Callable[[UOp], U
 
 
 def _sweep(
-    team: Team, m: Matrix, start: UOp, pending: Sequence[tuple[Matrix, Matrix]], u: Matrix, p: Matrix
+    team: Team,
+    m: Matrix,
+    start: UOp,
+    pending: Sequence[tuple[Matrix, Matrix]],
+    u: Matrix,
+    p: Matrix,
 ) -> None:
-    """From the row and column `start` on, takes each pending x yᵀ from `m`, and adds mᵀ u to `p`."""
+    """From row and column `start` on, takes each pending x yᵀ from `m`, and adds mᵀ u to `p`."""
     start, height = team.aligned(start), team.height
     with team.b.loop(ceil_div(m.rows - start, height)) as step:
         rows = [start + step * height + r for r in range(height)]
@@ -53,7 +58,7 @@ def _sweep(
             tile = [m[row, at] for row in rows]
             for row, value, own, weight in zip(rows, tile, factors, weights, strict=True):
                 for x, y in zip(own, others, strict=True):
-                    value = multiply_add(x, y, value)  # noqa: PLW2901
+                    value = multiply_add(x, y, value)
                 m[row, at], total = value, multiply_add(weight, value, total)
             p[at] = total
     team.sync()

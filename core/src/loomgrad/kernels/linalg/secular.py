@@ -63,7 +63,9 @@ class _BlockedLevel(Level):
             value.set(step(number.cast(dtypes.int32), value.get()))
         return value.get()
 
-    def multiply(self, old: Matrix, column: Callable[[UOp], Vector], u: Matrix, new: Matrix) -> None:
+    def multiply(
+        self, old: Matrix, column: Callable[[UOp], Vector], u: Matrix, new: Matrix
+    ) -> None:
         """`new` becomes `old` times the merge's columns, which are first stored in `u`."""
         team, size = self.team, self.problem.size
         with team.across(u.columns) as at:

@@ -77,7 +77,7 @@ class Team:
         self.alignment = max(self.width, self.height)
         threads = min(max(1 << (columns - 1).bit_length(), _FEWEST_THREADS), target.max_threads)
         grid = (*kernel.operands[0].shape[:-2], parts)
-        self.b = Builder(kernel.name, upper(product(grid)), threads)
+        self.b = Builder(kernel.name, product(grid), threads)
         *self.batch, self.part = unravel(self.b.group, grid)
         self.is_suitable = True
         self._pool, self._arrays = LocalPool(self.b), 0
@@ -171,7 +171,10 @@ class Team:
         own, member = b.thread // crew, b.thread % crew
         down = ceil_div(ceil_div(as_index(rows), self.height) - own, crews)
         along = ceil_div(ceil_div(as_index(columns), self.width) - member, crew)
-        with b.loop(along if is_deep else down) as outer, b.loop(down if is_deep else along) as inner:
+        with (
+            b.loop(along if is_deep else down) as outer,
+            b.loop(down if is_deep else along) as inner,
+        ):
             strip, tile = (outer, inner) if is_deep else (inner, outer)
             yield (tile * crews + own) * self.height, (strip * crew + member) * self.width
 

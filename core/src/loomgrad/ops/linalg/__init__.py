@@ -7,7 +7,7 @@ Each sequential algorithm is an operation that decomposes into a loop over colum
 from loomgrad.ops.linalg import elimination, householder, secular
 from loomgrad.ops.linalg.elimination import cholesky, lu, row_order, solve_triangular
 from loomgrad.ops.linalg.householder import qr
-from loomgrad.ops.linalg.solvers import det, slogdet, solve
+from loomgrad.ops.linalg.solvers import det, lu_solve, slogdet, solve
 from loomgrad.ops.linalg.spectra import eigh, pinv, svd
 
 SEQUENTIAL = (
@@ -22,6 +22,6 @@ SEQUENTIAL = (
 )
 
 __all__ = [
-    "cholesky", "det", "eigh", "lu", "pinv", "qr", "row_order", "slogdet", "solve",
-    "solve_triangular", "svd",
+    "cholesky", "det", "eigh", "lu", "lu_solve", "pinv", "qr", "row_order", "slogdet",
+    "solve", "solve_triangular", "svd",
 ]  # fmt: skip

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from loomgrad.dtype import dtypes
 from loomgrad.ops.linalg.matrices import (
+    batched_with,
     column_at,
     diagonal_matrix,
     elements,
@@ -75,8 +76,8 @@ def _substitution_vjp(g: UOp, x: UOp, a: UOp, b: UOp, *, is_unit: bool) -> list[
 
 
 def solve_triangular(a: UOp, b: UOp, *, upper: bool, is_unit: bool = False) -> UOp:
-    """T⁻¹ `b` for one triangle T of `a`, whose batch broadcasts to that of `b`."""
-    a = tensors.expand(a, (*b.shape[:-2], *a.shape[-2:]))
+    """T⁻¹ `b` for one triangle T of `a`. The batches broadcast."""
+    a, b = batched_with(a, b), batched_with(b, a)
     rows, both = ([-2], [-2, -1]) if upper and 0 not in b.shape else ([], [])
     x = forward_substitution(tensors.flip(a, both), tensors.flip(b, rows), is_unit=is_unit)
     return tensors.flip(x, rows)
@@ -126,7 +127,9 @@ def row_order(pivots: UOp, *, rows: int) -> UOp:
     def step(j: UOp, order: UOp) -> list[UOp]:
         return [before_swap(order, j, column_at(pivots, j))]
 
-    return order if 0 in pivots.shape else iterate(sizes_of(pivots)[1], step, order, reverse=True)[0]
+    return (
+        order if 0 in pivots.shape else iterate(sizes_of(pivots)[1], step, order, reverse=True)[0]
+    )
 
 
 row_order.register_types(lambda pivots, rows: [((*pivots.shape[:-1], rows), dtypes.int32)])

@@ -120,7 +120,9 @@ def reflected(reflectors: UOp, x: UOp) -> UOp:
     (count, length), batch = sizes_of(reflectors), reflectors.shape[:-2]
     blocks = max(round(count / _BLOCK), 1)
     padding = [(0, 0)] * len(batch) + [(0, -count % blocks), (0, 0)]
-    y = tensors.reshape(tensors.pad_or_crop(reflectors, padding), (*batch, blocks, -(-count // blocks), length))
+    y = tensors.reshape(
+        tensors.pad_or_crop(reflectors, padding), (*batch, blocks, -(-count // blocks), length)
+    )
     y = tensors.permute(y, (at := len(batch), *range(at), at + 1, at + 2))
     solved = solve_triangular(matmul(y, transpose(y)), y, upper=True, is_unit=True)
 
@@ -162,7 +164,9 @@ def _qr_vjp(
     """The leading square of R must be regular."""
     (rows, columns), count = sizes_of(a), min(sizes_of(a))
     first, rest = slice(count), slice(count, None)
-    of_q, of_r = (filled(a, *sizes_of(x)) if g is None else g for g, x in zip(gs, results, strict=True))
+    of_q, of_r = (
+        filled(a, *sizes_of(x)) if g is None else g for g, x in zip(gs, results, strict=True)
+    )
     q, of_thin = block(results[0], columns=first), block(of_q, columns=first)
     r, of_square = block(results[1], first, first), block(of_r, first, first)
     if is_complete and rows > columns and gs[0] is not None:

@@ -13,24 +13,33 @@ from loomgrad.uop.args import Slice
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.placement import Placement
-from loomgrad.uop.shapes import upper
+from loomgrad.uop.shapes import broadcast, upper
 
 Step: TypeAlias = Callable[..., Sequence[UOp]]
 
 
 def matrix_operation(name: str) -> Callable[[Callable[..., Any]], Operation]:
-    """`operation`, for operands and results that have one batch, which may be sharded."""
-
-    def by_batch(first: UOp, *others: UOp, **_: object) -> Placement:
-        axis = first.axis if first.axis in range(len(first.shape) - 2) else None
-        return Placement(axis, (axis,) * (1 + len(others)))
+    """`operation`, for matrices of fixed sizes. The batch may be symbolic or sharded."""
 
     def register(decomposition: Callable[..., Any]) -> Operation:
-        made = operation(name)(decomposition)
-        made.register_sharding(by_batch)
+        made = operation(name, symbolic=True)(decomposition)
+        made.register_fixed_sizes(lambda *given: [x for each in given for x in each.shape[-2:]])
+        made.register_sharding(_by_batch)
         return made
 
     return register
+
+
+def _by_batch(*operands: UOp, **_: object) -> Placement:
+    batch = operands[0].shape[:-2]
+    is_shared = all(each.shape[:-2] == batch for each in operands)
+    axis = operands[0].axis if is_shared and operands[0].axis in range(len(batch)) else None
+    return Placement(axis, (axis,) * len(operands))
+
+
+def batched_with(x: UOp, other: UOp) -> UOp:
+    """`x` in the batch of both."""
+    return tensors.expand(x, (*broadcast(x.shape[:-2], other.shape[:-2]), *x.shape[-2:]))
 
 
 def sizes_of(x: UOp) -> tuple[int, int]:

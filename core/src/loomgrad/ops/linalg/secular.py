@@ -159,7 +159,7 @@ class Level(ABC):
         return [origin.cast(half.dtype), self.repeat(count, step, most).bitcast(half.dtype) * sign]
 
     def _recomputed_weight(self, j: UOp) -> list[UOp]:
-        """Löwner's formula: the z for which the roots are exact. No factor but the last is over 1."""
+        """Löwner's formula: the z for which the roots are exact. Only the last factor exceeds 1."""
         distances, weight = self._distances(j), self.weights(j)
 
         def factor(i: UOp) -> UOp:
@@ -186,7 +186,7 @@ def _separation(like: UOp) -> float:
 
 
 def flushed(x: UOp) -> UOp:
-    """An eigenvector's element, or zero if it is negligible: products of those would be denormal."""
+    """An eigenvector's element, or zero if negligible: products of those would be denormal."""
     return (x.alu(Ops.ABS) < 2.0 ** (-4 - x.dtype.mantissa_bits)).where(0, x)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from loomgrad.dtype import dtypes
 from loomgrad.ops.linalg.elimination import lu, row_order, solve_triangular
 from loomgrad.ops.linalg.matrices import (
+    batched_with,
     diagonal,
     elements,
     identity,
@@ -15,7 +16,6 @@ from loomgrad.ops.linalg.matrices import (
     sizes_of,
 )
 from loomgrad.ops.products import matmul
-from loomgrad.ops.registry import operation
 from loomgrad.uop import tensors
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
@@ -32,26 +32,30 @@ def _factors(a: UOp, is_nudged: bool) -> tuple[UOp, UOp]:
     return factors, pivots
 
 
-@operation("solve")
-def solve(a: UOp, b: UOp, *, is_transposed: bool = False, is_nudged: bool = False) -> UOp:
-    """`a`⁻¹ `b`, or `a`⁻ᵀ `b`. The batch of `a` broadcasts to that of `b`.
-
-    If `is_nudged`, a singular matrix stands for a regular one within rounding of it.
-    """
-    if 0 in b.shape:
+def lu_solve(factors: UOp, order: UOp, b: UOp, *, is_transposed: bool) -> UOp:
+    """`solve`, given the results of `lu` and `row_order`. The batches broadcast."""
+    if 0 in (b := batched_with(b, factors)).shape:
         return b
-    factors, pivots = _factors(a, is_nudged)
-    order = row_order(pivots, rows=sizes_of(a)[0])
     if is_transposed:
         b = solve_triangular(transpose(factors), b, upper=False)
         b = solve_triangular(transpose(factors), b, upper=True, is_unit=True)
-        row, column = numbers(a)
+        row, column = numbers(factors)
         return elements(b, _vector(reduced(order.eq(row).where(column, 0), Ops.ADD, -1)))
     b = solve_triangular(factors, elements(b, _vector(order)), upper=False, is_unit=True)
     return solve_triangular(factors, b, upper=True)
 
 
-solve.register_types(lambda a, b, **_: [(b.shape, b.dtype)])
+@matrix_operation("solve")
+def solve(a: UOp, b: UOp, *, is_transposed: bool = False, is_nudged: bool = False) -> UOp:
+    """`a`⁻¹ `b`, or `a`⁻ᵀ `b`. The batches broadcast.
+
+    If `is_nudged`, a singular matrix stands for a regular one within rounding of it.
+    """
+    factors, pivots = _factors(a, is_nudged)
+    return lu_solve(factors, row_order(pivots, rows=sizes_of(a)[0]), b, is_transposed=is_transposed)
+
+
+solve.register_types(lambda a, b, **_: [(batched_with(b, a).shape, b.dtype)])
 
 
 @solve.register_vjp

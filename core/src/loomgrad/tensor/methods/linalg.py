@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import itertools
-import math
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from loomgrad import ops
 from loomgrad.dtype import DType, DTypeLike, accumulator_of, least_upper_dtype, to_dtype
 from loomgrad.errors import MismatchError
-from loomgrad.ops.stages import stage_number
 from loomgrad.tensor.arguments import as_tuple
 from loomgrad.tensor.autocasting import narrowed
 from loomgrad.tensor.base import TensorBase
-from loomgrad.tensor.tracing import active_trace
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Size
-from loomgrad.uop.graph import UOp
 from loomgrad.uop.shapes import count_hint, product, with_nodes
 
 if TYPE_CHECKING:
@@ -205,13 +201,6 @@ class LinearAlgebra(TensorBase):
 
     def _swapped(self: Tensor) -> Tensor:
         return self.transpose(-1, -2)
-
-    def _factorised(self: Tensor, function: Callable[..., Any], *others: Tensor, **how: Any) -> Any:
-        """What a function of `ops.linalg` gives: a tensor, or a tuple of them."""
-        results = function(*[each._fixed_node for each in (self, *others)], **how)
-        if isinstance(results, UOp):
-            return self._derive(results, *others)
-        return tuple(self._derive(each, *others) for each in results)
 
     def qr(self: Tensor) -> tuple[Tensor, Tensor]:
         """`linalg.qr` in the mode "complete": Q is square, and R has this shape.

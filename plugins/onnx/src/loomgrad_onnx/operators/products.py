@@ -1,6 +1,6 @@
 """Linear algebra."""
 
-from loomgrad import Tensor
+from loomgrad import Tensor, linalg
 from loomgrad_onnx.registry import implements
 from loomgrad_onnx.values import widened
 
@@ -33,17 +33,4 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
 
 @implements("Det")
 def determinant(x: Tensor) -> Tensor:
-    """Gaussian elimination with partial pivoting, one column at a time."""
-    rest = widened(x)
-    result = Tensor.ones(x.shape[:-2], dtype=rest.dtype)
-    for size in range(x.shape[-1], 0, -1):
-        best = rest[..., :1].abs().argmax(-2, keepdim=True)
-        top = rest.gather(-2, best.expand(*x.shape[:-2], 1, size))
-        others = (Tensor.arange(1, size).unsqueeze(1) == best).where(
-            rest[..., :1, :], rest[..., 1:, :]
-        )
-        pivot = top[..., :1]
-        result = result * (best == 0).where(pivot, -pivot)[..., 0, 0]
-        rest = others[..., 1:] - (pivot == 0).where(0, others[..., :1] / pivot) * top[..., 1:]
-        result.realize(rest)
-    return result.cast(x.dtype)
+    return linalg.det(x)
