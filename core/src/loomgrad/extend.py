@@ -42,12 +42,13 @@ from loomgrad.uop.printing import listing, render_node
 from loomgrad.uop.rewrite_log import Rewritten, rule_counts
 
 if TYPE_CHECKING:
-    from loomgrad.tensor.calls import call_operation, call_plugin
+    from loomgrad.tensor.calls import call_asynchronously, call_operation, call_plugin
     from loomgrad.tensor.checks import require, require_index
     from loomgrad.tensor.exporting import Exported, Exporter
     from loomgrad.tensor.jit.pure import Pure, is_recording
     from loomgrad.tensor.methods.random import random_state, set_random_state
     from loomgrad.tensor.methods.sampling import sample_pixels
+    from loomgrad.tensor.partitions import Partition, part_of, partition_, partition_of
     from loomgrad.tensor.series import BERNOULLI, fitted, polynomial, stirling_remainder
     from loomgrad.tensor.storage.executables import clear_caches
     from loomgrad.tensor.storage.provenance import without_provenance
@@ -55,12 +56,13 @@ else:  # every tool is imported with the compiler, which does not need `Tensor`
     __getattr__ = lazy_names(
         __name__,
         {
-            "tensor.calls": "call_operation call_plugin",
+            "tensor.calls": "call_asynchronously call_operation call_plugin",
             "tensor.checks": "require require_index",
             "tensor.exporting": "Exported Exporter",
             "tensor.jit.pure": "Pure is_recording",
             "tensor.methods.random": "random_state set_random_state",
             "tensor.methods.sampling": "sample_pixels",
+            "tensor.partitions": "Partition part_of partition_ partition_of",
             "tensor.series": "BERNOULLI fitted polynomial stirling_remainder",
             "tensor.storage.executables": "clear_caches",
             "tensor.storage.provenance": "without_provenance",
@@ -96,6 +98,7 @@ __all__ = [
     "LoomError",
     "Lowered",
     "OutOfMemoryError",
+    "Partition",
     "Passed",
     "PluginError",
     "Pure",
@@ -105,6 +108,7 @@ __all__ = [
     "Searched",
     "SpecError",
     "cache_folder",
+    "call_asynchronously",
     "call_operation",
     "call_plugin",
     "clear_caches",
@@ -116,6 +120,9 @@ __all__ = [
     "is_recording",
     "line_of",
     "listing",
+    "part_of",
+    "partition_",
+    "partition_of",
     "polynomial",
     "random_state",
     "refuse_lfs_pointer",

@@ -146,7 +146,7 @@ def eigh(A: Tensor, UPLO: str = "L") -> Eigensystem:
         raise ValueError(f"eigh's UPLO is 'L' or 'U', not {UPLO!r}")
     (a,), dtype = _matrices("eigh", A, is_square=True)
     a = a if UPLO.upper() == "L" else a._swapped()
-    values, vectors = call_operation(_ops.eigh, _finite("eigh", a, a.tril()))
+    values, vectors = call_operation(_ops.eigh, a._if_finite("eigh", a.tril()))
     return Eigensystem(values.squeeze(-2).cast(dtype), vectors.cast(dtype))
 
 
@@ -160,9 +160,8 @@ def qr(A: Tensor, mode: str = "reduced") -> QR:
     """
     if mode not in ("reduced", "complete", "r"):
         raise ValueError(f"qr's mode is 'reduced', 'complete' or 'r', not {mode!r}")
-    (a,), dtype = _matrices("qr", A)
-    q, r = (each.cast(dtype) for each in call_operation(_ops.qr, a, is_complete=mode == "complete"))
-    return QR(_nothing(a, dtype) if mode == "r" else q, r)
+    q, r = A._qr(is_complete=mode == "complete")
+    return QR(_nothing(r, r.dtype) if mode == "r" else q, r)
 
 
 def svd(A: Tensor, full_matrices: bool = True) -> SVD:
@@ -171,9 +170,7 @@ def svd(A: Tensor, full_matrices: bool = True) -> SVD:
     >>> svd(Tensor([[0.0, 2.0], [3.0, 0.0]])).S.tolist()
     [3.0, 2.0]
     """
-    (a,), dtype = _matrices("svd", A)
-    u, values, vt = call_operation(_ops.svd, _finite("svd", a, a), is_full=bool(full_matrices))
-    return SVD(u.cast(dtype), values.squeeze(-2).cast(dtype), vt.cast(dtype))
+    return SVD(*A.svd(full_matrices))
 
 
 def pinv(
@@ -198,7 +195,7 @@ def _pseudoinverse(
     name: str, a: Tensor, atol: Any, rtol: Any, is_symmetric: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Also the singular values, and the rank."""
-    a = _finite(name, a, a.tril() if is_symmetric else a)
+    a = a._if_finite(name, a.tril() if is_symmetric else a)
     values = (
         call_operation(_ops.eigh, a)[0].abs()
         if is_symmetric
@@ -276,7 +273,7 @@ def norm(
 
 def _matrices(name: str, *given: Tensor, is_square: bool = False) -> tuple[list[Tensor], DType]:
     """In the dtype that they are computed in, and the dtype of the results."""
-    fixed = [each.reshape(*each.shape[:-2], *each._matrix_shape(name)) for each in given]
+    fixed = [each._matrices(name) for each in given]
     if is_square and fixed[0].shape[-2] != fixed[0].shape[-1]:
         raise MismatchError(f"{name} needs square matrices, not shape {given[0].shape}")
     return fixed[0]._as_floats(*fixed[1:])
@@ -297,10 +294,6 @@ def _right_sides(name: str, a: Tensor, b: Tensor, left: bool = True) -> Tensor:
 
 def _diagonal(x: Tensor) -> Tensor:
     return x.diagonal(0, -2, -1)
-
-
-def _finite(name: str, a: Tensor, read: Tensor) -> Tensor:
-    return require(a, read.isfinite(), f"{name}: a matrix has an infinity or a NaN")
 
 
 def _nothing(like: Tensor, dtype: DType) -> Tensor:

@@ -14,6 +14,7 @@ from loomgrad.errors import MismatchError
 from loomgrad.tensor.arguments import as_tuple
 from loomgrad.tensor.autocasting import narrowed
 from loomgrad.tensor.base import TensorBase
+from loomgrad.tensor.checks import require
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Size
 from loomgrad.uop.shapes import count_hint, product, with_nodes
@@ -199,6 +200,13 @@ class LinearAlgebra(TensorBase):
             raise MismatchError(f"{action} needs at least two axes, not shape {self.shape}")
         return self._static_size(-2, "decompose"), self._static_size(-1, "decompose")
 
+    def _matrices(self: Tensor, action: str) -> Tensor:
+        """This tensor, with the sizes of its last two axes fixed."""
+        return self.reshape(*self.shape[:-2], *self._matrix_shape(action))
+
+    def _if_finite(self: Tensor, action: str, read: Tensor) -> Tensor:
+        return require(self, read.isfinite(), f"{action}: a matrix has an infinity or a NaN")
+
     def _swapped(self: Tensor) -> Tensor:
         return self.transpose(-1, -2)
 
@@ -209,9 +217,11 @@ class LinearAlgebra(TensorBase):
         >>> q.shape, r.round().tolist()
         ((2, 2), [[-5.0], [0.0]])
         """
-        from loomgrad import linalg
+        return self._qr(is_complete=True)
 
-        return linalg.qr(self, "complete")
+    def _qr(self: Tensor, is_complete: bool) -> tuple[Tensor, Tensor]:
+        q, r = ops.linalg.qr(self._matrices("qr")._as_float()._node, is_complete=is_complete)
+        return self._derive(q)._rounded_like(self), self._derive(r)._rounded_like(self)
 
     def svd(self: Tensor, full_matrices: bool = True) -> tuple[Tensor, Tensor, Tensor]:
         """`linalg.svd`: U, the singular values from largest to smallest, and Vᵀ.
@@ -219,9 +229,10 @@ class LinearAlgebra(TensorBase):
         >>> Tensor([[0.0, 2.0], [3.0, 0.0]]).svd()[1].tolist()
         [3.0, 2.0]
         """
-        from loomgrad import linalg
-
-        return linalg.svd(self, full_matrices)
+        x = self._matrices("svd")._as_float()
+        found = ops.linalg.svd(x._if_finite("svd", x)._node, is_full=bool(full_matrices))
+        u, values, vt = (self._derive(each)._rounded_like(self) for each in found)
+        return u, values.squeeze(-2), vt
 
     def newton_schulz(
         self: Tensor, steps: int, params: Sequence[float], eps: float = 1e-7

@@ -39,6 +39,7 @@ from loomgrad.tensor.jit.python.purity import (
     reads_attributes,
 )
 from loomgrad.tensor.jit.tiny_jit import TinyJit
+from loomgrad.tensor.partitions import Partitioned
 from loomgrad.tensor.tile_kernels import Kernel
 from loomgrad.tensor.tracing import Hazard
 from loomgrad.uop.graph import UOp
@@ -312,7 +313,7 @@ class Snapshot:
         value = node.value
         natives = [base for base in node.kind.__mro__[:-1] if is_native(base)]
         is_known = isinstance(value, (*CONTAINERS, *WRAPPERS, types.SimpleNamespace))
-        is_unique = node.kind is object or isinstance(value, enum.Enum)
+        is_unique = node.kind is object or isinstance(value, enum.Enum | Partitioned)
         node.is_replaceable = not is_unique and (
             is_known or all(is_trusted(base.__module__) for base in natives)
         )
