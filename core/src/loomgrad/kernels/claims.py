@@ -44,17 +44,16 @@ def _grouped_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal
     return grouped_proposals(kernel, target)
 
 
-<<<<<<< HEAD
 def _linalg_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
     from loomgrad.kernels.linalg import linalg_proposals
 
     return linalg_proposals(kernel, target)
-=======
+
+
 def _summed_scores_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
     from loomgrad.kernels.summed_scores import summed_scores_proposals
 
     return summed_scores_proposals(kernel, target)
->>>>>>> main
 
 
 _SHARED = {

@@ -207,8 +207,10 @@ def _lstsq(
     a: torch.Tensor, b: torch.Tensor, rcond: float | None = None, *, driver: str | None = None
 ) -> Any:
     """Which results are empty depends on the driver, and on the ranks."""
-    if driver not in (None, "gels", "gelsy", "gelsd", "gelss") or not 0 <= a.ndim - b.ndim <= 1:
-        return NotImplemented  # for PyTorch's own message
+    if driver not in (None, "gels", "gelsy", "gelsd", "gelss"):
+        raise RuntimeError(f"torch.linalg.lstsq: {driver!r} is not a driver")
+    if a.ndim < 2 or not 0 <= a.ndim - b.ndim <= 1:
+        raise RuntimeError(f"torch.linalg.lstsq: shapes {a.shape} and {b.shape} do not fit")
     sides = b.unsqueeze(-1) if (is_vector := _is_vector(a, b)) else b
     if rcond is None:
         rcond = torch.finfo(a.dtype).eps * max(a.shape[-2:])
