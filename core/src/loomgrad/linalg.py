@@ -59,7 +59,7 @@ def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
     [[2.0, 0.0], [1.0, 3.0]]
     """
     (a,), dtype = _matrices("cholesky", A, is_square=True)
-    factor = call_operation(_ops.cholesky, a._swapped() if upper else a)
+    factor: Tensor = call_operation(_ops.cholesky, a._swapped() if upper else a)
     factor = require(factor, _diagonal(factor) > 0, "cholesky: a matrix is not positive definite")
     return (factor._swapped() if upper else factor).cast(dtype)
 
@@ -79,7 +79,9 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
 
 def _solve(name: str, A: Tensor, B: Tensor, left: bool) -> Tensor:
     (a, b), dtype = _matrices(name, A, B, is_square=True)
-    x = call_operation(_ops.solve, a, _right_sides(name, a, b, left), is_transposed=not left)
+    x: Tensor = call_operation(
+        _ops.solve, a, _right_sides(name, a, b, left), is_transposed=not left
+    )
     x = require(x, _diagonal(call_operation(_ops.lu, a)[0]).ne(0), f"{name}: a matrix is singular")
     return (x if left else x._swapped()).cast(dtype)
 
@@ -94,7 +96,7 @@ def solve_triangular(
     """
     (a, b), dtype = _matrices(name := "solve_triangular", A, B, is_square=True)
     given = a if left else a._swapped(), _right_sides(name, a, b, left)
-    x = call_operation(
+    x: Tensor = call_operation(
         _ops.solve_triangular, *given, upper=bool(upper) == left, is_unit=bool(unitriangular)
     )
     if not unitriangular:
@@ -119,7 +121,8 @@ def det(A: Tensor) -> Tensor:
     -6.0
     """
     (a,), dtype = _matrices("det", A, is_square=True)
-    return call_operation(_ops.det, a)[..., 0, 0].cast(dtype)
+    found: Tensor = call_operation(_ops.det, a)
+    return found[..., 0, 0].cast(dtype)
 
 
 def slogdet(A: Tensor) -> SignedLogarithm:

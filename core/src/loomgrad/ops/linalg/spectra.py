@@ -133,10 +133,13 @@ pinv.register_types(lambda a, _, is_symmetric: [(transpose(a).shape, a.dtype)])
 def _pinv_vjp(g: UOp, p: UOp, a: UOp, _: UOp, *, is_symmetric: bool) -> list[UOp | None]:
     """Golub and Pereyra's, for a constant rank. Unlike that of `svd`, it allows equal values."""
     rows, columns = sizes_of(a)
-    if rows < columns:  # so that every intermediate has the smaller size
-        part, _ = _pinv_vjp(*map(transpose, (g, p, a)), _, is_symmetric=is_symmetric)
-        return [transpose(part), None]
+    if rows < columns:  # so that every square product has the smaller size
+        return [transpose(_of_tall_pinv(*map(transpose, (g, p, a)))), None]
+    return [_of_tall_pinv(g, p, a), None]
+
+
+def _of_tall_pinv(g: UOp, p: UOp, a: UOp) -> UOp:
     inner, outer = matmul(p, transpose(g)), matmul(transpose(g), matmul(p, transpose(p)))
     beyond = matmul(transpose(p), inner)
     within = beyond - matmul(beyond, matmul(p, a)) - matmul(transpose(p), transpose(inner))
-    return [within + outer - matmul(a, matmul(p, outer)), None]
+    return within + outer - matmul(a, matmul(p, outer))

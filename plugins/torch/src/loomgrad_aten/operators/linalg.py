@@ -15,7 +15,7 @@ from loomgrad import Tensor, linalg, ops
 from loomgrad.extend import call_operation, require
 from loomgrad_aten.decompositions import decomposes
 from loomgrad_aten.dtypes import widened
-from loomgrad_aten.table import Out, aten, lowers
+from loomgrad_aten.table import Out, always, aten, lowers
 
 
 def _matrices(x: Tensor) -> Tensor:
@@ -166,14 +166,11 @@ def _slogdet(a: torch.Tensor) -> Any:
     return diagonal.sgn().prod(-1), diagonal.abs().log().sum(-1), *rest
 
 
-def _is_vector(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return b.ndim == 1 or b.shape == a.shape[:-1]
-
-
 @decomposes(aten._linalg_solve_ex)
 def _solve_ex(a: torch.Tensor, b: torch.Tensor, *, left: bool = True, **options: bool) -> Any:
     (factors, pivots, info), is_transposed = _factorised("_linalg_solve_ex", a, **options)
-    sides = b.unsqueeze(-1) if (is_vector := _is_vector(a, b)) else b
+    is_vector = b.ndim == 1 or b.shape == a.shape[:-1]
+    sides = b.unsqueeze(-1) if is_vector else b
     x = torch.linalg.lu_solve(factors, pivots, sides, left=left, adjoint=is_transposed)
     return x.squeeze(-1) if is_vector else x, factors, pivots, info
 
@@ -202,26 +199,13 @@ def _svd(out: Out, a: Tensor, is_full: bool, wants_vectors: bool, _: object) -> 
     return found if wants_vectors else (nothing, found.S, nothing)
 
 
-@decomposes(aten.linalg_lstsq)
-def _lstsq(
-    a: torch.Tensor, b: torch.Tensor, rcond: float | None = None, *, driver: str | None = None
-) -> Any:
-    """Which results are empty depends on the driver, and on the ranks."""
-    if driver not in (None, "gels", "gelsy", "gelsd", "gelss"):
-        raise RuntimeError(f"torch.linalg.lstsq: {driver!r} is not a driver")
-    if a.ndim < 2 or not 0 <= a.ndim - b.ndim <= 1:
-        raise RuntimeError(f"torch.linalg.lstsq: shapes {a.shape} and {b.shape} do not fit")
-    sides = b.unsqueeze(-1) if (is_vector := _is_vector(a, b)) else b
-    if rcond is None:
-        rcond = torch.finfo(a.dtype).eps * max(a.shape[-2:])
-    x, nothing = torch.linalg.pinv(a, rtol=rcond) @ sides, a.real.new_empty(0)
-    values = torch.linalg.svdvals(a.expand(*x.shape[:-2], *a.shape[-2:]))
-    rank = (values > values[..., :1] * rcond).sum(-1)
-    has_residuals = a.shape[-2] > a.shape[-1] and driver not in (None, "gelsy")
-    has_residuals = has_residuals and (driver == "gels" or bool((rank == a.shape[-1]).all()))
-    return (
-        x.squeeze(-1) if is_vector else x,
-        (a @ x - sides).abs().square().sum(-2) if has_residuals else nothing,
-        rank.new_empty(0) if driver == "gels" else rank,
-        values if driver in ("gelsd", "gelss") else nothing.clone(),
-    )
+@lowers(aten.linalg_lstsq, reads_data=always)
+def _lstsq(out: Out, a: Tensor, b: Tensor, rcond: float | None, driver: str | None) -> Any:
+    """There are residuals only if every rank is full."""
+    if a.dtype is not b.dtype or not 0 <= a.ndim - b.ndim <= 1:
+        raise ValueError(
+            f"torch.linalg.lstsq: {a.dtype}{a.shape} and {b.dtype}{b.shape} do not fit"
+        )
+    x, residuals, rank, values = linalg.lstsq(a, b, rcond, driver=driver)
+    is_deficient = residuals.numel() and (rank < a.shape[-1]).any().item()
+    return x, out.full((0,), 0) if is_deficient else residuals, rank.long(), values
