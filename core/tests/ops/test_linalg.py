@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from loomgrad import Context, GlobalCounters, Tensor, TinyJit, linalg
 from loomgrad.errors import MismatchError
 
-extended = pytest.mark.extended
 RANDOM = np.random.default_rng(0).standard_normal
 
 
@@ -101,10 +100,10 @@ def check_elimination(a):
         (check_qr, (37, 21)),
         (check_svd, (21, 37)),
         (check_eigh, (37, 37)),
-        pytest.param(lambda a: check_qr(a, "complete"), (9, 4), marks=extended),
-        pytest.param(check_qr, (4, 9), marks=extended),
-        pytest.param(lambda a: check_svd(a, False), (16, 16), marks=extended),
-        pytest.param(check_svd, (203, 201), marks=extended),  # reflectors in uneven blocks
+        (lambda a: check_qr(a, "complete"), (9, 4)),
+        (check_qr, (4, 9)),
+        (lambda a: check_svd(a, False), (16, 16)),
+        (check_svd, (203, 201)),  # reflectors in uneven blocks
     ],
 )
 def test_hard_matrices(check, shape):
@@ -115,7 +114,7 @@ def test_elimination():
     check_elimination(RANDOM((2, 1, 70, 70)).astype(np.float32))
 
 
-@extended
+@pytest.mark.extended
 def test_decompositions_agree():
     with Context(NOOPT=1):
         check_elimination(RANDOM((2, 5, 5)).astype(np.float32))
@@ -123,7 +122,6 @@ def test_decompositions_agree():
         check_eigh(hard_matrices(5, 5))
 
 
-@extended
 @pytest.mark.parametrize("shape", [(0, 0), (0, 3, 3), (3, 0), (0, 3), (1, 1)])
 def test_edge_shapes(shape):
     a, names = np.full(shape, 4, np.float32), ["svd", "qr", "pinv"]
@@ -161,33 +159,26 @@ def with_library(function):
         (lambda la, a, b: la.solve(a, b), [(3, 3), (2, 3, 2)], 1),
         (lambda la, x: squared_vectors(*la.eigh(x, "U")), [(3, 3)], 1),
         (lambda la, x: without_signs(*la.svd(x, False)), [(4, 3)], 1),
-        *(
-            pytest.param(*each, marks=extended)
-            for each in [
-                (lambda la, x: la.cholesky(positive(x)), [(3, 5)], 2),
-                (lambda la, a, b: la.solve(a, b, left=False), [(3, 3), (2, 3)], 2),
-                (lambda la, a, b: la.solve(a, b), [(2, 3, 3), (2, 3)], 1),
-                (lambda la, a, b: la.solve_triangular(a, b, upper=True), [(2, 3, 3), (3, 2)], 2),
-                (
-                    lambda la, *x: la.solve_triangular(
-                        *x, upper=True, left=False, unitriangular=True
-                    ),
-                    [(3, 3), (2, 3)],
-                    1,
-                ),
-                (lambda la, x: (la.inv(x), la.det(x), la.slogdet(x)[1]), [(3, 3)], 2),
-                (lambda la, x: la.qr(x), [(4, 3)], 1),
-                (lambda la, x: la.qr(x), [(3, 4)], 2),
-                (lambda la, x: without_signs(*la.svd(x, False)), [(2, 3, 4)], 2),
-                (lambda la, x, y: la.pinv(x @ y), [(3, 2), (2, 4)], 1),
-                (lambda la, x: la.pinv(positive(x), hermitian=True, rtol=1e-9), [(3, 2)], 1),
-                (lambda la, a, b: la.lstsq(a, b, driver="gelsd")[:2], [(4, 3), (4, 2)], 1),
-                (
-                    lambda la, x: [la.norm(x, p, (2, 0), True) for p in (1, -math.inf, 2, "fro")],
-                    [(3, 2, 4)],
-                    1,
-                ),
-            ]
+        (lambda la, x: la.cholesky(positive(x)), [(3, 5)], 2),
+        (lambda la, a, b: la.solve(a, b, left=False), [(3, 3), (2, 3)], 2),
+        (lambda la, a, b: la.solve(a, b), [(2, 3, 3), (2, 3)], 1),
+        (lambda la, a, b: la.solve_triangular(a, b, upper=True), [(2, 3, 3), (3, 2)], 2),
+        (
+            lambda la, *x: la.solve_triangular(*x, upper=True, left=False, unitriangular=True),
+            [(3, 3), (2, 3)],
+            1,
+        ),
+        (lambda la, x: (la.inv(x), la.det(x), la.slogdet(x)[1]), [(3, 3)], 2),
+        (lambda la, x: la.qr(x), [(4, 3)], 1),
+        (lambda la, x: la.qr(x), [(3, 4)], 2),
+        (lambda la, x: without_signs(*la.svd(x, False)), [(2, 3, 4)], 2),
+        (lambda la, x, y: la.pinv(x @ y), [(3, 2), (2, 4)], 1),
+        (lambda la, x: la.pinv(positive(x), hermitian=True, rtol=1e-9), [(3, 2)], 1),
+        (lambda la, a, b: la.lstsq(a, b, driver="gelsd")[:2], [(4, 3), (4, 2)], 1),
+        (
+            lambda la, x: [la.norm(x, p, (2, 0), True) for p in (1, -math.inf, 2, "fro")],
+            [(3, 2, 4)],
+            1,
         ),
     ],
 )
@@ -195,7 +186,6 @@ def test_gradients(compare, function, shapes, order):
     compare(*with_library(function), *shapes, order=order, dtype="float64")
 
 
-@extended
 def test_the_further_columns_of_q_have_gradients():
     a, weights, change = RANDOM((4, 2)), RANDOM((4, 4)), RANDOM((4, 2)) * 1e-6
     (slope,) = ((x := Tensor(a)).qr()[0] * Tensor(weights)).sum().gradient(x)
@@ -203,7 +193,6 @@ def test_the_further_columns_of_q_have_gradients():
     assert_allclose((slope.numpy() * change).sum(), (ends[0] - ends[1]) / 2, 1e-6)
 
 
-@extended
 def test_gradients_where_formulas_break_down():
     x, singular = Tensor.eye(2), Tensor([[1.0, 2.0], [2.0, 4.0]])
     assert_near(x.svd()[1].sum().gradient(x)[0].numpy(), np.eye(2))
@@ -240,7 +229,6 @@ def test_named_results_are_replayed_for_any_batch():
         assert_near(found.R.numpy(), np.linalg.qr(a).R)
 
 
-@extended
 def test_sharded_and_narrow_matrices():
     a = RANDOM((4, 2, 2)).astype(np.float16)
     for axis in (0, 2):
