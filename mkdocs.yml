@@ -30,6 +30,7 @@ nav:
       - shapes.md
       - loops.md
       - linalg.md
+      - transforms.md
       - tile.md
       - settings.md
       - faults.md

@@ -7,7 +7,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from loomgrad import Context, GlobalCounters, Tensor, TinyJit, linalg
+from loomgrad import Context, GlobalCounters, Tensor, TinyJit, jvp, linalg, vmap
 from loomgrad.errors import MismatchError
 
 RANDOM = np.random.default_rng(0).standard_normal
@@ -227,6 +227,17 @@ def test_named_results_are_replayed_for_any_batch():
         found = factorise(Tensor(a := RANDOM((batch, 3, 3)).astype(np.float32)))
         assert GlobalCounters.kernel_count <= 8
         assert_near(found.R.numpy(), np.linalg.qr(a).R)
+
+
+def test_transforms():
+    a, b, change = RANDOM((3, 3)), RANDOM((2, 3)), RANDOM((3, 3))
+    x = vmap(linalg.solve, (None, 0))(Tensor(a), Tensor(b))
+    assert_allclose(x.numpy(), np.linalg.solve(a, b.T).T)
+    _, slopes = vmap(lambda x: jvp(linalg.det, (x,), (Tensor(change),)))(
+        Tensor(a[None] * b[..., None])
+    )
+    wanted = [np.linalg.det(x) * np.trace(np.linalg.solve(x, change)) for x in a * b[..., None]]
+    assert_allclose(slopes.numpy(), wanted)
 
 
 def test_sharded_and_narrow_matrices():

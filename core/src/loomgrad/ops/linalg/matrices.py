@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from loomgrad.dtype import dtypes, signed_of
+from loomgrad.ops.batching import over_leading_axes
 from loomgrad.ops.loops import LoopBuilder
 from loomgrad.ops.registry import Operation, operation
 from loomgrad.uop import tensors
@@ -25,6 +26,7 @@ def matrix_operation(name: str) -> Callable[[Callable[..., Any]], Operation]:
         made = operation(name, symbolic=True)(decomposition)
         made.register_fixed_sizes(lambda *given: [x for each in given for x in each.shape[-2:]])
         made.register_sharding(_by_batch)
+        made.register_batching(over_leading_axes)
         return made
 
     return register

@@ -56,6 +56,8 @@ def solve(a: UOp, b: UOp, *, is_transposed: bool = False, is_nudged: bool = Fals
 
 
 solve.register_types(lambda a, b, **_: [(batched_with(b, a).shape, b.dtype)])
+# Examples that share a matrix share its factorisation.
+solve.register_batching(lambda batch, x: solve(*batch.broadcasting(x.src), **x.arg.keywords))
 
 
 @solve.register_vjp
