@@ -108,7 +108,7 @@ class Machine:
             case Ops.MMA:
                 return self._multiply(arg, operands, active)
             case Ops.LOAD_MATRICES:
-                return self._load_matrices(*arg, active, *operands)
+                return self._load_matrices(arg[0], arg[1], active, *operands)
             case Ops.COPY_ASYNC:
                 return self._start_copy(arg, active, *operands)
             case Ops.COPY_COMMIT:

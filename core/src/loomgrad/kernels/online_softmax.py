@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
@@ -43,7 +42,11 @@ def online_softmax(
     over_keys: Callable[[V, Ops], V],
 ) -> Step[V]:
     """For tiles or for one thread's values. `weigh` is `weight_of`, and `over_keys` reduces."""
-    new_max = functools.reduce(lambda x, y: x.maximum(over_keys(y, Ops.MAX)), scores, row_max)
-    rescale, *weights = (weigh(each, new_max) for each in (row_max, *scores))
-    new_sum = functools.reduce(lambda x, y: x + over_keys(y, Ops.ADD), weights, row_sum * rescale)
-    return Step(weights, rescale, new_max, new_sum)
+    new_max = row_max
+    for score in scores:
+        new_max = new_max.maximum(over_keys(score, Ops.MAX))
+    rescale, weights = weigh(row_max, new_max), [weigh(each, new_max) for each in scores]
+    row_sum *= rescale
+    for weight in weights:
+        row_sum += over_keys(weight, Ops.ADD)
+    return Step(weights, rescale, new_max, row_sum)

@@ -53,8 +53,8 @@ class Batch:
         operation = node.arg.operation
         is_plain = operation.vjp is None and not operation.is_opaque
         found = (operation.batching or (by_decomposition if is_plain else in_a_loop))(self, node)
-        self._results[node] = [found] if isinstance(found, UOp) else found
-        return self._results[node][0]
+        results: Sequence[UOp] = [found] if isinstance(found, UOp) else found
+        return self._results.setdefault(node, results)[0]
 
 
 def _called(node: UOp, operands: Iterable[UOp], **changes: Any) -> Any:

@@ -8,6 +8,7 @@ from loomgrad.dtype import accumulator_of, dtypes
 from loomgrad.runtime.buffer import Buffer
 from loomgrad.runtime.lru import LruCache
 from loomgrad.runtime.shards import AnyBuffer
+from loomgrad.tensor.storage.checks import any_flag
 from loomgrad.tensor.storage.value_ranges import range_of
 from loomgrad.tensor.storage.versions import StorageVersion
 from loomgrad.tensor.tracing import Trace, active_trace
@@ -30,12 +31,7 @@ _input_checks: LruCache[object, Executable] = LruCache(256)
 
 def checked(value: UOp, flags: UOp, check: Check) -> UOp:
     """`value`, of which every result fails when it is read if any of the `flags` is not zero."""
-    return UOp(Ops.CHECK, value.dtype, (value, _any_flag(flags)), check)
-
-
-def _any_flag(flags: UOp) -> UOp:
-    words = flags.cast(dtypes.int32).bitcast(dtypes.uint32)
-    return tensors.reshape(tensors.reduce(words, Ops.MAX, range(len(flags.shape))), ())
+    return UOp(Ops.CHECK, value.dtype, (value, any_flag(flags)), check)
 
 
 def require(value: T, condition: TensorBase, message: str) -> T:
@@ -108,7 +104,7 @@ def check_input(index: StorageVersion, allowed: IndexRange) -> list[tuple[AnyBuf
 
         length = UOp(Ops.DEFINE_VAR, dtypes.index, (), Var("length", 0, bound, bound >> 5))
         given = tensors.parameter(0, (length,), index.dtype, cast(str, index.device))
-        flag = _any_flag(_flags(given, cast(int, allowed.size), allowed))
+        flag = any_flag(_flags(given, cast(int, allowed.size), allowed))
         executable = _input_checks.put(key, compile(flag, [given], variables=[length]))
     return [(executable.run([cast(Buffer, index.buffer)], [count])[0], allowed)]
 

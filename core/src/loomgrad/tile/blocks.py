@@ -24,8 +24,12 @@ _ELEMENTS_PER_THREAD = 16  # of a kernel without dots
 _GRAIN_SIZE = 1 << 14  # elements in a tile, below which a further program does not pay on a CPU
 
 
+def _extents(node: Node, sizes: Sizes) -> list[int]:
+    return [x if isinstance(x, int) else sizes[x] for x in node.shape]
+
+
 def _volume(node: Node, sizes: Sizes) -> int:
-    return math.prod(x if isinstance(x, int) else sizes[x] for x in node.shape)
+    return math.prod(_extents(node, sizes))
 
 
 def _largest(nodes: Iterable[Node], sizes: Sizes) -> int:
@@ -113,7 +117,7 @@ def _launches_for_dots(plan: Plan, target: Target, most: int) -> Iterator[Launch
     def nbytes(sizes: Sizes, stages: int) -> int:
         total = 0
         for stage in (x for dot in plan.dots for x in dot.inputs[:2]):
-            rows, columns = (x if isinstance(x, int) else sizes[x] for x in stage.shape)
+            rows, columns = _extents(stage, sizes)
             size = tile_bytes(
                 stage.dtype if unit else accumulator_of(stage.dtype),
                 (rows, columns),
@@ -137,8 +141,8 @@ def _launches_for_dots(plan: Plan, target: Target, most: int) -> Iterator[Launch
     is_parallel = functools.partial(_fills, plan, plan.dots, target)
     for sizes in _halving(plan, first, _LEAST_FOR_DOTS, fits, is_parallel):
         threads = max(next_power_of_two(_largest(plan.dots, sizes)) // 16, target.subgroup_size)
-        for dot in plan.dots if unit and plan.uses_whole_rows else ():  # no subgroup should idle
-            rows = dot.shape[0] if isinstance(dot.shape[0], int) else sizes[dot.shape[0]]
+        if unit and plan.uses_whole_rows:  # no subgroup should idle
+            rows = min(_extents(dot, sizes)[0] for dot in plan.dots)
             threads = min(threads, next_power_of_two(-(-rows // unit.m)) * target.subgroup_size)
         is_deep = unit and target.async_copies and nbytes(sizes, 3) <= local_budget(target)
         for count in dict.fromkeys(min(threads, each) for each in (fewest, most)):

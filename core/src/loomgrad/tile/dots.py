@@ -152,7 +152,9 @@ class WorkgroupWithDots(WorkgroupWithStages):
                 with self.each(layout) as (row, column):
                     factor = b.read(factors, k * rows.runs + row.number)
                     other = b.read(line, register_of((columns,), (column,)))
-                    offset = register_of(*[without_ones(dot, x) for x in (layout, (row, column))])
+                    offset = register_of(
+                        without_ones(dot, layout), without_ones(dot, (row, column))
+                    )
                     b.write(memory, offset, multiply_add(factor, other, b.read(memory, offset)))
 
     def _read(self, staged: Staged, row: UOp, column: UOp) -> UOp:

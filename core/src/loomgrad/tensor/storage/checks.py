@@ -13,9 +13,13 @@ from typing import Protocol
 
 import numpy as np
 
+from loomgrad.dtype import dtypes
 from loomgrad.runtime.device import engine_lock
 from loomgrad.runtime.shards import AnyBuffer
+from loomgrad.uop import tensors
 from loomgrad.uop.args import Check
+from loomgrad.uop.graph import UOp
+from loomgrad.uop.opcodes import Ops
 
 _LONGEST_CHAIN = 4096  # of runs that nobody has read; past it, their flags are read and freed
 _checks_of = attrgetter("checks")
@@ -99,6 +103,11 @@ def pending_checks(
             earlier.read()
         pending.depth = 1
     return pending
+
+
+def any_flag(flags: UOp) -> UOp:
+    words = flags.cast(dtypes.int32).bitcast(dtypes.uint32)
+    return tensors.reshape(tensors.reduce(words, Ops.MAX, range(len(flags.shape))), ())
 
 
 def failures_of(version: Checked) -> list[_Failure]:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from loomgrad.dtype import dtypes
 from loomgrad.runtime.shards import AnyBuffer
+from loomgrad.tensor.storage.checks import any_flag
 from loomgrad.tensor.storage.executables import executable_for, with_executables
 from loomgrad.tensor.storage.graph_key import GraphKey, needed_sources
 from loomgrad.tensor.storage.versions import StorageVersion
-from loomgrad.uop import tensors
 from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.lines import line_of
 from loomgrad.uop.opcodes import ALU, Ops
@@ -44,21 +44,16 @@ def _explain(node: UOp, is_maker: bool) -> str:
 
 def _with_nans(nodes: Sequence[UOp]) -> dict[UOp, None]:
     floats = [each for each in nodes if each.dtype.is_float and each.device and 0 not in each.shape]
-    flags = [
-        StorageVersion.of(tensors.reduce(x.ne(x).cast(dtypes.int32), Ops.MAX, range(len(x.shape))))
-        for x in floats
-    ]
+    flags = [StorageVersion.of(any_flag(each.ne(each))) for each in floats]
     buffers = with_executables(_on_trial, flags) if flags else []
-    found = (
-        x.to_array(flag.shape, dtypes.int32.numpy) for x, flag in zip(buffers, flags, strict=True)
-    )
-    return {node: None for node, flag in zip(floats, found, strict=True) if flag.any()}
+    found = (each.to_array((), dtypes.uint32.numpy) for each in buffers)
+    return {node: None for node, flag in zip(floats, found, strict=True) if flag}
 
 
 def _on_trial(flags: list[StorageVersion]) -> list[AnyBuffer]:
     """Unlike `realize`, this changes no tensor."""
     (key := GraphKey()).add(flags)
     executable, scalars = executable_for(key, flags, {})
-    buffers, results = executable.allocate([each.buffer for each in key.inputs], scalars)  # type: ignore[misc]
+    buffers, results = executable.allocate([each.buffer for each in key.inputs], scalars)
     executable.launch(buffers, scalars)
     return results
