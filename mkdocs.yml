@@ -29,6 +29,7 @@ nav:
       - jit.md
       - shapes.md
       - loops.md
+      - linalg.md
       - fft.md
       - transforms.md
       - tile.md

@@ -13,6 +13,7 @@ from loomgrad.ops.attentions import summed_scores
 from loomgrad.ops.claimed import CLAIMED
 from loomgrad.ops.fourier import fft, fft_stage
 from loomgrad.ops.grouped import grouped_dot, grouped_outer
+from loomgrad.ops.linalg import SEQUENTIAL
 from loomgrad.ops.sorting import argsort
 from loomgrad.ops.tiled import tile_kernel
 from loomgrad.plugin.kernels import Kernel
@@ -50,6 +51,12 @@ def _fft_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
     return fft_proposals(kernel, target)
 
 
+def _linalg_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
+    from loomgrad.kernels.linalg import linalg_proposals
+
+    return linalg_proposals(kernel, target)
+
+
 def _summed_scores_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
     from loomgrad.kernels.summed_scores import summed_scores_proposals
 
@@ -57,6 +64,7 @@ def _summed_scores_proposals(kernel: NamedKernel, target: Target) -> Iterator[Pr
 
 
 _SHARED = {
+    **dict.fromkeys(SEQUENTIAL, _linalg_proposals),
     fft: _fft_proposals,
     fft_stage: _fft_proposals,
     argsort: _sort_proposals,
