@@ -1,4 +1,4 @@
-"""Fourier transforms, with a case for each way that the shared kernel takes."""
+"""Fourier transforms, in each way that the shared kernel takes, and the polar form."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from loomgrad import Tensor, dtypes, fft
 from loomgrad.backend import DType
-from loomgrad_conformance.cases import Case
+from loomgrad_conformance.cases import Case, plain
 from loomgrad_conformance.compare import allowance, compare
 from loomgrad_conformance.inputs import Random
 
@@ -24,11 +24,24 @@ _TRANSFORMS = {
 
 
 def cases() -> Iterator[Case]:
+    yield from plain("fused/fft", polar_form)
     for name, (*options, quick) in _TRANSFORMS.items():
         for dtype in (dtypes.float32, dtypes.float64)[: 1 + (name == "rows")]:
             run = functools.partial(_check, dtype, *options)  # type: ignore[arg-type]
             is_quick = bool(quick) and dtype is dtypes.float32
             yield Case(f"fused/fft/{name}/{dtype.name}", run, (dtype,), is_quick)
+
+
+def polar_form(_: Random) -> None:
+    """Signs of zero pick the angle, and squares of these magnitudes would leave the range."""
+    parts = np.array([0.0, -0.0, 3e-30, -2.0, 4e30], np.float32)
+    real, imag = np.meshgrid(parts, parts)
+    z, dtype = Tensor(real).complex(Tensor(imag)), dtypes.float32
+    for name, expected in (("abs", np.hypot(real, imag)), ("angle", np.arctan2(imag, real))):
+        scale = 0.0 if name == "abs" else 1.0
+        compare(
+            name, getattr(z, name)().numpy(), expected, dtype, allowance(expected, dtype, scale)
+        )
 
 
 def _check(
