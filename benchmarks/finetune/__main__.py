@@ -20,7 +20,7 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from benchmarks.rows import FLOATS
-from benchmarks.running import hardware_of, level_the_field, new_process
+from benchmarks.running import hardware_of, level_the_field
 
 _ROOT = Path(__file__).parents[2]
 _TOLERANCES = {"float32": 2e-3, "bfloat16": 5e-2}
@@ -64,8 +64,7 @@ def main() -> None:
     dtype = args.dtype or str(FLOATS[args.device])
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with new_process() as process:
-            model = process.submit(_prepare, args.model, dtype, folder, args.seed).result()
+        model = _prepare(args.model, dtype, folder, args.seed)
         os.environ["LOOM_CACHE_DIR"] = str(folder / "cache")
         shared = folder / "data.jsonl", "--model", model, "--dtype", dtype, "--steps", args.steps
         sizes = "--batch", 4, "--accumulate", 2, "--held-out", 8
