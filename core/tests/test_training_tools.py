@@ -112,7 +112,7 @@ def test_groups_may_be_empty_frozen_or_idle_but_share_no_tensor():
             optimizer.step()
     assert (a.item(), b.item(), frozen.item()) == (0, 1, 0.75)
     with pytest.raises(ValueError, match="group 1 has a tensor of an earlier"):
-        SGD([{"params": [a]}, {"params": [a]}])
+        SGD([{"params": [a]}, {"params": [a[None]]}])
     with pytest.raises(TypeError, match="decay"):
         SGD([{"params": [a], "decay": 1}])
 

@@ -152,7 +152,7 @@ def buckets():
 
 
 def checkpoints():
-    """A resumed job goes on bit for bit, with Adam's moments, a schedule and each rank's own dropout."""
+    """A resumed job goes on bit for bit: Adam's moments, a schedule, and each rank's dropout."""
 
     def start(seed):
         Tensor.manual_seed(seed + RANK)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from loomgrad.tensor import Tensor
+from loomgrad.tensor.ties import without_ties
 
 if TYPE_CHECKING:
     from loomgrad.nn.optim.optimizer import Optimizer
@@ -33,7 +34,7 @@ def optimizers_for(
     """The arguments are the defaults, which each group's other keys overrule."""
     signature = inspect.signature(kind.__init__)
     defaults = dict([*signature.bind(None, (), *args, **options).arguments.items()][2:])
-    made, seen = [], set[int]()
+    made, seen = [], list[Tensor]()
     for number, group in enumerate(groups):
         if not isinstance(group, Mapping) or "params" not in group:
             raise ValueError(f"parameter group {number} must be a dict with the key 'params'")
@@ -41,10 +42,9 @@ def optimizers_for(
         given = own.pop("params")
         params = GroupParams([given] if isinstance(given, Tensor) else given)
         made.append(kind(params, **defaults | own))
-        held = {id(each._impl.storage) for each in made[-1].params}
-        if held & seen:
+        seen += made[-1].params
+        if len(without_ties(seen)) < len(seen):
             raise ValueError(f"parameter group {number} has a tensor of an earlier group")
-        seen |= held
     if not seen:
         raise ValueError("an optimizer needs at least one float tensor that is not frozen")
     return made
