@@ -29,6 +29,8 @@ nav:
       - jit.md
       - shapes.md
       - loops.md
+      - linalg.md
+      - transforms.md
       - tile.md
       - settings.md
       - faults.md

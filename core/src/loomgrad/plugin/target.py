@@ -100,6 +100,8 @@ class Target:
     """Whether it has LOAD_MATRICES."""
     bank_bytes: int = 0
     """The width of all LOCAL memory's banks. If given, tensor cores' tiles are swizzled."""
+    barriers_order_globals: bool = False
+    """Whether after a BARRIER a workgroup's threads also see each other's GLOBAL stores."""
 
     def supports(self, dtype: DType) -> bool:
         return dtype in self.native_dtypes or dtype in self.emulated_dtypes
