@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from loomgrad import Tensor, TinyJit, autocast, dtypes, nn
+from loomgrad import Tensor, TinyJit, autocast, dtypes, linalg, nn
 from loomgrad.extend import FileFormatError, JitWarning
 from loomgrad.nn.optim import SGD, AdamW, GradScaler, lr_scheduler, swa_utils
 
@@ -193,6 +193,7 @@ def test_autocast_narrows_products_and_is_part_of_a_recording():
         assert {each.dtype for each in products} == {dtypes.float16}
         assert (x.double() @ w).dtype is dtypes.float64 and (x * x).dtype is dtypes.float32
         assert products[0][0].cross_entropy(Tensor([0, 1])).dtype is dtypes.float32
+        assert linalg.lstsq(w, w)[0].dtype is dtypes.float32
         with autocast(enabled=False):
             assert (x @ w).dtype is dtypes.float32
     product = TinyJit(lambda x: x @ w)

@@ -13,6 +13,7 @@ from loomgrad.dtype import DType, DTypeLike, dtypes
 from loomgrad.errors import MismatchError
 from loomgrad.ops import linalg as _ops
 from loomgrad.tensor import Tensor
+from loomgrad.tensor.autocasting import autocast
 from loomgrad.tensor.calls import call_operation
 from loomgrad.tensor.checks import require
 
@@ -213,6 +214,7 @@ def _pseudoinverse(
     return inverse, values, (values > cutoff).sum(-1)
 
 
+@autocast(enabled=False)
 def lstsq(
     A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | None = None
 ) -> LeastSquares:
