@@ -24,7 +24,7 @@ def test_sharded_training_follows_one_process(launch, tmp_path):
 @pytest.mark.extended
 @pytest.mark.skipif(sys.platform != "linux", reason="NCCL's bindings are for Linux")
 def test_ragged_batches_and_files_on_a_stand_in_for_nccl(launch, tmp_path):
-    checks = ["ragged", "tools", "loading", "checkpoints"]
+    checks = ["ragged", "tools", "loading", "pretrained", "recordings", "checkpoints"]
     assert launch(2, "nccl_stand_in.py", "sharded.py", tmp_path, *checks).stdout.split() == checks
 
 

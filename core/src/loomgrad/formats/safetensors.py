@@ -58,8 +58,9 @@ def safe_save(
         key: value if isinstance(value, str) else json.dumps(value)
         for key, value in metadata.items()
     }
-    if tensors:
-        Tensor.realize(*[tensor.detach() for tensor in tensors.values()])
+    # Sharded weights are gathered one at a time, as they are read.
+    if stored := [tensor.detach() for tensor in tensors.values() if tensor._part is None]:
+        Tensor.realize(*stored)
     arrays = {name: tensor._read() for name, tensor in tensors.items()}
     with replacing(Path(fn)) as partial:
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from loomgrad.errors import MismatchError
@@ -40,8 +40,8 @@ class Partition(abc.ABC):
         """A vector of each process's scalar `x`."""
 
     @abc.abstractmethod
-    def end_backward(self, gradients: Sequence[Tensor]) -> None:
-        """Called once by each `backward`, with all the gradients that it has added to."""
+    def end_backward(self, gradients: Mapping[Tensor, Tensor]) -> None:
+        """Called once by each `backward`, with the leaves that it has reached and their gradients."""
 
 
 def partition_(weight: Tensor, partition: Partition, part: Tensor) -> None:

@@ -18,6 +18,7 @@ from loomgrad_distributed.training import broadcast_state
 from loomgrad_distributed.world import job
 
 _KEY, _WHOLE, _SHARDED = "loomgrad.checkpoint", 1, 2
+_LONGEST_COUNT = 1 << 20
 
 
 def save_checkpoint(path: str | os.PathLike[str], state: object, **notes: Any) -> None:
@@ -106,8 +107,8 @@ def _load_by_broadcast(path: Path, state: object) -> None:
     stored = ranks.on_first("reads a checkpoint", lambda: _read(path, state))
     if ranks.rank:  # an optimizer's state may have grown, as it now has on rank 0
         outline = {
-            name: Tensor.zeros(shape) if values is None else Tensor(values)
-            for name, (shape, values) in stored.items()
+            name: Tensor.zeros(shape) if values is None else Tensor(values, dtype=dtype)
+            for name, (shape, dtype, values) in stored.items()
         }
         with nn.state.adapt_state_dict(state, outline):
             pass
@@ -126,7 +127,7 @@ def _read(path: Path, state: object) -> dict[str, Any]:
     """Loads the file, and gives what the other ranks need to make room for it."""
     stored = nn.state.safe_load(path)
     outline = {
-        name: (each.shape, each.tolist() if name.endswith(("version", "slots")) else None)
+        name: (each.shape, each.dtype.name, each.tolist() if _is_count(each) else None)
         for name, each in stored.items()
     }
     with nn.state.adapt_state_dict(state, stored) as entries:
@@ -137,6 +138,11 @@ def _read(path: Path, state: object) -> dict[str, Any]:
                 raise FileFormatError(f"{name} is {theirs} in {path}, but {ours} in this program")
     nn.state.load_state_dict(targets, entries)
     return outline
+
+
+def _is_count(tensor: Tensor) -> bool:
+    """Optimizers and schedulers read such tensors as they make room."""
+    return tensor.dtype.is_int and tensor.ndim == 1 and len(tensor) <= _LONGEST_COUNT
 
 
 def _described(tensor: Tensor | None) -> str:

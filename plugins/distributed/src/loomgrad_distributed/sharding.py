@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -100,12 +100,13 @@ class Slices(Partition):
     def from_all(self, x: Tensor) -> Tensor:
         return all_gather(x.detach())
 
-    def end_backward(self, gradients: Sequence[Tensor]) -> None:
+    def end_backward(self, gradients: Mapping[Tensor, Tensor]) -> None:
         """A later forward pass waits for these, or a recording would run both passes at once."""
-        Tensor.realize(*gradients)
-        if is_recording():
-            given = [each for each in gradients if all(type(n) is int and n for n in each.shape)]
-            call_plugin("end of backward", _do_nothing, given, (1,), given[0].dtype)
+        if parts := [gradient for leaf, gradient in gradients.items() if partition_of(leaf)]:
+            Tensor.realize(*gradients.values())
+            if is_recording():
+                given = [each for each in parts if each.device == parts[0].device]
+                call_plugin("end of backward", _do_nothing, given, (1,), given[0].dtype)
 
     def _scatter_gradient(self, g: Tensor, _: Tensor, part: Tensor) -> list[Tensor]:
         total = self._exchange("reduce_scatter", g.cast(term_dtype(g.dtype)), part.shape)

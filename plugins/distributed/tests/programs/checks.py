@@ -106,7 +106,9 @@ def replays():
         sum_of_all = SIZE * count + SIZE * LAST / 2
         same(total, [2 * sum_of_all**2])
         same(gradient, [SIZE * sum_of_all * (count + RANK)])
-    assert step.jit_cache
+    recorded = step._latest
+    step(Tensor([0.0]))
+    assert step._latest is recorded is not None
 
 
 def disagreements():
@@ -152,12 +154,13 @@ def buckets():
 
 
 def checkpoints():
-    """A resumed job goes on bit for bit, with Adam's moments and each rank's own dropout."""
+    """A resumed job goes on bit for bit, with Adam's moments, its rate and each rank's own dropout."""
 
     def start(seed):
         Tensor.manual_seed(seed + RANK)
         layer = nn.Linear(3 * SIZE, 2)
         optimizer = distributed.DataParallel(nn.optim.Adam(nn.state.get_parameters(layer), 0.1))
+        schedule = nn.optim.lr_scheduler.LinearLR(optimizer)
 
         @TinyJit
         @Tensor.train()
@@ -165,9 +168,10 @@ def checkpoints():
             optimizer.zero_grad()
             layer(Tensor(ALL[RANK]).dropout(0.5)).square().mean().backward()
             optimizer.step()
+            schedule.step()
             return layer.weight.detach().clone()
 
-        return {"layer": layer, "optimizer": optimizer}, step
+        return {"layer": layer, "optimizer": optimizer, "schedule": schedule}, step
 
     path = FOLDER / ("run" if RANK == 0 else "only rank 0 needs the file")
     state, step = start(0)

@@ -3,6 +3,7 @@
 On a machine with GPUs: mpiexec -n 2 python sharded.py FOLDER
 """
 
+import json
 import pickle
 import sys
 import warnings
@@ -16,6 +17,7 @@ import loomgrad_distributed as distributed
 from loomgrad import Tensor, TinyJit, nn
 from loomgrad.extend import FileFormatError, JitWarning, LoomError
 from loomgrad_distributed import DistributedError
+from loomgrad_models.language import Llama, LlamaConfig
 
 RANK, SIZE, _, _ = distributed.init(timeout=200)
 warnings.simplefilter("error", JitWarning)
@@ -135,6 +137,34 @@ def loading():
     assert (ours.gain.dtype.name, ours.gain.item()) == ("bfloat16", 2)
 
 
+def pretrained():
+    sizes = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), 2)
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 1, "tie_word_embeddings": True}
+    paths = nn.state.get_state_dict(Llama(LlamaConfig(**sizes)))
+    arrays = [np.arange(at, at + x.numel(), dtype=np.float32) for at, x in enumerate(paths.values())]
+    stored = {
+        f"model.{path.replace('blocks', 'layers')}": Tensor(array.reshape(paths[path].shape))
+        for path, array in zip(paths, arrays, strict=True)
+    }
+    (folder := FOLDER / f"model{RANK}").mkdir()
+    (folder / "config.json").write_text(json.dumps(sizes))
+    nn.state.safe_save(stored, folder / "model.safetensors")
+    model = Llama.from_pretrained(folder, "bfloat16", shard=distributed.shard)
+    for part, array in zip(nn.state.get_parameters(model), arrays, strict=True):
+        assert (part.dtype.name, len(part)) == ("bfloat16", -(-len(array) // SIZE))
+    assert model.norm.weight.tolist() == arrays[-1].tolist()
+
+
+def recordings():
+    """Made before the weights were sharded, and with them as arguments."""
+    first, second = {"w": Tensor([1.0, 2.0])}, distributed.shard({"w": Tensor([3.0, 4.0])})
+    captured, given = TinyJit(lambda: first["w"].sum()), TinyJit(lambda model: model["w"].sum())
+    assert [captured().item() for _ in range(3)] == [3] * 3
+    distributed.shard(first)["w"].assign(1)
+    assert [captured().item() for _ in range(3)] == [2] * 3
+    assert [given(each).item() for each in [first] * 3 + [second] * 3] == [2] * 3 + [7] * 3
+
+
 def refusals():
     layer = nn.Linear(2, 2)
     early = nn.optim.SGD(nn.state.get_parameters(layer))
@@ -185,7 +215,7 @@ def checkpoints():
     same_weights(ours.model, whole.model)
 
 
-CHECKS = training, ragged, tools, loading, refusals, checkpoints
+CHECKS = training, ragged, tools, loading, pretrained, recordings, refusals, checkpoints
 if __name__ == "__main__":
     for check in CHECKS:
         if check.__name__ in sys.argv[2:] or not sys.argv[2:]:

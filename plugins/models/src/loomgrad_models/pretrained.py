@@ -54,12 +54,14 @@ class Pretrained:
         dtype: DTypeLike = "float32",
         devices: Sequence[str] = (),
         frozen: bool = False,
+        shard: Callable[[Any], object] | None = None,
     ) -> Self:
         """Loads a folder or a model of the Hugging Face hub: over `devices`, or the default one.
 
         A tensor or a setting that changes the results and cannot be applied is a `ModelError`.
         If `frozen`, it cannot be trained: matrices that are stored narrower than `dtype` stay so,
-        and are widened as they are used.
+        and are widened as they are used. With `shard=loomgrad_distributed.shard`, each rank of a
+        job keeps only its part of each weight.
         """
         folder = source if isinstance(source, Folder) else Folder(source)
         config = folder.json("config.json", cls.config_type)
@@ -76,6 +78,8 @@ class Pretrained:
             raise ModelError(f"{folder} describes no possible model: {summary(error)}") from error
         if devices:
             model.shard_(devices)
+        if shard is not None:
+            shard(model)
         state = nn.state.get_state_dict(model)
         # A BatchNorm's counter matters to no result.
         paths = {renamed(k, cls.renames): k for k, v in state.items() if v.is_floating_point()}
@@ -89,6 +93,8 @@ class Pretrained:
             if frozen and value.element_size() < cast.element_size() and is_matrix(model, path):
                 packed = Packed(value.realize(), None)
                 install_packed(model, path.removesuffix(".weight"), packed, dtype)
+                if shard is not None:
+                    shard(model)
                 continue
             # Running statistics take many small updates, which 16 bits would round away.
             stays_wide = (

@@ -189,7 +189,7 @@ class Arguments:
         self.key = tuple(parts)
 
     def _key_of(self, value: Any) -> object:
-        if not isinstance(value, TensorBase):
+        if not isinstance(value, TensorBase) or value._part is not None:  # its part is captured
             return self._key_of_python(value)
         count, impl = len(self.tensors), value._impl
         if (position := self._positions.setdefault(id(value), count)) < count:

@@ -163,6 +163,7 @@ def _fill(
         storage = impl.storage
         if region is not None and (
             impl.region is not region
+            or tensor._part is not None  # it has been sharded since
             or impl.flags.requires_grad is not requires_grad
             or storage.version.device != device
             or (type(device) is tuple and storage.version.axis != axis)

@@ -165,9 +165,9 @@ class Gradients(TensorBase):
         for version in versions:
             version.keeps_history = False
         forget_history([each for each in versions if each.buffer and each.src and not each.depth])
-        owners = [each for each in dict.fromkeys(receivers.values()) if each.grad is not None]
-        if partition := next((each._partition for each in owners if each._partition), None):
-            partition.end_backward([each.grad for each in owners if each._impl.flags.is_leaf])
+        if partition := next((x._partition for x in receivers.values() if x._partition), None):
+            leaves = [x for x in dict.fromkeys(receivers.values()) if x._impl.flags.is_leaf]
+            partition.end_backward({x: x.grad for x in leaves if x.grad is not None})
         return self
 
 
