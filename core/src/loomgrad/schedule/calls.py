@@ -109,7 +109,7 @@ class _Chain:
         coming = deque(each for each in events if _is_repeatable(each.node))
         for event in events:
             if stage_of(event.node) == "whole":
-                sources = list(map(self._rebuilt, event.node.src))
+                sources = self._sources(event.node)
                 for each in list(self._started):
                     self._finish(each)
                 self._done[event.node] = self._append(event.node, sources)

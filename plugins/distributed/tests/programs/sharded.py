@@ -116,7 +116,7 @@ def tools():
         scaler.update()
         averaged.update_parameters(model)
     assert (model["w"].tolist(), scaler.get_scale()) == ([-2] + [0] * SIZE, 2)
-    assert averaged.module["w"].tolist() == [-0.5] + [0.5] * SIZE
+    assert distributed.broadcast(averaged.module["w"]).tolist() == [-0.5] + [0.5] * SIZE
     assert nn.utils.clip_grad_norm_(model["w"], 1, np.inf).item() == 3
 
 
@@ -141,7 +141,9 @@ def pretrained():
     sizes = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), 2)
     sizes |= {"num_hidden_layers": 1, "num_attention_heads": 1, "tie_word_embeddings": True}
     paths = nn.state.get_state_dict(Llama(LlamaConfig(**sizes)))
-    arrays = [np.arange(at, at + x.numel(), dtype=np.float32) for at, x in enumerate(paths.values())]
+    arrays = [
+        np.arange(at, at + x.numel(), dtype=np.float32) for at, x in enumerate(paths.values())
+    ]
     stored = {
         f"model.{path.replace('blocks', 'layers')}": Tensor(array.reshape(paths[path].shape))
         for path, array in zip(paths, arrays, strict=True)
