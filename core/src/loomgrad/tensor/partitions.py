@@ -41,7 +41,7 @@ class Partition(abc.ABC):
 
     @abc.abstractmethod
     def end_backward(self, gradients: Mapping[Tensor, Tensor]) -> None:
-        """Called once by each `backward`, with the leaves that it has reached and their gradients."""
+        """Called once by each `backward`, with the gradient of each leaf that it reached."""
 
 
 def partition_(weight: Tensor, partition: Partition, part: Tensor) -> None:
@@ -78,12 +78,12 @@ def partition_of(tensor: Tensor) -> Partition | None:
 def over_processes(
     combine: Callable[[Tensor], Tensor], scalars: Mapping[Tensor, Tensor]
 ) -> list[Tensor]:
-    """A scalar of each weight, where those of all the parts of sharded ones are one `combine`."""
+    """The scalars of whole weights, and one that combines those of all processes' parts."""
     whole = [scalar for weight, scalar in scalars.items() if weight._partition is None]
-    for partition in filter(None, (weight._partition for weight in scalars)):
-        first, *others = [scalar for weight, scalar in scalars.items() if weight._partition]
-        return [*whole, combine(partition.from_all(combine(first.stack(*others))))]
-    return whole
+    if (partition := next(filter(None, (each._partition for each in scalars)), None)) is None:
+        return whole
+    first, *others = [scalar for weight, scalar in scalars.items() if weight._partition]
+    return [*whole, combine(partition.from_all(combine(first.stack(*others))))]
 
 
 class _Outline(Storage):

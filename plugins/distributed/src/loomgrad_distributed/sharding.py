@@ -46,9 +46,8 @@ def shard(model: T) -> T:
     meet(f"shards {len(weights)} weights")
     for weight in weights:
         partition = Slices(next(_numbers), names[weight], weight.shape)
-        # Only rank 0 needs to compute the first values.
-        first = weight.detach() if job().ranks.rank == 0 else weight.zeros_like(requires_grad=False)
-        partition_(weight, partition, partition.cut(broadcast(first), weight.device).realize())
+        part = partition.cut(broadcast(weight.detach()), weight.device).realize()
+        partition_(weight, partition, part)
     return model
 
 

@@ -154,7 +154,7 @@ def buckets():
 
 
 def checkpoints():
-    """A resumed job goes on bit for bit, with Adam's moments, its rate and each rank's own dropout."""
+    """A resumed job goes on bit for bit, with Adam's state, its rate and each rank's dropout."""
 
     def start(seed):
         Tensor.manual_seed(seed + RANK)
