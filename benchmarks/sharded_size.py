@@ -11,7 +11,7 @@ import time
 
 import loomgrad_distributed as distributed
 from benchmarks.running import peak_resident_bytes
-from loomgrad import GlobalCounters, Tensor, TinyJit, nn
+from loomgrad import GlobalCounters, Tensor, TinyJit, checkpoint, nn
 from loomgrad_models.language import Llama, LlamaConfig
 
 
@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=2048)
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--steps", type=int, default=3, help="TinyJit records the second")
+    parser.add_argument("--recompute", action="store_true", help="checkpoint each block")
     arguments = parser.parse_args()
 
     distributed.rehearse(arguments.ranks)
@@ -42,6 +43,9 @@ def main() -> None:
     print(
         f"{count / 1e9:.2f} billion weights; sharding them: {GlobalCounters.mem_peak / 1e9:.1f} GB"
     )
+
+    if arguments.recompute:
+        model.blocks = list(map(checkpoint, model.blocks))
 
     @TinyJit
     @Tensor.train()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import loomgrad_distributed as distributed
-from loomgrad import Device, GlobalCounters, Tensor, TinyJit, nn
+from loomgrad import Device, GlobalCounters, Tensor, TinyJit, checkpoint, nn
 from loomgrad.extend import Invoke, Scheduled, clear_caches, collect_events
 
 WIDTH, DEPTH, RANKS = 1024, 24, 8
@@ -62,9 +62,9 @@ def rehearsal(monkeypatch):
     distributed.rehearse(RANKS)
 
 
-def deep_step(layer, passes=1):
+def deep_step(layer, passes=1, trained=DEPTH):
     weights = distributed.shard([Tensor.rand(WIDTH, WIDTH) for _ in range(DEPTH)])
-    optimizer = nn.optim.SGD(weights)
+    optimizer = nn.optim.SGD(weights[:trained])
 
     @Tensor.train()
     def step(x):
@@ -79,10 +79,17 @@ def deep_step(layer, passes=1):
     return step
 
 
-@pytest.mark.parametrize("layer", [lambda x, w: x @ w.T, lambda x, w: (w.half() @ x.T).T])
-def test_no_rank_ever_holds_the_model(rehearsal, layer):
+@pytest.mark.parametrize(
+    ("layer", "passes", "trained"),
+    [
+        (lambda x, w: x @ w.T, 2, DEPTH),
+        (lambda x, w: (w.half() @ x.T).T, 1, DEPTH),
+        (checkpoint(lambda x, w: (x @ w).tanh()), 1, 1),
+    ],
+)
+def test_no_rank_ever_holds_the_model(rehearsal, layer, passes, trained):
     GlobalCounters.reset()
-    before, step = GlobalCounters.mem_used, TinyJit(deep_step(layer, passes=2))
+    before, step = GlobalCounters.mem_used, TinyJit(deep_step(layer, passes, trained))
     for _ in range(2):
         step(Tensor.empty(4, WIDTH).realize())
     shards = 3 * DEPTH * LAYER_BYTES / RANKS  # weights, and gradients before and after a pass

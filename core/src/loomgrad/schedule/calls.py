@@ -187,6 +187,8 @@ def in_order_of_calls(tasks: list[T]) -> list[T]:
     """
     if not any(stage_of(task.group.root) == "finish" for task in tasks):
         return tasks
+    for task in tasks:  # if recomputations waited until last, all the gathers could run first
+        task.group.recomputation = 0
     makers = {value: at for at, task in enumerate(tasks) for value in task.group.stored}
     needs = [sorted(makers[value] for value in task.reads if value in makers) for task in tasks]
     large: set[UOp] = set()  # repeatable results, and what is made of them alone, such as a cast
