@@ -12,6 +12,7 @@ from loomgrad.kernels.serial_sort import serial_sort_proposals
 from loomgrad.ops.attentions import summed_scores
 from loomgrad.ops.claimed import CLAIMED
 from loomgrad.ops.grouped import grouped_dot, grouped_outer
+from loomgrad.ops.linalg import SEQUENTIAL
 from loomgrad.ops.sorting import argsort
 from loomgrad.ops.tiled import tile_kernel
 from loomgrad.plugin.kernels import Kernel
@@ -43,6 +44,12 @@ def _grouped_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal
     return grouped_proposals(kernel, target)
 
 
+def _linalg_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
+    from loomgrad.kernels.linalg import linalg_proposals
+
+    return linalg_proposals(kernel, target)
+
+
 def _summed_scores_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
     from loomgrad.kernels.summed_scores import summed_scores_proposals
 
@@ -50,6 +57,7 @@ def _summed_scores_proposals(kernel: NamedKernel, target: Target) -> Iterator[Pr
 
 
 _SHARED = {
+    **dict.fromkeys(SEQUENTIAL, _linalg_proposals),
     argsort: _sort_proposals,
     grouped_dot: _grouped_proposals,
     grouped_outer: _grouped_proposals,
