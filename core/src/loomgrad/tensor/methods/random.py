@@ -90,6 +90,9 @@ class Random(TensorBase):
         [0.36, 0.85, 0.91, 0.88]
         """
         sizes, kind = as_shape(shape), to_dtype(dtype or dtypes.default_float)
+        if kind.is_complex:
+            pairs = cls.rand(*sizes, 2, device=device, dtype=kind.part, contiguous=contiguous, **kw)
+            return pairs._into_complex()
         if not kind.is_float:
             raise ValueError(f"rand gives floats, not {kind.name}: use randint")
         wide = max(kind, dtypes.float32)
@@ -180,6 +183,8 @@ class Random(TensorBase):
         13.645
         """
         kind = to_dtype(dtype or dtypes.default_float)
+        if kind.is_complex:
+            raise TypeError(f"uniform gives real tensors, not {kind.name}: use rand")
         if kind.is_int:
             value = cls._integers(shape, math.ceil(low), math.ceil(high), kind, **kw)
         else:
@@ -258,6 +263,9 @@ class Random(TensorBase):
         [1.677, -1.835, 0.343]
         """
         sizes, kind = as_shape(shape), to_dtype(dtype or dtypes.default_float)
+        if kind.is_complex:
+            pairs = cls.randn(*sizes, 2, dtype=kind.part, **kw) * math.sqrt(0.5)
+            return pairs._into_complex().requires_grad_(requires_grad)
 
         def draw(count: Size, device: Devices) -> UOp:
             state = draw_state(Device[device].name, tidy(2 * count))
