@@ -11,6 +11,7 @@ from loomgrad.kernels.radix_sort import radix_sort_proposals
 from loomgrad.kernels.serial_sort import serial_sort_proposals
 from loomgrad.ops.attentions import summed_scores
 from loomgrad.ops.claimed import CLAIMED
+from loomgrad.ops.fourier import fft, fft_stage
 from loomgrad.ops.grouped import grouped_dot, grouped_outer
 from loomgrad.ops.linalg import SEQUENTIAL
 from loomgrad.ops.sorting import argsort
@@ -44,6 +45,12 @@ def _grouped_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal
     return grouped_proposals(kernel, target)
 
 
+def _fft_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
+    from loomgrad.kernels.fft.proposals import fft_proposals
+
+    return fft_proposals(kernel, target)
+
+
 def _linalg_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
     from loomgrad.kernels.linalg import linalg_proposals
 
@@ -58,6 +65,8 @@ def _summed_scores_proposals(kernel: NamedKernel, target: Target) -> Iterator[Pr
 
 _SHARED = {
     **dict.fromkeys(SEQUENTIAL, _linalg_proposals),
+    fft: _fft_proposals,
+    fft_stage: _fft_proposals,
     argsort: _sort_proposals,
     grouped_dot: _grouped_proposals,
     grouped_outer: _grouped_proposals,

@@ -23,7 +23,7 @@ def _tensors_in(tree: Any, name: str) -> dict[str, Tensor]:
 
 
 def _floats_in(tree: Any, name: str) -> dict[str, Tensor]:
-    return {path: x for path, x in _tensors_in(tree, name).items() if x.dtype.is_float}
+    return {path: x for path, x in _tensors_in(tree, name).items() if x.dtype.part.is_float}
 
 
 def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -43,15 +43,17 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         if not stacks:
             raise ValueError("vmap needs a tensor among the positional arguments, with an axis")
         loop = LoopBuilder(common_length(stacks, "vmap"), common_device(stacks.values(), "vmap"))
-        rows = {path: (loop.row(x._node), x.requires_grad) for path, x in stacks.items()}
+        rows = {
+            path: (loop.row(x._as_stored()._node), x.requires_grad) for path, x in stacks.items()
+        }
         with traced_once(loop, "vmap"):
-            examples = {path: Tensor._of(*each) for path, each in rows.items()}
+            examples = {path: stacks[path]._of(*each) for path, each in rows.items()}
             result = f(*filled(args, "args", examples), **options)
             found = _tensors_in(result, "result")
-            nodes = {path: each._node for path, each in found.items()}
+            nodes = {path: each._as_stored()._node for path, each in found.items()}
         batch = Batch(loop.length, loop.sequences, loop.outer)
         stacked = {path: batch.of(node) for path, node in nodes.items()}
-        results, places = results_from(stacked, found.values()), spread(out_axes, result, "result")
+        results, places = results_from(stacked, found), spread(out_axes, result, "result")
         for path, each in results.items():
             if places[path] is None and nodes[path] in batch:
                 raise ValueError(f"{path} differs between examples, so it needs one of out_axes")
@@ -81,7 +83,7 @@ def jvp(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) 
     points, directions = _floats_in(primals, ""), _tensors_in(tangents, "")
     if {at: x.shape for at, x in points.items()} != {at: x.shape for at, x in directions.items()}:
         raise ValueError("jvp needs a tangent for each float among the primals, of the same shape")
-    points = {path: Tensor._of(x._node, x.requires_grad) for path, x in points.items()}
+    points = {path: x._of(x._as_stored()._node, x.requires_grad) for path, x in points.items()}
     result = f(*filled(primals, "", points))
     values = _floats_in(result, "")
     # The VJP is linear in its cotangents, and its own VJP is its transpose.
@@ -96,7 +98,8 @@ def _pulled_back(
 ) -> dict[str, Tensor]:
     if not values:
         return {path: each.zeros_like() for path, each in inputs.items()}
-    first, *others = ((each * cotangents[path]).sum() for path, each in values.items())
+    duals = {path: x.conj() if x.dtype.is_complex else x for path, x in cotangents.items()}
+    first, *others = ((each * duals[path]).real.sum() for path, each in values.items())
     return dict(zip(inputs, sum(others, first).gradient(*inputs.values()), strict=True))
 
 
@@ -114,11 +117,14 @@ def checkpoint(f: Callable[..., Any]) -> Callable[..., Any]:
     def recomputing(*args: Any, **options: Any) -> Any:
         with undeferred():
             result = f(*args, **options)
-        found = {at: (x._node, x.requires_grad) for at, x in _floats_in(result, "").items()}
+        found = {
+            at: (x._as_stored()._node, x.requires_grad, type(x))
+            for at, x in _floats_in(result, "").items()
+        }
         result = filled(result, "", dict.fromkeys(found, 0))  # so that only others hold them
         own = {path: each for path, each in found.items() if not _is_kept(each[0])}
-        nodes = checkpointed([node for node, _ in own.values()], _is_kept) if own else []
-        found |= {path: (node, own[path][1]) for path, node in zip(own, nodes, strict=True)}
+        nodes = checkpointed([node for node, *_ in own.values()], _is_kept) if own else []
+        found |= {path: (node, *own[path][1:]) for path, node in zip(own, nodes, strict=True)}
         return filled(result, "", {path: _tensor_for(*each) for path, each in found.items()})
 
     return recomputing
@@ -135,6 +141,6 @@ def _owner(impl: Any) -> Any:
     return impl and impl.owner and impl.owner()
 
 
-def _tensor_for(node: UOp, requires_grad: bool | None) -> Any:
+def _tensor_for(node: UOp, requires_grad: bool | None, kind: type[Tensor]) -> Any:
     holder = _owner(node.holder) if isinstance(node, StorageVersion) else None
-    return Tensor._of(node, requires_grad) if holder is None else holder
+    return kind._of(node, requires_grad) if holder is None else holder

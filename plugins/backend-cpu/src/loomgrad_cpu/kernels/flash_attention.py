@@ -35,6 +35,7 @@ from loomgrad.backend import (
     lanes,
     max_volume,
     tidy,
+    transpose,
     upper,
     volume,
 )
@@ -44,7 +45,6 @@ from loomgrad_cpu.kernels.simd import (
     group_count,
     hoist_loads,
     parallel_for,
-    transpose,
 )
 from loomgrad_cpu.kernels.sizes import divide, divide_up, largest, length_hint, smallest
 

@@ -28,6 +28,7 @@ from loomgrad.backend import (
     max_volume,
     position_in,
     scratch,
+    transpose,
     upper,
     volume,
 )
@@ -41,7 +42,6 @@ from loomgrad_cpu.kernels.simd import (
     parallel_for,
     prefetch,
     prefetch_ahead,
-    transpose,
 )
 from loomgrad_cpu.kernels.sizes import choose, divide, divide_up
 from loomgrad_cpu.kernels.vnni import WordFormat

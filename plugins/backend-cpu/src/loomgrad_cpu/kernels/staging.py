@@ -17,9 +17,10 @@ from loomgrad.backend import (
     as_index,
     ceil_div,
     lanes,
+    transpose,
     upper,
 )
-from loomgrad_cpu.kernels.simd import access_cycles, block_length, transpose
+from loomgrad_cpu.kernels.simd import access_cycles, block_length
 
 
 class TileExtent(NamedTuple):
