@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from loomgrad.ops.tiled import tile_kernel
 from loomgrad.tensor import Tensor
@@ -17,6 +17,22 @@ from loomgrad.uop import tensors
 from loomgrad.uop.graph import UOp
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Arguments(NamedTuple):
+    """Those of a call. The class stands in for each tensor, which a gradient rule must not hold."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @staticmethod
+    def of(args: Sequence[Any], kwargs: dict[str, Any], mark: Callable[[Any], Any]) -> Arguments:
+        return Arguments(tuple(map(mark, args)), {name: mark(x) for name, x in kwargs.items()})
+
+    def __call__(self, function: Callable[..., Any], tensors: Iterable[Any], *first: Any) -> Any:
+        given = iter(tensors)
+        filled = self.of(*self, lambda each: next(given) if each is Tensor else each)
+        return function(*first, *filled.args, **filled.kwargs)
 
 
 class Kernel:
@@ -55,7 +71,7 @@ class Kernel:
             raise ValueError(f"{self._name} needs at least one tensor, and all on one device")
         shapes = [each._static_shape(f"run {self._name} on") for each in given]
         inputs = [Input(at, shapes[at], each.dtype) for at, each in enumerate(given)]
-        call = functools.partial(_call, *_without_tensors(args, kwargs))
+        call = Arguments.of(args, kwargs, lambda each: Tensor if isinstance(each, Tensor) else each)
         returned, trace = call(self._trace, inputs)
         outputs = [returned] if isinstance(returned, Output) else returned
         results = _results(finish(trace, self._name), given, outputs)
@@ -90,25 +106,6 @@ def kernel(function: Callable[..., Any]) -> Kernel:
     [2, 4, 6]
     """
     return Kernel(function)
-
-
-def _without_tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """A gradient rule must not keep tensors alive, so their class stands in their places."""
-    marked = [Tensor if isinstance(each, Tensor) else each for each in (*args, *kwargs.values())]
-    return marked[: len(args)], dict(zip(kwargs, marked[len(args) :], strict=True))
-
-
-def _call(
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    function: Callable[..., Any],
-    values: Sequence[Any],
-    *first: Any,
-) -> Any:
-    given = iter(values)
-    filled = [next(given) if each is Tensor else each for each in (*args, *kwargs.values())]
-    named = dict(zip(kwargs, filled[len(args) :], strict=True))
-    return function(*first, *filled[: len(args)], **named)
 
 
 def _results(traced: Traced, given: Sequence[Tensor], outputs: Sequence[Output]) -> list[Tensor]:

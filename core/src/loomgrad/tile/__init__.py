@@ -11,11 +11,11 @@ from loomgrad.tile.loops import Block, grid, range
 from loomgrad.tile.tiles import Tile, arange, full, zeros
 
 if TYPE_CHECKING:
-    from loomgrad.tensor.tile_kernels import Kernel, kernel
+    from loomgrad.tensor.tile_kernels import Arguments, Kernel, kernel
 else:  # the compiler does not need `Tensor`
-    __getattr__ = lazy_names(__name__, {"tensor.tile_kernels": "Kernel kernel"})
+    __getattr__ = lazy_names(__name__, {"tensor.tile_kernels": "Arguments Kernel kernel"})
 
 __all__ = [
-    "Block", "Input", "Kernel", "Output", "Tile", "arange", "full", "grid", "kernel", "output",
-    "range", "zeros",
+    "Arguments", "Block", "Input", "Kernel", "Output", "Tile", "arange", "full", "grid", "kernel",
+    "output", "range", "zeros",
 ]  # fmt: skip

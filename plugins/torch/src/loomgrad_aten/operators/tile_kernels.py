@@ -22,21 +22,10 @@ _ours: Any = torch.ops.loomgrad
 
 
 class _Call(NamedTuple):
-    """A kernel and its arguments, among which the class of tensors stands for each."""
-
     kernel: tile.Kernel
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    def __call__(self, function: Callable[..., Any], values: Sequence[Any], *first: Any) -> Any:
-        given = iter(values)
-        args = [next(given) if each is Tensor else each for each in self.args]
-        kwargs = {name: next(given) if x is Tensor else x for name, x in self.kwargs.items()}
-        return function(*first, *args, **kwargs)
-
-    def outputs(self, given: Sequence[torch.Tensor]) -> Any:
-        types = [(tuple(map(int, each.shape)), FROM_TORCH[each.dtype]) for each in given]
-        return self(self.kernel.outputs, [tile.Input(at, *x) for at, x in enumerate(types)])
+    arguments: tile.Arguments
+    outputs: Any
+    """What the kernel's function returns for these shapes and dtypes."""
 
 
 _calls: dict[str, _Call] = {}
@@ -55,21 +44,18 @@ def as_operator(kernel: tile.Kernel) -> Callable[..., Any]:
     def marked(x: Any) -> Any:
         if isinstance(x, torch.Tensor):
             return Tensor
-        return (
-            int(x)
-            if isinstance(x, torch.SymInt)
-            else float(x)
-            if isinstance(x, torch.SymFloat)
-            else x
-        )
+        if isinstance(x, torch.SymInt | torch.SymFloat):
+            return int(x) if isinstance(x, torch.SymInt) else float(x)
+        return x
 
     @functools.wraps(kernel.function)
     def operator(*args: Any, **kwargs: Any) -> Any:
         given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
-        call = _Call(kernel, tuple(map(marked, args)), {k: marked(x) for k, x in kwargs.items()})
-        outputs = call.outputs(given)
+        types = [(tuple(map(int, each.shape)), FROM_TORCH[each.dtype]) for each in given]
+        arguments = tile.Arguments.of(args, kwargs, marked)
+        outputs = arguments(kernel.outputs, [tile.Input(at, *x) for at, x in enumerate(types)])
         # Other backends keep graphs on disk by this name, so it says what the results are.
-        _calls[name := f"{id(kernel)} {call.args} {call.kwargs} {outputs}"] = call
+        _calls[name := f"{id(kernel)} {arguments} {outputs}"] = _Call(kernel, arguments, outputs)
         results = _ours.tile_kernel(given, name)
         return results[0] if isinstance(outputs, tile.Output) else tuple(results)
 
@@ -78,7 +64,7 @@ def as_operator(kernel: tile.Kernel) -> Callable[..., Any]:
 
 @lowers(_ours.tile_kernel.default)
 def _forward(_: Out | None, given: Sequence[Tensor], name: str) -> list[Tensor]:
-    return _listed(_calls[name](_calls[name].kernel, given))
+    return _listed(_calls[name].arguments(_calls[name].kernel, given))
 
 
 @lowers(_ours.tile_kernel_backward.default)
@@ -89,10 +75,9 @@ def _backward(
     if call.kernel.vjp is None:
         raise RuntimeError(f"{call.kernel.function.__name__} has no gradient: see `register_vjp`")
     gs = tuple(next(seeds) if each.dtype.is_float else None for each in results)
-    inputs = [tile.Input(at, tuple(map(int, x.shape)), x.dtype) for at, x in enumerate(given)]
-    is_single = isinstance(call(call.kernel.outputs, inputs), tile.Output)
+    is_single = isinstance(call.outputs, tile.Output)
     first = (gs[0], results[0]) if is_single else (gs, tuple(results))
-    found = _listed(call(call.kernel.vjp, given, *first))
+    found = _listed(call.arguments(call.kernel.vjp, given, *first))
     return [
         given[at].zeros_like() if found[at] is None else found[at].cast(given[at].dtype)
         for at in wanted
@@ -112,7 +97,7 @@ def _eagerly(rule: Callable[..., list[Tensor]], *args: Any) -> list[torch.Tensor
 
 @torch.library.register_fake("loomgrad::tile_kernel", lib=_library)  # type: ignore[untyped-decorator]
 def _results(given: list[torch.Tensor], name: str) -> list[torch.Tensor]:
-    outputs = _listed(_calls[name].outputs(given))
+    outputs = _listed(_calls[name].outputs)
     return [given[0].new_empty(each.shape, dtype=TO_TORCH[each.dtype]) for each in outputs]
 
 
