@@ -65,11 +65,11 @@ class KeyValueCache:
 
     def extend(self, start: Position, keys: Tensor, values: Tensor) -> list[Tensor]:
         """Writes the keys and values from `start` on, and gives all those up to their end."""
-        batch, heads, count, width = keys.shape
-        if not self._stores:
-            shape = batch, heads, self.capacity, width
-            zeros = Tensor.zeros(shape, device=keys.device, dtype=keys.dtype)
-            self._stores = [zeros.shard_like(each).realize() for each in (keys, values)]
+        batch, heads, count, _ = keys.shape
+        for new in (keys, values)[len(self._stores) :]:
+            shape = batch, heads, self.capacity, new.shape[-1]
+            zeros = Tensor.zeros(shape, device=new.device, dtype=new.dtype)
+            self._stores.append(zeros.shard_like(new).realize())
         for store, new in zip(self._stores, (keys, values), strict=True):
             store[:, :, start : start + count] = new.detach()
         return [store[:, :, : start + count] for store in self._stores]
@@ -82,25 +82,16 @@ def causal_attention(
     start: Position,
     cache: KeyValueCache | None,
     dropout: float = 0.0,
-    mask: Tensor | None = None,
 ) -> Tensor:
-    """Each position attends to itself and to those before it, in `cache` too.
-
-    `mask` is (batch, keys), and false for those that are padding.
-    """
-    if cache is None and mask is None:
+    """Each position attends to itself and to those before it, in `cache` too."""
+    if cache is None:
         return queries.scaled_dot_product_attention(
             keys, values, dropout_p=dropout, is_causal=True, enable_gqa=True
         )
-    count = queries.shape[2]
-    if cache is None:
-        start = 0
-    else:
-        keys, values = cache.extend(start, keys, values)
-    mask = None if mask is None else mask[:, None, None]
+    count, mask = queries.shape[2], None
+    keys, values = cache.extend(start, keys, values)
     if not isinstance(count, int) or count > 1:
-        is_earlier = positions(start, count, keys)[:, None] >= positions(0, start + count, keys)
-        mask = is_earlier if mask is None else is_earlier & mask
+        mask = positions(start, count, keys)[:, None] >= positions(0, start + count, keys)
     return queries.scaled_dot_product_attention(keys, values, mask, dropout, enable_gqa=True)
 
 

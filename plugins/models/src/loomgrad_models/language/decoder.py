@@ -3,32 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from loomgrad import Tensor, nn
 from loomgrad_models import layers
 from loomgrad_models.checkpoint import Checkpoint
-from loomgrad_models.layers import KeyValueCache, Position, check_fits
+from loomgrad_models.language.caches import CacheNeed, LayerCache, NoCache, Placement
+from loomgrad_models.layers import Position, check_fits
 from loomgrad_models.saving import Savable
-
-
-class Placement(NamedTuple):
-    """Where the tokens of one call are."""
-
-    start: Position
-    """How many come before them in the cache."""
-    positions: Tensor
-    """(time,) or (batch, time)."""
-    mask: Tensor | None
-    """(batch, time), and false at padding."""
 
 
 class Decoder(Savable):
     """Embeds tokens, runs them through `blocks`, and scores each token that could come next."""
 
-    blocks: Sequence[Callable[[Tensor, Placement, KeyValueCache | None], Tensor]]
+    blocks: Sequence[Callable[[Tensor, Placement, LayerCache], Tensor]]
+    cache_needs: Sequence[CacheNeed]
+    """What the cache of each block must hold."""
     context_length: int
     vocabulary_size: int
     _harmless = r"(score|classifier|qa_outputs|multiple_choice_head|v_head)\..*"
@@ -60,18 +52,27 @@ class Decoder(Savable):
         return self.logits(self._hidden(tokens, placement, None))
 
     def hidden(
-        self, tokens: Tensor, start: Position = 0, caches: Sequence[KeyValueCache] | None = None
+        self,
+        tokens: Tensor,
+        start: Position = 0,
+        caches: Sequence[LayerCache] | None = None,
+        positions: Tensor | None = None,
     ) -> Tensor:
-        """The last block's output for tokens that follow the `start` tokens in `caches`."""
-        positions = layers.positions(start, tokens.shape[1], tokens)
+        """The last block's output for tokens that follow the `start` tokens in `caches`.
+
+        There is a cache for each block. If its rows hold texts of different lengths, give each
+        token's place in its text as `positions`, (batch, time), instead of `start`.
+        """
+        if positions is None:
+            positions = layers.positions(start, tokens.shape[1], tokens)
         return self._hidden(tokens, Placement(start, positions, None), caches)
 
     def _hidden(
-        self, tokens: Tensor, placement: Placement, caches: Sequence[KeyValueCache] | None
+        self, tokens: Tensor, placement: Placement, caches: Sequence[LayerCache] | None
     ) -> Tensor:
         x = self.embed(tokens, placement.positions)
         for layer, block in enumerate(self.blocks):
-            x = block(x, placement, caches[layer] if caches else None)
+            x = block(x, placement, caches[layer] if caches else NoCache())
         return x
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from loomgrad import Device, Tensor, TinyJit, Variable
 from loomgrad_models.errors import ModelError
+from loomgrad_models.language.caches import ContiguousCache
 from loomgrad_models.language.decoder import Decoder
-from loomgrad_models.layers import KeyValueCache, Position
+from loomgrad_models.layers import Position
 from loomgrad_models.sampling import Sampler, read_tokens
 from loomgrad_models.watch import WeightWatch
 
@@ -27,7 +28,7 @@ class _Step:
 
     def __init__(self, model: Decoder, capacity: int, sampler: Sampler) -> None:
         self.model, self.sampler, self.device = model, sampler, model.device
-        self.caches = [KeyValueCache(capacity) for _ in model.blocks]
+        self.caches = [ContiguousCache(capacity) for _ in model.blocks]
 
     @TinyJit
     def run(self, tokens: Tensor, start: Position) -> Tensor:

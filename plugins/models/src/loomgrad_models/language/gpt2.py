@@ -8,12 +8,11 @@ from typing import Any, ClassVar, Literal
 
 from loomgrad import Tensor, nn
 from loomgrad_models.config import Count, Depth, Probability, TransformersConfig
-from loomgrad_models.language.decoder import Decoder, Placement
+from loomgrad_models.language.caches import KeysAndValues, LayerCache, Placement, Scoring
+from loomgrad_models.language.decoder import Decoder
 from loomgrad_models.layers import (
     Activation,
     FeedForward,
-    KeyValueCache,
-    causal_attention,
     check_heads,
     join_heads,
     split_heads,
@@ -67,10 +66,9 @@ class Block:
         self.ln_2 = nn.LayerNorm(width, config.layer_norm_epsilon)
         self.mlp = FeedForward(width, config.n_inner or 4 * width, config.activation_function)
 
-    def __call__(self, x: Tensor, at: Placement, cache: KeyValueCache | None) -> Tensor:
+    def __call__(self, x: Tensor, at: Placement, cache: LayerCache) -> Tensor:
         queries, keys, values = split_heads(self.qkv(self.ln_1(x)), 3 * self.heads).chunk(3, dim=1)
-        dropout = self.attention_dropout
-        mixed = causal_attention(queries, keys, values, at.start, cache, dropout, at.mask)
+        mixed = cache.attend(queries, keys, values, at, Scoring(dropout=self.attention_dropout))
         x = x + self.out(join_heads(mixed)).dropout(self.dropout)
         return x + self.mlp(self.ln_2(x)).dropout(self.dropout)
 
@@ -96,6 +94,8 @@ class GPT2(Decoder):
         self.wte = nn.Embedding(config.vocab_size, width)
         self.wpe = nn.Embedding(config.n_positions, width)
         self.blocks = [Block(config) for _ in range(config.n_layer)]
+        head = width // config.n_head
+        self.cache_needs = [KeysAndValues(config.n_head, head, head)] * config.n_layer
         self.ln_f = nn.LayerNorm(width, config.layer_norm_epsilon)
         tied = config.tie_word_embeddings
         self.lm_head = None if tied else nn.Linear(width, config.vocab_size, bias=False)

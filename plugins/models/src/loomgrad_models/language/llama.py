@@ -9,11 +9,10 @@ from typing import Any, ClassVar, Literal, Self
 from loomgrad import Tensor, nn
 from loomgrad_models.config import Count, Depth, One, Positive, Probability, TransformersConfig
 from loomgrad_models.errors import ModelError
-from loomgrad_models.language.decoder import Decoder, Placement
+from loomgrad_models.language.caches import KeysAndValues, LayerCache, Placement, Scoring
+from loomgrad_models.language.decoder import Decoder
 from loomgrad_models.language.rotary import RopeConfig, rotation
 from loomgrad_models.layers import (
-    KeyValueCache,
-    causal_attention,
     check_heads,
     embedded,
     join_heads,
@@ -95,11 +94,11 @@ class GroupedQueryAttention:
         self.v_proj = nn.Linear(width, self.key_heads * head, bias)
         self.o_proj = nn.Linear(self.heads * head, width, config.attention_bias)
 
-    def __call__(self, x: Tensor, at: Placement, cache: KeyValueCache | None) -> Tensor:
+    def __call__(self, x: Tensor, at: Placement, cache: LayerCache) -> Tensor:
         queries = self.rotate(split_heads(self.q_proj(x), self.heads), at.positions)
         keys = self.rotate(split_heads(self.k_proj(x), self.key_heads), at.positions)
         values = split_heads(self.v_proj(x), self.key_heads)
-        mixed = causal_attention(queries, keys, values, at.start, cache, self.dropout, at.mask)
+        mixed = cache.attend(queries, keys, values, at, Scoring(dropout=self.dropout))
         return self.o_proj(join_heads(mixed))
 
 
@@ -120,7 +119,7 @@ class Block:
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = GatedFeedForward(config.hidden_size, config.intermediate_size, config.mlp_bias)
 
-    def __call__(self, x: Tensor, at: Placement, cache: KeyValueCache | None) -> Tensor:
+    def __call__(self, x: Tensor, at: Placement, cache: LayerCache) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), at, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 
@@ -139,6 +138,8 @@ class Llama(Decoder):
         self.padding = config.pad_token_id and config.pad_token_id % config.vocab_size
         self.embed_tokens = nn.Embedding(config.vocab_size, width)
         self.blocks = [Block(config, rotate) for _ in range(config.num_hidden_layers)]
+        need = KeysAndValues(config.key_heads, config.head_width, config.head_width)
+        self.cache_needs = [need] * config.num_hidden_layers
         self.norm = nn.RMSNorm(width, config.rms_norm_eps)
         self.lm_head = None if tied else nn.Linear(width, config.vocab_size, bias=False)
 
