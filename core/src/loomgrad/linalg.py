@@ -59,8 +59,11 @@ def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
     [[2.0, 0.0], [1.0, 3.0]]
     """
     (a,), dtype = _matrices("cholesky", A, is_square=True)
-    factor: Tensor = call_operation(_ops.cholesky, a._swapped() if upper else a)
-    factor = require(factor, _diagonal(factor) > 0, "cholesky: a matrix is not positive definite")
+    a = a._swapped() if upper else a
+    is_positive = _diagonal(call_operation(_ops.cholesky, a)) > 0
+    # The operand is checked, so that its gradient fails too. The two calls compile to one.
+    a = require(a, is_positive, "cholesky: a matrix is not positive definite")
+    factor: Tensor = call_operation(_ops.cholesky, a)
     return (factor._swapped() if upper else factor).cast(dtype)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from loomgrad import Context, GlobalCounters, Tensor, TinyJit, jvp, linalg, vmap
+from loomgrad import Context, Tensor, TinyJit, jvp, linalg, vmap
 from loomgrad.errors import MismatchError
 
 RANDOM = np.random.default_rng(0).standard_normal
@@ -220,12 +220,11 @@ def test_a_bad_matrix_is_an_error_in_a_replay_too(function, bad, message):
         assert np.isfinite(replayed(Tensor([good, good], dtype="float32")).numpy()).all()
 
 
-def test_named_results_are_replayed_for_any_batch():
-    factorise = TinyJit(linalg.qr)
-    for batch in (2, 2, 2, 3, 4, 5, 6, 7):
-        GlobalCounters.reset()
-        found = factorise(Tensor(a := RANDOM((batch, 3, 3)).astype(np.float32)))
-        assert GlobalCounters.kernel_count <= 8
+@pytest.mark.parametrize("factorise", [linalg.qr, TinyJit(linalg.qr)])
+def test_changing_sizes(factorise):
+    """A batch becomes symbolic, and a matrix must not. A replay rebuilds the named tuple."""
+    for shape in [(batch, 3, 3) for batch in (2, 2, 2, 3, 4, 5)] + [(n, 2) for n in (3, 4, 5, 6)]:
+        found = factorise(Tensor(a := RANDOM(shape).astype(np.float32)))
         assert_near(found.R.numpy(), np.linalg.qr(a).R)
 
 

@@ -14,7 +14,7 @@ from loomgrad.uop.args import Slice
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.placement import Placement
-from loomgrad.uop.shapes import broadcast, upper
+from loomgrad.uop.shapes import broadcast, env_of
 
 Step: TypeAlias = Callable[..., Sequence[UOp]]
 
@@ -45,7 +45,11 @@ def batched_with(x: UOp, other: UOp) -> UOp:
 
 
 def sizes_of(x: UOp) -> tuple[int, int]:
-    return upper(x.shape[-2]), upper(x.shape[-1])
+    """A size that became symbolic by itself is pinned."""
+    rows, columns = (env.fixed(size) if (env := env_of(size)) else size for size in x.shape[-2:])
+    if not (isinstance(rows, int) and isinstance(columns, int)):
+        raise TypeError(f"matrices to factorise must have fixed sizes, unlike {x.shape}")
+    return rows, columns
 
 
 def numbers(x: UOp) -> tuple[UOp, UOp]:

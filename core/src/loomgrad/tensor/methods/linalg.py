@@ -17,7 +17,7 @@ from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.checks import require
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Size
-from loomgrad.uop.shapes import count_hint, product, with_nodes
+from loomgrad.uop.shapes import count_hint, product, with_nodes, with_values
 
 if TYPE_CHECKING:
     from loomgrad.tensor import Tensor
@@ -202,7 +202,7 @@ class LinearAlgebra(TensorBase):
 
     def _matrices(self: Tensor, action: str) -> Tensor:
         """This tensor, with the sizes of its last two axes fixed."""
-        return self.reshape(*self.shape[:-2], *self._matrix_shape(action))
+        return self.reshape(*self.shape[:-2], *with_values(self._matrix_shape(action)))
 
     def _if_finite(self: Tensor, action: str, read: Tensor) -> Tensor:
         return require(self, read.isfinite(), f"{action}: a matrix has an infinity or a NaN")

@@ -150,7 +150,7 @@ def _clamp(x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
     return x if high is None else minimum(x, high)
 
 
-@pointwise(aten.sign)
+@pointwise(aten.sign, aten.sgn)
 def _sign(x: Tensor) -> Tensor:
     return x if x.dtype is dtypes.bool else (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
 
