@@ -30,6 +30,7 @@ nav:
       - shapes.md
       - loops.md
       - linalg.md
+      - fft.md
       - transforms.md
       - tile.md
       - settings.md

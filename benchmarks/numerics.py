@@ -1,4 +1,4 @@
-"""Times factorisations in float32 beside PyTorch's, and prints a Markdown table.
+"""Times factorisations and FFTs in float32 beside PyTorch's, and prints a Markdown table.
 
 Run `python -m benchmarks.numerics [--device CUDA] [--seed N]`. Ours run under `TinyJit`. A failure
 is raised when a result is read, so on a GPU only PyTorch waits for the device in each call.
@@ -48,6 +48,7 @@ _ROWS = {
     "qr": Row("linalg", lambda x: [x], lambda a, q, r: (q @ r, a)),
     "eigh": Row("linalg", _positive, lambda a, values, v: (v * values @ v.T, a)),
     "svd": Row("linalg", lambda x: [x], lambda a, u, values, vt: (u * values @ vt, a)),
+    "rfft": Row("fft", lambda x: [x], lambda a, y: (np.fft.irfft(y, len(a)), a)),
 }
 
 

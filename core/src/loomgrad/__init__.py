@@ -16,7 +16,7 @@ from loomgrad.settings import Context
 from loomgrad.uop.graph import UOp
 
 if TYPE_CHECKING:
-    from loomgrad import linalg, nn
+    from loomgrad import fft, linalg, nn
     from loomgrad.helpers import fetch, getenv
     from loomgrad.tensor import Tensor
     from loomgrad.tensor.autocasting import autocast
@@ -37,7 +37,7 @@ else:
     )
 
     def __getattr__(name: str) -> Any:
-        if name not in ("device", "helpers", "linalg", "nn", "tensor", "tile"):
+        if name not in ("device", "fft", "helpers", "linalg", "nn", "tensor", "tile"):
             return _load(name)
         with engine_lock:  # a fork waits for it, or the child would find the import locked
             return importlib.import_module(f"loomgrad.{name}")
@@ -60,6 +60,7 @@ __all__ = [
     "checkpoint",
     "dtypes",
     "fetch",
+    "fft",
     "function",
     "getenv",
     "jvp",

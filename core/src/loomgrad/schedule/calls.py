@@ -109,7 +109,7 @@ class _Chain:
         coming = deque(each for each in events if _is_repeatable(each.node))
         for event in events:
             if stage_of(event.node) == "whole":
-                sources = list(map(self._rebuilt, event.node.src))
+                sources = self._sources(event.node)
                 for each in list(self._started):
                     self._finish(each)
                 self._done[event.node] = self._append(event.node, sources)
@@ -187,6 +187,8 @@ def in_order_of_calls(tasks: list[T]) -> list[T]:
     """
     if not any(stage_of(task.group.root) == "finish" for task in tasks):
         return tasks
+    for task in tasks:  # if recomputations waited until last, all the gathers could run first
+        task.group.recomputation = 0
     makers = {value: at for at, task in enumerate(tasks) for value in task.group.stored}
     needs = [sorted(makers[value] for value in task.reads if value in makers) for task in tasks]
     large: set[UOp] = set()  # repeatable results, and what is made of them alone, such as a cast

@@ -38,31 +38,31 @@ def scan(
     device = common_device([each for each in given if isinstance(each, Tensor)], "scan")
     first, sequences = _tensors(init, "carry", device), _tensors(xs, "xs", device)
     loop = LoopBuilder(common_length(sequences, "scan", length), device, bool(reverse))
-    carries = {path: loop.carry(each._node) for path, each in first.items()}
-    values = carries | {path: loop.row(each._node) for path, each in sequences.items()}
+    carries = {path: loop.carry(each._as_stored()._node) for path, each in first.items()}
+    values = carries | {path: loop.row(each._as_stored()._node) for path, each in sequences.items()}
     inputs = first | sequences
 
     with traced_once(loop, "scan"):
-        made = {path: Tensor._of(values[path], each.requires_grad) for path, each in inputs.items()}
+        made = {path: each._of(values[path], each.requires_grad) for path, each in inputs.items()}
         result = f(filled(init, "carry", made), filled(xs, "xs", made))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"the function of a scan must return (carry, y), not {result!r}")
         nexts, rows = _tensors(result[0], "carry", device), _tensors(result[1], "y", device)
         _check_carry(first, nexts)
-        following = {carries[path]: each._node for path, each in nexts.items()}
-        ys = [each._node for each in rows.values()]
+        following = {carries[path]: each._as_stored()._node for path, each in nexts.items()}
+        ys = [each._as_stored()._node for each in rows.values()]
 
     last, stacked = loop.finish(following, ys)
     nodes = {path: last[each] for path, each in carries.items()}
     nodes |= zip(rows, stacked, strict=True)
-    results = results_from(nodes, [*inputs.values(), *nexts.values(), *rows.values()])
+    results = results_from(nodes, inputs | rows, nexts.values())
     return filled(init, "carry", results), filled(result[1], "y", results)
 
 
 def _tensors(tree: Any, name: str, device: Devices) -> dict[str, Tensor]:
     leaves = leaves_of(tree, name)
     for path, leaf in leaves.items():
-        if not isinstance(leaf, Tensor | bool | int | float):
+        if not isinstance(leaf, Tensor | bool | int | float | complex):
             raise TypeError(f"a scan takes tensors, but {path} is a {type(leaf).__name__}")
     return {path: x if isinstance(x, Tensor) else Tensor(x, device) for path, x in leaves.items()}
 
@@ -82,7 +82,7 @@ def common_length(sequences: Mapping[str, Tensor], kind: str, length: Any = None
     for path, each in sequences.items():
         if not each.ndim:
             raise ValueError(f"{path} is a scalar, and has no rows to scan")
-        sizes[f"len({path})"] = each._node.shape[0]
+        sizes[f"len({path})"] = each._as_stored()._node.shape[0]
     if not sizes:
         raise ValueError("a scan with no xs needs a length")
     (name, size), *others = sizes.items()
@@ -114,11 +114,14 @@ def _check_carry(first: Mapping[str, Tensor], following: Mapping[str, Tensor]) -
                 )
 
 
-def results_from(nodes: Mapping[str, UOp], sources: Iterable[Tensor]) -> dict[str, Tensor]:
-    flags = {each.requires_grad for each in sources}
+def results_from(
+    nodes: Mapping[str, UOp], sources: Mapping[str, Tensor], others: Iterable[Tensor] = ()
+) -> dict[str, Tensor]:
+    """Each is complex if the source of its path is."""
+    flags = {each.requires_grad for each in (*sources.values(), *others)}
     flag = True if True in flags else None if None in flags else False
     results = {
-        path: Tensor._of(node, flag if node.dtype.is_float or not flag else False)
+        path: sources[path]._of(node, flag if node.dtype.is_float or not flag else False)
         for path, node in nodes.items()
     }
     for each in results.values():  # or reading them one by one would run the loop for each

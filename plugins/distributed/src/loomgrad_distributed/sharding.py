@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -46,16 +46,16 @@ def shard(model: T) -> T:
     meet(f"shards {len(weights)} weights")
     for weight in weights:
         partition = Slices(next(_numbers), names[weight], weight.shape)
-        # Only rank 0 needs to compute the first values.
-        first = weight.detach() if job().ranks.rank == 0 else weight.zeros_like(requires_grad=False)
-        partition_(weight, partition, partition.cut(broadcast(first), weight.device).realize())
+        part = partition.cut(broadcast(weight.detach()), weight.device).realize()
+        partition_(weight, partition, part)
     return model
 
 
 def _is_weight(name: str, tensor: Tensor) -> bool:
-    """Counters, and the statistics that each rank takes of its own batch, stay whole."""
+    """Counters, complex tables and the statistics of each rank's own batch stay whole."""
     is_counter = not tensor.dtype.is_float and tensor.ndim < 2
-    return tensor.numel() > 0 and not is_counter and not name.endswith(_STATISTICS)
+    is_kept = is_counter or tensor.dtype.is_complex or name.endswith(_STATISTICS)
+    return tensor.numel() > 0 and not is_kept
 
 
 def span_of(count: int, rank: int, ranks: int) -> tuple[int, int, int]:
@@ -100,12 +100,13 @@ class Slices(Partition):
     def from_all(self, x: Tensor) -> Tensor:
         return all_gather(x.detach())
 
-    def end_backward(self, gradients: Sequence[Tensor]) -> None:
+    def end_backward(self, gradients: Mapping[Tensor, Tensor]) -> None:
         """A later forward pass waits for these, or a recording would run both passes at once."""
-        Tensor.realize(*gradients)
-        if is_recording():
-            given = [each for each in gradients if all(type(n) is int and n for n in each.shape)]
-            call_plugin("end of backward", _do_nothing, given, (1,), given[0].dtype)
+        if parts := [gradient for leaf, gradient in gradients.items() if partition_of(leaf)]:
+            Tensor.realize(*gradients.values())
+            if is_recording():
+                given = [each for each in parts if each.device == parts[0].device]
+                call_plugin("end of backward", _do_nothing, given, (1,), given[0].dtype)
 
     def _scatter_gradient(self, g: Tensor, _: Tensor, part: Tensor) -> list[Tensor]:
         total = self._exchange("reduce_scatter", g.cast(term_dtype(g.dtype)), part.shape)

@@ -190,7 +190,7 @@ class Arguments:
         self.key = tuple(parts)
 
     def _key_of(self, value: Any) -> object:
-        if not isinstance(value, TensorBase):
+        if not isinstance(value, TensorBase) or value._part is not None:  # its part is captured
             return self._key_of_python(value)
         count, impl = len(self.tensors), value._impl
         if (position := self._positions.setdefault(id(value), count)) < count:
@@ -200,7 +200,7 @@ class Arguments:
         version = storage.version
         axis = version.axis if type(version.device) is tuple else None
         gradients = flags.requires_grad, flags.is_leaf and flags.is_parameter, impl.is_detached
-        return self._layout_of(impl, count), version.dtype, version.device, axis, gradients
+        return self._layout_of(impl, count), value.dtype, version.device, axis, gradients
 
     def _layout_of(self, impl: StorageOrView, position: int) -> object:
         storage = impl.storage

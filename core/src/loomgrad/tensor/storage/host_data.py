@@ -24,11 +24,15 @@ def to_array(data: object, dtype: DType | None) -> tuple[npt.NDArray[Any], DType
         data = () if data is None else _foreign_array(data)
     if isinstance(data, np.ndarray | np.generic):
         dtype = dtype or from_numpy(data.dtype)
+        _check_imaginary_parts(data, dtype)
         return np.asarray(data, dtype.numpy, order="C"), dtype
     try:
         array = np.array(data)
     except ValueError as error:
         raise ValueError(f"a tensor's rows must have equal lengths: {error}") from None
+    if array.dtype.kind == "c":
+        _check_imaginary_parts(array, dtype := dtype or dtypes.from_py(1j))
+        return array.astype(dtype.numpy), dtype
     if array.dtype.kind not in "biu" and not (array.dtype.kind == "f" and array.size == 0):
         return _from_floats_or_huge_ints(data, array, dtype)
     dtype = dtype or {"b": dtypes.bool, "f": dtypes.default_float}.get(
@@ -40,8 +44,24 @@ def to_array(data: object, dtype: DType | None) -> tuple[npt.NDArray[Any], DType
     return array.astype(dtype.numpy), dtype
 
 
+def _check_imaginary_parts(data: npt.NDArray[Any] | np.generic, dtype: DType) -> None:
+    if data.dtype.kind == "c" and not dtype.is_complex:
+        raise TypeError(f"{dtype.name} cannot hold complex numbers: take their real parts")
+
+
+def to_pairs(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    """Contiguous complex numbers, with a new last axis for their parts."""
+    return array[..., None].view(array.real.dtype)
+
+
+def from_pairs(pairs: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    return np.ascontiguousarray(pairs).view(f"c{2 * pairs.itemsize}")[..., 0]
+
+
 def _foreign_array(data: Any) -> npt.NDArray[Any]:
     if hasattr(data, "resolve_neg"):  # PyTorch's, of which NumPy takes no bfloat16 and no history
+        if data.is_complex():
+            return np.asarray(data.numpy(force=True))
         capsule = data.detach().cpu().resolve_conj().resolve_neg().contiguous().__dlpack__()
         found = dlpack.descriptor_of(capsule)
         if 0 in found.shape:
