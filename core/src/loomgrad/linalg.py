@@ -83,10 +83,8 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
 
 def _solve(name: str, A: Tensor, B: Tensor, left: bool) -> Tensor:
     (a, b), dtype = _matrices(name, A, B, is_square=True)
-    x: Tensor = call_operation(
-        _ops.solve, a, _right_sides(name, a, b, left), is_transposed=not left
-    )
-    x = require(x, _diagonal(call_operation(_ops.lu, a)[0]).ne(0), f"{name}: a matrix is singular")
+    a, b = _if_regular(name, a, call_operation(_ops.lu, a)[0]), _right_sides(name, a, b, left)
+    x: Tensor = call_operation(_ops.solve, a, b, is_transposed=not left)
     return (x if left else x._swapped()).cast(dtype)
 
 
@@ -99,12 +97,11 @@ def solve_triangular(
     [[0.5, 0.0], [-0.5, 1.0]]
     """
     (a, b), dtype = _matrices(name := "solve_triangular", A, B, is_square=True)
+    a = a if unitriangular else _if_regular(name, a, a)
     given = a if left else a._swapped(), _right_sides(name, a, b, left)
     x: Tensor = call_operation(
         _ops.solve_triangular, *given, upper=bool(upper) == left, is_unit=bool(unitriangular)
     )
-    if not unitriangular:
-        x = require(x, _diagonal(a).ne(0), f"{name}: a matrix is singular")
     return (x if left else x._swapped()).cast(dtype)
 
 
@@ -276,7 +273,7 @@ def norm(
     sizes = svd(x, False).S if abs(ord) == 2 else x.abs().sum(-2 if abs(ord) == 1 else -1)
     found = (sizes.pad((0, int(sizes.shape[-1] == 0))).max if ord > 0 else sizes.min)(-1)
     kept = [size if axis in batch else 1 for axis, size in enumerate(A.shape)]
-    return (found.reshape(kept) if keepdim else found)._rounded_like(given)
+    return (found.reshape(kept) if keepdim else found)._rounded_like(given.abs())
 
 
 def _matrices(name: str, *given: Tensor, is_square: bool = False) -> tuple[list[Tensor], DType]:
@@ -302,6 +299,10 @@ def _right_sides(name: str, a: Tensor, b: Tensor, left: bool = True) -> Tensor:
 
 def _diagonal(x: Tensor) -> Tensor:
     return x.diagonal(0, -2, -1)
+
+
+def _if_regular(name: str, a: Tensor, triangle: Tensor) -> Tensor:
+    return require(a, _diagonal(triangle).ne(0), f"{name}: a matrix is singular")
 
 
 def _nothing(like: Tensor, dtype: DType) -> Tensor:

@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from loomgrad import Context, Tensor, TinyJit, jvp, linalg, vmap
 from loomgrad.errors import MismatchError
+from loomgrad.extend import collect_events
+from loomgrad.plugin.events import Launched
 
 RANDOM = np.random.default_rng(0).standard_normal
 
@@ -208,6 +210,7 @@ def test_gradients_where_formulas_break_down():
     ("function", "bad", "message"),
     [
         (linalg.cholesky, [[1, 2], [2, 1]], "cholesky: a matrix is not positive definite"),
+        (lambda x: linalg.cholesky(x).sum().gradient(x)[0], [[1, 2], [2, 4]], "positive definite"),
         (linalg.inv, [[3, 7], [3, 7]], "inv: a matrix is singular"),
         (lambda x: linalg.eigh(x).eigenvalues, [[1, 0], [math.nan, 1]], "infinity or a NaN"),
     ],
@@ -226,6 +229,14 @@ def test_changing_sizes(factorise):
     for shape in [(batch, 3, 3) for batch in (2, 2, 2, 3, 4, 5)] + [(n, 2) for n in (3, 4, 5, 6)]:
         found = factorise(Tensor(a := RANDOM(shape).astype(np.float32)))
         assert_near(found.R.numpy(), np.linalg.qr(a).R)
+
+
+def test_a_check_factorises_nothing_again():
+    x = Tensor([[[2.0, 1.0], [1.0, 2.0]]] * 2).realize()
+    for name, function in ("cholesky", linalg.cholesky), ("lu", linalg.inv):
+        with Context(DEBUG=2), collect_events() as events:
+            function(x).realize()
+        assert [each.name for each in events if isinstance(each, Launched)].count(name) == 1
 
 
 def test_transforms():

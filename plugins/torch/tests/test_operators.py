@@ -20,6 +20,12 @@ import loomgrad_torch  # noqa: F401
 ROOT = Path(__file__).resolve().parents[3]
 PAGE = (ROOT / "docs" / "pytorch-operators.md").read_text()
 MISSING = re.findall(r"`([\w.]+)`", PAGE.partition("are missing:")[2])
+# PyTorch makes these of factorisations that the sweep has, and each would compile those again.
+REPEATS = """
+    cholesky linalg.cholesky_ex linalg.cond linalg.eigvalsh linalg.inv_ex linalg.lstsq.*
+    linalg.lu_factor* linalg.matrix_* linalg.norm* linalg.pinv* linalg.solve_ex linalg.svdvals
+    linalg.tensor* logdet lu lu_solve norm.nuc pinverse qr svd
+""".split()
 ONE_OF_EACH_FILE = """
     cummax diagonal_scatter frexp index_reduce.amax masked_scatter median nn.functional.bilinear
     nn.functional.adaptive_max_pool2d nn.functional.ctc_loss nn.functional.embedding_bag
@@ -30,7 +36,7 @@ ONE_OF_EACH_FILE = """
 
 def sweep(folder, *arguments):
     tool = [sys.executable, ROOT / "tools" / "torch_operators.py", "--results", folder]
-    ended = subprocess.run([*tool, *arguments, "--skip", *MISSING], capture_output=True)
+    ended = subprocess.run([*tool, *arguments, "--skip", *MISSING, *REPEATS], capture_output=True)
     records = [json.loads(x) for path in folder.iterdir() for x in path.read_text().splitlines()]
     assert [x for x in records if x["outcome"][0] not in ("matches", "not counted")] == []
     assert ended.returncode == 0, ended.stderr.decode()
