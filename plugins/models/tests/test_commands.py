@@ -137,3 +137,14 @@ def test_the_plugin_imports_nothing_heavy():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "loomgrad_models.plugin" in loaded
     assert not {"gguf", "huggingface_hub", "jinja2", "msgspec", "tokenizers"} & set(loaded)
+
+
+def test_the_model_s_generation_settings_are_the_defaults(small, command, update_json):
+    folder, _ = small("gpt2", tie_word_embeddings=False)
+    run = "generate", "--model", folder, "--prompt", "Hello", "--max-tokens", 8, "--seed", 1
+    likeliest = command(*run, "--temperature", 0)[1]
+    stated = {"do_sample": True, "temperature": 50, "top_k": 1, "repetition_penalty": 1.1}
+    update_json(folder / "generation_config.json", **stated)
+    _, out, err = command(*run)
+    assert out == likeliest != command(*run, "--top-k", 200)[1]
+    assert "repetition_penalty: not applied" in err

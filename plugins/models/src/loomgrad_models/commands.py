@@ -51,11 +51,15 @@ def chat(arguments: Namespace) -> int:
 def _set_up(arguments: Namespace) -> tuple[Decoder, Vocabulary, Sampler]:
     if arguments.max_tokens < 0:
         raise ModelError(f"--max-tokens must be 0 or more, not {arguments.max_tokens}")
-    sampler = Sampler(arguments.temperature, arguments.top_k, arguments.top_p)
+    given = arguments.temperature, arguments.top_k, arguments.top_p
+    Sampler(given[0] or 0, *given[1:])  # fails before the model is loaded
     devices = [Device.canonicalize(name) for name in arguments.devices]
     if len(set(devices)) < len(devices):
         raise ModelError(f"--devices must be distinct, not {' '.join(devices)}")
     model, vocabulary = load(arguments.model, arguments.dtype, devices, frozen=True)
+    sampler = model.generation_settings.sampler(*given)
+    if unapplied := model.generation_settings.unapplied:
+        _note(f"the model's generation settings ask for {', '.join(unapplied)}: not applied")
     Tensor.manual_seed(secrets.randbits(32) if arguments.seed is None else arguments.seed)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a model can write any character

@@ -13,7 +13,7 @@ def _shared_arguments(parser: ArgumentParser, max_tokens: int) -> None:
     add = parser.add_argument
     add("--model", required=True, help="a Hugging Face name, a folder or a GGUF file")
     add("--max-tokens", type=int, default=max_tokens, help="the most to add (default: %(default)s)")
-    add("--temperature", type=float, default=0.7, help="0 is greedy (default: %(default)s)")
+    add("--temperature", type=float, help="0 is greedy (default: the model's, or else 0.7)")
     add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that sum to P")
     add("--seed", type=int, help="makes the draws repeatable")

@@ -11,6 +11,7 @@ from loomgrad import Tensor, nn
 from loomgrad_models import layers
 from loomgrad_models.checkpoint import Checkpoint
 from loomgrad_models.language.caches import CacheNeed, LayerCache, NoCache, Placement
+from loomgrad_models.language.generation_settings import GenerationSettings
 from loomgrad_models.layers import Position, check_fits
 from loomgrad_models.saving import Savable
 
@@ -21,6 +22,8 @@ class Decoder(Savable):
     blocks: Sequence[Callable[[Tensor, Placement, LayerCache], Tensor]]
     cache_needs: Sequence[CacheNeed]
     """What the cache of each block must hold."""
+    generation_settings = GenerationSettings()
+    """Those of its files, once `load` has read them."""
     context_length: int
     vocabulary_size: int
     _harmless = r"(score|classifier|qa_outputs|multiple_choice_head|v_head)\..*"

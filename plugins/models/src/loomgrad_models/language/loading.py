@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
@@ -11,6 +12,7 @@ from loomgrad.dtype import DTypeLike
 from loomgrad_models.errors import ModelError
 from loomgrad_models.folder import Folder
 from loomgrad_models.language.decoder import Decoder
+from loomgrad_models.language.generation_settings import GenerationSettings
 from loomgrad_models.language.gguf_model import load_gguf
 from loomgrad_models.language.gpt2 import GPT2
 from loomgrad_models.language.llama import Llama
@@ -45,4 +47,8 @@ def load(
             f" {', '.join(_ARCHITECTURES)}"
         )
     vocabulary = Vocabulary.from_folder(folder)
-    return _ARCHITECTURES[kind].from_pretrained(folder, dtype, devices, frozen), vocabulary
+    model = _ARCHITECTURES[kind].from_pretrained(folder, dtype, devices, frozen)
+    if folder.find(name := "generation_config.json"):
+        stated = folder.json(name, dict[str, Any])
+        model.generation_settings = GenerationSettings.parse(stated, folder)
+    return model, vocabulary
