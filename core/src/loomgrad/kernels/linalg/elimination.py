@@ -61,8 +61,10 @@ def cholesky(kernel: NamedKernel, target: Target) -> Team:
     size = upper(kernel.operands[0].shape[-1])
     b = (team := Team(kernel, target, size)).b
     own, m = team.vectors(1, size), team.matrix(size, size)
-    with team.across(m.columns) as at, b.loop(m.rows) as row:  # a strip's rows stay in the cache
-        m[at, row] = team.operand(0)(row, at)
+    with team.across(m.columns) as at:  # down a strip, whose rows in `m` stay in the cache
+        top = team.aligned(team.first(at))
+        with b.loop(m.rows - top) as row:
+            m[at, top + row] = team.operand(0)(top + row, at)
     team.sync()
     with b.loop(ceil_div(size, _PANEL)) as number:
         panel = number * _PANEL
@@ -82,8 +84,11 @@ def cholesky(kernel: NamedKernel, target: Target) -> Team:
             return row < column + team.width
 
         _update(team, m, panel, lambda row, k: m[panel + k, row], panel + _PANEL, is_upper)
-    with team.across(m.columns) as at, b.loop(size) as row:
-        team.put(0, row, at, (at <= row).where(m[at, row], 0))
+    with team.across(m.columns) as at:
+        with b.loop(top := team.first(at).minimum(size)) as row:
+            team.put(0, row, at, m.memory.const_like(0))
+        with b.loop(size - top) as row:
+            team.put(0, top + row, at, (at <= top + row).where(m[at, top + row], 0))
     return team
 
 

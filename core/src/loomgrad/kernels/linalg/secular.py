@@ -15,7 +15,7 @@ from loomgrad.uop.graph import ZERO, UOp
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.shapes import upper
 
-_VECTORS = 8  # that a level stores
+_VECTORS = 10  # that a level stores
 
 
 def _position(at: UOp, size: int) -> UOp:
@@ -42,14 +42,14 @@ class _BlockedLevel(Level):
     def each(self, compute: Callable[[UOp], Sequence[UOp]]) -> list[Vector]:
         team, size = self.team, self.problem.size
         with team.across(team.padded(size)) as at:
-            self.first = (at - lanes(team.width)).simplify()
+            self.first = team.first(at)
             stored = [(self.unused.pop(), x) for x in compute(at.cast(dtypes.int32))]
             for memory, value in stored:
                 memory[at] = value
         team.sync()
         return [_reader(memory, size) for memory, _ in stored]
 
-    def over_block(self, op: Ops, j: UOp, like: UOp, term: Vector) -> UOp:
+    def over_block(self, op: Ops, j: UOp, term: Vector) -> UOp:
         team, total = self.team, self.team.partial(op)
         start, count = _block(self.first, self.width.maximum(team.width), self.problem.size)
         with team.b.loop(count) as step:
@@ -57,8 +57,9 @@ class _BlockedLevel(Level):
             total.take(term(i), self.shares_block(i, j))
         return total.get()
 
-    def repeat(self, count: int, step: Callable[[UOp, UOp], UOp], like: UOp) -> UOp:
-        value = self.team.b.register(like.dtype, 0, self.team.width)
+    def repeat(self, count: int, step: Callable[[UOp, UOp], UOp], first: UOp) -> UOp:
+        value = self.team.b.register(first.dtype, 0, self.team.width)
+        value.set(first)
         with self.team.b.loop(count) as number:
             value.set(step(number.cast(dtypes.int32), value.get()))
         return value.get()
@@ -70,7 +71,7 @@ class _BlockedLevel(Level):
         team, size = self.team, self.problem.size
         with team.across(u.columns) as at:
             entry = column(at.cast(dtypes.int32))
-            start, count = _block((at - lanes(team.width)).simplify(), self.span, size)
+            start, count = _block(team.first(at), self.span, size)
             with team.b.loop(count) as step:
                 u[start + step, at] = entry((start + step).cast(dtypes.int32))
         team.sync()

@@ -117,6 +117,10 @@ class Team:
         with b.loop(ceil_div(as_index(stop) - first, b.threads * width)) as step:
             yield first + step * (b.threads * width) + lanes(width)
 
+    def first(self, columns: UOp) -> UOp:
+        """The first lane's, of the columns that `across` gave."""
+        return (columns - lanes(self.width)).simplify()
+
     def sync(self) -> None:
         if not self.is_serial:
             self.b.barrier()

@@ -37,6 +37,8 @@ Vector: TypeAlias = Callable[[UOp], UOp]
 SCALE = 2.0**80
 """Eigenvalues are kept this much larger, so that no root's distance from its pole underflows."""
 
+_BISECTED = 3  # bits of a root's mantissa
+
 
 class Problem:
     """A symmetric tridiagonal matrix, or Bᵀ B for a bidiagonal B, which is then never formed.
@@ -76,12 +78,12 @@ class Level(ABC):
         """Stores the floats that `compute` gives for each position."""
 
     @abstractmethod
-    def over_block(self, op: Ops, j: UOp, like: UOp, term: Vector) -> UOp:
-        """Reduces `term` over the positions in the block of `j`, in the dtype of `like`."""
+    def over_block(self, op: Ops, j: UOp, term: Vector) -> UOp:
+        """Reduces `term` over the positions in the block of `j`."""
 
     @abstractmethod
-    def repeat(self, count: int, step: Callable[[UOp, UOp], UOp], like: UOp) -> UOp:
-        """The last of the integers that `step(number, previous)` gives, starting from 0."""
+    def repeat(self, count: int, step: Callable[[UOp, UOp], UOp], first: UOp) -> UOp:
+        """The last of the values that `step(number, previous)` gives."""
 
     def shares_block(self, i: UOp, j: UOp) -> UOp:
         return (i ^ j) < self.width
@@ -108,55 +110,70 @@ class Level(ABC):
                 return ((other < own) | (other.eq(own) & (i < j))).cast(own.dtype)
 
             own = values(j)
-            return [self.over_block(Ops.ADD, j, own, precedes) + (j & -self.width).cast(own.dtype)]
+            return [self.over_block(Ops.ADD, j, precedes) + (j & -self.width).cast(own.dtype)]
 
         def pole_and_weight(j: UOp) -> list[UOp]:
             place, middle = j.cast(dtype := values(j).dtype), (j & -self.width) + (self.width >> 1)
             source = self.over_block(
-                Ops.ADD, j, place, lambda i: self.ranks(i).eq(place).where(i.cast(dtype), 0)
+                Ops.ADD, j, lambda i: self.ranks(i).eq(place).where(i.cast(dtype), 0)
             )
             first, second = self.problem.term(middle - 1)
             z = first * vectors(middle - 1, source) + second * vectors(middle, source)
             least = 2.0 ** (2 - 2 * dtype.mantissa_bits)
             z = (z.alu(Ops.ABS) > least).where(z, least)
-            return [values(source), z * SCALE**0.5]
+            z *= SCALE**0.5
+            return [values(source), place * _separation(z), z, z * z]
 
         (self.ranks,) = self.each(rank)
-        self.poles, self.weights = self.each(pole_and_weight)
+        self.poles, self.shifts, self.weights, self.squares = self.each(pole_and_weight)
 
     def _is_last(self, j: UOp) -> UOp:
         return (j | self.width - 1).minimum(self.problem.size - 1).eq(j)
 
     def _distances(self, origin: UOp) -> Vector:
-        """From one pole to each. Equal poles lie apart by their positions."""
-        pole = self.poles(origin)
-        step = _separation(pole)
-        shift = origin.cast(pole.dtype) * step
-        return lambda i: (self.poles(i) - pole) + (i.cast(pole.dtype) * step - shift)
+        """From one pole to each. Equal poles lie apart by their shifts."""
+        pole, shift = self.poles(origin), self.shifts(origin)
+        return lambda i: (self.poles(i) - pole) + (self.shifts(i) - shift)
 
     def _secular(self, j: UOp, distances: Vector, offset: UOp) -> UOp:
-        def term(i: UOp) -> UOp:
-            weight = self.weights(i)
-            return weight * weight / (distances(i) - offset)
-
-        return self.over_block(Ops.ADD, j, offset, term) + 1
+        return self.over_block(Ops.ADD, j, lambda i: self.squares(i) / (distances(i) - offset)) + 1
 
     def _root(self, j: UOp) -> list[UOp]:
-        """The pole nearest to the root after pole `j`, and its offset, by bisection on its bits."""
+        """The pole nearest to the root after pole `j`, and the root's offset from it.
+
+        Bisection finds the offset's exponent and first bits. No pole is nearer than the offset's
+        size, so from there each step of Newton's method squares the relative error.
+        """
         distances, is_last = self._distances(j), self._is_last(j)
         half = is_last.where(2.0**125, distances(j + 1) * 0.5)
         is_before = is_last.logical_not() & (self._secular(j, distances, half) < 0)
         origin, sign = is_before.where(j + 1, j), is_before.where(half.const_like(-1), 1)
-        distances, count = self._distances(origin), 8 * half.dtype.itemsize - 1
+        distances, dtype, most = (
+            self._distances(origin),
+            half.dtype,
+            half.bitcast(signed_of(half.dtype)),
+        )
 
-        def step(number: UOp, bits: UOp) -> UOp:
-            more = bits | bits.const_like(1) << (count - 1 - number).cast(bits.dtype)
+        def bisect(number: UOp, bits: UOp) -> UOp:
+            more = bits | bits.const_like(1 << 8 * dtype.itemsize - 2) >> number.cast(bits.dtype)
             more = (more > most).where(bits, more)
-            value = self._secular(j, distances, more.bitcast(half.dtype) * sign)
+            value = self._secular(j, distances, more.bitcast(dtype) * sign)
             return (value * sign <= 0).where(more, bits)
 
-        most = half.bitcast(signed_of(half.dtype))
-        return [origin.cast(half.dtype), self.repeat(count, step, most).bitcast(half.dtype) * sign]
+        def newton(_: UOp, size: UOp) -> UOp:
+            def slope(i: UOp) -> UOp:
+                inverse = 1 / (distances(i) - offset)
+                return (self.squares(i) * inverse) * (offset * inverse)
+
+            offset = size * sign
+            change = self._secular(j, distances, offset) / self.over_block(Ops.ADD, j, slope)
+            return (size - size * change).maximum(low).minimum(high)
+
+        bits = self.repeat(dtype.exponent_bits + _BISECTED, bisect, most.const_like(0))
+        low = bits.bitcast(dtype)
+        high = (bits + (1 << dtype.mantissa_bits - _BISECTED)).bitcast(dtype).minimum(half)
+        steps = (dtype.mantissa_bits // (_BISECTED + 1)).bit_length()
+        return [origin.cast(dtype), self.repeat(steps, newton, (low + high) * 0.5) * sign]
 
     def _recomputed_weight(self, j: UOp) -> list[UOp]:
         """Löwner's formula: the z for which the roots are exact. Only the last factor exceeds 1."""
@@ -166,7 +183,7 @@ class Level(ABC):
             gap = (i < j).where(distances(i), self._is_last(i).where(1, distances(i + 1)))
             return (distances(self.origins(i)) + self.offsets(i)) / gap
 
-        size = self.over_block(Ops.MUL, j, weight, factor).alu(Ops.SQRT)
+        size = self.over_block(Ops.MUL, j, factor).alu(Ops.SQRT)
         return [(weight < 0).where(-size, size)]
 
     def _eigenvector(self, j: UOp) -> Vector:
@@ -176,7 +193,7 @@ class Level(ABC):
 
     def _value_and_scale(self, j: UOp) -> list[UOp]:
         entry, offset = self._eigenvector(j), self.offsets(j)
-        square = self.over_block(Ops.ADD, j, offset, lambda i: (x := entry(i)) * x)
+        square = self.over_block(Ops.ADD, j, lambda i: (x := entry(i)) * x)
         offset = (offset.alu(Ops.ABS) < _separation(offset)).where(0, offset)
         return [self.poles(self.origins(j)) + offset, 1 / square.alu(Ops.SQRT)]
 
@@ -217,12 +234,12 @@ class _MaskedLevel(Level):
     def each(self, compute: Callable[[UOp], Sequence[UOp]]) -> list[Vector]:
         return [_reader(tensors.contiguous(self.as_row(x))) for x in compute(self.j)]
 
-    def over_block(self, op: Ops, j: UOp, like: UOp, term: Vector) -> UOp:
-        terms = self.shares_block(self.i, j).where(term(self.i), identity_of(op, like.dtype))
+    def over_block(self, op: Ops, j: UOp, term: Vector) -> UOp:
+        terms = self.shares_block(self.i, j).where(term(self.i), identity_of(op, self.matrix.dtype))
         return reduced(tensors.expand(terms, self.matrix.shape), op, -2)
 
-    def repeat(self, count: int, step: Callable[[UOp, UOp], UOp], like: UOp) -> UOp:
-        return iterate(count, lambda *given: [step(*given)], self.as_row(like.const_like(0)))[0]
+    def repeat(self, count: int, step: Callable[[UOp, UOp], UOp], first: UOp) -> UOp:
+        return iterate(count, lambda *given: [step(*given)], self.as_row(first))[0]
 
 
 @matrix_operation("divide_and_conquer")
