@@ -148,11 +148,8 @@ class Level(ABC):
         half = is_last.where(2.0**125, distances(j + 1) * 0.5)
         is_before = is_last.logical_not() & (self._secular(j, distances, half) < 0)
         origin, sign = is_before.where(j + 1, j), is_before.where(half.const_like(-1), 1)
-        distances, dtype, most = (
-            self._distances(origin),
-            half.dtype,
-            half.bitcast(signed_of(half.dtype)),
-        )
+        distances, dtype = self._distances(origin), half.dtype
+        most = half.bitcast(signed_of(dtype))
 
         def bisect(number: UOp, bits: UOp) -> UOp:
             more = bits | bits.const_like(1 << 8 * dtype.itemsize - 2) >> number.cast(bits.dtype)
