@@ -47,7 +47,7 @@ class Batch:
         if node.op in ELEMENTWISE:
             return node.with_src(*self.broadcasting(node.src))
         if node.op is Ops.RESULT:
-            return self._results[node.src[0]][node.arg]
+            return self._results[node.src[0]][int(node.arg)]
         if node.op is not Ops.NAMED:
             return _RULES.get(node.op, _one_by_one)(self, node)
         operation = node.arg.operation

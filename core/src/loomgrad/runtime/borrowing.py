@@ -91,6 +91,12 @@ class Borrower:
         starts = [at for at in range(1, len(freed)) if levels[at] > levels[at - 1]]
         if len(self.outputs) > _MANY_OUTPUTS:  # the device works while later ones are allocated
             starts = sorted({*starts, *[at for at in _EARLY_CUTS if at < len(freed)]})
+        # A result that is most of them, as logits are, can take the earlier workspace's memory.
+        new = [slot for slot in self.outputs if slot >= self._inputs]
+        least = max(sum(sizes[slot] for slot in new) // 2, _LEAST_STAGE_BYTES)
+        for large in (slot for slot in new if sizes[slot] > least and slot in self._last):
+            first = next(turn for turn, used in enumerate(self._uses) if large in used)
+            starts = sorted({*starts, first} - {0})
         return [*itertools.starmap(range, itertools.pairwise([0, *starts, len(freed)]))]
 
     def stages(self, scalars: Sequence[Scalar]) -> list[Stage]:

@@ -29,7 +29,7 @@ class Arguments(NamedTuple):
     def of(args: Sequence[Any], kwargs: dict[str, Any], mark: Callable[[Any], Any]) -> Arguments:
         return Arguments(tuple(map(mark, args)), {name: mark(x) for name, x in kwargs.items()})
 
-    def __call__(self, function: Callable[..., Any], tensors: Iterable[Any], *first: Any) -> Any:
+    def call(self, function: Callable[..., Any], tensors: Iterable[Any], *first: Any) -> Any:
         given = iter(tensors)
         filled = self.of(*self, lambda each: next(given) if each is Tensor else each)
         return function(*first, *filled.args, **filled.kwargs)
@@ -71,7 +71,9 @@ class Kernel:
             raise ValueError(f"{self._name} needs at least one tensor, and all on one device")
         shapes = [each._static_shape(f"run {self._name} on") for each in given]
         inputs = [Input(at, shapes[at], each.dtype) for at, each in enumerate(given)]
-        call = Arguments.of(args, kwargs, lambda each: Tensor if isinstance(each, Tensor) else each)
+        call = Arguments.of(
+            args, kwargs, lambda each: Tensor if isinstance(each, Tensor) else each
+        ).call
         returned, trace = call(self._trace, inputs)
         outputs = [returned] if isinstance(returned, Output) else returned
         results = _results(finish(trace, self._name), given, outputs)

@@ -114,19 +114,18 @@ def _launches_for_dots(plan: Plan, target: Target, most: int) -> Iterator[Launch
     step = step_bytes // max(2 if unit else 4, *[dot.inputs[0].dtype.itemsize for dot in plan.dots])
     ahead = {x for loop in plan.loops if not loop.arg.is_grid for x in plan.loadable_ahead(loop)}
 
+    computed = {x for x in plan.variables if x.kind != "stage" and x.axes[1:]}
+    staged = [x for dot in plan.dots for x in dot.inputs[:2]]
+    if unit and chains(unit):  # what is computed stays in registers
+        staged = [x for x in staged if x.arg or computed.isdisjoint(plan.inlined(x.inputs[0]))]
+
     def nbytes(sizes: Sizes, stages: int) -> int:
         total = 0
-        for stage in (x for dot in plan.dots for x in dot.inputs[:2]):
+        for stage in staged:
             rows, columns = _extents(stage, sizes)
-            size = tile_bytes(
-                stage.dtype if unit else accumulator_of(stage.dtype),
-                (rows, columns),
-                unit and target,
-            )
-            is_held = (
-                unit and chains(unit) and not {*plan.inlined(stage.inputs[0])}.isdisjoint(computed)
-            )
-            total += 0 if is_held else size * (stages if stage in ahead else 1)
+            dtype = stage.dtype if unit else accumulator_of(stage.dtype)
+            size = tile_bytes(dtype, (rows, columns), target if unit else None)
+            total += size * (stages if stage in ahead else 1)
         return total
 
     def fits(sizes: Sizes) -> bool:
@@ -136,7 +135,6 @@ def _launches_for_dots(plan: Plan, target: Target, most: int) -> Iterator[Launch
     def first(loop: Node) -> int:
         return _clipped(128 if loop.arg.is_grid else step, loop)
 
-    computed = {x for x in plan.variables if x.kind != "stage" and x.axes[1:]}
     least = 1 if plan.uses_whole_rows and not (unit and target.async_copies) else 2
     is_parallel = functools.partial(_fills, plan, plan.dots, target)
     for sizes in _halving(plan, first, _LEAST_FOR_DOTS, fits, is_parallel):

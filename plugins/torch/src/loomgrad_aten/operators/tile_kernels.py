@@ -53,7 +53,7 @@ def as_operator(kernel: tile.Kernel) -> Callable[..., Any]:
         given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
         types = [(tuple(map(int, each.shape)), FROM_TORCH[each.dtype]) for each in given]
         arguments = tile.Arguments.of(args, kwargs, marked)
-        outputs = arguments(kernel.outputs, [tile.Input(at, *x) for at, x in enumerate(types)])
+        outputs = arguments.call(kernel.outputs, [tile.Input(at, *x) for at, x in enumerate(types)])
         # Other backends keep graphs on disk by this name, so it says what the results are.
         _calls[name := f"{id(kernel)} {arguments} {outputs}"] = _Call(kernel, arguments, outputs)
         results = _ours.tile_kernel(given, name)
@@ -64,7 +64,7 @@ def as_operator(kernel: tile.Kernel) -> Callable[..., Any]:
 
 @lowers(_ours.tile_kernel.default)
 def _forward(_: Out | None, given: Sequence[Tensor], name: str) -> list[Tensor]:
-    return _listed(_calls[name].arguments(_calls[name].kernel, given))
+    return _listed(_calls[name].arguments.call(_calls[name].kernel, given))
 
 
 @lowers(_ours.tile_kernel_backward.default)
@@ -77,7 +77,7 @@ def _backward(
     gs = tuple(next(seeds) if each.dtype.is_float else None for each in results)
     is_single = isinstance(call.outputs, tile.Output)
     first = (gs[0], results[0]) if is_single else (gs, tuple(results))
-    found = _listed(call.arguments(call.kernel.vjp, given, *first))
+    found = _listed(call.arguments.call(call.kernel.vjp, given, *first))
     return [
         given[at].zeros_like() if found[at] is None else found[at].cast(given[at].dtype)
         for at in wanted
