@@ -12,6 +12,7 @@ from loomgrad.errors import FileFormatError
 from loomgrad.nn.state import ggml_data_to_tensor, gguf_load
 
 QUANTISED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
+QUANTISED += ["Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS"]
 VALUES = np.random.default_rng(0).standard_normal((3, 64), np.float32)
 
 
@@ -59,8 +60,8 @@ def test_a_file_cut_anywhere_is_named(tmp_path):
 
 
 def test_an_unknown_quantisation_is_named(tmp_path):
-    path = write(tmp_path / "a.gguf", Kind.IQ4_NL, np.zeros((2, 18), np.uint8))
-    with pytest.raises(FileFormatError, match=r"packed of .*a\.gguf has type IQ4_NL"):
+    path = write(tmp_path / "a.gguf", Kind.IQ1_S, np.zeros((2, 50), np.uint8))
+    with pytest.raises(FileFormatError, match=r"packed of .*a\.gguf has type IQ1_S"):
         gguf_load(path)
     with pytest.raises(FileFormatError, match="has type 99"):
         ggml_data_to_tensor(Tensor(bytes(8)), 8, 99)

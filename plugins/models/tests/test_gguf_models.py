@@ -124,7 +124,7 @@ def test_weights_stay_packed(small, byte_tokenizer, tmp_path):
         ({"leave_out": "blk.1.ffn_up.weight"}, "lacks the tensor blk.1.ffn_up.weight"),
         ({"extra": lambda writer: writer.add_key_length(16)}, "blk.0.attn_q.weight .* has shape"),
         ({"extra": lambda writer: writer.add_tokenizer_pre("falcon")}, "'falcon'"),
-        ({"extra": lambda writer: writer.add_string("llama.rope.scaling.type", "yarn")}, "'yarn'"),
+        ({"extra": lambda writer: writer.add_string("llama.rope.scaling.type", "ntk")}, "'ntk'"),
         ({"extra": lambda writer: writer.add_causal_attention(False)}, "attention.causal"),
         ({"extra": lambda writer: writer.add_attention_scale(0.5)}, "attention.scale = 0.5"),
         ({"extra": lambda writer: writer.add_sliding_window(8)}, "sliding_window of 8"),

@@ -5,6 +5,7 @@ A quantised format cuts each row into blocks, which hold small integers and thei
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,6 +14,11 @@ from loomgrad.dtype import DType, dtypes
 from loomgrad.errors import FileFormatError
 from loomgrad.tensor import Tensor
 from loomgrad.uop import tensors
+
+_IQ4_LEVELS = bytes(
+    128 + level
+    for level in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+)
 
 
 def _half(blocks: Tensor, at: int) -> Tensor:
@@ -66,6 +72,19 @@ def _scaled_by_parts(blocks: Tensor, values: Tensor) -> Tensor:
     return (values.unflatten(-1, (8, 32)) * scales[..., None] - minimums[..., None]).flatten(-2)
 
 
+def _q2_k(blocks: Tensor) -> Tensor:
+    both, values = blocks[..., :16].int(), _fields(blocks[..., 16:80], 2, 32)
+    scales, minimums = (both & 15) * _half(blocks, 80), (both >> 4) * _half(blocks, 82)
+    return (values.unflatten(-1, (16, 16)) * scales[..., None] - minimums[..., None]).flatten(-2)
+
+
+def _q3_k(blocks: Tensor) -> Tensor:
+    values = _fields(blocks[..., 32:96], 2, 32) + _fields(blocks[..., :32], 1, 32) * 4
+    scales = _fields(blocks[..., 96:104], 4, 8) + _fields(blocks[..., 104:108], 2, 4) * 16
+    scales = (scales - 32) * _half(blocks, 108)
+    return ((values - 4).unflatten(-1, (16, 16)) * scales[..., None]).flatten(-2)
+
+
 def _q4_k(blocks: Tensor) -> Tensor:
     return _scaled_by_parts(blocks, _fields(blocks[..., 16:], 4, 32))
 
@@ -79,6 +98,23 @@ def _q6_k(blocks: Tensor) -> Tensor:
     values = _fields(blocks[..., :128], 4, 64) + _fields(blocks[..., 128:192], 2, 32) * 16
     scales = blocks[..., 192:208].bitcast(dtypes.int8) * _half(blocks, 208)
     return ((values - 32).unflatten(-1, (16, 16)) * scales[..., None]).flatten(-2)
+
+
+def _iq4_levels(data: Tensor) -> Tensor:
+    """Looks 4-bit codes up in a table that is held in four words, so that no memory is read."""
+    codes, (first, second, third, last) = _fields(data, 4, 16), struct.unpack("<4i", _IQ4_LEVELS)
+    words = (codes < 8).where((codes < 4).where(first, second), (codes < 12).where(third, last))
+    return (words >> (codes & 3) * 8 & 255) - 128
+
+
+def _iq4_nl(blocks: Tensor) -> Tensor:
+    return _iq4_levels(blocks[..., 2:]) * _half(blocks, 0)
+
+
+def _iq4_xs(blocks: Tensor) -> Tensor:
+    scales = _fields(blocks[..., 4:8], 4, 1) + _fields(blocks[..., 2:4], 2, 1) * 16
+    scales = (scales - 32) * _half(blocks, 0)
+    return (_iq4_levels(blocks[..., 8:]).unflatten(-1, (8, 32)) * scales[..., None]).flatten(-2)
 
 
 def _mxfp4(blocks: Tensor) -> Tensor:
@@ -111,9 +147,13 @@ _FORMATS = {
     6: Format("Q5_0", 32, 22, _q5_0),
     7: Format("Q5_1", 32, 24, _q5_1),
     8: Format("Q8_0", 32, 34, _q8_0),
+    10: Format("Q2_K", 256, 84, _q2_k),
+    11: Format("Q3_K", 256, 110, _q3_k),
     12: Format("Q4_K", 256, 144, _q4_k),
     13: Format("Q5_K", 256, 176, _q5_k),
     14: Format("Q6_K", 256, 210, _q6_k),
+    20: Format("IQ4_NL", 32, 18, _iq4_nl),
+    23: Format("IQ4_XS", 256, 136, _iq4_xs),
     24: _plain("I8", dtypes.int8),
     25: _plain("I16", dtypes.int16),
     26: _plain("I32", dtypes.int32),
@@ -122,9 +162,8 @@ _FORMATS = {
     30: _plain("BF16", dtypes.bfloat16),
     39: Format("MXFP4", 32, 17, _mxfp4),
 }
-_UNSUPPORTED = {10: "Q2_K", 11: "Q3_K", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0"} | dict(
-    enumerate(["IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S", "IQ2_S", "IQ4_XS"], 16)
-)
+_UNSUPPORTED = {16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 21: "IQ3_S", 22: "IQ2_S"}
+_UNSUPPORTED |= {29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0"}
 
 
 def format_of(ggml_type: int, subject: str = "the data") -> Format:

@@ -25,8 +25,8 @@ _ALWAYS_HARMLESS = (
 _MATHS = re.compile(
     r"(^|_)(act|activation|adapters?|alibi|attention|attn|auto_map|bias|causal|clamp|clip"
     r"|compress\w*|dropout|embed\w*|eps|epsilon|experts?|factor|heads?|kv|layers?|logits?|lora|moe"
-    r"|multiplier|\w*norm|positions?|qkv?|quant\w*|residual|m?rope|rotary|scale|scaling|softcap\w*"
-    r"|window)(_|$)"
+    r"|multiplier|\w*norm|positions?|qkv?|quant\w*|residual|m?rope|rotary|router|scale|scaling"
+    r"|softcap\w*|window)(_|$)"
 )
 
 

@@ -95,7 +95,7 @@ def _layers(model: object) -> Iterator[tuple[str, str, Any]]:
     kinds: Any = nn.Linear, ComputedLayer
     for path, layer in nn.state.get_state_dict(model, tensor_type=kinds).items():
         name = model._saved_name(f"{path}.weight") if isinstance(model, Savable) else path
-        if not isinstance(layer, PackedEmbedding):
+        if not isinstance(layer, PackedEmbedding) and ".experts." not in path:
             yield path, name.removesuffix(".weight"), layer
 
 

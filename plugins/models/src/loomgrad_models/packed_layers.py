@@ -10,6 +10,14 @@ from loomgrad.helpers import get_child
 from loomgrad.nn.gguf import Packed
 
 
+class Matrices:
+    """A linear layer for each of `count` experts."""
+
+    def __init__(self, count: int, inputs: int, outputs: int, bias: bool) -> None:
+        self.weight = Tensor.uniform(count, outputs, inputs, low=-(b := inputs**-0.5), high=b)
+        self.bias = Tensor.zeros(count, outputs) if bias else None
+
+
 class ComputedLayer:
     """Stands in for a layer, whose `weight` it computes from other tensors."""
 
@@ -46,11 +54,11 @@ def is_matrix(model: object, path: str) -> bool:
     """Whether the tensor at `path` is the weight of a layer that can be packed."""
     place, _, name = path.rpartition(".")
     is_weight = bool(place) and name == "weight"
-    return is_weight and type(get_child(model, place)) in (nn.Linear, nn.Embedding)
+    return is_weight and type(get_child(model, place)) in (nn.Linear, nn.Embedding, Matrices)
 
 
 def install_packed(model: object, place: str, packed: Packed, dtype: DTypeLike) -> None:
-    """Replaces the `nn.Linear` or `nn.Embedding` at that path."""
+    """Replaces the layer at that path, of a kind that `is_matrix` accepts."""
     if isinstance(old := get_child(model, place), nn.Embedding):
         install(model, place, PackedEmbedding(packed, dtype))
     else:

@@ -17,7 +17,7 @@ from loomgrad_models.config import Config
 from loomgrad_models.errors import ModelError, summary
 from loomgrad_models.folder import Folder
 from loomgrad_models.packed_layers import install_packed, is_matrix
-from loomgrad_models.quantization import ACTIVATION_SCALES, Quantization, take_weight
+from loomgrad_models.quantization import ACTIVATION_SCALES, Quantization, Weight, take_weight
 
 Renames: TypeAlias = Mapping[str, str | Callable[[re.Match[str]], str]]
 
@@ -90,16 +90,22 @@ class Pretrained:
             shard(model)
         state = nn.state.get_state_dict(model)
         # A BatchNorm's counter matters to no result.
-        paths = {renamed(k, cls.renames): k for k, v in state.items() if v.is_floating_point()}
-        weights = {name: take_weight(checkpoint, name, quantization) for name in paths}
-        checkpoint.finish(f"{cls._harmless}|{ACTIVATION_SCALES}" if quantization else cls._harmless)
+        paths = {model._stored_name(k): k for k, v in state.items() if v.is_floating_point()}
+        weights = {name: model._take(checkpoint, name, quantization) for name in paths}
+        checkpoint.finish(model._unused() + (f"|{ACTIVATION_SCALES}" if quantization else ""))
         for name, path in paths.items():
-            target, value = state[path], cls._rearranged(name, weights[name].decode())
+            target, weight = state[path], weights.pop(name)
+            value = cls._rearranged(name, weight.decode())
             checkpoint.check_shape(name, value.shape, target.shape)
             value = value.shard_like(target)
             cast = value.cast(dtype)
-            if frozen and value.element_size() < cast.element_size() and is_matrix(model, path):
-                packed = Packed(value.realize(), None)
+            packed = weight if isinstance(weight, Packed) else Packed(value)
+            if (
+                frozen
+                and packed.data.element_size() < cast.element_size()
+                and is_matrix(model, path)
+            ):
+                packed.data.realize()
                 install_packed(model, path.removesuffix(".weight"), packed, dtype)
                 if shard is not None:
                     shard(model)
@@ -114,6 +120,18 @@ class Pretrained:
     def shard_(self, devices: Sequence[str]) -> Self:
         """Divides the weights, and so the work of each layer, among `devices`."""
         raise ModelError(f"{type(self).__name__} cannot be divided among devices, as Llama can")
+
+    def _stored_name(self, path: str) -> str:
+        return renamed(path, self.renames)
+
+    def _take(
+        self, checkpoint: Checkpoint[Tensor], name: str, quantization: Quantization | None
+    ) -> Weight | Packed:
+        return take_weight(checkpoint, name, quantization)
+
+    def _unused(self) -> str:
+        """`_harmless`, and whatever the configuration adds to it."""
+        return self._harmless
 
     @classmethod
     def _fitted(cls, config: Any, checkpoint: Checkpoint[Tensor]) -> Any:

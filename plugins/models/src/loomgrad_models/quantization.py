@@ -40,7 +40,7 @@ class Quantization(Config, frozen=True):
         r"|dequantize|expert_dtype|global_compression_ratio|quantization_status"
     )
 
-    quant_method: Literal["fp8", "fbgemm_fp8", "compressed-tensors"]
+    quant_method: Literal["fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4"]
     format: Literal["float-quantized", "naive-quantized"] = "float-quantized"
     weight_block_size: tuple[Count, Count] | None = None
     config_groups: dict[str, _Group] = msgspec.field(default_factory=dict)

@@ -36,7 +36,7 @@ class Savable(Pretrained):
         raise NotImplementedError
 
     def _saved_name(self, path: str) -> str:
-        return renamed(renamed(path, self.renames), self._saved_prefixes)
+        return renamed(self._stored_name(path), self._saved_prefixes)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         """Writes the weights, the configuration, and the tokenizer that it was loaded with.
@@ -46,11 +46,7 @@ class Savable(Pretrained):
         folder = Path(save_directory).expanduser()
         if (folder / "adapter_config.json").exists():
             raise ModelError(f"{folder} holds an adapter, which would be applied twice")
-        # Each rearrangement is its own inverse.
-        tensors = {
-            self._saved_name(path): self._rearranged(renamed(path, self.renames), each)
-            for path, each in _weights_of(self)
-        }
+        tensors = self._saved_tensors()
         settings = self._saved_settings() | {"dtype": next(iter(tensors.values())).dtype.name}
         folder.mkdir(parents=True, exist_ok=True)
         nn.state.safe_save(tensors, folder / f"{self.weights_stem}.safetensors", {"format": "pt"})
@@ -67,14 +63,22 @@ class Savable(Pretrained):
         is_gone = os.path.isabs(source.source) and not os.path.isdir(source.source)
         yield from filter(None, map(source.find, () if is_gone else _COMPANIONS))
 
-    def _saved_settings(self) -> dict[str, Any]:
+    def _saved_tensors(self) -> dict[str, Tensor]:
+        # Each rearrangement is its own inverse.
+        return {
+            self._saved_name(path): self._rearranged(self._stored_name(path), each)
+            for path, each in _weights_of(self)
+        }
+
+    def _own_settings(self) -> dict[str, Any]:
         if self._stored_settings is None:
             settings = msgspec.to_builtins(self.config)
-            settings = {k: x for k, x in settings.items() if x is not None or k == "pad_token_id"}
-        else:
-            outdated = "quantization_config", "torch_dtype"
-            settings = {k: x for k, x in self._stored_settings.items() if k not in outdated}
-        tied = self.config.tie_word_embeddings
+            return {k: x for k, x in settings.items() if x is not None or k == "pad_token_id"}
+        outdated = "quantization_config", "torch_dtype"
+        return {k: x for k, x in self._stored_settings.items() if k not in outdated}
+
+    def _saved_settings(self) -> dict[str, Any]:
+        settings, tied = self._own_settings(), self.config.tie_word_embeddings
         return settings | {"architectures": [self._architecture], "tie_word_embeddings": tied}
 
 

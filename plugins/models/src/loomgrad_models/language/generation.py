@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from loomgrad import Device, Tensor, TinyJit, Variable
 from loomgrad_models.errors import ModelError
-from loomgrad_models.language.caches import ContiguousCache
+from loomgrad_models.language.caches import ContiguousCache, RecurrentState
 from loomgrad_models.language.decoder import Decoder
 from loomgrad_models.layers import Position
 from loomgrad_models.sampling import Sampler, read_tokens
@@ -66,6 +66,7 @@ class Generator:
         self._lock = threading.Lock()  # over all that follows; never held while a stream waits
         self._step = _Step(model, self._capacity, self.sampler)
         self._weights = WeightWatch(model)
+        self._is_recurrent = any(isinstance(each, RecurrentState) for each in model.cache_needs)
         self._formats: list[object] = []
         self._cached: list[int] = []
         self._latest: _Latest | None = None
@@ -127,26 +128,32 @@ class Generator:
         """
         latest, self._latest = self._latest, None
         latest = latest if latest and latest.text is text and latest.length == len(text) else None
+        cached = self._cached
+        if self._is_recurrent:  # after an error, nothing would say how far its state has come
+            self._cached = []
         if latest:
             arguments = latest.token, self._position.bind(len(text) - 1)
             if latest.ends_prompt:
                 self._step.run.expect(*arguments)
             chosen = [self._step.run(*arguments)]
         else:
-            chosen = [self._feed(text)]
+            chosen = [self._feed(text, cached)]
         for start in range(len(text), len(text) + count - 1):
             chosen.append(self._step.run(chosen[-1], self._position.bind(start)))
         tokens = read_tokens(chosen)
-        self._cached += text[len(self._cached) :] + tokens[:-1]
+        cached += text[len(cached) :] + tokens[:-1]
+        self._cached = cached
         self._latest = _Latest(text, len(text) + count, chosen[-1], latest is None)
         return tokens
 
-    def _feed(self, text: list[int]) -> Tensor:
+    def _feed(self, text: list[int], cached: list[int]) -> Tensor:
         """Runs the part of `text` that the cache lacks, and chooses the token that follows."""
-        shared, most = 0, min(len(text) - 1, len(self._cached))
-        while shared < most and text[shared] == self._cached[shared]:
+        shared, most = 0, min(len(text) - 1, len(cached))
+        while shared < most and text[shared] == cached[shared]:
             shared += 1
-        del self._cached[shared:]
+        if self._is_recurrent and shared < len(cached):  # no token can be taken out of a state
+            shared = 0
+        del cached[shared:]
         longest = min(_LONGEST_PIECE, self.capacity)
         for start in range(shared, len(text), longest):
             count = len(piece := text[start : start + longest])

@@ -16,12 +16,13 @@ from loomgrad_models.tokenizer_settings import set_frame
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _TURN_ENDS = (
     "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|end_of_text|>",
-    "<|endoftext|>", "<EOT>",
+    "<|endoftext|>", "<EOT>", "<|return|>", "<|call|>",
 )  # fmt: skip
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
+_ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+"
 _CASED_WORDS = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _SIGNS = r" ?[^\s\p{L}\p{N}]+"
 
@@ -37,6 +38,8 @@ class _PreTokenizer(NamedTuple):
     ignore_merges: bool = False
     """Whether a piece that is a token is taken whole."""
     adds_bos: bool = False
+    first_cuts: tuple[str, ...] = ()
+    """Regular expressions whose matches are set apart before that."""
 
 
 _LLAMA3 = _PreTokenizer(
@@ -47,7 +50,21 @@ _PRE_TOKENIZERS = {
     **dict.fromkeys(["default", "gpt-2"], _PreTokenizer()),
     **dict.fromkeys(["llama3", "llama-v3", "llama-bpe", "falcon3"], _LLAMA3),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _QWEN2),
-    "smollm": _PreTokenizer(single_digits=True),
+    **dict.fromkeys(["smollm", "refact"], _PreTokenizer(single_digits=True)),
+    "dbrx": _PreTokenizer(_LLAMA3.pieces),
+    "qwen35": _QWEN2._replace(
+        pieces=rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*"
+        rf"|{_SPACES}"
+    ),
+    "gpt-4o": _PreTokenizer(
+        rf"(?:{_CASED_WORDS}){_ENDINGS}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}",
+        ignore_merges=True,
+    ),
+    "deepseek-v3": _PreTokenizer(
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
+        rf"|{_SPACES}",
+        first_cuts=(r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+"),
+    ),
     "tekken": _LLAMA3._replace(pieces=rf"{_CASED_WORDS}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"),
 }
 
@@ -94,7 +111,10 @@ def vocabulary_of(path: str, metadata: Mapping[str, Any]) -> Vocabulary:
     except Exception as error:  # the only type that tokenizers raises
         raise ModelError(f"cannot use the tokenizer in {path}: {summary(error)}") from error
     ends = stored.eos_token_id, stored.eot_token_id, stored.eom_token_id
-    stop = frozenset(stored.known(*ends, *map(tokenizer.token_to_id, _TURN_ENDS)))
+    # In gpt-oss, <|end|> only ends the reasoning that comes before the answer.
+    reasons = tokenizer.token_to_id("<|return|>") is not None
+    turn_ends = [each for each in _TURN_ENDS if not (reasons and each == "<|end|>")]
+    stop = frozenset(stored.known(*ends, *map(tokenizer.token_to_id, turn_ends)))
     ids = {
         "unk_token": stored.unknown_token_id,
         "pad_token": stored.padding_token_id,
@@ -135,7 +155,7 @@ def _byte_pairs(stored: _Stored, ids: dict[str, int]) -> Tokenizer:
         splitters.ByteLevel(add_prefix_space=False, use_regex=pre.pieces is None)
     ]
     if pre.pieces:
-        steps.insert(0, splitters.Split(Regex(pre.pieces), "isolated"))
+        steps[:0] = [splitters.Split(Regex(x), "isolated") for x in (*pre.first_cuts, pre.pieces)]
     if pre.single_digits:
         steps.insert(0, splitters.Digits(individual_digits=True))
     if pre.composes:

@@ -12,13 +12,15 @@ from loomgrad.dtype import DTypeLike
 from loomgrad_models.errors import ModelError
 from loomgrad_models.folder import Folder
 from loomgrad_models.language.decoder import Decoder
+from loomgrad_models.language.families import FAMILIES, WITH_VISION
 from loomgrad_models.language.generation_settings import GenerationSettings
 from loomgrad_models.language.gguf_model import load_gguf
 from loomgrad_models.language.gpt2 import GPT2
 from loomgrad_models.language.llama import Llama
 from loomgrad_models.language.vocabulary import Vocabulary
 
-_ARCHITECTURES: dict[str, type[Decoder]] = {"gpt2": GPT2, "llama": Llama, "qwen2": Llama}
+_ARCHITECTURES: dict[str, type[Decoder]] = {"gpt2": GPT2}
+_ARCHITECTURES |= dict.fromkeys([*FAMILIES, *WITH_VISION], Llama)
 
 
 class _Kind(msgspec.Struct):
