@@ -13,7 +13,7 @@ import onnx
 from loomgrad.extend import FileFormatError
 from loomgrad_onnx import functions
 from loomgrad_onnx.folding import fold
-from loomgrad_onnx.loading import Loading, check_against, schema_of
+from loomgrad_onnx.loading import Loading, check_against, full_name, schema_of
 from loomgrad_onnx.operators.control import Body
 from loomgrad_onnx.registry import Operator, find_operator
 from loomgrad_onnx.segments import Segments
@@ -22,6 +22,7 @@ from loomgrad_onnx.tracing import GraphBreak, is_between_recordings
 from loomgrad_onnx.values import Value
 
 _EXPANSIONS_KEPT = 16  # for each node
+_PRODUCTS = ("MatMul", "Gemm", "FusedMatMul", "FusedGemm")
 
 Expansion: TypeAlias = Callable[..., "Graph"]  # from the types of a node's inputs
 
@@ -50,7 +51,7 @@ class Graph:
         """The names that it reads of the graphs around it."""
         for node in proto.node:
             _check_defined(node.input, known, f"{node.op_type} node {node.name!r}")
-            with loading.noting(".".join(filter(None, (node.domain, node.op_type)))):
+            with loading.noting(full_name(node)):
                 self.nodes.append(Node(node, loading, known))
                 self.free |= {name: None for name in self.nodes[-1].reads if name not in own}
             known.update(node.output)
@@ -84,7 +85,7 @@ class Graph:
 
 class Node:
     def __init__(self, proto: onnx.NodeProto, loading: Loading, known: set[str]) -> None:
-        self.kind, self.name = proto.op_type, proto.name
+        self.kind, self.name = full_name(proto), proto.name
         self.inputs, self.outputs = list(proto.input), list(proto.output)
         self.attributes = {each.name: _attribute(each, loading, known) for each in proto.attribute}
         inner = [each.free for each in self.attributes.values() if isinstance(each, Graph)]
@@ -97,17 +98,20 @@ class Node:
             self.implementation = _inlined(proto, function, loading)
             return
         schema, opset = schema_of(proto, loading.opsets)
-        if not schema.domain and (operator := find_operator(self.kind, opset)):
+        if operator := find_operator(self.kind, opset):
             operator.check(self.attributes)
             if "outputs" in operator.parameters:
                 self.attributes["outputs"] = len(self.outputs)
+            if schema is None:
+                operator.check_call(self.inputs, self.attributes, f"{self.kind} node {self.name!r}")
             self.implementation = operator
             self.host_inputs = [name for at, name in enumerate(self.inputs) if operator.reads(at)]
-        elif functions.has_body(schema):
+        elif schema and functions.has_body(schema):
             self.implementation = _expansion(proto, schema, loading.opsets, loading.folder)
         else:
             raise NotImplementedError
-        check_against(schema, proto)
+        if schema:
+            check_against(schema, proto)
 
     def run(self, scope: ChainMap[str, Value]) -> None:
         with self.named_in_errors(scope):
@@ -214,7 +218,7 @@ def _right_factors(graph: onnx.GraphProto) -> Iterator[str]:
     """The names of the matrices whose columns a product sums over, here or in a subgraph."""
     for node in graph.node:
         is_transposed = any(each.name == "transB" and each.i for each in node.attribute)
-        if node.op_type in ("MatMul", "Gemm") and not is_transposed:
+        if node.op_type in _PRODUCTS and not is_transposed:
             yield from node.input[1:2]
         for attribute in node.attribute:
             yield from _right_factors(attribute.g)

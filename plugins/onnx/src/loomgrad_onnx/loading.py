@@ -87,13 +87,20 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def schema_of(node: onnx.NodeProto, opsets: Mapping[str, int]) -> tuple[onnx.defs.OpSchema, int]:
+def full_name(node: onnx.NodeProto) -> str:
+    return ".".join(filter(None, (_domain(node.domain), node.op_type)))
+
+
+def schema_of(
+    node: onnx.NodeProto, opsets: Mapping[str, int]
+) -> tuple[onnx.defs.OpSchema | None, int]:
+    """A vendor's operators have no schema."""
     domain = _domain(node.domain)
     opset = opsets.get(domain, 0)
     if not domain and opset > NEWEST_OPSET:
         raise NotImplementedError(f"opset {opset} is newer than {NEWEST_OPSET}")
     if not onnx.defs.has(node.op_type, opset, domain):
-        raise NotImplementedError
+        return None, opset
     return onnx.defs.get_schema(node.op_type, opset, domain), opset
 
 

@@ -4,8 +4,8 @@ An operator is a function. A node's inputs are its positional arguments and the 
 its keywords, so one parameter serves both where a later opset turned an attribute into an input.
 Annotations say the rest: `Tensor` is on the device; `int`, `float`, `bool`, `list[int]`,
 `list[float]`, `HostValue` and `Array` are on the host, where all but the last may hold symbolic
-sizes; `Value` comes as it is; a `Literal` lists an attribute's supported values. A keyword called
-`outputs` gets the number of the node's outputs.
+sizes; `Value` comes as it is; a `Literal` lists an attribute's supported values, and `None` marks an
+input that is refused. A keyword called `outputs` gets the number of the node's outputs.
 """
 
 import inspect
@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from loomgrad import Tensor
+from loomgrad.extend import FileFormatError
 from loomgrad_onnx.values import (
     Array,
     HostValue,
@@ -50,12 +51,18 @@ _CONVERSIONS: dict[Any, Callable[[Value], Any]] = {
 _CONVERSIONS |= {kind | None: convert for kind, convert in _CONVERSIONS.items()}
 
 
+def _default(parameter: inspect.Parameter) -> Any:
+    """An optional input may come before one that is required."""
+    is_optional = parameter.annotation == Tensor | None
+    return None if is_optional else parameter.default
+
+
 class Operator:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.parameters = inspect.signature(function).parameters
         self._inputs = [
-            (_CONVERSIONS.get(each.annotation, to_tensor), each.default)
+            (_CONVERSIONS.get(each.annotation, to_tensor), _default(each))
             for each in self.parameters.values()
             if each.kind is not each.KEYWORD_ONLY
         ]
@@ -67,6 +74,23 @@ class Operator:
             kind = self.parameters[name].annotation
             if get_origin(kind) is Literal and value not in get_args(kind):
                 raise NotImplementedError(f"{name}={value!r} is not supported")
+
+    def check_call(
+        self, inputs: Sequence[str], attributes: Mapping[str, Any], subject: str
+    ) -> None:
+        """Checks a node that has no schema against the function's signature."""
+        try:
+            given = inspect.signature(self.function).bind(*inputs, **attributes).arguments
+        except TypeError as error:
+            raise FileFormatError(f"{subject} is not valid: {error}") from None
+        for name, value in given.items():
+            kind = self.parameters[name].annotation
+            if kind is None and value:
+                raise NotImplementedError(f"the input {name} is not supported")
+            if name in attributes and kind in (int, float) and not isinstance(value, kind):
+                raise FileFormatError(f"{name} of {subject} must be {kind.__name__.upper()}")
+            if kind in (Tensor, int) and value == "":
+                raise FileFormatError(f"{subject} lacks the input {name}")
 
     def reads(self, at: int) -> bool:
         """Whether it needs the values of that input on the host."""
@@ -86,7 +110,7 @@ _OPERATORS: defaultdict[str, dict[int, Operator]] = defaultdict(dict)
 
 
 def implements(*names: str, since: int = 1) -> Callable[[Function], Function]:
-    """Registers a function for operators of the standard domain, from an opset on."""
+    """Registers a function for operators, from an opset on. A vendor's have their domain first."""
 
     def register(function: Function) -> Function:
         for name in names:

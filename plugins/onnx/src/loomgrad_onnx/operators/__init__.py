@@ -8,6 +8,7 @@ from loomgrad_onnx.operators import (  # noqa: F401
     detection,
     elementwise,
     indexing,
+    microsoft,
     network,
     products,
     quantization,

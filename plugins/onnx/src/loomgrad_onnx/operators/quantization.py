@@ -71,6 +71,15 @@ def dequantize(
     return values.cast(dtype_of(output_dtype) if output_dtype else scale.dtype)
 
 
+@implements("DynamicQuantizeLinear")
+def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The standard's own body divides by zero where all of `x` is zero."""
+    low, high = x.min().minimum(0), x.max().maximum(0)
+    scale = (high == low).where(1, (high - low) / 255)
+    zero_point = (-low / scale).round().clamp(0, 255).cast(dtypes.uint8)
+    return _quantized(x / scale, zero_point), scale, zero_point
+
+
 @implements("MatMulInteger")
 def integer_matmul(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
