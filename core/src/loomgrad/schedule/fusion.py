@@ -128,6 +128,8 @@ class _Fusion:
             if len(uses) > 1:
                 return "it ends a reduction, and is read in several places"
             return self._try_reduction(node, uses[0])
+        if _widens_integers(node) and any(use.operand for use in uses):
+            return None  # its source is smaller to store, and dot instructions need its bounds
         if any(use.operand and self._overloads(use, node) for use in uses):
             return "it is too much work for a contraction's operand"
         if any(self._burdens(use.group, node) for use in uses):
@@ -328,6 +330,12 @@ def _merges_permuted_axes(node: UOp) -> bool:
     if node.op is not Ops.RESHAPE or node.src[0].op is not Ops.PERMUTE:
         return False
     return sum(size != 1 for size in node.shape) < sum(size != 1 for size in node.src[0].shape)
+
+
+def _widens_integers(node: UOp) -> bool:
+    if node.op is not Ops.CAST or not (node.dtype.is_int and node.src[0].dtype.is_int):
+        return False
+    return node.src[0].dtype.itemsize < node.dtype.itemsize
 
 
 def _is_hoisted(use: Use, cost: costs.Cost) -> bool:

@@ -61,6 +61,11 @@ class WordFormat(NamedTuple):
         return self.instruction is not None and self.instruction.shifts_a
 
     @property
+    def spare(self) -> int:
+        """The registers for a product that a second instruction must add."""
+        return int(self.instruction is not None and not self.instruction.accumulates)
+
+    @property
     def cycles(self) -> float:
         """The cycles to multiply a word by a vector of words. AMX is bound by the L2 cache."""
         return 1 / 2 if self.amx_size == 1 else 2 / self.amx_size

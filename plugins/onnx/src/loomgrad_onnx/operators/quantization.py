@@ -74,6 +74,7 @@ def dequantize(
 @implements("DynamicQuantizeLinear")
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The standard's own body divides by zero where all of `x` is zero."""
+    x = x.contiguous()  # for two passes, which would each compute an activation again
     low, high = x.min().minimum(0), x.max().maximum(0)
     scale = (high == low).where(1, (high - low) / 255)
     zero_point = (-low / scale).round().clamp(0, 255).cast(dtypes.uint8)
@@ -84,7 +85,20 @@ def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def integer_matmul(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    return _centered(a, a_zero, -2) @ _centered(b, b_zero, -1)
+    """Multiplies the bytes as they are, for dot instructions, and takes off the zero points after.
+
+    (a - p)(b - q) = ab - p Σb - (Σa - kp) q, which holds in wrapping arithmetic too.
+    """
+    if a.ndim == 1:
+        return integer_matmul(a[None], b, a_zero, b_zero).squeeze(-1 if b.ndim == 1 else -2)
+    if b.ndim == 1:
+        return integer_matmul(a, b[:, None], a_zero, b_zero).squeeze(-1)
+    product, row_sums = a.dot(b, dtypes.int32), a.int().sum(-1, keepdim=True)
+    if a_zero is not None:
+        offset = _spread(a_zero, a, -2).int()
+        product = product - offset * b.int().sum(-2, keepdim=True)
+        row_sums = row_sums - offset * a.shape[-1]
+    return product if b_zero is None else product - row_sums * _spread(b_zero, b, -1).int()
 
 
 @implements("QLinearMatMul")
