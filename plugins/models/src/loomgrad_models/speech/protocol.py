@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self, TypeAlias
 
 import msgspec
 
@@ -29,6 +29,7 @@ _LANGUAGES = """
     yiddish=yi yoruba=yo
 """
 _CODES = dict(pair.split("=") for pair in _LANGUAGES.split())
+_Temperature: TypeAlias = Annotated[float, msgspec.Meta(ge=0)]
 
 
 class _Features(Config, frozen=True):
@@ -62,6 +63,23 @@ class Protocol(_Forced, kw_only=True):
     task_to_id: dict[str, int] = {}
     language: str | None = None
     task: str | None = None
+    # For long audio. The defaults are those of OpenAI's `transcribe`.
+    prev_sot_token_id: int | None = None
+    max_initial_timestamp_index: Annotated[int, msgspec.Meta(ge=0)] | None = 50
+    condition_on_prev_tokens: bool = True
+    temperature: _Temperature | Annotated[list[_Temperature], msgspec.Meta(min_length=1)] | None = None
+    compression_ratio_threshold: float | None = None
+    logprob_threshold: float | None = -1.0
+    no_speech_threshold: float | None = 0.6
+
+    @property
+    def first_timestamp(self) -> int:
+        return self.no_timestamps_token_id + 1
+
+    @property
+    def temperatures(self) -> list[float]:
+        """To try in turn. A single number is ignored: transformers saves its default of 1."""
+        return self.temperature if isinstance(self.temperature, list) else [0, 0.2, 0.4, 0.6, 0.8, 1]
 
     @classmethod
     def from_folder(cls, folder: Folder) -> Self:
