@@ -28,6 +28,9 @@ from benchmarks.rows import FLOATS
 from benchmarks.running import hardware_of, level_the_field, names_among, new_process
 
 _TOLERANCE = {"CPU": 1e-3, "CUDA": 5e-2}
+# An activation that rounds the other way moves all later ones. On the published int8 MiniLM, ONNX
+# Runtime's own levels of optimisation differ by 0.03.
+_ROW_TOLERANCE = {"minilm_int8": 0.1}
 _ALL_PEERS = list(dict.fromkeys(name for names in PEERS.values() for name in names))
 _AGREES = "agrees"
 
@@ -65,7 +68,8 @@ def _run(
                 processes[work, library].shutdown()
                 check = ""
                 if library != OURS and OURS in ready and values is not None:
-                    check = mismatch(ready[OURS][1], values, _TOLERANCE[work.device]) or _AGREES
+                    tolerance = _ROW_TOLERANCE.get(work.row, _TOLERANCE[work.device])
+                    check = mismatch(ready[OURS][1], values, tolerance) or _AGREES
                 seconds = statistics.median(turns[library])
                 yield work, library, dataclasses.replace(outcome, seconds=seconds), check
 

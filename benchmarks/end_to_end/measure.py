@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.end_to_end import llama_cpp, onnx_runtime
-from benchmarks.end_to_end.work import QUANTISED, Work
+from benchmarks.end_to_end.work import ONNX, QUANTISED, Work
 from benchmarks.measure import SPIN_SECONDS
 from benchmarks.report import OURS
 from benchmarks.rows import Array
@@ -46,7 +46,7 @@ def prepare(work: Work) -> None:
     """Writes the weights that all libraries load."""
     if work.row in QUANTISED:
         llama_cpp.save_gguf(work)
-    elif work.row == "minilm":
+    elif work.row in ONNX:
         onnx_runtime.save_model(work)
     else:
         _module("transformers").save_weights(work)
@@ -64,7 +64,7 @@ def _prepared(work: Work, library: str) -> Any:
     module = _module(library)
     if work.decodes:
         return module.decoding(work)
-    return module.onnx(work) if work.row == "minilm" else module.training(work, library)
+    return module.onnx(work) if work.row in ONNX else module.training(work, library)
 
 
 def warm_up(work: Work, library: str) -> tuple[Outcome, Array | None]:

@@ -11,16 +11,22 @@ import numpy as np
 
 from benchmarks.rows import FLOATS, Array
 
+ONNX = {
+    "minilm": "float32",
+    "minilm_optimised": "optimised",
+    "minilm_int8": "optimised, dynamic int8",
+    "minilm_4bit": "optimised, 4-bit",
+}
 PEERS = {
     "gpt2": ["eager", "compile"],
     "resnet": ["eager", "compile"],
     "decode": ["transformers"],
-    "minilm": ["onnxruntime"],
+    **{row: ["onnxruntime"] for row in ONNX},
     "q4_0": ["llama.cpp"],
     "q8_0": ["llama.cpp"],
 }
 QUANTISED = ["q4_0", "q8_0"]
-CPU_ONLY = ["minilm", *QUANTISED]
+CPU_ONLY = [*ONNX, *QUANTISED]
 PROMPT = list(range(100, 132))
 LEARNING_RATE = {"gpt2": 1e-4, "resnet": 1e-3}
 
@@ -56,7 +62,7 @@ class Work:
             "gpt2": [(2, 16), (2, 256), (8, 1024)],
             "resnet": [(4, 3, 32, 32), (16, 3, 224, 224), (128, 3, 224, 224)],
             "decode": [(1, 12), (1, 64), (1, 64)],
-            "minilm": [(1, 8), (8, 128), (8, 128)],
+            **{row: [(1, 8), (8, 128), (8, 128)] for row in ONNX},
         }
         small, cpu, cuda = shapes["decode" if self.decodes else self.row]
         return small if self.small else cpu if self.device == "CPU" else cuda
@@ -68,7 +74,7 @@ class Work:
             "gpt2": "GPT-2 small, AdamW step",
             "resnet": "ResNet-18, SGD step",
             "decode": f"{decoder} shapes, a token",
-            "minilm": "MiniLM from ONNX, float32",
+            **{row: f"MiniLM from ONNX, {form}" for row, form in ONNX.items()},
         }.get(self.row, f"SmolLM2-135M in {self.row.upper()}, a token")
         return f"{name}, {'×'.join(map(str, self.shape))}" + " (shrunk)" * self.small
 

@@ -105,11 +105,11 @@ def test_the_timestamp_rules_are_those_of_transformers(seed):
 
 TEXT = """The old harbor was quiet when the first boats came back in the morning. A few children
 stood on the wall and counted the boxes of fish. Their mother had told them to be home before noon,
-but nobody was looking at the clock. Later the wind turned to the north and the sky became dark. The
-captain said that a storm would reach the island by evening, so the men tied every rope twice. In
-the village the baker closed his windows and carried the bread inside. When the rain finally arrived,
-the whole family was sitting around the kitchen table, drinking hot tea and telling stories about the
-long winter when the river froze."""
+but nobody was looking at the clock. Later the wind turned to the north and the sky became dark.
+The captain said that a storm would reach the island by evening, so the men tied every rope twice.
+In the village the baker closed his windows and carried the bread inside. When the rain finally
+arrived, the whole family was sitting around the kitchen table, drinking hot tea and telling
+stories about the long winter when the river froze."""
 
 
 @pytest.mark.extended

@@ -6,7 +6,8 @@ import onnxruntime
 import pytest
 from onnx import helper
 
-from loomgrad.extend import FileFormatError
+from loomgrad.backend import Contraction
+from loomgrad.extend import Built, FileFormatError, clear_caches, collect_events
 from loomgrad_onnx import OnnxRunner
 
 RANDOM = np.random.default_rng(0)
@@ -150,7 +151,12 @@ def test_a_node_matches_onnx_runtime(text, inputs):
 @pytest.mark.parametrize(
     ("text", "inputs", "error", "cause"),
     [
-        ("y = Attention <num_heads = 2, do_rotary = 1>", [X, W], NotImplementedError, "do_rotary=1"),
+        (
+            "y = Attention <num_heads = 2, do_rotary = 1>",
+            [X, W],
+            NotImplementedError,
+            "do_rotary=1",
+        ),
         (f"{NBITS}>", [X, X, X, None, IDS], NotImplementedError, "the input g_idx"),
         (f"{GROUPED}, kv_cache_bit_width = 4>", [X] * 7, NotImplementedError, "kv_cache_bit_width"),
         ("y = MoE", [X], NotImplementedError, "com.microsoft.MoE"),
@@ -169,3 +175,46 @@ def test_a_length_past_the_cache_is_an_error():
     model, given = model_of(f"{GROUPED}>", [*STEP, *CACHE, ints(7, 3), ints(7)])
     with pytest.raises(ValueError, match="seqlens_k"):
         OnnxRunner(model)(given)["y"].numpy()
+
+
+def test_a_quantised_product_multiplies_bytes():
+    """Which is what lets a backend use its dot instructions."""
+    inputs = [floats(40, 64), weights(64, 48), W[0], weights(48)]
+    model, given = model_of("y = DynamicQuantizeMatMul", inputs)
+    clear_caches()
+    with collect_events() as events:
+        actual = OnnxRunner(model)(given)["y"].numpy()
+    kernels = [event.kernel for event in events if isinstance(event, Built)]
+    [product] = [each for each in kernels if isinstance(each, Contraction)]
+    assert {(x.vmin, x.vmax) for x in (product.a, product.b)} == {(0, 255), (-128, 127)}
+    [expected] = onnxruntime.InferenceSession(model.SerializeToString()).run(None, given)
+    np.testing.assert_allclose(actual, expected, rtol=1e-5)
+
+
+@pytest.mark.extended
+def test_a_growing_cache_compiles_nothing_new():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>
+        step (float[2, 1, 128] x, float[2, 2, n, 16] k, float[2, 2, n, 16] v, int32[2, t] mask,
+              float[9, 8] cos, float[9, 8] sin) => (y, keys, values) {
+            one = Constant <value = int32 {1}> ()
+            lengths = ReduceSum <keepdims = 0> (mask, axes)
+            last = Sub (lengths, one)
+            size = Shape <start = 1> (mask)
+            total = Cast <to = 6> (size)
+            y, keys, values = com.microsoft.GroupQueryAttention
+                <num_heads = 4, kv_num_heads = 2, do_rotary = 1>
+                (x, , , k, v, last, total, cos, sin)
+        }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.int64([1]), "axes"))
+    runner, session = OnnxRunner(model), onnxruntime.InferenceSession(model.SerializeToString())
+    k, v = floats(2, 2, 2, 2, 16)
+    for total in range(3, 8):
+        mask = np.int32(np.arange(total) < [[total], [total - 1]])
+        given = {"x": floats(2, 1, 128), "k": k, "v": v, "mask": mask, "cos": COS, "sin": SIN}
+        with collect_events() as events:
+            actual = [each.numpy() for each in runner(given).values()]
+        _, k, v = expected = session.run(None, given)
+        for got, want in zip(actual, expected, strict=True):
+            np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5, strict=True)
+    assert not any(isinstance(event, Built) for event in events)

@@ -4,6 +4,9 @@ import numpy as np
 import onnxruntime
 import pytest
 from huggingface_hub import hf_hub_download
+from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+from onnxruntime.transformers.optimizer import optimize_model
 from tokenizers import Tokenizer
 
 from loomgrad import Tensor, TinyJit
@@ -58,3 +61,37 @@ def test_it_replays_under_the_jit(models):
         recordings.append(embed.jit_cache)
     assert recordings[1]
     assert recordings[-1] is recordings[1]
+
+
+@pytest.fixture(scope="module")
+def optimised(tmp_path_factory):
+    path = str(tmp_path_factory.mktemp("minilm") / "optimised.onnx")
+    published = hf_hub_download(REPOSITORY, "onnx/model.onnx")
+    optimize_model(published, "bert", opt_level=0).save_model_to_file(path)
+    return path
+
+
+@pytest.mark.extended
+def test_it_matches_when_optimised_and_in_four_bits(optimised, tmp_path):
+    quantizer = MatMulNBitsQuantizer(optimised, block_size=32)
+    quantizer.process()
+    quantizer.model.save_model_to_file(path := str(tmp_path / "4-bit.onnx"))
+    kinds = {node.op_type for node in quantizer.model.nodes()}
+    assert kinds >= {"MatMulNBits", "Attention", "SkipLayerNormalization", "BiasGelu"}
+    runner, session = OnnxRunner(path), onnxruntime.InferenceSession(path)
+    for inputs in map(encode, PAIRS):
+        check(runner(inputs), session, inputs)
+
+
+@pytest.mark.extended
+def test_it_matches_in_dynamic_int8(optimised, tmp_path):
+    """An activation that rounds the other way moves all later ones, so the scale of the comparison
+    is what quantising does to the result."""
+    path, inputs = tmp_path / "int8.onnx", encode(PAIRS[0])
+    options = {"DefaultTensorType": 1}
+    quantize_dynamic(optimised, path, per_channel=True, reduce_range=True, extra_options=options)
+    [exact], [expected] = (
+        onnxruntime.InferenceSession(each).run(None, inputs) for each in (optimised, path)
+    )
+    actual = OnnxRunner(path)(inputs)["last_hidden_state"].numpy()
+    assert np.linalg.norm(actual - expected) < 0.6 * np.linalg.norm(exact - expected)

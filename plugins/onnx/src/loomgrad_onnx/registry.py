@@ -4,8 +4,8 @@ An operator is a function. A node's inputs are its positional arguments and the 
 its keywords, so one parameter serves both where a later opset turned an attribute into an input.
 Annotations say the rest: `Tensor` is on the device; `int`, `float`, `bool`, `list[int]`,
 `list[float]`, `HostValue` and `Array` are on the host, where all but the last may hold symbolic
-sizes; `Value` comes as it is; a `Literal` lists an attribute's supported values, and `None` marks an
-input that is refused. A keyword called `outputs` gets the number of the node's outputs.
+sizes; `Value` comes as it is; a `Literal` lists an attribute's supported values, and `None` marks
+an input that is refused. A keyword called `outputs` gets the number of the node's outputs.
 """
 
 import inspect

@@ -103,7 +103,9 @@ def blockings(kernel: Contraction, target: Target) -> Iterator[Blocking]:
     if plan.words.amx_size > 1:
         tile, *others = _amx_tiles(m, vectors, plan.words.amx_size)
     else:
-        tile, *others = micro_tiles(m, vectors, target, int(plan.words.is_shifted), plan.words.spare)
+        tile, *others = micro_tiles(
+            m, vectors, target, int(plan.words.is_shifted), plan.words.spare
+        )
     limits = [MAX_KC * 4 // itemsize >> halvings for halvings in range(3)]
     k_blockings = list(dict.fromkeys(_block_k(plan.kernel.k, width, each) for each in limits))
     # Prepacked weights are streamed, and prefetched one small block ahead.
@@ -127,7 +129,9 @@ def step_cycles(tile: MicroTile, extra: int = 0) -> float:
     return issuing + 0.5 + tile.vectors / 4
 
 
-def micro_tiles(m: Size, vectors: Size, target: Target, extra: int = 0, spare: int = 0) -> list[MicroTile]:
+def micro_tiles(
+    m: Size, vectors: Size, target: Target, extra: int = 0, spare: int = 0
+) -> list[MicroTile]:
     """The tiles that fit in the registers beside a row of B and an element of A, fastest first.
 
     Each also has `extra` rows of accumulators, and leaves `spare` registers free.

@@ -67,7 +67,9 @@ class Protocol(_Forced, kw_only=True):
     prev_sot_token_id: int | None = None
     max_initial_timestamp_index: Annotated[int, msgspec.Meta(ge=0)] | None = 50
     condition_on_prev_tokens: bool = True
-    temperature: _Temperature | Annotated[list[_Temperature], msgspec.Meta(min_length=1)] | None = None
+    temperature: _Temperature | Annotated[list[_Temperature], msgspec.Meta(min_length=1)] | None = (
+        None
+    )
     compression_ratio_threshold: float | None = None
     logprob_threshold: float | None = -1.0
     no_speech_threshold: float | None = 0.6
@@ -79,7 +81,9 @@ class Protocol(_Forced, kw_only=True):
     @property
     def temperatures(self) -> list[float]:
         """To try in turn. A single number is ignored: transformers saves its default of 1."""
-        return self.temperature if isinstance(self.temperature, list) else [0, 0.2, 0.4, 0.6, 0.8, 1]
+        return (
+            self.temperature if isinstance(self.temperature, list) else [0, 0.2, 0.4, 0.6, 0.8, 1]
+        )
 
     @classmethod
     def from_folder(cls, folder: Folder) -> Self:

@@ -20,7 +20,7 @@ implements("com.microsoft.DequantizeLinear")(dequantize)
 def _unpacked(packed: Tensor, bits: int) -> Tensor:
     """The codes in the bytes of the last axis, from the lowest bits up."""
     shifts = (Tensor.arange(8 // bits) * bits).cast(packed.dtype)
-    return ((packed[..., None] >> shifts) & (2**bits - 1)).flatten(-2)
+    return ((packed[..., None] >> shifts) & ((1 << bits) - 1)).flatten(-2)
 
 
 @implements("com.microsoft.MatMulNBits")
