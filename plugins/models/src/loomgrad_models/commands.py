@@ -27,7 +27,7 @@ def generate(arguments: Namespace) -> int:
     tokens = _Timed(generator.generate(prompt, arguments.max_tokens, vocabulary.stop))
     where = " and ".join(arguments.devices or [Device.DEFAULT])
     _note(f"{len(prompt)} prompt tokens, {arguments.dtype} on {where}")
-    _show(vocabulary.stream(tokens, after=prompt))
+    _show(vocabulary.stream(tokens, after=prompt), [])
     _note(f"\n{tokens.summary(room=generator.capacity - len(prompt))}")
     return 0
 
@@ -38,14 +38,42 @@ def chat(arguments: Namespace) -> int:
     vocabulary.encode_chat([*messages, _message("user", "")])  # fails before the user has typed
     generator = Generator(model, sampler, arguments.context)
     stop = vocabulary.stop if vocabulary.eos is None else vocabulary.stop | {vocabulary.eos}
-    for line in _lines_typed():
-        messages.append(_message("user", line))
-        prompt = vocabulary.encode_chat(messages)
-        tokens = _Timed(generator.generate(prompt, arguments.max_tokens, stop))
-        messages.append(_message("assistant", _show(vocabulary.stream(tokens))))
+    answer_room = min(arguments.max_tokens, generator.capacity // 4)
+    is_interactive = sys.stdin.isatty()
+    for turn in _turns_typed() if is_interactive else _lines_read():
+        try:
+            asked = [*messages, _message("user", turn)]
+            asked, prompt = _fitted(asked, vocabulary, generator.capacity - answer_room)
+            tokens = _Timed(generator.generate(prompt, arguments.max_tokens, stop))
+        except ModelError as error:
+            if not is_interactive:
+                raise
+            _note(f"this turn is left out: {error}")
+            continue
+        if dropped := (len(messages) + 1 - len(asked)) // 2:
+            _note(f"the context is full: dropped the oldest {dropped} of {len(messages) // 2} turns")
+        pieces: list[str] = []
+        try:
+            _show(vocabulary.stream(tokens), pieces)
+            ending = ""
+        except KeyboardInterrupt:
+            if not is_interactive:
+                raise
+            ending = "; stopped"
+        messages = [*asked, _message("assistant", "".join(pieces))]
         print(flush=True)
-        _note(tokens.summary(room=generator.capacity - len(prompt)))
+        _note(tokens.summary(room=generator.capacity - len(prompt)) + ending)
     return 0
+
+
+def _fitted(
+    messages: list[dict[str, str]], vocabulary: Vocabulary, most: int
+) -> tuple[list[dict[str, str]], list[int]]:
+    """The messages, less their oldest turns while they have over `most` tokens, and the tokens."""
+    first = int(messages[0]["role"] == "system")
+    while len(prompt := vocabulary.encode_chat(messages)) > most and len(messages) > first + 1:
+        messages = messages[:first] + messages[first + 2 :]
+    return messages, prompt
 
 
 def _set_up(arguments: Namespace) -> tuple[Decoder, Vocabulary, Sampler]:
@@ -66,24 +94,36 @@ def _message(role: str, content: str) -> dict[str, str]:
     return {"role": role, "content": content}
 
 
-def _lines_typed() -> Iterator[str]:
+def _turns_typed() -> Iterator[str]:
+    """Enter sends a turn, but not inside pasted text. Alt-Enter starts a new line."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    session = PromptSession[str]("> ", key_bindings=keys, output=create_output(sys.stderr))
+    while True:
+        try:
+            if (turn := session.prompt()).strip():
+                yield turn
+        except KeyboardInterrupt:
+            _note("Ctrl-D ends the chat")
+        except EOFError:
+            return
+
+
+def _lines_read() -> Iterator[str]:
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
-    while True:
-        if sys.stdin.isatty():
-            print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
-            return
-        if line.strip():
-            yield line.rstrip("\r\n")
+    return (line.rstrip("\r\n") for line in sys.stdin if line.strip())
 
 
-def _show(pieces: Iterable[str]) -> str:
-    text = ""
+def _show(pieces: Iterable[str], shown: list[str]) -> None:
+    """Adds to `shown` as it goes, which an interrupt then leaves true."""
     for piece in pieces:
+        shown.append(piece)
         print(piece, end="", flush=True)
-        text += piece
-    return text
 
 
 def _note(text: str) -> None:

@@ -52,5 +52,5 @@ def _chat(arguments: Namespace) -> int:
 def loomgrad_commands() -> list[Command]:
     return [
         Command("generate", "continue a text with a model", _generate_arguments, _generate),
-        Command("chat", "talk to a model, one line of input a turn", _chat_arguments, _chat),
+        Command("chat", "talk to a model", _chat_arguments, _chat),
     ]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import datetime
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -27,21 +27,21 @@ class _GenerationTag(Extension):
         return nodes.Scope(body, lineno=line)
 
 
-def render_chat(
-    template: str, messages: Sequence[Mapping[str, str]], tokens: Mapping[str, str]
-) -> str:
-    """A conversation up to the assistant's next reply. `tokens` are `bos_token` and the like."""
+@functools.lru_cache(maxsize=8)
+def _compiled(template: str) -> Template:
     jinja = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    return jinja.from_string(template)
+
+
+def render_chat(template: str, variables: Mapping[str, object]) -> str:
+    """Up to the assistant's next reply. `variables` are `messages`, `bos_token` and the like."""
     try:
-        return jinja.from_string(template).render(
-            tokens,
-            messages=messages,
+        return _compiled(template).render(
+            {"tools": None, "documents": None, **variables},
             add_generation_prompt=True,
-            tools=None,
-            documents=None,
             raise_exception=_refuse,
             strftime_now=datetime.datetime.now().strftime,
         )
