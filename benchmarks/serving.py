@@ -6,6 +6,7 @@ Run `python -m benchmarks.serving [--device CUDA] [--clients 1,8] [--model llama
 from __future__ import annotations
 
 import argparse
+import itertools
 import random
 import statistics
 import time
@@ -50,7 +51,7 @@ def run(engine: Engine, jobs: list[Job]) -> tuple[float, float]:
         tokens += sum(event.error is None for event in events)
     if tokens != sum(job.max_tokens for job in jobs):
         raise SystemExit("some answers were cut short")
-    steps = [later - earlier for earlier, later in zip(times, times[1:], strict=False)]
+    steps = [later - earlier for earlier, later in itertools.pairwise(times)]
     return tokens / (times[-1] - times[0]), statistics.median(steps)
 
 

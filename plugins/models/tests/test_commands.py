@@ -5,9 +5,14 @@ import json
 import shutil
 import subprocess
 import sys
+import types
 
 import pytest
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
 from safetensors.numpy import load_file, save_file
+
+from loomgrad_models.language import Generator
 
 
 @pytest.fixture
@@ -49,6 +54,33 @@ def test_chat_follows_the_template(
 
     first = reply(opening := "s:S<end>u:hi<end>a:")
     assert (status, out) == (0, f"{first}\n{reply(f'{opening}{first}<end>u:more<end>a:')}\n")
+
+
+def test_chat_at_a_terminal(command, folder, byte_tokenizer, monkeypatch):
+    """A paste is one turn, Ctrl-C keeps what was said, and the oldest turns make room."""
+    template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}"
+    (folder / "chat_template.jinja").write_text(template)
+    prompts, generate = [], Generator.generate
+
+    def interrupted(self, prompt, *others):
+        generate(self, prompt, *others)  # which checks the prompt
+        prompts.append(byte_tokenizer.decode(prompt))
+
+        def tokens():
+            yield from byte_tokenizer.encode("ok").ids
+            raise KeyboardInterrupt
+
+        return tokens()
+
+    monkeypatch.setattr(Generator, "generate", interrupted)
+    monkeypatch.setattr(sys, "stdin", types.SimpleNamespace(isatty=lambda: True))
+    with create_pipe_input() as keys, create_app_session(input=keys):
+        keys.send_text(f"\x1b[200~a\rb\x1b[201~\rno\x03c\r{'d' * 50}\r{'e' * 15}\r\x04")
+        status, out, err = command("chat", "--model", folder, "--system", "S")
+    assert (status, out) == (0, "ok\n" * 3)
+    assert prompts == ["s:S;u:a\nb;", "s:S;u:a\nb;a:ok;u:c;", f"s:S;u:c;a:ok;u:{'e' * 15};"]
+    assert "dropped the oldest 1 of 2 turns" in err
+    assert "this turn is left out: the prompt has 57 tokens" in err
 
 
 def configure(**changes):

@@ -16,7 +16,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from loomgrad_serve.plugin import add_arguments
 from loomgrad_serve.server import make_server
 
-TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}a:"
+TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function.arguments.city }}{% endfor %}"
+    "<end>{% endfor %}a:"
+)
 
 
 @pytest.fixture(scope="session")

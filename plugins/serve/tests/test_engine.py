@@ -58,13 +58,13 @@ def test_each_row_draws_from_its_own_distribution():
 @pytest.mark.extended
 def test_new_sizes_compile_nothing_and_a_nan_stays_in_its_job(llama, greedy):
     model, _ = load(llama[0], frozen=True)
-    model.embed_tokens.weight[255] = float("nan")
+    model.embed_tokens.weight[250] = float("nan")
     engine = Engine(model, context=64, max_batch=4, cache_tokens=96, piece=8)
     engine.warm_up(Sampling())
     prompts = [[*range(length)] for length in (1, 2, 9, 17, 40)]
     with collect_events() as events:
         # The first leaves NaN in all the pages, and the third runs beside the others.
-        jobs = [Job([255] * 60, 1), Job([1] + [255] * 40, 1), Job([255], 1)]
+        jobs = [Job([250] * 60, 1), Job([1] + [250] * 40, 1), Job([250], 1)]
         answers = finish(engine, jobs + [Job(prompt, 12) for prompt in prompts])
     assert not [event for event in events if isinstance(event, Built)]
     assert all("not finite" in answer[0] for answer in answers[:3])

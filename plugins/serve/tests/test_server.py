@@ -29,6 +29,7 @@ WEATHER = {
 }
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": WEATHER}}]
 NO_END = {"256": -100}
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # /v1/completions, says the client
 
 
 def chat(client, messages=HELLO, **options):
@@ -69,7 +70,10 @@ def test_chat_matches_transformers_whole_and_streamed(client, llama, tokenizer, 
     prompt = tokenizer.encode("u:Héllo<end>a:").ids
     expected = tokenizer.decode(greedy(llama[1], prompt, 12))
     whole = chat(client)
-    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (expected, "length")
+    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (
+        expected,
+        "length",
+    )
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(prompt), 12)
     *chunks, last = chat(client, stream=True, stream_options={"include_usage": True})
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
@@ -90,7 +94,7 @@ def test_eight_clients_get_the_text_that_each_would_get_alone(client, metrics):
     def answer(number):
         prompt = "a shared start of over a page " + "abc"[number % 3] * 5 * number
         options = {"temperature": number % 2, "seed": number, "frequency_penalty": number // 4}
-        return complete(client, prompt, max_tokens=60, logit_bias=NO_END, **options).choices[0].text
+        return complete(client, prompt, max_tokens=24, logit_bias=NO_END, **options).choices[0].text
 
     alone = [answer(number) for number in range(8)]
     with ThreadPoolExecutor(8) as pool:
@@ -98,10 +102,11 @@ def test_eight_clients_get_the_text_that_each_would_get_alone(client, metrics):
     assert len(set(alone)) == 8
     # One request's choices arrive together, and so are sure to outgrow the cache.
     before = metrics()["preemptions_total"]
-    options = {"max_tokens": 70, "logit_bias": NO_END, "presence_penalty": 1}
-    together = [x.text for x in complete(client, list("abcdefgh"), **options).choices]
+    options = {"max_tokens": 20, "logit_bias": NO_END, "presence_penalty": 1}
+    prompts = [letter * 40 for letter in "abcdefgh"]
+    together = [x.text for x in complete(client, prompts, **options).choices]
     assert metrics()["preemptions_total"] > before
-    assert together == [complete(client, x, **options).choices[0].text for x in "abcdefgh"]
+    assert together == [complete(client, x, **options).choices[0].text for x in prompts]
 
 
 def test_stop_strings_end_the_text_and_are_never_sent(client, tokenizer):
@@ -162,13 +167,16 @@ def test_a_tool_is_called_and_its_result_is_taken(client):
     choice = chat(client, **options).choices[0]
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
-    assert (call.function.name, [*json.loads(call.function.arguments)]) == ("weather", ["city", "hot"])
+    assert (call.function.name, [*json.loads(call.function.arguments)]) == (
+        "weather",
+        ["city", "hot"],
+    )
     with client.chat.completions.stream(messages=HELLO, **options) as stream:
         (streamed,) = stream.get_final_completion().choices[0].message.tool_calls
     assert streamed.function.arguments == call.function.arguments
     result = {"role": "tool", "tool_call_id": call.id, "content": "warm"}
     later = chat(client, [*HELLO, choice.message, result], max_tokens=1)
-    assert later.usage.prompt_tokens > len(call.function.arguments + "<tool_response>warm")
+    assert later.usage.prompt_tokens == len("u:Héllo.a:<tool_call>Oslo.t:warm.a:".encode())
 
 
 def test_a_special_token_in_a_message_stays_text(client, llama, tokenizer, greedy):
@@ -199,7 +207,11 @@ BAD = [
     (body(min_p=0.1), 400, "min_p is not supported"),
     (body(reasoning_effort="low"), 400, "reasoning_effort"),
     (body(tool_choice="required"), 400, "tool_choice"),
-    (body(response_format={"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}), 400, "schema in response_format"),
+    (
+        body(response_format={"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}),
+        400,
+        "schema in response_format",
+    ),
 ]
 
 
@@ -213,7 +225,10 @@ def test_bad_input_gets_an_error_that_names_its_cause(client):
     assert raised.value.param == "suffix"
     with pytest.raises(openai.BadRequestError, match="cannot serve"):
         client.embeddings.create(model="tiny", input="a")
-    assert [ask(client, "", path, "GET")[0] for path in ("/nothing", "/v1/completions")] == [404, 405]
+    assert [ask(client, "", path, "GET")[0] for path in ("/nothing", "/v1/completions")] == [
+        404,
+        405,
+    ]
 
 
 def test_the_host_the_key_and_the_type_are_checked(client):
@@ -291,6 +306,5 @@ def test_a_thousand_requests_lose_no_reply_and_leak_no_memory(client, metrics):
     expected = [answer(number) for number in range(20)]
     before = memory_after(200)
     blocks, device_bytes = memory_after(1000) - before
-    print(blocks, device_bytes)
     assert blocks < 1000  # under one object for each request
     assert device_bytes <= 0

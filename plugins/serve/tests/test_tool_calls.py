@@ -34,7 +34,11 @@ def answer(tokenizer, text, finish):
 
 def test_whole_calls_are_taken_out_of_the_text(tagged):
     called = {"name": "f", "arguments": '{"x": 1}'}
-    assert answer(tagged, f"a<t {CALL}\n{CALL}<end>", "stop") == ("a<t ", [called] * 2, "tool_calls")
+    assert answer(tagged, f"a<t {CALL}\n{CALL}<end>", "stop") == (
+        "a<t ",
+        [called] * 2,
+        "tool_calls",
+    )
     for text in CALL[:30], CALL.replace('"f"', '"g"'), "a <tool":
         assert answer(tagged, text, "length") == (text, [], "length")
 

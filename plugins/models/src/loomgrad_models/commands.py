@@ -51,7 +51,9 @@ def chat(arguments: Namespace) -> int:
             _note(f"this turn is left out: {error}")
             continue
         if dropped := (len(messages) + 1 - len(asked)) // 2:
-            _note(f"the context is full: dropped the oldest {dropped} of {len(messages) // 2} turns")
+            _note(
+                f"the context is full: dropped the oldest {dropped} of {len(messages) // 2} turns"
+            )
         pieces: list[str] = []
         try:
             _show(vocabulary.stream(tokens), pieces)

@@ -54,7 +54,9 @@ class Choice:
     ) -> None:
         self.job, self._stops, self._functions = job, stops, functions
         self.tokens = 0
-        self._detokenizer = Detokenizer(tokenizer, job.prompt[-_TOKENS_BEFORE:] if continues else ())
+        self._detokenizer = Detokenizer(
+            tokenizer, job.prompt[-_TOKENS_BEFORE:] if continues else ()
+        )
         # These may be special tokens, which the detokenizer would leave out.
         self._tags = {tokenizer.token_to_id(tag): tag for tag in (OPEN, CLOSE) if functions}
         self._held, self._length = "", 0

@@ -36,7 +36,9 @@ class LanguageModel:
 
     def __init__(self, engine: Engine, vocabulary: Vocabulary, defaults: Sampling) -> None:
         self.engine, self.vocabulary, self.defaults = engine, vocabulary, defaults
-        self.turn_ends = vocabulary.stop | ({vocabulary.eos} if vocabulary.eos is not None else set())
+        self.turn_ends = vocabulary.stop | (
+            {vocabulary.eos} if vocabulary.eos is not None else set()
+        )
 
     @functools.cached_property
     def grammars(self) -> Grammars:
@@ -100,6 +102,7 @@ class Completion:
         head = self._head | {"object": self._kinds[2]} | ({"usage": None} if has_usage else {})
         for index in range(len(self.choices)):
             yield _sent(head | {"choices": [self._choice(index, self._opening(index), True)]})
+            await asyncio.sleep(0)
         try:
             async for index, delta in self._deltas(events):
                 if delta.text or delta.scored or delta.finish:
@@ -122,6 +125,7 @@ class Completion:
             if (delta := self.choices[index].add(event)).finish:
                 del indices[event.job]
             yield index, delta
+            await asyncio.sleep(0)  # with events at hand, nothing else would notice a disconnect
 
     def _usage(self) -> dict[str, Any]:
         firsts = [choice.job for choice in self.choices[:: self.request.n]]
@@ -159,7 +163,9 @@ class TextCompletion(Completion):
             fields = {"max_tokens": request.max_tokens or 16, "top_logprobs": request.logprobs}
             for job in model.jobs(request, prompt, vocabulary.stop, **fields):
                 self.choices.append(Choice(job, vocabulary.tokenizer, request.stops, (), True))
-            self._prompts.append(text if isinstance(text, str) else vocabulary.tokenizer.decode(text))
+            self._prompts.append(
+                text if isinstance(text, str) else vocabulary.tokenizer.decode(text)
+            )
 
     def _opening(self, index: int) -> Delta:
         return Delta(self._prompts[index // self.request.n] if self.request.echo else "")
@@ -215,7 +221,7 @@ class ChatCompletion(Completion):
         request, vocabulary = self.request, self.model.vocabulary
         if (template := vocabulary.chat_template) is None:
             raise ApiError("this model has no chat template: use /v1/completions", "model")
-        variables: dict[str, object] = {k: x for k, x in request.chat_template_kwargs.items()}
+        variables: dict[Any, object] = dict(request.chat_template_kwargs)
         if request.reasoning_effort:
             variables["reasoning_effort"] = request.reasoning_effort
         if unused := [name for name in variables if name not in template]:

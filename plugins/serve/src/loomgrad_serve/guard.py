@@ -1,4 +1,4 @@
-"""What every request passes first: the checks of its host, key and body, and a watch on its client."""
+"""Checks each request's host, key and body, and watches for its client to leave."""
 
 from __future__ import annotations
 

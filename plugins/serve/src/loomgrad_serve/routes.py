@@ -151,7 +151,9 @@ class Routes:
             count, found = await asyncio.wrap_future(turn)
             total += count
             vectors += found
-        data = [{"object": "embedding", "index": at, "embedding": x} for at, x in enumerate(vectors)]
+        data = [
+            {"object": "embedding", "index": at, "embedding": x} for at, x in enumerate(vectors)
+        ]
         usage = {"prompt_tokens": total, "total_tokens": total}
         return _json({"object": "list", "data": data, "model": asked.model, "usage": usage})
 

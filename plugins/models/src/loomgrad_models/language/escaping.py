@@ -14,7 +14,7 @@ _MARK = "\ufdd0"  # a noncharacter, which Unicode leaves to a program's own use
 
 
 class Escaper:
-    """Breaks special tokens with a mark, which its `tokenizer` drops once it has looked for them."""
+    """Breaks special tokens with a mark, which its `tokenizer` drops after looking for them."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._original = tokenizer

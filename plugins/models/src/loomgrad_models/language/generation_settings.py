@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from loomgrad_models.config import Positive
 from loomgrad_models.errors import ModelError, summary
 from loomgrad_models.sampling import Sampler
 
@@ -26,6 +27,7 @@ class _Stated(msgspec.Struct):
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
+    repetition_penalty: Positive | None = None
 
 
 class GenerationSettings(NamedTuple):
@@ -36,6 +38,8 @@ class GenerationSettings(NamedTuple):
     top_p: float | None = None
     unapplied: tuple[str, ...] = ()
     """Its other settings that would change the tokens, which `Sampler` lacks."""
+    repetition_penalty: float | None = None
+    """Is among those, but the server applies it."""
 
     @staticmethod
     def parse(stored: Mapping[str, Any], source: object) -> GenerationSettings:
@@ -52,7 +56,8 @@ class GenerationSettings(NamedTuple):
         top_k = stated.top_k if (stated.top_k or 0) > 0 else None
         top_p = None if stated.top_p == 1 else stated.top_p
         unapplied = (key for key, off in _UNAPPLIED.items() if (stored.get(key) or off) != off)
-        return GenerationSettings(temperature, top_k, top_p, tuple(unapplied))
+        penalty = stated.repetition_penalty
+        return GenerationSettings(temperature, top_k, top_p, tuple(unapplied), penalty)
 
     def sampler(
         self, temperature: float | None = None, top_k: int | None = None, top_p: float | None = None

@@ -1,4 +1,4 @@
-"""Paged attention: the texts' keys and values lie in one store, and are gathered as they are read."""
+"""Paged attention: all texts' keys and values lie in one store, and are gathered when read."""
 
 from __future__ import annotations
 

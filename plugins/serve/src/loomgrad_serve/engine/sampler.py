@@ -90,9 +90,13 @@ class _Adjuster:
     @TinyJit
     def adjust(self, logits: Tensor, controls: Tensor, allowed: Tensor, batch: Position) -> None:
         logits, size = logits[:batch], logits.shape[1]
-        slots, has_state, repetition, frequency, presence = controls[:batch, :, None].permute(1, 0, 2)
+        slots, has_state, repetition, frequency, presence = controls[:batch, :, None].permute(
+            1, 0, 2
+        )
         counts, biases = (each[slots[:, 0].int()] for each in (self.counts, self.biases))
-        changed = (counts > 0).where(logits * (logits > 0).where(1 / repetition, repetition), logits)
+        changed = (counts > 0).where(
+            logits * (logits > 0).where(1 / repetition, repetition), logits
+        )
         changed = changed - frequency * counts.floor() - presence * (counts >= 1) + biases
         bits = allowed[:batch, :, None] >> positions(0, 32, logits).cast("uint32")
         is_allowed = (bits & 1).flatten(1)[:, :size] != 0
@@ -146,7 +150,9 @@ class BatchSampler:
         found = _score(self._logits, self._padded(tokens, np.int32), self._batch.bind(len(texts)))
         return [
             None if count is None else Logprobs(chosen, [*zip(others, best, strict=True)][:count])
-            for count, chosen, others, best in zip(counts, *(x.tolist() for x in found), strict=True)
+            for count, chosen, others, best in zip(
+                counts, *(x.tolist() for x in found), strict=True
+            )
         ]
 
     def _controls(self, text: Progress) -> tuple[float, ...]:

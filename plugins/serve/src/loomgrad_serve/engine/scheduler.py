@@ -1,4 +1,4 @@
-"""Continuous batching: jobs join and leave between steps, and prompts run in pieces between them."""
+"""Continuous batching: jobs join and leave between steps, and prompts are run in pieces."""
 
 from __future__ import annotations
 
