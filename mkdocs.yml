@@ -45,6 +45,7 @@ nav:
       - distributed.md
   - Models:
       - models.md
+      - serving.md
       - onnx.md
   - Backends:
       - cuda.md
