@@ -100,7 +100,7 @@ def serving():
 @pytest.fixture(scope="session")
 def client(serving, llama):
     """Its cache is so small that eight answers do not fit."""
-    limits = "--context 480 --cache-tokens 480 --max-batch 8 --max-queue 4 --max-body 20000"
+    limits = "--context 480 --cache-tokens 480 --max-batch 8 --max-queue 4 --max-bytes 20000"
     with serving("--model", llama[0], "--name", "tiny", *limits.split()) as client:
         yield client
 

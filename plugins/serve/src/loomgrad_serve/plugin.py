@@ -23,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--cache-tokens", type=int, help="the most in all texts (default: four contexts)")
     add("--max-batch", type=int, default=32, help="texts that are continued at once" + usual)
     add("--max-queue", type=int, default=256, help="further texts that may wait" + usual)
-    add("--max-body", type=int, default=2 << 20, help="the most bytes in a request" + usual)
+    add("--max-bytes", type=int, default=2 << 20, help="the most bytes in a request" + usual)
 
 
 def _serve(arguments: Namespace) -> int:

@@ -58,8 +58,8 @@ def make_server(arguments: Namespace) -> uvicorn.Server:
     """Loads the models and compiles their passes."""
     if not (arguments.model or arguments.embedding_model):
         raise ModelError("give --model, --embedding-model or both")
-    if arguments.max_queue < 0 or arguments.max_body < 1:
-        raise ModelError("--max-queue must be 0 or more, and --max-body 1 or more")
+    if arguments.max_queue < 0 or arguments.max_bytes < 1:
+        raise ModelError("--max-queue must be 0 or more, and --max-bytes 1 or more")
     models: dict[str, LanguageModel | Embedder] = {}
     if arguments.model:
         models[arguments.name or arguments.model] = _language_model(arguments)
@@ -70,7 +70,7 @@ def make_server(arguments: Namespace) -> uvicorn.Server:
         Routes(models, arguments.max_batch + arguments.max_queue, metrics),
         [arguments.host, *arguments.allow_host],
         _api_key(arguments),
-        arguments.max_body,
+        arguments.max_bytes,
         lambda status: metrics.responses.labels(status).inc(),
     )
     config = uvicorn.Config(
