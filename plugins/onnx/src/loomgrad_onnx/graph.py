@@ -10,11 +10,13 @@ from typing import Any, TypeAlias
 
 import onnx
 
+from loomgrad import Tensor
 from loomgrad.extend import FileFormatError
 from loomgrad_onnx import functions
 from loomgrad_onnx.folding import fold
 from loomgrad_onnx.loading import Loading, check_against, full_name, schema_of
 from loomgrad_onnx.operators.control import Body
+from loomgrad_onnx.operators.quantization import sum_columns
 from loomgrad_onnx.registry import Operator, find_operator
 from loomgrad_onnx.segments import Segments
 from loomgrad_onnx.signature import ValueSpec
@@ -53,12 +55,23 @@ class Graph:
             _check_defined(node.input, known, f"{node.op_type} node {node.name!r}")
             with loading.noting(full_name(node)):
                 self.nodes.append(Node(node, loading, known))
+                self._sum_weight(self.nodes[-1], loading)
                 self.free |= {name: None for name in self.nodes[-1].reads if name not in own}
             known.update(node.output)
             own.update(node.output)
         self.free |= {name: None for name in self.outputs if name not in own}
         self.segments = Segments(self, loading.constants)
         _check_defined(self.outputs, known, f"the output of graph {proto.name!r}")
+
+    def _sum_weight(self, node: "Node", loading: Loading) -> None:
+        """Sums a stored integer matrix once, where each call would read it a second time."""
+        how = node.implementation
+        if isinstance(how, Operator) and "column_sums" in how.parameters:
+            weight = None if node.inputs[1] in self.inputs else self.constants.get(node.inputs[1])
+            sums = None
+            if isinstance(weight, Tensor) and weight.ndim > 1:
+                loading.constants.append(sums := sum_columns(weight).realize())
+            node.attributes["column_sums"] = sums
 
     def run(
         self, given: Mapping[str, Value], outer: ChainMap[str, Value] | None = None, debug: int = 0

@@ -81,9 +81,18 @@ def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return _quantized(x / scale, zero_point), scale, zero_point
 
 
+def sum_columns(b: Tensor) -> Tensor:
+    return b.int().sum(-2, keepdim=True)
+
+
 @implements("MatMulInteger")
 def integer_matmul(
-    a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+    a: Tensor,
+    b: Tensor,
+    a_zero: Tensor | None = None,
+    b_zero: Tensor | None = None,
+    *,
+    column_sums: Tensor | None = None,
 ) -> Tensor:
     """Multiplies the bytes as they are, for dot instructions, and takes off the zero points after.
 
@@ -96,7 +105,7 @@ def integer_matmul(
     product, row_sums = a.dot(b, dtypes.int32), a.int().sum(-1, keepdim=True)
     if a_zero is not None:
         offset = _spread(a_zero, a, -2).int()
-        product = product - offset * b.int().sum(-2, keepdim=True)
+        product = product - offset * (sum_columns(b) if column_sums is None else column_sums)
         row_sums = row_sums - offset * a.shape[-1]
     return product if b_zero is None else product - row_sums * _spread(b_zero, b, -1).int()
 

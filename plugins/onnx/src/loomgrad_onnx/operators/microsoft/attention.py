@@ -152,8 +152,10 @@ def quantized_attention(
     past_present_share_buffer: Literal[0] = 0,
     scale: float = 0.0,
     unidirectional: int = 0,
+    column_sums: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    product = integer_matmul_to_float(x, weight, x_scale, weight_scale, x_zero, weight_zero, bias)
+    operands = x, weight, x_scale, weight_scale, x_zero, weight_zero, bias
+    product = integer_matmul_to_float(*operands, column_sums=column_sums)
     settings = num_heads, mask_filter_value, scale, unidirectional
     return _self_attention(product.chunk(3, 2), mask, None, past, *settings)
 

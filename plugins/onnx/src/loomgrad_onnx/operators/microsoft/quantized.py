@@ -18,9 +18,9 @@ implements("com.microsoft.DequantizeLinear")(dequantize)
 
 
 def _unpacked(packed: Tensor, bits: int) -> Tensor:
-    """The codes in the bytes of the last axis, from the lowest bits up."""
+    """The codes in each byte, from the lowest bits up, along a new axis before the last."""
     shifts = (Tensor.arange(8 // bits) * bits).cast(packed.dtype)
-    return ((packed[..., None] >> shifts) & ((1 << bits) - 1)).flatten(-2)
+    return (packed.unsqueeze(-2) >> shifts[:, None]) & ((1 << bits) - 1)
 
 
 @implements("com.microsoft.MatMulNBits")
@@ -42,12 +42,17 @@ def block_quantized_matmul(
     """`accuracy_level` allows `a` to be rounded. It never is."""
     blocks = -(-K // block_size)
     codes = _unpacked(b.reshape(N, blocks, block_size * bits // 8), bits)
+    # Vectors unpack whole bytes' low codes and then their high ones, so `a` is put in that order.
+    padded = a.pad((0, blocks * block_size - K)).reshape(*a.shape[:-1], blocks, -1, 8 // bits)
+    ordered = padded.transpose(-1, -2).flatten(-3).contiguous()
     zero: Tensor | int = 2 ** (bits - 1)
     if zero_points is not None:
         rows = zero_points.reshape(N, -1)
-        zero = (rows if rows.dtype.is_float else _unpacked(rows, bits).int())[:, :blocks, None]
-    weight = ((codes.int() - zero).float() * scales.reshape(N, blocks, 1)).cast(a.dtype)
-    return added(a.dot(weight.flatten(1)[:, :K].T, widened(a).dtype), bias).cast(a.dtype)
+        if not rows.dtype.is_float:
+            rows = _unpacked(rows, bits).transpose(1, 2).flatten(1).int()
+        zero = rows[:, :blocks, None, None]
+    weight = ((codes.int() - zero).float() * scales.reshape(N, blocks, 1, 1)).cast(a.dtype)
+    return added(ordered.dot(weight.flatten(1).T, widened(a).dtype), bias).cast(a.dtype)
 
 
 @implements("com.microsoft.MatMulIntegerToFloat")
@@ -59,17 +64,27 @@ def integer_matmul_to_float(
     a_zero: Tensor | None = None,
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
+    *,
+    column_sums: Tensor | None = None,
 ) -> Tensor:
-    product = integer_matmul(a, b, a_zero, b_zero).float()
+    product = integer_matmul(a, b, a_zero, b_zero, column_sums=column_sums).float()
     return added(product * (widened(a_scale) * b_scale), bias).cast(a_scale.dtype)
 
 
 @implements("com.microsoft.DynamicQuantizeMatMul")
 def dynamically_quantized_matmul(
-    a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
+    a: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    column_sums: Tensor | None = None,
 ) -> Tensor:
     codes, scale, zero = dynamic_quantize(a)
-    return integer_matmul_to_float(codes, b, scale, b_scale, zero, b_zero, bias)
+    return integer_matmul_to_float(
+        codes, b, scale, b_scale, zero, b_zero, bias, column_sums=column_sums
+    )
 
 
 @implements("com.microsoft.QGemm")
