@@ -24,7 +24,16 @@ from loomgrad_onnx.tracing import GraphBreak, is_between_recordings
 from loomgrad_onnx.values import Value
 
 _EXPANSIONS_KEPT = 16  # for each node
-_PRODUCTS = ("MatMul", "Gemm", "FusedMatMul", "FusedGemm")
+_PRODUCTS = (
+    "MatMul",
+    "Gemm",
+    "FusedMatMul",
+    "FusedGemm",
+    "MatMulInteger",
+    "MatMulIntegerToFloat",
+    "DynamicQuantizeMatMul",
+    "QAttention",
+)
 
 Expansion: TypeAlias = Callable[..., "Graph"]  # from the types of a node's inputs
 

@@ -20,6 +20,7 @@ from loomgrad.backend import (
     UOp,
     accesses_in,
     as_index,
+    dtypes,
     extent,
     is_constant,
     max_volume,
@@ -150,7 +151,9 @@ def _should_prepack(kernel: Contraction, words: WordFormat, columns: ColumnVecto
     stored = sum(memory.arg.size * memory.dtype.itemsize for memory in memories)
     vectors = max_volume(kernel.batch) * upper(columns.vectors)
     padded = vectors * words.width * (max_volume(kernel.k) + words.width)
-    narrow = max(count, padded / _MAX_PADDING) * words.dtype.itemsize < 1.5 * stored
+    # Bytes that are widened to pairs of int16 take longer to pack than their copy takes to read.
+    growth = 2.5 if words.instruction and words.instruction.a is dtypes.int16 else 1.5
+    narrow = max(count, padded / _MAX_PADDING) * words.dtype.itemsize < growth * stored
     return narrow and volume_hint(kernel.m) <= _MAX_PREPACKED_ROWS
 
 

@@ -38,6 +38,7 @@ from loomgrad.backend import (
     volume,
     volume_hint,
 )
+from loomgrad_cpu.dot_instructions import instruction_for
 from loomgrad_cpu.kernels.quantised import DotTerm
 from loomgrad_cpu.kernels.simd import (
     block_length,
@@ -63,6 +64,8 @@ def propose_gemv(kernel: Reduction | Contraction, target: Target) -> Iterator[Pr
     m: Ranges = ()
     if isinstance(kernel, Contraction):
         m, n = sorted((kernel.m, kernel.n), key=volume_hint)
+        if kernel.product.dtype.is_int and volume_hint(m) > 2 and instruction_for(kernel, target):
+            return  # dot instructions repay the packing
         kernel = Reduction(kernel.ranges, kernel.stores, kernel.ranges, kernel.k, (kernel.product,))
     else:
         n = kernel.rows
