@@ -34,6 +34,7 @@ X, ROW, W, IMAGE = floats(2, 3, 16), floats(16), floats(16, 48) / 4, floats(1, 2
 PAST, HALF = floats(2, 2, 2, 4, 8), floats(2, 3, 8)
 MASK, IDS = ints([1, 1, 0], [1, 1, 1]), ints([4, 0, 2], [1, 1, 3])
 S, Z = np.float32(0.0213), np.uint8(121)
+ONE_STEP = np.float32(1 / 256)
 COS, SIN = np.cos(angles := floats(9, 8)), np.sin(angles)
 WIDE = [floats(2, 3, 64), floats(2, 3, 32), floats(2, 3, 32)]
 STEP, CACHE = [x[:, :1] for x in WIDE], [floats(2, 2, 6, 16), floats(2, 2, 6, 16)]
@@ -103,11 +104,17 @@ CASES = [
         [*STEP, *CACHE, ints(6, 6), ints(7), None, None, None, floats(2, 1, 1, 7), floats(4)],
     ),
     (f"{GROUPED}, smooth_softmax = 1>", [*WIDE, None, None, ints(2, 2), ints(3)]),
+    (f"{GROUPED}, do_rotary = 1>", [*WIDE, *CACHE, ints(2, 1), ints(3), COS, SIN]),
     (f"{NBITS}>", [floats(2, 3, 40), octets(5, 3, 8), floats(15)]),
     (f"{NBITS}>", [floats(1, 40), octets(5, 3, 8), floats(5, 3), octets(5, 2), None, floats(5)]),
     (f"{NBITS}>", [floats(2, 40), octets(5, 3, 8), floats(15), floats(15)]),
     (f"{NBITS}, bits = 8>", [floats(2, 40), octets(5, 3, 16), floats(15) / 16, octets(15)]),
     (f"{NBITS}, bits = 2>", [floats(2, 40), octets(5, 3, 4), floats(15), octets(5)]),
+    ("y = GatherBlockQuantized <block_size = 16>", [octets(5, 24), IDS, floats(5, 3)]),
+    (
+        "y = GatherBlockQuantized <block_size = 16>",
+        [octets(5, 24), IDS, floats(5, 3), octets(5, 2)],
+    ),
     ("y = DynamicQuantizeMatMul", [X, weights(16, 48), W[0] / 9, weights(48), W[1]]),
     ("y = DynamicQuantizeMatMul", [0 * X, octets(16, 48), S, None, W[1]]),
     ("y = MatMulIntegerToFloat", [octets(2, 3, 16), octets(16, 48), S, W[0], Z, octets(48), W[1]]),
@@ -117,6 +124,7 @@ CASES = [
     ("y = QLinearMul", [weights(2, 9), S, np.int8(0), weights(9), S, np.int8(4), S, np.int8(-3)]),
     ("y = QLinearSigmoid", [octets(9), S, Z, S / 4, None]),
     ("y = QLinearLeakyRelu <alpha = 0.3>", [octets(9), S, Z, S * 1.3, Z]),
+    ("y = QLinearSoftmax <axis = 1, opset = 13>", [octets(2, 5, 2), S, Z, ONE_STEP, Z - Z]),
     ("y = QLinearGlobalAveragePool <channels_last = 1>", [octets(1, 3, 3, 4), S, Z, S / 2, Z]),
     ("y = QLinearConcat <axis = 1>", [S, Z, octets(2, 3), S / 3, Z, octets(2, 2), S, Z - 9]),
     ("y = QuantizeLinear", [X, S, np.int16(5)]),
@@ -146,6 +154,17 @@ def test_a_node_matches_onnx_runtime(text, inputs):
     expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, given)
     for got, want in zip(OnnxRunner(model)(given).values(), expected, strict=True):
         np.testing.assert_allclose(got.numpy(), want, rtol=1e-4, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("kind", [onnx.TensorProto.INT4, onnx.TensorProto.UINT4])
+def test_a_stored_table_of_four_bits_is_gathered(kind):
+    inputs = [octets(5, 32) % 16, IDS, floats(5, 2)]
+    model, given = model_of("y = GatherBlockQuantized <block_size = 16>", inputs)
+    table = given.pop("x0").astype(helper.tensor_dtype_to_np_dtype(kind))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(table, "x0"))
+    del model.graph.input[0]
+    [expected] = onnxruntime.InferenceSession(model.SerializeToString()).run(None, given)
+    np.testing.assert_allclose(OnnxRunner(model)(given)["y"].numpy(), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -181,6 +200,8 @@ def test_a_quantised_product_multiplies_bytes():
     """Which is what lets a backend use its dot instructions."""
     inputs = [floats(40, 64), weights(64, 48), W[0], weights(48)]
     model, given = model_of("y = DynamicQuantizeMatMul", inputs)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(given.pop("x1"), "x1"))
+    del model.graph.input[1]
     clear_caches()
     with collect_events() as events:
         actual = OnnxRunner(model)(given)["y"].numpy()

@@ -13,12 +13,7 @@ from loomgrad.extend import FileFormatError, refuse_lfs_pointer
 from loomgrad_onnx.values import HOST_LIMIT, Array, dtype_of
 
 _TYPES = onnx.TensorProto
-_WIDER: dict[int, str] = {
-    _TYPES.INT4: "int8",
-    _TYPES.INT2: "int8",
-    _TYPES.UINT4: "uint8",
-    _TYPES.UINT2: "uint8",
-}
+_SUB_BYTE = _TYPES.INT4, _TYPES.INT2, _TYPES.UINT4, _TYPES.UINT2
 
 
 def read_model(path: Path) -> onnx.ModelProto:
@@ -33,12 +28,11 @@ def read_model(path: Path) -> onnx.ModelProto:
 def read_constant(
     proto: onnx.TensorProto, folder: Path | None, widen: bool = False, by_columns: bool = False
 ) -> Tensor | Array:
-    """A stored tensor. `widen` lets integers of under a byte take a byte each.
+    """A stored tensor. `widen` lets integers of under a byte take a signed byte each.
 
     `by_columns` lays a matrix out as `nn.Linear` does, which a product of few rows reads faster.
     """
-    dtype = _WIDER.get(proto.data_type) if widen else None
-    kept = dtype or dtype_of(proto.data_type).numpy
+    kept = "int8" if widen and proto.data_type in _SUB_BYTE else dtype_of(proto.data_type).numpy
     array = _read_array(proto, folder).astype(kept, copy=False)
     if array.size <= HOST_LIMIT:
         return array

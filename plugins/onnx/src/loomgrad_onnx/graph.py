@@ -228,10 +228,10 @@ def _names_read(node: onnx.NodeProto) -> Iterator[str]:
 
 
 def _only_dequantized(graph: onnx.GraphProto) -> set[str]:
-    """The names whose width nothing can tell, since only DequantizeLinear reads them."""
+    """The names whose width nothing can tell, since they are only dequantised."""
     names = {name for node in graph.node for name in node.input}
     for node in graph.node:
-        if node.op_type != "DequantizeLinear":
+        if node.op_type not in ("DequantizeLinear", "GatherBlockQuantized"):
             names.difference_update(_names_read(node))
     return names - {each.name for each in graph.output}
 

@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-from loomgrad import Tensor
+from loomgrad import Tensor, dtypes
 from loomgrad_onnx.operators.microsoft.fused import added, embed_layer_norm
+from loomgrad_onnx.operators.network import flat_softmax
 from loomgrad_onnx.operators.quantization import (
     dequantize,
     dynamic_quantize,
@@ -11,7 +12,7 @@ from loomgrad_onnx.operators.quantization import (
     quantize,
 )
 from loomgrad_onnx.registry import implements
-from loomgrad_onnx.values import Value, to_tensor, widened
+from loomgrad_onnx.values import Value, take, to_tensor, widened
 
 implements("com.microsoft.QuantizeLinear")(quantize)
 implements("com.microsoft.DequantizeLinear")(dequantize)
@@ -21,6 +22,31 @@ def _unpacked(packed: Tensor, bits: int) -> Tensor:
     """The codes in each byte, from the lowest bits up, along a new axis before the last."""
     shifts = (Tensor.arange(8 // bits) * bits).cast(packed.dtype)
     return (packed.unsqueeze(-2) >> shifts[:, None]) & ((1 << bits) - 1)
+
+
+def _in_order(packed: Tensor, bits: int) -> Tensor:
+    return _unpacked(packed, bits).transpose(-1, -2).flatten(-2)
+
+
+@implements("com.microsoft.GatherBlockQuantized")
+def block_quantized_gather(
+    data: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    *,
+    bits: Literal[2, 4, 8] = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Tensor:
+    """Unsigned bytes hold packed codes. Integers of under a byte were widened at loading."""
+    if data.dtype == dtypes.uint8:
+        data = _in_order(data, bits)
+        middle = scales.full_like(1 << bits - 1)
+        zero_points = middle if zero_points is None else _in_order(zero_points, bits)
+    table = dequantize(data, scales, zero_points, axis=quantize_axis, block_size=block_size)
+    return take(table, gather_axis, indices)
 
 
 @implements("com.microsoft.MatMulNBits")
@@ -48,9 +74,9 @@ def block_quantized_matmul(
     zero: Tensor | int = 2 ** (bits - 1)
     if zero_points is not None:
         rows = zero_points.reshape(N, -1)
-        if not rows.dtype.is_float:
-            rows = _unpacked(rows, bits).transpose(1, 2).flatten(1).int()
-        zero = rows[:, :blocks, None, None]
+        zero = (rows if rows.dtype.is_float else _in_order(rows, bits).int())[
+            :, :blocks, None, None
+        ]
     weight = ((codes.int() - zero).float() * scales.reshape(N, blocks, 1, 1)).cast(a.dtype)
     return added(ordered.dot(weight.flatten(1).T, widened(a).dtype), bias).cast(a.dtype)
 
@@ -176,6 +202,22 @@ def quantized_leaky_relu(
     alpha: float = 0.01,
 ) -> Tensor:
     return _quantized_like(x, dequantize(x, x_scale, x_zero).leaky_relu(alpha), scale, zero)
+
+
+@implements("com.microsoft.QLinearSoftmax")
+def quantized_softmax(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor | None,
+    scale: Tensor,
+    zero: Tensor,
+    *,
+    opset: int,
+    axis: int = -1,
+) -> Tensor:
+    values = dequantize(x, x_scale, x_zero)
+    y = values.softmax(axis) if opset >= 13 else flat_softmax(values, axis=axis)
+    return quantize(y, scale, zero)
 
 
 @implements("com.microsoft.QLinearGlobalAveragePool")
