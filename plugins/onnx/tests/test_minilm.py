@@ -37,10 +37,10 @@ def models():
     return OnnxRunner(path), onnxruntime.InferenceSession(path)
 
 
-def check(outputs, session, inputs):
+def check(outputs, session, inputs, atol=2e-5):
     [expected] = session.run(None, inputs)
     actual = outputs["last_hidden_state"].numpy()
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-5, strict=True)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=atol, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,8 @@ def test_it_matches_when_optimised_and_in_four_bits(optimised, tmp_path):
     assert kinds >= {"MatMulNBits", "Attention", "SkipLayerNormalization", "BiasGelu"}
     runner, session = OnnxRunner(path), onnxruntime.InferenceSession(path)
     for inputs in map(encode, PAIRS):
-        check(runner(inputs), session, inputs)
+        # From a run in float64, ONNX Runtime is off by up to 1e-5 here, and loomgrad by 2e-5.
+        check(runner(inputs), session, inputs, atol=5e-5)
 
 
 @pytest.mark.extended
