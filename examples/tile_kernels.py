@@ -26,16 +26,17 @@ def gradients(g, y, x, weight, bias):
 @tile.kernel
 def causal_attention(q, k, v):
     heads, length, width = q.shape
+    scale = width**-0.5 * math.log2(math.e)  # for exp2, which is one instruction
     out = tile.output(q.shape, q.dtype)
     for head, rows in tile.grid(heads, length, blocks=(1, None)):
         queries = q[head, rows, :]
         row_max, row_sum = tile.full([rows], -math.inf), tile.zeros(rows)
         total = tile.zeros(rows, width)
         for keys in tile.range(rows.stop):
-            scores = queries @ k[head, keys, :].T * width**-0.5
+            scores = queries @ k[head, keys, :].T * scale
             scores = (keys[None, :] <= rows[:, None]).where(scores, -math.inf)
             new_max = row_max.maximum(scores.max(1))
-            weights, rescale = (scores - new_max[:, None]).exp(), (row_max - new_max).exp()
+            weights, rescale = (scores - new_max[:, None]).exp2(), (row_max - new_max).exp2()
             row_max, row_sum = new_max, row_sum * rescale + weights.sum(1)
             total = total * rescale[:, None] + weights.cast(v.dtype) @ v[head, keys, :]
         out[head, rows, :] = total / row_sum[:, None]

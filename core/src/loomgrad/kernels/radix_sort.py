@@ -84,14 +84,6 @@ class RadixSort:
         row, tile = grid_position(b, self.rows, tiles)
         return b, row, tile
 
-    def copy(self, length: Size, source: Source, sink: Sink) -> Draft:
-        b, row, tile = self._tiles("sort_copy", length)
-        with b.loop(self.shape.items, unroll=True) as item:
-            position = tile * self.shape.size + item * b.threads + b.thread
-            inside = position < as_index(length)
-            sink(b, row, position, *source(b, row, position, inside), inside)
-        return b.finish()
-
     def tiles_apart(self, length: Size, source: Source, sink: Sink, kept: Size) -> Draft:
         """Sorts each tile, and gives `sink` the first `kept` of each, end to end."""
         b, row, tile = self._tiles("sort_tiles", length)
@@ -104,7 +96,7 @@ class RadixSort:
             sink(b, row, tile * kept + slot, *pair, slot < as_index(kept))
         return b.finish()
 
-    def whole_rows(self, length: Size, source: Source) -> tuple[list[Draft], Source]:
+    def whole_rows(self, length: Size, source: Source, sink: Sink) -> list[Draft]:
         """Each pass counts the tiles' digits, scans the counts, and moves each tile's pairs.
 
         A row's number of the pass is in memory, so that all passes are the same three functions.
@@ -114,24 +106,25 @@ class RadixSort:
         numbers = scratch(dtypes.int32, self.rows, 3)
         totals = scratch(dtypes.int32, self.rows * DIGITS, 4)
 
-        def begin(b: Builder, row: UOp, position: UOp, *rest: UOp) -> None:
-            b.write(numbers, row, UOp.const(dtypes.int32, 0), position.eq(0))
-            pairs.sink(0)(b, row, position, *rest)
+        def source_for(number: UOp) -> Source:
+            def read(b: Builder, row: UOp, position: UOp, gate: UOp) -> tuple[UOp, UOp]:
+                given = source(b, row, position, gate & (number < 1))
+                moved = pairs.source(number & 1)(b, row, position, gate & (number > 0))
+                key, value = ((number < 1).where(*each) for each in zip(given, moved, strict=True))
+                return key, value
 
-        def pass_of(b: Builder, row: UOp, done: int) -> UOp:
-            return clamped(b.read(numbers, row) - done, self.passes)
+            return read
+
+        b = Builder("sort_start", self.rows)
+        b.write(numbers, b.group, UOp.const(dtypes.int32, 0))
+        starting = b.finish()
 
         b, row, tile = self._tiles("sort_count", length)
-        block, number, keys = (
-            BlockSort(b, self.shape, self.key, self.target),
-            pass_of(b, row, 0),
-            [],
-        )
+        block, keys = BlockSort(b, self.shape, self.key, self.target), []
+        number = clamped(b.read(numbers, row), self.passes)
         for item in range(self.shape.items):
             position = tile * self.shape.size + item * b.threads + b.thread
-            key, _ = pairs.source(number & 1)(
-                b, row, position, inside := position < as_index(length)
-            )
+            key, _ = source_for(number)(b, row, position, inside := position < as_index(length))
             keys.append(inside.where(key, self.key.max))
         block.rank(keys, number)
         found = block.start_of(b.thread + 1) - block.start_of(b.thread)
@@ -139,27 +132,30 @@ class RadixSort:
         counting = b.finish()
 
         b, row, tile = self._tiles("sort_move", length)
-        block, number = BlockSort(b, self.shape, self.key, self.target), pass_of(b, row, 1)
-        block.fill(pairs.source(number & 1), row, tile * self.shape.size, length)
+        block = BlockSort(b, self.shape, self.key, self.target)
+        number = clamped(b.read(numbers, row) - 1, self.passes)
+        block.fill(source_for(number), row, tile * self.shape.size, length)
         block.sort_by(number)
         shifts = b.local(dtypes.int32, DIGITS)  # from a slot of the tile to a rank in the row
         with b.when(b.thread < DIGITS):
             own = b.thread.floormod(DIGITS)
             lower = b.read(totals, row * DIGITS + lanes(DIGITS), lanes(DIGITS) < own)
-            earlier = b.read(counts, (row * DIGITS + own) * tiles + tile)
-            b.write(
-                shifts, own, reduce_lanes(lower, Ops.ADD, DIGITS) + earlier - block.start_of(own)
-            )
+            earlier = b.read(counts, (row * DIGITS + own) * tiles + tile) - block.start_of(own)
+            b.write(shifts, own, reduce_lanes(lower, Ops.ADD, DIGITS) + earlier)
         b.barrier()
-        for slot in block.slots():
-            first = b.read(shifts, block.digit(key := b.read(block.keys, slot), number))
-            rank = (first.cast(dtypes.index) + slot).maximum(0)
-            pair = key, b.read(block.values, slot)
-            pairs.sink(number + 1 & 1)(b, row, rank, *pair, rank < as_index(length))
+        is_last = number.eq(self.passes - 1)
+        for is_chosen, write in (
+            (is_last, sink),
+            (is_last.logical_not(), pairs.sink(number + 1 & 1)),
+        ):
+            with b.when(is_chosen):
+                for slot in block.slots():
+                    shift = b.read(shifts, block.digit(key := b.read(block.keys, slot), number))
+                    rank = (shift.cast(dtypes.index) + slot).maximum(0)
+                    write(b, row, rank, key, b.read(block.values, slot), rank < as_index(length))
 
         one_pass = [counting, self._scan(counts, tiles, totals, numbers), b.finish()]
-        drafts = [self.copy(length, source, begin), *one_pass * self.passes]
-        return drafts, pairs.source(self.passes % 2)
+        return [starting, *one_pass * self.passes]
 
     def _scan(self, counts: UOp, tiles: Size, totals: UOp, numbers: UOp) -> Draft:
         """Turns each digit's counts into starts, and moves each row on to its next pass."""
@@ -191,6 +187,7 @@ def radix_sort_proposals(kernel: NamedKernel, target: Target) -> Iterator[Propos
         return radix_key(element, kernel.attributes["descending"])[0], position.cast(dtypes.int32)
 
     def store(b: Builder, row: UOp, rank: UOp, _: UOp, position: UOp, gate: UOp) -> None:
+        gate &= rank < as_index(count)
         point = result.point_at((*unravel(row, tuple(outer)), rank), gate)
         b.store_all(kernel.store_at(0, point, gate, position))
 
@@ -207,5 +204,4 @@ def radix_sort_proposals(kernel: NamedKernel, target: Target) -> Iterator[Propos
             "block radix sort", (*drafts, sort.tiles_apart(length, source, store, count))
         )
     elif upper(length) < 1 << 30:
-        drafts, source = sort.whole_rows(length, source)
-        yield Proposal("radix sort", (*drafts, sort.copy(count, source, store)))
+        yield Proposal("radix sort", tuple(sort.whole_rows(length, source, store)))

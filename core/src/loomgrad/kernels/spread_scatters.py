@@ -10,7 +10,7 @@ from loomgrad.codegen.builder import Builder, Register, kernel_name, lanes, scra
 from loomgrad.codegen.point import Point
 from loomgrad.dtype import accumulator_of, dtypes
 from loomgrad.kernels.block_sort import Source, shape_for
-from loomgrad.kernels.radix_sort import RadixSort
+from loomgrad.kernels.radix_sort import Pairs, RadixSort
 from loomgrad.kernels.workgroups import (
     aligned_width,
     at_vector,
@@ -109,8 +109,9 @@ def _sorted(kernel: Scatter, parallel: Ranges, target: Target) -> list[Draft]:
         return key.cast(dtypes.uint32), position.cast(dtypes.int32)
 
     sort = RadixSort(1, dtypes.uint32, nowhere.bit_length(), shape, target)
-    drafts, pairs = sort.whole_rows(count, keys)
-    segments = _Segments(kernel, ordered, parallel, pairs, nowhere, target)
+    pairs, half = Pairs(dtypes.uint32, 1, count), sort.passes % 2  # which the last pass leaves
+    drafts = sort.whole_rows(count, keys, pairs.sink(half))
+    segments = _Segments(kernel, ordered, parallel, pairs.source(half), nowhere, target)
     return [*drafts, *([segments.chunk_sums()] if kernel.combine else []), segments.writes()]
 
 

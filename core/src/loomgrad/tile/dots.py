@@ -61,12 +61,18 @@ def chains(unit: MatrixUnit) -> bool:
     return alike and is_run and list(given[0]) == expected
 
 
+def _uncast(tile: Node) -> Node:
+    is_cast = tile.kind == "apply" and tile.arg.op is Ops.CAST and not tile.arg.src[0].src
+    return tile.inputs[0] if is_cast and tile.inputs else tile
+
+
 class WorkgroupWithDots(WorkgroupWithStages):
     def __init__(
         self, kernel: Kernel, plan: Plan, sizes: Sizes, target: Target, threads: int, stages: int
     ) -> None:
         super().__init__(kernel, plan, sizes, target, threads, stages)
         self._subgroups: dict[Node, Subgroups] = {}
+        self._padded: set[Node] = set()
         self._accumulators = {dot: self._accumulators_of(dot) for dot in plan.dots}
         for dot, layout in reversed(self._accumulators.items()):
             self.layouts[dot.axes] = without_ones(dot, layout)
@@ -85,8 +91,14 @@ class WorkgroupWithDots(WorkgroupWithStages):
             self._dot(variable)
         elif variable.kind != "stage":
             super().define(variable)
-        elif variable not in self.pipelined and not self._stays_in_registers(variable):
+        elif variable in self.pipelined:
+            return
+        elif not self._stays_in_registers(variable):
             self.stage(variable)
+        else:
+            (source,), (dot,) = variable.inputs, self.plan.users[variable]
+            if self.pad(dot, source if source in self.registers else _uncast(source), 1, 0):
+                self._padded.add(variable)
 
     def _depth(self, dot: Node) -> int:
         size, subgroups = self.size(dot.inputs[0].shape[1]), self._subgroups.get(dot)
@@ -190,7 +202,8 @@ class WorkgroupWithDots(WorkgroupWithStages):
         with self.each((rows,)) as (row,), b.loop(parts, unroll=True) as part:
             matrix, within = row.number.floordiv(rows.patch), row.number.floormod(rows.patch)
             place = ((matrix * parts + part) * rows.patch + within) * columns.width
-            value = self.operand(stage, (row, columns.run(step * parts + part)))
+            index = row, columns.run(step * parts + part)
+            value = (self.compute if stage in self._padded else self.operand)(stage, index)
             b.write(fragments, place + lanes(columns.width), value)
 
     def _by_runs(

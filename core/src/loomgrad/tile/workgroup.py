@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from loomgrad.codegen.builder import Accumulator, Builder, lanes, reduce_lanes
-from loomgrad.dtype import DType
+from loomgrad.dtype import DType, Scalar
 from loomgrad.plugin.kernels import Kernel
 from loomgrad.plugin.target import Target
 from loomgrad.tile.ir import Axis, Node
@@ -20,6 +20,7 @@ from loomgrad.tile.layouts import Layout, blocked, elements_in, register_of
 from loomgrad.tile.lowering import (
     Index,
     Lowering,
+    Run,
     Sizes,
     TooLargeError,
     kept_dtype,
@@ -27,7 +28,7 @@ from loomgrad.tile.lowering import (
     without_ones,
 )
 from loomgrad.tile.planning import Plan
-from loomgrad.uop.graph import FALSE, TRUE, ZERO, UOp
+from loomgrad.uop.graph import FALSE, TRUE, ZERO, UOp, as_index
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.scalar import identity_of
 
@@ -54,6 +55,7 @@ class Workgroup(Lowering):
         self.registers: dict[Node, Registers] = {}
         self.spare: list[UOp] = []
         self._shared: dict[Node, UOp] = {}
+        self._padding: dict[Node, tuple[int, Scalar]] = {}
         self._statement_start = 0
 
     def programs(self) -> Iterator[UOp]:
@@ -151,6 +153,21 @@ class Workgroup(Lowering):
                 kept = self.element(variable, index)
                 self.write(variable, index, self.element(mask, index).where(kept, other))
 
+    def pad(self, reader: Node, tile: Node, axis: int, value: Scalar) -> bool:
+        """Tries to put `value` past the end of a last block, so that whole blocks need no mask."""
+        block, depths = tile.shape[axis], self.plan.depth
+        is_own = tile in self.registers and tile.kind != "carry" and depths[tile] == depths[reader]
+        if not is_own or not isinstance(block, Node):
+            return False
+        if self._padding.get(tile) != (axis, value):
+            capacity = self.registers[tile].layout[axis if tile.axes[1:] else 0].capacity
+            with self.b.when(self.is_inside(block, Run(as_index(capacity - 1))).logical_not()):
+                for index in self.elements(tile):
+                    held = self.read(tile, index)
+                    self.write(tile, index, self.is_inside(block, index[axis]).where(held, value))
+            self._padding[tile] = axis, value
+        return True
+
     def update(self, carry: Node, value: Node) -> None:
         for index in self.elements(carry) if self.registers[carry] != self.registers[value] else ():
             self.write(carry, index, self.read(value, index))
@@ -188,10 +205,12 @@ class Workgroup(Lowering):
         self._elements_in(layout)
         self.allocate(node, kept)
         bits = [1 << bit for bit in range(along.bits.bit_length()) if along.bits >> bit & 1]
+        is_padded = self.pad(node, source, axis, identity_of(op, source.dtype))
         with self.each(kept) as rest:
             partial = Accumulator(b, b.private(node.dtype, layout[-1].width), op).clear()
             with self.each((along,)) as (run,):
-                term = self.term(node, with_ones(source, (*rest[:at], run, *rest[at:])))
+                index = with_ones(source, (*rest[:at], run, *rest[at:]))
+                term = self.element(source, index) if is_padded else self.term(node, index)
                 partial.set(partial.get().alu(op, term))
             total = reduce_lanes(partial.get(), op, along.width)
             for bit in (each for each in bits if each < self.target.subgroup_size):
