@@ -83,11 +83,8 @@ class _QueryTile:
         kernel, keys = self.kernel, block * self.plan.keys + tile.arange(self.plan.keys)
         down = self.batch.at([kernel.keys], keys[:, None])
         here = self.point.at([kernel.keys], keys[None, :])
-        visible = here(
-            (kernel.key_start <= kernel.keys)
-            & (kernel.keys < kernel.key_limit)
-            & (kernel.keys + 0 < kernel.keys.src[0])
-        )
+        visible = here((kernel.key_start <= kernel.keys) & (kernel.keys < kernel.key_limit))
+        visible &= keys[None, :] < TilePoint()(volume([kernel.keys]))
         values = self._rows(down, kernel.value, kernel.width)
         for product, queries in zip(kernel.products, self.queries, strict=True):
             is_value = _is_value(kernel, product)

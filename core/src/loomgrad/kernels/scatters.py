@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from loomgrad.codegen.builder import Builder, kernel_name, lanes, scan_lanes, shuffle
 from loomgrad.codegen.point import Point
 from loomgrad.dtype import dtypes
-from loomgrad.kernels.loops import store_at
 from loomgrad.kernels.spread_scatters import spread_proposals
 from loomgrad.kernels.workgroups import (
     aligned_width,
@@ -55,19 +54,19 @@ def scatter_proposals(kernel: Scatter, target: Target) -> Iterator[Proposal]:
 def _by_threads(kernel: Scatter, parallel: Ranges, target: Target) -> Draft:
     """Several threads go through the same writes, and each makes those that it owns."""
     points, usual = volume(parallel), volume_hint(parallel)
-    owners = max(
-        1, min(_MOST_OWNERS, volume_hint(kernel.ordered) // 8, 512 * target.cores // usual)
-    )
+    writes, offset = volume_hint(kernel.ordered), kernel.stores[0].src[1]
+    owners = max(1, min(_MOST_OWNERS, writes // 8, 256 * target.cores // usual))
+    batch = _KEYS if writes >= _FEWEST_ROWS else 1
     threads = min(default_threads(target), next_power_of_two(usual * owners))
     b = Builder(kernel_name(kernel), ceil_div(points * owners, threads), threads)
     number = b.group * threads + b.thread
     with b.when(number < points * owners):
         point = Point().at(parallel, number.floormod(points), TRUE)
-        with b.loop(volume(kernel.ordered)) as nth:
-            here = point.at(kernel.ordered, nth, TRUE)
-            owner = here(kernel.stores[0].src[1]).floordiv(points).floormod(owners)
-            with b.when(owner.eq(number.floordiv(points)) if owners > 1 else TRUE):
-                store_at(b, kernel, here)
+        with b.loop(ceil_div(volume(kernel.ordered), batch)) as step:
+            places = [point.at(kernel.ordered, step * batch + nth) for nth in range(batch)]
+            found = (each(offset).floordiv(points).floormod(owners) for each in places)
+            owned = [each.eq(number.floordiv(points)) if owners > 1 else TRUE for each in found]
+            _write_rows(b, kernel, offset, places, owned)
     return b.finish()
 
 
@@ -101,14 +100,15 @@ def _by_workgroups(kernel: Scatter, parallel: Ranges, key: UOp, target: Target) 
                 point.at(ordered, clamped(step * chunk + pick, volume(ordered)), slot < count)
                 for slot, pick in zip(slots, picks, strict=True)
             ]
-            _write_rows(b, kernel, key, rows)
+            _write_rows(b, kernel, key, rows, [TRUE] * len(rows))
         b.barrier()
     return b.finish()
 
 
-def _write_rows(b: Builder, kernel: Scatter, key: UOp, rows: list[Point]) -> None:
+def _write_rows(b: Builder, kernel: Scatter, key: UOp, rows: list[Point], gates: list[UOp]) -> None:
     """Loads all the rows before it stores any. A duplicate takes the earlier one's new value."""
-    writes = [row(kernel.stores[0]).src for row in rows]
+    stores = zip((row(kernel.stores[0]).src for row in rows), gates, strict=True)
+    writes = [(*each[:2], b.emit(each[2] & gate), each[3]) for each, gate in stores]
     values = [b.emit(value) for *_, value in writes]
     if kernel.combine is not None:
         held = [b.read(memory, offset, gate) for memory, offset, gate, _ in writes]
