@@ -31,7 +31,7 @@ MODULES = """
     loomgrad_models.language loomgrad_models.vision loomgrad_models.speech loomgrad_models.diffusion
     loomgrad_conformance.simulator loomgrad.device loomgrad.dtype loomgrad.errors
     loomgrad_conformance.runner loomgrad_models.bert loomgrad_models.clip loomgrad_onnx.backend
-    loomgrad_models.lora loomgrad.linalg
+    loomgrad_models.lora loomgrad_models.embeddings loomgrad.linalg
 """.split()
 # Modules, and names elsewhere, that are not pinned although the manual shows them.
 EXPERIMENTAL_MODULES = ["loomgrad.ops", "loomgrad.runtime", "loomgrad.tile"]

@@ -161,6 +161,14 @@ def test_the_text_of_a_model_that_also_sees(tiny, close, randomized, tmp_path, k
 
 
 @pytest.mark.extended
+def test_granite_4_without_mamba(small, close):
+    own = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "mamba_n_heads": 4}
+    own |= {"num_local_experts": 0, "shared_intermediate_size": 64}
+    folder, reference = small("granitemoehybrid", **GRANITE, **own)
+    close(load(folder)[0](Tensor(BATCH)), logits_of(reference, use_cache=False))
+
+
+@pytest.mark.extended
 def test_long_rope_follows_the_length_of_the_text(tiny, close):
     folder, reference = tiny("phi3", original_max_position_embeddings=17)
     model = load(folder)[0]

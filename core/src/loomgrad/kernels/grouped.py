@@ -25,7 +25,9 @@ def _rows_of(group: tile.Tile, sizes: tile.Input, count: Size) -> tuple[tile.Til
     return start.maximum(0), (group < sizes.shape[0]).where(stop, rows).minimum(rows)
 
 
-def grouped_dot(x: tile.Input, matrices: tile.Input, sizes: tile.Input, count: Size, dtype: DType) -> None:
+def grouped_dot(
+    x: tile.Input, matrices: tile.Input, sizes: tile.Input, count: Size, dtype: DType
+) -> None:
     (m, k), (groups, _, n) = x.shape, matrices.shape
     out = tile.output((m, n), dtype)
     for group, columns in tile.grid(groups + 1, n, blocks=(1, None)):
@@ -36,7 +38,9 @@ def grouped_dot(x: tile.Input, matrices: tile.Input, sizes: tile.Input, count: S
             out[rows, columns] = total
 
 
-def grouped_outer(x: tile.Input, y: tile.Input, sizes: tile.Input, count: Size, dtype: DType) -> None:
+def grouped_outer(
+    x: tile.Input, y: tile.Input, sizes: tile.Input, count: Size, dtype: DType
+) -> None:
     out = tile.output((*sizes.shape, x.shape[1], y.shape[1]), dtype)
     for group, down, across in tile.grid(*out.shape, blocks=(1, None, None)):
         total = tile.zeros(down, across, dtype=accumulator_of(dtype))

@@ -110,11 +110,7 @@ class Pretrained:
                 if shard is not None:
                     shard(model)
                 continue
-            # Running statistics take many small updates, which 16 bits would round away.
-            stays_wide = (
-                name.endswith((".running_mean", ".running_var")) and cast.element_size() < 4
-            )
-            target.replace(value.float() if stays_wide else cast).realize()
+            target.replace(cast_for(path, value, dtype)).realize()
         return model
 
     def shard_(self, devices: Sequence[str]) -> Self:
@@ -142,6 +138,13 @@ class Pretrained:
     def _rearranged(cls, name: str, tensor: Tensor) -> Tensor:
         """A stored tensor in the layout that the model has it in."""
         return tensor
+
+
+def cast_for(path: str, value: Tensor, dtype: DTypeLike) -> Tensor:
+    """Some tensors are made of many small updates, which 16 bits would round away."""
+    is_delicate = path.endswith((".running_mean", ".running_var", ".e_score_correction_bias"))
+    cast = value.cast(dtype)
+    return value.float() if is_delicate and cast.element_size() < 4 else cast
 
 
 def renamed(name: str, renames: Renames) -> str:

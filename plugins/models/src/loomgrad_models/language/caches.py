@@ -111,7 +111,12 @@ class ContiguousCache(KeyValueCache):
         start, count, mask = at.start, queries.shape[2], None
         window = scoring.window if (scoring.window or 0) < self.capacity else None
         keys, values = self.extend(start, keys, values)
-        if window or not isinstance(count, int) or count > 1:
+        if window:  # only the keys that some query sees are read
+            seen = min(start, window - 1) if isinstance(start, int) else start.minimum(window - 1)
+            skipped, start = start - seen, seen
+            kept = None, None, (skipped, skipped + seen + count), None
+            keys, values = keys.shrink(kept), values.shrink(kept)
+        if not isinstance(count, int) or count > 1:
             mask = visible(positions(start, count, keys), positions(0, start + count, keys), window)
         return masked_attention(queries, keys, values, mask, scoring)
 

@@ -21,7 +21,7 @@ from loomgrad_models.language.llama import Llama
 from loomgrad_models.language.llama_config import LlamaConfig
 from loomgrad_models.language.vocabulary import Vocabulary
 from loomgrad_models.packed_layers import install_packed, is_matrix
-from loomgrad_models.pretrained import Renames, renamed
+from loomgrad_models.pretrained import Renames, cast_for, renamed
 
 _RENAMES: Renames = {
     r"^embed_tokens": "token_embd",
@@ -88,7 +88,7 @@ def load_gguf(path: str, dtype: DTypeLike, devices: Sequence[str]) -> tuple[Llam
             value = value.float() - 1
         elif place.endswith(".A_log"):
             value, owner.is_tiled = (-value.float()).log(), owner.heads > owner.key_heads
-        target.replace(value.cast(dtype)).realize()
+        target.replace(cast_for(place, value, dtype)).realize()
     return model, vocabulary
 
 

@@ -248,7 +248,7 @@ def _resolve_quirks(kind: str, settings: dict[str, Any]) -> None:
             if (found := settings.pop(key, value)) != value:
                 raise ValueError(f"the setting {key} = {found!r:.60} is not supported")
 
-    if kind != "llama":  # some name the code that ran them before transformers had their family
+    if kind in ("phi3", "deepseek_v3"):  # the code that ran them before transformers could
         settings.pop("auto_map", None)
     if "max_window_layers" not in FAMILIES[kind].settings:
         settings.pop("max_window_layers", None)
@@ -264,9 +264,11 @@ def _resolve_quirks(kind: str, settings: dict[str, Any]) -> None:
             settings["rope_local_base_freq"] = local.rope_theta
     elif kind == "phi3":
         settings.setdefault(_ORIGINAL, 4096)
+        require(full_attn_mod=1, interpolate_factor=1)
     elif kind == "granitemoehybrid":
         settings.setdefault("position_embedding_type", None)
-        settings.setdefault("num_local_experts", 8)
+        if not settings.setdefault("num_local_experts", 8):
+            settings.pop("num_experts_per_tok", None)
         require(position_embedding_type="rope", normalization_function="rmsnorm")
         if not settings.get("layer_types"):
             raise ValueError("without layer_types all layers are Mamba's, which is not supported")
