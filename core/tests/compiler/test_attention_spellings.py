@@ -394,3 +394,14 @@ def test_a_shared_mask_still_lets_kernels_skip_blocks(with_padding):
     built = [each.kernel for each in events if isinstance(each, Built)]
     flash = [each for each in built if isinstance(each, FlashAttention)]
     assert len(flash) >= 4 and all(each.key_limit.ranges or each.key_start.ranges for each in flash)
+
+
+def test_one_query_reads_a_paged_cache_in_place():
+    q, k, v = Tensor.empty(8, 16, 1, 64), Tensor.empty(4096, 2, 64), Tensor.empty(4096, 2, 64)
+    rows = Tensor.empty(8, 512, dtype="int32")
+    paged = (each[rows].transpose(1, 2) for each in (k, v))
+    clear_caches()
+    with collect_events() as events:
+        q.scaled_dot_product_attention(*paged, enable_gqa=True).schedule()
+    refused = [each.node for each in events if isinstance(each, FusionRefused)]
+    assert not [node for node in refused if node.dtype.is_float]

@@ -30,6 +30,14 @@ def _grouped(q: Any, k: Any, v: Any) -> Any:
     return q.scaled_dot_product_attention(k, v, enable_gqa=True)
 
 
+def _paged(q: Any, k: Any, v: Any, rows: Any) -> Any:
+    return _grouped(q, k[rows].transpose(1, 2), v[rows].transpose(1, 2))
+
+
+def _cache_rows(random: Random, _: DType) -> Values:
+    return random.integers(0, 50, (3, 70)).astype(np.int32)
+
+
 def _by_hand(q: Any, k: Any, v: Any) -> Any:
     return (q @ k.transpose(-1, -2) * 0.125).softmax() @ v
 
@@ -82,6 +90,8 @@ def cases() -> Iterator[Case]:
     yield from case("leading-keys-masked", _attend, *_operands(19, 150, 16), _late_keys)
     yield from case("additive-mask", _attend, *_operands(19, 37, 16), _bias)
     yield from case("grouped", _grouped, (2, 6, 19, 16), (2, 2, 23, 16), (2, 2, 23, 16))
+    paged = (3, 8, 1, 32), (50, 2, 32), (50, 2, 32), _cache_rows
+    yield from case("paged", _paged, *paged, over=FLOATS[:3:2], quick=False)
     yield from case("by-hand", _by_hand, *_operands(35, 67, 32))
     yield from case("projected", _projected, (2, 21, 3, 3, 16), weights(48, 24, terms=48))
     # Scores of over 100, whose exponentials overflow. Whole numbers keep the scores exact.

@@ -121,6 +121,12 @@ class FlashForward(_Flash):
     def parts(self, node: UOp) -> _Parts:
         return _Parts(2, range(2), range(4, len(node.src)), False)
 
+    def reads(self, node: UOp, index: Index, loop: Index) -> list[Read]:
+        reads = super().reads(node, index, loop)
+        if node.shape[-2] == 1:  # one query uses each key and value once
+            reads[1:3] = (each._replace(reuse=1) for each in reads[1:3])
+        return reads
+
     def result_index(self, node: UOp, number: int, index: Index) -> Index:
         return *index[:-1], ZERO
 

@@ -130,6 +130,8 @@ class _Fusion:
             return self._try_reduction(node, uses[0])
         if _widens_integers(node) and any(use.operand for use in uses):
             return None  # its source is smaller to store, and dot instructions need its bounds
+        if node.op is Ops.GATHER and all(use.operand and use.reuse == 1 for use in uses):
+            return None  # paged attention: a copy would triple the traffic of its keys and values
         if any(use.operand and self._overloads(use, node) for use in uses):
             return "it is too much work for a contraction's operand"
         if any(self._burdens(use.group, node) for use in uses):
