@@ -6,6 +6,7 @@ import pytest
 from loomgrad import Tensor
 from loomgrad.extend import Built, collect_events
 from loomgrad_models.language import load
+from loomgrad_models.language.rotary import RopeConfig
 from loomgrad_serve.engine import Engine, Job, Sampling
 from loomgrad_serve.engine.jobs import Progress
 from loomgrad_serve.engine.pages import PAGE, PagePool
@@ -69,3 +70,33 @@ def test_new_sizes_compile_nothing_and_a_nan_stays_in_its_job(llama, greedy):
     assert not [event for event in events if isinstance(event, Built)]
     assert all("not finite" in answer[0] for answer in answers[:3])
     assert answers[3:] == [greedy(llama[1], x, 12, eos_token_id=None) for x in prompts]
+
+
+MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+MIXED |= {"head_dim": 16, "num_key_value_heads": 2}
+FAMILIES = {
+    "gpt_oss": MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_5_text": {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 4, "num_key_value_heads": 2}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+}
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("family", FAMILIES)
+def test_windows_sinks_and_recurrent_states_match_transformers(saved, greedy, family):
+    options = {"attn_implementation": "eager", "tie_word_embeddings": False}
+    folder, reference = saved(family, **options | FAMILIES[family])
+    engine = Engine(load(folder, frozen=True)[0], 48, max_batch=3, cache_tokens=64, piece=8)
+    prompts = [[*range(1, length + 1)] for length in (12, 1, 15, 20, 18)]
+    answers = finish(engine, [Job(prompt, 9) for prompt in prompts])
+    assert answers == [greedy(reference, x, 9, eos_token_id=None) for x in prompts]
+    assert engine.preemptions
+
+
+def test_a_long_text_does_not_stretch_the_rotation_of_its_neighbours():
+    factors = {"short_factor": (1.0, 1.0), "long_factor": (2.0, 7.0)}
+    rope = RopeConfig(rope_type="longrope", original_max_position_embeddings=8, **factors)
+    rotate, x = rope.rotation(4, 10000.0, 32), Tensor.ones(2, 1, 1, 4)
+    together, alone = (rotate(x, Tensor([[3], [other]]))[0].tolist() for other in (20, 3))
+    assert together == alone

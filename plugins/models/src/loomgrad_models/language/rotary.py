@@ -82,8 +82,8 @@ class RopeConfig(Config, frozen=True):
         def rotate(x: Tensor, positions: Tensor) -> Tensor:
             speeds, *long = speeds_on(x.device)
             if long:
-                is_past = positions.max() >= self.original_max_position_embeddings
-                speeds = is_past.where(long[0], speeds)
+                last = positions.max(-1, keepdim=True)[..., None]  # of each text by itself
+                speeds = (last >= self.original_max_position_embeddings).where(long[0], speeds)
             angles = positions[..., None] * speeds
             angles = angles[:, None] if positions.ndim == 2 else angles  # for all of a row's heads
             cos, sin = (x if gain == 1 else x * gain for x in (angles.cos(), angles.sin()))

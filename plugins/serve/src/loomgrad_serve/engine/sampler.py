@@ -56,8 +56,10 @@ def _draw(logits: Tensor, controls: Tensor, batch: Position, candidates: int) ->
         drawn = is_kept.where(best + _gumbel(tokens, keys), -math.inf)
         kept = tokens.gather(-1, drawn.argmax(-1, keepdim=True), strict=False)
         is_plain = (top_k >= size) & (top_p >= 1)
-        has_nucleus = (top_k >= size) & (weights.sum(-1, keepdim=True) >= top_p)
-        token, is_decided = is_plain.where(token, kept), is_plain | has_all | has_nucleus
+        # The winner among all tokens is also the winner of any nucleus that holds it.
+        has_winner = (weights.sum(-1, keepdim=True) >= top_p) | (kept == token)
+        is_decided = is_plain | has_all | (has_winner & (top_k >= size))
+        token = is_plain.where(token, kept)
     token = token if is_decided is None else is_decided.where(token, _UNDECIDED)
     return is_valid.where(token, NO_TOKEN)[:, 0]
 
