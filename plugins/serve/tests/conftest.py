@@ -97,7 +97,7 @@ def serving():
     return run
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def client(serving, llama):
     """Its cache is so small that eight answers do not fit."""
     limits = "--context 480 --cache-tokens 480 --max-batch 8 --max-queue 4 --max-bytes 20000"
@@ -105,7 +105,7 @@ def client(serving, llama):
         yield client
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def metrics(client):
     def read():
         url = str(client.base_url.join("/metrics"))
