@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-from loomgrad import Tensor
+from loomgrad import Tensor, dtypes
 from loomgrad_onnx.operators.microsoft.fused import added, embed_layer_norm
+from loomgrad_onnx.operators.network import flat_softmax
 from loomgrad_onnx.operators.quantization import (
     dequantize,
     dynamic_quantize,
@@ -11,16 +12,41 @@ from loomgrad_onnx.operators.quantization import (
     quantize,
 )
 from loomgrad_onnx.registry import implements
-from loomgrad_onnx.values import Value, to_tensor, widened
+from loomgrad_onnx.values import Value, take, to_tensor, widened
 
 implements("com.microsoft.QuantizeLinear")(quantize)
 implements("com.microsoft.DequantizeLinear")(dequantize)
 
 
 def _unpacked(packed: Tensor, bits: int) -> Tensor:
-    """The codes in the bytes of the last axis, from the lowest bits up."""
+    """The codes in each byte, from the lowest bits up, along a new axis before the last."""
     shifts = (Tensor.arange(8 // bits) * bits).cast(packed.dtype)
-    return ((packed[..., None] >> shifts) & ((1 << bits) - 1)).flatten(-2)
+    return (packed.unsqueeze(-2) >> shifts[:, None]) & ((1 << bits) - 1)
+
+
+def _in_order(packed: Tensor, bits: int) -> Tensor:
+    return _unpacked(packed, bits).transpose(-1, -2).flatten(-2)
+
+
+@implements("com.microsoft.GatherBlockQuantized")
+def block_quantized_gather(
+    data: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    *,
+    bits: Literal[2, 4, 8] = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Tensor:
+    """Unsigned bytes hold packed codes. Integers of under a byte were widened at loading."""
+    if data.dtype == dtypes.uint8:
+        data = _in_order(data, bits)
+        middle = scales.full_like(1 << bits - 1)
+        zero_points = middle if zero_points is None else _in_order(zero_points, bits)
+    table = dequantize(data, scales, zero_points, axis=quantize_axis, block_size=block_size)
+    return take(table, gather_axis, indices)
 
 
 @implements("com.microsoft.MatMulNBits")
@@ -42,12 +68,17 @@ def block_quantized_matmul(
     """`accuracy_level` allows `a` to be rounded. It never is."""
     blocks = -(-K // block_size)
     codes = _unpacked(b.reshape(N, blocks, block_size * bits // 8), bits)
+    # Vectors unpack whole bytes' low codes and then their high ones, so `a` is put in that order.
+    padded = a.pad((0, blocks * block_size - K)).reshape(*a.shape[:-1], blocks, -1, 8 // bits)
+    ordered = padded.transpose(-1, -2).flatten(-3).contiguous()
     zero: Tensor | int = 2 ** (bits - 1)
     if zero_points is not None:
         rows = zero_points.reshape(N, -1)
-        zero = (rows if rows.dtype.is_float else _unpacked(rows, bits).int())[:, :blocks, None]
-    weight = ((codes.int() - zero).float() * scales.reshape(N, blocks, 1)).cast(a.dtype)
-    return added(a.dot(weight.flatten(1)[:, :K].T, widened(a).dtype), bias).cast(a.dtype)
+        zero = (rows if rows.dtype.is_float else _in_order(rows, bits).int())[
+            :, :blocks, None, None
+        ]
+    weight = ((codes.int() - zero).float() * scales.reshape(N, blocks, 1, 1)).cast(a.dtype)
+    return added(ordered.dot(weight.flatten(1).T, widened(a).dtype), bias).cast(a.dtype)
 
 
 @implements("com.microsoft.MatMulIntegerToFloat")
@@ -59,17 +90,27 @@ def integer_matmul_to_float(
     a_zero: Tensor | None = None,
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
+    *,
+    column_sums: Tensor | None = None,
 ) -> Tensor:
-    product = integer_matmul(a, b, a_zero, b_zero).float()
+    product = integer_matmul(a, b, a_zero, b_zero, column_sums=column_sums).float()
     return added(product * (widened(a_scale) * b_scale), bias).cast(a_scale.dtype)
 
 
 @implements("com.microsoft.DynamicQuantizeMatMul")
 def dynamically_quantized_matmul(
-    a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
+    a: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    column_sums: Tensor | None = None,
 ) -> Tensor:
     codes, scale, zero = dynamic_quantize(a)
-    return integer_matmul_to_float(codes, b, scale, b_scale, zero, b_zero, bias)
+    return integer_matmul_to_float(
+        codes, b, scale, b_scale, zero, b_zero, bias, column_sums=column_sums
+    )
 
 
 @implements("com.microsoft.QGemm")
@@ -161,6 +202,22 @@ def quantized_leaky_relu(
     alpha: float = 0.01,
 ) -> Tensor:
     return _quantized_like(x, dequantize(x, x_scale, x_zero).leaky_relu(alpha), scale, zero)
+
+
+@implements("com.microsoft.QLinearSoftmax")
+def quantized_softmax(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor | None,
+    scale: Tensor,
+    zero: Tensor,
+    *,
+    opset: int,
+    axis: int = -1,
+) -> Tensor:
+    values = dequantize(x, x_scale, x_zero)
+    y = values.softmax(axis) if opset >= 13 else flat_softmax(values, axis=axis)
+    return quantize(y, scale, zero)
 
 
 @implements("com.microsoft.QLinearGlobalAveragePool")
