@@ -72,7 +72,8 @@ def mostly_extended(names, usual):
 
 
 @pytest.mark.parametrize("family", mostly_extended(FAMILIES, "gpt_oss"))
-def test_logits_greedy_tokens_and_saving(tiny, close, greedy, tmp_path, family):
+def test_logits_greedy_tokens_and_saving(tiny, close, greedy, tmp_path, monkeypatch, family):
+    monkeypatch.setattr("loomgrad_models.language.generation._LONGEST_PIECE", 11)
     folder, reference = tiny(family)
     model, vocabulary = load(folder)
     close(model(Tensor(BATCH)), logits_of(reference))

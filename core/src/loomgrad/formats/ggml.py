@@ -15,6 +15,7 @@ from loomgrad.errors import FileFormatError
 from loomgrad.tensor import Tensor
 from loomgrad.uop import tensors
 
+_MXFP4_HALVES = 0xC8643210 - (1 << 32)  # an int32, with twice a magnitude in each nibble
 _IQ4_LEVELS = bytes(
     128 + level
     for level in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -120,8 +121,7 @@ def _iq4_xs(blocks: Tensor) -> Tensor:
 def _mxfp4(blocks: Tensor) -> Tensor:
     """A power of two times 4-bit floats, whose magnitudes are 0, ½, 1, 1½, 2, 3, 4 and 6."""
     codes, exponent = _fields(blocks[..., 1:], 4, 16), blocks[..., :1].int()
-    rank = codes & 7
-    halves = (rank < 4).where(rank, (rank < 7).where(2 * rank - 4, 12))
+    halves = _MXFP4_HALVES >> (codes & 7) * 4 & 15
     half_scale = (exponent < 2).where(0x200000 << exponent, exponent - 1 << 23)
     return (codes < 8).where(halves, -halves) * half_scale.bitcast(dtypes.float32)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import posixpath
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -87,6 +88,8 @@ class Embedder:
                 f"{folder} has the modules {', '.join(kinds)}; only a Transformer, a Pooling and"
                 " a Normalize can be applied"
             )
+        for each in modules[:2]:  # which refuses a path that leads outside
+            folder.file(posixpath.join(each.path, "config.json"))
         encoder = Folder(source, modules[0].path) if modules else folder
         pooling = _Pooling()
         if modules:

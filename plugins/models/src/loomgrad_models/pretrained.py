@@ -17,7 +17,7 @@ from loomgrad_models.config import Config
 from loomgrad_models.errors import ModelError, summary
 from loomgrad_models.folder import Folder
 from loomgrad_models.packed_layers import install_packed, is_matrix
-from loomgrad_models.quantization import ACTIVATION_SCALES, Quantization, Weight, take_weight
+from loomgrad_models.quantization import ACTIVATION_SCALES, Quantization, Stored, take_weight
 
 Renames: TypeAlias = Mapping[str, str | Callable[[re.Match[str]], str]]
 
@@ -100,11 +100,8 @@ class Pretrained:
             value = value.shard_like(target)
             cast = value.cast(dtype)
             packed = weight if isinstance(weight, Packed) else Packed(value)
-            if (
-                frozen
-                and packed.data.element_size() < cast.element_size()
-                and is_matrix(model, path)
-            ):
+            is_narrower = packed.data.element_size() < cast.element_size()
+            if frozen and is_narrower and is_matrix(model, path):
                 packed.data.realize()
                 install_packed(model, path.removesuffix(".weight"), packed, dtype)
                 if shard is not None:
@@ -122,7 +119,7 @@ class Pretrained:
 
     def _take(
         self, checkpoint: Checkpoint[Tensor], name: str, quantization: Quantization | None
-    ) -> Weight | Packed:
+    ) -> Stored:
         return take_weight(checkpoint, name, quantization)
 
     def _unused(self) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import msgspec
 
@@ -52,6 +52,12 @@ class Quantization(Config, frozen=True):
         shapes = {self.weight_block_size, *(each.block_structure for each in weights)}
         shapes |= {(1, size) for each in weights if (size := each.group_size or 0) > 0}
         return {shape for shape in shapes if shape}
+
+
+class Stored(Protocol):
+    """A weight in a file, which takes no memory until it is decoded."""
+
+    def decode(self) -> Tensor: ...
 
 
 class Weight(NamedTuple):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,10 +17,21 @@ from loomgrad.nn.gguf import Packed, format_of
 from loomgrad_models.checkpoint import Checkpoint
 from loomgrad_models.errors import ModelError
 from loomgrad_models.language.llama_config import LlamaConfig
-from loomgrad_models.quantization import Quantization, Weight, take_weight
+from loomgrad_models.quantization import Quantization, Stored, Weight, take_weight
 
 STACKED = re.compile(r"(.*\.experts)\.(gate_proj|up_proj|down_proj|w[123])\.(weight|bias)")
 _MXFP4 = 39
+
+
+class _Stack(NamedTuple):
+    parts: list[Weight]
+
+    def decode(self) -> Tensor:
+        """Joined on the host, since no kernel could take hundreds of buffers."""
+        first = self.parts[0].decode()
+        parts = (each.decode().to(None).cast(first.dtype).flatten() for each in self.parts)
+        joined = np.stack([each.bitcast("uint8").numpy() for each in parts])
+        return Tensor(joined).bitcast(first.dtype).reshape(len(joined), *first.shape)
 
 
 def take_experts(
@@ -27,13 +39,16 @@ def take_experts(
     name: str,
     quantization: Quantization | None,
     config: LlamaConfig,
-) -> Weight | Packed:
+) -> Stored:
     """The tensor whose `name` matches `STACKED`. A gate must be taken before its up projection."""
     owner, projection, part = STACKED.findall(name)[0]
     joined = f"{owner}.{'down' if projection == 'down_proj' else 'gate_up'}_proj"
     if not config.family.clamped_experts and joined not in checkpoint.left:
         names = [f"{owner}.{at}.{projection}.{part}" for at in range(config.num_local_experts)]
-        return Weight(_stacked(checkpoint, names, quantization))
+        parts = [take_weight(checkpoint, each, quantization) for each in names]
+        for each, weight in zip(names, parts, strict=True):
+            checkpoint.check_shape(each, weight.data.shape, parts[0].data.shape)
+        return _Stack(parts)
 
     def take(name: str, rank: int, is_packed: bool = False) -> Tensor:
         data = checkpoint.take(name)
@@ -61,20 +76,6 @@ def take_experts(
         return Packed(own(_as_ggml(blocks, scales)).contiguous(), format_of(_MXFP4))
     data = take(joined, 3)
     return Weight(own(data.transpose(1, 2) if config.family.clamped_experts else data).contiguous())
-
-
-def _stacked(
-    checkpoint: Checkpoint[Tensor], names: list[str], quantization: Quantization | None
-) -> Tensor:
-    """Joined on the host, since no kernel could take hundreds of buffers."""
-    parts = [take_weight(checkpoint, name, quantization).decode() for name in names]
-    for name, each in zip(names, parts, strict=True):
-        checkpoint.check_shape(name, each.shape, parts[0].shape)
-    dtype, shape = parts[0].dtype, parts[0].shape
-    joined = np.stack(
-        [each.to(None).cast(dtype).flatten().bitcast("uint8").numpy() for each in parts]
-    )
-    return Tensor(joined).bitcast(dtype).reshape(len(parts), *shape)
 
 
 def _as_ggml(blocks: Tensor, scales: Tensor) -> Tensor:

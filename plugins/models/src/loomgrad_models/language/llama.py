@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from loomgrad import Tensor, nn
-from loomgrad.nn.gguf import Packed
 from loomgrad_models.checkpoint import Checkpoint
 from loomgrad_models.errors import ModelError
 from loomgrad_models.language.attention import (
@@ -25,7 +24,7 @@ from loomgrad_models.language.llama_config import LlamaConfig, text_settings
 from loomgrad_models.language.rotary import RopeConfig, Rotation
 from loomgrad_models.layers import embedded
 from loomgrad_models.pretrained import Renames, renamed
-from loomgrad_models.quantization import Quantization, Weight
+from loomgrad_models.quantization import Quantization, Stored
 
 # The first of each pair of layers is split on its outputs and the second on its inputs, so that
 # heads and hidden units stay on their device, and a block needs two all-reduces.
@@ -133,7 +132,7 @@ class Llama(Decoder):
 
     def _take(
         self, checkpoint: Checkpoint[Tensor], name: str, quantization: Quantization | None
-    ) -> Weight | Packed:
+    ) -> Stored:
         if STACKED.fullmatch(name):
             return take_experts(checkpoint, name, quantization, self.config)
         return super()._take(checkpoint, name, quantization)
@@ -154,7 +153,8 @@ class Llama(Decoder):
 
     def _own_settings(self) -> dict[str, Any]:
         if self._stored_settings is not None:
-            return text_settings(super()._own_settings())
+            settings = text_settings(super()._own_settings())
+            return {key: value for key, value in settings.items() if key != "auto_map"}
         self._check_biases()
         if any(getattr(getattr(each, "linear_attn", None), "is_tiled", 0) for each in self.blocks):
             raise ModelError("transformers has no setting for a GGUF file's order of linear heads")
