@@ -51,6 +51,17 @@ def test_a_replay_with_other_sizes_and_rows():
         np.testing.assert_allclose(actual.numpy(), expected, rtol=1e-4, atol=1e-5)
 
 
+def test_symbolic_rows_end_the_groups_and_their_gradient():
+    x, matrices = normal(12, 5), normal(3, 5, 6)
+    for count, sizes in (7, [4, 1, 9]), (9, [2, 0, 3]):
+        theirs, ours = torch.tensor(matrices, requires_grad=True), Tensor(matrices)
+        (expected := by_slices(torch.tensor(x[:count]), theirs, sizes).cos().sum()).backward()
+        rows = Tensor(x)[: Variable("n", 1, 12).bind(count)]
+        total = call_operation(ops.grouped_dot, rows, ours, Tensor(sizes)).cos().sum()
+        np.testing.assert_allclose(total.gradient(ours)[0].numpy(), theirs.grad, 1e-4, 1e-5)
+        np.testing.assert_allclose(total.item(), expected.item(), 1e-4)
+
+
 @pytest.mark.parametrize("wrap", [TinyJit, lambda f: f], ids=["recorded", "plain"])
 def test_shapes_that_change(wrap):
     @wrap
