@@ -64,6 +64,8 @@ def _prepared(work: Work, library: str) -> Any:
     module = _module(library)
     if work.decodes:
         return module.decoding(work)
+    if work.row == "prompt":
+        return module.prompting(work)
     return module.onnx(work) if work.row in ONNX else module.training(work, library)
 
 

@@ -52,6 +52,13 @@ def decoding(work: Work) -> Step:
     )
 
 
+def prompting(work: Work) -> Step:
+    """A step waits for the first token after a new prompt."""
+    model, prompts = Llama.from_pretrained(work.folder, work.dtype), work.prompts()
+    generator, logits = Generator(model), model(Tensor([PROMPT]))[0, -1, :1000].numpy()
+    return lambda: (logits, next(generator.generate(next(prompts), 1)))[0]
+
+
 def onnx(work: Work) -> Step:
     from loomgrad_onnx import OnnxRunner
 

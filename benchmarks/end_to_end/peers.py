@@ -117,5 +117,20 @@ def decoding(work: Work) -> Step:
     return step
 
 
+def prompting(work: Work) -> Step:
+    """A step waits for the first token after a new prompt."""
+    model, prompts = _load(work), work.prompts()
+    logits = model(torch.tensor([PROMPT], device=model.device)).logits[0, -1, :1000]
+    values = logits.float().numpy(force=True)
+
+    @torch.inference_mode()
+    def step() -> Any:
+        prompt = torch.tensor([next(prompts)], device=model.device)
+        model(prompt, logits_to_keep=1).logits.argmax().item()
+        return values
+
+    return step
+
+
 def peak_device_bytes() -> int:
     return int(torch.cuda.max_memory_allocated())

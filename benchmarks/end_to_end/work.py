@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -21,6 +22,7 @@ PEERS = {
     "gpt2": ["eager", "compile"],
     "resnet": ["eager", "compile"],
     "decode": ["transformers"],
+    "prompt": ["transformers"],
     **{row: ["onnxruntime"] for row in ONNX},
     "q4_0": ["llama.cpp"],
     "q8_0": ["llama.cpp"],
@@ -62,6 +64,7 @@ class Work:
             "gpt2": [(2, 16), (2, 256), (8, 1024)],
             "resnet": [(4, 3, 32, 32), (16, 3, 224, 224), (128, 3, 224, 224)],
             "decode": [(1, 12), (1, 64), (1, 64)],
+            "prompt": [(1, 24), (1, 512), (1, 2048)],
             **{row: [(1, 8), (8, 128), (8, 128)] for row in ONNX},
         }
         small, cpu, cuda = shapes["decode" if self.decodes else self.row]
@@ -74,6 +77,7 @@ class Work:
             "gpt2": "GPT-2 small, AdamW step",
             "resnet": "ResNet-18, SGD step",
             "decode": f"{decoder} shapes, a token",
+            "prompt": f"{decoder} shapes, a prompt",
             **{row: f"MiniLM from ONNX, {form}" for row, form in ONNX.items()},
         }.get(self.row, f"SmolLM2-135M in {self.row.upper()}, a token")
         return f"{name}, {'×'.join(map(str, self.shape))}" + " (shrunk)" * self.small
@@ -85,6 +89,11 @@ class Work:
             images = random.standard_normal(self.shape, np.float32)
             return images, random.integers(1000, size=self.shape[0])
         return random.integers(1000, size=self.shape), random.integers(1000, size=self.shape)
+
+    def prompts(self) -> Iterator[list[int]]:
+        """Each starts unlike the last, so that none is found in a cache."""
+        tokens = self.batch()[0][0, 1:].tolist()
+        return ([first, *tokens] for first in itertools.cycle((1, 2)))
 
     def onnx_inputs(self) -> dict[str, Array]:
         tokens = self.batch()[0]

@@ -75,6 +75,17 @@ def test_cross_entropy_s_gradient_needs_no_scatter():
     assert set(classes_of(gradient)) <= {Map, Reduction}
 
 
+@pytest.mark.parametrize("start", [7, Variable("start", 0, 40).bind(7), 2**31 - 9])
+def test_queries_that_follow_a_cache_skip_later_keys_unless_their_positions_wrap(start):
+    q, k = (Tensor.rand(2, n, 16, device="CPU").realize() for n in (24, 64))
+    own = Tensor.arange(start, start + 1, device="CPU") + Tensor.arange(24, device="CPU")
+    mask = own[:, None] >= Tensor.arange(64, device="CPU")
+    *_, kernel = kernels_of(mixed := q.scaled_dot_product_attention(k, k, mask))
+    assert bool(kernel.key_limit.ranges) == (not isinstance(start, int) or start == 7)
+    expected = q.scaled_dot_product_attention(k, k, Tensor(mask.numpy(), "CPU"))
+    np.testing.assert_allclose(mixed.numpy(), expected.numpy(), atol=1e-6)
+
+
 def test_attention_is_one_kernel_unless_its_weights_are_needed():
     q = Tensor.empty(2, 40, 16, device="CPU").realize()
     weights = (q @ q.transpose(1, 2) * 0.25).softmax()

@@ -64,10 +64,9 @@ def test_adapters_and_saved_models_go_both_ways(small, close, tmp_path, model_ty
     save_adapter(ours, tmp_path / "ours")
     ours.save_pretrained(tmp_path / "merged")
     kind = transformers.AutoModelForCausalLM
-    close(
-        found(ours),
-        expected(peft.PeftModel.from_pretrained(kind.from_pretrained(folder), tmp_path / "ours")),
-    )
+    base = kind.from_pretrained(folder)
+    tuned = peft.PeftModel.from_pretrained(base, tmp_path / "ours", torch_device="cpu")
+    close(found(ours), expected(tuned))
     close(found(ours), expected(loaded_whole(kind, tmp_path / "merged")))
     merge_lora(ours)
     again = nn.state.get_state_dict(load(tmp_path / "merged")[0])

@@ -84,11 +84,20 @@ def _cuts(score: UOp, keys: UOp, weightless: float) -> Iterator[tuple[UOp, dict[
             continue
         if keys not in test.ranges or any(node.op is Ops.LOAD for node in test.toposort()):
             continue
-        low, high = (side.cast(dtypes.index) for side in test.src)
+        low, high = map(_as_index, test.src)
         holds = high - low + int(test.op is Ops.CMPLE)
         for margin, inside, outside in (holds, TRUE, FALSE), (1 - holds, FALSE, TRUE):
             if _absorbed(score.substitute({test: outside}).simplify()) == weightless:
                 yield margin.simplify(), {test: inside}
+
+
+def _as_index(node: UOp) -> UOp:
+    """Sums that cannot wrap are redone on indices, in which their strides show."""
+    if node.op in (Ops.ADD, Ops.SUB) and node.dtype is not dtypes.index:
+        wide = _as_index(node.src[0]).alu(node.op, _as_index(node.src[1])).simplify()
+        if node.dtype.min <= wide.vmin and wide.vmax <= node.dtype.max:
+            return wide
+    return node.cast(dtypes.index)
 
 
 def _absorbed(score: UOp) -> float | None:

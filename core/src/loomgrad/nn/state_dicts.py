@@ -22,6 +22,8 @@ from loomgrad.tensor.ties import without_ties
 from loomgrad.tensor.tracing import active_trace
 from loomgrad.uop.shapes import capacity
 
+_ATOMS = frozenset({type(None), bool, int, float, str})
+
 
 def _children(obj: object) -> Iterable[tuple[object, object]]:
     if isinstance(obj, types.ModuleType | Tensor):
@@ -32,13 +34,15 @@ def _children(obj: object) -> Iterable[tuple[object, object]]:
         return enumerate(obj)
     if isinstance(obj, Mapping):
         return obj.items()
-    if (names := getattr(type(obj), "_state_names", None)) is not None:
+    own = type(obj)  # `getattr` of an expression would have `TinyJit` guard all attributes
+    if (names := getattr(own, "_state_names", None)) is not None:
         return [(name, getattr(obj, name)) for name in names]
     slots = [
         (name, getattr(obj, name, None))
-        for kind in type(obj).__mro__
+        for kind in own.__mro__
+        if "__slots__" in vars(kind)
         for name, member in vars(kind).items()
-        if isinstance(member, types.MemberDescriptorType) and "__slots__" in vars(kind)
+        if isinstance(member, types.MemberDescriptorType)
     ]
     return [*getattr(obj, "__dict__", {}).items(), *slots]
 
@@ -52,7 +56,7 @@ def _holds(obj: object, part: object, seen: set[int]) -> bool:
 
 
 def _walk(obj: object, prefix: str, kind: Any, above: set[int]) -> Iterator[tuple[str, Any]]:
-    """Every object on the way, with its path. It does not enter those of `kind`."""
+    """All but plain values on the way, with paths. It does not enter those of `kind`."""
     while isinstance(obj, TinyJit | Eval):  # it stands for the layer that it wraps
         if isinstance(obj, Eval):
             obj = obj.layer
@@ -68,7 +72,8 @@ def _walk(obj: object, prefix: str, kind: Any, above: set[int]) -> Iterator[tupl
     if not isinstance(obj, kind):
         above.add(id(obj))
         for name, child in _children(obj):
-            yield from _walk(child, f"{prefix}{name}.", kind, above)
+            if type(child) not in _ATOMS or isinstance(child, kind):
+                yield from _walk(child, f"{prefix}{name}.", kind, above)
         above.remove(id(obj))
 
 

@@ -14,13 +14,14 @@ from loomgrad_models.layers import Position
 from loomgrad_models.sampling import Sampler, read_tokens
 from loomgrad_models.watch import WeightWatch
 
-_LONGEST_PIECE = 256  # of a prompt. A piece's length is symbolic, so all prompts share their code
+# Of a prompt. A piece's length is symbolic, so all prompts share their code. A GPU's products need
+# more rows to fill it.
+_LONGEST_PIECE, _GPU_PIECES = 256, 8
 _SINGLE_STEPS, _STEPS_AHEAD = 4, 8  # the first steps compile, so each token is shown at once
 
 
-def _steps_ahead(device: str | tuple[str, ...]) -> int:
-    """A device with workgroups runs beside the host, and would idle while each token is read."""
-    return _STEPS_AHEAD if Device[device].target.max_threads > 1 else 1
+def _has_workgroups(device: str | tuple[str, ...]) -> bool:
+    return Device[device].target.max_threads > 1
 
 
 class _Step:
@@ -96,7 +97,8 @@ class Generator:
         return self._continue(list(prompt), min(max_tokens, self.capacity - len(prompt) + 1), stop)
 
     def _continue(self, text: list[int], count: int, stop: Collection[int]) -> Iterator[int]:
-        ahead, done = _steps_ahead(self._step.device), 0
+        # Such a device runs beside the host, and would idle while each token is read.
+        ahead, done = _STEPS_AHEAD if _has_workgroups(self._step.device) else 1, 0
         while done < count:
             sampler, steps = self.sampler, 1 if done < _SINGLE_STEPS else min(ahead, count - done)
             with self._lock:
@@ -154,7 +156,8 @@ class Generator:
         if self._is_recurrent and shared < len(cached):  # no token can be taken out of a state
             shared = 0
         del cached[shared:]
-        longest = min(_LONGEST_PIECE, self.capacity)
+        longest = _LONGEST_PIECE * (_GPU_PIECES if _has_workgroups(self._step.device) else 1)
+        longest = min(longest, self.capacity)
         for start in range(shared, len(text), longest):
             count = len(piece := text[start : start + longest])
             if count == 1:
