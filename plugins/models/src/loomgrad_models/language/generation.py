@@ -24,6 +24,11 @@ def _has_workgroups(device: str | tuple[str, ...]) -> bool:
     return Device[device].target.max_threads > 1
 
 
+def _steps_ahead(device: str | tuple[str, ...]) -> int:
+    """A device with workgroups runs beside the host, and would idle while each token is read."""
+    return _STEPS_AHEAD if _has_workgroups(device) else 1
+
+
 class _Step:
     """One pass through the model, with all that its recording reads and no per-token state."""
 
@@ -97,8 +102,7 @@ class Generator:
         return self._continue(list(prompt), min(max_tokens, self.capacity - len(prompt) + 1), stop)
 
     def _continue(self, text: list[int], count: int, stop: Collection[int]) -> Iterator[int]:
-        # Such a device runs beside the host, and would idle while each token is read.
-        ahead, done = _STEPS_AHEAD if _has_workgroups(self._step.device) else 1, 0
+        ahead, done = _steps_ahead(self._step.device), 0
         while done < count:
             sampler, steps = self.sampler, 1 if done < _SINGLE_STEPS else min(ahead, count - done)
             with self._lock:
