@@ -100,10 +100,14 @@ def update_json():
 def greedy():
     """The tokens that transformers adds to a prompt, without the one that ends a text."""
 
-    def generate(model, prompt, count):
+    def generate(model, prompt, count, **options):
         ids = torch.tensor([prompt])
         output = model.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=count,
+            do_sample=False,
+            **options,
         )
         end = model.generation_config.eos_token_id
         return [token for token in output[0, len(prompt) :].tolist() if token != end]

@@ -175,8 +175,10 @@ def test_the_model_s_generation_settings_are_the_defaults(small, command, update
     folder, _ = small("gpt2", tie_word_embeddings=False)
     run = "generate", "--model", folder, "--prompt", "Hello", "--max-tokens", 8, "--seed", 1
     likeliest = command(*run, "--temperature", 0)[1]
-    stated = {"do_sample": True, "temperature": 50, "top_k": 1, "repetition_penalty": 1.1}
+    stated = {"do_sample": True, "temperature": 50, "top_k": 1, "min_p": 0.1}
     update_json(folder / "generation_config.json", **stated)
     _, out, err = command(*run)
     assert out == likeliest != command(*run, "--top-k", 200)[1]
-    assert "repetition_penalty: not applied" in err
+    assert "min_p: not applied" in err
+    update_json(folder / "generation_config.json", **stated, repetition_penalty=0.01)
+    assert command(*run)[1] != likeliest

@@ -118,6 +118,27 @@ def test_a_generator_reuses_only_what_prompts_share(small_gpt2, greedy):
         assert list(generator.generate(prompt, 5)) == greedy(reference, prompt, 5)
 
 
+@pytest.mark.parametrize("ahead", [1, 8])
+def test_a_repetition_penalty_follows_each_stream_s_own_text(
+    small_gpt2, greedy, monkeypatch, ahead
+):
+    monkeypatch.setattr("loomgrad_models.language.generation._steps_ahead", lambda _: ahead)
+    folder, reference = small_gpt2
+    generator = Generator(load(folder)[0], Sampler(repetition_penalty=3.0))
+    prompts = PROMPT, [*PROMPT[:3], 99, 98]
+    expected = [greedy(reference, each, 16, repetition_penalty=3.0) for each in prompts]
+    assert expected[0] != greedy(reference, PROMPT, 16)
+    assert list(generator.generate(PROMPT, 16)) == expected[0]
+    in_turns = zip(*[generator.generate(each, 16) for each in prompts], strict=True)
+    assert list(in_turns) == list(zip(*expected, strict=True))
+
+    generator.sampler = Sampler()
+    stream = generator.generate(PROMPT, 12)
+    text = PROMPT + [next(stream) for _ in range(3)]
+    generator.sampler = Sampler(repetition_penalty=3.0)
+    assert list(stream) == greedy(reference, text, 9, repetition_penalty=3.0)
+
+
 def test_generation_ends_before_a_stop_token(small_gpt2, greedy):
     folder, reference = small_gpt2
     expected = greedy(reference, PROMPT, 6)
@@ -146,6 +167,8 @@ def test_a_llama_on_two_devices_gives_the_same_tokens(small, greedy, byte_tokeni
     assert [*found, next(tokens)] == greedy(reference, PROMPT, 12)
     # Its share of the logits, and a vector for the embedding and for each half of each block.
     assert GlobalCounters.devices["CPU:1"].bytes_sent <= 4 * (258 // 2 + 5 * 32)
+    penalised = Generator(model, Sampler(repetition_penalty=3.0)).generate(PROMPT, 6)
+    assert list(penalised) == greedy(reference, PROMPT, 6, repetition_penalty=3.0)
     sampled = "generate", "--model", folder, "--prompt", "Hello", "--max-tokens", 8, "--seed", 1
     assert command(*sampled, "--devices", "CPU:0", "CPU:1")[:2] == command(*sampled)[:2]
     with pytest.raises(ModelError, match=r"2 heads of keys and values .* 3 devices"):

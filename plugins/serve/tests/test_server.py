@@ -270,6 +270,11 @@ def test_embeddings_match_transformers(serving, saved, tokenizer):
             reply = client.embeddings.create(model=str(folder), **options)
             np.testing.assert_allclose([x.embedding for x in reply.data], expected, atol=1e-4)
             assert reply.usage.prompt_tokens == 19
+        assert (
+            client.embeddings.create(model=str(folder), input="a" * 512).usage.total_tokens == 512
+        )
+        with pytest.raises(openai.BadRequestError, match="more than the model's 512 tokens"):
+            client.embeddings.create(model=str(folder), input=["a", "a" * 513])
         for options in {"input": "a", "dimensions": 3}, {"input": [999]}, {"input": ""}:
             with pytest.raises(openai.BadRequestError):
                 client.embeddings.create(model=str(folder), **options)

@@ -113,9 +113,14 @@ class Embedder:
             raise ModelError("give a list of texts, even for one")
         return self.of_tokens([self.encode(text) for text in texts])
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, cut: bool = True) -> list[int]:
+        """Unless `cut`, a text of over `max_length` tokens is an error."""
         text = (self._prompt + text).strip()
-        return self._vocabulary.encode(text.lower() if self._lowers else text)
+        tokens = self._vocabulary.encode(text := text.lower() if self._lowers else text)
+        is_full = len(tokens) == self.max_length
+        if not cut and is_full and self._vocabulary.tokenizer.encode(text).overflowing:
+            raise ModelError(f"a text has more than the model's {self.max_length} tokens")
+        return tokens
 
     def of_tokens(self, texts: Sequence[Sequence[int]]) -> NDArray[np.float32]:
         """The same for texts that `encode` gave."""

@@ -26,6 +26,8 @@ class Sampler:
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float | None = None
+    repetition_penalty: float = 1.0
+    """Divides the positive logits of tokens that the text has, and multiplies the negative ones."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -34,9 +36,19 @@ class Sampler:
             raise ModelError(f"top-k must be 1 or more, not {self.top_k}")
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise ModelError(f"top-p must be above 0 and at most 1, not {self.top_p}")
+        if not 0 < (penalty := self.repetition_penalty) < math.inf:
+            raise ModelError(f"the repetition penalty must be above 0, not {penalty}")
 
-    def __call__(self, logits: Tensor) -> Tensor:
-        """The tokens drawn along the last axis, which is kept, with a size of 1."""
+    def __call__(self, logits: Tensor, seen: Tensor | None = None) -> Tensor:
+        """The tokens drawn along the last axis, which is kept, with a size of 1.
+
+        `seen` is true at the tokens that the text has so far.
+        """
+        if (penalty := self.repetition_penalty) != 1:
+            if seen is None:
+                raise ModelError("a repetition penalty needs to know which tokens were seen")
+            wide = logits.float()
+            logits = seen.where((wide > 0).where(wide / penalty, wide * penalty), wide)
         if self.temperature == 0:
             return likeliest(logits)
         if self.top_k is None and self.top_p is None:

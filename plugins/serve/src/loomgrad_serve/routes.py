@@ -139,7 +139,7 @@ class Routes:
             raise ApiError(f"input must be up to {_MOST_INPUTS} texts, and none empty", "input")
 
         def embed(part: list[str | list[int]]) -> tuple[int, list[Any]]:
-            tokens = [model.encode(text) if isinstance(text, str) else text for text in part]
+            tokens = [model.encode(x, cut=False) if isinstance(x, str) else x for x in part]
             rows = model.of_tokens(tokens).astype("<f4")
             if asked.encoding_format == "float":
                 return sum(map(len, tokens)), rows.tolist()

@@ -93,7 +93,7 @@ def _language_model(arguments: Namespace) -> LanguageModel:
         top_p=stated.top_p or 1.0,
         repetition_penalty=stated.repetition_penalty or 1.0,
     )
-    if unapplied := [name for name in stated.unapplied if name != "repetition_penalty"]:
+    if unapplied := stated.unapplied:
         _note(f"the model's generation settings ask for {', '.join(unapplied)}: not applied")
     engine = Engine(model, arguments.context, arguments.max_batch, arguments.cache_tokens)
     _note(f"compiling for {engine.max_batch} texts at once, of up to {engine.context} tokens")

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from loomgrad import Device, Tensor, TinyJit, Variable
 from loomgrad_models.errors import ModelError
 from loomgrad_models.language.caches import ContiguousCache, RecurrentState
@@ -35,13 +37,22 @@ class _Step:
     def __init__(self, model: Decoder, capacity: int, sampler: Sampler) -> None:
         self.model, self.sampler, self.device = model, sampler, model.device
         self.caches = [ContiguousCache(capacity) for _ in model.blocks]
+        self.seen: Tensor | None = None
+        """Which tokens the text has, if the sampler asks."""
+
+    def begin(self, text: list[int]) -> None:
+        if self.sampler.repetition_penalty != 1:
+            seen = Tensor(np.bincount(text, minlength=self.model.vocabulary_size) > 0, self.device)
+            self.seen = (seen.clone() if self.seen is None else self.seen.assign(seen)).realize()
 
     @TinyJit
     def run(self, tokens: Tensor, start: Position) -> Tensor:
         """Caches `tokens` from `start` on, and chooses the successor of the last."""
         with Tensor.train(False):
             hidden = self.model.hidden(tokens, start, self.caches)
-            return self.sampler(self.model.logits(hidden[:, -1]))
+            if (seen := self.seen) is not None:
+                seen.assign(seen | (Tensor.arange(len(seen), device=self.device) == tokens[0, -1]))
+            return self.sampler(self.model.logits(hidden[:, -1]), seen)
 
 
 class _Latest(NamedTuple):
@@ -123,7 +134,7 @@ class Generator:
             if (formats := self._weights.formats()) != self._formats:
                 self._step, self._formats = _Step(self.model, self.capacity, sampler), formats
         if sampler is not self._step.sampler and sampler != self._step.sampler:
-            self._step.sampler = sampler
+            self._step.sampler, self._step.seen, self._latest = sampler, None, None
             self._step.run.reset()
 
     def _choose(self, text: list[int], count: int) -> list[int]:
@@ -160,6 +171,7 @@ class Generator:
         if self._is_recurrent and shared < len(cached):  # no token can be taken out of a state
             shared = 0
         del cached[shared:]
+        self._step.begin(text)
         longest = _LONGEST_PIECE * (_GPU_PIECES if _has_workgroups(self._step.device) else 1)
         longest = min(longest, self.capacity)
         for start in range(shared, len(text), longest):

@@ -13,7 +13,7 @@ from loomgrad_models.sampling import Sampler
 
 _USUAL_TEMPERATURE = 0.7
 # The settings of transformers that would change the tokens, with the value that turns each off.
-_UNAPPLIED = {"repetition_penalty": 1, "typical_p": 1, "num_beams": 1, "guidance_scale": 1}
+_UNAPPLIED = {"typical_p": 1, "num_beams": 1, "guidance_scale": 1}
 _UNAPPLIED |= dict.fromkeys(
     "min_p top_h presence_penalty frequency_penalty no_repeat_ngram_size epsilon_cutoff eta_cutoff"
     " penalty_alpha min_length min_new_tokens bad_words_ids suppress_tokens begin_suppress_tokens"
@@ -36,10 +36,9 @@ class GenerationSettings(NamedTuple):
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
+    repetition_penalty: float | None = None
     unapplied: tuple[str, ...] = ()
     """Its other settings that would change the tokens, which `Sampler` lacks."""
-    repetition_penalty: float | None = None
-    """Is among those, but the server applies it."""
 
     @staticmethod
     def parse(stored: Mapping[str, Any], source: object) -> GenerationSettings:
@@ -57,7 +56,7 @@ class GenerationSettings(NamedTuple):
         top_p = None if stated.top_p == 1 else stated.top_p
         unapplied = (key for key, off in _UNAPPLIED.items() if (stored.get(key) or off) != off)
         penalty = stated.repetition_penalty
-        return GenerationSettings(temperature, top_k, top_p, tuple(unapplied), penalty)
+        return GenerationSettings(temperature, top_k, top_p, penalty, tuple(unapplied))
 
     def sampler(
         self, temperature: float | None = None, top_k: int | None = None, top_p: float | None = None
@@ -66,4 +65,5 @@ class GenerationSettings(NamedTuple):
         if temperature is None:
             temperature = _USUAL_TEMPERATURE if self.temperature is None else self.temperature
         top_k = self.top_k if top_k is None else top_k
-        return Sampler(temperature, top_k, self.top_p if top_p is None else top_p)
+        top_p = self.top_p if top_p is None else top_p
+        return Sampler(temperature, top_k, top_p, self.repetition_penalty or 1.0)
