@@ -17,7 +17,10 @@ def main(args: argparse.Namespace) -> None:
     dtype = getattr(torch, args.dtype)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     base = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
-    model = peft.PeftModel.from_pretrained(base, args.adapter, is_trainable=True).to(args.device)
+    model = peft.PeftModel.from_pretrained(
+        base, args.adapter, is_trainable=True, torch_device="cpu"
+    )
+    model.to(args.device)
     texts = [json.loads(line)["text"] for line in args.data.read_text("utf-8").splitlines()]
     examples = [[*ids, base.config.eos_token_id] for ids in tokenizer(texts)["input_ids"]]
     train, held_out = examples[: -args.held_out], examples[-args.held_out :]
