@@ -5,6 +5,7 @@ import gc
 import http.client
 import json
 import random
+import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ import openai
 import pytest
 import torch
 import transformers
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from loomgrad import GlobalCounters
 from loomgrad_models.errors import ModelError
@@ -304,12 +306,27 @@ def test_a_thousand_requests_lose_no_reply_and_leak_no_memory(client, metrics):
     def memory_after(count):
         with ThreadPoolExecutor(6) as pool:
             list(pool.map(request, range(count)))
+        request(0)  # so that the latest step is always the same
         wait_until_idle(metrics)
+        gc.collect()
+        for _ in range(30):  # until the connections that are kept alive have expired
+            if not any(type(each) is AutoHTTPProtocol for each in gc.get_objects()):
+                break
+            time.sleep(1)
+            gc.collect()
+        # These two caches of Python's are bounded, but take thousands of requests to fill.
+        re.purge()
+        sys._clear_type_cache()
         gc.collect()
         return np.array([sys.getallocatedblocks(), GlobalCounters.mem_used])
 
     expected = [answer(number) for number in range(20)]
     before = memory_after(200)
-    blocks, device_bytes = memory_after(1000) - before
+    # A leak shows in every round. What is kept for each new length stops growing.
+    for _ in range(4):
+        blocks, device_bytes = (after := memory_after(1000)) - before
+        if blocks < 1000 and device_bytes <= 0:
+            break
+        before = after
     assert blocks < 1000  # under one object for each request
     assert device_bytes <= 0
