@@ -47,8 +47,7 @@ class Sampler:
         if (penalty := self.repetition_penalty) != 1:
             if seen is None:
                 raise ModelError("a repetition penalty needs to know which tokens were seen")
-            wide = logits.float()
-            logits = seen.where((wide > 0).where(wide / penalty, wide * penalty), wide)
+            logits = penalised(logits.float(), seen, penalty)
         if self.temperature == 0:
             return likeliest(logits)
         if self.top_k is None and self.top_p is None:
@@ -67,6 +66,11 @@ class Sampler:
         return (best > -math.inf).where(
             (below < 0).where(below / self.temperature, 0).softmax(-1), 0
         )
+
+
+def penalised(logits: Tensor, seen: Tensor, penalty: Tensor | float) -> Tensor:
+    """The logits under a repetition penalty."""
+    return seen.where((logits > 0).where(logits / penalty, logits * penalty), logits)
 
 
 def likeliest(logits: Tensor) -> Tensor:

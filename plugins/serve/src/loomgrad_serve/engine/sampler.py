@@ -14,6 +14,7 @@ import numpy.typing as npt
 
 from loomgrad import Tensor, TinyJit, Variable
 from loomgrad_models.layers import Position, positions
+from loomgrad_models.sampling import penalised
 from loomgrad_serve.engine.jobs import Logprobs, Progress
 
 NO_TOKEN = -1
@@ -96,9 +97,7 @@ class _Adjuster:
             1, 0, 2
         )
         counts, biases = (each[slots[:, 0].int()] for each in (self.counts, self.biases))
-        changed = (counts > 0).where(
-            logits * (logits > 0).where(1 / repetition, repetition), logits
-        )
+        changed = penalised(logits, counts > 0, repetition)
         changed = changed - frequency * counts.floor() - presence * (counts >= 1) + biases
         bits = allowed[:batch, :, None] >> positions(0, 32, logits).cast("uint32")
         is_allowed = (bits & 1).flatten(1)[:, :size] != 0
