@@ -188,6 +188,7 @@ BEAM = Setting("BEAM", 0, _COUNT, "Time up to this many ways to run each kernel.
 JITBEAM = Setting("JITBEAM", 0, _COUNT, "BEAM for the kernels that TinyJit records.", "JITBEAM")
 TC = Setting("TC", 1, _level(1), "0 leaves matrix units unused.", "TC")
 ALLOW_TF32 = Setting("ALLOW_TF32", 0, _level(1), "Let float32 products use TF32.", "ALLOW_TF32")
+IMAGE = Setting("IMAGE", 0, _level(2), "Read the operands of products through images.", "IMAGE")
 DEFAULT_FLOAT = Setting("DEFAULT_FLOAT", "float", _FLOAT, "The default float.", "DEFAULT_FLOAT")
 TRAINING = Setting("TRAINING", 0, _level(1), "Training mode, for dropout and BatchNorm.")
 AUTOCAST = Setting("AUTOCAST", "", _HALF, "The dtype of products, as `autocast` sets it.")
@@ -212,7 +213,7 @@ COMPILATION = (NOOPT, TC, ALLOW_TF32)
 """The settings that change how a graph is compiled."""
 
 
-_PLANNING = (*COMPILATION, BEAM, MAX_BUFFER_SIZE, PACK_LIMIT)
+_PLANNING = (*COMPILATION, IMAGE, BEAM, MAX_BUFFER_SIZE, PACK_LIMIT)
 
 
 def stamp() -> tuple[object, int]:

@@ -28,8 +28,8 @@ from loomgrad.uop.shapes import capacity, result_types
 
 
 def _sort_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
-    has_workgroups = target.max_threads > 1
-    return (radix_sort_proposals if has_workgroups else serial_sort_proposals)(kernel, target)
+    propose = radix_sort_proposals if target.has_workgroups else serial_sort_proposals
+    return propose(kernel, target)
 
 
 # These load the tile language late, since many programs have no use for it.

@@ -55,7 +55,7 @@ def grouped_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]
     count = shapes[0][0]  # of the rows, which alone may be symbolic
     for shape in shapes[: 1 if kernel.name == "grouped_dot" else 2]:
         shape[0] = upper(count)
-    if target.max_threads > 1 or any(type(size) is not int for each in shapes for size in each):
+    if target.has_workgroups or any(type(size) is not int for each in shapes for size in each):
         return
     operands = [tile.Input(at, (*shapes[at],), x.dtype) for at, x in enumerate(kernel.operands)]
     (x, other, sizes), dtype = operands, cast(Array, kernel.results[0]).dtype

@@ -66,7 +66,7 @@ def store_at(b: Builder, kernel: Kernel, point: Point) -> None:
 
 
 def builder_for(name: str, points: Size, work: int, target: Target) -> Builder:
-    if target.max_threads > 1:
+    if target.has_workgroups:
         threads = min(_THREADS, target.max_threads, size_hint(points))
         return Builder(name, ceil_div(points, threads), threads)
     groups = min(size_hint(points), 4 * target.cores, work // _WORK_FOR_A_GROUP)

@@ -11,6 +11,7 @@ from pluggy import HookRelay
 
 from loomgrad.codegen.claims import NamedKernel
 from loomgrad.codegen.classify import classify
+from loomgrad.codegen.images import through_images
 from loomgrad.codegen.limits import excess, within_buffers
 from loomgrad.codegen.lowering import lower
 from loomgrad.codegen.proofs import prove_in_bounds
@@ -75,7 +76,8 @@ def _within_limits(kernel: Kernel, device: str, target: Target, hooks: HookRelay
     if isinstance(kernel, NamedKernel):
         proposals = claims(kernel, device, target, hooks)
     for proposal in proposals:
-        way = _lowered(within_buffers(proposal, kernel, target.max_buffers), target, hooks)
+        fitted = within_buffers(proposal, kernel, target.max_buffers)
+        way = _lowered(through_images(fitted, kernel, target), target, hooks)
         if not excess(kernel, [each.signature for each in way.functions], target):
             yield way
 

@@ -25,7 +25,7 @@ from loomgrad.plugin.target import Target
 
 def shared_proposals(kernel: Kernel, target: Target) -> Iterator[Proposal]:
     """Best first. None where plain loops do as well, or the target has no workgroups."""
-    if target.max_threads > 1:
+    if target.has_workgroups:
         yield from _by_class(kernel, with_power_of_two_threads(target))
 
 

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 _REQUIRED = ("devices", "target", "renderer", "compiler", "allocator", "runtime")
-_FOLDERS = {"PYTHON": "conformance"} | {
+_FOLDERS = {"PYTHON": "conformance", "CL": "plugins/backend-opencl"} | {
     name: f"plugins/backend-{name.lower()}"
-    for name in ("AMD", "CPU", "CUDA", "METAL", "NULL", "WEBGPU")
+    for name in ("AMD", "CPU", "CUDA", "DSP", "METAL", "NULL", "REMOTE", "WEBGPU")
 }
 
 

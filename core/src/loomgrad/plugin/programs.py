@@ -65,7 +65,7 @@ def scratch_of(kernel: Kernel, signatures: Iterable[Signature]) -> dict[int, Scr
     """By slot, the memory that a kernel's functions take besides its own buffers."""
     own, found = {memory.arg.slot for memory in kernel.buffers}, dict[int, Scratch]()
     for memory in (each for signature in signatures for each in signature.buffers):
-        slot, size, prepacked, used, _ = memory.arg
+        slot, size, prepacked, used, *_ = memory.arg
         if slot not in own:
             nbytes, itemsize = size * memory.dtype.itemsize, memory.dtype.itemsize
             need = Scratch(nbytes, prepacked, nbytes if used is None else tidy(used * itemsize))

@@ -102,6 +102,14 @@ class Target:
     """The width of all LOCAL memory's banks. If given, tensor cores' tiles are swizzled."""
     barriers_order_globals: bool = False
     """Whether after a BARRIER a workgroup's threads also see each other's GLOBAL stores."""
+    image_dtypes: frozenset[DType] = frozenset()
+    """The dtypes of buffers that it can read as images, which products do under `IMAGE=1`."""
+    max_image_texels: int = 0
+    """The texels, of four elements each, in the largest image."""
+
+    @property
+    def has_workgroups(self) -> bool:
+        return self.max_threads > 1
 
     def supports(self, dtype: DType) -> bool:
         return dtype in self.native_dtypes or dtype in self.emulated_dtypes

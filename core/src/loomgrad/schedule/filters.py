@@ -18,7 +18,7 @@ def transpose_filters(problem: Problem) -> None:
     for node in problem.graph.toposort():
         if is_call(node, dot_op) and not node.tag and _is_depthwise(node):
             target, (patches, filters) = problem.target_of(node), node.src
-            if target.channels_last and target.max_threads > 1:
+            if target.channels_last and target.has_workgroups:
                 channels, count = filters.shape[0], product(filters.shape[-2:])
                 taps = tensors.transpose(tensors.reshape(filters, (channels, count)))
                 stored = tensors.reshape(tensors.contiguous(taps), (*filters.shape[-2:], channels))

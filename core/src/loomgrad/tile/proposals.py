@@ -66,7 +66,7 @@ def tile_proposals(kernel: NamedKernel, target: Target, program: TileProgram) ->
 def _lowerings(
     kernel: NamedKernel, target: Target, program: TileProgram, needed: list[int]
 ) -> Iterator[tuple[str, Callable[[], Lowering]]]:
-    if target.max_threads > 1:
+    if target.has_workgroups:
         plan = Plan(program, needed, "workgroup")
         for sizes, threads, stages in workgroup_launches(plan, target):
             given = kernel, plan, sizes, target, threads, stages
@@ -80,7 +80,7 @@ def _lowerings(
 def _zeros(kernel: NamedKernel, results: list[int], target: Target) -> Draft:
     size = max(upper(array.size) for array in map(kernel.results.__getitem__, results) if array)
     threads = min(target.max_threads, 256, size)
-    share = 1 if target.max_threads > 1 else min(size, 1 << 16)
+    share = 1 if target.has_workgroups else min(size, 1 << 16)
     b = Builder("zeros", math.ceil(size / (threads * share)), threads)
     with b.loop(share) as step:
         for result in results:

@@ -64,7 +64,7 @@ class Serial(Lowering):
     def programs(self) -> Iterator[UOp]:
         count, target = program_count(self.plan, self.sizes), self.target
         threads = min(_THREADS, target.max_threads, count)
-        most = count if target.max_threads > 1 else _GROUPS_PER_CORE * target.cores
+        most = count if target.has_workgroups else _GROUPS_PER_CORE * target.cores
         share = -(-count // (most * threads))
         self.b = b = Builder(self.name, -(-count // (share * threads)), threads)
         with b.loop(share) as turn:
@@ -78,7 +78,7 @@ class Serial(Lowering):
 
     def _allocate(self, node: Node, size: int) -> UOp:
         dtype = kept_dtype(accumulator_of(node.dtype) if node.kind == "stage" else node.dtype)
-        if self.target.max_threads == 1 and self.target.local_bytes:
+        if not self.target.has_workgroups and self.target.local_bytes:
             return self.b.local(dtype, size)
         self._private_bytes += size * dtype.itemsize
         if self._private_bytes > _MOST_PRIVATE_BYTES and self.target.computes:

@@ -243,6 +243,8 @@ class Memory(NamedTuple):
     """The size of scratch memory, if that is symbolic."""
     fewest: int | None = None
     """The elements that a kernel's own buffer is sure to have, if its size is symbolic."""
+    kind: Literal["buffer", "image"] = "buffer"
+    """How a function takes a GLOBAL. An image is the same bytes, only read, in texels of four."""
 
 
 @pickled_as("axis")

@@ -94,7 +94,7 @@ def fft_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
     t = _Transform(kernel)
     plan, itemsize = t.plan, t.plan.dtype.itemsize
     width = target.vector_bytes // itemsize
-    if target.max_threads == 1 and width > 1:
+    if not target.has_workgroups and width > 1:
         room = min(target.local_bytes, _CACHES * target.cache_bytes) // itemsize
         is_few = 2 * size_hint(t.count) <= width and plan.n > _LONG and not t.is_stage
         is_better_split = is_few and factors(plan.points)[0] >= width

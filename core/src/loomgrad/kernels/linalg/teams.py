@@ -70,7 +70,8 @@ class Team:
 
     def __init__(self, kernel: NamedKernel, target: Target, columns: int, parts: int = 1) -> None:
         self.kernel, self.target, self.dtype = kernel, target, kernel.operands[0].dtype
-        self.is_serial, vector = target.max_threads == 1, target.vector_bytes // self.dtype.itemsize
+        self.is_serial = not target.has_workgroups
+        vector = target.vector_bytes // self.dtype.itemsize
         self.width = min(2 * vector, 32) if self.is_serial and vector > 1 else 1
         self.height = 8 if target.vector_registers >= 32 else 4
         """The rows of a register tile."""
