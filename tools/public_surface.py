@@ -34,7 +34,12 @@ MODULES = """
     loomgrad_models.lora loomgrad_models.embeddings loomgrad.linalg
 """.split()
 # Modules, and names elsewhere, that are not pinned although the manual shows them.
-EXPERIMENTAL_MODULES = ["loomgrad.ops", "loomgrad.runtime", "loomgrad.tile"]
+EXPERIMENTAL_MODULES = [
+    "loomgrad.ops",
+    "loomgrad.runtime",
+    "loomgrad.tile",
+    "loomgrad.kernels.simd",
+]
 EXPERIMENTAL_NAMES = {"loomgrad_claim", "NamedKernel", "call_operation", "on_stream", "borrow"}
 EXPERIMENTAL_NAMES |= {"Exporter", "Exported", "BERNOULLI", "fitted", "polynomial"}
 _PROTOCOLS = "__array__", "__dlpack__", "__dlpack_device__", "__enter__", "__iter__", "__len__"

@@ -20,7 +20,6 @@ from loomgrad.backend import (
 )
 from loomgrad.extend import Built, collect_events
 from loomgrad_cpu.compiler import LLVMCompiler
-from loomgrad_cpu.kernels import propose
 from loomgrad_cpu.renderer import LLVMRenderer
 from loomgrad_cpu.target import Processor, target_for
 
@@ -45,7 +44,7 @@ def kernels():
 
 
 @pytest.mark.parametrize("register", PROCESSORS)
-def test_kernels_use_the_whole_width_of_each_processor(kernels, register):
+def test_kernels_use_the_whole_width_of_each_processor(kernels, register, propose):
     processor = PROCESSORS[register]
     target = target_for(processor, threads=4)
     assert {type(kernel) for kernel in kernels} >= {

@@ -20,7 +20,6 @@ from loomgrad import Context, Tensor, TinyJit, dtypes
 from loomgrad.backend import Ops, UOp
 from loomgrad.runtime.buffer import AllocationRequest, Buffer
 from loomgrad.uop.args import Var
-from loomgrad_cpu.kernels import propose
 
 # Bytes in a vector, registers, cores, and bytes of cache and of local memory.
 MACHINES = [(32, 16, 3, 1 << 17, 1 << 20), (64, 32, 2, 1 << 20, 1 << 23)]
@@ -47,7 +46,7 @@ def tensor_of(array, shape, device):
 
 
 @pytest.fixture(params=MACHINES, ids=str)
-def check(request, monkeypatch):
+def check(request, monkeypatch, propose):
     names = "vector_bytes", "vector_registers", "cores", "cache_bytes", "local_bytes"
     machine, chosen = dict(zip(names, request.param, strict=True)), []
 
@@ -86,7 +85,7 @@ def check(request, monkeypatch):
                 reference = reference.numpy(force=True)
                 error = np.abs(result.numpy() - reference).max(initial=0)
                 assert error <= 1e-5 * np.abs(reference).max(initial=1), values
-        assert {f"cpu {name}" for name in templates.split(", ")} <= set(chosen)
+        assert set(templates.split(", ")) <= {each.partition(" ")[2] for each in chosen}
 
     return compare
 

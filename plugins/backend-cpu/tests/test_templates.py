@@ -16,14 +16,13 @@ from torch.nn import functional
 import loomgrad_cpu
 from loomgrad import GlobalCounters, Tensor, Variable
 from loomgrad.formats.ggml import Packed, format_of
-from loomgrad_cpu.kernels import propose
 
 # Bytes in a vector, registers, cores, and which of the proposals to take.
 MACHINES = [(64, 32, 3, 0), (32, 16, 1, 1), (16, 32, 2, 2)]
 
 
 @pytest.fixture(params=MACHINES, ids=str)
-def check(request, monkeypatch):
+def check(request, monkeypatch, propose):
     vector_bytes, registers, cores, choice = request.param
     sizes = {"vector_bytes": vector_bytes, "vector_registers": registers, "cores": cores}
 

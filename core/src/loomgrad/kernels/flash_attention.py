@@ -25,7 +25,7 @@ from loomgrad.plugin.programs import Draft, Proposal
 from loomgrad.plugin.target import MatrixUnit, Target
 from loomgrad.tile.blocks import local_budget, simt_threads
 from loomgrad.tile.dots import chains, usable_unit
-from loomgrad.tile.fused import TilePoint, workgroup_draft
+from loomgrad.tile.fused import TilePoint, serial_drafts, workgroup_draft
 from loomgrad.tile.local_tiles import tile_bytes
 from loomgrad.tile.lowering import TooLargeError, round_up
 from loomgrad.tile.tiles import Tile, elementwise
@@ -165,6 +165,17 @@ def _flash(kernel: Attention | AttentionBackward, plan: _Plan) -> None:
 def _draft(kernel: Attention | AttentionBackward, plan: _Plan, target: Target) -> Draft:
     body = functools.partial(_flash, kernel, plan)
     return workgroup_draft(kernel, body, plan.threads, plan.unit, target)
+
+
+def serial_flash_attention_proposals(
+    kernel: Attention | AttentionBackward, target: Target
+) -> Iterator[Proposal]:
+    """For one thread with vectors."""
+    name = "simd flash attention" + " backward" * isinstance(kernel, AttentionBackward)
+    for size in 64, 32, 16, 8:
+        plan = _Plan(min(size, max_volume(kernel.queries)), size, 1, 1, None)
+        for draft in serial_drafts(kernel, functools.partial(_flash, kernel, plan), target):
+            yield Proposal(name, (draft,))
 
 
 def flash_attention_proposals(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from loomgrad.plugin.programs import Draft, Proposal
 from loomgrad.plugin.target import MatrixUnit, Target
 from loomgrad.tile.blocks import simt_threads
 from loomgrad.tile.dots import usable_unit
-from loomgrad.tile.fused import TilePoint, workgroup_draft
+from loomgrad.tile.fused import TilePoint, serial_drafts, workgroup_draft
 from loomgrad.tile.local_tiles import CHUNK_BYTES, tile_bytes
 from loomgrad.tile.lowering import TooLargeError
 from loomgrad.uop.graph import UOp
@@ -36,6 +36,7 @@ _OUTPUTS_FOR_A_CORE = 2 * 128 * 128  # with fewer at a time, or with fewer threa
 _THREADS_FOR_A_CORE = 512
 _TILE_SIZES = (128, 64, 32, 16)
 _ALTERNATIVES = 6
+_FEWEST_LINES = 4  # of an operand, with which packing the other one pays
 
 
 class _Plan(NamedTuple):
@@ -55,13 +56,15 @@ class _Plan(NamedTuple):
         return self.unit.operand if self.unit else accumulator_of(kernel.product.dtype)
 
 
-def _gemm(kernel: Contraction, plan: _Plan) -> None:
+def _gemm(
+    kernel: Contraction, dtype: DType, blocks: Sequence[int | None], stages: int | None = None
+) -> None:
     sizes = [TilePoint()(volume(each)) for each in (kernel.batch, kernel.n, kernel.m, kernel.k)]
-    dtype = plan.dtype(kernel)
-    for matrix, columns, rows in tile.grid(*sizes[:3], blocks=(1, plan.n, plan.m)):
+    m, n, k = blocks
+    for matrix, columns, rows in tile.grid(*sizes[:3], blocks=(1, n, m)):
         point = TilePoint().at(kernel.batch, matrix)
         total = tile.zeros(rows, columns, dtype=accumulator_of(dtype))
-        for depth in tile.range(sizes[3], block=plan.k, stages=plan.stages):
+        for depth in tile.range(sizes[3], block=k, stages=stages):
             a = _operand(point, kernel.a, kernel.m, rows, kernel.k, depth, dtype)
             b = _operand(point, kernel.b, kernel.n, columns, kernel.k, depth, dtype)
             total += a @ b.T
@@ -99,8 +102,18 @@ def _is_copied(x: UOp, own: Ranges, k: Ranges, target: Target) -> bool:
 
 
 def _draft(kernel: Contraction, plan: _Plan, target: Target) -> Draft:
-    body = functools.partial(_gemm, kernel, plan)
+    body = functools.partial(
+        _gemm, kernel, plan.dtype(kernel), (plan.m, plan.n, plan.k), plan.stages
+    )
     return workgroup_draft(kernel, body, plan.threads, plan.unit, target)
+
+
+def serial_gemm_proposals(kernel: Contraction, target: Target) -> Iterator[Proposal]:
+    """For one thread with vectors, which packs its blocks into local memory."""
+    if min(map(volume_hint, (kernel.m, kernel.n))) >= _FEWEST_LINES:
+        body = functools.partial(_gemm, kernel, accumulator_of(kernel.product.dtype), [None] * 3)
+        for draft in serial_drafts(kernel, body, target):
+            yield Proposal("simd GEMM", (draft,))
 
 
 def gemm_proposals(kernel: Contraction, target: Target) -> Iterator[Proposal]:

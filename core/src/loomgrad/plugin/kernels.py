@@ -80,6 +80,9 @@ class Contraction(Kernel):
     b: UOp
     product: UOp
 
+    def as_reduction(self) -> Reduction:
+        return Reduction(self.ranges, self.stores, self.ranges, self.k, (self.product,))
+
 
 class Product(NamedTuple):
     """`node` is the sum over `depth` of `query * key`, which are as narrow as they are stored."""

@@ -156,7 +156,8 @@ def serial_sizes(plan: Plan, target: Target) -> Iterator[Sizes]:
 
     def fits(sizes: Sizes) -> bool:
         nbytes = sum(_volume(node, sizes) * max(node.dtype.itemsize, 4) for node in held)
-        return nbytes <= target.cache_bytes * (2 if plan.dots else 0.25)
+        room = target.cache_bytes * (2 if plan.dots else 0.25)
+        return nbytes <= min(room, target.local_bytes or room)
 
     def is_parallel(sizes: Sizes) -> bool:
         wanted = 4 * target.cores if target.cores > 1 else 1

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from loomgrad.codegen.builder import kernel_name
@@ -10,10 +11,13 @@ from loomgrad.dtype import DType, dtypes
 from loomgrad.plugin.kernels import Kernel, Ranges
 from loomgrad.plugin.programs import Draft
 from loomgrad.plugin.target import MatrixUnit, Target
+from loomgrad.tile.blocks import serial_sizes
 from loomgrad.tile.dots import WorkgroupWithDots
 from loomgrad.tile.ir import Fused, Kind
-from loomgrad.tile.planning import Plan
+from loomgrad.tile.lowering import TooLargeError
+from loomgrad.tile.planning import Plan, Style
 from loomgrad.tile.proofs import finish
+from loomgrad.tile.serial import Serial
 from loomgrad.tile.tiles import Tile, broadcast, make
 from loomgrad.tile.tracing import tracing
 from loomgrad.uop.args import Size
@@ -58,9 +62,21 @@ def workgroup_draft(
     kernel: Kernel, body: Callable[[], None], threads: int, unit: MatrixUnit | None, target: Target
 ) -> Draft:
     """The tile program that `body` makes, in which every loop must give its block."""
-    with tracing() as trace:
-        body()
-    plan = Plan(finish(trace, kernel_name(kernel), is_trusted=True).program, (), "workgroup")
+    plan = _plan_of(kernel, body, "workgroup")
     sizes = {loop: loop.arg.size for loop in plan.loops}
     target = replace(target, matrix_units=(unit,) if unit else ())
     return WorkgroupWithDots(kernel, plan, sizes, target, threads, 1).draft()
+
+
+def serial_drafts(kernel: Kernel, body: Callable[[], None], target: Target) -> Iterator[Draft]:
+    """The same program for one thread, with ever smaller blocks where it leaves them open."""
+    plan = _plan_of(kernel, body, "vectors")
+    for sizes in serial_sizes(plan, target):
+        with suppress(TooLargeError):
+            yield Serial(kernel, plan, sizes, target, False).draft()
+
+
+def _plan_of(kernel: Kernel, body: Callable[[], None], style: Style) -> Plan:
+    with tracing() as trace:
+        body()
+    return Plan(finish(trace, kernel_name(kernel), is_trusted=True).program, (), style)

@@ -18,8 +18,9 @@ from loomgrad.codegen.builder import (
     scan_lanes,
     shuffle,
 )
-from loomgrad.codegen.claims import NamedKernel
+from loomgrad.codegen.lowering import LOCAL_ALIGNMENT
 from loomgrad.dtype import accumulator_of, dtypes
+from loomgrad.plugin.kernels import Kernel
 from loomgrad.plugin.target import Target
 from loomgrad.tile.ir import Axis, Node
 from loomgrad.tile.lowering import (
@@ -30,14 +31,13 @@ from loomgrad.tile.lowering import (
     Sizes,
     TooLargeError,
     kept_dtype,
-    program_count,
     round_up,
     with_ones,
     without_ones,
 )
 from loomgrad.tile.planning import Plan
-from loomgrad.uop.graph import TRUE, UOp
-from loomgrad.uop.shapes import ceil_div
+from loomgrad.uop.graph import TRUE, UOp, as_index
+from loomgrad.uop.shapes import ceil_div, upper
 
 _THREADS, _GROUPS_PER_CORE = 32, 16
 _MOST_PRIVATE_BYTES = 256 << 10
@@ -54,23 +54,24 @@ def register_tile(plan: Plan, target: Target) -> tuple[int, int]:
 
 class Serial(Lowering):
     def __init__(
-        self, kernel: NamedKernel, plan: Plan, sizes: Sizes, target: Target, is_plain: bool
+        self, kernel: Kernel, plan: Plan, sizes: Sizes, target: Target, is_plain: bool
     ) -> None:
         super().__init__(kernel, plan, sizes, target)
         self.height, self.width = (1, 1) if is_plain else register_tile(plan, target)
         self._variables: dict[Node, InMemory] = {}
+        self._free_local_bytes = 0 if target.has_workgroups else target.local_bytes
         self._private_bytes = 0
 
     def programs(self) -> Iterator[UOp]:
-        count, target = program_count(self.plan, self.sizes), self.target
-        threads = min(_THREADS, target.max_threads, count)
-        most = count if target.has_workgroups else _GROUPS_PER_CORE * target.cores
-        share = -(-count // (most * threads))
-        self.b = b = Builder(self.name, -(-count // (share * threads)), threads)
-        with b.loop(share) as turn:
+        count, bound, target = as_index(self.program_count), upper(self.program_count), self.target
+        threads = min(_THREADS, target.max_threads, bound)
+        most = bound if target.has_workgroups else _GROUPS_PER_CORE * target.cores
+        groups = ceil_div(bound, ceil_div(bound, most * threads) * threads)
+        self.b = b = Builder(self.name, groups, threads)
+        with b.loop(share := ceil_div(self.program_count, b.groups * threads)) as turn:
             number = (b.group * threads + b.thread) * share + turn
             with b.when(number < count):
-                yield number.minimum(count - 1).simplify()
+                yield number.minimum(bound - 1).simplify()
 
     def _capacity(self, axis: Axis) -> int:
         size = round_up(round_up(self.size(axis), self.height), self.width)
@@ -78,7 +79,8 @@ class Serial(Lowering):
 
     def _allocate(self, node: Node, size: int) -> UOp:
         dtype = kept_dtype(accumulator_of(node.dtype) if node.kind == "stage" else node.dtype)
-        if not self.target.has_workgroups and self.target.local_bytes:
+        if (nbytes := round_up(size * dtype.itemsize, LOCAL_ALIGNMENT)) <= self._free_local_bytes:
+            self._free_local_bytes -= nbytes
             return self.b.local(dtype, size)
         self._private_bytes += size * dtype.itemsize
         if self._private_bytes > _MOST_PRIVATE_BYTES and self.target.computes:

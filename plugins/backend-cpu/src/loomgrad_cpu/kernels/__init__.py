@@ -1,27 +1,13 @@
-"""The CPU's SIMD kernels, and the choice among them for each class of kernel."""
+"""The CPU's own kernels. For all others it has the shared SIMD ones."""
 
 from collections.abc import Iterator
 
-from loomgrad.backend import (
-    Contraction,
-    FlashAttention,
-    Kernel,
-    Map,
-    Proposal,
-    Reduction,
-    Scan,
-    Scatter,
-    Target,
-)
+from loomgrad.backend import Contraction, FlashAttention, Kernel, Proposal, Reduction, Target
 from loomgrad_cpu.kernels.depthwise import propose_depthwise
 from loomgrad_cpu.kernels.flash_attention import propose_flash_attention
 from loomgrad_cpu.kernels.flash_decoding import has_few_queries, propose_flash_decoding
 from loomgrad_cpu.kernels.gemm import propose_gemm
 from loomgrad_cpu.kernels.gemv import propose_gemv
-from loomgrad_cpu.kernels.pointwise import vector_map
-from loomgrad_cpu.kernels.reductions import vector_reduction
-from loomgrad_cpu.kernels.scans import vector_scan
-from loomgrad_cpu.kernels.scatters import propose_scatter
 from loomgrad_cpu.kernels.winograd import propose_winograd
 
 
@@ -39,10 +25,3 @@ def propose(kernel: Kernel, target: Target) -> Iterator[Proposal]:
         case Reduction():
             yield from propose_depthwise(kernel, target)
             yield from propose_gemv(kernel, target)
-            yield vector_reduction(kernel, target)
-        case Scan():
-            yield vector_scan(kernel, target)
-        case Map() if kernel.ranges:
-            yield vector_map(kernel, target)
-        case Scatter():
-            yield from propose_scatter(kernel, target)

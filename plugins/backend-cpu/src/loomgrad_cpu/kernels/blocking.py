@@ -29,8 +29,7 @@ from loomgrad.backend import (
     volume,
     volume_hint,
 )
-from loomgrad_cpu.kernels.gemm_plan import MAX_KC, GemmPlan, PackMode, plan_gemm
-from loomgrad_cpu.kernels.sizes import (
+from loomgrad.kernels.simd import (
     balanced_size,
     choose,
     divide,
@@ -41,6 +40,7 @@ from loomgrad_cpu.kernels.sizes import (
     mean_tiles,
     smallest,
 )
+from loomgrad_cpu.kernels.gemm_plan import MAX_KC, GemmPlan, PackMode, plan_gemm
 
 _MAX_TILE_ROWS = 8
 _MEMORY_CYCLES = 5  # what a vector costs to pack beyond its instructions

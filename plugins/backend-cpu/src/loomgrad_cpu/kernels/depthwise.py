@@ -29,13 +29,17 @@ from loomgrad.backend import (
     upper,
     volume,
 )
-from loomgrad_cpu.kernels.simd import (
+from loomgrad.kernels.simd import (
     GATHER_CYCLES,
     access_cycles,
+    balanced_size,
+    divide_up,
+    even_share,
     group_count,
+    largest,
+    length_hint,
     parallel_for,
 )
-from loomgrad_cpu.kernels.sizes import balanced_size, divide_up, even_share, largest, length_hint
 from loomgrad_cpu.kernels.staging import StagingBuffer, TileExtent
 from loomgrad_cpu.kernels.windows import SlidingWindows, SpatialAxis, match_convolution
 

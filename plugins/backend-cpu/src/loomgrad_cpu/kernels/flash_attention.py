@@ -39,14 +39,18 @@ from loomgrad.backend import (
     upper,
     volume,
 )
-from loomgrad_cpu.kernels.simd import (
-    Microkernel,
+from loomgrad.kernels.simd import (
     block_length,
+    divide,
+    divide_up,
     group_count,
     hoist_loads,
+    largest,
+    length_hint,
     parallel_for,
+    smallest,
 )
-from loomgrad_cpu.kernels.sizes import divide, divide_up, largest, length_hint, smallest
+from loomgrad_cpu.kernels.microkernel import Microkernel
 
 _ROWS = 6  # of the microkernel
 _BLOCK_KEYS = 16 * _ROWS

@@ -39,9 +39,14 @@ from loomgrad.backend import (
     volume_hint,
     weight_of,
 )
-from loomgrad_cpu.kernels.reductions import draft_for
-from loomgrad_cpu.kernels.simd import block_length, group_count, parallel_for
-from loomgrad_cpu.kernels.sizes import balanced_size, high_hint
+from loomgrad.kernels.simd import (
+    balanced_size,
+    block_length,
+    draft_for,
+    group_count,
+    high_hint,
+    parallel_for,
+)
 from loomgrad_cpu.kernels.small_gemm import (
     RUNS,
     Interval,

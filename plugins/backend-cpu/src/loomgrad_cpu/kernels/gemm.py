@@ -42,12 +42,22 @@ from loomgrad.backend import (
     volume,
     volume_hint,
 )
+from loomgrad.kernels.simd import (
+    CACHE_LINE,
+    block_length,
+    choose,
+    divide,
+    divide_up,
+    draft_for,
+    high_hint,
+    largest,
+    parallel_for,
+    prefetch,
+    smallest,
+)
 from loomgrad_cpu.kernels.amx import AmxMicrokernel
 from loomgrad_cpu.kernels.blocking import Blocking, blockings
 from loomgrad_cpu.kernels.packing import KBlock, PackedA, PackedB, prepack
-from loomgrad_cpu.kernels.reductions import draft_for
-from loomgrad_cpu.kernels.simd import CACHE_LINE, block_length, parallel_for, prefetch
-from loomgrad_cpu.kernels.sizes import choose, divide, divide_up, high_hint, largest, smallest
 from loomgrad_cpu.kernels.vnni import VnniMicrokernel
 
 _MIN_FLOPS_PER_CORE = 1 << 19

@@ -29,8 +29,7 @@ from loomgrad.backend import (
     volume,
     volume_hint,
 )
-from loomgrad_cpu.kernels.simd import access_cycles, vector_count
-from loomgrad_cpu.kernels.sizes import padding_factor
+from loomgrad.kernels.simd import access_cycles, padding_factor, vector_count
 from loomgrad_cpu.kernels.vnni import WordFormat, vnni_forms
 
 MAX_KC = 800  # in 32-bit words: with more, too few columns of B would fit in the cache

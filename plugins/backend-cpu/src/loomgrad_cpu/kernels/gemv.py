@@ -38,19 +38,20 @@ from loomgrad.backend import (
     volume,
     volume_hint,
 )
-from loomgrad_cpu.dot_instructions import instruction_for
-from loomgrad_cpu.kernels.quantised import DotTerm
-from loomgrad_cpu.kernels.simd import (
+from loomgrad.kernels.simd import (
+    balanced_size,
     block_length,
     clamped,
     group_count,
-    horizontal_sums,
+    length_hint,
     parallel_for,
     vector_count,
     vector_width,
     work_in,
 )
-from loomgrad_cpu.kernels.sizes import balanced_size, length_hint
+from loomgrad_cpu.dot_instructions import instruction_for
+from loomgrad_cpu.kernels.microkernel import horizontal_sums
+from loomgrad_cpu.kernels.quantised import DotTerm
 
 _MAX_VECTORS = 16
 _TASK_VECTORS = 32  # if a symbolic number is far above its hint
@@ -66,7 +67,7 @@ def propose_gemv(kernel: Reduction | Contraction, target: Target) -> Iterator[Pr
         m, n = sorted((kernel.m, kernel.n), key=volume_hint)
         if kernel.product.dtype.is_int and volume_hint(m) > 2 and instruction_for(kernel, target):
             return  # dot instructions repay the packing
-        kernel = Reduction(kernel.ranges, kernel.stores, kernel.ranges, kernel.k, (kernel.product,))
+        kernel = kernel.as_reduction()
     else:
         n = kernel.rows
     terms, width = [each.src[0] for each in kernel.reductions], vector_width(kernel, target)

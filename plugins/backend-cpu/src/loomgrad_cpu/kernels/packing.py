@@ -32,18 +32,20 @@ from loomgrad.backend import (
     upper,
     volume,
 )
-from loomgrad_cpu.kernels.amx import AmxOperand
-from loomgrad_cpu.kernels.blocking import Blocking, KBlocking, kept_tiles
-from loomgrad_cpu.kernels.gemm_plan import PackMode
-from loomgrad_cpu.kernels.simd import (
+from loomgrad.kernels.simd import (
     CACHE_LINE,
     block_length,
+    choose,
+    divide,
+    divide_up,
     group_count,
     parallel_for,
     prefetch,
     prefetch_ahead,
 )
-from loomgrad_cpu.kernels.sizes import choose, divide, divide_up
+from loomgrad_cpu.kernels.amx import AmxOperand
+from loomgrad_cpu.kernels.blocking import Blocking, KBlocking, kept_tiles
+from loomgrad_cpu.kernels.gemm_plan import PackMode
 from loomgrad_cpu.kernels.vnni import WordFormat
 
 _ROWS_PACKED_TOGETHER = 128  # when A is read along m, so that its cache lines are used up

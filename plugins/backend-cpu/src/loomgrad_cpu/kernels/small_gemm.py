@@ -29,15 +29,8 @@ from loomgrad.backend import (
     upper,
     volume,
 )
-from loomgrad_cpu.kernels.simd import (
-    CACHE_LINE,
-    Microkernel,
-    access_cycles,
-    block_length,
-    horizontal_sums,
-    prefetch,
-)
-from loomgrad_cpu.kernels.sizes import balanced_size
+from loomgrad.kernels.simd import CACHE_LINE, access_cycles, balanced_size, block_length, prefetch
+from loomgrad_cpu.kernels.microkernel import Microkernel, horizontal_sums
 
 _F32 = dtypes.float32
 RUNS = 4  # in a block

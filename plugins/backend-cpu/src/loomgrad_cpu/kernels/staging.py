@@ -20,7 +20,7 @@ from loomgrad.backend import (
     transpose,
     upper,
 )
-from loomgrad_cpu.kernels.simd import access_cycles, block_length
+from loomgrad.kernels.simd import access_cycles, block_length
 
 
 class TileExtent(NamedTuple):

@@ -32,7 +32,7 @@ from loomgrad.backend import (
 )
 from loomgrad_cpu.dot_instructions import DotInstruction, instruction_for
 from loomgrad_cpu.intrinsics import WORDS
-from loomgrad_cpu.kernels.simd import Microkernel
+from loomgrad_cpu.kernels.microkernel import Microkernel
 
 _WORD, _PART = 912, 913  # range numbers
 _ZERO_WORD = 0x80808080  # a word of zeros, with 128 added to each

@@ -27,16 +27,17 @@ from loomgrad.backend import (
     scratch,
     size_hint,
 )
-from loomgrad_cpu.kernels.blocking import MicroTile, micro_tiles, step_cycles
-from loomgrad_cpu.kernels.simd import (
+from loomgrad.kernels.simd import (
     CACHE_LINE,
-    Microkernel,
     block_length,
     group_count,
+    largest,
     parallel_for,
     prefetch,
+    smallest,
 )
-from loomgrad_cpu.kernels.sizes import largest, smallest
+from loomgrad_cpu.kernels.blocking import MicroTile, micro_tiles, step_cycles
+from loomgrad_cpu.kernels.microkernel import Microkernel
 from loomgrad_cpu.kernels.staging import StagingBuffer, TileExtent
 from loomgrad_cpu.kernels.windows import SlidingWindows
 from loomgrad_cpu.kernels.winograd.overflow import AbsMax, may_overflow

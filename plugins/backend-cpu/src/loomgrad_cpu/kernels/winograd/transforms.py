@@ -28,8 +28,15 @@ from loomgrad.backend import (
     tidy,
     volume,
 )
-from loomgrad_cpu.kernels.simd import access_cycles, block_length
-from loomgrad_cpu.kernels.sizes import balanced_size, divide, divide_up, even_share, high_hint
+from loomgrad.kernels.simd import (
+    access_cycles,
+    balanced_size,
+    block_length,
+    divide,
+    divide_up,
+    even_share,
+    high_hint,
+)
 from loomgrad_cpu.kernels.staging import TileExtent, needs_transpose
 from loomgrad_cpu.kernels.windows import SlidingWindows
 from loomgrad_cpu.kernels.winograd.overflow import AbsMax, AbsMaxBuffer

@@ -29,10 +29,9 @@ from loomgrad.backend import (
     scratch,
     size_hint,
 )
+from loomgrad.kernels.simd import balanced_size, high_hint, parallel_for, smallest, vector_map
 from loomgrad_cpu.kernels.blocking import MicroTile, micro_tiles, step_cycles
-from loomgrad_cpu.kernels.pointwise import vector_map
-from loomgrad_cpu.kernels.simd import Microkernel, parallel_for
-from loomgrad_cpu.kernels.sizes import balanced_size, high_hint, smallest
+from loomgrad_cpu.kernels.microkernel import Microkernel
 from loomgrad_cpu.kernels.staging import TileExtent
 from loomgrad_cpu.kernels.windows import SlidingWindows
 from loomgrad_cpu.kernels.winograd.overflow import AbsMax, may_overflow

@@ -4,41 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from loomgrad.backend import (
-    TRUE,
-    Builder,
-    Draft,
-    Ops,
-    Point,
-    Proposal,
-    Scatter,
-    Size,
-    Target,
-    UOp,
-    dtypes,
-    extent,
-    kernel_name,
-    scratch,
-    shuffle,
-    size_hint,
-    volume,
-    volume_hint,
-)
-from loomgrad_cpu.kernels.pointwise import vector_map
-from loomgrad_cpu.kernels.simd import (
-    CACHE_LINE,
-    access_cycles,
-    group_count,
-    parallel_for,
-    vector_loop,
-    work_in,
-)
+from loomgrad.codegen.builder import Builder, kernel_name, scratch, shuffle
+from loomgrad.codegen.point import Point
+from loomgrad.dtype import dtypes
+from loomgrad.kernels.simd.costs import access_cycles, group_count, work_in
+from loomgrad.kernels.simd.loops import CACHE_LINE, parallel_for, vector_loop
+from loomgrad.kernels.simd.pointwise import vector_map
+from loomgrad.plugin.kernels import Scatter
+from loomgrad.plugin.programs import Draft, Proposal
+from loomgrad.plugin.target import Target
+from loomgrad.uop.args import Size
+from loomgrad.uop.graph import TRUE, UOp
+from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.ranges import extent, volume, volume_hint
+from loomgrad.uop.shapes import size_hint
 
 _BATCH = 8
 _WRITES_PER_COPY = 16  # for each of its elements, from which a copy for each core pays
 
 
-def propose_scatter(kernel: Scatter, target: Target) -> Iterator[Proposal]:
+def vector_scatters(kernel: Scatter, target: Target) -> Iterator[Proposal]:
     """Lanes go across the rows that it writes, if their accesses suit that as well."""
     parallel = [axis for axis in kernel.ranges if axis not in kernel.ordered]
     costs = {axis: access_cycles(kernel.stores, [axis]) for axis in kernel.ranges}
@@ -52,14 +37,14 @@ def propose_scatter(kernel: Scatter, target: Target) -> Iterator[Proposal]:
         volume_hint(kernel.ordered) >= _WRITES_PER_COPY * max(memory.arg.size, 1024) * target.cores
     )
     if is_exact and is_long and len(kernel.ranges) == 1 and target.cores > 1:
-        yield Proposal("cpu histogram", _privatized(kernel, target.cores))
+        yield Proposal("simd histogram", _privatized(kernel, target.cores))
     *outer, axis = kernel.ordered
     groups = group_count(volume(parallel), work_in(kernel, kernel.ranges), target)
     b = Builder(kernel_name(kernel), groups)
     with parallel_for(b, parallel) as (point, _), b.loop(volume(outer)) as step:
         for here, _ in vector_loop(b, point.at(outer, step, TRUE), axis, _BATCH, idempotent=False):
             _write_batch(b, kernel, here, memory, 0)
-    yield Proposal("cpu scatter", (b.finish(),))
+    yield Proposal("simd scatter", (b.finish(),))
 
 
 def _write_batch(b: Builder, kernel: Scatter, point: Point, into: UOp, first: Size) -> None:

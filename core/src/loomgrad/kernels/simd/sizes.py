@@ -9,7 +9,10 @@ import functools
 import math
 from collections.abc import Iterable
 
-from loomgrad.backend import Size, UOp, as_index, extent, size_hint, tidy, upper
+from loomgrad.uop.args import Size
+from loomgrad.uop.graph import UOp, as_index
+from loomgrad.uop.ranges import extent
+from loomgrad.uop.shapes import size_hint, tidy, upper
 
 _SPREAD = 4  # a symbolic size is often this many times smaller or larger than its hint
 _MIN_HINT = 16  # a hint below this says little, since a bound is at least hundreds

@@ -1,97 +1,24 @@
-"""What the CPU's kernels share: parallel and vector loops, a cost model and the microkernel.
-
-A group is one task of the thread pool.
-"""
+"""Parallel loops and vector loops, and prefetching in them. A group is one task for one core."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from loomgrad.backend import (
-    TRANSCENDENTAL,
-    TRUE,
-    Builder,
-    DType,
-    Kernel,
-    Ops,
-    Point,
-    Scatter,
-    Size,
-    Target,
-    UOp,
-    accesses_in,
-    as_index,
-    ceil_div,
-    dtypes,
-    exact_quotient,
-    extent,
-    lanes,
-    load,
-    multiply_add,
-    shuffle,
-    stride_of,
-    symbolic_stride,
-    tidy,
-    toposort,
-    volume,
-)
-from loomgrad_cpu.kernels.sizes import divide, largest, low_hint, padding_factor, smallest
+from loomgrad.codegen.builder import Builder, lanes
+from loomgrad.codegen.point import Point
+from loomgrad.codegen.strides import accesses_in
+from loomgrad.dtype import dtypes
+from loomgrad.kernels.simd.sizes import largest, low_hint, smallest
+from loomgrad.plugin.kernels import Kernel, Scatter
+from loomgrad.uop.args import Size
+from loomgrad.uop.graph import TRUE, UOp, as_index
+from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.polynomials import exact_quotient, symbolic_stride
+from loomgrad.uop.ranges import extent, load, volume
+from loomgrad.uop.shapes import ceil_div, tidy
 
-_GRAIN_SIZE = 1 << 16  # operations in a group, below which waking a thread does not pay
-_EXTRA_GRAIN_SIZE = 1 << 19  # the same for a core's further groups, which cost locality
-_GROUPS_PER_CORE = 4  # more than one, so that a slow core can take fewer
-GATHER_CYCLES = 48
 CACHE_LINE = 64
-
-
-def vector_width(kernel: Kernel, target: Target) -> int:
-    """Lanes in a register, for the widest values in the kernel."""
-    widest = max(node.dtype.itemsize for node in kernel.nodes if node.dtype is not dtypes.index)
-    return target.vector_bytes // max(widest, 4)
-
-
-def access_cycles(roots: Iterable[UOp], along: Sequence[UOp]) -> int:
-    """Estimates the cycles for the loads and stores of `roots`, vectorised `along` some ranges."""
-    total = 0
-    for access in accesses_in(roots):
-        stride = stride_of(access, along)
-        near = stride is not None and abs(stride) <= 4
-        cycles = (1 if stride in (0, 1) else 3 * abs(stride or 0)) if near else GATHER_CYCLES
-        total += cycles * (2 if access.op is Ops.STORE else 1)
-    return total
-
-
-def cycles_per_element(roots: Sequence[UOp], axis: UOp, width: int) -> float:
-    """Estimates the cycles per element if `axis` is vectorised, with arithmetic and idle lanes."""
-    size, each = extent(axis), access_cycles(roots, [axis]) + 4 * len(roots) + 4
-    return each * padding_factor(size, width) / width
-
-
-def short_width(axis: UOp, width: int) -> int:
-    """An axis that is shorter than a register is one vector of its own length, with no mask."""
-    return min(size, width) if isinstance(size := extent(axis), int) else width
-
-
-def is_heavy(roots: Sequence[UOp]) -> bool:
-    nodes = toposort(
-        roots, lambda node: node.op is not Ops.REDUCE and node.dtype is not dtypes.index
-    )
-    return len(nodes) > 16 or any(node.op in TRANSCENDENTAL for node in nodes)
-
-
-def group_count(items: Size, work: Size, target: Target) -> Size:
-    """How many groups share `items`. At symbolic sizes, each launch has its own number."""
-    if (cores := target.cores) == 1:
-        return 1
-    first = smallest(cores, divide(work, _GRAIN_SIZE))
-    rounds = smallest(_GROUPS_PER_CORE, divide(work, _EXTRA_GRAIN_SIZE * cores))
-    return largest(1, smallest(items, largest(first, rounds * cores)))
-
-
-def work_in(kernel: Kernel, ranges: Iterable[UOp]) -> Size:
-    operations = sum(node.dtype is not dtypes.index and bool(node.src) for node in kernel.nodes)
-    return tidy(volume(dict.fromkeys(ranges)) * operations)
 
 
 @contextmanager
@@ -207,46 +134,3 @@ def prefetch_ahead(b: Builder, point: Point, root: UOp, axis: UOp, steps: int) -
         reads_data = any(node.op is Ops.LOAD for node in access.src[1].toposort())
         if not reads_data and (stride := symbolic_stride(access.src[1], axis)) not in (None, 0):
             prefetch(b, load(access.src[0], point(access.src[1]) + steps * stride))
-
-
-class Microkernel:
-    """The GEMM microkernel: a register tile of `rows` × `columns` vector accumulators.
-
-    `add` is one rank-1 update: a broadcast scalar for each row times a vector for each column.
-    """
-
-    def __init__(self, b: Builder, dtype: DType, width: int, rows: int, columns: int) -> None:
-        self.accumulators = [
-            [b.register(dtype, 0, width) for _ in range(columns)] for _ in range(rows)
-        ]
-
-    def add(
-        self,
-        factor_at: Callable[[int], UOp],
-        vector_at: Callable[[int], UOp],
-        multiply_add: Callable[[UOp, UOp, UOp], UOp] = multiply_add,
-    ) -> None:
-        vectors = [vector_at(column) for column in range(len(self.accumulators[0]))]
-        for row, accumulators in enumerate(self.accumulators):
-            factor = factor_at(row)
-            for accumulator, vector in zip(accumulators, vectors, strict=True):
-                accumulator.set(multiply_add(factor, vector, accumulator.get()))
-
-    def items(self) -> list[tuple[tuple[int, int], UOp]]:
-        """The accumulators' values, by row and column."""
-        rows = enumerate(self.accumulators)
-        return [((row, at), each.get()) for row, line in rows for at, each in enumerate(line)]
-
-
-def horizontal_sums(vectors: list[UOp]) -> UOp:
-    """A vector whose lane i is the sum of `vectors[i]`. There are as many vectors as lanes."""
-    width, block = len(vectors), 1
-    while block < width:
-        own = [lane + (width if lane & block else 0) for lane in range(width)]
-        other = [pick ^ block for pick in own]
-        vectors = [
-            shuffle(a, b, own, width) + shuffle(a, b, other, width)
-            for a, b in zip(vectors[::2], vectors[1::2], strict=True)
-        ]
-        block *= 2
-    return vectors[0]

@@ -4,60 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from loomgrad.backend import (
-    TRANSCENDENTAL,
-    TRUE,
-    Accumulator,
-    Builder,
-    Draft,
-    Map,
-    Ops,
-    Point,
-    Proposal,
-    Reduction,
-    Source,
-    Target,
-    UOp,
-    accesses_in,
-    accumulate,
-    as_index,
-    can_split,
-    extent,
-    kernel_name,
-    lanes,
-    load,
-    max_volume,
-    passes_of,
-    reduce_lanes,
-    size_hint,
-    split_passes,
-    stores_by_role,
-    stride_of,
-    symbolic_stride,
-    toposort,
-    upper,
-    volume,
-    volume_hint,
-)
-from loomgrad_cpu.kernels.column_reductions import column_reduction, column_reduction_tasks
-from loomgrad_cpu.kernels.pointwise import vector_map
-from loomgrad_cpu.kernels.simd import (
-    CACHE_LINE,
+from loomgrad.codegen.accumulate import accumulate, passes_of
+from loomgrad.codegen.builder import Accumulator, Builder, kernel_name, lanes, reduce_lanes
+from loomgrad.codegen.point import Point
+from loomgrad.codegen.strides import accesses_in, stride_of
+from loomgrad.kernels.simd.column_reductions import column_reduction, column_reduction_tasks
+from loomgrad.kernels.simd.costs import (
     cycles_per_element,
     group_count,
-    hoist_loads,
     is_heavy,
+    vector_width,
+    work_in,
+)
+from loomgrad.kernels.simd.loops import (
+    CACHE_LINE,
+    hoist_loads,
     is_idempotent,
     parallel_for,
     prefetch,
     vector_count,
     vector_loop,
-    vector_width,
-    work_in,
 )
-from loomgrad_cpu.kernels.sizes import length_hint
+from loomgrad.kernels.simd.pointwise import vector_map
+from loomgrad.kernels.simd.sizes import length_hint
+from loomgrad.kernels.split_k import can_split, split_passes, stores_by_role
+from loomgrad.plugin.kernels import Map, Reduction
+from loomgrad.plugin.programs import Draft, Proposal, Source
+from loomgrad.plugin.target import Target
+from loomgrad.uop.graph import TRUE, UOp, as_index, toposort
+from loomgrad.uop.opcodes import TRANSCENDENTAL, Ops
+from loomgrad.uop.polynomials import symbolic_stride
+from loomgrad.uop.ranges import extent, load, max_volume, volume, volume_hint
+from loomgrad.uop.shapes import size_hint, upper
 
 _MAX_CACHED_ROW, _MAX_CACHED_BOUND = 1 << 15, 1 << 17
+_CACHED_BYTES = 16  # that an element of a row may need in local memory
 _MAX_PREFETCHED_ROW = 1 << 13
 
 
@@ -71,9 +52,9 @@ def vector_reduction(kernel: Reduction, target: Target) -> Proposal:
     parts = upper(group_count(length // 256, work if can_split(kernel) else work // 16, target))
     enough = 2 * target.cores if across is None else target.cores
     if items < min(parts, enough) and (kernels := split_passes(kernel, parts)):
-        return Proposal("cpu split reduction", tuple(draft_for(each, target) for each in kernels))
+        return Proposal("simd split reduction", tuple(draft_for(each, target) for each in kernels))
     kind = "row" if across is None else "column"
-    return Proposal(f"cpu {kind} reduction", (draft_for(kernel, target),))
+    return Proposal(f"simd {kind} reduction", (draft_for(kernel, target),))
 
 
 def draft_for(kernel: Reduction | Map, target: Target) -> Draft | Source:
@@ -99,6 +80,7 @@ class _RowReduction:
 
     def __init__(self, kernel: Reduction, target: Target) -> None:
         self.kernel, self.width = kernel, vector_width(kernel, target)
+        self.room = min(_MAX_CACHED_BOUND, target.local_bytes // _CACHED_BYTES - 4 * self.width)
         work = work_in(kernel, kernel.ranges + kernel.reduced)
         self.b = Builder(kernel_name(kernel), group_count(volume(kernel.rows), work, target))
         self.cached: dict[UOp, UOp] = {}  # costly values of the row, and the memory that has them
@@ -118,7 +100,7 @@ class _RowReduction:
 
     def _worth_caching(self, terms: list[UOp], later: list[UOp]) -> list[UOp]:
         length = volume(self.kernel.reduced)
-        fits = size_hint(length) <= _MAX_CACHED_ROW and upper(length) <= _MAX_CACHED_BOUND
+        fits = size_hint(length) <= _MAX_CACHED_ROW and upper(length) <= self.room
         if self.kernel.columns != self.kernel.reduced or not fits:
             return []
         now, again = (

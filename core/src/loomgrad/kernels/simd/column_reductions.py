@@ -12,53 +12,27 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
-from loomgrad.backend import (
-    TRUE,
-    Accumulator,
-    Builder,
-    Draft,
-    Point,
-    Reduction,
-    Size,
-    Target,
-    UOp,
-    accesses_in,
-    accumulate,
-    as_index,
-    can_split,
-    ceil_div,
-    extent,
-    kernel_name,
-    lanes,
-    max_volume,
-    passes_of,
-    size_hint,
-    stores_by_role,
-    stride_of,
-    tidy,
-    upper,
-    volume,
-    volume_hint,
-)
-from loomgrad_cpu.kernels.simd import (
+from loomgrad.codegen.accumulate import accumulate, passes_of
+from loomgrad.codegen.builder import Accumulator, Builder, kernel_name, lanes
+from loomgrad.codegen.point import Point
+from loomgrad.codegen.strides import accesses_in, stride_of
+from loomgrad.kernels.simd.costs import group_count, is_heavy, vector_width, work_in
+from loomgrad.kernels.simd.loops import (
     CACHE_LINE,
     block_length,
-    group_count,
-    is_heavy,
     parallel_for,
     prefetch_ahead,
     vector_count,
-    vector_width,
-    work_in,
 )
-from loomgrad_cpu.kernels.sizes import (
-    divide,
-    divide_up,
-    high_hint,
-    largest,
-    low_hint,
-    smallest,
-)
+from loomgrad.kernels.simd.sizes import divide, divide_up, high_hint, largest, low_hint, smallest
+from loomgrad.kernels.split_k import can_split, stores_by_role
+from loomgrad.plugin.kernels import Reduction
+from loomgrad.plugin.programs import Draft
+from loomgrad.plugin.target import Target
+from loomgrad.uop.args import Size
+from loomgrad.uop.graph import TRUE, UOp, as_index
+from loomgrad.uop.ranges import extent, max_volume, volume, volume_hint
+from loomgrad.uop.shapes import ceil_div, size_hint, tidy, upper
 
 _SHORT = 64  # terms; up to this, cache lines stay cached from one strip to the next
 _MIN_BAND, _MAX_BAND = 256, 2048

@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-from loomgrad.backend import (
-    TRUE,
-    Builder,
-    Proposal,
-    Scan,
-    Target,
-    extent,
-    kernel_name,
-    lanes,
-    scan_lanes,
-    shuffle,
-    volume,
-)
-from loomgrad_cpu.kernels.simd import (
+from loomgrad.codegen.builder import Builder, kernel_name, lanes, scan_lanes, shuffle
+from loomgrad.kernels.simd.costs import (
     cycles_per_element,
     group_count,
-    parallel_for,
     short_width,
-    vector_count,
-    vector_loop,
     vector_width,
     work_in,
 )
+from loomgrad.kernels.simd.loops import parallel_for, vector_count, vector_loop
+from loomgrad.plugin.kernels import Scan
+from loomgrad.plugin.programs import Proposal
+from loomgrad.plugin.target import Target
+from loomgrad.uop.graph import TRUE
+from loomgrad.uop.ranges import extent, volume
 
 
 def vector_scan(kernel: Scan, target: Target) -> Proposal:
@@ -54,4 +45,4 @@ def vector_scan(kernel: Scan, target: Target) -> Proposal:
                 here = point.at([axis], strip * width + lanes(width)).at([along], step, TRUE)
                 total.take(here(terms))
                 b.store_all(here.knowing(prefix, total.get()).all(kernel.stores))
-    return Proposal("cpu scan", (b.finish(),))
+    return Proposal("simd scan", (b.finish(),))

@@ -2,51 +2,39 @@
 
 from __future__ import annotations
 
-from loomgrad.backend import (
-    TRUE,
-    Builder,
-    Draft,
-    Kernel,
-    Map,
-    Ops,
-    Point,
-    Proposal,
-    Scatter,
-    Target,
-    UOp,
-    accesses_in,
-    as_index,
-    exact_quotient,
-    extent,
-    kernel_name,
-    lanes,
-    size_hint,
-    store_at,
-    stride_of,
-    transpose,
-    transposed_loads,
-    upper,
-    volume,
-)
-from loomgrad_cpu.kernels.simd import (
-    clamped,
+from loomgrad.codegen.builder import Builder, kernel_name, lanes, transpose
+from loomgrad.codegen.point import Point
+from loomgrad.codegen.strides import accesses_in, stride_of, transposed_loads
+from loomgrad.kernels.loops import store_at
+from loomgrad.kernels.simd.costs import (
     cycles_per_element,
     group_count,
-    hoist_loads,
     is_heavy,
-    is_idempotent,
-    parallel_for,
-    prefetch,
     short_width,
-    vector_count,
-    vector_loop,
     vector_width,
     work_in,
 )
-from loomgrad_cpu.kernels.sizes import high_hint, length_hint
+from loomgrad.kernels.simd.loops import (
+    clamped,
+    hoist_loads,
+    is_idempotent,
+    parallel_for,
+    prefetch,
+    vector_count,
+    vector_loop,
+)
+from loomgrad.kernels.simd.sizes import high_hint, length_hint
+from loomgrad.plugin.kernels import Kernel, Map, Scatter
+from loomgrad.plugin.programs import Draft, Proposal
+from loomgrad.plugin.target import Target
+from loomgrad.uop.graph import TRUE, UOp, as_index
+from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.polynomials import exact_quotient
+from loomgrad.uop.ranges import extent, volume
+from loomgrad.uop.shapes import size_hint, upper
 
 _MAX_TRANSPOSED = 2
-_MAX_TABLE = 2048
+_MAX_TABLE, _ROOM_FOR_TABLES = 2048, 128 << 10
 _PREFETCH_DISTANCE = 2
 _LONG_RUN = 16  # vectors; from this length on, unrolling is worth its longer tail
 
@@ -61,7 +49,7 @@ def vector_map(kernel: Map | Scatter, target: Target) -> Proposal:
             min(length_hint(extent(axis)) for axis in (across, parallel[-1])) >= width // 2
         )
         if wide_enough and len(loads) <= _MAX_TRANSPOSED:
-            return Proposal("cpu transpose", (_tiled_transpose(kernel, across, loads, target),))
+            return Proposal("simd transpose", (_tiled_transpose(kernel, across, loads, target),))
     widths = dict.fromkeys(reversed(parallel), width)
     if not is_heavy(kernel.stores):  # or idle lanes would cost more than masks
         widths[parallel[-1]] = short_width(parallel[-1], width)
@@ -75,7 +63,8 @@ def vector_map(kernel: Map | Scatter, target: Target) -> Proposal:
     b = Builder(kernel_name(kernel), groups)
     wanted = b.groups if isinstance(rows, int) else size_hint(groups)  # symbolic rows grow too
     pieces = 1 if size_hint(rows) >= wanted else min(wanted, upper(vectors))
-    staged = _stage_tables(b, kernel, axis, width) if high_hint(rows) >= 4 * wanted else {}
+    is_reused = high_hint(rows) >= 4 * wanted and target.local_bytes >= _ROOM_FOR_TABLES
+    staged = _stage_tables(b, kernel, axis, width) if is_reused else {}
     with parallel_for(b, outer, pieces) as (point, piece), b.loop(volume(ordered)) as iteration:
         point = point.at(ordered, iteration, TRUE)
         hoist_loads(b, point, kernel.stores, axis)
@@ -86,7 +75,7 @@ def vector_map(kernel: Map | Scatter, target: Target) -> Proposal:
                 _prefetch_gathered_rows(b, kernel, vector, outer[-1], axis, width)
             with b.loop(volume(inner)) as step:
                 store_at(b, kernel, vector.at(inner, step, TRUE))
-    return Proposal("cpu map", (b.finish(),))
+    return Proposal("simd map", (b.finish(),))
 
 
 def _prefetch_gathered_rows(
