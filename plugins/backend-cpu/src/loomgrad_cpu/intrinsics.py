@@ -8,7 +8,8 @@ from loomgrad.backend import dtypes
 from loomgrad_cpu.dot_instructions import INSTRUCTIONS
 from loomgrad_cpu.ir import Function, Type, Value, element_type, vector
 
-WORDS = "words"  # a pseudo-intrinsic that bitcasts a vector to 32-bit words
+REINTERPRET = "reinterpret"  # a pseudo-intrinsic that bitcasts a vector to lanes of another size
+BYTE_PAIRS = "x86.avx2.pmadd.ub.sw"  # unsigned bytes times signed ones, with neighbours summed
 _VECTOR_INSTRUCTIONS = {
     instruction.intrinsic: instruction for instruction in INSTRUCTIONS if instruction.amx_size == 1
 }
@@ -18,8 +19,10 @@ _TILE_CONFIG = vector("i8", struct.pack("<B15x8H16x8B8x", 1, *[64] * 8, *[16] * 
 
 def intrinsic(f: Function, name: str, kind: Type, operands: list[Value]) -> Value:
     """Renders an intrinsic that has a result. AMX's have none, and the renderer calls them."""
-    if name == WORDS:
+    if name == REINTERPRET:
         return _reinterpret(f, operands[0], kind)
+    if name == BYTE_PAIRS:
+        return f.call(kind, f"llvm.{name}", *operands)
     instruction, (total, *words) = _VECTOR_INSTRUCTIONS[name], operands
     element = "bfloat" if instruction.a is dtypes.bfloat16 else element_type(instruction.a)
     parts = Type(element, kind.lanes * instruction.vnni_factor)

@@ -7,9 +7,12 @@ need be, just before it is multiplied.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 
 from loomgrad.backend import (
+    TC,
     TRUE,
     Accumulator,
     Builder,
@@ -28,10 +31,13 @@ from loomgrad.backend import (
     as_index,
     can_split,
     ceil_div,
+    dtypes,
     extent,
     kernel_name,
     lanes,
+    load,
     max_volume,
+    scratch,
     size_hint,
     stride_of,
     upper,
@@ -45,18 +51,24 @@ from loomgrad.kernels.simd import (
     group_count,
     length_hint,
     parallel_for,
+    prefetch,
     vector_count,
     vector_width,
     work_in,
 )
 from loomgrad_cpu.dot_instructions import instruction_for
+from loomgrad_cpu.kernels.integer_dot import WIDTH, IntegerDot
+from loomgrad_cpu.kernels.lane_tables import IrregularError
 from loomgrad_cpu.kernels.microkernel import horizontal_sums
 from loomgrad_cpu.kernels.quantised import DotTerm
+from loomgrad_cpu.target import Processor
 
 _MAX_VECTORS = 16
 _TASK_VECTORS = 32  # if a symbolic number is far above its hint
 _TILE = 4  # the most rows, and the most columns, of a register tile
 _LONG_SUM = 1 << 14  # a longer k is better split among threads, if the results are few
+_FEWEST_COLUMNS = 32
+_PAIR, _OF_PAIR = 914, 915  # range numbers
 _SHORT_RUN, _MAX_UNROLL = 64, 256
 
 
@@ -83,8 +95,18 @@ def propose_gemv(kernel: Reduction | Contraction, target: Target) -> Iterator[Pr
         and all(stride_of(each, kernel.reduced[-1:]) in (0, 1) for each in loads)
         and any(n[-1] not in each.ranges and kernel.reduced[-1] in each.ranges for each in loads)
     )
+    if fits and not m and _suits_integers(kernel, n[-1], target):
+        with suppress(IrregularError):
+            yield Proposal("cpu integer gemv", _IntegerGemv(kernel, n[-1], target).functions())
     if fits:
         yield Proposal("cpu gemv", (_Gemv(kernel, m, n[-1], target).build(),))
+
+
+def _suits_integers(kernel: Reduction, axis: UOp, target: Target) -> bool:
+    """Converting a vector costs as much as a few of its products."""
+    is_float = all(each.dtype is dtypes.float32 for each in kernel.reductions)
+    is_long = isinstance(volume(kernel.reduced), int) and volume_hint([axis]) >= _FEWEST_COLUMNS
+    return bool(TC.value) and is_float and is_long and Processor.of(target).has("avx2")
 
 
 def _unrolled_ranges(reduced: Ranges, width: int, most: int) -> Ranges:
@@ -104,7 +126,9 @@ class _Gemv:
     epilogue.
     """
 
-    def __init__(self, kernel: Reduction, m: Ranges, axis: UOp, target: Target) -> None:
+    def __init__(
+        self, kernel: Reduction, m: Ranges, axis: UOp, target: Target, streams: int = _TILE
+    ) -> None:
         self.kernel, self.m, self.axis = kernel, m, axis
         self.width = width = vector_width(kernel, target)
         self.outer = [each for each in kernel.rows if each not in (*m, axis)]
@@ -114,7 +138,7 @@ class _Gemv:
         self.unrolled = _unrolled_ranges(kernel.reduced, width, _MAX_UNROLL // self.rows)
         products = [each.src[0] for each in kernel.reductions]
         self.terms = [DotTerm(each, self.unrolled, width, self.rows, target) for each in products]
-        fitting = min((target.vector_registers - 1) // (self.rows + 1), _TILE)
+        fitting = min((target.vector_registers - 1) // (self.rows + 1), streams)
         fitting = min(fitting, 2 * _MAX_UNROLL // max_volume(self.unrolled)) // len(products)
         if self.rows > 1 and any(term.has_costly_dequantisation for term in self.terms):
             fitting = 1  # dequantising needs the other columns' registers
@@ -186,3 +210,50 @@ class _Gemv:
 
         weight = upper(vector_count(reduced[cut:], width))
         accumulate(b, totals, volume(reduced[:cut]), take_line, weight)
+
+
+class _IntegerGemv(_Gemv):
+    """One vector, which a first function converts to fixed point, times quantised weights."""
+
+    def __init__(self, kernel: Reduction, axis: UOp, target: Target) -> None:
+        block = kernel.reduced
+        if max_volume(block) > _MAX_UNROLL:
+            block = _unrolled_ranges(block, WIDTH, _MAX_UNROLL)
+        lines = kernel.reduced[: len(kernel.reduced) - len(block)]
+        products = tuple(each.src[0] for each in kernel.reductions)
+        if lines and max_volume(block) <= 32 and max_volume(lines[-1:]) % 2 == 0:
+            pair, half = UOp.range(max_volume(lines[-1:]) // 2, _PAIR), UOp.range(2, _OF_PAIR)
+            products = UOp.sink(*products).substitute({lines[-1]: pair * 2 + half}).simplify().src
+            lines, block = (*lines[:-1], pair), (half, *block)
+        self.dots = [IntegerDot(each, kernel.rows, axis, lines, block) for each in products]
+        # With one stream, each of the vector's loads is an operand, and takes no register.
+        super().__init__(kernel, (), axis, replace(target, vector_bytes=4 * WIDTH), streams=1)
+        vectors = dict.fromkeys(dot.activations for dot in self.dots)
+        self.memories = {each: each.memories(number) for number, each in enumerate(vectors)}
+        self.lines, self.is_wild = lines, scratch(dtypes.int32, 1)
+
+    def functions(self) -> tuple[Draft, Draft]:
+        b = Builder(kernel_name(self.kernel, "fixed_point"))
+        is_wild = b.register(dtypes.int32, 0)
+        for vector, memories in self.memories.items():
+            vector.convert(b, memories, is_wild)
+        b.write(self.is_wild, 0, is_wild.get())
+        return b.finish(), self.build()
+
+    def _sum(self, points: list[Point], totals: list[Accumulator]) -> None:
+        b, reduced = self.b, self.kernel.reduced
+
+        def take(line: UOp, into: Sequence[Accumulator]) -> None:
+            for total, (point, dot) in zip(into, product(points, self.dots), strict=True):
+                here = point.at(self.lines, line, TRUE)
+                dot.add_to(total, here, self.memories[dot.activations])
+                for ahead in dot.ahead:
+                    prefetch(b, here(ahead))
+
+        is_wild = load(self.is_wild, 0).ne(0)
+        with b.when(is_wild.logical_not()):
+            accumulate(b, totals, volume(self.lines), take, self.dots[0].steps)
+        with b.when(is_wild), b.loop(volume(reduced)) as k:  # a direct sum places infinities
+            cells = product(points, self.kernel.reductions)
+            for total, (point, each) in zip(totals, cells, strict=True):
+                total.take(point.at(reduced, k, TRUE)(each.src[0]), lanes(WIDTH).eq(0))

@@ -32,10 +32,17 @@ def _codes_and_scale(weight: UOp, block: Ranges) -> tuple[UOp, UOp] | None:
     return None
 
 
+def affine_parts(weight: UOp, block: Ranges) -> tuple[UOp, UOp, UOp | None] | None:
+    """Its codes, its scale and any offset, if it is `codes * scale + offset`."""
+    if weight.op not in (Ops.ADD, Ops.SUB):
+        return (*parts, None) if (parts := _codes_and_scale(weight, block)) else None
+    offset = weight.src[1] if weight.op is Ops.ADD else -weight.src[1]
+    return (*parts, offset) if (parts := _codes_and_scale(weight.src[0], block)) else None
+
+
 def _with_offset_fused(weight: UOp, block: Ranges) -> UOp:
-    if weight.op in (Ops.ADD, Ops.SUB) and (parts := _codes_and_scale(weight.src[0], block)):
-        return multiply_add(*parts, weight.src[1] if weight.op is Ops.ADD else -weight.src[1])
-    return weight
+    codes, scale, offset = affine_parts(weight, block) or (weight, weight, None)
+    return weight if offset is None else multiply_add(codes, scale, offset)
 
 
 class DotTerm:

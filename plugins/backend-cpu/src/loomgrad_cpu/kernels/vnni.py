@@ -31,7 +31,7 @@ from loomgrad.backend import (
     unsigned_of,
 )
 from loomgrad_cpu.dot_instructions import DotInstruction, instruction_for
-from loomgrad_cpu.intrinsics import WORDS
+from loomgrad_cpu.intrinsics import REINTERPRET
 from loomgrad_cpu.kernels.microkernel import Microkernel
 
 _WORD, _PART = 912, 913  # range numbers
@@ -77,7 +77,7 @@ class WordFormat(NamedTuple):
         if self.part[0] in point.known:
             count = self.width * self.vnni_factor
             run = shuffle(elements := point(operand), elements, range(count), count)
-            return UOp(Ops.INTRINSIC, self.dtype, (run,), Intrinsic(WORDS, (self.width,)))
+            return UOp(Ops.INTRINSIC, self.dtype, (run,), Intrinsic(REINTERPRET, (self.width,)))
         parts = (point.at(self.part, at, TRUE)(operand) for at in range(self.vnni_factor))
         bits = 32 // self.vnni_factor
         shifted = (part.cast(self.dtype) << bits * at for at, part in enumerate(parts))
