@@ -98,10 +98,9 @@ def vector_dot(f, instruction, kind, arguments):
         "f" * instruction.a.is_float,
     )
     products = f.let(a.type, f"{prefix}mul {a}, {b.name}")
-    for part in range(instruction.vnni_factor):
-        terms.append(
-            f.shuffle(products, products, range(part, a.type.lanes, instruction.vnni_factor))
-        )
+    for part in range(count := a.type.lanes // kind.lanes):
+        summed = f.shuffle(products, products, range(part, a.type.lanes, count))
+        terms.append(f.convert("trunc", summed, kind.element))
     total = terms.pop()
     for term in terms:
         total = f.let(kind, f"{prefix}add {total}, {term.name}")
@@ -159,6 +158,20 @@ def product(a, b, dtype):
     return a.cast(dtype) @ b.cast(dtype)
 
 
+def product_for(instruction):
+    """Ours and theirs. An instruction whose sums have 16 bits takes only a `b` of 7."""
+
+    def ours(a, b, dtype):
+        return product(a, b.maximum(-64).minimum(64), dtype)
+
+    narrow = ours, lambda a, b: a @ b.clamp(-64, 64)
+    return narrow if instruction.widened_by else (product, torch.matmul)
+
+
+def intrinsics_of(instruction):
+    return {instruction.intrinsic, instruction.widened_by} - {""}
+
+
 def name_of(instruction):
     return f"{instruction.intrinsic}-{instruction.a.name}"
 
@@ -173,8 +186,10 @@ def test_each_instruction_is_chosen_and_compiles_for_its_processor(instruction, 
     name = processor_with(instruction)
     with collect_events() as events, monkeypatch.context() as patch:
         machine = Machine(name, patch)
-        machine.check((instruction.a, instruction.b), product, torch.matmul, (37, 131), (131, 45))
-    assert machine.used == {instruction.intrinsic}
+        machine.check(
+            (instruction.a, instruction.b), *product_for(instruction), (37, 131), (131, 45)
+        )
+    assert machine.used == intrinsics_of(instruction)
     [kernel] = [event.kernel for event in events if isinstance(event, Built)]
     draft = next(propose_gemm(kernel, TARGETS[name])).functions[0]
     text = LLVMRenderer(PROCESSORS[name]).render(lower(draft, TARGETS[name]))
@@ -186,8 +201,10 @@ def test_each_instruction_is_chosen_and_compiles_for_its_processor(instruction, 
 def test_the_hosts_instructions_do_what_their_models_do(instruction, monkeypatch):
     monkeypatch.setattr("loomgrad_cpu.dot_instructions.INSTRUCTIONS", [instruction])
     machine, depth = Machine("host", monkeypatch), 131 + INSTRUCTIONS.index(instruction)
-    machine.check((instruction.a, instruction.b), product, torch.matmul, (37, depth), (depth, 45))
-    assert machine.used == {instruction.intrinsic}
+    machine.check(
+        (instruction.a, instruction.b), *product_for(instruction), (37, depth), (depth, 45)
+    )
+    assert machine.used == intrinsics_of(instruction)
 
 
 @pytest.fixture(

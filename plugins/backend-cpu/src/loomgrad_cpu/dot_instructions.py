@@ -29,6 +29,8 @@ class DotInstruction(NamedTuple):
     """Whether signed bytes are passed as the unsigned `a + 128`, which needs compensation."""
     family: str = ""
     """The prefix of the processors' names on which it is fast, if it is not fast on all."""
+    widened_by: str = ""
+    """For one whose sums have 16 bits, the instruction that adds pairs of those. `b` has 7 bits."""
 
     @property
     def vnni_factor(self) -> int:
@@ -37,6 +39,9 @@ class DotInstruction(NamedTuple):
 
 
 _BF16, _I8, _U8, _I16 = dtypes.bfloat16, dtypes.int8, dtypes.uint8, dtypes.int16
+BYTE_PAIRS, WORD_PAIRS = "x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd"  # each sums two products
+_PAIRS_512 = "x86.avx512.pmaddw.d.512"
+_SEVEN_BITS = 64  # the largest magnitude of which two products with a byte fit 16 bits
 
 # The fastest first. None saturates.
 INSTRUCTIONS = (
@@ -49,11 +54,13 @@ INSTRUCTIONS = (
     DotInstruction("avx512vnni", "x86.avx512.vpdpbusd.512", 64, _U8, _I8),
     DotInstruction("avx512vnni", "x86.avx512.vpdpbusd.512", 64, _I8, _I8, shifts_a=True),
     DotInstruction("avx512vnni", "x86.avx512.vpdpwssd.512", 64, _I16, _I16),
-    DotInstruction("avx512bw", "x86.avx512.pmaddw.d.512", 64, _I16, _I16, accumulates=False),
+    DotInstruction("avx512bw", "x86.avx512.pmaddubs.w.512", 64, _U8, _I8, widened_by=_PAIRS_512),
+    DotInstruction("avx512bw", _PAIRS_512, 64, _I16, _I16, accumulates=False),
     DotInstruction("avxvnni", "x86.avx512.vpdpbusd.256", 32, _U8, _I8),
     DotInstruction("avxvnni", "x86.avx512.vpdpbusd.256", 32, _I8, _I8, shifts_a=True),
     DotInstruction("avxvnni", "x86.avx512.vpdpwssd.256", 32, _I16, _I16),
-    DotInstruction("avx2", "x86.avx2.pmadd.wd", 32, _I16, _I16, accumulates=False),
+    DotInstruction("avx2", BYTE_PAIRS, 32, _U8, _I8, widened_by=WORD_PAIRS),
+    DotInstruction("avx2", WORD_PAIRS, 32, _I16, _I16, accumulates=False),
     DotInstruction("sse2", "x86.sse2.pmadd.wd", 16, _I16, _I16, accumulates=False),
     DotInstruction("dotprod", "aarch64.neon.sdot.v4i32.v16i8", 16, _I8, _I8),
     DotInstruction("dotprod", "aarch64.neon.udot.v4i32.v16i8", 16, _U8, _U8),
@@ -77,6 +84,8 @@ def instruction_for(kernel: Contraction, target: Target) -> DotInstruction | Non
         return None
     for instruction in instructions_of(target):
         holds = _holds(instruction.a, kernel.a) and _holds(instruction.b, kernel.b)
+        if holds and instruction.widened_by:
+            holds = max(-kernel.b.vmin, kernel.b.vmax) <= _SEVEN_BITS
         if holds and instruction.a.is_float == total.is_float and _is_utilised(instruction, kernel):
             return instruction
     return None

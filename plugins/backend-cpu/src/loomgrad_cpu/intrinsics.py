@@ -9,7 +9,6 @@ from loomgrad_cpu.dot_instructions import INSTRUCTIONS
 from loomgrad_cpu.ir import Function, Type, Value, element_type, vector
 
 REINTERPRET = "reinterpret"  # a pseudo-intrinsic that bitcasts a vector to lanes of another size
-BYTE_PAIRS = "x86.avx2.pmadd.ub.sw"  # unsigned bytes times signed ones, with neighbours summed
 _VECTOR_INSTRUCTIONS = {
     instruction.intrinsic: instruction for instruction in INSTRUCTIONS if instruction.amx_size == 1
 }
@@ -21,13 +20,16 @@ def intrinsic(f: Function, name: str, kind: Type, operands: list[Value]) -> Valu
     """Renders an intrinsic that has a result. AMX's have none, and the renderer calls them."""
     if name == REINTERPRET:
         return _reinterpret(f, operands[0], kind)
-    if name == BYTE_PAIRS:
+    if len(operands) == 2:  # with no sum to add to, an instruction is taken as it is
         return f.call(kind, f"llvm.{name}", *operands)
     instruction, (total, *words) = _VECTOR_INSTRUCTIONS[name], operands
     element = "bfloat" if instruction.a is dtypes.bfloat16 else element_type(instruction.a)
     parts = Type(element, kind.lanes * instruction.vnni_factor)
     a, b = (_reinterpret(f, f.splat(word, kind.lanes), parts) for word in words)
-    if instruction.accumulates:
+    if instruction.widened_by:
+        a = f.call(Type("i16", 2 * kind.lanes), f"llvm.{name}", a, b)
+        name, b = instruction.widened_by, vector("i16", [1] * a.type.lanes)
+    elif instruction.accumulates:
         return f.call(kind, f"llvm.{name}", total, a, b)
     return f.let(kind, f"add {total}, {f.call(kind, f'llvm.{name}', a, b).name}")
 

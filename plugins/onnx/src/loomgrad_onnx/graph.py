@@ -16,7 +16,7 @@ from loomgrad_onnx import functions
 from loomgrad_onnx.folding import fold
 from loomgrad_onnx.loading import Loading, check_against, full_name, schema_of
 from loomgrad_onnx.operators.control import Body
-from loomgrad_onnx.operators.quantization import sum_columns
+from loomgrad_onnx.operators.quantization import StoredMatrix
 from loomgrad_onnx.registry import Operator, find_operator
 from loomgrad_onnx.segments import Segments
 from loomgrad_onnx.signature import ValueSpec
@@ -64,7 +64,7 @@ class Graph:
             _check_defined(node.input, known, f"{node.op_type} node {node.name!r}")
             with loading.noting(full_name(node)):
                 self.nodes.append(Node(node, loading, known))
-                self._sum_weight(self.nodes[-1], loading)
+                self._study_weight(self.nodes[-1], loading)
                 self.free |= {name: None for name in self.nodes[-1].reads if name not in own}
             known.update(node.output)
             own.update(node.output)
@@ -72,15 +72,14 @@ class Graph:
         self.segments = Segments(self, loading.constants)
         _check_defined(self.outputs, known, f"the output of graph {proto.name!r}")
 
-    def _sum_weight(self, node: "Node", loading: Loading) -> None:
-        """Sums a stored integer matrix once, where each call would read it a second time."""
+    def _study_weight(self, node: "Node", loading: Loading) -> None:
         how = node.implementation
-        if isinstance(how, Operator) and "column_sums" in how.parameters:
+        if isinstance(how, Operator) and "stored" in how.parameters:
             weight = None if node.inputs[1] in self.inputs else self.constants.get(node.inputs[1])
-            sums = None
+            stored = None
             if isinstance(weight, Tensor) and weight.ndim > 1:
-                loading.constants.append(sums := sum_columns(weight).realize())
-            node.attributes["column_sums"] = sums
+                loading.constants.append((stored := StoredMatrix.of(weight)).column_sums)
+            node.attributes["stored"] = stored
 
     def run(
         self, given: Mapping[str, Value], outer: ChainMap[str, Value] | None = None, debug: int = 0

@@ -6,7 +6,7 @@ Annotations say the rest: `Tensor` is on the device; `int`, `float`, `bool`, `li
 `list[float]`, `HostValue` and `Array` are on the host, where all but the last may hold symbolic
 sizes; `Value` comes as it is; a `Literal` lists an attribute's supported values, and `None` marks
 an input that is refused. A keyword called `outputs` gets the number of the node's outputs.
-One called `column_sums` gets those of the second input, if that is a stored matrix.
+One called `stored` gets a `StoredMatrix` of the second input, if that is one.
 """
 
 import inspect

@@ -40,7 +40,7 @@ from loomgrad.backend import (
     volume,
 )
 from loomgrad.kernels.simd import CACHE_LINE
-from loomgrad_cpu.intrinsics import BYTE_PAIRS, REINTERPRET
+from loomgrad_cpu.dot_instructions import BYTE_PAIRS, WORD_PAIRS
 from loomgrad_cpu.kernels.lane_tables import IrregularError, LaneTable, is_one_bit
 from loomgrad_cpu.kernels.quantised import affine_parts
 
@@ -205,17 +205,14 @@ def _dot(codes: list[UOp], digits: UOp, step: Size) -> UOp:
             UOp(Ops.INTRINSIC, dtypes.int16, both, Intrinsic(BYTE_PAIRS, (_HALF,)))
             for both in zip(codes, factors, strict=True)
         ]
-        return _words(REINTERPRET, functools.reduce(operator.add, pairs))
+        return functools.reduce(operator.add, pairs)
 
     def widened(pairs: UOp, factor: int) -> UOp:
-        zero, factors = (UOp.const(dtypes.int32, each) for each in (0, factor * 0x10001))
-        return _words("x86.avx2.pmadd.wd", shuffle(zero, zero, [0] * WIDTH, WIDTH), factors, pairs)
+        each = pairs.const_like(factor)
+        operands = pairs, shuffle(each, each, range(_HALF), _HALF)
+        return UOp(Ops.INTRINSIC, dtypes.int32, operands, Intrinsic(WORD_PAIRS, (WIDTH,)))
 
     return (widened(place(2), 256) + widened(place(1), 1) << 8) + widened(place(0), 1)
-
-
-def _words(name: str, *operands: UOp) -> UOp:
-    return UOp(Ops.INTRINSIC, dtypes.int32, operands, Intrinsic(name, (WIDTH,)))
 
 
 def _shifted_by(codes: UOp) -> frozenset[UOp]:

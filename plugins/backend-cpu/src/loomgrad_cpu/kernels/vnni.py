@@ -62,12 +62,16 @@ class WordFormat(NamedTuple):
 
     @property
     def spare(self) -> int:
-        """The registers for a product that a second instruction must add."""
-        return int(self.instruction is not None and not self.instruction.accumulates)
+        """The registers for a product that a second instruction must add, and any ones for it."""
+        if self.instruction is None:
+            return 0
+        return 2 if self.instruction.widened_by else int(not self.instruction.accumulates)
 
     @property
     def cycles(self) -> float:
         """The cycles to multiply a word by a vector of words. AMX is bound by the L2 cache."""
+        if self.instruction and self.instruction.widened_by:
+            return 1
         return 1 / 2 if self.amx_size == 1 else 2 / self.amx_size
 
     def of(self, operand: UOp, point: Point) -> UOp:

@@ -1,10 +1,14 @@
 """Linear quantisation, and products of quantised tensors."""
 
-from loomgrad import Tensor, dtypes
+from typing import NamedTuple
+
+from loomgrad import Device, Tensor, dtypes
 from loomgrad_onnx.operators.casts import converted
 from loomgrad_onnx.operators.convolution import AutoPad, convolve
 from loomgrad_onnx.registry import implements
 from loomgrad_onnx.values import along, dtype_of, widened
+
+_SEVEN_BITS = 64  # the largest magnitude that `reduce_range` leaves
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -81,7 +85,19 @@ def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return _quantized(x / scale, zero_point), scale, zero_point
 
 
-def sum_columns(b: Tensor) -> Tensor:
+class StoredMatrix(NamedTuple):
+    """What is found once of a stored integer matrix, where each call would read it again."""
+
+    column_sums: Tensor
+    has_seven_bits: bool
+
+    @staticmethod
+    def of(b: Tensor) -> "StoredMatrix":
+        is_narrow = b.dtype == dtypes.int8 and bool((b.int().abs() <= _SEVEN_BITS).all().item())
+        return StoredMatrix(_sum_columns(b).realize(), is_narrow)
+
+
+def _sum_columns(b: Tensor) -> Tensor:
     return b.int().sum(-2, keepdim=True)
 
 
@@ -92,7 +108,7 @@ def integer_matmul(
     a_zero: Tensor | None = None,
     b_zero: Tensor | None = None,
     *,
-    column_sums: Tensor | None = None,
+    stored: StoredMatrix | None = None,
 ) -> Tensor:
     """Multiplies the bytes as they are, for dot instructions, and takes off the zero points after.
 
@@ -102,10 +118,12 @@ def integer_matmul(
         return integer_matmul(a[None], b, a_zero, b_zero).squeeze(-1 if b.ndim == 1 else -2)
     if b.ndim == 1:
         return integer_matmul(a, b[:, None], a_zero, b_zero).squeeze(-1)
+    if stored and stored.has_seven_bits and Device[b.device].target.packs_weights:
+        b = b.maximum(-_SEVEN_BITS).minimum(_SEVEN_BITS)  # known bounds allow quicker instructions
     product, row_sums = a.dot(b, dtypes.int32), a.int().sum(-1, keepdim=True)
     if a_zero is not None:
         offset = _spread(a_zero, a, -2).int()
-        product = product - offset * (sum_columns(b) if column_sums is None else column_sums)
+        product = product - offset * (stored.column_sums if stored else _sum_columns(b))
         row_sums = row_sums - offset * a.shape[-1]
     return product if b_zero is None else product - row_sums * _spread(b_zero, b, -1).int()
 

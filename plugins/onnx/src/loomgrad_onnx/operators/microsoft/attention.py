@@ -10,6 +10,7 @@ from loomgrad import Tensor
 from loomgrad.extend import require
 from loomgrad_onnx.operators.microsoft.fused import added
 from loomgrad_onnx.operators.microsoft.quantized import integer_matmul_to_float
+from loomgrad_onnx.operators.quantization import StoredMatrix
 from loomgrad_onnx.registry import implements
 from loomgrad_onnx.values import widened
 
@@ -152,10 +153,10 @@ def quantized_attention(
     past_present_share_buffer: Literal[0] = 0,
     scale: float = 0.0,
     unidirectional: int = 0,
-    column_sums: Tensor | None = None,
+    stored: StoredMatrix | None = None,
 ) -> tuple[Tensor, ...]:
     operands = x, weight, x_scale, weight_scale, x_zero, weight_zero, bias
-    product = integer_matmul_to_float(*operands, column_sums=column_sums)
+    product = integer_matmul_to_float(*operands, stored=stored)
     settings = num_heads, mask_filter_value, scale, unidirectional
     return _self_attention(product.chunk(3, 2), mask, None, past, *settings)
 

@@ -6,6 +6,7 @@ from loomgrad import Tensor, dtypes
 from loomgrad_onnx.operators.microsoft.fused import added, embed_layer_norm
 from loomgrad_onnx.operators.network import flat_softmax
 from loomgrad_onnx.operators.quantization import (
+    StoredMatrix,
     dequantize,
     dynamic_quantize,
     integer_matmul,
@@ -91,9 +92,9 @@ def integer_matmul_to_float(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
     *,
-    column_sums: Tensor | None = None,
+    stored: StoredMatrix | None = None,
 ) -> Tensor:
-    product = integer_matmul(a, b, a_zero, b_zero, column_sums=column_sums).float()
+    product = integer_matmul(a, b, a_zero, b_zero, stored=stored).float()
     return added(product * (widened(a_scale) * b_scale), bias).cast(a_scale.dtype)
 
 
@@ -105,12 +106,10 @@ def dynamically_quantized_matmul(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
     *,
-    column_sums: Tensor | None = None,
+    stored: StoredMatrix | None = None,
 ) -> Tensor:
     codes, scale, zero = dynamic_quantize(a)
-    return integer_matmul_to_float(
-        codes, b, scale, b_scale, zero, b_zero, bias, column_sums=column_sums
-    )
+    return integer_matmul_to_float(codes, b, scale, b_scale, zero, b_zero, bias, stored=stored)
 
 
 @implements("com.microsoft.QGemm")
