@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
-import shutil
 import statistics
 import sys
 import tempfile
@@ -19,9 +18,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from benchmarks.end_to_end import llama_cpp
 from benchmarks.end_to_end.measure import Outcome, prepare, start, take_turn, warm_up
-from benchmarks.end_to_end.work import CPU_ONLY, PEERS, Work
+from benchmarks.end_to_end.work import ONNX, PEERS, Work
 from benchmarks.measure import mismatch
 from benchmarks.report import OURS
 from benchmarks.rows import FLOATS
@@ -67,7 +65,7 @@ def _run(
             for library, (outcome, values) in ready.items():
                 processes[work, library].shutdown()
                 check = ""
-                if library != OURS and OURS in ready and values is not None:
+                if library != OURS and OURS in ready:
                     tolerance = _ROW_TOLERANCE.get(work.row, _TOLERANCE[work.device])
                     check = mismatch(ready[OURS][1], values, tolerance) or _AGREES
                 seconds = statistics.median(turns[library])
@@ -102,13 +100,10 @@ def _arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("there is nothing to run")
-    offered = [row for row in PEERS if row not in CPU_ONLY or arguments.device == "CPU"]
+    offered = [row for row in PEERS if row not in ONNX or arguments.device == "CPU"]
     arguments.rows = list(dict.fromkeys(arguments.rows or offered))
     if not set(arguments.rows) <= set(offered):
-        parser.error(f"{', '.join(CPU_ONLY)} are compared on the CPU only")
-    wanted = {name for row in arguments.rows for name in PEERS[row] if name in arguments.peers}
-    if "llama.cpp" in wanted and not shutil.which(llama_cpp.PROGRAM):
-        parser.error(f"put llama.cpp's {llama_cpp.PROGRAM} on the PATH, or leave it out of --peers")
+        parser.error(f"{', '.join(ONNX)} are compared on the CPU only")
     return arguments
 
 

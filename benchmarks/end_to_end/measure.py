@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.end_to_end import llama_cpp, onnx_runtime
-from benchmarks.end_to_end.work import ONNX, QUANTISED, Work
+from benchmarks.end_to_end import onnx_runtime
+from benchmarks.end_to_end.work import ONNX, Work
 from benchmarks.measure import SPIN_SECONDS
 from benchmarks.report import OURS
 from benchmarks.rows import Array
@@ -24,7 +24,7 @@ from benchmarks.running import peak_resident_bytes
 _WARM_UP = 3
 _TURN_SECONDS = 0.5
 _BURST = 8  # on a GPU, tokens come this many at a time
-_MODULES = {OURS: "ours", "onnxruntime": "onnx_runtime", "llama.cpp": "llama_cpp"}
+_MODULES = {OURS: "ours", "onnxruntime": "onnx_runtime"}
 CACHES = ["LOOM_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"]
 
 
@@ -44,9 +44,7 @@ def _module(library: str) -> ModuleType:
 
 def prepare(work: Work) -> None:
     """Writes the weights that all libraries load."""
-    if work.row in QUANTISED:
-        llama_cpp.save_gguf(work)
-    elif work.row in ONNX:
+    if work.row in ONNX:
         onnx_runtime.save_model(work)
     else:
         _module("transformers").save_weights(work)
@@ -69,11 +67,9 @@ def _prepared(work: Work, library: str) -> Any:
     return module.onnx(work) if work.row in ONNX else module.training(work, library)
 
 
-def warm_up(work: Work, library: str) -> tuple[Outcome, Array | None]:
+def warm_up(work: Work, library: str) -> tuple[Outcome, Array]:
     """Also gives numbers that the libraries must agree on: the first three losses, or an output."""
     module, idle = _module(library), peak_resident_bytes()
-    if module is llama_cpp:  # which rounds its activations too, so its numbers differ
-        return Outcome(), None
     step, values, times = _prepared(work, library), [], []
     for _ in range(1 if work.decodes else _WARM_UP):
         begun = time.perf_counter()
@@ -89,8 +85,6 @@ def warm_up(work: Work, library: str) -> tuple[Outcome, Array | None]:
 def take_turn(work: Work, library: str) -> float:
     """The median seconds of a step or a token."""
     time.sleep(SPIN_SECONDS)
-    if _module(library) is llama_cpp:
-        return llama_cpp.seconds_a_token(work)
     step, times = _prepared(work, library), list[float]()
     if work.decodes:
         return float(np.median(np.diff(step()[1][_WARM_UP::_BURST]))) / _BURST

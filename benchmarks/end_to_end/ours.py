@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 
-from benchmarks.end_to_end.work import LEARNING_RATE, PROMPT, QUANTISED, Step, Work
+from benchmarks.end_to_end.work import LEARNING_RATE, PROMPT, Step, Work
 from loomgrad import GlobalCounters, Tensor, TinyJit, nn
-from loomgrad_models.language import GPT2, Generator, Llama, load
+from loomgrad_models.language import GPT2, Generator, Llama
 from loomgrad_models.vision import ResNet
 
 
@@ -40,12 +40,9 @@ def training(work: Work, library: str) -> Step:
 
 def decoding(work: Work) -> Step:
     """A step gives some logits of the prompt, and the time at which each token came."""
-    quantised = work.row in QUANTISED
-    model = load(work.gguf)[0] if quantised else Llama.from_pretrained(work.folder, work.dtype)
-    generator, logits = (
-        Generator(model, capacity=256),
-        model(Tensor([PROMPT]))[0, -1, :1000].numpy(),
-    )
+    model = Llama.from_pretrained(work.folder, work.dtype)
+    generator = Generator(model, capacity=256)
+    logits = model(Tensor([PROMPT]))[0, -1, :1000].numpy()
     return lambda: (
         logits,
         [time.perf_counter() for _ in generator.generate(PROMPT, work.shape[1])],

@@ -24,11 +24,7 @@ PEERS = {
     "decode": ["transformers"],
     "prompt": ["transformers"],
     **{row: ["onnxruntime"] for row in ONNX},
-    "q4_0": ["llama.cpp"],
-    "q8_0": ["llama.cpp"],
 }
-QUANTISED = ["q4_0", "q8_0"]
-CPU_ONLY = [*ONNX, *QUANTISED]
 PROMPT = list(range(100, 132))
 LEARNING_RATE = {"gpt2": 1e-4, "resnet": 1e-3}
 
@@ -50,12 +46,8 @@ class Work:
         return str(FLOATS[self.device])
 
     @property
-    def gguf(self) -> Path:
-        return self.folder / "model.gguf"
-
-    @property
     def decodes(self) -> bool:
-        return self.row == "decode" or self.row in QUANTISED
+        return self.row == "decode"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -67,7 +59,7 @@ class Work:
             "prompt": [(1, 24), (1, 512), (1, 2048)],
             **{row: [(1, 8), (8, 128), (8, 128)] for row in ONNX},
         }
-        small, cpu, cuda = shapes["decode" if self.decodes else self.row]
+        small, cpu, cuda = shapes[self.row]
         return small if self.small else cpu if self.device == "CPU" else cuda
 
     @property
@@ -79,7 +71,7 @@ class Work:
             "decode": f"{decoder} shapes, a token",
             "prompt": f"{decoder} shapes, a prompt",
             **{row: f"MiniLM from ONNX, {form}" for row, form in ONNX.items()},
-        }.get(self.row, f"SmolLM2-135M in {self.row.upper()}, a token")
+        }[self.row]
         return f"{name}, {'×'.join(map(str, self.shape))}" + " (shrunk)" * self.small
 
     def batch(self) -> tuple[Array, Array]:

@@ -23,7 +23,7 @@ _SINGLE_STEPS, _STEPS_AHEAD = 4, 8  # the first steps compile, so each token is 
 
 
 def _has_workgroups(device: str | tuple[str, ...]) -> bool:
-    return Device[device].target.max_threads > 1
+    return Device[device].target.has_workgroups
 
 
 def _steps_ahead(device: str | tuple[str, ...]) -> int:

@@ -1,0 +1,1 @@
+"""Decoding from GGUF files, beside llama.cpp."""
