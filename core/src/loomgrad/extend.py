@@ -34,7 +34,7 @@ from loomgrad.plugin.steps import Copy, ForLoop, Invoke, Launch, Schedule
 from loomgrad.plugin.trace import collect_events
 from loomgrad.runtime.buffer import DeviceMemory
 from loomgrad.runtime.collector import collecting_seldom
-from loomgrad.runtime.device import hardware_of
+from loomgrad.runtime.device import OpenDevice, hardware_of
 from loomgrad.runtime.disk_cache import cache_folder
 from loomgrad.settings import CACHELEVEL, VIZ, VIZ_FILE
 from loomgrad.uop.lines import Line, line_of
@@ -42,6 +42,15 @@ from loomgrad.uop.printing import listing, render_node
 from loomgrad.uop.rewrite_log import Rewritten, rule_counts
 
 if TYPE_CHECKING:
+    from loomgrad.runtime.proxy import (
+        compiler_settings,
+        fingerprint_of,
+        from_wire,
+        load_sources,
+        release_cached_memory,
+        to_wire,
+        wire_version,
+    )
     from loomgrad.tensor.calls import call_asynchronously, call_operation, call_plugin
     from loomgrad.tensor.checks import require, require_index
     from loomgrad.tensor.exporting import Exported, Exporter
@@ -56,6 +65,8 @@ else:  # every tool is imported with the compiler, which does not need `Tensor`
     __getattr__ = lazy_names(
         __name__,
         {
+            "runtime.proxy": "compiler_settings fingerprint_of from_wire load_sources"
+            " release_cached_memory to_wire wire_version",
             "tensor.calls": "call_asynchronously call_operation call_plugin",
             "tensor.checks": "require require_index",
             "tensor.exporting": "Exported Exporter",
@@ -97,6 +108,7 @@ __all__ = [
     "Line",
     "LoomError",
     "Lowered",
+    "OpenDevice",
     "OutOfMemoryError",
     "Partition",
     "Passed",
@@ -114,18 +126,23 @@ __all__ = [
     "clear_caches",
     "collect_events",
     "collecting_seldom",
+    "compiler_settings",
+    "fingerprint_of",
     "fitted",
+    "from_wire",
     "hardware_of",
     "hookimpl",
     "is_recording",
     "line_of",
     "listing",
+    "load_sources",
     "part_of",
     "partition_",
     "partition_of",
     "polynomial",
     "random_state",
     "refuse_lfs_pointer",
+    "release_cached_memory",
     "render_node",
     "replacing",
     "require",
@@ -135,5 +152,7 @@ __all__ = [
     "set_random_state",
     "simulate",
     "stirling_remainder",
+    "to_wire",
+    "wire_version",
     "without_provenance",
 ]

@@ -8,7 +8,7 @@ share a row, so the text depends on no object's identity.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from loomgrad.dtype import DType, to_dtype
@@ -18,6 +18,8 @@ from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.opcodes import Ops
 
 _COLLECTIONS = {"tuple": tuple, "list": list, "frozenset": frozenset}
+# Rows share values, so a short text can hold one that overflows the stack or takes years to hash.
+_DEEPEST, _MOST_ITEMS = 64, 1 << 26
 
 
 class NotPlainError(Exception):
@@ -27,13 +29,13 @@ class NotPlainError(Exception):
 class Encoder:
     """`given` are objects that the reader has too, which are written as their positions."""
 
-    def __init__(self, given: Sequence[object] = ()) -> None:
+    def __init__(self, given: Sequence[object] = (), records: Mapping[str, type] = RECORDS) -> None:
         self._rows: dict[str, int] = {}
         self._nodes: dict[UOp, str] = {}
         self._items: dict[int, str] = {}
         self._alive: list[object] = []  # so that no other object gets the `id` of an item
         self._given = {id(each): position for position, each in enumerate(given)}
-        self._kinds = {record: kind for kind, record in RECORDS.items()}
+        self._kinds = {record: kind for kind, record in records.items()}
 
     def text(self, value: object) -> str:
         self.row("whole", [self.item(value)])
@@ -93,24 +95,52 @@ def _name_of(value: object) -> str:
     return "" if isinstance(value, UOp) else repr(value)
 
 
-def decode(text: bytes, given: Sequence[object] = ()) -> Any:
-    """Raises NotPlainError for a text that no `Encoder` of this process could have written."""
+def decode(text: bytes, given: Sequence[object] = (), records: Mapping[str, type] = RECORDS) -> Any:
+    """Raises NotPlainError for a text that no `Encoder` of this process could have written.
+
+    The text need not be trusted: it only chooses among `records`, ops, dtypes and operations.
+    """
     values: list[Any] = []
+    extents: dict[int, tuple[int, int]] = {}
     try:
-        for kind, *items in json.loads(text):
+        for kind, *items in json.loads(text, object_pairs_hook=_refuse_object):
             parts = [values[item[0]] if type(item) is list else item for item in items]
-            values.append(_value_of(kind, parts, given))
+            if kind != "node":  # which is hashed and compared by its identity
+                extents[len(values)] = _extent_of(items, extents)
+            values.append(_value_of(kind, parts, given, records))
         return values[-1]
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-        raise NotPlainError(f"a stored value cannot be read ({error!r})") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # the rules for a node's shape raise errors of any kind
+        raise NotPlainError(f"a value cannot be read ({error!r})") from error
 
 
-def _value_of(kind: str, parts: list[Any], given: Sequence[object]) -> object:
+def _refuse_object(_: object) -> None:
+    raise ValueError("a JSON object is not an item")
+
+
+def _extent_of(items: list[Any], extents: Mapping[int, tuple[int, int]]) -> tuple[int, int]:
+    """The depth of a row's value, and its number of items if nothing in it were shared."""
+    depth, count = 1, len(items)
+    for item in items:
+        if type(item) is list:
+            if item[0] < 0:
+                raise ValueError("a row's number is negative")
+            if inner := extents.get(item[0]):
+                depth, count = max(depth, inner[0] + 1), count + inner[1]
+    if depth > _DEEPEST or count > _MOST_ITEMS:
+        raise ValueError("a value is too deep or too large")
+    return depth, count
+
+
+def _value_of(
+    kind: str, parts: list[Any], given: Sequence[object], records: Mapping[str, type]
+) -> object:
     match kind:
         case "node":
             return UOp(parts[0], parts[1], tuple(parts[4:]), parts[2], parts[3])
         case "record":
-            record = RECORDS[parts[0]]
+            record = records[parts[0]]
             return record(**dict(zip(fields_of(record), parts[1:], strict=True)))
         case "op":
             return Ops[parts[0]]
