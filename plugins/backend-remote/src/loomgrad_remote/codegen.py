@@ -19,7 +19,7 @@ from loomgrad.backend import (
     UPat,
 )
 from loomgrad.extend import compiler_settings, from_wire, to_wire
-from loomgrad_remote.link import Handle, Link
+from loomgrad_remote.link import Link, OwningHandle
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ class RemoteCodeGenerator(Renderer, Compiler):
 
     def propose(self, kernel: Kernel) -> Iterator[Proposal]:
         if self._interests().proposes:
-            proposals, payload = Handle(self._link), to_wire(kernel)
+            proposals, payload = OwningHandle(self._link), to_wire(kernel)
             while data := self._ask("propose", proposals.number, payload=payload)[1]:
                 yield value_in(data, Proposal)
                 payload = b""
@@ -70,7 +70,11 @@ class RemoteCodeGenerator(Renderer, Compiler):
     def claim(self, kernel: NamedKernel) -> Proposal | None:
         if kernel.name not in self._interests().operations:
             return None
-        _, data = self._ask("claim", payload=to_wire(kernel))
+        try:
+            payload = to_wire(kernel)
+        except DeviceError:  # it has an attribute that is not plain data, and so is decomposed
+            return None
+        _, data = self._ask("claim", payload=payload)
         return value_in(data, Proposal) if data else None
 
     def rewrites(self, stage: str) -> PatternMatcher | None:

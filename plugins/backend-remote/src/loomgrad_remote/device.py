@@ -7,7 +7,7 @@ from typing import Any
 
 from loomgrad.backend import Allocator, Call, DeviceError, Graph, Runtime, Scalar, Signature, Source
 from loomgrad.extend import OutOfMemoryError, release_cached_memory, to_wire
-from loomgrad_remote.link import Handle, Link
+from loomgrad_remote.link import Handle, Link, OwningHandle
 from loomgrad_remote.protocol import NO_REPLY, frame
 
 
@@ -16,7 +16,7 @@ class _Proxy:
         self._link, self._index = link, index
 
     def _create(self, command: str, *arguments: object, payload: bytes = b"") -> Handle:
-        handle = Handle(self._link)
+        handle = OwningHandle(self._link)
         self._link.tell(command, handle.number, *arguments, payload=payload)
         return handle
 
@@ -30,7 +30,10 @@ class _Proxy:
 
 class RemoteAllocator(_Proxy, Allocator):
     def allocate(self, nbytes: int) -> Handle:
-        return self._create("allocate", self._index, nbytes)
+        # It must not own the memory: one collected in a cycle with its buffer returns to the cache.
+        handle = Handle(self._link)
+        self._link.tell("allocate", handle.number, self._index, nbytes)
+        return handle
 
     def free(self, handle: Handle) -> None:
         handle.drop()

@@ -43,14 +43,20 @@ _LOG_BYTES, _LOG_LINES = 8192, 20
 
 
 class Handle:
-    """Names an object of the worker's, which lives as long as this does."""
+    """Names an object of the worker's, which lives until `drop` is called."""
 
     __slots__ = ("drop", "number")
-    __del__ = property(attrgetter("drop"))  # runs no Python code, which could swallow a Ctrl-C
 
     def __init__(self, link: Link) -> None:
         self.number = next(link.numbers)
         self.drop = functools.partial(link.post, frame((NO_REPLY, "drop", self.number)))
+
+
+class OwningHandle(Handle):
+    """One that drops its object when it is collected."""
+
+    __slots__ = ()
+    __del__ = property(attrgetter("drop"))  # runs no Python code, which could swallow a Ctrl-C
 
 
 class Link:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from loomgrad.uop.ops import graph_rewrite
+from loomgrad.uop.ops import graph_rewrite  # type: ignore[import-not-found]
 
-from loomgrad.backend import Draft, NamedKernel, Ops, Proposal, Source
+from loomgrad.backend import DeviceError, Draft, NamedKernel, Ops, Proposal, Source
 from loomgrad.extend import from_wire, to_wire
 from loomgrad.ops import OPERATIONS
 from loomgrad_remote.worker.devices import Devices
@@ -66,7 +66,10 @@ class CodeGenerator:
 
     def claim(self, index: int, data: bytes) -> tuple[None, bytes]:
         device = self._devices[index]
-        kernel: NamedKernel = from_wire(data)
+        try:
+            kernel: NamedKernel = from_wire(data)
+        except DeviceError:  # its body has an operation that only the client knows
+            return None, b""
         registered = kernel.call.operation.kernels.get(device.name.partition(":")[0])
         rules = filter(None, (registered, device.hooks.loomgrad_claim))
         proposals = (rule(kernel=kernel, target=device.target) for rule in rules)

@@ -93,7 +93,7 @@ class Executor:
         written: Iterable[_Memory] = (),
         failure: Failure | None = None,
     ) -> Failure | None:
-        """Does `work`, unless it is known to fail or uses lost memory. Gives why it was not done."""
+        """Does `work`, unless it is known to fail or uses lost memory. Gives any failure."""
         if failure is None and self._lost:
             failure = next(filter(None, (self._lost.get(each.whole) for each in used)), None)
         if failure is None:
