@@ -116,7 +116,7 @@ class TMAOperand(NamedTuple):
 
     def with_overhang(self, sides: Mapping[UOp, int]) -> TMAOperand:
         """Extends ranges that are not summed to whole boxes, as far as the buffer allows."""
-        dimensions, (_, size, _, used, fewest) = dict(self.dimensions), self.buffer.arg
+        dimensions, (_, size, _, used, fewest, _) = dict(self.dimensions), self.buffer.arg
         room = next(each for each in (used, fewest, size) if each is not None)
         last = self.offset + sum((each.size - 1) * each.stride for each in dimensions.values())
         for axis, side in reversed([*sides.items()]):
