@@ -9,7 +9,7 @@ from loomgrad_conformance.runner import assert_conforms
 
 pytestmark = pytest.mark.extended
 
-SAMPLE = ["runtime/", "matmul/nt-37x53x29/float32", "programs/1"]
+SAMPLE = ["runtime/", "matmul/nt-72x40x88/float32", "programs/3"]
 
 
 def templates_of(report):

@@ -72,7 +72,7 @@ def test_a_recorded_training_step_makes_one_round_trip_with_the_backends_own_ker
     losses, built = built_by(lambda: train(step))
     texts = [{x.text for each in events for x in each.sources} for events in (built, native)]
     assert texts[0] == texts[1]
-    assert {"cpu gemm", "horizontal fusion"} & {each.template for each in built}
+    assert {"cpu gemm", "horizontal fusion"} <= {each.template for each in built}
     for seed in range(4):
         replies, sent = remote.replies(), len(remote.commands())
         losses.append(step(seed))
@@ -106,11 +106,15 @@ def test_the_next_device_is_reached_without_the_client(remote):
 def test_a_recording_may_span_local_and_remote_devices(remote):
     @TinyJit
     def spanning(x):
-        there = ((x + 1).contiguous() * 2).contiguous().to("REMOTE")
-        return ((there + 1).contiguous() * 2).contiguous().to("CPU")
+        there = x.cumsum(0).flip(0).cumsum(0).to("REMOTE")
+        return there.cumsum(0).flip(0).cumsum(0).to("CPU")
 
-    results = [spanning(Tensor([float(n), 0], device="CPU")).tolist() for n in range(4)]
-    assert results == [[4 * n + 6, 6] for n in range(4)]
+    sent = len(remote.commands())
+    for n in range(4):
+        values = np.arange(40, dtype=np.int32) % (n + 2)
+        expected = values.cumsum()[::-1].cumsum().cumsum()[::-1].cumsum()
+        assert spanning(Tensor(values, device="CPU")).tolist() == expected.tolist()
+    assert "replay" in remote.commands()[sent:]
 
 
 def test_settings_reach_the_backend(remote):
@@ -170,11 +174,13 @@ def test_a_replay_that_was_skipped_loses_its_state(remote):
 
     @TinyJit
     def add(x):
-        state.assign(state + (x * 2).contiguous()).realize()
+        state.assign(state + through("passing", x) * 2).realize()
 
     for _ in range(3):
+        sent = len(remote.commands())
         add(Tensor([1.0, 2.0]))
     assert state.tolist() == [6, 12]
+    assert "replay" in remote.commands()[sent:]
     add(through("failing", Tensor([1.0, 2.0])).realize())
     add(Tensor([1.0, 2.0]))
     for _ in range(2):
@@ -200,9 +206,9 @@ def test_memory_functions_and_graphs_are_freed(remote):
         release_cached_memory("REMOTE")
         return remote.alive()
 
-    before, jit = alive(), TinyJit(lambda x: ((x * 3).contiguous() + 7).contiguous())
+    before, jit = alive(), TinyJit(lambda x: x.cumsum(0).flip(0).cumsum(0))
     for _ in range(3):
-        assert jit(Tensor(np.ones(5000, np.float32))).numpy()[0] == 10
+        assert jit(Tensor(np.ones(5000, np.float32))).numpy()[1] == 9999
     during = remote.alive()
     assert all(during[kind] > before[kind] for kind in before), (before, during)
     del jit

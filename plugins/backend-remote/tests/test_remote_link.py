@@ -62,13 +62,14 @@ def test_a_worker_that_inherits_remote_uses_its_own_device(start, monkeypatch):
     assert remote.link.process.wait() == 0
 
 
-def test_remotes_that_differ_have_different_keys(start, monkeypatch):
+def test_only_equal_remotes_share_keys_on_disk(start, monkeypatch):
     def toolchain(remote):
         return remote.code_generator(remote.target(0)).toolchain
 
     monkeypatch.setenv("LOOM_DEVICE", "NULL:1000")
     first = host.RemoteHost(start("env"))
     assert first.devices[0].partitions == 24
+    assert toolchain(first) == toolchain(host.RemoteHost(start("env")))
     monkeypatch.setenv("LOOM_DEVICE", "PYTHON")
     assert toolchain(first) != toolchain(host.RemoteHost(start("env")))
 

@@ -11,6 +11,7 @@ import json
 import struct
 import zlib
 from collections.abc import Callable, Sequence
+from traceback import format_exception
 from typing import Any, NamedTuple, TypeAlias
 
 from loomgrad.errors import CompileError, DeviceError, OutOfMemoryError, PluginError
@@ -42,8 +43,9 @@ class Failure(NamedTuple):
     def of(error: Exception) -> Failure:
         if isinstance(error, MemoryError):
             return Failure(OutOfMemoryError.__name__, str(error) or "it is out of memory")
-        name = type(error).__name__
-        return Failure(name, str(error) if isinstance(error, DeviceError) else f"{name}: {error}")
+        if isinstance(error, DeviceError):
+            return Failure(type(error).__name__, str(error))
+        return Failure(DeviceError.__name__, "".join(format_exception(error, limit=-3)).strip())
 
     def error(self, prefix: str = "") -> DeviceError:
         return _ERRORS.get(self.kind, DeviceError)(f"{prefix}{self.message}")

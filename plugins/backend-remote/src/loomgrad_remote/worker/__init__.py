@@ -24,6 +24,8 @@ from loomgrad_remote.protocol import (
 )
 from loomgrad_remote.worker.server import Server
 
+_EXIT_SECONDS = 1.0  # for an orderly exit
+
 
 class _Pipe:
     """Takes the standard streams for itself, so that no library's print gets into them."""
@@ -58,8 +60,8 @@ class _Pipe:
                 seen, progress = progress, self._frames.progress
                 if seen != progress or not self._is_waiting:
                     self.send(NO_REPLY, None, None, b"")
-        if not self._is_waiting:
-            os._exit(0)  # the client has gone, and the kernel that is running may never end
+        time.sleep(_EXIT_SECONDS)
+        os._exit(0)  # the client has gone, and the kernel that is running may never end
 
 
 def _forget_remote() -> None:
