@@ -82,6 +82,17 @@ def test_a_recorded_training_step_makes_one_round_trip_with_the_backends_own_ker
     assert losses == expected
 
 
+def test_kernels_on_disk_are_not_built_again(remote, tmp_path):
+    def asked():
+        clear_caches()
+        sent = len(remote.commands())
+        with Context(SPEC=0, CACHE_DIR=tmp_path):
+            assert (Tensor(np.ones((9, 9), np.float32)) @ Tensor.ones(9, 9)).sum().item() == 729
+        return {"propose", "render"}.intersection(remote.commands()[sent:])
+
+    assert [asked(), asked()] == [{"propose", "render"}, set()]
+
+
 def test_memory_and_launches_need_no_reply(remote):
     (Tensor(np.ones(900, np.float32)) + 1).numpy()
     release_cached_memory("REMOTE")
@@ -186,6 +197,11 @@ def test_a_replay_that_was_skipped_loses_its_state(remote):
     for _ in range(2):
         with pytest.raises(DeviceError, match="the rig fails"):
             state.numpy()
+    state = Tensor([0.0, 0.0]).realize()
+    add.reset()
+    for _ in range(3):
+        add(Tensor([1.0, 2.0]))
+    assert state.tolist() == [6, 12]
 
 
 def test_a_lack_of_memory_is_raised_and_frees_the_cache(remote):

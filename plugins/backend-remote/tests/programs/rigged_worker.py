@@ -25,10 +25,11 @@ from loomgrad.backend import (
     UPat,
     hookimpl,
     max_volume,
+    shared_proposals,
 )
 from loomgrad.plugin import host
 from loomgrad.settings import ALL
-from loomgrad_cpu import HostAllocator, HostRuntime, LLVMCompiler, Processor, propose
+from loomgrad_cpu import HostAllocator, HostRuntime, LLVMCompiler, Processor
 from loomgrad_remote.worker import main
 
 MEMORY_BYTES = 24 << 20
@@ -95,7 +96,7 @@ class Rig:
         """Names the template of a map of 77 elements after the settings that it sees."""
         if isinstance(kernel, Map) and max_volume(kernel.ranges) == 77:
             name = " ".join(repr(ALL[each]) for each in ("TC", "ALLOW_TF32", "IMAGE"))
-            return [replace(next(iter(propose(kernel, target))), template=name)]
+            return [replace(next(shared_proposals(kernel, target)), template=name)]
         return None
 
     @hookimpl
