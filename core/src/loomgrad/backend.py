@@ -63,6 +63,7 @@ from loomgrad.plugin.protocols import (
     Runtime,
 )
 from loomgrad.plugin.runtimes import ForkGuard, TrackedGraph
+from loomgrad.plugin.subgraphs import Node, Subgraph, Value
 from loomgrad.plugin.target import REQUIRED_DTYPES, MatrixUnit, Target
 from loomgrad.settings import TC, THREADS
 from loomgrad.uop.args import FLUSHED, Intrinsic, Size, Span
@@ -112,6 +113,9 @@ __all__ = [
     "Map",
     "MatrixUnit",
     "NamedKernel",
+    "Node",
+    "Subgraph",
+    "Value",
     "Ops",
     "PatternMatcher",
     "Point",

@@ -33,7 +33,7 @@ def check_version(version: int, kind: str) -> None:
 
 def restore(version: int, kind: str, fields: dict[str, Any]) -> Any:
     check_version(version, kind)
-    for module in ("loomgrad.tensor", "loomgrad.tensor.jit.variant"):
+    for module in ("loomgrad.tensor", "loomgrad.tensor.jit.variant", "loomgrad.runtime.subgraphs"):
         if kind not in _loaders:
             importlib.import_module(module)
     return _loaders[kind](**fields)

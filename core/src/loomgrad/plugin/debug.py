@@ -5,7 +5,8 @@ from __future__ import annotations
 import atexit
 import functools
 import sys
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from loomgrad.plugin.events import (
     Built,
@@ -14,10 +15,12 @@ from loomgrad.plugin.events import (
     FusionRefused,
     Launched,
     Lowered,
+    Partitioned,
     Searched,
 )
 from loomgrad.uop.printing import listing
 from loomgrad.uop.rewrite_log import rule_counts
+from loomgrad.uop.shapes import count_hint
 
 
 def print_event(event: Event, level: int) -> None:
@@ -33,6 +36,12 @@ def _lines(event: Event, level: int) -> Iterator[str]:
             giga = max(seconds + earlier, 1e-9) * 1e9
             rates = f"{flops / giga:10.1f} GFLOP/s {nbytes / giga:8.1f} GB/s"
             yield f"{device:8} {seconds * 1e6:12.1f} us {rates if nbytes else '':32}  {name}"
+        case Partitioned(device, fallback, claimed, declined, copies):
+            nbytes = sum(count_hint(each.shape) * each.dtype.itemsize for each in copies)
+            own = _tally(node.name for subgraph in claimed for node in subgraph.nodes)
+            yield f"{device} claims {len(claimed)} subgraphs: {own}"
+            yield f"{fallback} runs the rest: {_tally(declined)}"
+            yield f"between them are {len(copies)} copies, of {nbytes:,} bytes in all"
         case FusionRefused(node, reason) if level >= 3:
             yield f"storing {node.op.name} {node.dtype.name}{list(node.shape)}: {reason}"
         case Lowered(program) if level >= 6:
@@ -51,6 +60,11 @@ def _lines(event: Event, level: int) -> Iterator[str]:
                 yield from (source.text for source in sources)
         case Compiled(assembly=str(assembly)) if level >= 7:
             yield assembly
+
+
+def _tally(names: Iterable[str]) -> str:
+    counts = Counter(names).most_common()
+    return ", ".join(f"{count} {name}" for name, count in counts) or "nothing"
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from loomgrad.plugin.programs import Program, Source
 from loomgrad.plugin.steps import Schedule
+from loomgrad.plugin.subgraphs import Subgraph
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.rewrite_log import Rewritten
 
@@ -45,6 +46,20 @@ class FusionRefused:
 
     node: UOp
     reason: str
+
+
+@dataclass(frozen=True)
+class Partitioned:
+    """`device` has claimed some subgraphs, and the operations that it `declined` run on `fallback`.
+
+    `copies` are the values that each run moves to or from it.
+    """
+
+    device: str
+    fallback: str
+    claimed: tuple[Subgraph, ...]
+    declined: tuple[str, ...]
+    copies: tuple[UOp, ...]
 
 
 @dataclass(frozen=True)
@@ -122,5 +137,5 @@ class Launched:
 
 Event: TypeAlias = (
     Began | Ended | Passed | Rewritten | FusionRefused | Fused | Scheduled | Lowered | Built
-    | Searched | Compiled | Launched
+    | Searched | Compiled | Launched | Partitioned
 )  # fmt: skip

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from loomgrad.plugin.kernels import Kernel
     from loomgrad.plugin.programs import Proposal
     from loomgrad.plugin.protocols import Allocator, Compiler, DeviceInfo, Renderer, Runtime
+    from loomgrad.plugin.subgraphs import Node, Subgraph
     from loomgrad.plugin.target import Target
     from loomgrad.uop.pattern import PatternMatcher
 
@@ -46,7 +47,7 @@ class Command:
 
 
 class BackendHooks:
-    """The first six are required."""
+    """The first six are required, except of a partial backend: see `loomgrad_fallback`."""
 
     @_hookspec(firstresult=True)
     def loomgrad_devices(self) -> Sequence[DeviceInfo]:
@@ -100,6 +101,24 @@ class BackendHooks:
 
         It is asked about the operation alone, and again with its neighbours fused, and must decide
         alike. A declined one goes to the shared kernels or its decomposition. `NOOPT=1` skips it.
+        """
+
+    @_hookspec(firstresult=True)
+    def loomgrad_supports(self, node: Node, index: int) -> bool | None:
+        """Experimental: whether this operation may be in a subgraph for `loomgrad_compile`."""
+
+    @_hookspec(firstresult=True)
+    def loomgrad_compile(self, subgraph: Subgraph, index: int) -> Callable[..., None] | None:
+        """Experimental: the backend's own function for a subgraph, or None to decline all of it.
+
+        It is called with the allocator's handles of the result and then of each input.
+        """
+
+    @_hookspec(firstresult=True)
+    def loomgrad_fallback(self, index: int) -> str | None:
+        """Experimental: makes the backend partial, and names the device that runs what it declines.
+
+        Such a backend has the two hooks above in place of a renderer, a compiler and a runtime.
         """
 
     @_hookspec(firstresult=True)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 _REQUIRED = ("devices", "target", "renderer", "compiler", "allocator", "runtime")
+_REQUIRED_IF_PARTIAL = ("devices", "target", "allocator", "supports", "compile")
 _FOLDERS = {"PYTHON": "conformance", "CL": "plugins/backend-opencl"} | {
     name: f"plugins/backend-{name.lower()}"
     for name in ("AMD", "CPU", "CUDA", "DSP", "METAL", "NULL", "REMOTE", "WEBGPU")
@@ -83,10 +84,15 @@ def backend(name: str) -> pluggy.PluginManager:
         rivals = " and ".join(map(package_of, entries))
         raise PluginError(f"{rivals} both claim device {name}: uninstall one")
     manager = _load(entries[0], BackendHooks)[1]
-    for hook in (f"loomgrad_{required}" for required in _REQUIRED):
+    required = _REQUIRED_IF_PARTIAL if is_partial(manager) else _REQUIRED
+    for hook in (f"loomgrad_{each}" for each in required):
         if not getattr(manager.hook, hook).get_hookimpls():
             raise PluginError(f"{package_of(entries[0])} does not implement {hook}")
     return manager
+
+
+def is_partial(manager: pluggy.PluginManager) -> bool:
+    return bool(manager.hook.loomgrad_fallback.get_hookimpls())
 
 
 def simulate(name: str) -> None:

@@ -1,4 +1,4 @@
-"""What the runtimes of GPUs have in common."""
+"""Parts of runtimes that several backends need."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from loomgrad.dtype import Scalar
 from loomgrad.errors import DeviceError
-from loomgrad.plugin.protocols import Call, Graph
+from loomgrad.plugin.protocols import Call, Graph, Runtime
 
 
 class TrackedGraph(Graph):
@@ -54,6 +54,16 @@ class TrackedGraph(Graph):
 def _is_same(value: Scalar, other: Scalar | None) -> bool:
     """-0.0 equals 0.0, but is another argument."""
     return value == other and (value != 0 or repr(value) == repr(other))
+
+
+class NoKernels(Runtime):
+    """That of a partial backend, which runs only the subgraphs that it claims."""
+
+    def load(self, binary: bytes, signature: object) -> Any:
+        raise DeviceError("a partial backend runs no generated kernel")
+
+    def launch(self, function: Any, buffers: Sequence[Any], scalars: Sequence[Scalar]) -> None:
+        raise DeviceError("a partial backend runs no generated kernel")
 
 
 class ForkGuard:

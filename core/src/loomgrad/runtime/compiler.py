@@ -12,6 +12,7 @@ from loomgrad.runtime.device import Device, OpenDevice, compiler_lock
 from loomgrad.runtime.executable import Executable
 from loomgrad.runtime.shards import Sharding
 from loomgrad.runtime.stored_results import Shelf, write
+from loomgrad.runtime.subgraphs import delegate_of
 from loomgrad.schedule.problem import Problem
 from loomgrad.schedule.scheduler import create_schedule
 from loomgrad.uop.graph import UOp, toposort
@@ -60,6 +61,7 @@ def schedule(
     _check_positions(outputs, inputs, donated, constants)
     # Opened now, since that takes the engine's lock, which must not come after the compiler's.
     devices = {name: _opened(name) for name in sorted(_devices_in(with_bodies(nodes)))}
+    devices |= {x.fallback: Device[x.fallback] for x in devices.values() if x.fallback}
     shelf, roles = Shelf.of([*devices.values()]), (sorted(donated.items()), sorted({*constants}))
     entry = shelf and shelf.entry("schedule", [*inputs], [*variables], [*outputs], roles)
     if entry and isinstance(stored := entry.read(), Schedule):
@@ -77,6 +79,7 @@ def schedule(
         {inputs[position] for position in constants},
         {name: device.target for name, device in devices.items()},
         is_claimed,
+        {name: delegate_of(each) for name, each in devices.items() if each.claims_subgraphs},
     )
     with compiler_lock:
         made = create_schedule(problem)

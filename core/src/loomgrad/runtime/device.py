@@ -17,8 +17,10 @@ from loomgrad.dtype import DType
 from loomgrad.errors import DeviceError, PluginError, install_hint
 from loomgrad.plugin import host
 from loomgrad.plugin.protocols import Allocator, Compiler, DeviceInfo, Renderer, Runtime
+from loomgrad.plugin.runtimes import NoKernels
 from loomgrad.plugin.target import REQUIRED_DTYPES, Target
 from loomgrad.uop.graph import interning_lock
+from loomgrad.uop.shapes import DEVICES_OF_FIXED_SHAPES
 
 _ALIASES = {"NV": "CUDA"}
 _WELL_KNOWN = ("CUDA", "AMD", "METAL", "WEBGPU", "CL", "NULL")  # asked for, even if not installed
@@ -79,7 +81,11 @@ class OpenDevice:
         if missing := REQUIRED_DTYPES - self.target.native_dtypes:
             raise PluginError(f"the {backend} backend lacks required dtypes {sorted(missing)}")
         self.allocator: Allocator = self.hooks.loomgrad_allocator(index=self.index)
-        self.runtime: Runtime = self.hooks.loomgrad_runtime(index=self.index)
+        self.runtime: Runtime = self.hooks.loomgrad_runtime(index=self.index) or NoKernels()
+        self.claims_subgraphs = bool(self.hooks.loomgrad_compile.get_hookimpls())
+        if self.claims_subgraphs:
+            DEVICES_OF_FIXED_SHAPES.add(name)
+        self.fallback = _fallback_of(self)
         if settings.DEBUG >= 1:
             print(f"opened {name}: {self.info.description}", file=sys.stderr)
 
@@ -103,6 +109,14 @@ class OpenDevice:
         """Waits until all that was launched has run."""
         with engine_lock:
             self.runtime.synchronize()
+
+
+def _fallback_of(device: OpenDevice) -> str | None:
+    if (name := device.hooks.loomgrad_fallback(index=device.index)) is None:
+        return None
+    if host.is_partial(host.backend((name := _canonical(name)).partition(":")[0])):
+        raise PluginError(f"{device.name} falls back on {name}, which is a partial backend too")
+    return Device[name].name
 
 
 class _Devices:

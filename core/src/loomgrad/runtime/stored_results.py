@@ -56,6 +56,8 @@ class Shelf(NamedTuple):
         """None if the work must be done anyway: to be seen or checked, or for lack of a key."""
         if not settings.CACHELEVEL.value or settings.SPEC.value or compiler_is_traced():
             return None
+        if any(each.claims_subgraphs for each in devices):
+            return None
         entries = host.backend_entries()
         modules = [entries[each.name.partition(":")[0]][0].module for each in devices]
         plugins = frozenset(module.partition(".")[0] for module in modules)

@@ -162,6 +162,7 @@ def _outlined(
         set(captured.values()),
         outer.targets,
         outer.is_claimed,
+        outer.delegates,
     )
     kept = tuple((each.arg.slot, base in outer.constants) for base, each in captured.items())
     run = ForLoop(schedule(body), loop.length, loop.reverse, (), kept)

@@ -236,7 +236,7 @@ def _reads_out_of_step(task: _Task, old: UOp, new: UOp) -> bool:
     if task.base is not None and task.base is not old and old in task.reads:
         return True  # copying its base would overwrite `old` first
     if task.inlined is None:
-        return False
+        return stage_of(task.group.root) == "whole" and old in task.reads
     kernel: Kernel = task.inlined.kernel
     values = task.inlined.values
     loads = [node for node in kernel.nodes if node.op is Ops.LOAD and values[node.src[0]] is old]

@@ -4,16 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from loomgrad.dtype import Scalar
 from loomgrad.plugin.steps import Schedule
+from loomgrad.plugin.subgraphs import Node, Subgraph
 from loomgrad.plugin.target import Target
 from loomgrad.uop.graph import UOp
 
 if TYPE_CHECKING:
     from loomgrad.schedule.groups import Group
     from loomgrad.schedule.layouts import Layout
+
+
+class Delegate(NamedTuple):
+    """A backend that claims subgraphs. With no `fallback`, its own kernels run the rest."""
+
+    fallback: str | None
+    supports: Callable[[Node], bool]
+    compile: Callable[[Subgraph], Callable[..., None] | None]
 
 
 @dataclass
@@ -29,6 +38,7 @@ class Problem:
     targets: Mapping[str, Target]
     is_claimed: Callable[[UOp], bool]
     """Whether a backend or a plugin has a kernel of its own for a named operation's node."""
+    delegates: Mapping[str, Delegate]
 
     fixed_scalars: dict[UOp, Scalar] = field(default_factory=dict)
     """Further variables, whose values are the same in every run."""

@@ -15,7 +15,14 @@ from loomgrad.uop.graph import TRUE, UOp, as_index, toposort
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.polynomials import Polynomial, exact_quotient
 from loomgrad.uop.scalar import apply_op
-from loomgrad.uop.shapes import Symbols, broadcast, open_envs, product, tidy
+from loomgrad.uop.shapes import (
+    DEVICES_OF_FIXED_SHAPES,
+    Symbols,
+    broadcast,
+    open_envs,
+    product,
+    tidy,
+)
 
 _HEADROOM, _LEAST_BOUND = 16, 512  # a bound costs no memory or time, and passing it a compile
 _MOST_ELEMENTS = 2**30  # so that indices fit 32 bits
@@ -225,6 +232,8 @@ class ShapeEnv(Symbols):
             row = node.shape[-1]
             if isinstance(row, UOp) and row in self.aligned and self.resolved(row) is row:
                 self._divide(row, ALIGNMENT)
+        if node.device in DEVICES_OF_FIXED_SHAPES:
+            self.pin(node.shape)
         if node.op is Ops.RESHAPE and node.tag is not self:
             before, after = (product(each.shape) for each in (node.src[0], node))
             if before != after and self.are_equal(before, after):

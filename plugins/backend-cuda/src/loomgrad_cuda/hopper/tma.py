@@ -116,8 +116,8 @@ class TMAOperand(NamedTuple):
 
     def with_overhang(self, sides: Mapping[UOp, int]) -> TMAOperand:
         """Extends ranges that are not summed to whole boxes, as far as the buffer allows."""
-        dimensions, (_, size, _, used, fewest, _) = dict(self.dimensions), self.buffer.arg
-        room = next(each for each in (used, fewest, size) if each is not None)
+        dimensions, memory = dict(self.dimensions), self.buffer.arg
+        room = next(each for each in (memory.used, memory.fewest, memory.size) if each is not None)
         last = self.offset + sum((each.size - 1) * each.stride for each in dimensions.values())
         for axis, side in reversed([*sides.items()]):
             dimension = dimensions.get(axis)
