@@ -1,5 +1,7 @@
 """The functions that the CPU computes in vectors, where libm would take a lane at a time."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -19,6 +21,19 @@ def test_doubles_are_within_a_few_last_places(name, most):
     assert (np.isinf(found) == np.isinf(expected)).all() and np.signbit(found[len(x) // 2]) == (
         name == "tanh"
     )
+
+
+@pytest.mark.parametrize("name", ["sin", "cos", "erf"])
+def test_doubles_agree_with_libm(name):
+    random = np.random.default_rng(0)
+    edges, turns = [0.0, 1, 6, 5e-324, 2**20, 2**20 + 1e-9, 1e300], random.integers(1e6, size=9999)
+    x = [edges, turns * (np.pi / 2), random.uniform(0, 7, 9999), 2 ** random.uniform(-60, 40, 9999)]
+    x = np.concatenate([*x, *map(np.negative, x)])
+    found, expected = getattr(Tensor(x, "CPU"), name)().numpy(), [*map(getattr(math, name), x)]
+    np.testing.assert_array_max_ulp(found, expected, 3)
+    assert (np.signbit(found) == np.signbit(expected)).all()
+    ends = getattr(Tensor(np.array([np.nan, np.inf]), "CPU"), name)().numpy()
+    np.testing.assert_array_equal(ends, [np.nan, 1 if name == "erf" else np.nan])
 
 
 @pytest.mark.parametrize("spread", [3, 14, 120])

@@ -7,6 +7,9 @@ import math
 from loomgrad.backend import COMPARISON, DType, Ops, UOp, dtypes
 from loomgrad_cpu.ir import Function, Type, Value, constant, zeros
 
+SELDOM_NEEDED = "seldom needed"
+"""The `arg` of a call of libm whose result is not used where its operand is zero."""
+
 # For floats, for signed integers, and for unsigned ones and bools.
 _OPCODES = {
     Ops.ADD: ("fadd", "add", "add"),
@@ -49,6 +52,11 @@ def elementwise(f: Function, node: UOp, kind: Type, operands: list[Value]) -> Va
         return f.call(kind, f"llvm.{_INTRINSICS[op]}.{kind.mangled}", *operands)
     if op is Ops.FMOD and dtype is dtypes.float32 and kind.lanes:
         return _remainder(f, *operands)
+    if node.arg == SELDOM_NEEDED:
+        used = f.let(kind.of("i1"), f"fcmp une {a}, {zeros(kind).name}")
+        if kind.lanes:
+            used = f.call(Type("i1"), f"llvm.vector.reduce.or.{used.type.mangled}", used)
+        return f.either(used, lambda: _call_libm(f, op.name.lower(), operands), lambda: a)
     if op not in _OPCODES:
         return _call_libm(f, op.name.lower() + "f" * (dtype is dtypes.float32), operands)
     signed = dtype.kind == "signed"
