@@ -40,6 +40,7 @@ wheels: $(VENV)/.dev
 	$(BIN)/python tools/check_packages.py
 
 pin: $(VENV)/.dev
+	$(BIN)/python tools/target_table.py
 	$(BIN)/python tools/public_surface.py --write $(if $(FORCE),--force)
 
 bench: $(VENV)/.dev

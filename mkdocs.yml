@@ -20,45 +20,55 @@ validation:
 
 nav:
   - Overview: index.md
-  - Using it:
+  - Starting:
       - install.md
       - quickstart.md
-      - reference.md
-      - nn.md
-      - training.md
-      - jit.md
-      - shapes.md
-      - loops.md
-      - linalg.md
-      - fft.md
-      - transforms.md
-      - tile.md
-      - settings.md
-      - faults.md
-      - debugging.md
       - migrating.md
   - PyTorch:
       - pytorch.md
       - pytorch-operators.md
-  - Several devices:
-      - sharding.md
-      - distributed.md
-  - Models:
+  - Running and serving models:
       - models.md
       - serving.md
       - onnx.md
-  - Backends:
+  - Training:
+      - nn.md
+      - training.md
+      - jit.md
+      - shapes.md
+      - sharding.md
+      - distributed.md
+  - Computing:
+      - reference.md
+      - transforms.md
+      - loops.md
+      - linalg.md
+      - fft.md
+  - Devices:
       - cuda.md
       - amd.md
       - metal.md
+      - opencl.md
       - webgpu.md
-  - Inside:
+      - dsp.md
+      - remote.md
+  - Faults and speed:
+      - debugging.md
+      - faults.md
+      - settings.md
       - performance.md
-      - architecture.md
-      - tutorial.md
+  - Your own kernels:
+      - tile.md
       - operations.md
+  - Adding a device:
       - backend-guide.md
+      - c-renderer.md
+      - partial-backends.md
       - conformance.md
+      - bench.md
+  - The compiler:
+      - tutorial.md
+      - architecture.md
       - contributing.md
       - changelog.md
       - Licence: licence.md

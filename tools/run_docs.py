@@ -23,6 +23,7 @@ def squeezed(text: str) -> str:
 def main() -> None:
     packages = [ROOT / "core", ROOT / "conformance", *(ROOT / "plugins").glob("*/")]
     files = [file for package in packages for file in package.glob("src/**/*.py")]
+    files += (ROOT / "examples").glob("*.py")
     source = squeezed("".join(file.read_text("utf-8") for file in files))
     pages = [*(ROOT / "docs").glob("*.md"), *(package / "README.md" for package in packages)]
     for page in sorted(pages):

@@ -3,6 +3,7 @@
 import doctest
 import inspect
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,11 @@ def test_every_public_member_of_tensor_has_an_example():
     public = [name for name in dir(Tensor) if not name.startswith("_")]
     docs = {name: inspect.getattr_static(Tensor, name).__doc__ or "" for name in public}
     assert [name for name, text in docs.items() if ">>>" not in text] == []
+
+
+def test_the_table_of_targets_is_the_code_s():
+    tool = runpy.run_path(DOCS.parent / "tools" / "target_table.py")
+    assert tool["table"]() in PAGES["backend-guide.md"], "run `make pin`"
 
 
 def test_every_setting_is_listed():

@@ -43,65 +43,76 @@ class MatrixUnit:
 
 @dataclass(frozen=True)
 class Target:
-    """Two devices with equal targets run the same binaries."""
+    """Two devices with equal targets run the same binaries.
+
+    `make pin` writes the backend guide's table from these fields.
+    """
 
     arch: str
     """The instruction set, in the backend's own words."""
     native_dtypes: frozenset[DType] = REQUIRED_DTYPES
-    """What the renderer handles. For a narrow float that is loads, stores and float32 casts."""
+    """What the renderer handles. For a narrow float that is moves, literals, `WHERE`, bitcasts, and
+    casts to and from float32."""
     emulated_dtypes: frozenset[DType] = frozenset()
-    """Narrow floats that the core should keep in unsigned integers. Any other dtype is refused."""
+    """Narrow floats that the core keeps in unsigned integers. Any other dtype is refused."""
     native_functions: frozenset[Ops] = frozenset()
-    """The float32 transcendentals that the renderer has; the core expands the others.
-
-    POW and FMOD are required, and so are all of them for float64 where that is native.
-    """
+    """The float32 transcendentals that the renderer has. The core expands the others."""
     vector_bytes: int = 4
-    """The widest register or memory access of one thread."""
+    """One thread's widest register or access: 16 on most GPUs. From 16 on, a target with one thread
+    gets the SIMD templates."""
     vector_registers: int = 16
+    """How many such registers a thread may fill: a CPU's real number, 64 for a desktop GPU, and 32
+    for a mobile one. Tiles grow with it, and spill if it is too high."""
     max_threads: int = 1
-    """Threads in a workgroup. Above 1, the shared templates apply."""
+    """Threads in a workgroup. Above 1, the GPU templates apply."""
     subgroup_size: int = 1
-    """Threads that SUBGROUP_XOR and MMA span; 1 if the target has neither."""
+    """Threads that `SUBGROUP_XOR` and `MMA` span: a power of two, up to `max_threads`."""
     groups_can_wait: bool = False
-    """Whether workgroups start in order and keep running, so that one may AWAIT an earlier one."""
+    """Whether workgroups start in order and keep running. If so, long scans take one pass, by
+    `PUBLISH` and `AWAIT`."""
     local_bytes: int = 0
-    """LOCAL memory for a workgroup."""
+    """A workgroup's `LOCAL` memory, or a single thread's scratchpad."""
     cores: int = 1
-    """How many cores or multiprocessors the workgroups are spread over."""
+    """Cores or multiprocessors, over which workgroups are spread."""
     cache_bytes: int = 1 << 20
     """The cache in which a core can keep a block of an operand."""
     max_buffers: int = 30
     """Buffer arguments of one function."""
     max_buffer_bytes: int | None = None
+    """The largest buffer."""
     divisible_memory: bool = False
-    """Whether its allocator has `part`, so that temporaries can share one allocation."""
+    """Whether the allocator has `part`, so that large temporaries can share one allocation."""
     prologue_ops: int = 0
-    """How much arithmetic may be fused into a contraction's operand."""
+    """How much arithmetic may be fused into a contraction's operand: 3 where operands are packed
+    once, as on a CPU, and 0 where each tile loads them again, as on a GPU. Above 0, any amount may
+    also be, to widen a packed operand for up to four rows."""
     attention_width: int = 0
-    """The widest head for which flash attention is used. Set it only with a template for
-    `Attention` and `AttentionBackward`, the backend's or the shared one: plain loops are slow."""
+    """The widest head for which attention, and each of its gradients, is one kernel: 64 with 16 KiB
+    of local memory, 128 with 32 KiB, and 256 with 96 KiB. It needs workgroups or vectors."""
     attention_queries: int = 2
-    """The fewest queries for which it is."""
+    """The fewest queries for which attention is one kernel."""
     channels_last: bool = False
-    """Whether its convolutions prefer the temporaries around them to have their channels last."""
+    """Whether temporaries around a convolution are stored with their channels last."""
     matrix_units: tuple[MatrixUnit, ...] = ()
+    """Its `MatrixUnit`s."""
     computes: bool = True
     """False for a device that only counts: its buffers hold nothing and read as zeros."""
     packs_weights: bool = False
-    """Whether its contractions gain from knowing which operands are constants."""
+    """Whether contractions are told which operands are constants, to prepack them."""
     max_groups: int = 2**31 - 1
     """Workgroups in one launch. Where a draft has more, each takes several in turn."""
     finds_races: bool = False
-    """Whether a tile kernel is to run twice, to find an element that it stores more than once."""
+    """Whether a tile kernel runs twice, to find an element that it stores twice."""
     async_copies: bool = False
-    """Whether it has COPY_ASYNC, of 4, 8 or 16 bytes, with COPY_COMMIT and COPY_WAIT."""
+    """Whether it has `COPY_ASYNC`. Tiles then load several steps ahead, and take no registers."""
     loads_matrices: bool = False
-    """Whether it has LOAD_MATRICES."""
+    """Whether it has `LOAD_MATRICES`, for matrix units whose operands are such blocks."""
     bank_bytes: int = 0
-    """The width of all LOCAL memory's banks. If given, tensor cores' tiles are swizzled."""
+    """The width of all `LOCAL` memory's banks. With it, matrix units' tiles are swizzled instead of
+    padded."""
     barriers_order_globals: bool = False
-    """Whether after a BARRIER a workgroup's threads also see each other's GLOBAL stores."""
+    """Whether a `BARRIER` also shows a workgroup its own `GLOBAL` stores. If so, a factorisation
+    need not fit in `LOCAL` memory to be one kernel."""
     image_dtypes: frozenset[DType] = frozenset()
     """The dtypes of buffers that it can read as images, which products do under `IMAGE=1`."""
     max_image_texels: int = 0
