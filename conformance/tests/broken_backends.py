@@ -2,14 +2,16 @@
 
 import dataclasses
 import os
+import signal
 import time
 
 import numpy as np
 
-from loomgrad.backend import Ops, dtypes, hookimpl
+from loomgrad.backend import Ops, Span, dtypes, hookimpl
 from loomgrad_conformance import python_device
 from loomgrad_conformance.python_device import TARGET, ArrayAllocator, InterpretingRuntime
 from loomgrad_conformance.python_device.machine import Machine
+from loomgrad_conformance.python_device.memory import LocalMemory
 
 
 class Backend:
@@ -114,6 +116,44 @@ class StaleGraphs(InterpretingRuntime):
         return Graph()
 
 
+class FaultsLater(InterpretingRuntime):
+    """Runs launches only when it is waited for, as a GPU may, and dies of a product."""
+
+    waiting = []  # noqa: RUF012 (the allocator shares it)
+
+    def launch(self, *arguments):
+        self.waiting.append(arguments)
+
+    def synchronize(self):
+        while self.waiting:
+            function, *rest = self.waiting.pop(0)
+            if any(each.op is Ops.MUL and each.dtype is dtypes.float32 for each in function[1]):
+                signal.raise_signal(signal.SIGBUS)
+            super().launch(function, *rest)
+
+
+class WaitingAllocator(ArrayAllocator):
+    def copy_out(self, data, handle):
+        FaultsLater().synchronize()
+        super().copy_out(data, handle)
+
+
+def _storing_one_more(right, function, buffers, scalars):
+    right(function, buffers, scalars)
+    output = function[0].buffers[0]
+    buffers[0][output.arg.size * output.dtype.itemsize] = 0
+
+
+def ignoring_gate(op, when):
+    """Only accesses for which `when(memory, gate, span)` holds lose their gates."""
+
+    def wrong(right, instruction, memory, at, gate, *value):
+        is_lost = when(memory, gate, instruction.arg and Span(*instruction.arg))
+        return right(memory, at, _OPEN if is_lost else gate, *value)
+
+    return executing(op, wrong)
+
+
 _OPEN = np.ones((1, 1), bool)
 _unit = TARGET.matrix_units[0]
 
@@ -124,6 +164,15 @@ ignored_load_mask = executing(
     Ops.LOAD, lambda right, _, memory, at, gate: right(memory, at.clip(0, memory.size - 1), _OPEN)
 )
 ignored_store_mask = executing(Ops.STORE, lambda right, _, m, at, gate, x: right(m, at, _OPEN, x))
+narrow_load_ignores_gate = ignoring_gate(
+    Ops.LOAD, lambda memory, _, span: span and span.lanes == 2 and memory.elements.itemsize == 1
+)
+strided_store_ignores_gate = ignoring_gate(Ops.STORE, lambda _, __, span: span and span.stride < 0)
+local_scatter_ignores_gate = ignoring_gate(
+    Ops.STORE,
+    lambda memory, gate, span: isinstance(memory, LocalMemory) and gate.shape[1] > 1 and not span,
+)
+stores_past_the_end = launching(_storing_one_more)
 max_drops_nan = executing(Ops.MAX, lambda _, __, a, b: np.fmax(a, b))
 logical_shift = executing(
     Ops.SHR,
@@ -145,6 +194,7 @@ few_groups = launching(_at_most_65535_groups)
 late_copy = Backend(allocator=LateAllocator)
 stale_graph = Backend(runtime=StaleGraphs)
 crashing = launching(lambda *_: os._exit(1))
+faults_later = Backend(allocator=WaitingAllocator, runtime=FaultsLater)
 hanging = launching(lambda *_: time.sleep(600))
 declares_nothing = declaring(native_dtypes=frozenset({dtypes.float32}))
 small_buffers = declaring(max_buffer_bytes=4096)

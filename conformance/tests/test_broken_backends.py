@@ -1,11 +1,16 @@
 """The suite catches faults, shows them well, and cannot be talked into passing."""
 
 import json
+import re
+import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from loomgrad.backend import dtypes
 from loomgrad.extend import FileFormatError, PluginError
+from loomgrad_conformance.inputs import edges
 from loomgrad_conformance.runner import assert_conforms, run_suite
 
 # Each fault, and the cases of a quick run that are meant to catch it.
@@ -69,16 +74,51 @@ def test_failure_shows_case_values_and_source(broken, loomgrad, tmp_path):
     for part in (f"FAILED {ROUND}", "got 3.0, expected 2.0", " ROUND ", "not simulated"):
         assert part in done.stdout
     report = json.loads((tmp_path / "r.json").read_text())
-    assert (report["version"], report["passed"], report["subject"]["simulated"]) == (
-        1,
-        False,
-        False,
-    )
+    assert (report["version"], report["passed"]) == (2, False)
+    assert report["subject"]["simulated"] is False
     assert {each["id"]: each["status"] for each in report["outcomes"]} == {
         ROUND: "failed",
         FLOOR: "passed",
     }
     assert sum(report["templates"].values()) == 2
+    assert re.search(r"^1 of 2 cases, . failed, \d+ s: ops/", done.stdout, re.MULTILINE)
+
+    (failure,) = (each for each in report["outcomes"] if each["id"] == ROUND)
+    (given,) = failure["inputs"]
+    values = np.load(tmp_path / report["inputs_file"])[given["key"]]
+    np.testing.assert_array_equal(values, edges()(None, dtypes.float32))
+    assert "input0: float32 of shape (19,): [0.0, 1.0, -0.0, -1.0, 0.5, -0.5, ...]" in done.stdout
+    assert f"to run it again: {failure['rerun']}" in done.stdout
+    assert "got 3.0, expected 2.0" in loomgrad(*shlex.split(failure["rerun"])[1:]).stdout
+
+
+@pytest.mark.parametrize(
+    ("fault", "case", "access"),
+    [
+        ("narrow_load", "load/global/int8", "an aligned vector load of 2 GLOBAL int8 under a sca"),
+        ("strided_store", "store/global/int64", "a store of stride -2 of 2 GLOBAL int64"),
+        ("local_scatter", "store/local/float16", "a scatter of 2 LOCAL float16 under a gate for"),
+    ],
+)
+def test_ignored_gate_is_named(fault, case, access, broken):
+    report = run_suite(broken(f"{fault}_ignores_gate"), quick=True, patterns=[f"gates/{case}/near"])
+    (failure,) = report.having("failed")
+    assert re.match("where .*gate is .* is wrong at ", failure.detail)
+    assert f"while trying {access}" in failure.detail
+
+
+def test_store_past_an_output_meets_a_canary(broken):
+    (failure,) = run_suite(broken("stores_past_the_end"), patterns=["runtime/vectors"]).outcomes
+    assert "a store is past the output's end, at bytes [0]" in failure.detail
+
+
+def test_late_crash_is_traced_to_its_kernel(broken):
+    """One of two kernels is at fault, and the device runs neither until it is read."""
+    (failure,) = run_suite(broken("faults_later"), patterns=["runtime/scalar_arguments"]).outcomes
+    assert "crashed: it was ended by signal SIGBUS" in failure.detail
+    (source,) = failure.sources
+    assert re.search("MUL +float32", source)
+    assert [each.dtype for each in failure.inputs.values()] == [np.int32, np.float32]
 
 
 @pytest.mark.extended
@@ -92,15 +132,20 @@ def test_random_program_is_shrunk_to_a_script_that_runs(broken, python):
     assert python("-c", script).returncode == 0
 
 
-@pytest.mark.parametrize("fault", ["crashing", "hanging"])
-def test_dead_process_fails_only_its_case(fault, broken):
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("crashing", "the process crashed: it exited with status 1"), ("hanging", "timed out")],
+)
+def test_dead_process_fails_only_its_case(fault, cause, broken):
     report = run_suite(
         broken(fault),
         patterns=["runtime/copy_on_device", "runtime/timing", "matrix/*.float16/layouts"],
-        timeout=3,
+        timeout=3 if fault == "hanging" else 300,
     )
     assert [each.status for each in report.outcomes] == ["passed", "failed", "passed"]
-    assert "crashed, or ran for over 3 s" in report.outcomes[1].detail
+    assert report.outcomes[1].detail.startswith(cause)
+    assert "it was running map_1000" in report.outcomes[1].detail
+    assert " STORE " in report.outcomes[1].sources[0]
 
 
 def test_declaring_nothing_does_not_pass(broken):

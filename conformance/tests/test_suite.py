@@ -12,17 +12,28 @@ import torch.nn.functional as functional
 from loomgrad.backend import dtypes
 from loomgrad.extend import FileFormatError
 from loomgrad_conformance.compare import TOLERANCES, WrongResultError, allowance, compare
+from loomgrad_conformance.inputs import edges
 from loomgrad_conformance.known_failures import read_known_failures
 from loomgrad_conformance.programs.generate import generate
 from loomgrad_conformance.programs.oracle import Oracle, is_well_conditioned
 from loomgrad_conformance.python_device import TARGET
 from loomgrad_conformance.reference import Array
+from loomgrad_conformance.report import Outcome, Report, Subject
 from loomgrad_conformance.tiers import all_cases
 
 
 def test_ids_are_unique():
     ids = [case.id for case in all_cases(TARGET)]
     assert len(set(ids)) == len(ids)
+
+
+def test_inputs_of_every_dtype_are_written_exactly(tmp_path):
+    inputs = {dtype.name: edges()(None, dtype) for dtype in dtypes.all}
+    failure = Outcome("a/case", "failed", inputs=inputs)
+    subject = Subject("A", "", False, "", True, [], [], [])
+    stored = np.load(Report(subject, False, [], [failure], 0).write(tmp_path / "report.json"))
+    for name, values in inputs.items():
+        assert stored[f"a/case/{name}"].astype(values.dtype).tobytes() == values.tobytes()
 
 
 def test_documented_tolerances():

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from loomgrad import Tensor
 from loomgrad.backend import DType, dtypes
 from loomgrad_conformance.compare import allowance, compare, require
-from loomgrad_conformance.inputs import Input, Random, draw, normal
+from loomgrad_conformance.inputs import Input, Random, draw, feed, normal
 from loomgrad_conformance.reference import Array
 
 Expression: TypeAlias = Callable[..., Any]
@@ -85,12 +85,12 @@ def expression(
         def run(random: Random) -> None:
             arrays = [draw(each, random, dtype) for each in inputs]
             references: list[Any] = [Array.of(array) for array in arrays]
-            tensors: list[Any] = [Tensor(array) for array in arrays]
+            tensors: list[Any] = [feed(array) for array in arrays]
             expected, got = as_list(function(*references)), as_list(function(*tensors))
             if gradients and dtype.is_float:
                 seed = normal(*expected[0].shape)(random, expected[0].dtype)
                 expected += _gradients(expected[0], references, Array.of(seed))
-                got += _gradients(got[0], tensors, Tensor(seed))
+                got += _gradients(got[0], tensors, feed(seed))
             agree(got, expected, exact)
 
         return Case(f"{name}/{dtype.name}", run, (dtype, *needs), quick and dtype is sampled)

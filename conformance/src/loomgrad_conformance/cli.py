@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from tqdm import tqdm
@@ -18,6 +20,40 @@ from loomgrad_conformance.worker import Worker
 
 _WITH_SOURCE = 3  # later failures show only their values
 _SOURCE_LINES = 120
+_LOG_SECONDS = 10
+
+
+class _Log:
+    """Progress as lines, where stdout is a file: for each new tier, and every few seconds."""
+
+    def __init__(self, unit: str, total: int | None) -> None:
+        self._unit, self._of_total = unit, f" of {total}" if total else ""
+        self._counts: Counter[str] = Counter()
+        self._start = self._printed = time.monotonic()
+        self._tier = ""
+
+    def count(self, outcome: Outcome) -> None:
+        self._counts[outcome.status] += 1
+        now, tier = time.monotonic(), outcome.id.partition("/")[0]
+        if not sys.stdout.isatty() and (tier != self._tier or now > self._printed + _LOG_SECONDS):
+            self._tier, self._printed = tier, now
+            done = f"{self._counts.total()}{self._of_total} {self._unit}"
+            line = f"{done}, {self._counts['failed']} failed, {now - self._start:.0f} s"
+            with tqdm.external_write_mode():
+                print(f"{line}: {outcome.id}", flush=True)
+
+
+def _check_report_path(path: Path | None) -> None:
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise LoomError(f"cannot write the report to {path}: not a file in a folder")
+
+
+@contextmanager
+def _writing_report() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LoomError(f"cannot write the report: {error}") from None
 
 
 def conformance(arguments: Namespace) -> int:
@@ -25,17 +61,17 @@ def conformance(arguments: Namespace) -> int:
         with Worker(arguments.device, arguments.simulate) as worker:
             print(*select(worker.case_ids(arguments.quick), arguments.patterns), sep="\n")
         return 0
-    if arguments.report and (arguments.report.is_dir() or not arguments.report.parent.is_dir()):
-        raise LoomError(f"cannot write the report to {arguments.report}: not a file in a folder")
+    _check_report_path(arguments.report)
 
     def watch(outcomes: Iterator[Outcome], count: int) -> Iterator[Outcome]:
-        failures = 0
+        failures, log = 0, _Log("cases", count)
         for outcome in tqdm(outcomes, total=count, unit="case", disable=None, leave=False):
             if outcome.status == "failed":
                 failures += 1
                 lines = _SOURCE_LINES if failures <= _WITH_SOURCE else 0
                 with tqdm.external_write_mode():
                     print(outcome.explain(None if arguments.verbose else lines), "\n", flush=True)
+            log.count(outcome)
             yield outcome
 
     report = run_suite(
@@ -50,10 +86,9 @@ def conformance(arguments: Namespace) -> int:
     )
     print(report.summary())
     if arguments.report:
-        try:
-            arguments.report.write_text(report.to_json(), encoding="utf-8")
-        except OSError as error:
-            raise LoomError(f"cannot write the report: {error}") from None
+        with _writing_report():
+            if inputs := report.write(arguments.report):
+                print(f"the failures' inputs are in {inputs}")
     return 0 if report.passed else 1
 
 
@@ -63,13 +98,15 @@ def fuzz(arguments: Namespace) -> int:
         subject = worker.subject()
         if not subject.computes:
             raise LoomError(f"{subject.device} gives no values to check")
-        start, seed = time.monotonic(), arguments.seed
+        start, seed, log = time.monotonic(), arguments.seed, _Log("programs", arguments.count)
         with tqdm(unit="program", total=arguments.count, disable=None, leave=False) as progress:
             while True:
                 outcome = worker.run(f"programs/{seed}")
                 counts[outcome.status] += 1
                 if outcome.status == "failed":
-                    progress.write(outcome.explain(most_lines=0) + "\n")
+                    with tqdm.external_write_mode():
+                        print(outcome.explain(most_lines=0), "\n", flush=True)
+                log.count(outcome)
                 progress.update()
                 minutes = (time.monotonic() - start) / 60
                 if counts.total() == arguments.count or not minutes < arguments.minutes:

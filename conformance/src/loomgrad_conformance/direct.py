@@ -9,9 +9,13 @@ from typing import Any
 import numpy as np
 
 from loomgrad import Device
-from loomgrad.backend import Builder, UOp, lower
-from loomgrad_conformance.compare import WrongResultError, compare
+from loomgrad.backend import Builder, Source, UOp, lower
+from loomgrad_conformance import journal
+from loomgrad_conformance.compare import compare, require
 from loomgrad_conformance.reference.tape import Values
+from loomgrad_conformance.watcher import announce
+
+_CANARY = np.full(256, 0xA5, np.uint8)
 
 
 @contextmanager
@@ -20,7 +24,7 @@ def allocated(values: Values) -> Iterator[Any]:
     allocator = Device.default.allocator
     handle = allocator.allocate(-(-values.nbytes // 256) * 256)  # as the core rounds sizes
     try:
-        allocator.copy_in(handle, values.reshape(-1).view(np.uint8).data)
+        allocator.copy_in(handle, _bytes_of(values).data)
         yield handle
     finally:
         Device.default.synchronize()
@@ -29,26 +33,49 @@ def allocated(values: Values) -> Iterator[Any]:
 
 def contents(handle: Any, like: Values) -> Values:
     values = np.empty(like.shape, like.dtype)
-    Device.default.allocator.copy_out(values.reshape(-1).view(np.uint8).data, handle)
+    Device.default.allocator.copy_out(_bytes_of(values).data, handle)
     return values
+
+
+def _bytes_of(values: Values) -> Values:
+    return values.reshape(-1).view(np.uint8)
+
+
+class Function:
+    """What a builder holds, compiled and loaded."""
+
+    def __init__(self, builder: Builder) -> None:
+        device = Device.default
+        rules = device.hooks.loomgrad_rewrites(stage="program", target=device.target)
+        program = lower(builder.finish(), device.target, rules)
+        self.source = Source(program.signature, device.renderer.render(program))
+        announce(self.source, "hand")
+        binary = device.compiler.compile(self.source.text)
+        self.handle = device.runtime.load(binary, program.signature)
+
+    def arguments(self, handles: Mapping[UOp, Any]) -> list[Any]:
+        return [handles[each] for each in self.source.signature.buffers]
+
+    def __call__(self, inputs: Mapping[UOp, Values], output: UOp) -> Values:
+        """Launches it with `inputs` in their GLOBALs, and checks the canary after `output`."""
+        arrays = {each: values.astype(each.dtype.numpy) for each, values in inputs.items()}
+        journal.note(inputs={f"global{each.arg.slot}": x for each, x in arrays.items()})
+        before = arrays[output]
+        arrays = {**arrays, output: np.r_[_bytes_of(before), _CANARY]}
+        with ExitStack() as stack:
+            handles = {each: stack.enter_context(allocated(x)) for each, x in arrays.items()}
+            Device.default.runtime.launch(self.handle, self.arguments(handles), [])
+            after, canary = np.split(contents(handles[output], arrays[output]), [before.nbytes])
+        spoilt = np.flatnonzero(canary != _CANARY)
+        require(
+            not spoilt.size, f"a store is past the output's end, at bytes {spoilt[:8]} after it"
+        )
+        return after.view(before.dtype).reshape(before.shape)
 
 
 def check_function(
     builder: Builder, inputs: Mapping[UOp, Values], output: UOp, expected: Values
 ) -> None:
     """Launches the function with `inputs` in their GLOBALs, and checks `output` exactly."""
-    device = Device.default
-    rules = device.hooks.loomgrad_rewrites(stage="program", target=device.target)
-    program = lower(builder.finish(), device.target, rules)
-    text = device.renderer.render(program)
-    function = device.runtime.load(device.compiler.compile(text), program.signature)
-    arrays = {output: np.zeros(expected.shape), **inputs}
-    arrays = {each: values.astype(each.dtype.numpy) for each, values in arrays.items()}
-    with ExitStack() as stack:
-        handles = {each: stack.enter_context(allocated(values)) for each, values in arrays.items()}
-        device.runtime.launch(function, [handles[each] for each in program.signature.buffers], [])
-        got = contents(handles[output], arrays[output])
-    try:
-        compare("the output", got, expected, output.dtype)
-    except WrongResultError as error:
-        raise WrongResultError(f"{error}\n{builder.name}, built by hand:\n{text}") from None
+    got = Function(builder)({output: np.zeros(expected.shape), **inputs}, output)
+    compare("the output", got, expected, output.dtype)

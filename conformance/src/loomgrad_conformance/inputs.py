@@ -8,12 +8,20 @@ from typing import TypeAlias
 
 import numpy as np
 
+from loomgrad import Tensor
 from loomgrad.backend import DType, dtypes
+from loomgrad_conformance import journal
 from loomgrad_conformance.reference.tape import Values
 
 Random: TypeAlias = np.random.Generator
 Maker: TypeAlias = Callable[[Random, DType], Values]
 Input: TypeAlias = tuple[int, ...] | Maker
+
+
+def feed(values: Values) -> Tensor:
+    """A tensor of `values`, which a failure will list among the case's inputs."""
+    journal.note_input(values)
+    return Tensor(values)
 
 
 def draw(given: Input, random: Random, dtype: DType) -> Values:

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from dataclasses import asdict, dataclass, field
-from typing import Literal, TypeAlias, get_args
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, TypeAlias, get_args
 
-FORMAT_VERSION = 1
+import numpy as np
+from numpy.typing import NDArray
+
+FORMAT_VERSION = 2  # format 1 has no `inputs`, `rerun` or `inputs_file`
+_INPUTS_SHOWN, _VALUES_SHOWN = 8, 6
 
 Status: TypeAlias = Literal["passed", "failed", "known failure", "unsupported"]
 _STATUSES: tuple[Status, ...] = get_args(Status)
@@ -40,14 +45,33 @@ class Outcome:
     seconds: float = 0.0
     templates: list[str] = field(default_factory=list)
     sources: list[str] = field(default_factory=list)
+    inputs: dict[str, NDArray[Any]] = field(default_factory=dict, compare=False)
+    rerun: str = ""
 
     def explain(self, most_lines: int | None = None) -> str:
-        """The case, its values and its kernels' source."""
+        """The case, its values, its inputs, how to run it again and its kernels' source."""
         lines = "\n".join(self.sources).splitlines()
         if most_lines is not None and len(lines) > most_lines:
             rest = f"... {len(lines) - most_lines} more lines: see --verbose or --report"
             lines = [*lines[:most_lines], rest] if most_lines else []
-        return "\n".join([f"{self.status.upper()} {self.id}", self.detail, *lines])
+        inputs = [f"{name}: {_in_brief(values)}" for name, values in self.inputs.items()]
+        if (more := len(inputs) - _INPUTS_SHOWN) > 0:
+            inputs[_INPUTS_SHOWN:] = [f"... {more} more inputs: see --report"]
+        rerun = [f"to run it again: {self.rerun}"] if self.rerun else []
+        return "\n".join([f"{self.status.upper()} {self.id}", self.detail, *inputs, *rerun, *lines])
+
+
+def _in_brief(values: NDArray[Any]) -> str:
+    first = [*map(str, values.flat[:_VALUES_SHOWN]), *["..."] * (values.size > _VALUES_SHOWN)]
+    return f"{values.dtype} of shape {values.shape}: [{', '.join(first)}]"
+
+
+def _as_json(outcome: Outcome) -> dict[str, object]:
+    inputs = [
+        {"key": f"{outcome.id}/{name}", "dtype": str(values.dtype), "shape": values.shape}
+        for name, values in outcome.inputs.items()
+    ]
+    return asdict(replace(outcome, inputs={})) | {"inputs": inputs}
 
 
 @dataclass(frozen=True)
@@ -88,6 +112,21 @@ class Report:
         lines += [f"{verdict}: {self.subject}; {scope}; {self.seconds:.0f} s"]
         return "\n".join(lines)
 
-    def to_json(self) -> str:
+    def to_json(self, inputs_file: str | None = None) -> str:
         head = {"version": FORMAT_VERSION, "passed": self.passed, "templates": self.templates}
-        return json.dumps(head | asdict(self), indent=1) + "\n"
+        tail = {"outcomes": list(map(_as_json, self.outcomes)), "inputs_file": inputs_file}
+        return json.dumps(head | asdict(replace(self, outcomes=[])) | tail, indent=1) + "\n"
+
+    def write(self, path: Path) -> Path | None:
+        """Returns the file beside it that has the failures' inputs, if there are any."""
+        arrays: dict[str, Any] = {
+            # NumPy's format cannot name bfloat16 or an fp8, and float32 holds them exactly.
+            f"{outcome.id}/{name}": x if x.dtype.isbuiltin != 2 else x.astype(np.float32)
+            for outcome in self.outcomes
+            for name, x in outcome.inputs.items()
+        }
+        inputs = path.with_name(f"{path.stem}.inputs.npz") if arrays else None
+        path.write_text(self.to_json(inputs.name if inputs else None), encoding="utf-8")
+        if inputs:
+            np.savez_compressed(inputs, version=FORMAT_VERSION, **arrays)
+        return inputs

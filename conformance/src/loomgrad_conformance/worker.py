@@ -4,27 +4,88 @@ from __future__ import annotations
 
 import dataclasses
 import faulthandler
+import glob
 import multiprocessing
 import os
+import shlex
 import signal
+import tempfile
 import threading
 import time
 import traceback
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from typing import Self
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
-import numpy as np
+from loomgrad.extend import DeviceError
+from loomgrad_conformance import journal
+from loomgrad_conformance.report import Outcome, Subject
 
-from loomgrad import Context, Device, Tensor
-from loomgrad.extend import Built, DeviceError, clear_caches, collect_events, simulate
-from loomgrad_conformance.cases import Case
-from loomgrad_conformance.compare import WrongResultError
-from loomgrad_conformance.programs.trial import DiscardedError
-from loomgrad_conformance.report import Outcome, Status, Subject
-from loomgrad_conformance.tiers import all_cases, program_case
+_GRACE = 1  # seconds, in which a process that is out of time prints its stack
+_TIME_TO_EXIT = 30
 
-_cases: dict[str, Case] = {}
+
+class _EndedError(Exception):
+    """The process gave no answer. The message says why."""
+
+
+class _Attempt(NamedTuple):
+    outcome: Outcome
+    notes: journal.Notes
+    is_fault: bool
+    """Whether it ended in a crash or a `DeviceError`."""
+
+
+class _Process:
+    """A `Session` in another process, whose methods are called through a pipe."""
+
+    def __init__(self, device: str, simulated: bool, blocking: bool) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, device, simulated, blocking))
+        self._process.start()
+        theirs.close()
+        self.timed_out = False
+        try:
+            self.subject: Subject = self.call("subject")
+        except BaseException as error:
+            self.close()
+            if isinstance(error, _EndedError):
+                raise DeviceError(f"while opening {device}, {error}") from None
+            raise
+
+    def call(self, method: str, *arguments: object, timeout: float | None = None) -> Any:
+        with suppress(EOFError, OSError):
+            self._pipe.send((method, arguments))
+            limit = timeout and timeout + _GRACE
+            if not wait([self._pipe, self._process.sentinel], limit):
+                self._process.kill()
+                self.timed_out = True
+                raise _EndedError(f"timed out: the case ran for over {timeout:g} s")
+            if self._pipe.poll():
+                if isinstance(answer := self._pipe.recv(), _Raised):
+                    raise answer.error
+                return answer
+        self.close()
+        raise _EndedError(f"the process crashed: {_cause(self._process.exitcode or 0)}")
+
+    def close(self) -> None:
+        self._pipe.close()
+        self._process.join(_TIME_TO_EXIT)
+        self._process.kill()  # a driver may wait for ever for a device that is lost
+        self._process.join()
+
+    @property
+    def was_interrupted(self) -> bool:
+        return self._process.exitcode == -signal.SIGINT
+
+
+def _cause(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"it exited with status {exit_code}"
+    name = next((each.name for each in signal.Signals if each == -exit_code), -exit_code)
+    return f"it was ended by signal {name} ({signal.strsignal(-exit_code)})"
 
 
 class Worker:
@@ -32,7 +93,7 @@ class Worker:
 
     def __init__(self, device: str, simulated: bool = False, timeout: float = 300) -> None:
         self._device, self._simulated, self._timeout = device, simulated, timeout
-        self._process: ProcessPoolExecutor | None = None
+        self._process: _Process | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -42,109 +103,98 @@ class Worker:
 
     def close(self) -> None:
         if self._process is not None:
-            self._process.shutdown()
+            self._process.close()
         self._process = None
 
-    def _started(self) -> ProcessPoolExecutor:
+    def _started(self, blocking: bool = False) -> _Process:
         if self._process is None:
-            self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-            try:
-                self._process.submit(_open, self._device, self._simulated).result()
-            except BrokenProcessPool:
-                raise DeviceError(f"the process died while opening {self._device}") from None
+            self._process = _Process(self._device, self._simulated, blocking)
         return self._process
 
     def subject(self) -> Subject:
-        return self._started().submit(_subject).result()
+        return self._started().subject
 
     def case_ids(self, quick: bool) -> list[str]:
-        return self._started().submit(_case_ids, quick).result()
+        return list(self._started().call("case_ids", quick))
 
     def run(self, case_id: str) -> Outcome:
-        try:
-            outcome, healthy = self._started().submit(_run, case_id, self._timeout).result()
-        except BrokenProcessPool:
-            detail = f"the process crashed, or ran for over {self._timeout:g} s"
-            detail += ": see its stderr, where LOOM_DEBUG=4 adds each kernel's source"
-            outcome, healthy = Outcome(case_id, "failed", detail), False
-        if not healthy:
+        outcome, notes, is_fault = self._attempt(case_id)
+        if outcome.status != "failed":
+            return outcome
+        if is_fault and list(notes.unfinished.values()).count("running") > 1:
+            # A device that runs behind the host, or a graph, hides which kernel it was.
+            again = self._attempt(case_id, blocking=True)
             self.close()
-        return outcome
+            if again.is_fault:
+                outcome, notes, _ = again
+        suspects = [*reversed(notes.unfinished)] or [*filter(None, [notes.last])]
+        return dataclasses.replace(
+            outcome,
+            detail="\n".join([outcome.detail, *_whereabouts(notes, not outcome.sources)]),
+            sources=outcome.sources or suspects,
+            inputs=notes.inputs,
+            rerun=self._command(case_id),
+        )
+
+    def _attempt(self, case_id: str, blocking: bool = False) -> _Attempt:
+        process, start = self._started(blocking), time.perf_counter()
+        with tempfile.TemporaryDirectory(prefix="loomgrad-") as folder:
+            (path := Path(folder, "journal")).touch()
+            try:
+                arguments = case_id, path, self._timeout
+                outcome, healthy = process.call("run", *arguments, timeout=self._timeout)
+            except _EndedError as error:
+                seconds = round(time.perf_counter() - start, 4)
+                outcome, healthy = Outcome(case_id, "failed", str(error), seconds), False
+            if not healthy:
+                self.close()
+            notes = journal.read(path) if outcome.status == "failed" else journal.Notes()
+        return _Attempt(
+            outcome, notes, not (healthy or process.timed_out or process.was_interrupted)
+        )
+
+    def _command(self, case_id: str) -> str:
+        device = ["--device", self._device, *["--simulate"] * self._simulated]
+        if (seed := case_id.removeprefix("programs/")) != case_id:
+            return shlex.join(["loomgrad", "fuzz", *device, "--seed", seed, "--count", "1"])
+        return shlex.join(["loomgrad", "conformance", *device, "-k", glob.escape(case_id)])
 
 
-def _open(device: str, simulated: bool) -> None:
+def _whereabouts(notes: journal.Notes, has_died: bool) -> list[str]:
+    def title(kernel: str) -> str:
+        return kernel.partition(":\n")[0]
+
+    lines = [f"while trying {notes.step}"] if notes.step else []
+    lines += [f"it was {stage} {title(each)}" for each, stage in notes.unfinished.items()]
+    if has_died and notes.last and not notes.unfinished:
+        lines += [f"no kernel was running; the last was {title(notes.last)}"]
+    return lines
+
+
+class _Raised(NamedTuple):
+    error: Exception
+
+
+def _serve(pipe: Connection, device: str, simulated: bool, blocking: bool) -> None:
     faulthandler.enable()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the parent reports an interruption
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    np.seterr(all="ignore")  # the reference is meant to overflow and to divide by zero
-    Device.DEFAULT = Device.canonicalize(device)
-    if simulated:
-        simulate(Device.DEFAULT.partition(":")[0])
-    _cases.update((case.id, case) for case in all_cases(Device.default.target))
+    from loomgrad_conformance.session import Session  # only this process needs the cases
+
+    session = None
+    with suppress(EOFError, ConnectionError):
+        while True:
+            method, arguments = pipe.recv()
+            try:
+                session = session or Session(device, simulated, blocking)
+                answer = getattr(session, method)(*arguments)
+            except Exception as error:
+                error.add_note(f"In the worker:\n{traceback.format_exc(limit=-6)}")
+                answer = _Raised(error)
+            pipe.send(answer)
 
 
 def _exit_with_parent() -> None:
     if (parent := multiprocessing.parent_process()) is not None:
         parent.join()
         os._exit(1)
-
-
-def _subject() -> Subject:
-    device = Device.default
-    target = device.target
-    return Subject(
-        device.name,
-        device.info.description,
-        device.info.simulated,
-        target.arch,
-        target.computes,
-        [dtype.name for dtype in sorted(target.native_dtypes)],
-        [dtype.name for dtype in sorted(target.emulated_dtypes)],
-        [unit.name for unit in target.matrix_units],
-    )
-
-
-def _case_ids(quick: bool) -> list[str]:
-    return [case.id for case in _cases.values() if case.quick or not quick]
-
-
-def _run(case_id: str, timeout: float) -> tuple[Outcome, bool]:
-    """The outcome, and whether the device is still fit for use."""
-    case = _cases.get(case_id) or program_case(int(case_id.removeprefix("programs/")))
-    target = Device.default.target
-    if case.reads_values and not target.computes:
-        return Outcome(case.id, "unsupported", "the device gives no values"), True
-    if lacking := sorted({dtype.name for dtype in case.needs if not target.supports(dtype)}):
-        return Outcome(case.id, "unsupported", f"{', '.join(lacking)} is not declared"), True
-    faulthandler.dump_traceback_later(timeout, exit=True)
-    outcome, error = _attempt(case)
-    if error is not None and not isinstance(error, DeviceError):
-        clear_caches()  # kernels that earlier cases built are reported only if built again
-        outcome = dataclasses.replace(outcome, sources=_attempt(case)[0].sources or outcome.sources)
-    faulthandler.cancel_dump_traceback_later()
-    return outcome, not isinstance(error, DeviceError)
-
-
-def _attempt(case: Case) -> tuple[Outcome, Exception | None]:
-    start, error, detail = time.perf_counter(), None, ""
-    # Sizes are symbolic only where a case asks, and not because another had a graph like it.
-    with collect_events() as events, Context(DYNAMIC=0):
-        try:
-            Tensor.manual_seed(case.seed)
-            case.run(np.random.default_rng(case.seed))
-        except DiscardedError as reason:
-            return Outcome(case.id, "unsupported", f"discarded: {reason}"), None
-        except Exception as caught:
-            error = caught
-            is_plain = isinstance(error, WrongResultError)
-            detail = str(error) if is_plain else traceback.format_exc(limit=-6).rstrip()
-    built = [event for event in events if isinstance(event, Built)]
-    sources = [
-        f"{source.signature.name}, built by {event.template}:\n{source.text}"
-        for event in (built if error else [])
-        for source in event.sources
-    ]
-    templates = [event.template for event in built]
-    seconds = round(time.perf_counter() - start, 4)
-    status: Status = "passed" if error is None else "failed"
-    return Outcome(case.id, status, detail, seconds, templates, sources), error

@@ -14,6 +14,7 @@ import numpy as np
 from loomgrad import Context, Tensor, TinyJit
 from loomgrad_conformance.cases import expect
 from loomgrad_conformance.compare import WrongResultError
+from loomgrad_conformance.inputs import feed
 from loomgrad_conformance.reference import Array
 
 _STATEMENTS, _CALLS, _MOST_ELEMENTS = 9, 6, 20_000
@@ -112,7 +113,7 @@ def check_seed(seed: int) -> None:
         for name, function in ("plainly", scope["f"]), ("under TinyJit", TinyJit(scope["f"])):
             for number, arrays in enumerate(calls):
                 try:
-                    found = function(Tensor, *map(Tensor, arrays))
+                    found = function(Tensor, *map(feed, arrays))
                     Tensor.realize(*found)
                     for at, expected in enumerate(scope["f"](Array, *map(Array.of, arrays))):
                         expect(f"result {at}", found[at], expected)

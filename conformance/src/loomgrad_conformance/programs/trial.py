@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from loomgrad import Context, Device, Tensor, TinyJit, Variable
 from loomgrad_conformance.compare import WrongResultError, compare, require
+from loomgrad_conformance.inputs import feed
 from loomgrad_conformance.programs.generate import generate
 from loomgrad_conformance.programs.oracle import (
     Expectation,
@@ -60,7 +61,7 @@ def _attempt(program: Program) -> _Failure | None:
 
 
 def _run(program: Program, function: str, expectations: Iterator[Expectation]) -> None:
-    state = {name: Tensor(values) for name, values in program.state.items()}
+    state = {name: feed(values) for name, values in program.state.items()}
     if PARAMETER in state:
         state[PARAMETER].requires_grad_()
     scope: dict[str, Any] = {**state, "Tensor": Tensor, "TinyJit": TinyJit}
@@ -74,7 +75,7 @@ def _run(program: Program, function: str, expectations: Iterator[Expectation]) -
             compare(label, tensor.numpy(), values, dtype, allowed)
 
     for call, size in enumerate(program.sizes):
-        given = [Tensor(each[call]) for each in program.arguments.values()]
+        given = [feed(each[call]) for each in program.arguments.values()]
         exec("\n".join(program.before(call)), scope)
         unread += [*scope["f"](Variable("n", 1, LARGEST_N).bind(size), *given), *given]
         if not program.lazy:

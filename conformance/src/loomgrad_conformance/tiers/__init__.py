@@ -11,6 +11,7 @@ from loomgrad_conformance.tiers import (
     contractions,
     counters,
     dtypes,
+    gates,
     linalg,
     maps,
     matrix,
@@ -39,6 +40,7 @@ def all_cases(target: Target) -> list[Case]:
     """The simplest first. Workgroups and matrix units have cases only if they are declared."""
     return [
         *runtime.cases(target),
+        *gates.cases(target),
         *counters.cases(target),
         *dtypes.cases(),
         *ops.cases(),

@@ -9,7 +9,7 @@ from loomgrad.backend import DType, Target, dtypes
 from loomgrad.extend import DeviceError
 from loomgrad_conformance.cases import Case, plain
 from loomgrad_conformance.compare import WrongResultError, require
-from loomgrad_conformance.inputs import Random, normal
+from loomgrad_conformance.inputs import Random, feed, normal
 
 
 def cases(target: Target) -> Iterator[Case]:
@@ -23,7 +23,7 @@ def cases(target: Target) -> Iterator[Case]:
 
 def _given(random: Random, *shapes: tuple[int, ...], dtype: DType = dtypes.float32) -> list[Tensor]:
     """Tensors that are on the device already, and counters at zero."""
-    tensors = [Tensor(normal(*shape)(random, dtype)).realize() for shape in shapes]
+    tensors = [feed(normal(*shape)(random, dtype)).realize() for shape in shapes]
     GlobalCounters.reset()
     return tensors
 

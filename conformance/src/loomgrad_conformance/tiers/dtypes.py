@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from loomgrad import Device, Tensor
+from loomgrad import Device
 from loomgrad.backend import DType, dtypes, unsigned_of
 from loomgrad_conformance.cases import Case, agree, expression
 from loomgrad_conformance.compare import compare
-from loomgrad_conformance.inputs import Random, edges, listed, normal
+from loomgrad_conformance.inputs import Random, edges, feed, listed, normal
 from loomgrad_conformance.reference import Array
 from loomgrad_conformance.reference.tape import Values
 
@@ -96,14 +96,14 @@ def _write_alternate(a: Any, b: Any) -> Any:
 
 
 def _rounds_each_operation(dtype: DType, step: float, _: Random) -> None:
-    one = Tensor(np.ones(9, dtype.numpy))
+    one = feed(np.ones(9, dtype.numpy))
     agree((one + step) - one, Array.of(np.zeros(9, dtype.numpy)), exact=True)
 
 
 def scalars(dtype: DType, _: Random) -> None:
     """A Python scalar is not rounded to a narrow float, so it may be outside that one's range."""
     values = np.array([-96, 1.5, 64, 0.25, 0], np.float32)
-    x, large = Tensor(values.astype(dtype.numpy)), 2.0**12 + 1
+    x, large = feed(values.astype(dtype.numpy)), 2.0**12 + 1
     got = x * 1.06, x / large * large, x + 1.06
     small = (values / np.float32(large)).astype(dtype.numpy).astype(np.float32)
     floats = values * np.float32(1.06), small * np.float32(large), values + np.float32(1.06)
@@ -122,7 +122,7 @@ def _bit_patterns(dtype: DType, random: Random, count: int) -> Values:
 def storage(dtype: DType, random: Random) -> None:
     values = np.concatenate([_bit_patterns(dtype, random, 131), edges()(random, dtype)])
     agree(
-        [Tensor(values), Tensor(values).flip(0).contiguous()],
+        [feed(values), feed(values).flip(0).contiguous()],
         [Array.of(values), Array.of(values[::-1])],
         exact=True,
     )
@@ -131,7 +131,7 @@ def storage(dtype: DType, random: Random) -> None:
 def constants(dtype: DType, random: Random) -> None:
     """The renderer can write the dtype's awkward values as literals."""
     values = edges()(random, dtype)
-    positions, got = Tensor(np.arange(len(values), dtype=np.int32)), Tensor(values[::-1])
+    positions, got = feed(np.arange(len(values), dtype=np.int32)), feed(values[::-1])
     for at, value in enumerate(Array.of(values).numpy().tolist()):
         got = (positions == at).where(value, got)
     agree(got, Array.of(values), exact=True)
@@ -141,7 +141,7 @@ def arguments(dtype: DType, random: Random) -> None:
     """A literal that keeps changing becomes an argument of the launch."""
     mask, values = normal(9)(random, dtypes.bool), normal(9)(random, dtype)
     for value in Array.of(edges()(random, dtype)).numpy().tolist():
-        got = Tensor(mask).where(value, Tensor(values))
+        got = feed(mask).where(value, feed(values))
         agree(got, Array.of(mask).where(value, Array.of(values)), exact=True)
 
 
@@ -155,7 +155,7 @@ def casts(dtype: DType, random: Random) -> None:
             given = np.where((target.min <= wide) & (wide <= target.max), values, values[1])
         elif dtype.itemsize > 2 and dtype.is_int and target.is_narrow_float:
             given = np.where(abs(wide) < 1 << 24, values, values[1])  # either way it rounds once
-        got.append(Tensor(given).cast(target))
+        got.append(feed(given).cast(target))
         expected.append(Array.of(given).cast(target))
     agree(got, expected, exact=True)
 
@@ -167,7 +167,7 @@ def bitcasts(dtype: DType, random: Random) -> None:
     )
     for source, target in ((dtype, bits), (bits, dtype), (dtype, dtypes.uint8)):
         given = values.view(source.numpy)
-        agree(Tensor(given).bitcast(target), Array.of(given.view(target.numpy)), exact=True)
+        agree(feed(given).bitcast(target), Array.of(given.view(target.numpy)), exact=True)
 
 
 def rounding(dtype: DType, random: Random) -> None:
@@ -177,10 +177,10 @@ def rounding(dtype: DType, random: Random) -> None:
     normal_range = ~(abs(wide) < np.finfo(np.float32).tiny)  # a device may flush the rest to zero
     every, wide = every[normal_range], wide[normal_range]
     compare(
-        "the widened value", Tensor(every).float().numpy(), wide.astype(np.float64), dtypes.float32
+        "the widened value", feed(every).float().numpy(), wide.astype(np.float64), dtypes.float32
     )
     ties = (wide[:-1] / 2 + wide[1:] / 2)[:: 1 + len(wide) // 4000]
     near = np.concatenate(
         [ties, np.nextafter(ties, 0), ties * np.float32(1 + 2**-23), wide[::7] * 2]
     )
-    agree(Tensor(near).cast(dtype), Array.of(near.astype(dtype.numpy)), exact=True)
+    agree(feed(near).cast(dtype), Array.of(near.astype(dtype.numpy)), exact=True)

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from loomgrad import Context, Device, Tensor
+from loomgrad import Context, Device
 from loomgrad.backend import Builder, MatrixUnit, Ops, Target, lanes, scratch
 from loomgrad_conformance.cases import Case, agree
 from loomgrad_conformance.compare import require
 from loomgrad_conformance.direct import check_function
-from loomgrad_conformance.inputs import Random, whole
+from loomgrad_conformance.inputs import Random, feed, whole
 from loomgrad_conformance.reference import Array
 
 
@@ -66,4 +66,4 @@ def matmul(unit: MatrixUnit, random: Random) -> None:
     for m, n, k in ((4 * unit.m, 8 * unit.n, 4 * unit.k), (67, 45, 59)):
         a, b = (whole(*shape, low=-1, high=2)(random, unit.operand) for shape in ((m, k), (k, n)))
         with Context(ALLOW_TF32=1):
-            agree(Tensor(a) @ Tensor(b), Array.of(a) @ Array.of(b), exact=unit.operand.itemsize > 1)
+            agree(feed(a) @ feed(b), Array.of(a) @ Array.of(b), exact=unit.operand.itemsize > 1)

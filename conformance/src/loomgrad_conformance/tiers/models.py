@@ -10,7 +10,7 @@ import numpy as np
 from loomgrad import Tensor, TinyJit, scan
 from loomgrad.backend import dtypes
 from loomgrad_conformance.cases import FLOATS, Case, Expression, agree, expression
-from loomgrad_conformance.inputs import Input, Random, draw, indices, weights
+from loomgrad_conformance.inputs import Input, Random, draw, feed, indices, weights
 from loomgrad_conformance.reference import Array
 
 _STEPS = 4
@@ -107,7 +107,7 @@ def _training(model: Expression, rows: int, inputs: list[Input]) -> Callable[[Ra
 
     def run(random: Random) -> None:
         initial = [draw(each, random, dtypes.float32) for each in inputs[1:]]
-        tensors, arrays = list(map(Tensor, initial)), list(map(Array.of, initial))
+        tensors, arrays = list(map(feed, initial)), list(map(Array.of, initial))
         recorded = TinyJit(lambda x, labels: step(x, labels, *tensors))
         for number in range(_STEPS):
             batch = (
@@ -115,7 +115,7 @@ def _training(model: Expression, rows: int, inputs: list[Input]) -> Callable[[Ra
                 random.integers(_CLASSES, size=rows, dtype=np.int32),
             )
             expected = step(*map(Array.of, batch), *arrays)
-            agree(recorded(*map(Tensor, batch)), expected, when=f" (the loss of step {number})")
+            agree(recorded(*map(feed, batch)), expected, when=f" (the loss of step {number})")
         agree(tensors, arrays, when=" (a trained parameter)")
 
     return run

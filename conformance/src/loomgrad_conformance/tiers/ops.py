@@ -20,6 +20,7 @@ from loomgrad_conformance.inputs import (
     Maker,
     Random,
     edges,
+    feed,
     flags,
     indices,
     spiked,
@@ -86,13 +87,13 @@ def _over_range(name: str, low: float, high: float, random: Random) -> None:
     sizes = np.exp(random.uniform(math.log(low), math.log(high), 500))
     values = np.r_[sizes, -sizes, random.uniform(0, min(high, 100), 200)].astype(np.float32)
     expected = getattr(Array.of(values), name)().numpy()
-    got = getattr(Tensor(values), name)().numpy()
+    got = getattr(feed(values), name)().numpy()
     compare(name, got, expected, dtypes.float32, TOLERANCES[dtypes.float32] * abs(expected))
 
 
 def large_angles(random: Random) -> None:
     values = random.uniform(-1e5, 1e5, 500).astype(np.float32)
-    x, expected = Tensor(values), Array.of(values)
+    x, expected = feed(values), Array.of(values)
     agree([x.sin(), x.cos()], [expected.sin(), expected.cos()])
 
 

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from loomgrad import Device, Tensor, Variable
+from loomgrad import Device, Variable
 from loomgrad.backend import Builder, DType, Ops, Target, dtypes, lanes, scratch
 from loomgrad_conformance.cases import Case, agree, plain
 from loomgrad_conformance.compare import compare, require
 from loomgrad_conformance.direct import allocated, check_function, contents
-from loomgrad_conformance.inputs import Random, normal, whole
+from loomgrad_conformance.inputs import Random, feed, normal, whole
 from loomgrad_conformance.reference import Array
 
 _INT = dtypes.int32
@@ -83,7 +83,7 @@ def copies_between_devices(random: Random) -> None:
     present = [info for info in here.hooks.loomgrad_devices() for _ in range(info.partitions)]
     peers = (at for at, info in enumerate(present) if info.priority == here.info.priority)
     peer = next((at for at in peers if at != here.index), here.index)
-    x, copies = Tensor(values), []
+    x, copies = feed(values), []
     for _ in range(4):
         copies.append(x.to(f"{backend}:{peer}").realize())
         x.assign(x + 1).realize()
@@ -92,7 +92,7 @@ def copies_between_devices(random: Random) -> None:
 
 def launches_run_in_order(random: Random) -> None:
     values = whole(4099)(random, _INT)
-    x = Tensor(values)
+    x = feed(values)
     for _ in range(50):
         x, values = (x.flip(0) * 3 + 1).realize(), values[::-1] * 3 + 1
     agree(x, Array.of(values))
@@ -101,7 +101,7 @@ def launches_run_in_order(random: Random) -> None:
 def copy_in_waits_for_launches(random: Random) -> None:
     """Each input's memory is freed, and filled with the next input, before anything is read."""
     inputs = whole(8, 20011)(random, _INT)
-    agree([(Tensor(x) + 1).realize() for x in inputs], [Array.of(x + 1) for x in inputs])
+    agree([(feed(x) + 1).realize() for x in inputs], [Array.of(x + 1) for x in inputs])
 
 
 def scalar_arguments(random: Random) -> None:
@@ -109,7 +109,7 @@ def scalar_arguments(random: Random) -> None:
     numbers, floats = whole(9)(random, _INT), whole(9)(random, dtypes.float32)
     for step in range(6):
         shift = Variable("shift", -(2**30), 2**30).bind(value := (step - 3) * 2**28)
-        got = Tensor(numbers) * (step - 7) + shift, Tensor(floats) * (step + 2.5)
+        got = feed(numbers) * (step - 7) + shift, feed(floats) * (step + 2.5)
         expected = numbers * (step - 7) + value, floats * np.float32(step + 2.5)
         agree(got, [Array.of(each) for each in expected])
 
@@ -124,14 +124,14 @@ def most_buffers(random: Random) -> None:
 
 
 def timing(random: Random) -> None:
-    x = Tensor(normal(1000)(random, dtypes.float32)) + 1
+    x = feed(normal(1000)(random, dtypes.float32)) + 1
     seconds = Device.default.runtime.time(x.realize)
     require(0 <= seconds < math.inf, f"a launch took {seconds} seconds")
 
 
 def empty_tensors(random: Random) -> None:
     values = np.zeros((0, 3), np.float32)
-    x, expected = Tensor(values), Array.of(values)
+    x, expected = feed(values), Array.of(values)
     agree([x + 1, x.sum(0), x.T @ x], [expected, expected.sum(0), expected.T @ expected])
 
 
@@ -166,7 +166,7 @@ def loops_and_branches(random: Random) -> None:
 def long_loop(random: Random) -> None:
     """Some drivers silently stop a loop after 65,535 turns: that must not give a wrong sum."""
     values = whole(70001, low=0)(random, _INT)
-    agree(Tensor(values).cumsum(0)[-1], Array.of(values).sum())
+    agree(feed(values).cumsum(0)[-1], Array.of(values).sum())
 
 
 def gated_accesses(random: Random) -> None:

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from loomgrad import Tensor, dtypes, fft
+from loomgrad import dtypes, fft
 from loomgrad.backend import DType
 from loomgrad_conformance.cases import Case, plain
 from loomgrad_conformance.compare import allowance, compare
-from loomgrad_conformance.inputs import Random
+from loomgrad_conformance.inputs import Random, feed
 
 # The function, the operand's shape, the length and the axis, and whether a quick run has it.
 _TRANSFORMS = {
@@ -36,7 +36,7 @@ def polar_form(_: Random) -> None:
     """Signs of zero pick the angle, and squares of these magnitudes would leave the range."""
     parts = np.array([0.0, -0.0, 3e-30, -2.0, 4e30], np.float32)
     real, imag = np.meshgrid(parts, parts)
-    z, dtype = Tensor(real).complex(Tensor(imag)), dtypes.float32
+    z, dtype = feed(real).complex(feed(imag)), dtypes.float32
     for name, expected in (("abs", np.hypot(real, imag)), ("angle", np.arctan2(imag, real))):
         scale = 0.0 if name == "abs" else 1.0
         compare(
@@ -49,7 +49,7 @@ def _check(
 ) -> None:
     real, imag = random.standard_normal((2, *shape)).astype(dtype.numpy)
     x = real if name == "rfft" else real + 1j * imag
-    got = getattr(fft, name)(Tensor(x), n, axis).numpy()
+    got = getattr(fft, name)(feed(x), n, axis).numpy()
     expected = getattr(np.fft, name)(x.astype(np.result_type(x, np.float64)), n, axis)
     got, expected = (np.stack([each.real, each.imag]) for each in (got, expected))
     compare(name, got, expected, dtype, allowance(expected, dtype))

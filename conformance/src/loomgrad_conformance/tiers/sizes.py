@@ -10,7 +10,7 @@ import numpy as np
 from loomgrad import Tensor, Variable
 from loomgrad.backend import DType, dtypes, upper
 from loomgrad_conformance.cases import FLOAT32, Case, Expression, as_list, expect
-from loomgrad_conformance.inputs import Random, flags, indices, normal
+from loomgrad_conformance.inputs import Random, feed, flags, indices, normal
 from loomgrad_conformance.reference import Array
 from loomgrad_conformance.reference.tape import Values
 
@@ -27,7 +27,7 @@ def _symbolic(values: Values, shape: Sequence[int], n: Any) -> Tensor:
     """A tensor whose buffer holds these values and no more."""
     axes = zip(shape, values.shape, strict=True)
     padded = np.pad(values, [(0, upper(n) - size if each == N else 0) for each, size in axes])
-    part = Tensor(padded)[tuple(slice(n if each == N else None) for each in shape)]
+    part = feed(padded)[tuple(slice(n if each == N else None) for each in shape)]
     return part.contiguous().realize()
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from loomgrad import Tensor, tile
 from loomgrad_conformance.cases import FLOATS, Case, Expression, expression, plain
 from loomgrad_conformance.compare import require
-from loomgrad_conformance.inputs import Input, Random, indices, weights, whole
+from loomgrad_conformance.inputs import Input, Random, feed, indices, weights, whole
 
 
 @tile.kernel
@@ -113,7 +113,7 @@ def _spaced(x: Any) -> Any:
 def stores_that_leave_gaps(random: Random) -> None:
     x, expected = random.integers(9, size=1500, dtype=np.int32), np.zeros(3000, np.int32)
     expected[::2] = (x + np.append(x[1:], 0)) * (np.arange(1500) % 3 != 0)
-    require(((_spaced(Tensor(x)) + 1).numpy() == expected + 1).all(), "gaps must hold zeros")
+    require(((_spaced(feed(x)) + 1).numpy() == expected + 1).all(), "gaps must hold zeros")
 
 
 def bad_index(_: Random) -> None:

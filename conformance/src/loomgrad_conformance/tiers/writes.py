@@ -11,7 +11,7 @@ from loomgrad import Context, Tensor, TinyJit, Variable
 from loomgrad.backend import dtypes
 from loomgrad_conformance.cases import FLOAT32, Case, Expression, agree, as_list, expression, plain
 from loomgrad_conformance.compare import require
-from loomgrad_conformance.inputs import Random, normal, whole
+from loomgrad_conformance.inputs import Random, feed, normal, whole
 from loomgrad_conformance.reference import Array
 
 _SHAPE = (19, 19)
@@ -141,7 +141,7 @@ def result_fed_back(random: Random) -> None:
         return (x.T + x.max(1)).contiguous().flip(0) - x
 
     values, recorded = whole(*_SHAPE)(random, dtypes.int32), TinyJit(step)
-    x, expected = Tensor(values), Array.of(values)
+    x, expected = feed(values), Array.of(values)
     for _ in range(_CALLS):
         x, expected = recorded(x), step(expected)
     agree(x, expected)
@@ -156,9 +156,9 @@ def key_value_cache(random: Random) -> None:
         return (x @ seen.T).softmax() @ seen
 
     empty, recorded = np.zeros((9, 24), np.float32), TinyJit(step)
-    cache, expected = Tensor(empty), Array.of(empty)
+    cache, expected = feed(empty), Array.of(empty)
     for position, x in enumerate(normal(9, 1, 24, deviation=0.3)(random, dtypes.float32)):
-        got = recorded(cache, Variable("position", 0, 8).bind(position), Tensor(x))
+        got = recorded(cache, Variable("position", 0, 8).bind(position), feed(x))
         agree(got, step(expected, position, Array.of(x)), when=f" at position {position}")
     agree(cache, expected, exact=True)
 
@@ -185,7 +185,7 @@ def index_out_of_range(random: Random) -> None:
 
     recorded, values = TinyJit(step), whole(*_SHAPE)(random, dtypes.int32)
     for last in (19, -1, 18, 2**31 - 1, -20, 0):
-        table, rows = Tensor(values), (Tensor([3] * 299 + [last]) + 0).realize()
+        table, rows = feed(values), (Tensor([3] * 299 + [last]) + 0).realize()
         expected, is_valid = values.copy(), -19 <= last < 19
         expected[[3, last] if is_valid else 3] = 1
         try:
