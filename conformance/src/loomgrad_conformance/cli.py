@@ -119,8 +119,31 @@ def fuzz(arguments: Namespace) -> int:
     return 1 if counts["failed"] else 0
 
 
+def bench(arguments: Namespace) -> int:
+    # Late, since the other commands leave the device and the compiler to their workers.
+    from loomgrad_conformance.bench import run_bench
+    from loomgrad_conformance.session import open_device
+
+    _check_report_path(arguments.report)
+    subject = open_device(arguments.device, arguments.simulate)
+    with tqdm(bar_format="measuring {desc} [{elapsed}]", disable=None, leave=False) as progress:
+
+        def watch(what: str) -> None:
+            progress.set_description_str(what)
+            if not sys.stdout.isatty():
+                with tqdm.external_write_mode():
+                    print(f"measuring {what}", flush=True)
+
+        results = run_bench(subject, arguments.patterns, arguments.seconds, watch)
+    print(results.summary())
+    if arguments.report:
+        with _writing_report():
+            arguments.report.write_text(results.to_json(), encoding="utf-8")
+    return 0 if results.passed else 1
+
+
 def new_backend(arguments: Namespace) -> int:
-    folder = write_backend(arguments.name, Path())
+    folder = write_backend(arguments.name, Path(), arguments.workgroups)
     print(f"wrote {folder}. Next:\n  pip install -e ./{folder}")
     print(f"  loomgrad conformance --device {arguments.name.upper()} --quick")
     return 0

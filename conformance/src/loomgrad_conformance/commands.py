@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from loomgrad.extend import Command, hookimpl
@@ -22,6 +23,13 @@ def _positive(text: str) -> int:
     if _natural(text) == 0:
         raise ArgumentTypeError("it must be at least 1")
     return int(text)
+
+
+def _duration(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= 60:
+            return float(text)
+    raise ArgumentTypeError(f"{text!r} is not a number above 0 and at most 60")
 
 
 def _device_arguments(parser: ArgumentParser) -> None:
@@ -59,6 +67,26 @@ def _fuzz_arguments(parser: ArgumentParser) -> None:
 
 def _new_backend_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help="the device will be NAME in capitals")
+    parser.add_argument(
+        "--workgroups",
+        action="store_true",
+        help="start from a simulated GPU, with threads, local memory, subgroups and vectors",
+    )
+
+
+def _bench_arguments(parser: ArgumentParser) -> None:
+    _device_arguments(parser)
+    add = parser.add_argument
+    add("--report", type=Path, metavar="FILE.json", help="write the results to this file")
+    add(
+        "-k",
+        dest="patterns",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="only kinds of kernel with this in their name; may be repeated",
+    )
+    add("--seconds", type=_duration, default=0.4, help="for each measurement (default: 0.4)")
 
 
 def _command(name: str, summary: str, add_arguments: Callable[[ArgumentParser], None]) -> Command:
@@ -74,5 +102,6 @@ def loomgrad_commands() -> list[Command]:
     return [
         _command("conformance", "test a device against NumPy", _conformance_arguments),
         _command("fuzz", "test a device with random programs", _fuzz_arguments),
+        _command("bench", "measure a device's kernels against its own limits", _bench_arguments),
         _command("new-backend", "write a working backend to start from", _new_backend_arguments),
     ]

@@ -69,6 +69,8 @@ class _Gated:
 
     @property
     def width(self) -> int:
+        if self.target.vector_bytes <= 4 and not self.target.has_workgroups:
+            return 1  # the core gives it no vectors
         return max(self.target.vector_bytes // self.dtype.itemsize, 1)
 
     @property
