@@ -54,7 +54,9 @@ class Function:
         self.handle = device.runtime.load(binary, program.signature)
 
     def arguments(self, handles: Mapping[UOp, Any]) -> list[Any]:
-        return [handles[each] for each in self.source.signature.buffers]
+        """Found by slot, since lowering changes the dtype of an emulated float's memory."""
+        by_slot = {memory.arg.slot: handle for memory, handle in handles.items()}
+        return [by_slot[each.arg.slot] for each in self.source.signature.buffers]
 
     def __call__(self, inputs: Mapping[UOp, Values], output: UOp) -> Values:
         """Launches it with `inputs` in their GLOBALs, and checks the canary after `output`."""
