@@ -98,6 +98,12 @@ class LateAllocator(ArrayAllocator):
         super().copy_out(data, handle)
 
 
+class SmallAllocator(ArrayAllocator):
+    def allocate(self, nbytes):
+        assert nbytes <= 1 << 15
+        return super().allocate(nbytes)
+
+
 class StaleGraphs(InterpretingRuntime):
     """A graph keeps the buffers that it was first given."""
 
@@ -112,6 +118,22 @@ class StaleGraphs(InterpretingRuntime):
                     runtime.launch(
                         function, [slots[at] for at in used], [values[at] for at in given]
                     )
+
+        return Graph()
+
+
+class TiredGraphs(InterpretingRuntime):
+    """A graph of different calls runs only the first time."""
+
+    def graph(self, calls):
+        runtime, slots = self, {}
+
+        class Graph:
+            def replay(self, buffers, scalars):
+                if not slots or len(set(map(id, calls))) == 1:
+                    slots.update(buffers)
+                    for function, used, _ in calls:
+                        runtime.launch(function, [slots[at] for at in used], [])
 
         return Graph()
 
@@ -193,9 +215,14 @@ short_scalars = launching(
 few_groups = launching(_at_most_65535_groups)
 late_copy = Backend(allocator=LateAllocator)
 stale_graph = Backend(runtime=StaleGraphs)
+tired_graph = Backend(runtime=TiredGraphs)
+idle_multiply_add = executing(Ops.MULACC, lambda _, __, a, b, c: a)
 crashing = launching(lambda *_: os._exit(1))
 faults_later = Backend(allocator=WaitingAllocator, runtime=FaultsLater)
 hanging = launching(lambda *_: time.sleep(600))
 declares_nothing = declaring(native_dtypes=frozenset({dtypes.float32}))
 small_buffers = declaring(max_buffer_bytes=4096)
+strictly_small_buffers = Backend(
+    dataclasses.replace(TARGET, max_buffer_bytes=1 << 15, attention_width=0), SmallAllocator
+)
 no_float64 = declaring(native_dtypes=TARGET.native_dtypes - {dtypes.float64})

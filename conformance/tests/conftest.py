@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +28,18 @@ def install(site):
         (info / "entry_points.txt").write_text(entry_points)
 
     return install
+
+
+@pytest.fixture
+def broken(install):
+    """Installs one of `broken_backends.py` as the device BROKEN."""
+
+    def broken(fault):
+        source = Path(__file__).with_name("broken_backends.py").read_text()
+        install("faulty", source, f"[loomgrad.backends]\nBROKEN = faulty:{fault}\n")
+        return "BROKEN"
+
+    return broken
 
 
 @pytest.fixture

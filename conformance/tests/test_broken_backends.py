@@ -34,17 +34,22 @@ FAULTS = {
     "late_copy": "runtime/copy_in_takes_a_snapshot",
     "stale_graph": "writes/jit/new_inputs/graph",
 }
+# In one process, since starting one takes far longer than these cases do.
+FIRST_FAILURES = """
+import json, pathlib, sys
+from loomgrad_conformance.runner import select
+from loomgrad_conformance.session import Session
+
+details = {}
+for fault, pattern in json.loads(sys.argv[1]).items():
+    session = Session(fault, simulated=False, blocking=False)
+    for case_id in select(session.case_ids(quick=True), [pattern]):
+        outcome, _ = session.run(case_id, pathlib.Path("journal"), 300)
+        if outcome.status == "failed":
+            details.setdefault(fault, outcome.detail)
+print(json.dumps(details))
+"""
 ROUND, FLOOR = "ops/round/edges/float32", "ops/floor/edges/float32"
-
-
-@pytest.fixture
-def broken(install):
-    def broken(fault):
-        source = Path(__file__).with_name("broken_backends.py").read_text()
-        install("faulty", source, f"[loomgrad.backends]\nBROKEN = faulty:{fault}\n")
-        return "BROKEN"
-
-    return broken
 
 
 @pytest.fixture
@@ -57,12 +62,15 @@ def known(tmp_path):
     return known
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_fault_is_caught(fault, broken):
-    report = run_suite(broken(fault), quick=True, patterns=[FAULTS[fault]])
-    assert not report.passed
-    detail = report.having("failed")[0].detail
-    assert " is wrong at " in detail or "UndefinedBehaviourError" in detail
+def test_each_fault_is_caught(install, python):
+    entries = "".join(f"{fault.upper()} = faulty:{fault}\n" for fault in FAULTS)
+    source = Path(__file__).with_name("broken_backends.py").read_text()
+    install("faulty", source, f"[loomgrad.backends]\n{entries}")
+    done = python("-c", FIRST_FAILURES, json.dumps(FAULTS))
+    assert done.returncode == 0, done.stderr
+    details = json.loads(done.stdout)
+    caught = [x for x in details if re.search(" is wrong at |UndefinedBehaviourError", details[x])]
+    assert caught == list(FAULTS)
 
 
 def test_failure_shows_case_values_and_source(broken, loomgrad, tmp_path):

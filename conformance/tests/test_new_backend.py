@@ -10,8 +10,9 @@ import pytest
 from loomgrad.backend import Ops, Target
 from loomgrad.extend import LoomError
 from loomgrad.plugin.hooks import BackendHooks, ToolHooks
-from loomgrad_conformance.runner import assert_conforms, run_suite
+from loomgrad_conformance.runner import assert_conforms, run_suite, select
 from loomgrad_conformance.scaffold import write_backend
+from loomgrad_conformance.worker import Worker
 
 GUIDE = Path(__file__).parents[2] / "docs" / "backend-guide.md"
 WRONG_OP = """
@@ -20,14 +21,37 @@ WRONG_OP = """
 """
 
 
+@pytest.fixture
+def new_backend(tmp_path, site, loomgrad, python):
+    def new_backend(*arguments):
+        assert loomgrad("new-backend", "acme", *arguments).returncode == 0
+        options = "--no-build-isolation", "--no-deps", "--no-index", "--target", site
+        done = python("-m", "pip", "install", *options, tmp_path / "loomgrad-backend-acme")
+        assert done.returncode == 0, done.stderr
+
+    return new_backend
+
+
+@pytest.mark.extended
+def test_workgroups_run_the_shared_templates(new_backend):
+    new_backend("--workgroups")
+    kinds = "matmul", "softmax", "attention", "scan"
+    with Worker("ACME") as worker:
+        ids = worker.case_ids(quick=True)
+        chosen = select(ids, ["runtime/barrier", "subgroup", "vectors", "gates/*/local/float16"])
+        chosen += [select(ids, [f"fused/{kind}/*/float32"])[0] for kind in kinds]
+        outcomes = [worker.run(each) for each in chosen]
+    assert [each.explain() for each in outcomes if each.status != "passed"] == []
+    templates = {name for each in outcomes for name in each.templates}
+    assert {"tiled GEMM", "row reduction", "flash attention"} <= templates
+    assert_conforms("ACME", simulate=True, patterns=["runtime/barrier"])
+
+
 @pytest.mark.long
 @pytest.mark.extended
 @pytest.mark.skipif(shutil.which("c++") is None, reason="the new backend needs a C++ compiler")
-def test_passes_until_an_op_is_wrong(tmp_path, site, loomgrad, python):
-    assert loomgrad("new-backend", "acme").returncode == 0
-    options = "--no-build-isolation", "--no-deps", "--no-index", "--target", site
-    done = python("-m", "pip", "install", *options, tmp_path / "loomgrad-backend-acme")
-    assert done.returncode == 0, done.stderr
+def test_passes_until_an_op_is_wrong(new_backend, site):
+    new_backend()
     report = assert_conforms("ACME", quick=True)
     assert all(" is not declared" in each.detail for each in report.having("unsupported"))
 

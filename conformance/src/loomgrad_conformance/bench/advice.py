@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ _SLOW_LAUNCH = 2e-6  # seconds; a graph's calls take less on any device that has
 
 
 class _Rule(NamedTuple):
-    """For those `kinds` whose share is low, if a template's name has one of the `words`."""
+    """For `kinds` with a low share, if a template's name starts with one of the `words`."""
 
     field: str
     kinds: Sequence[str]
@@ -32,7 +33,7 @@ def _has_workgroups(target: Target) -> bool:
     return target.has_workgroups
 
 
-_TILED = ("GEMM", "flash attention")
+_TILED = "tiled GEMM", "tensor core", "flash attention", "simd GEMM", "simd flash attention"
 
 # In the order in which to try them, since each changes what the later ones would gain.
 _RULES = (
@@ -43,12 +44,16 @@ _RULES = (
         words=["plain loops"],
     ),
     _Rule(
+        "vector_bytes",
+        _ALL,
+        "No access is over 4 bytes. From 16, even one thread gets vectorized templates.",
+    ),
+    _Rule(
         "local_bytes",
         ("transpose", "column reduction", *_ROWS, *_PRODUCTS),
-        "With no LOCAL memory nothing is tiled, and a workgroup's threads cannot share a row.",
+        "With no LOCAL memory, operands are not staged in tiles, and threads share nothing.",
     ),
     _Rule("cores", _ALL, "Work is split only until it fills one core. Declare any others."),
-    _Rule("vector_bytes", _ALL, "Each load and store moves four bytes at the most."),
     _Rule(
         "subgroup_size",
         _ROWS,
@@ -59,14 +64,20 @@ _RULES = (
         "attention_width",
         ["attention"],
         "The scores are stored. Flash attention serves heads up to this width: try 128.",
-        needs=lambda target: target.has_workgroups and target.local_bytes,
+        needs=lambda target: target.has_workgroups or target.vector_bytes >= 16,
     ),
     _Rule(
         "vector_registers",
         _PRODUCTS,
-        "Tiles are kept within 16 vector registers of a thread. Most GPUs have 32 or 64.",
+        "Tiles are kept within 16 vector registers. A thread of most GPUs has 32 or 64.",
         _TILED,
-        _has_workgroups,
+    ),
+    _Rule(
+        "cache_bytes",
+        _PRODUCTS,
+        "Blocks of the operands are sized for a cache of 1 MiB in each core.",
+        _TILED,
+        lambda target: not target.has_workgroups,
     ),
     _Rule(
         "matrix_units",
@@ -126,4 +137,5 @@ def _applies(rule: _Rule, kernel: Measurement) -> bool:
         return False
     # An undeclared matrix unit is missing from the ceiling too, so no share speaks against it.
     is_low = kernel.share < _FAIR[kernel.kind] or rule.field == "matrix_units"
-    return is_low and any(word in name for word in rule.words for name in kernel.templates)
+    templates = (re.sub(r"^split-KV? ", "", name) for name in kernel.templates)
+    return is_low and any(name.startswith(tuple(rule.words)) for name in templates)

@@ -38,6 +38,7 @@ _LARGEST_OUTPUT = 32 << 20
 class _Instruction(NamedTuple):
     """`apply(b, x, y, total)` adds `increment` to a total. Arrays have a row for each thread."""
 
+    name: str
     apply: Callable[[Builder, UOp, UOp, UOp], UOp]
     operand: DType
     accumulator: DType
@@ -48,12 +49,16 @@ class _Instruction(NamedTuple):
     """Of a whole workgroup."""
 
 
-def _multiply_add(dtype: DType, width: int) -> _Instruction:
+def _multiply_add(dtype: DType, width: int, is_fused: bool) -> _Instruction:
+    """Where there is no fused instruction, a MULACC may be a slow library call."""
+
     def apply(_: Builder, x: UOp, y: UOp, total: UOp) -> UOp:
-        return multiply_add(total, x, y)  # and not x * y, which would be computed only once
+        # The total is a factor, since x * y would be computed only once.
+        return multiply_add(total, x, y) if is_fused else total * x + y
 
     ones = np.ones((threads_of(Device.default.target), width), int)
-    return _Instruction(apply, dtype, dtype, ones, ones, ones, 2 * ones.size)
+    name = "MULACC" if is_fused else "MUL and ADD"
+    return _Instruction(name, apply, dtype, dtype, ones, ones, ones, 2 * ones.size)
 
 
 def _matrix_product(unit: MatrixUnit) -> _Instruction:
@@ -69,7 +74,7 @@ def _matrix_product(unit: MatrixUnit) -> _Instruction:
     a, b = random.integers(0, 2, (unit.m, unit.k)), random.integers(0, 2, (unit.k, unit.n))
     shares = dealt(a, unit.a_layout), dealt(b, unit.b_layout), dealt(a @ b, unit.c_layout)
     flops = 2 * unit.m * unit.n * unit.k * subgroups
-    return _Instruction(apply, unit.operand, unit.accumulator, *shares, flops)
+    return _Instruction("MMA", apply, unit.operand, unit.accumulator, *shares, flops)
 
 
 def _steps(instruction: _Instruction) -> int:
@@ -81,7 +86,7 @@ def _steps(instruction: _Instruction) -> int:
 
 def _chains(instruction: _Instruction, count: int, work: int) -> Probe:
     """`work` makes the chains longer, and then the workgroups more."""
-    apply, operand, accumulator, x, y, increment, flops = instruction
+    name, apply, operand, accumulator, x, y, increment, flops = instruction
     steps, (threads, width) = min(work, _steps(instruction)), increment.shape
     groups, unrolled = _fewest_groups(instruction) * (work // steps), min(steps, _UNROLLED)
     starts = np.arange(increment.size).reshape(threads, width) % 7
@@ -106,7 +111,7 @@ def _chains(instruction: _Instruction, count: int, work: int) -> Probe:
     sums = count * (starts + steps * increment) + sum(range(count))
     expected = np.broadcast_to(sums, (groups, threads, width))
     description, inputs = (
-        f"threads {threads}, lanes {width}, chains {count}",
+        f"{name}, threads {threads}, lanes {width}, chains {count}",
         {xs: x, ys: y, firsts: starts},
     )
     return Probe(description, flops * count * steps * groups, b, inputs, output, expected)
@@ -137,7 +142,11 @@ def arithmetic_ceilings(timer: Timer) -> Iterator[Ceiling]:
         (4, 8) if target.has_workgroups else (max(min(target.vector_registers * 3 // 4, 24), 1),)
     )
     kinds = {
-        dtype.name: [_multiply_add(dtype, width) for width in widths_of(target)]
+        dtype.name: [
+            _multiply_add(dtype, width, is_fused)
+            for width in widths_of(target)
+            for is_fused in (True, False)
+        ]
         for dtype in (dtypes.float32, dtypes.float16)
         if dtype in target.native_dtypes
     }

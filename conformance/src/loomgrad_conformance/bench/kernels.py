@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from loomgrad import Context, Device, Tensor, TinyJit
+from loomgrad import Context, Device, GlobalCounters, Tensor, TinyJit
 from loomgrad.backend import DType, dtypes
 from loomgrad.extend import Built, LoomError, OutOfMemoryError, Pure, clear_caches, collect_events
 from loomgrad_conformance.bench.results import Ceiling, Measurement
@@ -82,9 +82,8 @@ class _Trial:
 
     def prepare(self, timer: Timer) -> float:
         """Gives a rough share. It records on zeros, so that a replay that does nothing is wrong."""
-        zeros = [
-            Tensor(x if x.dtype == np.int32 else np.zeros(x.shape, x.dtype)) for x in self._arrays
-        ]
+        dtype = self._dtype.numpy  # any others are indices
+        zeros = [Tensor(np.zeros(x.shape, dtype) if x.dtype == dtype else x) for x in self._arrays]
         clear_caches()  # only a kernel that is built names its template
         with collect_events() as events, Context(DYNAMIC=0):
             for _ in range(2):
@@ -93,7 +92,11 @@ class _Trial:
         self.measurement = dataclasses.replace(self.measurement, templates=list(templates))
         del zeros
         self._inputs = [Tensor(each).realize() for each in self._arrays]
-        return self._least / timer.once(self._run)
+        before = GlobalCounters.kernel_count
+        seconds = timer.once(self._run)
+        if self._ceiling == "launch":
+            self._least *= GlobalCounters.kernel_count - before
+        return self._least / seconds
 
     def _run(self) -> None:
         self._result = None  # so that its memory can be used again
@@ -115,4 +118,5 @@ def _check(problem: Problem, result: Values, inputs: list[Values], dtype: DType)
     at = np.unique([0, length - 1, *np.random.default_rng(0).integers(length, size=_CHECKED)])
     expected = np.asarray(problem.reference(at, *inputs), np.float64)
     got = result.take(at, problem.axis)
-    compare("a sample of the result", got, expected, dtype, allowance(expected, dtype))
+    allowed = allowance(expected, dtype) if dtype.is_float else 0.0
+    compare("a sample of the result", got, expected, dtype, allowed)

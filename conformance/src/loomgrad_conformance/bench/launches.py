@@ -13,7 +13,7 @@ from loomgrad_conformance.bench.timing import Timer
 from loomgrad_conformance.compare import require
 from loomgrad_conformance.direct import Function, allocated, contents
 
-LAUNCHES = 200
+_LAUNCHES = 100
 
 
 def launch_latency(timer: Timer) -> Latency:
@@ -36,16 +36,16 @@ def launch_latency(timer: Timer) -> Latency:
         runtime.synchronize()
 
     def queue_many() -> None:
-        for _ in range(LAUNCHES):
+        for _ in range(_LAUNCHES):
             runtime.launch(function, buffers, ())
 
     with allocated(zero) as handle:
         buffers, in_graph = [handle], None
-        round_trip, queued = seconds_of(wait_for_one, 1), seconds_of(queue_many, LAUNCHES)
-        if (graph := runtime.graph([Call(function, (0,), ())] * LAUNCHES)) is not None:
+        round_trip, queued = seconds_of(wait_for_one, 1), seconds_of(queue_many, _LAUNCHES)
+        if (graph := runtime.graph([Call(function, (0,), ())] * _LAUNCHES)) is not None:
             graph.replay({0: handle}, {})
-            expected += LAUNCHES
-            in_graph = seconds_of(lambda: graph.replay({}, {}), LAUNCHES)
+            expected += _LAUNCHES
+            in_graph = seconds_of(lambda: graph.replay({}, {}), _LAUNCHES)
         counted = contents(handle, zero).view(np.uint32).item()
     require(counted == expected % 2**32, f"{counted} of {expected} launches took effect")
     return Latency(round_trip, queued, in_graph)

@@ -6,6 +6,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Literal, TypeAlias
 
+import numpy as np
+
 from loomgrad_conformance.report import Subject
 
 FORMAT_VERSION = 1
@@ -131,4 +133,5 @@ class Results:
 
 def _rate(rate: float, unit: Unit) -> str:
     scale, name = _SHOWN_AS[unit]
-    return f"{rate / scale:10.{1 if rate >= 10 * scale else 3}f} {name:14}"
+    digits = np.format_float_positional(rate / scale, 3, fractional=False, trim="-")
+    return f"{digits:>10} {name:14}"

@@ -12,12 +12,11 @@ import numpy as np
 
 from loomgrad import Tensor
 from loomgrad.backend import DType, Target, dtypes
-from loomgrad_conformance.bench.launches import LAUNCHES
 from loomgrad_conformance.bench.timing import power_of_two_below
 from loomgrad_conformance.inputs import Input, Random, indices, normal, whole
 from loomgrad_conformance.reference.tape import Values
 
-_ROW, _HEAD = 1024, 64
+_ROW, _HEAD, _STEPS = 1024, 64, 200
 _PERIOD = 1_000_003  # a prime, so that no two rows are alike
 
 
@@ -25,7 +24,8 @@ _PERIOD = 1_000_003  # a prime, so that no two rows are alike
 class Problem:
     """`reference(at, *inputs)` gives the result at the positions `at` along `axis`.
 
-    `work` is the least that it takes: bytes to "copy" or to "read", "FLOP", or "launch"es.
+    `work` is the least that it takes: bytes to "copy" or to "read", "FLOP", or a "launch" for
+    each of its kernels.
     """
 
     inputs: tuple[Input, ...]
@@ -174,12 +174,14 @@ def _attention(size: int, dtype: DType) -> Problem:
 
 
 def _small_kernels(size: int, dtype: DType) -> Problem:
-    def function(x: Tensor) -> Tensor:
-        for _ in range(LAUNCHES):
-            x = (x + 1).realize()
+    """Each step needs all of the last one's result, so few can share a kernel."""
+
+    def steps(x: Any) -> Any:
+        for _ in range(_STEPS):
+            x = (x.max(0)[:, None] + x + 1) & 1023
         return x
 
-    return Problem((_whole(8),), function, lambda at, x: x[at] + LAUNCHES, {"launch": LAUNCHES})
+    return Problem((_whole(4, 4),), steps, lambda at, x: steps(x)[at], {"launch": 1})
 
 
 def workloads(target: Target) -> Iterator[Workload]:
@@ -202,4 +204,4 @@ def workloads(target: Target) -> Iterator[Workload]:
         yield Workload("float16 product", _product, half, most=1 << 24)
     yield Workload("convolution", _convolution, fastest, most=1 << 24)
     yield Workload("attention", _attention, fastest, most=1 << 23)
-    yield Workload("replay", _small_kernels, most=1)
+    yield Workload("replay", _small_kernels, dtypes.int32, most=1)
