@@ -99,8 +99,12 @@ class LateAllocator(ArrayAllocator):
 
 
 class SmallAllocator(ArrayAllocator):
+    """Has room for only half of the largest buffer that is declared."""
+
     def allocate(self, nbytes):
-        assert nbytes <= 1 << 15
+        assert nbytes <= 1 << 16
+        if nbytes > 1 << 15:
+            raise MemoryError
         return super().allocate(nbytes)
 
 
@@ -223,6 +227,6 @@ hanging = launching(lambda *_: time.sleep(600))
 declares_nothing = declaring(native_dtypes=frozenset({dtypes.float32}))
 small_buffers = declaring(max_buffer_bytes=4096)
 strictly_small_buffers = Backend(
-    dataclasses.replace(TARGET, max_buffer_bytes=1 << 15, attention_width=0), SmallAllocator
+    dataclasses.replace(TARGET, max_buffer_bytes=1 << 16, attention_width=0), SmallAllocator
 )
 no_float64 = declaring(native_dtypes=TARGET.native_dtypes - {dtypes.float64})

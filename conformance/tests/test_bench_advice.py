@@ -6,6 +6,7 @@ import pytest
 
 from loomgrad import Context
 from loomgrad.backend import Target, dtypes
+from loomgrad_conformance.bench import raised
 from loomgrad_conformance.bench.advice import advise
 from loomgrad_conformance.bench.kernels import least_seconds
 from loomgrad_conformance.bench.results import Ceiling, Latency, Measurement
@@ -99,3 +100,12 @@ def test_the_slowest_part_bounds_a_kernel(work, dtype, bound):
     ceilings = {name: Ceiling(name, "FLOP", rate, "") for name, rate in rates.items()}
     with Context(DEVICE="PYTHON"):
         assert least_seconds(work, dtype, ceilings) == bound
+
+
+def test_a_second_measurement_only_raises_a_ceiling():
+    first = {name: Ceiling(name, "bytes", 10, "") for name in ("copy", "read")}
+    kernels = [Measurement("a", "", [], 1, name, 1.5) for name in first]
+    again = [Ceiling("copy", "bytes", 20, ""), Ceiling("read", "bytes", 5, "")]
+    ceilings, kernels = raised(first, [*kernels, Measurement("b", "", error="wrong")], again)
+    assert [each.rate for each in ceilings.values()] == [20, 10]
+    assert [each.share for each in kernels] == [0.75, 1.5, None]

@@ -28,7 +28,7 @@ from loomgrad.backend import (
 )
 from loomgrad_conformance.bench.probes import Probe, highest, threads_of, widths_of
 from loomgrad_conformance.bench.results import Ceiling
-from loomgrad_conformance.bench.timing import Timer, largest_buffer, power_of_two_below
+from loomgrad_conformance.bench.timing import Timer, power_of_two_below
 from loomgrad_conformance.reference.tape import Values
 
 _UNROLLED, _MOST_STEPS = 4, 4096
@@ -84,11 +84,11 @@ def _steps(instruction: _Instruction) -> int:
     return power_of_two_below(min(largest // instruction.increment.max(), _MOST_STEPS))
 
 
-def _chains(instruction: _Instruction, count: int, work: int) -> Probe:
+def _chains(instruction: _Instruction, count: int, groups: int, work: int) -> Probe:
     """`work` makes the chains longer, and then the workgroups more."""
     name, apply, operand, accumulator, x, y, increment, flops = instruction
     steps, (threads, width) = min(work, _steps(instruction)), increment.shape
-    groups, unrolled = _fewest_groups(instruction) * (work // steps), min(steps, _UNROLLED)
+    groups, unrolled = groups * (work // steps), min(steps, _UNROLLED)
     starts = np.arange(increment.size).reshape(threads, width) % 7
     wide = dtypes.float32 if accumulator.is_float else dtypes.int32
     output = scratch(wide, groups * increment.size, 0)
@@ -117,24 +117,20 @@ def _chains(instruction: _Instruction, count: int, work: int) -> Probe:
     return Probe(description, flops * count * steps * groups, b, inputs, output, expected)
 
 
-def _most_groups(instruction: _Instruction) -> int:
-    return max(min(largest_buffer(), _LARGEST_OUTPUT) // (4 * instruction.increment.size), 1)
-
-
-def _fewest_groups(instruction: _Instruction) -> int:
-    return min(4 * Device.default.target.cores, _most_groups(instruction))
-
-
-def _rate(instruction: _Instruction, count: int, timer: Timer) -> tuple[float, str]:
-    def seconds_at(work: int) -> float:
-        return _chains(instruction, count, work).seconds(timer.once)
-
-    most = _steps(instruction) * (_most_groups(instruction) // _fewest_groups(instruction))
-    probe = _chains(instruction, count, timer.grown(1, most, seconds_at))
+def _rate(
+    instruction: _Instruction, count: int, output_bytes: int, timer: Timer
+) -> tuple[float, str]:
+    most = max(output_bytes // (4 * instruction.increment.size), 1)
+    groups = min(4 * Device.default.target.cores, most)
+    chains = functools.partial(_chains, instruction, count, groups)
+    work = timer.grown(
+        1, _steps(instruction) * (most // groups), lambda work: chains(work).seconds(timer.rough)
+    )
+    probe = chains(work)
     return probe.amount / probe.seconds(timer.best), probe.description
 
 
-def arithmetic_ceilings(timer: Timer) -> Iterator[Ceiling]:
+def arithmetic_ceilings(buffer_bytes: int, timer: Timer) -> Iterator[Ceiling]:
     """Named after a dtype, or after a matrix unit."""
     target = Device.default.target
     # Enough chains hide an instruction's latency, and too many spill. Threads hide it too.
@@ -153,4 +149,6 @@ def arithmetic_ceilings(timer: Timer) -> Iterator[Ceiling]:
     kinds |= {unit.name: [_matrix_product(unit)] for unit in target.matrix_units}
     for name, instructions in kinds.items():
         ways = itertools.product(instructions, counts)
-        yield highest(name, "FLOP", (_rate(*way, timer) for way in ways))
+        yield highest(
+            name, "FLOP", (_rate(*way, min(buffer_bytes, _LARGEST_OUTPUT), timer) for way in ways)
+        )

@@ -12,13 +12,14 @@ import numpy as np
 
 from loomgrad import Device
 from loomgrad.backend import Allocator, Builder, Ops, UOp, dtypes, lanes, reduce_lanes, scratch
+from loomgrad.extend import OutOfMemoryError
 from loomgrad_conformance.bench.probes import Probe, highest, threads_of, widths_of
 from loomgrad_conformance.bench.results import Ceiling
 from loomgrad_conformance.bench.timing import Timer, largest_buffer
 from loomgrad_conformance.reference.tape import Values
 
 _WORD = dtypes.int32
-_FIRST_SIZE = 1 << 12
+_FIRST_BYTES = 1 << 14
 _FEWEST_GROUPS = 64
 
 
@@ -77,36 +78,40 @@ def _reading(values: Values, pattern: _Pattern) -> Probe:
     return Probe(str(pattern), values.nbytes + sums.nbytes, b, {source: values}, output, sums)
 
 
-def _words(size: int) -> Values:
+def _words(nbytes: int) -> Values:
     """All different, since some devices compress what repeats."""
-    return np.arange(size, dtype=np.int32) * np.int32(0x3C6EF35F)
+    return np.arange(nbytes // 4, dtype=np.int32) * np.int32(0x3C6EF35F)
 
 
-def bandwidths(timer: Timer) -> tuple[int, list[Ceiling]]:
-    """The size of the buffers in bytes, and the two ceilings."""
+def buffer_size(timer: Timer) -> int:
+    """The bytes that the device copies in the time for a launch, up to the largest buffer."""
 
-    def seconds_at(size: int) -> float:
-        return _copying(_words(size), _patterns(size)[0]).seconds(timer.once)
+    def seconds_at(nbytes: int) -> float:
+        values = _words(nbytes)
+        return _copying(values, _patterns(values.size)[0]).seconds(timer.rough)
 
-    most = largest_buffer() // _WORD.itemsize
-    size = timer.grown(min(_FIRST_SIZE, most), most, seconds_at)
-    while True:
-        try:
-            return size * _WORD.itemsize, _ceilings(_words(size), timer)
-        except MemoryError:
-            if (size := size // 4) < _FIRST_SIZE:
-                raise
+    return timer.grown(min(_FIRST_BYTES, largest_buffer()), largest_buffer(), seconds_at)
+
+
+def bandwidths(nbytes: int, timer: Timer) -> tuple[int, list[Ceiling]]:
+    """The buffers' size, which is less than `nbytes` if memory ran out, and the two ceilings."""
+    try:
+        return nbytes, _ceilings(_words(nbytes), timer)
+    except MemoryError:
+        if nbytes <= _FIRST_BYTES:
+            raise OutOfMemoryError(f"there is no room for two buffers of {nbytes} bytes") from None
+    return bandwidths(nbytes // 2, timer)
 
 
 def _ceilings(values: Values, timer: Timer) -> list[Ceiling]:
-    ceilings = []
-    for name, make in (("copy", _copying), ("read", _reading)):
-        probes = [make(values, pattern) for pattern in _patterns(values.size)]
-        rates = [(each.amount / each.seconds(timer.best), each.description) for each in probes]
-        if make is _copying:
-            rates += _by_allocator(probes[0], timer)
-        ceilings.append(highest(name, "bytes", rates))
-    return ceilings
+    def rates(probes: list[Probe]) -> list[tuple[float, str]]:
+        return [(each.amount / each.seconds(timer.best), each.description) for each in probes]
+
+    patterns = _patterns(values.size)
+    copies = [_copying(values, each) for each in patterns]
+    copy = highest("copy", "bytes", [*rates(copies), *_by_allocator(copies[0], timer)])
+    reads = rates([_reading(values, each) for each in patterns])
+    return [copy, highest("read", "bytes", [*reads, (copy.rate / 2, "the reads of the copy")])]
 
 
 def _by_allocator(probe: Probe, timer: Timer) -> Iterator[tuple[float, str]]:
@@ -114,6 +119,7 @@ def _by_allocator(probe: Probe, timer: Timer) -> Iterator[tuple[float, str]]:
     allocator = Device.default.allocator
     if type(allocator).copy is not Allocator.copy:
         with probe.buffers() as handles:
-            copy = functools.partial(allocator.copy, *handles.values(), probe.amount // 2)
+            target, source = handles.values()
+            copy = functools.partial(allocator.copy, target, source, probe.amount // 2)
             seconds = timer.best(copy, on_host=True)
         yield probe.amount / seconds, "Allocator.copy"

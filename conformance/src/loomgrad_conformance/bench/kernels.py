@@ -92,11 +92,11 @@ class _Trial:
         self.measurement = dataclasses.replace(self.measurement, templates=list(templates))
         del zeros
         self._inputs = [Tensor(each).realize() for each in self._arrays]
-        before = GlobalCounters.kernel_count
-        seconds = timer.once(self._run)
         if self._ceiling == "launch":
+            before = GlobalCounters.kernel_count
+            self._run()
             self._least *= GlobalCounters.kernel_count - before
-        return self._least / seconds
+        return self._least / timer.rough(self._run)
 
     def _run(self) -> None:
         self._result = None  # so that its memory can be used again

@@ -18,13 +18,15 @@ _TICK = 1e-9
 
 @dataclass(frozen=True)
 class Timer:
-    """`seconds` is about the time for one measurement, of which a launch should take a tenth."""
+    """`seconds` is about the time for one measurement."""
 
     seconds: float
+    round_trip: float = 0.0
 
     @property
     def launch_seconds(self) -> float:
-        return self.seconds / 10
+        """How long a launch should take: far longer than waiting for a distant device does."""
+        return min(max(self.seconds / 10, 10 * self.round_trip), self.seconds)
 
     def once(self, work: Callable[[], object], repeats: int = 1, on_host: bool = False) -> float:
         """By the device's clock, unless `on_host`."""
@@ -36,6 +38,13 @@ class Timer:
         runtime = Device.default.runtime
         seconds = Runtime.time(runtime, repeated) if on_host else runtime.time(repeated)
         return max(seconds / repeats, _TICK)
+
+    def rough(self, work: Callable[[], object]) -> float:
+        """For choosing sizes, which one interruption must not keep small."""
+        samples = [self.once(work)]
+        while len(samples) < 3 and sum(samples) < self.seconds:
+            samples.append(self.once(work))
+        return min(samples)
 
     def best(self, work: Callable[[], object], on_host: bool = False) -> float:
         """Brief work is repeated, so that the clock's own cost is lost in it."""
