@@ -31,7 +31,7 @@ from loomgrad_conformance.bench.results import Ceiling
 from loomgrad_conformance.bench.timing import Timer, power_of_two_below
 from loomgrad_conformance.reference.tape import Values
 
-_UNROLLED, _MOST_STEPS = 4, 4096
+_UNROLLED, _LONG_ENOUGH, _MOST_STEPS = 4, 1024, 4096
 _LARGEST_OUTPUT = 32 << 20
 
 
@@ -126,7 +126,8 @@ def _rate(
     work = timer.grown(
         1, _steps(instruction) * (most // groups), lambda work: chains(work).seconds(timer.rough)
     )
-    probe = chains(work)
+    # Brief launches are seldom interrupted, but setting the chains up must stay a small part.
+    probe = chains(max(work // timer.spare_factor, min(work, _LONG_ENOUGH)))
     return probe.amount / probe.seconds(timer.best), probe.description
 
 

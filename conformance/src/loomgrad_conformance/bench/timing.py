@@ -28,6 +28,11 @@ class Timer:
         """How long a launch should take: far longer than waiting for a distant device does."""
         return min(max(self.seconds / 10, 10 * self.round_trip), self.seconds)
 
+    @property
+    def spare_factor(self) -> int:
+        """How many times briefer than that a launch can be, and still be timed well."""
+        return power_of_two_below(min(self.launch_seconds / max(50 * self.round_trip, _TICK), 16))
+
     def once(self, work: Callable[[], object], repeats: int = 1, on_host: bool = False) -> float:
         """By the device's clock, unless `on_host`."""
 
@@ -49,9 +54,10 @@ class Timer:
     def best(self, work: Callable[[], object], on_host: bool = False) -> float:
         """Brief work is repeated, so that the clock's own cost is lost in it."""
         end = time.perf_counter() + self.seconds
+        sample_seconds = self.launch_seconds / self.spare_factor / 2
         samples = [self.once(work, 1, on_host)]
         while len(samples) < 2 or time.perf_counter() < end:
-            repeats = min(math.ceil(self.launch_seconds / 4 / min(samples)), _MOST_REPEATS)
+            repeats = min(math.ceil(sample_seconds / min(samples)), _MOST_REPEATS)
             samples.append(self.once(work, repeats, on_host))
         return min(samples)
 
