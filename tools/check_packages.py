@@ -1,4 +1,8 @@
-"""Builds every package into dist/, and installs the core and a backend as users would."""
+"""Builds every package into dist/, and installs the core and a backend as users would.
+
+With --all, it installs every package so, and has each do its main job. That takes minutes, and
+needs what `.ci/run` installs.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +15,15 @@ import tempfile
 import tomllib
 import venv
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 DIST = ROOT / "dist"
 PACKAGES = [ROOT / "core", ROOT / "conformance", *sorted((ROOT / "plugins").glob("*/"))]
 SMALLEST = "core", "plugins/backend-cpu"  # the fewest packages that can compute
+_FOR_THE_JOBS = "torch==2.13.0", "mpich", "ziglang>=0.17,<0.18"
 
 
 def run(*command: str | Path, cwd: Path = ROOT, env: dict[str, str] | None = None) -> str:
@@ -50,9 +57,9 @@ def lowest_versions(folder: str) -> list[str]:
     return [need.replace(">=", "==") for need in project["dependencies"] if need != "loomgrad"]
 
 
-def try_install(how: str, *requirements: str | Path) -> None:
-    """Runs the README's example in a new environment, where no compiler can be found."""
-    example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[0]
+@contextmanager
+def installed(*requirements: str | Path) -> Iterator[tuple[Path, dict[str, str]]]:
+    """A new environment outside the checkout: its folder of scripts, and variables to run them."""
     with tempfile.TemporaryDirectory(prefix="loomgrad é ") as name:
         folder = Path(name)
         venv.create(folder, symlinks=os.name != "nt")
@@ -60,12 +67,26 @@ def try_install(how: str, *requirements: str | Path) -> None:
         python = scripts / Path(sys.executable).name
         run(sys.executable, "-m", "pip", "--python", python, "install", *requirements, cwd=folder)
         env = {k: v for k, v in os.environ.items() if not k.startswith(("LOOM_", "PYTHON"))}
-        env |= {"PATH": "", "LOOM_CACHE_DIR": str(folder / "cache")}
-        devices = run(scripts / "loomgrad", "devices", cwd=folder, env=env)
-        printed = run(python, "-W", "error", "-c", example, cwd=folder, env=env)
+        yield scripts, env | {"LOOM_CACHE_DIR": str(folder / "cache")}
+
+
+def try_install(how: str, *requirements: str | Path) -> None:
+    """Runs the README's example where no compiler can be found."""
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[0]
+    with installed(*requirements) as (scripts, env):
+        python, env["PATH"] = scripts / Path(sys.executable).name, ""
+        devices = run(scripts / "loomgrad", "devices", cwd=scripts.parent, env=env)
+        printed = run(python, "-W", "error", "-c", example, cwd=scripts.parent, env=env)
     if printed.strip() != example.rpartition("# ")[2].strip():
         sys.exit(f"{how}, the README's example printed {printed!r}")
     print(f"ran {how}: {' '.join(devices.split())}")
+
+
+def try_all(how: str, *requirements: str | Path) -> None:
+    with installed(*requirements, *_FOR_THE_JOBS) as (scripts, env):
+        env["PATH"] = os.pathsep.join([str(scripts), env["PATH"]])
+        jobs = Path(__file__).with_name("main_jobs.py")
+        print(f"{how}:\n{run(scripts / 'python', jobs, cwd=scripts.parent, env=env)}")
 
 
 def main() -> None:
@@ -73,7 +94,11 @@ def main() -> None:
     wheels = {package: build(package) for package in PACKAGES}
     smallest = [wheels[ROOT / folder] for folder in SMALLEST]
     try_install("from the wheels", *smallest)
-    try_install("from git", *[f"git+{ROOT.as_uri()}#subdirectory={each}" for each in SMALLEST])
+    urls = {x: f"git+{ROOT.as_uri()}#subdirectory={x.relative_to(ROOT).as_posix()}" for x in wheels}
+    try_install("from git", *[urls[ROOT / folder] for folder in SMALLEST])
+    if "--all" in sys.argv:
+        try_all("every package, from its wheel", *wheels.values())
+        try_all("every package, from git", *urls.values())
     if sys.version_info[:2] == (3, 11):  # old releases have no wheels for newer Pythons
         lowest = [need for folder in SMALLEST for need in lowest_versions(folder)]
         try_install(f"with {', '.join(lowest)}", *smallest, *lowest)

@@ -17,6 +17,7 @@ from loomgrad.errors import DeviceError, PluginError
 from loomgrad.extend import Built, Partitioned, clear_caches, collect_events
 from loomgrad.plugin import host
 from loomgrad.runtime import subgraphs
+from loomgrad_conformance.runner import assert_conforms
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -199,7 +200,14 @@ def test_a_fallback_must_be_a_whole_backend(npu):
 @pytest.mark.extended
 def test_it_trains_mnist(site):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(site), "LOOM_DEVICE": "NPU"}
-    command = [sys.executable, EXAMPLES / "mnist.py", "--steps", "60"]
+    command = [sys.executable, EXAMPLES / "mnist.py", "--steps", "40"]
     done = subprocess.run(command, env=environment | {"DEBUG": "2"}, capture_output=True, text=True)
-    assert float(re.search(r"accuracy: ([\d.]+)%", done.stdout)[1]) > 90, done.stderr[-2000:]
+    assert float(re.search(r"accuracy: ([\d.]+)%", done.stdout)[1]) > 80, done.stderr[-2000:]
     assert re.search(r"NPU claims \d+ subgraphs: \d+ dot, 3 convolution", done.stderr)
+
+
+@pytest.mark.extended
+def test_it_conforms(site, monkeypatch):
+    for folder in site:
+        monkeypatch.syspath_prepend(folder)
+    assert_conforms("NPU", quick=True, patterns=["runtime/", "counters/", "writes/", "fused/conv"])

@@ -41,10 +41,20 @@ def _bytes_of(values: Values) -> Values:
     return values.reshape(-1).view(np.uint8)
 
 
+class PartialBackendError(Exception):
+    """The case is about generated kernels, of which a partial backend has none."""
+
+
+def require_own_kernels() -> None:
+    if fallback := Device.default.fallback:
+        raise PartialBackendError(f"its generated kernels run on {fallback}")
+
+
 class Function:
     """What a builder holds, compiled and loaded."""
 
     def __init__(self, builder: Builder) -> None:
+        require_own_kernels()
         device = Device.default
         rules = device.hooks.loomgrad_rewrites(stage="program", target=device.target)
         program = lower(builder.finish(), device.target, rules)

@@ -14,6 +14,7 @@ from loomgrad.extend import Built, DeviceError, simulate
 from loomgrad_conformance import journal
 from loomgrad_conformance.cases import Case
 from loomgrad_conformance.compare import WrongResultError
+from loomgrad_conformance.direct import PartialBackendError
 from loomgrad_conformance.programs.trial import DiscardedError
 from loomgrad_conformance.report import Outcome, Status, Subject
 from loomgrad_conformance.tiers import all_cases, program_case
@@ -72,6 +73,8 @@ class Session:
             try:
                 Tensor.manual_seed(case.seed)
                 case.run(np.random.default_rng(case.seed))
+            except PartialBackendError as reason:
+                return Outcome(case.id, "unsupported", str(reason)), None
             except DiscardedError as reason:
                 return Outcome(case.id, "unsupported", f"discarded: {reason}"), None
             except Exception as caught:

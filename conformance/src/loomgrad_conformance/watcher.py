@@ -38,7 +38,8 @@ class Watcher:
         self._events: list[Event] = []
         self._announced = 0
         self._lock = threading.Lock()
-        _wrap(device.compiler, "compile", self._compile)
+        if not device.fallback:
+            _wrap(device.compiler, "compile", self._compile)
         _wrap(device.runtime, "load", self._load)
         _wrap(device.runtime, "launch", self._launch)
         _wrap(device.runtime, "graph", self._graph)

@@ -27,6 +27,8 @@ def run_bench(
     target, timer, start = Device.default.target, Timer(seconds), time.perf_counter()
     if not target.computes:
         raise LoomError(f"{subject.device} computes nothing, so it has no speed to measure")
+    if fallback := Device.default.fallback:
+        raise LoomError(f"{subject.device} is a partial backend, whose kernels run on {fallback}")
     offered = list(workloads(target))
     for pattern in patterns:
         if not any(pattern in each.kind for each in offered):

@@ -9,6 +9,7 @@ from loomgrad.backend import DType, Target, dtypes
 from loomgrad.extend import DeviceError
 from loomgrad_conformance.cases import Case, plain
 from loomgrad_conformance.compare import WrongResultError, require
+from loomgrad_conformance.direct import require_own_kernels
 from loomgrad_conformance.inputs import Random, feed, normal
 
 
@@ -34,6 +35,7 @@ def _kernels(expected: int, what: str) -> None:
 
 
 def matmul_flops(random: Random) -> None:
+    require_own_kernels()
     m, n, k = 48, 40, 56
     a, b = _given(random, (m, k), (k, n))
     (a @ b).realize()
@@ -42,12 +44,14 @@ def matmul_flops(random: Random) -> None:
 
 
 def map_bytes(random: Random) -> None:
+    require_own_kernels()
     a, b = _given(random, (1000,), (1000,))
     (a + b).realize()
     require(GlobalCounters.global_mem == 12000, f"{GlobalCounters.global_mem} bytes, not 12000")
 
 
 def fusion(random: Random) -> None:
+    require_own_kernels()
     x, w, b = _given(random, (24, 40), (40, 40), (40,))
     for number, result in enumerate([(x * b + 1).relu(), x.softmax(), (x @ w + b).relu()], 1):
         result.realize()
