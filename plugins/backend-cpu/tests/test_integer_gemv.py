@@ -106,3 +106,25 @@ def test_what_does_not_fit_is_multiplied_in_floats(name, length):
     packed, matrix = weights(name, 40, length)
     x = np.random.default_rng(1).standard_normal(length, np.float32)
     assert_accurate(computed(packed.decode() @ Tensor(x), "cpu gemv"), x, matrix)
+
+
+def test_a_kernel_with_64_bit_values():
+    (packed, matrices), chosen = weights("Q4_0", 3, 40, 512), [2, 0]
+    x = np.random.default_rng(1).standard_normal(512, np.float32)
+    picked = Packed(packed.data[Tensor(chosen, dtype="int64")], packed.format).decode()
+    assert_accurate(computed((picked @ Tensor(x)).double()), x, matrices[chosen])
+
+
+@pytest.mark.parametrize(
+    ("shape", "padding"),
+    [((1, 1), (0, 0)), ((2, 32), (2, 0)), ((4, 16), (0, 16))],
+    ids=["one for a row", "padded groups", "padded halves"],
+)
+def test_codes_that_fill_a_register_with_one_value(shape, padding):
+    random, padding = np.random.default_rng(0), [(0, 0), *[(each, 0) for each in padding]]
+    data = random.integers(256, size=(40, *shape), dtype=np.uint8)
+    scales, x = (random.standard_normal(size, np.float32) for size in ((40, 4, 1), (4, 32)))
+    weight = (Tensor(data).pad(padding).int() & 15).float() * Tensor(scales)
+    matrix = np.broadcast_to((np.pad(data, padding) & 15) * scales.astype(np.float64), (40, 4, 32))
+    found = computed((weight * Tensor(x)).sum((1, 2)))
+    assert_accurate(found, x.ravel(), matrix.reshape(40, -1))

@@ -20,8 +20,8 @@ def intrinsic(f: Function, name: str, kind: Type, operands: list[Value]) -> Valu
     """Renders an intrinsic that has a result. AMX's have none, and the renderer calls them."""
     if name == REINTERPRET:
         return _reinterpret(f, operands[0], kind)
-    if len(operands) == 2:  # with no sum to add to, an instruction is taken as it is
-        return f.call(kind, f"llvm.{name}", *operands)
+    if len(operands) == 2:  # with no sum to add to, each lane is just two neighbours' products
+        return f.call(kind, f"llvm.{name}", *[f.splat(each, 2 * kind.lanes) for each in operands])
     instruction, (total, *words) = _VECTOR_INSTRUCTIONS[name], operands
     element = "bfloat" if instruction.a is dtypes.bfloat16 else element_type(instruction.a)
     parts = Type(element, kind.lanes * instruction.vnni_factor)

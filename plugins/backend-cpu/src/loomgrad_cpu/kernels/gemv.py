@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import product
 
 from loomgrad.backend import (
@@ -99,7 +98,7 @@ def propose_gemv(kernel: Reduction | Contraction, target: Target) -> Iterator[Pr
         with suppress(IrregularError):
             yield Proposal("cpu integer gemv", _IntegerGemv(kernel, n[-1], target).functions())
     if fits:
-        yield Proposal("cpu gemv", (_Gemv(kernel, m, n[-1], target).build(),))
+        yield Proposal("cpu gemv", (_Gemv(kernel, m, n[-1], target, width, _TILE).build(),))
 
 
 def _suits_integers(kernel: Reduction, axis: UOp, target: Target) -> bool:
@@ -127,10 +126,9 @@ class _Gemv:
     """
 
     def __init__(
-        self, kernel: Reduction, m: Ranges, axis: UOp, target: Target, streams: int = _TILE
+        self, kernel: Reduction, m: Ranges, axis: UOp, target: Target, width: int, streams: int
     ) -> None:
-        self.kernel, self.m, self.axis = kernel, m, axis
-        self.width = width = vector_width(kernel, target)
+        self.kernel, self.m, self.axis, self.width = kernel, m, axis, width
         self.outer = [each for each in kernel.rows if each not in (*m, axis)]
         self.rows = balanced_size(volume_hint(m), _TILE)
         self.height = min(max_volume(m), _TASK_VECTORS // self.rows * self.rows)
@@ -227,7 +225,7 @@ class _IntegerGemv(_Gemv):
             lines, block = (*lines[:-1], pair), (half, *block)
         self.dots = [IntegerDot(each, kernel.rows, axis, lines, block) for each in products]
         # With one stream, each of the vector's loads is an operand, and takes no register.
-        super().__init__(kernel, (), axis, replace(target, vector_bytes=4 * WIDTH), streams=1)
+        super().__init__(kernel, (), axis, target, WIDTH, streams=1)
         vectors = dict.fromkeys(dot.activations for dot in self.dots)
         self.memories = {each: each.memories(number) for number, each in enumerate(vectors)}
         self.lines, self.is_wild = lines, scratch(dtypes.int32, 1)

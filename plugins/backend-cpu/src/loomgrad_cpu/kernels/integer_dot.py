@@ -208,8 +208,7 @@ def _dot(codes: list[UOp], digits: UOp, step: Size) -> UOp:
         return functools.reduce(operator.add, pairs)
 
     def widened(pairs: UOp, factor: int) -> UOp:
-        each = pairs.const_like(factor)
-        operands = pairs, shuffle(each, each, range(_HALF), _HALF)
+        operands = pairs, pairs.const_like(factor)
         return UOp(Ops.INTRINSIC, dtypes.int32, operands, Intrinsic(WORD_PAIRS, (WIDTH,)))
 
     return (widened(place(2), 256) + widened(place(1), 1) << 8) + widened(place(0), 1)
