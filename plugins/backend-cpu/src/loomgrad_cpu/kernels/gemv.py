@@ -228,14 +228,14 @@ class _IntegerGemv(_Gemv):
         super().__init__(kernel, (), axis, target, WIDTH, streams=1)
         vectors = dict.fromkeys(dot.activations for dot in self.dots)
         self.memories = {each: each.memories(number) for number, each in enumerate(vectors)}
-        self.lines, self.is_wild = lines, scratch(dtypes.int32, 1)
+        self.lines, self.is_unfit = lines, scratch(dtypes.int32, 1)
 
     def functions(self) -> tuple[Draft, Draft]:
         b = Builder(kernel_name(self.kernel, "fixed_point"))
-        is_wild = b.register(dtypes.int32, 0)
+        is_unfit = b.register(dtypes.int32, 0)
         for vector, memories in self.memories.items():
-            vector.convert(b, memories, is_wild)
-        b.write(self.is_wild, 0, is_wild.get())
+            vector.convert(b, memories, is_unfit)
+        b.write(self.is_unfit, 0, is_unfit.get())
         return b.finish(), self.build()
 
     def _sum(self, points: list[Point], totals: list[Accumulator]) -> None:
@@ -248,10 +248,10 @@ class _IntegerGemv(_Gemv):
                 for ahead in dot.ahead:
                     prefetch(b, here(ahead))
 
-        is_wild = load(self.is_wild, 0).ne(0)
-        with b.when(is_wild.logical_not()):
+        is_unfit = load(self.is_unfit, 0).ne(0)
+        with b.when(is_unfit.logical_not()):
             accumulate(b, totals, volume(self.lines), take, self.dots[0].steps)
-        with b.when(is_wild), b.loop(volume(reduced)) as k:  # a direct sum places infinities
+        with b.when(is_unfit), b.loop(volume(reduced)) as k:  # a direct sum places infinities
             cells = product(points, self.kernel.reductions)
             for total, (point, each) in zip(totals, cells, strict=True):
                 total.take(point.at(reduced, k, TRUE)(each.src[0]), lanes(WIDTH).eq(0))

@@ -1,8 +1,8 @@
 """A float32 vector times weights of up to six bits, on AVX2's byte multiplications.
 
 The activations that share a weight's scale become 23-bit fixed point numbers, in three signed
-bytes. So each is off by at most 2^-22 of its group's largest, as in a float32 sum, where one byte
-would lose 2^-8. Each half of a register holds sixteen codes of one group.
+bytes. So each is off by at most 2^-22 of its group's largest, where one byte would lose 2^-8.
+Each half of a register holds sixteen codes of one group.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ _PREFETCH_BYTES = 2048
 _MAX_CODE = 63  # so that four products fit 16 bits, and eight whole ones 32
 _FRACTION_BITS = 22
 _SMALLEST_UNIT = 27  # a biased exponent, with which a unit times any float16 is a normal number
-_TAME = range(77 << 23, 207 << 23)  # the bits of 2^-50 to 2^80
+_FITTING = range(77 << 23, 207 << 23)  # the bits of 2^-50 to 2^80
 
 
 class _Memories(NamedTuple):
@@ -84,8 +84,8 @@ class FixedPoint(NamedTuple):
         pairs = enumerate(zip(kinds, sizes, strict=True), 1 + 4 * number)
         return _Memories(*[scratch(kind, count * size, at) for at, (kind, size) in pairs])
 
-    def convert(self, b: Builder, into: _Memories, is_wild: Register) -> None:
-        """Sets `is_wild` if a row is not finite, or too large or small for its units."""
+    def convert(self, b: Builder, into: _Memories, is_unfit: Register) -> None:
+        """Sets `is_unfit` if a row is not finite, or too large or small for its units."""
         with b.loop(volume(self.rows)) as row:
             largest = b.register(dtypes.int32, 0)
             with b.loop(volume(self.groups)) as group:
@@ -93,8 +93,8 @@ class FixedPoint(NamedTuple):
                 top = self._convert_group(b, point, row * volume(self.groups) + group, into)
                 largest.set(largest.get().maximum(top))
             top = largest.get()
-            is_tame = top.eq(0) | ((top >= _TAME.start) & (top < _TAME.stop))
-            is_wild.set(is_tame.where(is_wild.get(), 1))
+            fits = top.eq(0) | ((top >= _FITTING.start) & (top < _FITTING.stop))
+            is_unfit.set(fits.where(is_unfit.get(), 1))
 
     def _convert_group(self, b: Builder, point: Point, group: UOp, into: _Memories) -> UOp:
         """Gives the bits of its largest magnitude."""
