@@ -19,6 +19,7 @@ from loomgrad.codegen.calling import entry_name, scalar_packer
 from loomgrad.codegen.cfamily import CFamilyRenderer, CUDAFamilyRenderer
 from loomgrad.codegen.claims import NamedKernel
 from loomgrad.codegen.classify import classify
+from loomgrad.codegen.decompose.functions import horner, with_sign_of
 from loomgrad.codegen.decompose.narrow import bits_of
 from loomgrad.codegen.lowering import aligned_bytes, lower
 from loomgrad.codegen.point import Point
@@ -76,7 +77,7 @@ from loomgrad.uop.polynomials import exact_quotient, symbolic_stride
 from loomgrad.uop.ranges import extent, load, max_volume, store, volume, volume_hint
 from loomgrad.uop.scalar import apply_op
 from loomgrad.uop.shapes import ceil_div, size_hint, tidy, upper
-from loomgrad.uop.simplify import conjuncts
+from loomgrad.uop.simplify import conjunction, conjuncts
 
 # API version 1 knows these by other names.
 Chain, Streamed, is_steady = AttentionBackward, FlashAttention, is_constant
@@ -152,12 +153,14 @@ __all__ = [
     "can_split",
     "ceil_div",
     "classify",
+    "conjunction",
     "conjuncts",
     "dtypes",
     "entry_name",
     "extent",
     "first_key_for_tile",
     "hookimpl",
+    "horner",
     "is_constant",
     "kernel_name",
     "keys_for_tile",
@@ -196,4 +199,5 @@ __all__ = [
     "Formulas",
     "volume",
     "weight_of",
+    "with_sign_of",
 ]

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from loomgrad.uop.args import Size
-from loomgrad.uop.graph import TRUE, UOp, as_index, toposort
+from loomgrad.uop.graph import UOp, as_index, toposort
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import extent, unravel, volume
+from loomgrad.uop.simplify import conjunction
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Point:
         """The condition that `ranges` are in range."""
         wanted = set(ranges)
         guards = dict.fromkeys(guard for axis, guard in self.guards.items() if axis in wanted)
-        return functools.reduce(operator.and_, guards, TRUE).simplify()
+        return conjunction(guards).simplify()
 
     def __call__(self, node: UOp) -> UOp:
         return self.all([node])[0]

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
-import operator
 
 from loomgrad.codegen.builder import scratch
 from loomgrad.codegen.point import Point
@@ -13,10 +11,11 @@ from loomgrad.kernels.online_softmax import weight_of
 from loomgrad.kernels.split_k import JOIN, PART, position_in
 from loomgrad.plugin.kernels import Attention, FlashAttention, Reduction
 from loomgrad.uop.args import Size
-from loomgrad.uop.graph import TRUE, UOp
+from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import extent, load, store, volume
 from loomgrad.uop.shapes import ceil_div
+from loomgrad.uop.simplify import conjunction
 
 
 def keys_for_tile(kernel: FlashAttention, point: Point, first: UOp, count: Size) -> UOp:
@@ -72,7 +71,7 @@ def _joining(kernel: Attention, join: UOp, average: UOp, row_max: UOp, row_sum: 
     overall = over_parts(Ops.MAX, row_max)
     weight, unseen = row_sum * weight_of(row_max, overall), row_sum.eq(0)
     sums = [over_parts(Ops.ADD, each) for each in (weight * unseen.where(0, average), weight)]
-    once = functools.reduce(operator.and_, [axis < 1 for axis in kernel.width], TRUE)
+    once = conjunction([axis < 1 for axis in kernel.width])
     by_row = [
         each.with_src(*each.src[:2], each.src[2] & once, each.src[3]) for each in kernel.row_stores
     ]

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -29,7 +27,7 @@ from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import ravel, unravel, volume
 from loomgrad.uop.scalar import identity_of
 from loomgrad.uop.shapes import ceil_div, product, tidy, upper
-from loomgrad.uop.simplify import conjuncts
+from loomgrad.uop.simplify import conjunction, conjuncts
 
 T = TypeVar("T")
 
@@ -192,7 +190,7 @@ class Lowering:
 
     def exists(self, node: Node, index: Index) -> UOp:
         pairs = zip(node.shape, index, strict=True)
-        return functools.reduce(operator.and_, [self.is_inside(*x) for x in pairs], TRUE).simplify()
+        return conjunction([self.is_inside(*x) for x in pairs]).simplify()
 
     def is_inside(self, axis: Axis, run: Run) -> UOp:
         inside = run.positions < self.size(axis)

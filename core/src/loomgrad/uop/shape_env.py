@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +9,7 @@ from loomgrad.dtype import DType, Scalar, accumulator_of, dtypes
 from loomgrad.pickling import loader, reduction
 from loomgrad.uop.args import Shape, Size, Var
 from loomgrad.uop.formulas import Formulas
-from loomgrad.uop.graph import TRUE, UOp, as_index, toposort
+from loomgrad.uop.graph import UOp, as_index, toposort
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.polynomials import Polynomial, exact_quotient
 from loomgrad.uop.scalar import apply_op
@@ -23,6 +21,7 @@ from loomgrad.uop.shapes import (
     product,
     tidy,
 )
+from loomgrad.uop.simplify import conjunction
 
 _HEADROOM, _LEAST_BOUND = 16, 512  # a bound costs no memory or time, and passing it a compile
 _MOST_ELEMENTS = 2**30  # so that indices fit 32 bits
@@ -209,7 +208,7 @@ class ShapeEnv(Symbols):
 
     def formulas(self, sizes: Sequence[Size]) -> Formulas:
         """From the symbols' values: whether the guards hold, and then each of `sizes`."""
-        holds = functools.reduce(operator.and_, self.conditions(), TRUE)
+        holds = conjunction(self.conditions())
         slots = {symbol: slot for slot, symbol in enumerate(self.symbols)}
         return Formulas([*map(self.spelled_out, (holds, *sizes))], slots)
 

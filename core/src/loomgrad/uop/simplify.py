@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
+from collections.abc import Iterable
 
 from loomgrad.dtype import dtypes
 from loomgrad.uop.algebra import index_rules
@@ -110,6 +113,10 @@ def trust_gate(gate: UOp, load: UOp, other: UOp) -> UOp | None:
     if other is load.const_like(0) and conjuncts(gate) <= conjuncts(load.src[2]):
         return load
     return None
+
+
+def conjunction(conditions: Iterable[UOp]) -> UOp:
+    return functools.reduce(operator.and_, conditions, TRUE)
 
 
 def conjuncts(gate: UOp) -> set[UOp]:

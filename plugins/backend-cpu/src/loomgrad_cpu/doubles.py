@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
-from loomgrad.backend import Ops, PatternMatcher, UOp, UPat, dtypes
+from loomgrad.backend import Ops, PatternMatcher, UOp, UPat, dtypes, horner, with_sign_of
 from loomgrad_cpu.arithmetic import SELDOM_NEEDED
 
 double_rules = PatternMatcher()
@@ -22,25 +21,12 @@ _MOST_RADIANS = 2.0**20  # up to which a multiple of a 32-bit piece of π/2 is e
 _ERF_IS_ONE = 6
 
 
-def _polynomial(x: UOp, coefficients: Sequence[float]) -> UOp:
-    """The lowest power comes first."""
-    total = x.const_like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = total.alu(Ops.MULACC, x, coefficient)
-    return total
-
-
-def _with_sign_of(size: UOp, x: UOp) -> UOp:
-    sign = x.bitcast(dtypes.int64) & dtypes.int64.min
-    return (size.bitcast(dtypes.int64) | sign).bitcast(dtypes.float64)
-
-
 def _reduced(x: UOp) -> tuple[UOp, UOp]:
     """An integer n, and expm1(x - n * ln 2) by Taylor's series."""
     shifted = x.alu(Ops.MULACC, 1 / math.log(2), _ROUNDER)
     whole = shifted - _ROUNDER
     rest = whole.alu(Ops.MULACC, -_LN2_LOW, whole.alu(Ops.MULACC, -_LN2_HIGH, x))
-    series = _polynomial(rest, [1 / math.factorial(power) for power in range(2, _TERMS + 1)])
+    series = horner(rest, [1 / math.factorial(power) for power in range(2, _TERMS + 1)])
     return shifted.bitcast(dtypes.int64), (series * rest).alu(Ops.MULACC, rest, rest)
 
 
@@ -62,7 +48,7 @@ def expand_tanh(x: UOp) -> UOp:
     size = x.alu(Ops.ABS)
     n, small = _reduced((size > 20).where(40, size * 2))
     expm1 = small.alu(Ops.MULACC, _two_to(n), _two_to(n) - 1)
-    return _with_sign_of(expm1 / (expm1 + 2), x)
+    return with_sign_of(expm1 / (expm1 + 2), x)
 
 
 @double_rules.rule(UPat((Ops.SIN, Ops.COS), src=(_x,), name="node"))
@@ -76,7 +62,7 @@ def expand_sine(node: UOp, x: UOp) -> UOp | None:
     for low in range(_HALF_PI_BITS - 31, 0, -32):
         piece = (_HALF_PI >> low & (1 << 32) - 1) * 2.0 ** (low - _HALF_PI_BITS)
         rest = quarters.alu(Ops.MULACC, -piece, rest)
-    tail = _polynomial(rest * rest, [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 11)])
+    tail = horner(rest * rest, [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 11)])
     value = (rest * rest * tail).alu(Ops.MULACC, rest, rest).bitcast(dtypes.int64)
     value = (value ^ shifted.bitcast(dtypes.int64) << 63).bitcast(dtypes.float64)
     is_large = x.alu(Ops.ABS) > _MOST_RADIANS
@@ -103,5 +89,5 @@ def expand_erf(x: UOp) -> UOp:
     """erf |x| is Taylor's series below 1, and 1 - erfc |x| from there."""
     size = (x.alu(Ops.ABS) > _ERF_IS_ONE).where(_ERF_IS_ONE, x.alu(Ops.ABS))
     terms = [(-1) ** n / (math.factorial(n) * (n + 0.5) * math.sqrt(math.pi)) for n in range(18)]
-    tail = _polynomial((size - 3) / (size + 3), _scaled_erfc()) * (-size * size).alu(Ops.EXP)
-    return _with_sign_of((size < 1).where(size * _polynomial(size * size, terms), 1 - tail), x)
+    tail = horner((size - 3) / (size + 3), _scaled_erfc()) * (-size * size).alu(Ops.EXP)
+    return with_sign_of((size < 1).where(size * horner(size * size, terms), 1 - tail), x)

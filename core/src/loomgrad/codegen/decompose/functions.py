@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from loomgrad.dtype import dtypes
+from loomgrad.dtype import dtypes, signed_of
 from loomgrad.plugin.target import Target
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
@@ -22,8 +22,8 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _TURNS_PER_RADIAN = 0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041FE  # times 2**202
 
 
-def _polynomial(x: UOp, coefficients: Sequence[float]) -> UOp:
-    """The lowest power comes first."""
+def horner(x: UOp, coefficients: Sequence[float]) -> UOp:
+    """The polynomial with these coefficients, the lowest power first, by Horner's rule."""
     total = x.const_like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total.alu(Ops.MULACC, x, coefficient)
@@ -51,8 +51,10 @@ def _two_to(biased: UOp) -> UOp:
     return (biased << 23).bitcast(_F32)
 
 
-def _with_sign_of(size: UOp, x: UOp) -> UOp:
-    return (size.bitcast(_I32) | (x.bitcast(_I32) & -(1 << 31))).bitcast(_F32)
+def with_sign_of(size: UOp, x: UOp) -> UOp:
+    """`size`, whose sign bit must be clear, with that of `x`."""
+    word = signed_of(x.dtype)
+    return (size.bitcast(word) | (x.bitcast(word) & word.min)).bitcast(x.dtype)
 
 
 def _at_most(x: UOp, bound: float) -> UOp:
@@ -76,7 +78,7 @@ def _exp(x: UOp, base_two: bool = False) -> UOp:
     x = vanishes.where(0, _at_most(x, 129 * unit))
     whole, twice_biased = _nearest(x, 1 / unit, 2 * _BIAS)
     rest = x - whole if base_two else _less_multiple_of_ln2(x, whole)
-    near_one = _polynomial(rest, [1.0, *_expm1_series(_LN2 / unit)])
+    near_one = horner(rest, [1.0, *_expm1_series(_LN2 / unit)])
     half = twice_biased >> 1  # two factors reach both the subnormals and infinity
     return vanishes.where(0, near_one * _two_to(half) * _two_to(twice_biased - half))
 
@@ -85,7 +87,7 @@ def _sigmoid(x: UOp) -> UOp:
     """Scales by one power of two: underflow is lost beside 1, and overflow is harmless."""
     x = _at_most((x < -89).where(-89, x), 20)
     whole, biased = _nearest(x, -1 / _LN2)
-    near_one = _polynomial(_less_multiple_of_ln2(x, -whole), [1.0, *_expm1_series(-1)])
+    near_one = horner(_less_multiple_of_ln2(x, -whole), [1.0, *_expm1_series(-1)])
     return 1 / near_one.alu(Ops.MULACC, _two_to(biased), 1)
 
 
@@ -94,8 +96,8 @@ def _tanh(x: UOp) -> UOp:
     whole, biased = _nearest(size, 2 / _LN2)
     rest = whole.alu(Ops.MULACC, -_LN2 / 2, size)  # its error grows only where tanh is flat
     power = _two_to(biased)
-    expm1 = _polynomial(rest, _expm1_series(2)).alu(Ops.MULACC, rest * power, power - 1)
-    return _with_sign_of(expm1 / (expm1 + 2), x)
+    expm1 = horner(rest, _expm1_series(2)).alu(Ops.MULACC, rest * power, power - 1)
+    return with_sign_of(expm1 / (expm1 + 2), x)
 
 
 def _log(x: UOp, base_two: bool = False) -> UOp:
@@ -104,7 +106,7 @@ def _log(x: UOp, base_two: bool = False) -> UOp:
     n = (bits - 0x3F3504F3) >> 23  # leaves a mantissa between the square roots of 1/2 and 2
     f = (bits - (n << 23)).bitcast(_F32) - 1
     s = f / (f + 2)
-    series = s * s * _polynomial(s * s, [2 / odd for odd in (3, 5, 7, 9)])
+    series = s * s * horner(s * s, [2 / odd for odd in (3, 5, 7, 9)])
     small = s.alu(Ops.MULACC, series - f, f)  # 2 * atanh(s), since 2 * s is f - s * f
     whole = tiny.where(n - 24, n).cast(_F32)
     if base_two:
@@ -130,7 +132,7 @@ def _sin(x: UOp, phase: float = 0.0) -> UOp:
     half_turns = sum(fractions[1:], fractions[0]) * 2 + phase
     whole = half_turns.alu(Ops.ROUND)
     rest = ((half_turns - whole) * math.pi).cast(_F32)
-    tail = _polynomial(rest * rest, _fit(_sine_tail, 0, math.pi**2 / 4, 4))
+    tail = horner(rest * rest, _fit(_sine_tail, 0, math.pi**2 / 4, 4))
     value = (rest * rest * tail).alu(Ops.MULACC, rest, rest)
     value = (value.bitcast(_I32) ^ (whole.cast(_I32) << 31)).bitcast(_F32)
     return (x.alu(Ops.ABS) < 2.0**-12).where(x.const_like(1) if phase else x, value)
@@ -143,8 +145,8 @@ def _atan_over_x(square: float) -> float:
 def _atan(x: UOp) -> UOp:
     size = x.alu(Ops.ABS)
     z = (size > 1).where(1 / size, size)
-    angle = z * _polynomial(z * z, _fit(_atan_over_x, 0, 1, 9))
-    return _with_sign_of((size > 1).where(math.pi / 2 - angle, angle), x)
+    angle = z * horner(z * z, _fit(_atan_over_x, 0, 1, 9))
+    return with_sign_of((size > 1).where(math.pi / 2 - angle, angle), x)
 
 
 def _erf_over_x(square: float) -> float:
@@ -157,9 +159,9 @@ def _log_erfc_past_one(x: float) -> float:
 
 def _erf(x: UOp) -> UOp:
     size = x.alu(Ops.ABS)
-    near = size * _polynomial(size * size, _fit(_erf_over_x, 0, 1, 6))
-    tail = _polynomial(_at_most(size, 4) - 1, _fit(_log_erfc_past_one, 0, 3, 8))
-    return _with_sign_of((size < 1).where(near, 1 - tail.alu(Ops.EXP)), x)
+    near = size * horner(size * size, _fit(_erf_over_x, 0, 1, 6))
+    tail = horner(_at_most(size, 4) - 1, _fit(_log_erfc_past_one, 0, 3, 8))
+    return with_sign_of((size < 1).where(near, 1 - tail.alu(Ops.EXP)), x)
 
 
 _EXPANSIONS: dict[Ops, Callable[[UOp], UOp]] = {

@@ -7,14 +7,12 @@ so that a load is a few short contiguous ones and a shuffle.
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Sequence
 
 import numpy as np
 
 from loomgrad.backend import (
     ELEMENTWISE,
-    TRUE,
     DType,
     Intrinsic,
     Linear,
@@ -25,6 +23,7 @@ from loomgrad.backend import (
     UOp,
     apply_op,
     as_index,
+    conjunction,
     conjuncts,
     dtypes,
     extent,
@@ -131,7 +130,7 @@ class LaneTable:
         offsets = list(map(int, self.numbers(Linear(own, form.constant).node())))
         fixed = [each for each in conjuncts(gate) if self.block & each.ranges]
         others = [each for each in conjuncts(gate) if each not in fixed]
-        is_read, gate = self.numbers(_all(fixed)), _all(others)
+        is_read, gate = self.numbers(conjunction(fixed)), conjunction(others)
         value = UOp.const(node.dtype, 0)
         for run in _runs(sorted({at for at, read in zip(offsets, is_read, strict=True) if read})):
             part = load(memory, base + run.start + lanes(len(run)), gate)
@@ -139,10 +138,6 @@ class LaneTable:
             taken = [bool(read) and at in run for at, read in zip(offsets, is_read, strict=True)]
             value = _blended(value, shuffle(part, part, picks, len(run)), taken)
         return value
-
-
-def _all(conditions: Sequence[UOp]) -> UOp:
-    return functools.reduce(operator.and_, conditions, TRUE)
 
 
 def is_one_bit(node: UOp) -> bool:
