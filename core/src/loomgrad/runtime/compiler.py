@@ -100,9 +100,7 @@ def _opened(name: str) -> OpenDevice:
 
 def _check_leaves(nodes: list[UOp], inputs: Sequence[UOp], variables: Sequence[UOp]) -> None:
     for given, op, role in (inputs, Ops.PARAM, "inputs"), (variables, Ops.DEFINE_VAR, "variables"):
-        if any(each.op is not op for each in given) or len({each.arg for each in given}) < len(
-            given
-        ):
+        if len({each.arg for each in given if each.op is op}) < len(given):
             raise ValueError(f"the {role} must be distinct {op.name} nodes")
     if narrow := [each.arg.name for each in variables if each.dtype.itemsize < 4]:
         raise ValueError(f"variable {narrow[0]} must have 32 bits or more: cast it in the graph")

@@ -20,7 +20,7 @@ from loomgrad.runtime.binaries import Batch, load
 from loomgrad.runtime.buffer import pool_of
 from loomgrad.runtime.device import Device, OpenDevice, compiler_lock, engine_lock
 from loomgrad.runtime.plain_data import Encoder, NotPlainError, decode
-from loomgrad.runtime.stored_results import _NOT_FOR_THE_COMPILER, Shelf
+from loomgrad.runtime.stored_results import NOT_FOR_THE_COMPILER, Shelf
 from loomgrad.tile.ir import Access, Loop
 from loomgrad.uop import args
 from loomgrad.uop.opcodes import Ops
@@ -72,8 +72,7 @@ def wire_version() -> str:
 
 def compiler_settings() -> dict[str, Any]:
     """This thread's values of the settings that a backend's kernels may depend on."""
-    left_out = _NOT_FOR_THE_COMPILER | {settings.VIZ.name}
-    return {name: each.value for name, each in settings.ALL.items() if name not in left_out}
+    return {k: v.value for k, v in settings.ALL.items() if k not in NOT_FOR_THE_COMPILER}
 
 
 def fingerprint_of(device: OpenDevice) -> str:

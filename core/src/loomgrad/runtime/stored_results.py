@@ -22,9 +22,9 @@ from loomgrad.runtime.plain_data import Encoder, NotPlainError, decode
 FORMAT_VERSION = 1  # an entry is the text of `plain_data`
 
 # Any other setting is part of the key. THREADS is in it as the target's cores.
-_NOT_FOR_THE_COMPILER = frozenset({
+NOT_FOR_THE_COMPILER = frozenset({
     "CACHE_DIR", "CACHELEVEL", "DEBUG", "DEVICE", "JIT", "JITBEAM", "THREADS", "TRAINING",
-    "VIZ_FILE", "AUTOCAST",
+    "VIZ", "VIZ_FILE", "AUTOCAST",
 })  # fmt: skip
 _CODE_GENERATING_HOOKS = ("loomgrad_propose", "loomgrad_claim", "loomgrad_rewrites")
 
@@ -64,7 +64,7 @@ class Shelf(NamedTuple):
         if (code := code_of(plugins)) is None:
             return None
         encoder = KeyEncoder(plugins)
-        values = [(k, v.value) for k, v in settings.ALL.items() if k not in _NOT_FOR_THE_COMPILER]
+        values = [(k, v.value) for k, v in settings.ALL.items() if k not in NOT_FOR_THE_COMPILER]
         context = code.digests, code.environment(), values, encoder.added_rules()
         try:
             text = encoder.text((context, [_code_generator_of(each) for each in devices]))

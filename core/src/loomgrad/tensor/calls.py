@@ -8,7 +8,7 @@ from typing import Any
 from loomgrad.dtype import DType
 from loomgrad.ops import Operation
 from loomgrad.tensor import Tensor
-from loomgrad.tensor.methods.gradients import _TensorRule
+from loomgrad.tensor.methods.gradients import TensorRule
 from loomgrad.tensor.tracing import active_trace
 from loomgrad.uop.args import PluginCall
 from loomgrad.uop.graph import UOp
@@ -61,7 +61,7 @@ def call_asynchronously(
     last = first._replace(name=f"{name}, finished", function=finish, stage="finish")
     node = UOp(Ops.CALL, dtype, (UOp(Ops.CALL, dtype, sources, first),), last)
     if gradient is not None:
-        node = UOp(Ops.CUSTOM_GRADIENT, dtype, (node, sources[0]), _TensorRule(Tensor, gradient))
+        node = UOp(Ops.CUSTOM_GRADIENT, dtype, (node, sources[0]), TensorRule(Tensor, gradient))
     return operand._derive(node)
 
 

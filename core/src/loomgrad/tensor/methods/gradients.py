@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from loomgrad.tensor import Tensor
 
 
-class _TensorRule(NamedTuple):
+class TensorRule(NamedTuple):
     """A gradient rule that is written with tensors, as one on nodes."""
 
     kind: type[TensorBase]
@@ -75,7 +75,7 @@ class Gradients(TensorBase):
 
         The rule gives a gradient for each input. It must use no tensor but its arguments.
         """
-        wrapped = _TensorRule(type(self), functools.partial(rule, **fixed))
+        wrapped = TensorRule(type(self), functools.partial(rule, **fixed))
         sources = (self._node, *[each._node for each in inputs])
         return inputs[0]._derive(
             UOp(Ops.CUSTOM_GRADIENT, self.dtype, sources, wrapped), *inputs[1:]
