@@ -9,8 +9,8 @@ from __future__ import annotations
 import contextvars
 import os
 import re
-from collections.abc import Callable
-from contextlib import ContextDecorator, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ContextDecorator, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -177,6 +177,16 @@ class Context(ContextDecorator):
         others = {key: value for key, value in _overrides.get().items() if key not in self._values}
         outer = self._outer.pop()
         _overrides.set(others | {key: outer[key] for key in self._values if key in outer})
+
+
+@contextmanager
+def scoped(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+    """Gives a context variable this value for a block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 DEVICE = Setting("DEVICE", "", _DEVICE, "The default device; the best that works if unset.", "DEV")

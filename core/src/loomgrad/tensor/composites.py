@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar, cast
 
 from loomgrad.dtype import DType
 from loomgrad.ops.registry import ValueType
+from loomgrad.settings import scoped
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.storage.deferred import Deferred, without_history
 from loomgrad.tensor.storage.disk import disk_path
@@ -28,14 +29,9 @@ _FIXED = frozenset({type(None), bool, int, str, DType, FunctionType})
 _defers = ContextVar("defers", default=True)
 
 
-@contextmanager
-def undeferred() -> Iterator[None]:
+def undeferred() -> AbstractContextManager[None]:
     """For a block whose nodes must be the compiler's own."""
-    token = _defers.set(False)
-    try:
-        yield
-    finally:
-        _defers.reset(token)
+    return scoped(_defers, False)
 
 
 def composite(function: F) -> F:

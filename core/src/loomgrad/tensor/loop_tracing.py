@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from loomgrad.dtype import dtypes
 from loomgrad.ops.loops import LoopBuilder, placeholder
+from loomgrad.settings import scoped
 from loomgrad.tensor.methods.random import draw_state
 from loomgrad.tensor.storage.versions import Storage
 from loomgrad.tensor.tracing import Trace, active_trace
@@ -86,11 +87,8 @@ class LoopTrace(Trace):
 @contextmanager
 def traced_once(loop: LoopBuilder, name: str) -> Iterator[None]:
     """The block is one step of `loop`."""
-    token = active_trace.set(trace := LoopTrace(loop, name, active_trace.get()))
-    try:
+    with scoped(active_trace, trace := LoopTrace(loop, name, active_trace.get())):
         yield
-    finally:
-        active_trace.reset(token)
     if trace.host_calls:
         trace.forbid("call `manual_seed`")
     if trace.last_call is not None:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from loomgrad.dtype import DType, dtypes
 from loomgrad.ops.registry import ValueType
+from loomgrad.settings import scoped
 from loomgrad.tile.ir import Axis, Kind, Node
 from loomgrad.uop.lines import users_line
 
@@ -156,11 +157,8 @@ def refuse_early_exit(trace: Trace) -> NoReturn:
 
 @contextmanager
 def tracing() -> Iterator[Trace]:
-    token = _active.set(trace := Trace())
-    try:
+    with scoped(_active, trace := Trace()):
         yield trace
-    finally:
-        _active.reset(token)
 
 
 def is_tracing() -> bool:
