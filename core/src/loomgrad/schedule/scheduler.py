@@ -7,6 +7,7 @@ from loomgrad.plugin.steps import Schedule
 from loomgrad.plugin.trace import emit, phase
 from loomgrad.schedule.calls import order_calls
 from loomgrad.schedule.checkpoints import inline_checkpoints, number_recomputations
+from loomgrad.schedule.delegation import delegate_subgraphs
 from loomgrad.schedule.filters import transpose_filters
 from loomgrad.schedule.fusion import fuse
 from loomgrad.schedule.horizontal_fusion import fuse_horizontally
@@ -21,7 +22,6 @@ from loomgrad.schedule.named import (
     share_results,
 )
 from loomgrad.schedule.ordering import order
-from loomgrad.schedule.partition import partition
 from loomgrad.schedule.prepacking import choose_prepacked
 from loomgrad.schedule.prepare import prepare, separate_outputs
 from loomgrad.schedule.problem import Problem
@@ -43,7 +43,7 @@ PASSES = (
     name_experts,  # x @ w[expert] becomes a grouped product of rows that are sorted by expert
     unshard,  # each device gets its own part of the graph
     schedule_loops,  # each scan's body goes through all these passes, and leaves a call
-    partition,  # a backend takes the subgraphs that it claims, and its fallback the rest
+    delegate_subgraphs,  # a backend takes the subgraphs that it claims, and its fallback the rest
     decompose,  # named operations that no kernel takes whole become primitives
     split_masks,  # comparisons of positions leave attention's masks, so kernels skip blocks
     transpose_filters,  # a GPU reads a depthwise filter with its channels last

@@ -1,4 +1,4 @@
-"""Partitions a graph between the subgraphs that a backend claims and its fallback device.
+"""Delegates to a backend the subgraphs that it claims, and the rest to its fallback device.
 
 A subgraph becomes a call. Any other node of a partial device moves to the fallback, and a value is
 copied, once, to each device that reads it.
@@ -33,14 +33,14 @@ _OFFERED = ELEMENTWISE | {Ops.NAMED, Ops.REDUCE_AXIS, Ops.RESHAPE, Ops.EXPAND, *
 _NO_WORK = (Ops.PARAM, Ops.COPY, Ops.CALL, Ops.RESHAPE, Ops.CONTIGUOUS, Ops.SINK)
 
 
-def partition(problem: Problem) -> None:
+def delegate_subgraphs(problem: Problem) -> None:
     for device, delegate in problem.delegates.items():
         nodes = problem.graph.toposort()
         if any(node.device == device for node in nodes):
-            problem.graph = _Partition(nodes, device, delegate).graph
+            problem.graph = _Delegation(nodes, device, delegate).graph
 
 
-def name_of(node: UOp) -> str:
+def _name_of(node: UOp) -> str:
     if node.op is Ops.NAMED:
         return str(node.arg.operation.name)
     return _FOLDS[node.arg.op] if node.op is Ops.REDUCE_AXIS else node.op.name.lower()
@@ -65,7 +65,10 @@ def _subgraph(members: Sequence[UOp]) -> tuple[Subgraph, list[UOp]]:
         values[node] = Value(len(values), shape, node.dtype, constant)
     nodes = [
         Node(
-            name_of(each), (*map(values.__getitem__, each.src),), values[each], _attributes_of(each)
+            _name_of(each),
+            (*map(values.__getitem__, each.src),),
+            values[each],
+            _attributes_of(each),
         )
         for each in members
     ]
@@ -80,7 +83,7 @@ def _is_offered(node: UOp) -> bool:
     return node.op in _OFFERED and not node.tag and is_storable and UOp not in map(type, sizes)
 
 
-class _Partition:
+class _Delegation:
     def __init__(self, nodes: list[UOp], device: str, delegate: Delegate) -> None:
         self.device, self.delegate, self.fallback = device, delegate, delegate.fallback or device
         self._new: dict[UOp, UOp] = {}
@@ -95,7 +98,7 @@ class _Partition:
                 continue
             for node in members:
                 self._new[node] = self._declined(node)
-                declined += [name_of(node)] * (node.device == device and node.op not in _NO_WORK)
+                declined += [_name_of(node)] * (node.device == device and node.op not in _NO_WORK)
         self.graph = UOp.sink(*self._outputs(nodes[-1].src))
         copies = [each for each in self.graph.toposort() if is_transfer(each)]
         crossing = [x for x in copies if device in {x.device} ^ {x.src[0].device}]
