@@ -54,7 +54,7 @@ class _Plan(NamedTuple):
 
     def groups(self, kernel: FlashAttention) -> int:
         """At typical sizes."""
-        return volume_hint(kernel.batch) * -(-volume_hint(kernel.queries) // self.rows)
+        return volume_hint(kernel.batch) * ceil_div(volume_hint(kernel.queries), self.rows)
 
 
 class _QueryTile:

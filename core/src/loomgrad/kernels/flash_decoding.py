@@ -55,11 +55,11 @@ class _Plan(NamedTuple):
 
     def groups(self, kernel: Attention) -> int:
         """At typical sizes."""
-        return volume_hint(kernel.batch) * -(-volume_hint(kernel.queries) // self.queries)
+        return volume_hint(kernel.batch) * ceil_div(volume_hint(kernel.queries), self.queries)
 
     def vectors(self, along: Ranges) -> int:
         """How many vectors of one row a thread has."""
-        return -(-max_volume(along) // (self.team * self.width))
+        return ceil_div(max_volume(along), self.team * self.width)
 
 
 def flash_decoding_proposals(kernel: Attention, target: Target) -> Iterator[Proposal]:
@@ -94,7 +94,7 @@ def _plans(kernel: Attention, target: Target) -> Iterator[_Plan]:
     if not most:
         return
     together, alone = _Plan(width, team, threads, most), _Plan(width, team, threads, 1)
-    steps = -(-keys // together.block)
+    steps = ceil_div(keys, together.block)
 
     def split(plan: _Plan, per_core: int) -> _Plan:
         parts = min(steps // 2, per_core * target.cores // plan.groups(kernel))

@@ -76,7 +76,7 @@ class RadixSort:
 
     @property
     def passes(self) -> int:
-        return -(-self.bits // BITS)
+        return ceil_div(self.bits, BITS)
 
     def _tiles(self, name: str, length: Size) -> tuple[Builder, UOp, UOp]:
         tiles = ceil_div(length, self.shape.size)

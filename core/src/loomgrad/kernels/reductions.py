@@ -275,10 +275,10 @@ def _draft(kernel: Reduction, mapping: _LaneMapping, plan: _Plan, target: Target
 
 def _rounds(loop: VectorLoop, plan: _Plan) -> tuple[Size, int]:
     """How often a thread loops over a row, and how many vectors it takes each time."""
-    if (most := -(-upper(loop.vectors) // plan.size)) <= plan.in_flight:
+    if (most := ceil_div(upper(loop.vectors), plan.size)) <= plan.in_flight:
         return 1, most
-    share = -(-size_hint(loop.vectors) // plan.size)
-    each_round = -(-share // -(-share // plan.in_flight))
+    share = ceil_div(size_hint(loop.vectors), plan.size)
+    each_round = ceil_div(share, ceil_div(share, plan.in_flight))
     return ceil_div(loop.vectors, each_round * plan.size), each_round
 
 

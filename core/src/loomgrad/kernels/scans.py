@@ -74,12 +74,12 @@ def scan_proposals(kernel: Scan, target: Target) -> Iterator[Proposal]:
     if (most_threads := _most_threads(kernel, target)) == 1:
         return
     threads = min(most_threads, next_power_of_two(length / width))
-    steps = -(-length // (width * threads))
+    steps = ceil_div(length, width * threads)
     most = max(1, min(steps, steps * rows // (4 * target.cores)))  # fill the cores first
     for vectors in dict.fromkeys(min(each, most) for each in _IN_FLIGHT):
         plan = _Plan(width, threads, vectors)
-        chunks = -(-length // plan.chunk)
-        per_part = -(-chunks * rows // (8 * target.cores))
+        chunks = ceil_div(length, plan.chunk)
+        per_part = ceil_div(chunks * rows, 8 * target.cores)
         if chunks < _FEWEST_CHUNKS or 2 * per_part > chunks:
             yield Proposal("chunked scan", (_chunked(kernel, plan, target),))
             continue

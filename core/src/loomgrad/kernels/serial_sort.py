@@ -37,7 +37,7 @@ class _Pairs:
 
     def sort(self, count: UOp) -> UOp:
         """Sorts the first `count` pairs, and gives the offset of the half in which they end."""
-        b, bits, passes = self.b, self.bits, -(-8 * self.keys.dtype.itemsize // self.bits)
+        b, bits, passes = self.b, self.bits, ceil_div(8 * self.keys.dtype.itemsize, self.bits)
         histograms, half = b.private(dtypes.int32, passes << bits), b.register(dtypes.int32, 0)
 
         def bucket(key: UOp, number: UOp) -> UOp:
@@ -120,7 +120,7 @@ def _filter(pairs: _Pairs, key_at: Callable[[UOp, UOp], UOp], width: int, count:
     At least `count` keys are that small, and seldom many more.
     """
     b, length, most = pairs.b, pairs.length, pairs.keys.const_like(pairs.keys.dtype.max)
-    vectors = 1 << (-(-_BUCKETS_PER_LEADER * count // width) - 1).bit_length()
+    vectors = 1 << (ceil_div(_BUCKETS_PER_LEADER * count, width) - 1).bit_length()
     buckets = length.minimum(vectors * width)
     with b.loop(buckets) as at:
         b.write(pairs.keys, pairs.first + at, most)

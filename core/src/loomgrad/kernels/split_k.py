@@ -112,10 +112,10 @@ def _split_range(reduced: Ranges, parts: int) -> tuple[UOp, Ranges, Point]:
     """
     axis = max(reduced, key=lambda axis: min(size_hint(extent(axis)), parts))
     size = extent(axis)
-    usual = max(2, -(-size_hint(size) // parts))
+    usual = max(2, ceil_div(size_hint(size), parts))
     unit = 64 if usual > 64 else 1  # keeps vectors and tiles aligned
     usual += -usual % unit
-    parts = -(-size_hint(size) // usual)
+    parts = ceil_div(size_hint(size), usual)
     unit = math.gcd(usual, 64 if unit > 1 else 8)
     length = usual if isinstance(size, int) else tidy(ceil_div(size, parts * unit) * unit)
     part, within, point = _split(axis, parts, length)

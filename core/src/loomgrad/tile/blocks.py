@@ -15,7 +15,7 @@ from loomgrad.tile.local_tiles import tile_bytes
 from loomgrad.tile.lowering import Sizes, program_count, round_up
 from loomgrad.tile.planning import Plan
 from loomgrad.tile.serial import register_tile
-from loomgrad.uop.shapes import next_power_of_two
+from loomgrad.uop.shapes import ceil_div, next_power_of_two
 
 _THREADS, _SUBGROUPS = 256, 4
 _LOCAL_BYTES = 112 << 10
@@ -141,7 +141,7 @@ def _launches_for_dots(plan: Plan, target: Target, most: int) -> Iterator[Launch
         threads = max(next_power_of_two(_largest(plan.dots, sizes)) // 16, target.subgroup_size)
         if unit and plan.uses_whole_rows:  # no subgroup should idle
             rows = min(_extents(dot, sizes)[0] for dot in plan.dots)
-            threads = min(threads, next_power_of_two(-(-rows // unit.m)) * target.subgroup_size)
+            threads = min(threads, next_power_of_two(ceil_div(rows, unit.m)) * target.subgroup_size)
         is_deep = unit and target.async_copies and nbytes(sizes, 3) <= local_budget(target)
         for count in dict.fromkeys(min(threads, each) for each in (fewest, most)):
             yield Launch(sizes, count, 3 if is_deep else least)
@@ -165,7 +165,7 @@ def serial_sizes(plan: Plan, target: Target) -> Iterator[Sizes]:
 
     def evened(loop: Node, size: int) -> int:
         longest = max(loop.arg.longest, 1)
-        even = -(-longest // -(-longest // size))
+        even = ceil_div(longest, ceil_div(longest, size))
         return round_up(even, height if loop in rows else width) if size >= width else size
 
     def first(loop: Node) -> int:

@@ -13,7 +13,7 @@ from loomgrad.plugin.target import MatrixUnit
 from loomgrad.tile.lowering import Index, Run
 from loomgrad.uop.graph import ZERO, UOp
 from loomgrad.uop.ranges import unravel
-from loomgrad.uop.shapes import next_power_of_two
+from loomgrad.uop.shapes import ceil_div, next_power_of_two
 
 _SIMT_PATCH = 4  # neighbouring rows or columns of one thread, which it reads as a vector
 
@@ -72,7 +72,7 @@ def _dealt(size: int, thread: UOp, count: int, stride: int, width: int, patch: i
     """Patches go in turn to `count` threads, which are `stride` apart."""
     span = count * width * patch
     own = thread.floordiv(stride).floormod(count) * (width * patch) if count > 1 else ZERO
-    repeats, bits = -(-size // span), (count - 1) * stride
+    repeats, bits = ceil_div(size, span), (count - 1) * stride
     return Spread(own.simplify(), repeats, span, _steps(range(patch)), width, bits, repeats * span)
 
 
@@ -84,7 +84,7 @@ def blocked(
         return ()
     share = max(next_power_of_two(math.prod(sizes)) // threads, 1)
     width = min(widest, share, next_power_of_two(sizes[-1]))
-    across = min(threads, next_power_of_two(-(-sizes[-1] // width)))
+    across = min(threads, next_power_of_two(ceil_div(sizes[-1], width)))
     if most_across is not None:
         across = min(across, max(most_across, threads // next_power_of_two(sizes[0])))
     down = min(threads // across, next_power_of_two(sizes[0]))
@@ -121,7 +121,7 @@ class Subgroups(NamedTuple):
 
     def repeats(self, axis: int) -> int:
         """The matrices of a warp tile along the rows or the columns."""
-        return -(-self.sizes[axis] // (self.matrix(axis) * self.counts[axis]))
+        return ceil_div(self.sizes[axis], self.matrix(axis) * self.counts[axis])
 
     def _stride(self, axis: int) -> int:
         return len(self.unit.c_layout) * (1 if axis else self.counts[1])

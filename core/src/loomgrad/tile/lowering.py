@@ -65,7 +65,7 @@ class InMemory(NamedTuple):
 
 
 def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return ceil_div(size, multiple) * multiple
 
 
 def kept_dtype(dtype: DType) -> DType:
@@ -74,7 +74,7 @@ def kept_dtype(dtype: DType) -> DType:
 
 
 def program_count(plan: Plan, sizes: Sizes) -> int:
-    return math.prod(-(-loop.arg.longest // sizes[loop]) for loop in plan.grid)
+    return math.prod(ceil_div(loop.arg.longest, sizes[loop]) for loop in plan.grid)
 
 
 def without_ones(node: Node, per_axis: tuple[T, ...]) -> tuple[T, ...]:
@@ -260,7 +260,7 @@ class Lowering:
     @contextmanager
     def probing(self, sizes: Sequence[int], width: int = 1) -> Iterator[Index]:
         """An index of ranges, at which a tile's expression can be looked at with no effect."""
-        counts = *sizes[:-1], -(-sizes[-1] // width)
+        counts = *sizes[:-1], ceil_div(sizes[-1], width)
         *outer, last = (UOp.range(max(count, 2), at) for at, count in enumerate(counts, _PROBES))
         self._is_probing = True
         yield *map(Run, outer), Run(last * width, width)

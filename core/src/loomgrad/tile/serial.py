@@ -66,7 +66,7 @@ class Serial(Lowering):
         count, bound, target = as_index(self.program_count), upper(self.program_count), self.target
         threads = min(_THREADS, target.max_threads, bound)
         most = bound if target.has_workgroups else _GROUPS_PER_CORE * target.cores
-        groups = math.ceil(bound / (math.ceil(bound / (most * threads)) * threads))
+        groups = ceil_div(bound, ceil_div(bound, most * threads) * threads)
         self.b = b = Builder(self.name, groups, threads)
         with b.loop(share := ceil_div(self.program_count, b.groups * threads)) as turn:
             number = (b.group * threads + b.thread) * share + turn

@@ -24,6 +24,7 @@ from loomgrad.tile.planning import Plan
 from loomgrad.tile.workgroup import Workgroup
 from loomgrad.uop.graph import TRUE, ZERO, UOp, as_index
 from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.shapes import ceil_div
 
 _COPIED_BYTES = (4, 8, 16)
 _TRANSPOSING_THREADS = 4  # along a line that is stored as a column: more would share few banks
@@ -139,7 +140,7 @@ class WorkgroupWithStages(Workgroup):
             width //= 2
         is_async = self.target.async_copies and kept == order
         is_async = is_async and _plain_load(value, width) is not None
-        words = elements_in(layout) // width * -(-width * needs.dtype.itemsize // 4)
+        words = elements_in(layout) // width * ceil_div(width * needs.dtype.itemsize, 4)
         return _Copy(stage, needs, layout, order, kept, is_async, 0 if is_async else words)
 
     def _allocate(self, copy: _Copy, buffers: int) -> Staged:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 from loomgrad.dtype import DType, dtypes
 from loomgrad.uop.args import (
@@ -146,6 +146,10 @@ def next_power_of_two(at_least: float) -> int:
     return 1 << max(int(-(-at_least // 1)) - 1, 0).bit_length()
 
 
+@overload
+def ceil_div(size: int, divisor: int) -> int: ...
+@overload
+def ceil_div(size: Size, divisor: int) -> Size: ...
 def ceil_div(size: Size, divisor: int) -> Size:
     padded = size + (divisor - 1)
     return padded // divisor if isinstance(padded, int) else tidy(padded.floordiv(divisor))

@@ -17,7 +17,7 @@ from loomgrad.plugin.target import Target
 from loomgrad.uop.args import Size
 from loomgrad.uop.graph import TRUE, UOp, as_index
 from loomgrad.uop.indexing import ranges_in
-from loomgrad.uop.shapes import ceil_div, product, size_hint, upper
+from loomgrad.uop.shapes import ceil_div, next_power_of_two, product, size_hint, upper
 
 _GRAIN_SIZE = 1 << 16  # operations on vectors, below which waking a thread does not pay
 _LONG = 1 << 11  # points, from which a few lines are better split, so as to fill the lanes
@@ -102,9 +102,9 @@ def fft_proposals(kernel: NamedKernel, target: Target) -> Iterator[Proposal]:
             yield Proposal("fft in lanes", (plan.table_function(1), _in_lanes(t, width)))
     elif most := target.local_bytes // itemsize // Workspace.floats(1, plan.slots):
         wanted = max(_GROUP_POINTS // plan.size, 1 if t.source.inner == 1 else _COALESCED_LINES)
-        lines = min(most, wanted, -(-size_hint(t.count) // target.cores))
+        lines = min(most, wanted, ceil_div(size_hint(t.count), target.cores))
         butterflies = lines * plan.size // max(plan.radices, default=1)
-        threads = min(default_threads(target), max(1 << (butterflies - 1).bit_length(), 32))
+        threads = min(default_threads(target), max(next_power_of_two(butterflies), 32))
         yield Proposal("fft", (plan.table_function(threads), _in_workgroups(t, lines, threads)))
 
 
@@ -135,7 +135,7 @@ def _in_lanes(t: _Transform, width: int) -> Draft:
     outer, inner = (source.outer, source.inner) if has_columns else (1, t.count)
     per_outer = ceil_div(inner, width)
     batches: Size = outer * per_outer
-    per_group = min(-(-_GRAIN_SIZE // max(t.plan.work, 1)), max(size_hint(batches), 1))
+    per_group = min(ceil_div(_GRAIN_SIZE, max(t.plan.work, 1)), max(size_hint(batches), 1))
     b = Builder(t.name, ceil_div(batches, per_group))
     space = VectorWorkspace(b, t.plan.dtype, width, t.plan.slots)
     with b.loop(per_group) as turn, b.when((batch := b.group * per_group + turn) < batches):

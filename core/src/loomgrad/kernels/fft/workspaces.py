@@ -12,6 +12,7 @@ from loomgrad.kernels.fft.butterflies import butterfly
 from loomgrad.ops.fourier import Complex
 from loomgrad.uop.graph import ZERO, UOp, as_index
 from loomgrad.uop.ranges import unravel
+from loomgrad.uop.shapes import ceil_div
 
 _BANKS = 32
 
@@ -38,7 +39,7 @@ class Workspace:
     def each(self, *counts: int, across: bool = False) -> Iterator[Sequence[UOp]]:
         """Runs the block for each index of each line. `across` gives neighbours adjacent lines."""
         b, total = self.b, self.lines * math.prod(counts)
-        with b.loop(-(-total // b.threads)) as turn:
+        with b.loop(ceil_div(total, b.threads)) as turn:
             number = turn * b.threads + b.thread
             with b.when(number < total):
                 index = [

@@ -168,7 +168,7 @@ def row_order(kernel: NamedKernel, target: Target) -> Team:
 def forward_substitution(kernel: NamedKernel, target: Target) -> Team:
     size, sides = map(upper, kernel.operands[1].shape[-2:])
     # A GPU's further threads share the updates' rows.
-    team = Team(kernel, target, max(min(size, 256), min(sides, _PART)), -(-sides // _PART))
+    team = Team(kernel, target, max(min(size, 256), min(sides, _PART)), ceil_div(sides, _PART))
     b, a, first = team.b, team.operand(0), team.part * _PART
     m = team.matrix(size, min(sides, _PART))
     team.fill(m, lambda row, at: team.operand(1)(row, first + at))

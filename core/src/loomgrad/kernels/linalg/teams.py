@@ -24,7 +24,7 @@ from loomgrad.uop.args import Size
 from loomgrad.uop.graph import ZERO, UOp, as_index
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import unravel
-from loomgrad.uop.shapes import ceil_div, product, upper
+from loomgrad.uop.shapes import ceil_div, next_power_of_two, product, upper
 
 Element: TypeAlias = Callable[[UOp, UOp], UOp]
 """Gives the element at a row and at some columns."""
@@ -76,7 +76,7 @@ class Team:
         self.height = 8 if target.vector_registers >= 32 else 4
         """The rows of a register tile."""
         self.alignment = max(self.width, self.height)
-        threads = min(max(1 << (columns - 1).bit_length(), _FEWEST_THREADS), target.max_threads)
+        threads = min(max(next_power_of_two(columns), _FEWEST_THREADS), target.max_threads)
         grid = (*kernel.operands[0].shape[:-2], parts)
         self.b = Builder(kernel.name, product(grid), threads)
         *self.batch, self.part = unravel(self.b.group, grid)
@@ -106,7 +106,7 @@ class Team:
 
     def matrix(self, rows: int, columns: int, count: int = 1) -> Matrix:
         """`count` of them, as the parts of one."""
-        walk = rows * -(-columns // self.b.threads) // min(self.b.groups, self.target.cores)
+        walk = rows * ceil_div(columns, self.b.threads) // min(self.b.groups, self.target.cores)
         self.is_suitable &= self.is_serial or walk <= _LONGEST_WALK
         return self.vectors(count * self.padded(rows), columns)
 
