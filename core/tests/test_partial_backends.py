@@ -191,6 +191,38 @@ def test_a_recording_is_pickled_as_its_subgraphs(npu, monkeypatch):
         pickle.loads(stored)
 
 
+def test_a_whole_backend_runs_what_it_does_not_claim(npu):
+    class Library:
+        loomgrad_supports = staticmethod(npu.loomgrad_supports)
+
+        @hookimpl
+        def loomgrad_compile(self, subgraph):
+            run, memory = npu.loomgrad_compile(subgraph), Device["CPU:59"].allocator
+
+            def on_copies(*handles):
+                values = subgraph.result, *subgraph.inputs
+                arrays = [np.empty(4 * np.prod(each.shape), np.uint8) for each in values]
+                for array, handle in zip(arrays, handles, strict=True):
+                    memory.copy_out(array.data, handle)
+                run(*arrays)
+                memory.copy_in(handles[0], arrays[0].data)
+
+            return on_copies
+
+    host.backend("CPU").register(library := Library())
+    try:
+        x = Tensor(random(6, 6), "CPU:59").realize()
+        with collect_events() as events:
+            found = x.assign((x.tanh() @ x).relu()).numpy()
+    finally:
+        host.backend("CPU").unregister(library)
+        Device._open.pop("CPU:59", None)
+    expected = np.maximum(np.tanh(random(6, 6)) @ random(6, 6), 0)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    (cut,) = [each for each in events if isinstance(each, Partitioned)]
+    assert (names([cut]), cut.copies) == ([["dot"]], ())
+
+
 def test_a_fallback_must_be_a_whole_backend(npu):
     override(loomgrad_fallback=lambda: "npu", loomgrad_devices=lambda: npu.loomgrad_devices() * 2)
     with pytest.raises(PluginError, match="NPU:1 falls back on NPU, which is a partial backend"):
