@@ -69,10 +69,12 @@ def test_activations_of_any_size(name):
         assert_accurate(computed(packed.decode() @ Tensor(x)), x, matrix)
 
 
-def test_an_outlier_costs_only_its_own_group():
-    packed, matrix = weights("Q4_0", 64, 128)
-    x = np.random.default_rng(1).standard_normal(128, np.float32)
-    x[:32], x[5] = 0, 1e9
+@pytest.mark.parametrize("outlier", [1e4, -1e9])
+@pytest.mark.parametrize(("name", "length"), [("Q4_0", 128), ("Q6_K", 768)])
+def test_an_outlier_costs_nothing_where_its_weight_is_zero(name, length, outlier):
+    packed, matrix = weights(name, 256, length)
+    x = np.random.default_rng(1).standard_normal(length, np.float32)
+    x[32:64], x[5] = 0, outlier
     unmoved = matrix[:, 5] == 0
     assert unmoved.any()
     assert_accurate(computed(packed.decode() @ Tensor(x))[unmoved], x, matrix[unmoved])

@@ -239,7 +239,7 @@ class _IntegerGemv(_Gemv):
         return b.finish(), self.build()
 
     def _sum(self, points: list[Point], totals: list[Accumulator]) -> None:
-        b, reduced = self.b, self.kernel.reduced
+        b, (*outer, last) = self.b, self.kernel.reduced
 
         def take(line: UOp, into: Sequence[Accumulator]) -> None:
             for total, (point, dot) in zip(into, product(points, self.dots), strict=True):
@@ -248,10 +248,15 @@ class _IntegerGemv(_Gemv):
                 for ahead in dot.ahead:
                     prefetch(b, here(ahead))
 
-        is_unfit = load(self.is_unfit, 0).ne(0)
+        def take_floats(step: UOp, into: Sequence[Accumulator]) -> None:
+            position = step.floormod(vectors) * WIDTH + lanes(WIDTH)
+            cells = product(points, self.kernel.reductions)
+            for total, (point, each) in zip(into, cells, strict=True):
+                here = point.at(outer, step.floordiv(vectors), TRUE).at([last], position)
+                total.take(here(each.src[0]), here.inside)
+
+        is_unfit, vectors = load(self.is_unfit, 0).ne(0), vector_count([last], WIDTH)
         with b.when(is_unfit.logical_not()):
             accumulate(b, totals, volume(self.lines), take, self.dots[0].steps)
-        with b.when(is_unfit), b.loop(volume(reduced)) as k:  # a direct sum places infinities
-            cells = product(points, self.kernel.reductions)
-            for total, (point, each) in zip(totals, cells, strict=True):
-                total.take(point.at(reduced, k, TRUE)(each.src[0]), lanes(WIDTH).eq(0))
+        with b.when(is_unfit):  # a direct sum, which also places infinities
+            accumulate(b, totals, volume(outer) * vectors, take_floats)

@@ -54,6 +54,7 @@ _MAX_CODE = 63  # so that four products fit 16 bits, and eight whole ones 32
 _FRACTION_BITS = 22
 _SMALLEST_UNIT = 27  # a biased exponent, with which a unit times any float16 is a normal number
 _FITTING = range(77 << 23, 207 << 23)  # the bits of 2^-50 to 2^80
+_OUTLIER_BITS = 10  # by which a row's largest may exceed that of its other groups, on average
 
 
 class _Memories(NamedTuple):
@@ -85,15 +86,22 @@ class FixedPoint(NamedTuple):
         return _Memories(*[scratch(kind, count * size, at) for at, (kind, size) in pairs])
 
     def convert(self, b: Builder, into: _Memories, is_unfit: Register) -> None:
-        """Sets `is_unfit` if a row is not finite, or too large or small for its units."""
+        """Sets `is_unfit` if a row is not finite, is too large or small, or has an outlier.
+
+        An outlier leaves few bits to the rest of its group, which shows where its weight is zero.
+        """
         with b.loop(volume(self.rows)) as row:
-            largest = b.register(dtypes.int32, 0)
+            largest, exponents, count = (b.register(dtypes.int32, 0) for _ in range(3))
             with b.loop(volume(self.groups)) as group:
                 point = Point().at(self.rows, row, TRUE).at(self.groups, group, TRUE)
                 top = self._convert_group(b, point, row * volume(self.groups) + group, into)
                 largest.set(largest.get().maximum(top))
+                exponents.set(exponents.get() + (top >> 23))
+                count.set(count.get() + top.ne(0).cast(dtypes.int32))
             top = largest.get()
             fits = top.eq(0) | ((top >= _FITTING.start) & (top < _FITTING.stop))
+            gaps = (top >> 23) * count.get() - exponents.get()
+            fits &= gaps <= (count.get() - 1).maximum(0) * _OUTLIER_BITS
             is_unfit.set(fits.where(is_unfit.get(), 1))
 
     def _convert_group(self, b: Builder, point: Point, group: UOp, into: _Memories) -> UOp:
