@@ -130,3 +130,15 @@ def test_codes_that_fill_a_register_with_one_value(shape, padding):
     matrix = np.broadcast_to((np.pad(data, padding) & 15) * scales.astype(np.float64), (40, 4, 32))
     found = computed((weight * Tensor(x)).sum((1, 2)))
     assert_accurate(found, x.ravel(), matrix.reshape(40, -1))
+
+
+@pytest.mark.parametrize("spacing", [2, 32, 512])
+@pytest.mark.parametrize("others", [slice(None), slice(32)])
+def test_large_activations_whose_weights_are_zero_spoil_nothing(spacing, others):
+    random = np.random.default_rng(0)
+    codes, x = random.integers(-8, 8, (40, 16, 32), np.int8), np.zeros(512, np.float32)
+    x[others] = random.standard_normal(512)[others]
+    codes.reshape(40, -1)[:, ::spacing], x[::spacing] = 0, 1e7
+    scales = random.random((40, 16, 1), np.float32)
+    weight = (((Tensor(codes + 8).int() & 15) - 8) * Tensor(scales)).flatten(1)
+    assert_accurate(computed(weight @ Tensor(x)), x, (codes * scales.astype("d")).reshape(40, -1))

@@ -29,7 +29,7 @@ def cases(target: Target) -> Iterator[Case]:
     yield from plain("runtime", copies_between_devices)
     if target.divisible_memory:
         yield from plain("runtime", parts_of_memory)
-    if target.max_threads > 1 and target.local_bytes:
+    if target.has_workgroups and target.local_bytes:
         yield from plain("runtime", barrier, all_local_memory)
     if target.subgroup_size > 1:
         yield from plain("runtime", subgroup_exchange, partial_subgroup)

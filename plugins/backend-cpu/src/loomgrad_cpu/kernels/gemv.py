@@ -239,8 +239,6 @@ class _IntegerGemv(_Gemv):
         return b.finish(), self.build()
 
     def _sum(self, points: list[Point], totals: list[Accumulator]) -> None:
-        b, (*outer, last) = self.b, self.kernel.reduced
-
         def take(line: UOp, into: Sequence[Accumulator]) -> None:
             for total, (point, dot) in zip(into, product(points, self.dots), strict=True):
                 here = point.at(self.lines, line, TRUE)
@@ -248,15 +246,8 @@ class _IntegerGemv(_Gemv):
                 for ahead in dot.ahead:
                     prefetch(b, here(ahead))
 
-        def take_floats(step: UOp, into: Sequence[Accumulator]) -> None:
-            position = step.floormod(vectors) * WIDTH + lanes(WIDTH)
-            cells = product(points, self.kernel.reductions)
-            for total, (point, each) in zip(into, cells, strict=True):
-                here = point.at(outer, step.floordiv(vectors), TRUE).at([last], position)
-                total.take(here(each.src[0]), here.inside)
-
-        is_unfit, vectors = load(self.is_unfit, 0).ne(0), vector_count([last], WIDTH)
+        b, is_unfit = self.b, load(self.is_unfit, 0).ne(0)
         with b.when(is_unfit.logical_not()):
             accumulate(b, totals, volume(self.lines), take, self.dots[0].steps)
-        with b.when(is_unfit):  # a direct sum, which also places infinities
-            accumulate(b, totals, volume(outer) * vectors, take_floats)
+        with b.when(is_unfit):
+            super()._sum(points, totals)

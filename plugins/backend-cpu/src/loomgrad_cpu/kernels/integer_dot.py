@@ -54,7 +54,9 @@ _MAX_CODE = 63  # so that four products fit 16 bits, and eight whole ones 32
 _FRACTION_BITS = 22
 _SMALLEST_UNIT = 27  # a biased exponent, with which a unit times any float16 is a normal number
 _FITTING = range(77 << 23, 207 << 23)  # the bits of 2^-50 to 2^80
-_OUTLIER_BITS = 10  # by which a row's largest may exceed that of its other groups, on average
+# By how many bits elements may on average be below their group's largest: in a row, and in a group.
+_ROW_GAP, _GROUP_GAP = 8, 13
+_COUNTED = 1 << 16  # the gaps of a group are summed in the low bits, and counted in the high ones
 
 
 class _Memories(NamedTuple):
@@ -86,26 +88,27 @@ class FixedPoint(NamedTuple):
         return _Memories(*[scratch(kind, count * size, at) for at, (kind, size) in pairs])
 
     def convert(self, b: Builder, into: _Memories, is_unfit: Register) -> None:
-        """Sets `is_unfit` if a row is not finite, is too large or small, or has an outlier.
+        """Sets `is_unfit` if a row is not finite, is too large or small, or has outliers.
 
         An outlier leaves few bits to the rest of its group, which shows where its weight is zero.
         """
         with b.loop(volume(self.rows)) as row:
-            largest, exponents, count = (b.register(dtypes.int32, 0) for _ in range(3))
+            largest, excess = (b.register(dtypes.int32, 0) for _ in range(2))
             with b.loop(volume(self.groups)) as group:
                 point = Point().at(self.rows, row, TRUE).at(self.groups, group, TRUE)
-                top = self._convert_group(b, point, row * volume(self.groups) + group, into)
+                top, both = self._convert_group(b, point, row * volume(self.groups) + group, into)
+                gaps, count = both & _COUNTED - 1, both >> 16
                 largest.set(largest.get().maximum(top))
-                exponents.set(exponents.get() + (top >> 23))
-                count.set(count.get() + top.ne(0).cast(dtypes.int32))
+                excess.set(excess.get() + gaps - count * _ROW_GAP)
+                is_unfit.set((gaps > count * _GROUP_GAP).where(1, is_unfit.get()))
             top = largest.get()
             fits = top.eq(0) | ((top >= _FITTING.start) & (top < _FITTING.stop))
-            gaps = (top >> 23) * count.get() - exponents.get()
-            fits &= gaps <= (count.get() - 1).maximum(0) * _OUTLIER_BITS
-            is_unfit.set(fits.where(is_unfit.get(), 1))
+            is_unfit.set((fits & (excess.get() <= 0)).where(is_unfit.get(), 1))
 
-    def _convert_group(self, b: Builder, point: Point, group: UOp, into: _Memories) -> UOp:
-        """Gives the bits of its largest magnitude."""
+    def _convert_group(
+        self, b: Builder, point: Point, group: UOp, into: _Memories
+    ) -> tuple[UOp, UOp]:
+        """Gives the bits of its largest magnitude, and the gaps of the others that are not zero."""
         starts = range(0, max_volume(self.members), _HALF)
         xs = [point.at(self.members, at + lanes(_HALF), TRUE)(self.x) for at in starts]
         magnitudes = [each.bitcast(dtypes.int32) & 0x7FFFFFFF for each in xs]
@@ -125,7 +128,9 @@ class FixedPoint(NamedTuple):
         share = reduce_lanes(totals, Ops.ADD, 4).cast(dtypes.float32) * unit * (1 / copies)
         b.write(into.units, group // self.span * WIDTH + lane, unit)
         b.write(into.sums, group // self.span * WIDTH + lane, share)
-        return top
+        smaller = [(each, each.ne(0) & each.ne(top)) for each in magnitudes]
+        gaps = [counts.where((top - each >> 23) + _COUNTED, 0) for each, counts in smaller]
+        return top, reduce_lanes(functools.reduce(operator.add, gaps), Ops.ADD, _HALF)
 
 
 def _table_order(groups: list[int]) -> list[int]:
