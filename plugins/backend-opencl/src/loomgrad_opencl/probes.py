@@ -1,0 +1,64 @@
+"""Tries a GPU's shuffle, and declares subgroups as wide as it proves to be."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from loomgrad.backend import Builder, CompileError, Ops, dtypes, lower, scratch
+from loomgrad_opencl.allocator import OpenCLAllocator
+from loomgrad_opencl.compiler import OpenCLCompiler
+from loomgrad_opencl.queue import Queue
+from loomgrad_opencl.renderer import OpenCLRenderer
+from loomgrad_opencl.runtime import OpenCLRuntime
+from loomgrad_opencl.shuffles import SHUFFLES
+from loomgrad_opencl.target import OpenCLTarget, extensions_of, is_gpu, target_for, version_of
+
+
+def target_of(queue: Queue) -> OpenCLTarget:
+    for target in targets_with_subgroups(queue.device):
+        if (size := _subgroup_size(queue, target)) > 1:
+            return replace(target, subgroup_size=size, attention_queries=1 if size >= 16 else 2)
+    return target_for(queue.device)
+
+
+def targets_with_subgroups(device: Any) -> Iterator[OpenCLTarget]:
+    """One for each shuffle that its extensions allow. A CPU would only emulate it."""
+    plain, extensions = target_for(device), extensions_of(device)
+    for name, shuffle in SHUFFLES.items():
+        if is_gpu(device) and extensions.issuperset(shuffle.extensions):
+            is_newer = "cl_khr_subgroups" in shuffle.pragmas  # which OpenCL C 1.2 does not have
+            yield replace(
+                plain,
+                shuffle=name,
+                subgroup_size=min(shuffle.most_threads, 1 << plain.max_threads.bit_length() - 1),
+                standard=f"CL{max(version_of(device)[0], 2)}.0" if is_newer else plain.standard,
+            )
+
+
+def _subgroup_size(queue: Queue, target: OpenCLTarget) -> int:
+    """The first mask with which a thread does not get its partner's number."""
+    size = target.subgroup_size
+    threads = 2 * size if 2 * size <= target.max_threads else size
+    masks = [1 << bit for bit in range(size.bit_length() - 1)]
+    output, b = scratch(dtypes.int32, len(masks) * threads), Builder("probe", 1, threads)
+    for row, mask in enumerate(masks):
+        partner = b.effect(Ops.SUBGROUP_XOR, dtypes.int32, b.thread.cast(dtypes.int32), arg=mask)
+        b.write(output, row * threads + b.thread, partner)
+    program = lower(b.finish(), target)
+    allocator, runtime = OpenCLAllocator(queue), OpenCLRuntime(queue)
+    try:
+        binary = OpenCLCompiler(target).compile(OpenCLRenderer(target).render(program))
+        function = runtime.load(binary, program.signature)
+    except CompileError:
+        return 1
+    partners = np.empty((len(masks), threads), np.int32)
+    handle = allocator.allocate(partners.nbytes)
+    runtime.launch(function, [handle], [])
+    allocator.copy_out(partners.data.cast("B"), handle)
+    allocator.free(handle)
+    rows = zip(masks, partners, strict=True)
+    return next((mask for mask, row in rows if (row != np.arange(threads) ^ mask).any()), size)
