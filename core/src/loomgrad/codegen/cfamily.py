@@ -1,6 +1,7 @@
 """The base of renderers for languages like C. As it stands it writes C++ for the host.
 
 A vector is an array, and an operation on it is a loop over `l` for the compiler to unroll.
+Methods take and give text, for one lane. docs/c-renderer.md shows what they add up to.
 """
 
 from __future__ import annotations
@@ -42,6 +43,7 @@ class CFamilyRenderer(Renderer):
     unroll = '_Pragma("unroll") '
 
     def render(self, program: Program) -> str:
+        """The prelude, the header, and the body in braces."""
         lines = [f"{self.header(program)} {{", *self.body(program), "}", ""]
         return self.prelude(program) + "\n".join(lines)
 
@@ -50,43 +52,56 @@ class CFamilyRenderer(Renderer):
         return Writer(self, program).lines
 
     def prelude(self, program: Program) -> str:
+        """The text before the function, such as includes and helpers."""
         return ""
 
     def header(self, program: Program) -> str:
+        """The function's declaration, up to its opening brace."""
         parameters = ", ".join([*self.parameters(program), f"int {self.group_id}"])
         return f'extern "C" void {program.signature.name}({parameters})'
 
     def parameters(self, program: Program) -> list[str]:
+        """The declarations of its buffers and then its variables, in the order of a launch."""
         signature = program.signature
         buffers = [self.buffer(each, each in signature.written) for each in signature.buffers]
         return buffers + [self.variable(*pair) for pair in variable_names(program).items()]
 
     def buffer(self, memory: UOp, written: bool) -> str:
+        """Declares the parameter for a GLOBAL."""
         constness = "" if written else "const "
         return f"{constness}{self.type_names[memory.dtype]}* __restrict__ {self.name_of(memory)}"
 
     def variable(self, variable: UOp, name: str) -> str:
+        """Declares the parameter for a DEFINE_VAR. An index is passed in 64 bits."""
         dtype = dtypes.int64 if variable.dtype is dtypes.index else variable.dtype
         return f"{self.type_names[dtype]} {name}"
 
     def name_of(self, memory: UOp) -> str:
+        """The identifier of a GLOBAL, LOCAL or PRIVATE."""
         return f"{memory.op.name.lower()}{memory.arg.slot}"
 
     def local(self, memory: UOp, start: int) -> str:
-        """Declares a LOCAL, which is `start` bytes in if all of them share one block."""
+        """Declares a LOCAL, which is `start` bytes in if all of them share one block.
+
+        Each is declared once, in the function's outermost scope, before any other statement.
+        """
         array = self.array(memory.dtype, self.name_of(memory), memory.arg.size)
         return f"{self.local_qualifier} {array}"
 
     def array(self, dtype: DType, name: str, size: int) -> str:
+        """A statement that declares one thread's array: a PRIVATE, or the lanes of a vector."""
         return f"{self.type_names[dtype]} {name}[{size}];"
 
     def define(self, dtype: DType, name: str, value: str) -> str:
+        """A statement that declares a scalar and gives it its value."""
         return f"{self.type_names[dtype]} {name} = {value};"
 
     def loop(self, dtype: DType, name: str, count: str) -> str:
+        """The head of a loop from 0, up to its opening brace."""
         return f"for ({self.type_names[dtype]} {name} = 0; {name} < {count}; {name}++)"
 
     def literal(self, value: Scalar, dtype: DType) -> str:
+        """A constant, which may be NaN or infinite, in a form that can be an operand."""
         if dtype is dtypes.bool:
             return "true" if value else "false"
         if dtype.is_narrow_float:
@@ -107,6 +122,7 @@ class CFamilyRenderer(Renderer):
         return f"({text})" if text.startswith("-") else text
 
     def cast(self, x: str, source: DType, target: DType) -> str:
+        """Converts a value. A narrow float is cast only to and from float32, or to itself."""
         if source.is_float and target.is_int and target.itemsize < 8 and target is not dtypes.int32:
             # By way of a signed integer that holds the range, negative values wrap as in NumPy.
             through = dtypes.int64 if target is dtypes.uint32 else dtypes.int32
@@ -114,10 +130,11 @@ class CFamilyRenderer(Renderer):
         return f"({self.type_names[target]})({x})"
 
     def bitcast(self, x: str, source: DType, target: DType) -> str:
+        """The bits of `x` as another dtype of the same width."""
         return f"__builtin_bit_cast({self.type_names[target]}, {self.cast(x, source, source)})"
 
     def select(self, condition: str, if_true: str, if_false: str) -> str:
-        """Must not evaluate a load that it does not choose."""
+        """WHERE, and a load's gate. It must not evaluate a load that it does not choose."""
         return f"({condition} ? {if_true} : {if_false})"
 
     def function(self, op: Ops, dtype: DType, operands: Sequence[str]) -> str:
@@ -126,7 +143,10 @@ class CFamilyRenderer(Renderer):
         return f"__builtin_{name}({', '.join(operands)})"
 
     def arithmetic(self, op: Ops, dtype: DType, operands: Sequence[str], wraps: bool) -> str:
-        """`dtype` is that of the operands. `wraps` is false for indices, which cannot overflow."""
+        """Any elementwise op but CAST, BITCAST and WHERE. `dtype` is that of the operands.
+
+        `wraps` is false for indices, which cannot overflow.
+        """
         a, b = operands[0], operands[-1]
         if op in (Ops.MAX, Ops.MIN):
             wins = f"{a} {'>' if op is Ops.MAX else '<'} {b}"
@@ -147,9 +167,11 @@ class CFamilyRenderer(Renderer):
         return f"{a} {_INFIX[op]} {b}"
 
     def read(self, memory: UOp, offset: str) -> str:
+        """An expression for one element. The caller applies the gate."""
         return f"{self.name_of(memory)}[{offset}]"
 
     def write(self, memory: UOp, offset: str, value: str) -> str:
+        """A statement that stores one element. The caller applies the gate."""
         return f"{self.name_of(memory)}[{offset}] = {value};"
 
     def move_vector(self, access: UOp, offset: str, array: str, gate: str) -> str | None:

@@ -31,14 +31,22 @@ class Writer:
         self.language, self.index_dtype = language, program.index_dtype
         self.names: dict[UOp, str] = {}
         self.lines: list[str] = []
-        self.depth, self.local_bytes = 1, 0
+        self.depth = 1
         self.variables = variable_names(program)
+        self._declare_locals(program)
         for number, node in enumerate(program.instructions):
             if (name := self._leaf(node)) is not None:
                 self.names[node] = name
             else:
                 self.names[node] = f"{'i' if node.op is Ops.RANGE else 't'}{number}"
                 self._instruction(node, self.names[node])
+
+    def _declare_locals(self, program: Program) -> None:
+        """First, since some languages allow them only in a function's outermost scope."""
+        start = 0
+        for memory in dict.fromkeys(x for x in program.instructions if x.op is Ops.LOCAL):
+            self._line(self.language.local(memory, start))
+            start += aligned_bytes(memory)
 
     def _line(self, text: str) -> None:
         self.lines.append("  " * self.depth + text)
@@ -64,9 +72,6 @@ class Writer:
         if op in (Ops.GROUP_ID, Ops.THREAD_ID):
             name = language.group_id if op is Ops.GROUP_ID else language.thread_id
             return language.cast(name, dtypes.uint32, self.index_dtype)
-        if op is Ops.LOCAL:
-            self._line(language.local(node, self.local_bytes))
-            self.local_bytes += aligned_bytes(node)
         if op is Ops.PRIVATE:
             self._line(language.array(self._dtype(node), language.name_of(node), node.arg.size))
         if op in MEMORY:
