@@ -137,6 +137,13 @@ class Runtime(ABC):
     def load(self, binary: bytes, signature: Signature) -> Any:
         """A handle to the function, which stays loaded while the handle lives."""
 
+    def most_threads(self, function: Any) -> int | None:
+        """The largest workgroup that a loaded function's registers allow; None for any.
+
+        If its signature has more threads, the core builds its kernel again for that many.
+        """
+        return None
+
     @abstractmethod
     def launch(self, function: Any, buffers: Sequence[Any], scalars: Sequence[Scalar]) -> None:
         """Starts the function. Index variables are passed as 64-bit integers."""

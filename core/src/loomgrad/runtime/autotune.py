@@ -47,13 +47,23 @@ def autotune(
     if remembered := disk_cache.get(*key):
         return candidates[int(remembered)]
     try:
-        seconds = _time(first, load(candidates), values)
+        loaded = load(candidates)
+        if thread_limit(device.runtime, loaded[0]):
+            return first  # which is then built, and tuned, for fewer threads
+        able = [at for at, each in enumerate(loaded) if not thread_limit(device.runtime, each)]
+        seconds = _time(first, [loaded[at] for at in able], values)
     except OutOfMemoryError:
         return first
     winner = seconds.index(min(seconds)) if min(seconds) < _CLEAR_GAIN * seconds[0] else 0
-    disk_cache.put(*key, str(winner).encode())
-    emit(Searched(tuple(candidates), tuple(seconds), winner))
-    return candidates[winner]
+    disk_cache.put(*key, str(able[winner]).encode())
+    emit(Searched(tuple(candidates[at] for at in able), tuple(seconds), winner))
+    return candidates[able[winner]]
+
+
+def thread_limit(runtime: Runtime, functions: Functions) -> int | None:
+    """The threads that all of them can have, if one needs too many registers for its own."""
+    limits = [(runtime.most_threads(function), each.threads) for each, function in functions]
+    return min((most for most, threads in limits if most and most < threads), default=None)
 
 
 def _trial_values(kernel: Kernel) -> dict[UOp, Scalar] | None:

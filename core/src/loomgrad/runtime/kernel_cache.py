@@ -6,15 +6,17 @@ import hashlib
 import itertools
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import NamedTuple
 
 from loomgrad.kernels.pipeline import candidates
+from loomgrad.kernels.workgroups import with_power_of_two_threads
 from loomgrad.plugin.events import Built
 from loomgrad.plugin.kernels import Kernel
 from loomgrad.plugin.programs import Scratch, Source, scratch_of
 from loomgrad.plugin.target import Target
 from loomgrad.plugin.trace import emit, phase
-from loomgrad.runtime.autotune import Functions, autotune
+from loomgrad.runtime.autotune import Functions, autotune, thread_limit
 from loomgrad.runtime.binaries import Batch, load
 from loomgrad.runtime.counters import work_of
 from loomgrad.runtime.device import Device, compiler_lock, engine_lock
@@ -45,7 +47,12 @@ def forget_kernels() -> None:
 
 def load_kernels(wanted: Iterable[tuple[Kernel, str]]) -> dict[tuple[Kernel, str], Loaded]:
     """Takes kernels with their devices. Other cores compile a new one while the next is built."""
-    options, wanted = compilation_key(), list(dict.fromkeys(wanted))
+    return _load_for({(kernel, name): Device[name].target for kernel, name in wanted})
+
+
+def _load_for(wanted: dict[tuple[Kernel, str], Target]) -> dict[tuple[Kernel, str], Loaded]:
+    """A kernel whose registers do not allow its workgroup is built again for fewer threads."""
+    options = compilation_key()
     devices = {name: Device[name] for _, name in wanted}
     # The autotuner keeps its choices itself, since they depend on the very hardware.
     shelves = {name: Shelf.of([each]) for name, each in devices.items() if BEAM.value <= 1}
@@ -55,18 +62,19 @@ def load_kernels(wanted: Iterable[tuple[Kernel, str]]) -> dict[tuple[Kernel, str
     built: list[tuple[Entry | None, tuple[Source, ...]]] = []
     timing = engine_lock if BEAM.value > 1 else nullcontext()  # autotuning launches
     with timing, compiler_lock, Batch() as batch:
-        for kernel, name in wanted:
+        for (kernel, name), target in wanted.items():
             if (loaded := _loaded.get((kernel, name, options))) is not None:
                 found[kernel, name] = loaded
                 continue
-            key = kernel, name.partition(":")[0], devices[name].target
+            key = kernel, name.partition(":")[0], target
             if key not in alike:
-                entry = (shelf := shelves.get(name)) and shelf.entry("sources", kernel)
+                shelf = shelves.get(name)
+                entry = shelf and shelf.entry("sources", kernel, target.max_threads)
                 alike[key] = entry and entry.read()  # type: ignore[assignment]
                 if not _are_sources(alike[key]):
                     if BEAM.value <= 1:  # or the threads would disturb the timing
                         batch.start()
-                    alike[key] = _build(kernel, name).sources
+                    alike[key] = _build(kernel, name, target).sources
                     built.append((entry, alike[key]))
             new[kernel, name] = alike[key]
             for source in alike[key]:
@@ -74,14 +82,19 @@ def load_kernels(wanted: Iterable[tuple[Kernel, str]]) -> dict[tuple[Kernel, str
         binaries = batch.finish()
     write(built)
     jobs = [(devices[name], sources) for (_, name), sources in new.items()]
+    narrower: dict[tuple[Kernel, str], Target] = {}
     for ((kernel, name), sources), functions in zip(new.items(), load(jobs, binaries), strict=True):
+        if most := thread_limit(devices[name].runtime, functions):
+            fewer = replace(wanted[kernel, name], max_threads=most)
+            narrower[kernel, name] = with_power_of_two_threads(fewer)
+            continue
         identities = tuple(map(_identity_of, sources))
         scratch = scratch_of(kernel, [signature for signature, _ in functions])
         found[kernel, name] = Loaded(functions, scratch, *work_of(kernel), identities)
     with compiler_lock:
-        for kernel, name in new:
+        for kernel, name in filter(found.__contains__, new):
             _loaded.put((kernel, name, options), found[kernel, name])
-    return found
+    return found | _load_for(narrower) if narrower else found
 
 
 def _are_sources(value: object) -> bool:
@@ -92,10 +105,10 @@ def _identity_of(source: Source) -> bytes:
     return hashlib.sha256(source.text.encode()).digest() if source.signature.prepares else b""
 
 
-def _build(kernel: Kernel, name: str) -> Built:
+def _build(kernel: Kernel, name: str, target: Target) -> Built:
     device = Device[name]
     with phase("build", kernel):
-        ways = candidates(kernel, name, device.target, device.hooks, device.renderer)
+        ways = candidates(kernel, name, target, device.hooks, device.renderer)
         width = max(BEAM.value, 1) if device.target.computes else 1
         built = autotune(list(itertools.islice(ways, width)), _load_candidates)
         emit(built)
