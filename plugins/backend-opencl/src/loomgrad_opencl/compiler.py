@@ -15,9 +15,9 @@ class OpenCLCompiler(Compiler):
     parallel = True
 
     def __init__(self, target: OpenCLTarget) -> None:
-        self.arch, self.options = target.arch, [f"-cl-std={target.standard}", "-w"]
-        if target.standard != "CL1.2":
-            self.options.append("-cl-uniform-work-group-size")
+        self.arch, self.options = target.arch, ["-w"]
+        if target.standard:  # 1.2 is not asked for by name, or PoCL 7 would hide its images
+            self.options += [f"-cl-std={target.standard}", "-cl-uniform-work-group-size"]
         if target.exact_division:
             self.options.append("-cl-fp32-correctly-rounded-divide-sqrt")
 

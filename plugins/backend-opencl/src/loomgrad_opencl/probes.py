@@ -1,14 +1,16 @@
-"""Tries a GPU's shuffle, and declares subgroups as wide as it proves to be."""
+"""Finds by trial what a device does not tell: its subgroups, and its images of sub-buffers."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyopencl as cl
 
-from loomgrad.backend import Builder, CompileError, Ops, dtypes, lower, scratch
+from loomgrad.backend import Builder, CompileError, DeviceError, Ops, dtypes, lower, scratch
 from loomgrad_opencl.allocator import OpenCLAllocator
 from loomgrad_opencl.compiler import OpenCLCompiler
 from loomgrad_opencl.queue import Queue
@@ -19,10 +21,27 @@ from loomgrad_opencl.target import OpenCLTarget, extensions_of, is_gpu, target_f
 
 
 def target_of(queue: Queue) -> OpenCLTarget:
-    for target in targets_with_subgroups(queue.device):
-        if (size := _subgroup_size(queue, target)) > 1:
-            return replace(target, subgroup_size=size, attention_queries=1 if size >= 16 else 2)
-    return target_for(queue.device)
+    target = target_for(queue.device)
+    for candidate in targets_with_subgroups(queue.device):
+        if (size := _subgroup_size(queue, candidate)) > 1:
+            queries = 1 if size >= 16 else 2
+            target = replace(candidate, subgroup_size=size, attention_queries=queries)
+            break
+    if target.divisible_memory and target.image_dtypes:
+        return replace(target, divisible_memory=_has_images_of_parts(queue))
+    return target
+
+
+def _has_images_of_parts(queue: Queue) -> bool:
+    """OpenCL allows an image of a sub-buffer, but PoCL refuses to make one."""
+    allocator, words = OpenCLAllocator(queue), np.arange(512, dtype=np.uint32)
+    whole, texel = allocator.allocate(words.nbytes), np.zeros(4, np.uint32)
+    allocator.copy_in(whole, words.data.cast("B"))
+    with suppress(DeviceError), queue:
+        image = whole.part(1024, 1024).image(queue, 4)
+        cl.enqueue_copy(queue.commands, texel, image, origin=(0,), region=(1,))
+    allocator.free(whole)
+    return np.array_equal(texel, words[256:260])
 
 
 def targets_with_subgroups(device: Any) -> Iterator[OpenCLTarget]:
@@ -35,7 +54,7 @@ def targets_with_subgroups(device: Any) -> Iterator[OpenCLTarget]:
                 plain,
                 shuffle=name,
                 subgroup_size=min(shuffle.most_threads, 1 << plain.max_threads.bit_length() - 1),
-                standard=f"CL{max(version_of(device)[0], 2)}.0" if is_newer else plain.standard,
+                standard=f"CL{max(version_of(device)[0], 2)}.0" if is_newer else None,
             )
 
 

@@ -17,8 +17,8 @@ _PART_ALIGNMENT = 1024  # of the offsets that the core gives to `Allocator.part`
 
 @dataclass(frozen=True)
 class OpenCLTarget(Target):
-    standard: str = "CL1.2"
-    """The version of OpenCL C."""
+    standard: str | None = None
+    """The version of OpenCL C, if the default of 1.2 will not do."""
     shuffle: str | None = None
     """Its key in `SHUFFLES`, if it has subgroups."""
     has_half: bool = False
