@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
 
-from loomgrad.plugin.kernels import Contraction, Kernel, Reduction
+from loomgrad.dtype import dtypes
+from loomgrad.plugin.kernels import Contraction, Kernel, Map, Reduction
 from loomgrad.plugin.programs import Draft, Proposal
 from loomgrad.plugin.target import Target
 from loomgrad.settings import IMAGE
@@ -19,9 +21,8 @@ def through_images(proposal: Proposal, kernel: Kernel, target: Target) -> Propos
         return proposal
     operands = [
         memory
-        for memory in toposort(_products(kernel))
-        if memory.op is Ops.GLOBAL
-        and memory.dtype in target.image_dtypes
+        for memory in _buffers_of(*_products(kernel))
+        if memory.dtype in target.image_dtypes
         and memory.arg.size <= _TEXEL * target.max_image_texels
     ]
     functions = (_marked(x, operands) if isinstance(x, Draft) else x for x in proposal.functions)
@@ -29,12 +30,29 @@ def through_images(proposal: Proposal, kernel: Kernel, target: Target) -> Propos
 
 
 def _products(kernel: Kernel) -> list[UOp]:
-    """A product with one row, or a depthwise convolution, is classified as a reduction."""
+    """A product with one row, or a wide depthwise convolution, is classified as a reduction."""
     if isinstance(kernel, Contraction):
         return [kernel.a, kernel.b]
+    if isinstance(kernel, Map):
+        return _unrolled_products(kernel)
     reductions = kernel.reductions if isinstance(kernel, Reduction) else ()
     terms = [each.src[0] for each in reductions if each.arg is Ops.ADD]
     return [each for each in terms if each.op is Ops.MUL and each.src[0] is not each.src[1]]
+
+
+def _unrolled_products(kernel: Map) -> list[UOp]:
+    """A short sum, as of a 3×3 depthwise convolution, is many products of the same operands."""
+    sums = (each for each in kernel.nodes if each.op is Ops.ADD and each.dtype is not dtypes.index)
+    alike: dict[frozenset[UOp], set[UOp]] = defaultdict(set)
+    for term in (x for each in sums for x in each.src if x.op is Ops.MUL):
+        a, b = map(_buffers_of, term.src)
+        if a and b and a.isdisjoint(b):
+            alike[a | b].add(term)
+    return [term for terms in alike.values() if len(terms) > 2 for term in terms]
+
+
+def _buffers_of(*values: UOp) -> frozenset[UOp]:
+    return frozenset(node for node in toposort(values) if node.op is Ops.GLOBAL)
 
 
 def _marked(draft: Draft, operands: list[UOp]) -> Draft:
