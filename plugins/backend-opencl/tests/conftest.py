@@ -13,6 +13,7 @@ os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 os.environ.setdefault("POCL_MAX_PTHREAD_COUNT", "1")
 
+HEADERS = "/usr/share/pocl/include"
 FP = pyopencl.device_fp_config
 IEEE = FP.DENORM | FP.INF_NAN | FP.ROUND_TO_NEAREST
 SUBGROUPS = "cl_khr_subgroups cl_khr_subgroup_shuffle"
@@ -63,7 +64,14 @@ def opencl():
 
 @pytest.fixture
 def clang():
-    return _needs(find_clang)
+    """Zig's clang comes without the header of OpenCL C's types, but PoCL has it."""
+
+    def find():
+        if not os.path.exists(f"{HEADERS}/opencl-c-base.h"):
+            raise DeviceError(f"{HEADERS} is missing: apt install pocl-opencl-icd")
+        return *find_clang(), f"-I{HEADERS}"
+
+    return _needs(find)
 
 
 @pytest.fixture

@@ -213,10 +213,8 @@ def test_a_kernel_with_too_many_registers_runs_with_fewer_threads(opencl, monkey
 )
 def test_subgroups_are_as_wide_as_the_probe_finds(opencl, monkeypatch, body, size):
     """The probe exchanges threads' numbers, so these stand in for shuffles."""
-    for name in list(shuffles.SHUFFLES):
-        monkeypatch.delitem(shuffles.SHUFFLES, name)
     monkeypatch.setitem(shuffles.SHUFFLES, "mock", shuffles.Shuffle((), 16, body))
-    monkeypatch.setattr(probes, "is_gpu", lambda device: True)
+    monkeypatch.setattr(probes, "shuffles_of", lambda device: ["mock"])
     target = probes.target_of(opencl.runtime.queue)
     assert (target.subgroup_size, target.shuffle) == (size, "mock" if size > 1 else None)
 

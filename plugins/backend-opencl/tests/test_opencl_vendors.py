@@ -20,12 +20,16 @@ from loomgrad_opencl.renderer import OpenCLRenderer
 from loomgrad_opencl.target import target_for
 
 
+def standard_of(target):
+    return next((each[8:] for each in target.options if each.startswith("-cl-std=")), "CL1.2")
+
+
 @pytest.mark.parametrize(
     ("vendor", "size", "standard", "threads", "has_half"),
     [
-        ("nvidia", 32, None, 1024, False),
-        ("amd", 32, None, 256, True),
-        ("intel", 16, None, 256, True),
+        ("nvidia", 32, "CL1.2", 1024, False),
+        ("amd", 32, "CL1.2", 256, True),
+        ("intel", 16, "CL1.2", 256, True),
         ("adreno", 64, "CL3.0", 256, True),
         ("older adreno", 64, "CL2.0", 256, False),
         ("mali", 16, "CL3.0", 256, True),
@@ -33,7 +37,7 @@ from loomgrad_opencl.target import target_for
 )
 def test_each_vendor_gets_its_own_shuffle(mock_gpu, vendor, size, standard, threads, has_half):
     (target,) = targets_with_subgroups(mock_gpu(vendor))
-    assert (target.shuffle, target.subgroup_size, target.standard) == (vendor, size, standard)
+    assert (target.shuffle, target.subgroup_size, standard_of(target)) == (vendor, size, standard)
     assert (target.max_threads, target.has_half) == (threads, has_half)
     assert target.supports(dtypes.float64) == (vendor in ("nvidia", "amd"))
 
@@ -171,7 +175,8 @@ AMDGCN = "--target=amdgcn-amd-amdhsa", "-mcpu=gfx1100", "-nogpulib", "-S"
     [
         ("nvidia", NVPTX, "shfl.sync.bfly.b32"),
         ("amd", AMDGCN, "ds_bpermute_b32"),
-        *((vendor, SPIR, "") for vendor in ("intel", "adreno", "older adreno", "mali")),
+        ("intel", (*SPIR, "-include", "opencl-c.h"), ""),
+        *((vendor, SPIR, "") for vendor in ("adreno", "older adreno", "mali")),
     ],
 )
 def test_clang_compiles_each_vendors_kernels(
@@ -182,13 +187,13 @@ def test_clang_compiles_each_vendors_kernels(
     monkeypatch.setattr(Device["NULL"], "renderer", OpenCLRenderer(target))
     clear_caches()
     with Context(DEVICE="NULL", IMAGE=1), collect_events() as events:
-        x = Tensor.empty(64, 256, dtype=dtypes.half)
+        x = Tensor.empty(64, 256, dtype=dtypes.half).realize()
         Tensor.realize((x @ x[0]).sqrt() / 3, x.cast(dtypes.int64).sum(1))
     clear_caches()
     texts = [each.text for event in events if isinstance(event, Built) for each in event.sources]
     assert all(word in "".join(texts) for word in ("read_imageui", "to_half", "as_uint2"))
     for text in texts:
-        command = *clang, "-x", "cl", f"-cl-std={target.standard or 'CL1.2'}", *flags, "-o-", "-"
+        command = *clang, "-x", "cl", f"-cl-std={standard_of(target)}", *flags, "-o-", "-"
         text = QUALCOMM * ("adreno" in vendor) + text
         done = subprocess.run(command, input=text, text=True, capture_output=True)
         assert done.returncode == 0, done.stderr

@@ -15,17 +15,12 @@ class OpenCLCompiler(Compiler):
     parallel = True
 
     def __init__(self, target: OpenCLTarget) -> None:
-        self.arch, self.options = target.arch, ["-w"]
-        if target.standard:  # 1.2 is not asked for by name, or PoCL 7 would hide its images
-            self.options += [f"-cl-std={target.standard}", "-cl-uniform-work-group-size"]
-        if target.exact_division:
-            self.options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        self.target = target
 
     @property
     def toolchain(self) -> str:
-        return " ".join([self.arch, *self.options, os.environ.get("PYOPENCL_BUILD_OPTIONS", "")])
+        forced = os.environ.get("PYOPENCL_BUILD_OPTIONS", "")
+        return " ".join([self.target.arch, *self.target.options, forced])
 
     def compile(self, text: str) -> bytes:
-        queue = queue_for(self.arch)
-        with queue:
-            return bytes(queue.build(text, self.options).binaries[0])
+        return queue_for(self.target.arch).compile(text)

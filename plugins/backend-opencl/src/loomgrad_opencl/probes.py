@@ -12,12 +12,11 @@ import pyopencl as cl
 
 from loomgrad.backend import Builder, CompileError, DeviceError, Ops, dtypes, lower, scratch
 from loomgrad_opencl.allocator import OpenCLAllocator
-from loomgrad_opencl.compiler import OpenCLCompiler
 from loomgrad_opencl.queue import Queue
 from loomgrad_opencl.renderer import OpenCLRenderer
 from loomgrad_opencl.runtime import OpenCLRuntime
 from loomgrad_opencl.shuffles import SHUFFLES
-from loomgrad_opencl.target import OpenCLTarget, extensions_of, is_gpu, target_for, version_of
+from loomgrad_opencl.target import OpenCLTarget, shuffles_of, target_for
 
 
 def target_of(queue: Queue) -> OpenCLTarget:
@@ -45,17 +44,11 @@ def _has_images_of_parts(queue: Queue) -> bool:
 
 
 def targets_with_subgroups(device: Any) -> Iterator[OpenCLTarget]:
-    """One for each shuffle that its extensions allow. A CPU would only emulate it."""
-    plain, extensions = target_for(device), extensions_of(device)
-    for name, shuffle in SHUFFLES.items():
-        if is_gpu(device) and extensions.issuperset(shuffle.extensions):
-            is_newer = "cl_khr_subgroups" in shuffle.pragmas  # which OpenCL C 1.2 does not have
-            yield replace(
-                plain,
-                shuffle=name,
-                subgroup_size=min(shuffle.most_threads, 1 << plain.max_threads.bit_length() - 1),
-                standard=f"CL{max(version_of(device)[0], 2)}.0" if is_newer else None,
-            )
+    """One for each of its shuffles, with the widest subgroups that it may have."""
+    plain = target_for(device)
+    for name in shuffles_of(device):
+        size = min(SHUFFLES[name].most_threads, 1 << plain.max_threads.bit_length() - 1)
+        yield replace(plain, shuffle=name, subgroup_size=size)
 
 
 def _subgroup_size(queue: Queue, target: OpenCLTarget) -> int:
@@ -70,7 +63,7 @@ def _subgroup_size(queue: Queue, target: OpenCLTarget) -> int:
     program = lower(b.finish(), target)
     allocator, runtime = OpenCLAllocator(queue), OpenCLRuntime(queue)
     try:
-        binary = OpenCLCompiler(target).compile(OpenCLRenderer(target).render(program))
+        binary = queue.compile(OpenCLRenderer(target).render(program))
         function = runtime.load(binary, program.signature)
     except CompileError:
         return 1

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import warnings
 from collections import deque
-from collections.abc import Sequence
 from contextlib import suppress
 from types import TracebackType
 from typing import Any
@@ -14,6 +13,7 @@ import pyopencl as cl
 
 from loomgrad.backend import CompileError, DeviceError, ForkGuard
 from loomgrad.extend import OutOfMemoryError
+from loomgrad_opencl.target import options_of
 
 _BATCH_COMMANDS = 16  # a driver need not start a command until the queue is flushed
 _MOST_PENDING = 4096
@@ -32,7 +32,7 @@ class Queue:
     """
 
     def __init__(self, device: Any) -> None:
-        self.device = device
+        self.device, self._options = device, options_of(device)
         self._failure: tuple[int, str] | None = None
         self._pending: deque[Any] = deque()
         self._count = 0
@@ -51,13 +51,16 @@ class Queue:
         if isinstance(error, cl.Error):
             raise _error(error.code, f"the OpenCL driver reports: {error}") from error
 
-    def build(self, code: str | bytes, options: Sequence[str] = ()) -> Any:
-        """A program, from its text or its binary."""
+    def compile(self, text: str) -> bytes:
+        with self:
+            return bytes(self.build(text).binaries[0])
+
+    def build(self, code: str | bytes) -> Any:
+        """A program, from its text or its binary. OpenCL asks for the same options with both."""
         arguments: Any = (code,) if isinstance(code, str) else ([self.device], [code])
-        uncached: Any = False  # the core keeps the binaries
         with self:
             try:
-                return cl.Program(self.context, *arguments).build(options, cache_dir=uncached)
+                return cl.Program(self.context, *arguments).build(self._options, cache_dir=False)
             except cl.Error as error:
                 if error.code in _NO_MEMORY:
                     raise

@@ -9,6 +9,7 @@ from typing import Any
 import pyopencl as cl
 
 from loomgrad.backend import REQUIRED_DTYPES, TRANSCENDENTAL, Ops, Target, dtypes
+from loomgrad_opencl.shuffles import SHUFFLES
 
 _FP = cl.device_fp_config
 _IEEE_HALF = _FP.DENORM | _FP.INF_NAN | _FP.ROUND_TO_NEAREST
@@ -17,8 +18,8 @@ _PART_ALIGNMENT = 1024  # of the offsets that the core gives to `Allocator.part`
 
 @dataclass(frozen=True)
 class OpenCLTarget(Target):
-    standard: str | None = None
-    """The version of OpenCL C, if the default of 1.2 will not do."""
+    options: tuple[str, ...] = ()
+    """Those of the driver's compiler."""
     shuffle: str | None = None
     """Its key in `SHUFFLES`, if it has subgroups."""
     has_half: bool = False
@@ -63,6 +64,26 @@ def shortcoming_of(device: Any) -> str | None:
     return None if device.endian_little else "is big-endian"
 
 
+def shuffles_of(device: Any) -> list[str]:
+    """Those that its extensions allow. A CPU would only emulate one."""
+    extensions = extensions_of(device) if is_gpu(device) else frozenset()
+    return [name for name, each in SHUFFLES.items() if extensions.issuperset(each.extensions)]
+
+
+def options_of(device: Any) -> tuple[str, ...]:
+    """OpenCL C 1.2 is the default. It is not asked for by name, or PoCL 7 would hide its images."""
+    options = ["-w"]
+    if any("cl_khr_subgroups" in SHUFFLES[name].pragmas for name in shuffles_of(device)):
+        options += [f"-cl-std=CL{max(version_of(device)[0], 2)}.0", "-cl-uniform-work-group-size"]
+    if _divides_exactly(device):
+        options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+    return tuple(options)
+
+
+def _divides_exactly(device: Any) -> bool:
+    return bool(device.single_fp_config & _FP.CORRECTLY_ROUNDED_DIVIDE_SQRT)
+
+
 def target_for(device: Any) -> OpenCLTarget:
     """With no subgroups, which only a probe of the device adds."""
     extensions, nvidia = extensions_of(device), is_nvidia(device)
@@ -100,7 +121,8 @@ def target_for(device: Any) -> OpenCLTarget:
         attention_width=128 if local_bytes >= 32 << 10 else 64,
         image_dtypes=frozenset(each for each in dtypes.all if has_images and each.itemsize <= 4),
         max_image_texels=min(device.image_max_buffer_size, 2**29 - 1) if has_images else 0,
+        options=options_of(device),
         has_half="cl_khr_fp16" in extensions and device.half_fp_config & _IEEE_HALF == _IEEE_HALF,
         has_fma=bool(device.single_fp_config & _FP.FMA),
-        exact_division=bool(device.single_fp_config & _FP.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        exact_division=_divides_exactly(device),
     )
