@@ -2,6 +2,7 @@
 
 import gc
 import os
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Barrier
@@ -35,11 +36,12 @@ def test_a_bad_setting_lists_the_choices(run_fresh):
 def test_a_missing_device_names_the_folder_to_install(monkeypatch):
     monkeypatch.setattr(host, "backend_entries", dict)
     projects = Path(__file__).parents[2].glob("plugins/backend-*/pyproject.toml")
-    for folder in (project.parent.name for project in projects):
-        with pytest.raises(RuntimeError, match=f"`pip install ./plugins/{folder}`"):
-            host.backend.__wrapped__(folder.removeprefix("backend-").upper())
+    for project in projects:
+        (name,) = tomllib.loads(project.read_text())["project"]["entry-points"]["loomgrad.backends"]
+        with pytest.raises(RuntimeError, match=f"`pip install ./plugins/{project.parent.name}`"):
+            host.backend.__wrapped__(name)
     with pytest.raises(RuntimeError, match="loomgrad itself offers none"):
-        Tensor([1], "CL")
+        Tensor([1], "QCOM")
 
 
 def test_the_core_alone_imports_lightly_and_names_what_to_install(run_fresh):
