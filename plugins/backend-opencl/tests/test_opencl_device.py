@@ -29,8 +29,22 @@ from loomgrad_opencl.runtime import OpenCLRuntime
 
 pytestmark = pytest.mark.usefixtures("opencl")
 
-SAMPLE = ["runtime/"]
-IMAGE_SAMPLE = ["runtime/"]
+# PoCL needs 13 minutes for the whole quick suite. These try each dtype's syntax and each template.
+SAMPLE = """
+    runtime/[!g] runtime/group runtime/gated gates/*/global/float16 gates/*/local/int64
+    dtypes/storage/float16 dtypes/storage/bool dtypes/constants/float16
+    dtypes/constants/int64 dtypes/constants/float64 dtypes/arguments/float16 dtypes/arguments/bool
+    dtypes/arguments/int8 dtypes/casts/float16 dtypes/bitcasts/float16 dtypes/last-bit/float16
+    dtypes/comparisons/int64 ops/exp/range ops/erf/ ops/pow/edges ops/remainders ops/round/edges
+    ops/where/edges ops/sort/edges ops/gather/outside map/padded/ map/transposed-aligned
+    map/integers/ map/bundle scatter/sum scan/rows symbolic/matmul-k sum/rows-long argmax/columns/
+    softmax/rows-short matmul/nt-37x53x29 attention/causal/ cholesky_and_solve fft/rows
+    sizes/sum-rows key_value_cache perceptron/forward
+""".split()
+IMAGE_SAMPLE = """
+    matmul/nn-19x35x67 matmul/tn-37x53x29 matmul/nn-64x64x64 matmul/in-place-ragged matmul/padded
+    matmul/sliced matvec/left-3x4099 conv/depthwise conv/1x1/ sizes/scores writes/from_own_product
+""".split()
 
 
 @pytest.mark.extended
@@ -217,6 +231,18 @@ def test_subgroups_are_as_wide_as_the_probe_finds(opencl, monkeypatch, body, siz
     monkeypatch.setattr(probes, "shuffles_of", lambda device: ["mock"])
     target = probes.target_of(opencl.runtime.queue)
     assert (target.subgroup_size, target.shuffle) == (size, "mock" if size > 1 else None)
+
+
+@pytest.mark.parametrize("heeds_offset", [False, True])
+def test_memory_is_divided_only_if_an_image_of_a_part_is_right(queue, monkeypatch, heeds_offset):
+    def part(whole, offset, nbytes):
+        """PoCL makes no image of a sub-buffer, so this is a copy."""
+        copy, start = OpenCLAllocator(queue).allocate(nbytes), offset * heeds_offset
+        cl.enqueue_copy(queue.commands, copy.buffer, whole.buffer, byte_count=16, src_offset=start)
+        return copy
+
+    monkeypatch.setattr(allocator.Memory, "part", part)
+    assert probes.target_of(queue).divisible_memory == heeds_offset
 
 
 def test_rough_quotients_and_roots_are_refined(opencl, monkeypatch):

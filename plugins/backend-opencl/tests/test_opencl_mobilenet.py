@@ -76,5 +76,4 @@ def test_mobilenet_through_images_matches_the_cpu(opencl):
     np.testing.assert_allclose(got, expected, rtol=0, atol=2e-5 * np.abs(expected).max())
     kernels = {event.sources for event in events if isinstance(event, Built)}
     plain = [each[0].signature.name for each in kernels if "read_imageui" not in each[0].text]
-    print(len(kernels), plain, np.abs(got - expected).max(), np.abs(expected).max())
     assert len(plain) <= 1 < len(kernels)  # all but the pool
