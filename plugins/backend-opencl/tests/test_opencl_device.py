@@ -173,6 +173,30 @@ def test_lack_of_memory_is_a_memory_error_and_does_no_harm(queue):
     assert memory.allocate(3 << 18).nbytes == 3 << 18
 
 
+@pytest.mark.parametrize(
+    ("status", "kind"),
+    [
+        ("MEM_OBJECT_ALLOCATION_FAILURE", MemoryError),
+        ("OUT_OF_RESOURCES", MemoryError),
+        ("INVALID_CONTEXT", DeviceError),
+    ],
+)
+def test_a_driver_may_refuse_memory_only_when_it_is_first_used(queue, monkeypatch, status, kind):
+    def refuse(*_):
+        code = getattr(cl.status_code, status)
+        raise cl.RuntimeError(cl._cl._ErrorRecord("", code, "clEnqueueMigrateMemObjects"))
+
+    with monkeypatch.context() as patch, pytest.raises(kind, match=status) as caught:
+        patch.setattr(cl, "enqueue_migrate_mem_objects", refuse)
+        OpenCLAllocator(queue).allocate(16)
+    assert caught.type is kind
+    assert OpenCLAllocator(queue).allocate(16).nbytes == 16
+
+
+def test_the_mock_gpus_have_only_attributes_that_a_real_device_has(queue, mock_gpu):
+    assert [name for name in vars(mock_gpu("amd")) if not hasattr(type(queue.device), name)] == []
+
+
 @pytest.mark.parametrize("status", ["OUT_OF_RESOURCES", "MEM_OBJECT_ALLOCATION_FAILURE"])
 def test_nothing_can_be_read_after_a_command_has_failed(queue, status):
     memory, data = OpenCLAllocator(queue), memoryview(bytearray(16))

@@ -34,13 +34,15 @@ def target_of(queue: Queue) -> OpenCLTarget:
 def _has_images_of_parts(queue: Queue) -> bool:
     """OpenCL allows an image of a sub-buffer, but PoCL refuses to make one."""
     allocator, words = OpenCLAllocator(queue), np.arange(512, dtype=np.uint32)
-    whole, texel = allocator.allocate(words.nbytes), np.zeros(4, np.uint32)
+    whole, is_right = allocator.allocate(words.nbytes), False
     allocator.copy_in(whole, words.data.cast("B"))
     with suppress(DeviceError), queue:
-        image = whole.part(1024, 1024).image(queue, 4)
-        cl.enqueue_copy(queue.commands, texel, image, origin=(0,), region=(1,))
+        image, first = whole.part(1024, 1024).image(queue, 4), ((0,), (1,), (4,), words.dtype)
+        texel, *_ = cl.enqueue_map_image(queue.commands, image, cl.map_flags.READ, *first)
+        is_right = np.array_equal(texel, words[256:260])
+        texel.base.release().wait()
     allocator.free(whole)
-    return np.array_equal(texel, words[256:260])
+    return is_right
 
 
 def targets_with_subgroups(device: Any) -> Iterator[OpenCLTarget]:
