@@ -66,7 +66,7 @@ class BackendHooks:
 
     @_hookspec(firstresult=True)
     def loomgrad_compiler(self, target: Target) -> Compiler:
-        """Turns text into a binary. Must work with no device present."""
+        """Turns text into a binary. Only its `compile` may need the device."""
         raise NotImplementedError
 
     @_hookspec(firstresult=True)
