@@ -181,6 +181,7 @@ def test_a_stored_table_of_four_bits_is_gathered(kind):
         ("y = MoE", [X], NotImplementedError, "com.microsoft.MoE"),
         ("y = Attention", [X, W], FileFormatError, "num_heads"),
         ("y = Attention <num_heads = 2.0>", [X, W], FileFormatError, "num_heads .* must be INT"),
+        ("y = FusedConv <pads = 3>", [X, W], FileFormatError, "pads .* must be INTS"),
         ("y = FusedMatMul", [None, W], FileFormatError, "lacks the input a"),
         ("y = BiasGelu", [X, X, X], FileFormatError, "too many"),
     ],
@@ -190,10 +191,29 @@ def test_what_cannot_be_applied_is_named_at_loading(text, inputs, error, cause):
         OnnxRunner(model_of(text, inputs)[0])
 
 
-def test_a_length_past_the_cache_is_an_error():
-    model, given = model_of(f"{GROUPED}>", [*STEP, *CACHE, ints(7, 3), ints(7)])
-    with pytest.raises(ValueError, match="seqlens_k"):
+@pytest.mark.parametrize(
+    ("text", "inputs", "cause"),
+    [
+        (f"{GROUPED}>", [*STEP, *CACHE, ints(7, 3), ints(7)], "seqlens_k"),
+        ("y = RotaryEmbedding <rotary_embedding_dim = -1>", [X, ints(2), COS, SIN], "dim of -1"),
+        ("y = MatMulNBits <K = 16, N = 5, block_size = 0>", [X, octets(5, 8), ROW], "positive"),
+    ],
+)
+def test_impossible_sizes_are_an_error(text, inputs, cause):
+    model, given = model_of(text, inputs)
+    with pytest.raises(ValueError, match=cause):
         OnnxRunner(model)(given)["y"].numpy()
+
+
+def test_packed_queries_keys_and_values():
+    """ONNX Runtime runs them only on a GPU, so it gets them apart."""
+    text, packed = "y = MultiHeadAttention <num_heads = 2>", floats(2, 3, 2, 3, 8)
+    apart = [packed[:, :, :, at].reshape(2, 3, 16) for at in range(3)]
+    model, given = model_of(text, apart)
+    [expected] = onnxruntime.InferenceSession(model.SerializeToString()).run(None, given)
+    for inputs in [packed], [apart[0], packed[:, :, :, 1:].copy()]:
+        model, given = model_of(text, inputs)
+        np.testing.assert_allclose(OnnxRunner(model)(given)["y"].numpy(), expected, atol=1e-5)
 
 
 def test_a_quantised_product_multiplies_bytes():

@@ -58,6 +58,17 @@ def _default(parameter: inspect.Parameter) -> Any:
     return None if is_optional else parameter.default
 
 
+def _unmet_type(value: object, annotation: Any) -> str | None:
+    """ONNX's name for the type that an attribute must have, if it has another."""
+    for kind, plural in (int, list[int]), (float, list[float]):
+        if annotation in (kind, kind | None) and not isinstance(value, kind):
+            return kind.__name__.upper()
+        is_list = isinstance(value, list) and all(isinstance(each, kind) for each in value)
+        if annotation in (plural, plural | None) and not is_list:
+            return f"{kind.__name__.upper()}S"
+    return None
+
+
 class Operator:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
@@ -88,8 +99,8 @@ class Operator:
             kind = self.parameters[name].annotation
             if kind is None and value:
                 raise NotImplementedError(f"the input {name} is not supported")
-            if name in attributes and kind in (int, float) and not isinstance(value, kind):
-                raise FileFormatError(f"{name} of {subject} must be {kind.__name__.upper()}")
+            if name in attributes and (wanted := _unmet_type(value, kind)):
+                raise FileFormatError(f"{name} of {subject} must be {wanted}")
             if kind in (Tensor, int) and value == "":
                 raise FileFormatError(f"{subject} lacks the input {name}")
 

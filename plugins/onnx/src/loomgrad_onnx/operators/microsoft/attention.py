@@ -65,8 +65,13 @@ def multi_head_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    # Packed, they are (batch, length, heads, which, width).
+    if query.ndim == 5:
+        query, key, value = (query[:, :, :, at].flatten(2) for at in range(3))
+    elif key is not None and key.ndim == 5:
+        key, value = (key[:, :, :, at].flatten(2) for at in range(2))
     if key is None or value is None:
-        raise NotImplementedError("a packed query, key and value are not supported")
+        raise ValueError("a key and a value must be given, or be packed along five axes")
 
     def heads(x: Tensor, start: int) -> Tensor:
         if x.ndim == 4:  # kept from an earlier step, with its bias
@@ -187,6 +192,8 @@ def rotary_embedding(
     heads = x if x.ndim == 4 else _split_heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
     if position_ids.ndim < 2:  # only the first position
         position_ids = position_ids.reshape(1, 1) + Tensor.arange(heads.shape[2])
+    if rotary_embedding_dim not in range(0, 2 * cos.shape[1] + 1, 2):
+        raise ValueError(f"cos_cache cannot serve a rotary_embedding_dim of {rotary_embedding_dim}")
     half = rotary_embedding_dim // 2 or cos.shape[1]
     y = _rotated(heads, position_ids, cos[:, :half], sin[:, :half], interleaved)
     return y if x.ndim == 4 else _join_heads(y)

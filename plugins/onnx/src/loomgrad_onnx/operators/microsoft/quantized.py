@@ -67,6 +67,8 @@ def block_quantized_matmul(
     weight_prepacked: Literal[0] = 0,
 ) -> Tensor:
     """`accuracy_level` allows `a` to be rounded. It never is."""
+    if min(K, N, block_size) < 1:
+        raise ValueError(f"K, N and block_size must be positive, not {K}, {N} and {block_size}")
     blocks = -(-K // block_size)
     codes = _unpacked(b.reshape(N, blocks, block_size * bits // 8), bits)
     # Vectors unpack whole bytes' low codes and then their high ones, so `a` is put in that order.
