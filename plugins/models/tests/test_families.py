@@ -27,6 +27,8 @@ LINEAR |= {"linear_key_head_dim": 8, "linear_value_head_dim": 4}
 LINEAR |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0}
 GRANITE["attention_multiplier"] = 0.2
+GRANITE_4 = GRANITE | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+GRANITE_4 |= {"mamba_n_heads": 4, "num_local_experts": 0, "shared_intermediate_size": 64}
 LONG = {"rope_type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [2.0, 7.0]}
 FAMILIES = {
     "qwen3": MIXED | {"use_sliding_window": True, "rope_parameters": YARN},
@@ -58,7 +60,7 @@ def tiny(small):
         # Only transformers' eager attention applies every soft cap. With tied weights, random
         # models would repeat one token.
         usual = {"pad_token_id": None, "attn_implementation": "eager", "tie_word_embeddings": False}
-        return small(family, **usual | json.loads(json.dumps(FAMILIES[family])) | changes)
+        return small(family, **usual | json.loads(json.dumps(FAMILIES.get(family, {}))) | changes)
 
     return make
 
@@ -163,9 +165,7 @@ def test_the_text_of_a_model_that_also_sees(tiny, close, randomized, tmp_path, k
 
 @pytest.mark.extended
 def test_granite_4_without_mamba(small, close):
-    own = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "mamba_n_heads": 4}
-    own |= {"num_local_experts": 0, "shared_intermediate_size": 64}
-    folder, reference = small("granitemoehybrid", **GRANITE, **own)
+    folder, reference = small("granitemoehybrid", **GRANITE_4)
     close(load(folder)[0](Tensor(BATCH)), logits_of(reference, use_cache=False))
 
 
@@ -219,6 +219,7 @@ def test_lora_leaves_experts_alone(tiny):
         ("gemma3_text", {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
         ("mistral", {"layer_types": ["sliding_attention"] * 32}, "layer_types"),
         ("mistral", {"layer_types": ["full_attention"] * 32}, "layer_types"),
+        ("mistral", {"rms_norm_eps": float("nan")}, "rms_norm_eps = NaN"),
         ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
         ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
@@ -248,7 +249,7 @@ def test_a_file_that_says_nothing_gets_the_defaults_of_transformers(family):
 
 GGUF_NAMES = {"qwen3_moe": "qwen3moe", "qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe"}
 GGUF_NAMES |= {"gemma3_text": "gemma3", "gpt_oss": "gpt-oss", "deepseek_v3": "deepseek2"}
-GGUF_NAMES |= {"mixtral": "llama"}
+GGUF_NAMES |= {"mistral": "llama", "mixtral": "llama", "granitemoehybrid": "granite"}
 GGUF_KEYS = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
@@ -258,6 +259,7 @@ GGUF_KEYS = {
     "head_count_kv": "num_key_value_heads",
     "layer_norm_rms_eps": "rms_norm_eps",
     "key_length": "head_dim",
+    "value_length": "head_dim",
     "sliding_window": "sliding_window",
     "attn_logit_softcapping": "attn_logit_softcapping",
     "final_logit_softcapping": "final_logit_softcapping",
@@ -287,14 +289,41 @@ GGUF_KEYS = {
 
 
 def add_settings(writer, config):
-    family, rope = config.model_type, config.rope_parameters
-    for key, name in GGUF_KEYS.items():
-        if value := getattr(config, name, None):
-            getattr(writer, f"add_{key}")(value)
-    rope = rope.get("full_attention", rope)
-    writer.add_rope_freq_base(rope["rope_theta"])
-    head = getattr(config, "head_dim", None) or 8
-    writer.add_rope_dimension_count(int(head * rope.get("partial_rotary_factor", 1)))
+    """The keys that llama.cpp's converter writes."""
+    family, ropes, stated = config.model_type, config.rope_parameters, config.to_dict()
+    rope = ropes.get("full_attention", ropes)
+    keys = {key: stated[name] for key, name in GGUF_KEYS.items() if stated.get(name)}
+    if family != "gemma2":
+        keys["rope_freq_base"] = rope["rope_theta"]
+    if family not in ("qwen3", "qwen3_moe", "gemma2", "gemma3_text", "gpt_oss"):
+        head = stated.get("head_dim") or 8
+        keys["rope_dimension_count"] = int(head * rope.get("partial_rotary_factor", 1))
+    if family in ("mistral", "mixtral", "granite", "granitemoehybrid", "deepseek_v3"):
+        keys["vocab_size"] = 257
+    if family == "gemma3_text":
+        keys["rope_freq_base_swa"] = ropes["sliding_attention"]["rope_theta"]
+        if "sliding_attention" not in config.layer_types:
+            del keys["sliding_window"]
+    elif family == "qwen3_moe":
+        del keys["expert_weights_norm"]
+    elif family == "gpt_oss":
+        keys["expert_feed_forward_length"] = config.intermediate_size
+    elif family == "deepseek_v3":
+        keys |= {"head_count_kv": 1, "key_length": 24, "value_length": 16, "expert_count": 8}
+        keys["expert_gating_func"] = gguf.ExpertGatingFuncType.SIGMOID
+        keys["rope_scaling_yarn_log_mul"] = 0.1 * rope["mscale_all_dim"]
+    elif family.startswith("qwen3_5"):
+        keys |= {"full_attention_interval": 2, "ssm_inner_size": 16}
+        keys["rope_dimension_sections"] = [11, 11, 10, 0]
+        if family == "qwen3_5_moe_text":
+            keys["expert_count"] = config.num_experts
+    elif family == "granitemoehybrid":
+        keys |= {"head_count_kv": [2, 2], "expert_count": 0, "expert_used_count": 0}
+        keys |= {"ssm_conv_kernel": 4, "ssm_state_size": 256, "ssm_group_count": 1}
+        keys |= {"ssm_inner_size": 64, "ssm_time_step_rank": 4, "rope_scaling_finetuned": True}
+        keys["expert_shared_feed_forward_length"] = 64
+    for key, value in keys.items():
+        getattr(writer, f"add_{key}")(value)
     if "original_max_position_embeddings" in rope:
         writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
     if rope["rope_type"] == "longrope":
@@ -307,16 +336,6 @@ def add_settings(writer, config):
     if rope["rope_type"] == "yarn":
         writer.add_rope_scaling_yarn_beta_fast(rope["beta_fast"])
         writer.add_rope_scaling_yarn_beta_slow(rope["beta_slow"])
-    if family == "gemma3_text":
-        writer.add_sliding_window_pattern(2)
-    elif family == "deepseek_v3":
-        writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
-        writer.add_rope_scaling_yarn_log_mul(0.1 * rope["mscale_all_dim"])
-    elif family.startswith("qwen3_5"):
-        writer.add_full_attention_interval(2)
-        writer.add_ssm_inner_size(16)
-        if family == "qwen3_5_moe_text":
-            writer.add_expert_count(config.num_experts)
 
 
 def converted(name, x, family):
@@ -330,8 +349,14 @@ def converted(name, x, family):
         owner, x = name.rpartition(".")[0], x.transpose(1, -1) if family == "gpt_oss" else x
         if "down" in name:
             return {f"{owner}.down_proj.{part}": x}
+        if family == "qwen3_5_moe_text":  # as under --fuse-gate-up-exps
+            return {f"{name}.weight": x}
         gate, up = (x[:, ::2], x[:, 1::2]) if family == "gpt_oss" else x.chunk(2, 1)
         return {f"{owner}.gate_proj.{part}": gate, f"{owner}.up_proj.{part}": up}
+    if "shared_mlp" in name:
+        parts = ["down"] if "output" in name else ["gate", "up"]
+        names = [f"{name.partition('shared_mlp')[0]}mlp.{part}_proj.weight" for part in parts]
+        return dict(zip(names, x.chunk(len(parts)), strict=True))
     if "kv_b_proj" in name:
         keys, values = x.unflatten(0, (4, -1)).split([4, 12], 1)
         return {name.replace("kv_b", "k_b"): keys.mT, name.replace("kv_b", "v_b"): values}
@@ -342,28 +367,37 @@ def converted(name, x, family):
             x = tiled(-x.exp() if "A_log" in name else x, int("out_proj" in name))
     elif "norm" in name and family.startswith(("gemma", "qwen3_5")):
         x = x + 1
-    elif family in ("mixtral", "granite") and ("q_proj" in name or "k_proj" in name):
+    elif GGUF_NAMES.get(family, family) in ("llama", "granite") and (
+        "q_proj" in name or "k_proj" in name
+    ):
         x = x.unflatten(0, (-1, 2, 4)).transpose(1, 2).flatten(0, 2)
     for old, new in ("sinks", "sinks.weight"), ("dt_bias", "dt_proj.bias"), ("n_bias", "n.bias"):
         name = name.replace(old, new)
-    return {name: x.squeeze(0)}
+    return {name: x}
 
 
 GGUF_CHANGES = {  # what the format has no key for
     "qwen3": {"use_sliding_window": False, "layer_types": None},
     "qwen3_moe": {"mlp_only_layers": [], "norm_topk_prob": True},
     "gemma2": {"query_pre_attn_scalar": 16, "tie_word_embeddings": True},
-    "gemma3_text": {"query_pre_attn_scalar": 16},
+    "gemma3_text": {"query_pre_attn_scalar": 16, "num_hidden_layers": 6, "layer_types": None},
+    "mistral": {"sliding_window": None},
     "mixtral": {"sliding_window": None},
     "gpt_oss": {"swiglu_limit": 7.0},
     "deepseek_v3": {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
 }
 
 
-@pytest.mark.extended
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"mistral"}))
-def test_from_gguf_in_parts(tiny, close, byte_tokenizer, tmp_path, family):
-    reference = tiny(family, **GGUF_CHANGES.get(family, {}))[1]
+GGUF_CASES = {family: (family, GGUF_CHANGES.get(family, {})) for family in FAMILIES}
+GGUF_CASES["granite_4"] = "granitemoehybrid", GRANITE_4
+GGUF_CASES["no_window"] = "gemma3_text", {"query_pre_attn_scalar": 16}
+GGUF_CASES["no_window"][1]["layer_types"] = ["full_attention"] * 2
+
+
+@pytest.mark.parametrize("case", mostly_extended(GGUF_CASES, "granite_4"))
+def test_from_gguf_in_parts(tiny, close, byte_tokenizer, tmp_path, case):
+    family, changes = GGUF_CASES[case]
+    reference = tiny(family, **changes)[1]
     architecture = GGUF_NAMES.get(family, family)
     writer = gguf.GGUFWriter(tmp_path / "a.gguf", architecture, split_max_tensors=10)
     add_settings(writer, reference.config)
@@ -371,7 +405,7 @@ def test_from_gguf_in_parts(tiny, close, byte_tokenizer, tmp_path, family):
     writer.add_token_list([byte_tokenizer.id_to_token(at) for at in range(257)])
     writer.add_sampling_temp(0.5)
     kind = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(kind, 2)
+    names = gguf.get_tensor_name_map(kind, 6)
     tensors = reference.state_dict()
     if reference.config.tie_word_embeddings:
         del tensors["lm_head.weight"]
@@ -384,7 +418,7 @@ def test_from_gguf_in_parts(tiny, close, byte_tokenizer, tmp_path, family):
     writer.close()
     first, second, *_ = sorted(tmp_path.iterdir())
     model = load(first)[0]
-    close(model(Tensor(BATCH)), logits_of(reference))
+    close(model(Tensor(BATCH)), logits_of(reference, use_cache=False))
     assert model.generation_settings.sampler().temperature == 0.5
     second.unlink()
     with pytest.raises(ModelError, match=f"{second.name} is missing"):

@@ -85,7 +85,8 @@ def test_adapters_that_cannot_be_applied_change_nothing(tmp_path, update_json):
     save_adapter(other, tmp_path)
     with pytest.raises(ModelError, match="applied twice"):
         other.save_pretrained(tmp_path)
-    for change, error in [({"r": 4}, "has shape"), ({"use_dora": True}, "use_dora")]:
+    changes = [({"r": 4}, "has shape"), ({"use_dora": True}, "use_dora")]
+    for change, error in [*changes, ({"target_modules": "("}, "not a regular expression")]:
         update_json(tmp_path / "adapter_config.json", **change)
         with pytest.raises(ModelError, match=error):
             load_adapter(model, tmp_path)

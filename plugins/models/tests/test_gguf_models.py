@@ -11,8 +11,10 @@ from gguf import GGMLQuantizationType as Kind
 
 from loomgrad import Context, GlobalCounters, Tensor
 from loomgrad.extend import FileFormatError
+from loomgrad_models.checkpoint import Checkpoint
 from loomgrad_models.errors import ModelError
 from loomgrad_models.language import Generator, load
+from loomgrad_models.language.gguf_config import config_of
 from loomgrad_models.language.gguf_vocabulary import vocabulary_of
 
 PROMPT = [5, 80, 17, 200, 33, 9, 141]
@@ -130,6 +132,8 @@ def test_weights_stay_packed(small, byte_tokenizer, tmp_path):
         ({"extra": lambda writer: writer.add_sliding_window(8)}, "sliding_window of 8"),
         ({"extra": lambda writer: writer.add_remove_extra_whitespaces(True)}, "extra_whitespaces"),
         ({"extra": with_tensor("blk.0.attn_q_norm.weight")}, "tensor blk.0.attn_q_norm.weight"),
+        ({"extra": lambda writer: writer.add_uint32("tokenizer.ggml.tokens", 1)}, "array"),
+        ({"extra": lambda writer: writer.add_head_count_kv([2, 4])}, "head_count_kv"),
         ({"extra": with_tensor("output.bias")}, "tensor output.bias"),
     ],
 )
@@ -164,9 +168,26 @@ def test_sentence_piece_joins_by_score_and_falls_back_to_bytes():
     assert list(vocabulary.stream(ids[3:], after=ids[:3])) == [" ab", "é"]
 
 
+@pytest.mark.parametrize(("architecture", "expected"), [("phi3", [0, 3]), ("llama", [0, 1, 1, 3])])
+def test_only_the_markers_of_phi_3_swallow_white_space(architecture, expected):
+    stored = {"model": "llama", "tokens": ["<|user|>", "▁", "a", "▁a"], "token_type": [3, 1, 1, 1]}
+    metadata = {f"tokenizer.ggml.{key}": stored[key] for key in stored}
+    vocabulary = vocabulary_of("", metadata | {"general.architecture": architecture})
+    assert vocabulary.encode("<|user|>  a") == expected
+
+
 def test_sentence_piece_without_scores_or_types():
     stored = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": ["▁", "a", "▁a"]}
     assert vocabulary_of("", stored).encode("aa") == [2, 1]
+
+
+def test_phi_3_that_lost_its_rope_factors_is_refused():
+    keys = {"embedding_length": 8, "block_count": 1, "attention.head_count": 2}
+    keys |= {"attention.layer_norm_rms_epsilon": 1e-5, "context_length": 64}
+    keys["rope.scaling.original_context_length"] = 16
+    metadata = {"general.architecture": "phi3", "tokenizer.ggml.tokens": ["a"]}
+    with pytest.raises(ValueError, match="rope_factors_long"):
+        config_of(metadata | {f"phi3.{key}": keys[key] for key in keys}, Checkpoint("", []))
 
 
 def test_the_older_key_for_linear_rope(small, byte_tokenizer, tmp_path, close):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar
@@ -63,6 +64,8 @@ class Config(msgspec.Struct, frozen=True):
             if key in fields:
                 if isinstance(inner := getattr(self, fields[key]), Config):
                     yield from (f"{key}.{each}" for each in inner._unknown(value))
+                elif isinstance(inner, float) and math.isnan(inner):
+                    yield f"{key} = NaN"
             elif self._may_matter(key) and (any(value) if isinstance(value, list) else value):
                 yield f"{key} = {value!r:.60}"
 

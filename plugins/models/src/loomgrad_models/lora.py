@@ -51,6 +51,11 @@ class LoraConfig(Config, frozen=True):
     def __post_init__(self) -> None:
         if self.r < 1:
             raise ValueError(f"LoRA's rank must be positive, not {self.r}")
+        if isinstance(self.target_modules, str):
+            try:
+                re.compile(self.target_modules)
+            except (re.error, OverflowError) as error:
+                raise ValueError(f"target_modules is not a regular expression: {error}") from None
 
     def _targets(self, name: str) -> bool:
         if self.target_modules == "all-linear":

@@ -8,7 +8,7 @@ import json
 from collections.abc import Mapping
 from typing import NoReturn
 
-from jinja2 import Template, TemplateError, nodes
+from jinja2 import Template, TemplateError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -27,13 +27,23 @@ class _GenerationTag(Extension):
         return nodes.Scope(body, lineno=line)
 
 
+_JINJA = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+)
+_JINJA.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+
+
 @functools.lru_cache(maxsize=8)
 def _compiled(template: str) -> Template:
-    jinja = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    return jinja.from_string(template)
+    return _JINJA.from_string(template)
+
+
+def variables_of(template: str) -> set[str]:
+    """The names that a template takes from outside."""
+    try:
+        return meta.find_undeclared_variables(_JINJA.parse(template))
+    except TemplateError as error:
+        raise ModelError(f"the model's chat template failed: {summary(error)}") from error
 
 
 def render_chat(template: str, variables: Mapping[str, object]) -> str:

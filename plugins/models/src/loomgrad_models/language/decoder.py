@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -10,6 +10,7 @@ import msgspec
 from loomgrad import Tensor, nn
 from loomgrad_models import layers
 from loomgrad_models.checkpoint import Checkpoint
+from loomgrad_models.errors import ModelError
 from loomgrad_models.language.caches import CacheNeed, LayerCache, NoCache, Placement
 from loomgrad_models.language.generation_settings import GenerationSettings
 from loomgrad_models.layers import Position, check_fits
@@ -40,6 +41,12 @@ class Decoder(Savable):
         """Where its weights are, and so where its tokens must be."""
         device: str | tuple[str, ...] = nn.state.get_parameters(self.blocks[0])[0].device
         return device
+
+    def check_tokens(self, tokens: Iterable[int]) -> None:
+        """Refuses a token that has no embedding."""
+        for token in tokens:
+            if not 0 <= token < self.vocabulary_size:
+                raise ModelError(f"token {token} is not among the model's {self.vocabulary_size}")
 
     def __call__(
         self, tokens: Tensor, mask: Tensor | None = None, positions: Tensor | None = None

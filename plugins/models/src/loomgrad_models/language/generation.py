@@ -106,10 +106,7 @@ class Generator:
             raise ModelError(
                 f"the prompt has {len(prompt)} tokens, past the context length of {self.capacity}"
             )
-        if unknown := [token for token in prompt if not 0 <= token < self.model.vocabulary_size]:
-            raise ModelError(
-                f"token {unknown[0]} is not among the model's {self.model.vocabulary_size}"
-            )
+        self.model.check_tokens(prompt)
         return self._continue(list(prompt), min(max_tokens, self.capacity - len(prompt) + 1), stop)
 
     def _continue(self, text: list[int], count: int, stop: Collection[int]) -> Iterator[int]:

@@ -12,12 +12,13 @@ from loomgrad_models.errors import ModelError, summary
 from loomgrad_models.sampling import Sampler
 
 _USUAL_TEMPERATURE = 0.7
-# The settings of transformers that would change the tokens, with the value that turns each off.
+# The other settings that would change the tokens, with the value that turns each off.
 _UNAPPLIED = {"typical_p": 1, "num_beams": 1, "guidance_scale": 1}
 _UNAPPLIED |= dict.fromkeys(
     "min_p top_h presence_penalty frequency_penalty no_repeat_ngram_size epsilon_cutoff eta_cutoff"
     " penalty_alpha min_length min_new_tokens bad_words_ids suppress_tokens begin_suppress_tokens"
-    " sequence_bias forced_bos_token_id forced_eos_token_id stop_strings".split(),
+    " sequence_bias forced_bos_token_id forced_eos_token_id stop_strings"
+    " mirostat xtc_probability".split(),
     0,
 )
 

@@ -58,6 +58,8 @@ _UNSTATED: dict[str, dict[str, Any]] = {
     "deepseek2": {"n_group": 1, "topk_group": 1, "q_lora_rank": None, "norm_topk_prob": False}
     | {"routed_scaling_factor": 1.0},
 }
+# These may be lists, with a value for each layer. All layers must have the same.
+_PER_LAYER = "attention.head_count", "attention.head_count_kv", "feed_forward_length"
 _GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}  # no key says that these scale scores otherwise
 
 
@@ -108,6 +110,11 @@ def config_of(metadata: Mapping[str, Any], checkpoint: Checkpoint[Packed]) -> Ll
     keys, kind = keys_under(f"{name}.", metadata), _ARCHITECTURES[name]
     kind = "mixtral" if kind == "llama" and keys.get("expert_count") else kind
     own = FAMILIES[kind].settings
+    if name == "granite":  # Granite 4 states the sizes of the Mamba layers that it does not have
+        keys = {key: value for key, value in keys.items() if not key.startswith("ssm.")}
+    for key in _PER_LAYER:
+        if isinstance(each := keys.get(key), list) and each and each.count(each[0]) == len(each):
+            keys[key] = each[0]
     taken = {x: keys.pop(key) for key, x in _SETTING_OF.items() if key in keys and x in own}
     stored = _Settings._parse(keys)
     if stored.expert_gating_func not in ((2,) if name == "deepseek2" else (None, 1)):
@@ -121,7 +128,7 @@ def config_of(metadata: Mapping[str, Any], checkpoint: Checkpoint[Packed]) -> Ll
         checkpoint.left = {key: x for key, x in left if not key.startswith(f"blk.{layers}.")}
     settings = {
         "model_type": kind,
-        "vocab_size": len(metadata["tokenizer.ggml.tokens"]),
+        "vocab_size": len(msgspec.convert(metadata["tokenizer.ggml.tokens"], list)),
         "hidden_size": stored.embedding_length,
         "intermediate_size": stored.feed_forward_length or 1,
         "num_hidden_layers": layers,
@@ -139,6 +146,8 @@ def config_of(metadata: Mapping[str, Any], checkpoint: Checkpoint[Packed]) -> Ll
         if "use_sliding_window" in own:  # no key says which layers have it
             raise ValueError(f"a sliding_window of {stored.window} is not supported in {name}")
         settings["sliding_window"] = stored.window
+    elif name == "gemma3":  # no layer has a window, so all turn as the full ones do
+        settings["full_attention_interval"] = 1
     if name in _GEMMA_27B_LAYERS:
         is_27b = layers == _GEMMA_27B_LAYERS[name]
         settings["query_pre_attn_scalar"] = (
@@ -174,6 +183,8 @@ def _rope(name: str, stored: _Settings, checkpoint: Checkpoint[Packed]) -> dict[
     if long := factors("rope_factors_long.weight"):
         rope |= {"long_factor": long, "short_factor": factors("rope_factors_short.weight")}
         return rope | {"rope_type": "longrope", "attention_factor": stored.gain}
+    if name == "phi3" and (stored.original or stored.context_length) < stored.context_length:
+        raise ValueError("its context is stretched, but its converter left out rope_factors_long")
     if stored.gain != 1 or (stored.log_gain and name != "deepseek2"):
         raise ValueError("rope.scaling.attn_factor and yarn_log_multiplier are not supported here")
     factor = stored.factor or stored.older_factor or 1.0

@@ -126,6 +126,12 @@ def _take(checkpoint: Checkpoint[Packed], name: str, target: Tensor, config: Lla
             checkpoint.check_shape(own, packed.shape, (heads, *shape))
             parts.append(packed.decode().to(None))
         return Packed(parts[0].transpose(1, 2).cat(parts[1], dim=1).flatten(0, 1).contiguous())
+    joined = name.replace("_gate_exps.weight", "_gate_up_exps.weight")
+    if name not in checkpoint.left and joined in checkpoint.left:
+        both, (count, hidden, width) = checkpoint.take(joined), target.shape
+        checkpoint.check_shape(joined, both.shape, (count, 2 * hidden, width))
+        for part, half in zip(("_gate", "_up"), both.data.to(None).chunk(2, 1), strict=True):
+            checkpoint.left[joined.replace("_gate_up", part)] = Packed(half, both.format)
     packed = checkpoint.take(name)
     if len(packed.shape) < target.ndim and target.shape[-2] == 1:  # files drop such an axis
         packed = Packed(packed.data.unsqueeze(-2), packed.format)

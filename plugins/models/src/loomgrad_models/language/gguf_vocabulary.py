@@ -103,11 +103,12 @@ class _Stored(Config, frozen=True):
 
 def vocabulary_of(path: str, metadata: Mapping[str, Any]) -> Vocabulary:
     keys = keys_under("tokenizer.ggml.", metadata)
-    if metadata.get("general.architecture") == "qwen2":  # older files do not name theirs
+    architecture = metadata.get("general.architecture")
+    if architecture == "qwen2":  # older files do not name theirs
         keys.setdefault("pre", "qwen2")
     try:
         stored = _Stored._parse(keys)
-        tokenizer = _tokenizer(stored)
+        tokenizer = _tokenizer(stored, architecture == "phi3" and stored.model == "llama")
     except Exception as error:  # the only type that tokenizers raises
         raise ModelError(f"cannot use the tokenizer in {path}: {summary(error)}") from error
     ends = stored.eos_token_id, stored.eot_token_id, stored.eom_token_id
@@ -130,12 +131,18 @@ def keys_under(prefix: str, metadata: Mapping[str, Any]) -> dict[str, Any]:
     return {key[len(prefix) :]: value for key, value in metadata.items() if key.startswith(prefix)}
 
 
-def _tokenizer(stored: _Stored) -> Tokenizer:
+def _tokenizer(stored: _Stored, is_phi3: bool) -> Tokenizer:
+    """Phi-3's markers swallow the white space after them, which no key says."""
     ids = {token: at for at, token in enumerate(stored.tokens)}
     tokenizer = _byte_pairs(stored, ids) if stored.model == "gpt2" else _sentence_piece(stored, ids)
     tokenizer.add_tokens(
         [
-            AddedToken(token, special=kind != _USER_DEFINED, normalized=False)
+            AddedToken(
+                token,
+                special=kind != _USER_DEFINED,
+                normalized=False,
+                rstrip=is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
+            )
             for token, kind in zip(stored.tokens, stored.token_type, strict=False)
             if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]

@@ -84,6 +84,13 @@ class Vocabulary:
         return self._tokens(text, False, None if escaped == given else self._escaper.tokenizer)
 
     @functools.cached_property
+    def template_variables(self) -> set[str]:
+        """The names that the chat template takes, such as `tools` or `enable_thinking`."""
+        from loomgrad_models.language.chat import variables_of
+
+        return variables_of(self.chat_template or "")
+
+    @functools.cached_property
     def _escaper(self) -> Escaper:
         return Escaper(self.tokenizer)
 
