@@ -210,6 +210,11 @@ BAD = [
     (body(reasoning_effort="low"), 400, "reasoning_effort"),
     (body(tool_choice="required"), 400, "tool_choice"),
     (
+        body(response_format={"type": "json_schema", "json_schema": {"schema": {"$ref": "#"}}}),
+        400,
+        "cannot follow",
+    ),
+    (
         body(response_format={"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}),
         400,
         "schema in response_format",

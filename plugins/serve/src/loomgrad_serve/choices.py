@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from loomgrad_models.language.vocabulary import Detokenizer
+from loomgrad_serve.channels import Channels
 from loomgrad_serve.engine import Event, Job, Logprobs
-from loomgrad_serve.tool_calls import CLOSE, OPEN, parse_calls
+from loomgrad_serve.tool_calls import HERMES, CallForm
 
 _TOKENS_BEFORE = 8  # of a prompt, which is enough to spell the next one
 
@@ -29,11 +30,13 @@ class Delta:
 
     text: str = ""
     scored: list[Scored] = field(default_factory=list)
-    calls: Sequence[dict[str, Any]] = ()
+    calls: list[dict[str, Any]] = field(default_factory=list)
     finish: str | None = None
+    reasoning: str = ""
 
     def extend(self, later: Delta) -> None:
         self.text += later.text
+        self.reasoning += later.reasoning
         self.scored += later.scored
         self.calls, self.finish = later.calls, later.finish
 
@@ -41,7 +44,8 @@ class Delta:
 class Choice:
     """Text that may be the start of a stop string or of a call to `functions` is held back.
 
-    If it `continues` its prompt, its first token is spelt as it would be after that.
+    If it `continues` its prompt, its first token is spelt as it would be after that. If not, it is
+    an answer in a chat, whose reasoning is set apart.
     """
 
     def __init__(
@@ -50,22 +54,29 @@ class Choice:
         tokenizer: Tokenizer,
         stops: Sequence[str],
         functions: Collection[str] = (),
+        form: CallForm = HERMES,
         continues: bool = False,
     ) -> None:
         self.job, self._stops, self._functions = job, stops, functions
-        self.tokens = 0
+        self.tokens, self._form = 0, form
+        self._triggers = form.triggers(functions) if functions else []
+        self._channels = None if continues else Channels(tokenizer)
+        self._reasoning = Detokenizer(tokenizer)
         self._detokenizer = Detokenizer(
             tokenizer, job.prompt[-_TOKENS_BEFORE:] if continues else ()
         )
         # These may be special tokens, which the detokenizer would leave out.
-        self._tags = {tokenizer.token_to_id(tag): tag for tag in (OPEN, CLOSE) if functions}
+        self._tags = {tokenizer.token_to_id(tag): tag for tag in form.markers if functions}
         self._held, self._length = "", 0
-        self._calls = ""  # all from the first opening tag on
+        self._calls = ""  # all from the first trigger on
 
     def add(self, event: Event) -> Delta:
         self.tokens += 1
         delta, piece = Delta(finish=event.finish), ""
-        if event.finish != "stop":
+        channel = self._channels.of(event.token) if self._channels else "answer"
+        if event.finish != "stop" and channel == "reasoning":
+            delta.reasoning = self._reasoning.add(event.token)
+        elif event.finish != "stop" and channel == "answer":
             if event.logprobs:
                 delta.scored.append(Scored(event.token, self._length, event.logprobs))
             tag = self._tags.get(event.token)
@@ -79,7 +90,7 @@ class Choice:
             self._release(self._held + piece, delta)
         if delta.finish:
             self.job.is_cancelled = True
-            delta.calls = parse_calls(self._calls, self._functions)
+            delta.calls = self._form.parse(self._calls, self._functions)
             if not delta.calls:
                 delta.text += self._calls
             elif delta.finish == "stop":
@@ -87,7 +98,7 @@ class Choice:
         return delta
 
     def _release(self, text: str, delta: Delta) -> None:
-        marks = [*self._stops, OPEN] if self._functions else self._stops
+        marks = [*self._stops, *self._triggers]
         # The mark that ends first, which is the one that smaller tokens would have found.
         found = [(at + len(mark), at, mark) for mark in marks if (at := text.find(mark)) >= 0]
         if not found:

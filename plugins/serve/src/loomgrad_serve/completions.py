@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import secrets
 import time
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Collection
 from typing import Any
 
 import msgspec
@@ -15,6 +15,7 @@ import msgspec
 from loomgrad_models.errors import ModelError
 from loomgrad_models.language import Vocabulary
 from loomgrad_serve.choices import Choice, Delta
+from loomgrad_serve.conversation import conversation
 from loomgrad_serve.engine import Engine, Event, Job, Sampling
 from loomgrad_serve.errors import ApiError
 from loomgrad_serve.grammars import Grammars
@@ -25,7 +26,7 @@ from loomgrad_serve.protocol import (
     Generation,
     texts_in,
 )
-from loomgrad_serve.tool_calls import conversation
+from loomgrad_serve.tool_calls import HERMES, form_of, has_unknown_form
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
 _SEED_STEP = 0x9E3779B97F4A7C15  # between choices, so that near seeds share none
@@ -105,7 +106,7 @@ class Completion:
             await asyncio.sleep(0)
         try:
             async for index, delta in self._deltas(events):
-                if delta.text or delta.scored or delta.finish:
+                if delta.text or delta.reasoning or delta.scored or delta.finish:
                     yield _sent(head | {"choices": [self._choice(index, delta)]})
         except ApiError as error:
             yield _sent(error.body())
@@ -162,7 +163,9 @@ class TextCompletion(Completion):
             prompt = vocabulary.encode(text) if isinstance(text, str) else text
             fields = {"max_tokens": request.max_tokens or 16, "top_logprobs": request.logprobs}
             for job in model.jobs(request, prompt, vocabulary.stop, **fields):
-                self.choices.append(Choice(job, vocabulary.tokenizer, request.stops, (), True))
+                self.choices.append(
+                    Choice(job, vocabulary.tokenizer, request.stops, continues=True)
+                )
             self._prompts.append(
                 text if isinstance(text, str) else vocabulary.tokenizer.decode(text)
             )
@@ -202,31 +205,43 @@ class ChatCompletion(Completion):
         if must_call and not functions:
             raise ApiError("tool_choice asks for a function that tools lacks", "tool_choice")
         functions = [] if choice == "none" else functions
+        if (template := model.vocabulary.chat_template) is None:
+            raise ApiError("this model has no chat template: use /v1/completions", "model")
+        if functions and not must_call and request.schema is None and has_unknown_form(template):
+            raise ApiError(
+                "this model writes tool calls in a form that is not supported: set tool_choice to"
+                ' "required" or to a function, which enforces one that is',
+                "tool_choice",
+            )
+        own = form_of(template) if "tools" in model.vocabulary.template_variables else None
+        form = own or HERMES
         jobs = model.jobs(
             request,
-            self._prompt(),
+            self._prompt(writes_calls=own is not None),
             model.turn_ends,
             max_tokens=request.max_completion_tokens or request.max_tokens or model.engine.context,
             top_logprobs=request.top_logprobs or 0 if request.logprobs else None,
         )
         if functions or request.schema is not None:
             may_repeat = request.parallel_tool_calls and isinstance(choice, str)
-            constraint = model.grammars.constraint(request.schema, functions, must_call, may_repeat)
+            constraint = model.grammars.constraint(
+                request.schema, functions, form, must_call, may_repeat
+            )
             for job in jobs:
                 job.constraint = constraint.copy()
         names = [function.name for function in functions]
-        self.choices = [Choice(x, model.vocabulary.tokenizer, request.stops, names) for x in jobs]
+        self.choices = [
+            Choice(x, model.vocabulary.tokenizer, request.stops, names, form) for x in jobs
+        ]
 
-    def _prompt(self) -> list[int]:
+    def _prompt(self, writes_calls: bool) -> list[int]:
         request, vocabulary = self.request, self.model.vocabulary
-        if (template := vocabulary.chat_template) is None:
-            raise ApiError("this model has no chat template: use /v1/completions", "model")
         variables: dict[Any, object] = dict(request.chat_template_kwargs)
         if request.reasoning_effort:
             variables["reasoning_effort"] = request.reasoning_effort
-        if unused := [name for name in variables if name not in template]:
+        if unused := [name for name in variables if name not in vocabulary.template_variables]:
             raise ApiError(f"this model's chat template does not take {unused[0]}", unused[0])
-        messages, tools = conversation(request, template)
+        messages, tools = conversation(request, writes_calls)
         return vocabulary.encode_chat(messages, variables | {"tools": tools or None})
 
     def _choice(self, index: int, delta: Delta, is_first: bool = False) -> dict[str, Any]:
@@ -234,8 +249,10 @@ class ChatCompletion(Completion):
         message: dict[str, Any] = {"role": "assistant"} if is_first or not is_stream else {}
         if delta.text or message:
             message["content"] = None if delta.calls and not delta.text else delta.text
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
         if delta.calls:
-            numbered: Sequence[Any] = [{"index": at, **x} for at, x in enumerate(delta.calls)]
+            numbered = [{"index": at, **x} for at, x in enumerate(delta.calls)]
             message["tool_calls"] = numbered if is_stream else delta.calls
         content = [
             self._scored(token, logprobs.chosen)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from tokenizers import Tokenizer
 
 from loomgrad_serve.errors import ApiError
 from loomgrad_serve.protocol import Function
-from loomgrad_serve.tool_calls import CLOSE, OPEN
+from loomgrad_serve.tool_calls import CallForm
 
 # With free white space, a small model may write nothing else.
 _SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
@@ -19,33 +20,38 @@ _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fa
 
 
 class GrammarConstraint:
-    """The engine's `Constraint`. Given a `trigger`, it holds only for what follows that text."""
+    """The engine's `Constraint`. Given `triggers`, it holds only from the first such text on."""
 
-    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, trigger: bytes = b"") -> None:
-        self._matcher, self._tokenizer, self._trigger = matcher, tokenizer, trigger
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, triggers: Sequence[str]) -> None:
+        self._matcher, self._tokenizer, self._triggers = matcher, tokenizer, triggers
         self._recent = b""
 
     def copy(self) -> GrammarConstraint:
-        return GrammarConstraint(self._matcher.deep_copy(), self._tokenizer, self._trigger)
+        return GrammarConstraint(self._matcher.deep_copy(), self._tokenizer, self._triggers)
 
     def allowed(self) -> bytes | None:
-        if self._trigger:
+        if self._triggers:
             return None
         mask = self._matcher.compute_bitmask()
         self._check()
         return mask
 
     def accept(self, token: int) -> None:
-        if not self._trigger:
+        if not self._triggers:
             self._matcher.consume_token(token)
             self._check()
             return
-        self._recent = self._recent[-len(self._trigger) :] + self._tokenizer.decode_bytes([token])
-        _, found, rest = self._recent.partition(self._trigger)
-        tokens = self._tokenizer.tokenize_bytes(rest) if rest else []
-        if found and self._matcher.validate_tokens(tokens) == len(tokens):
-            self._trigger = b""
-            self._matcher.consume_tokens(tokens)
+        kept = self._recent[-max(map(len, self._triggers)) :]
+        self._recent = kept + self._tokenizer.decode_bytes([token])
+        for trigger in self._triggers:
+            _, found, rest = self._recent.partition(trigger.encode())
+            if not found:
+                continue
+            tokens = self._tokenizer.tokenize_str(trigger) + self._tokenizer.tokenize_bytes(rest)
+            if self._matcher.validate_tokens(tokens) == len(tokens):
+                self._triggers = ()
+                self._matcher.consume_tokens(tokens)
+                return
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -64,30 +70,38 @@ class Grammars:
         self,
         schema: Mapping[str, Any] | None,
         functions: Sequence[Function],
+        form: CallForm,
         must_call: bool,
         may_repeat: bool,
     ) -> GrammarConstraint:
         """For an answer that fits `schema`, or is free without one, or else calls `functions`."""
-        rules, trigger = [], b""
+        rules = []
         if schema is not None:
             rules.append(f"answer: {self._json(schema, 'response_format')}")
         if not functions:
-            return self._compiled(["start: answer", *rules], b"")
+            return self._compiled(["start: answer", *rules])
+        calls = []
         for number, function in enumerate(functions):
-            opening = json.dumps(f'{{"name": "{function.name}", "arguments": ')
             parameters = {"type": "object", **(function.parameters or _NO_PARAMETERS)}
-            rules.append(f'call_{number}: {opening} {self._json(parameters, "tools")} "}}"')
-        calls = " | ".join(f"call_{number}" for number in range(len(functions)))
-        opening, closing = self._marker(OPEN), self._marker(CLOSE)
-        rules.append(f'call: "\\n"? ({calls}) "\\n"? {closing}')
-        rules.append("calls: call" + f' ("\\n"? {opening} call)*' * may_repeat)
-        if must_call:
-            start = f"{opening} calls"
-        elif schema is not None:
-            start = f"answer | {opening} calls"
-        else:
-            start, trigger = "calls", OPEN.encode()
-        return self._compiled([f"start: {start}", *rules], trigger)
+            rules.append(f"arguments_{number}: {self._json(parameters, 'tools')}")
+            heads = " | ".join(self._literal(head % function.name, form) for head in form.heads)
+            calls.append(f"({heads}) arguments_{number}")
+        rules.append(f"call: ({' | '.join(calls)}) {self._literal(form.tail, form)}")
+        opening, closing = self._literal(form.opening, form), self._literal(form.closing, form)
+        further = ""
+        if may_repeat and form.separator:
+            further = f"({self._literal(form.separator, form)} call)*"
+        rules.append(f"calls: {opening} call {further} {closing}")
+        if must_call or schema is not None:
+            return self._compiled([f"start: {'calls' if must_call else 'answer | calls'}", *rules])
+        triggers = form.triggers([function.name for function in functions])
+        return self._compiled(["start: calls", *rules], triggers)
+
+    def _literal(self, text: str, form: CallForm) -> str:
+        """A part of `form`, in the grammar's notation."""
+        spelt = {marker: self._marker(marker) for marker in form.markers} | {"\n": r"/[ \n]/?"}
+        parts = filter(None, re.split(f"({'|'.join(map(re.escape, spelt))})", text))
+        return " ".join(spelt.get(part) or json.dumps(part) for part in parts)
 
     def _marker(self, text: str) -> str:
         first, *others = self._tokenizer.tokenize_str(text)
@@ -102,9 +116,10 @@ class Grammars:
             raise ApiError(f"cannot follow the schema in {parameter}: {problem:.300}", parameter)
         return rule
 
-    def _compiled(self, rules: list[str], trigger: bytes) -> GrammarConstraint:
+    def _compiled(self, rules: list[str], triggers: Sequence[str] = ()) -> GrammarConstraint:
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, "\n".join(rules), log_level=0, limits=limits)
+        matcher.compute_bitmask()  # only this finds a schema that nothing can start
         if matcher.is_error():
             raise ApiError(f"cannot follow the schemas: {matcher.get_error():.300}")
-        return GrammarConstraint(matcher, self._tokenizer, trigger)
+        return GrammarConstraint(matcher, self._tokenizer, triggers)

@@ -126,7 +126,9 @@ class ChatRequest(Generation, kw_only=True):
     parallel_tool_calls: bool = True
     response_format: _ResponseFormat | None = None
     modalities: tuple[Literal["text"]] = ("text",)
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
     chat_template_kwargs: dict[Literal["enable_thinking", "thinking"], bool] = {}
 
     @property

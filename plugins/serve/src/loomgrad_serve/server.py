@@ -19,6 +19,7 @@ from loomgrad_serve.guard import Guard, is_loopback
 from loomgrad_serve.metrics import Metrics
 from loomgrad_serve.routes import Routes
 
+_USUAL_TEMPERATURE = 1.0  # OpenAI's
 _SHUTDOWN_SECONDS = 10  # for the answers that are under way
 
 
@@ -87,11 +88,12 @@ def make_server(arguments: Namespace) -> uvicorn.Server:
 def _language_model(arguments: Namespace) -> LanguageModel:
     model, vocabulary = load(arguments.model, arguments.dtype, frozen=True)
     stated = model.generation_settings
+    usual = stated.sampler(_USUAL_TEMPERATURE if stated.temperature is None else None)
     defaults = Sampling(
-        temperature=1.0 if stated.temperature is None else stated.temperature,
-        top_k=stated.top_k,
-        top_p=stated.top_p or 1.0,
-        repetition_penalty=stated.repetition_penalty or 1.0,
+        usual.temperature,
+        usual.top_k,
+        usual.top_p or 1.0,
+        repetition_penalty=usual.repetition_penalty,
     )
     if unapplied := stated.unapplied:
         _note(f"the model's generation settings ask for {', '.join(unapplied)}: not applied")

@@ -1,92 +1,85 @@
-"""Tool calls in the Hermes form: a JSON object with a name and arguments, between two tags.
-
-Qwen's and Granite's chat templates write it themselves. Any other model is told of it in its system
-message, and gets earlier calls and their results as text.
-"""
+"""The forms in which models write tool calls. One description serves the grammar and the parser."""
 
 from __future__ import annotations
 
 import json
 import re
 import secrets
-from collections.abc import Collection, Sequence
-from typing import Any
-
-import msgspec
-
-from loomgrad_serve.errors import ApiError
-from loomgrad_serve.protocol import ChatRequest, Message, parse_json
+import string
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
-_INSTRUCTIONS = f"""You may call these functions:
-<tools>
-%s
-</tools>
-
-To call one, answer with:
-{OPEN}
-{{"name": <function name>, "arguments": <JSON object>}}
-{CLOSE}"""
+_ID_LETTERS, _ID_LENGTH = string.ascii_letters + string.digits, 9  # as Mistral's templates demand
 
 
-def conversation(request: ChatRequest, template: str) -> tuple[list[dict[str, Any]], list[Any]]:
-    """The messages and the tools, as the chat template is to get them."""
-    messages = [_plain(message) for message in request.messages]
-    tools = [] if request.tool_choice == "none" else msgspec.to_builtins(request.tools)
-    if OPEN in template and "<function=" not in template:
-        return messages, tools
-    spelt: list[dict[str, Any]] = []
-    for before, message in zip([None, *messages], messages, strict=False):
-        calls = [each["function"] for each in message.pop("tool_calls", [])]
-        texts = [message["content"], *(f"{OPEN}\n{_dumps(call)}\n{CLOSE}" for call in calls)]
-        text, role = "\n".join(filter(None, texts)), message["role"]
-        if role == "tool":
-            text, role = f"<tool_response>\n{text}\n</tool_response>", "user"
-            if before and before["role"] == "tool":  # many templates want the roles to alternate
-                text = f"{spelt.pop()['content']}\n{text}"
-        spelt.append(message | {"role": role, "content": text})
-    if tools:
-        own = [spelt.pop(0)["content"]] if spelt[0]["role"] == "system" else []
-        text = "\n\n".join([*own, _INSTRUCTIONS % "\n".join(map(_dumps, tools))])
-        spelt.insert(0, {"role": "system", "content": text})
-    return spelt, []
+class CallForm(NamedTuple):
+    """`opening`, one or more calls with `separator` between them, and `closing`.
 
+    A call is one of the `heads`, with the function's name for `%s`, then its arguments as JSON, and
+    `tail`. A newline stands for optional white space.
+    """
 
-def _dumps(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    sign: str
+    """What a chat template has, if it writes this form."""
+    markers: tuple[str, ...]
+    """The parts that may be special tokens. The first starts the opening."""
+    opening: str
+    heads: tuple[str, ...]
+    tail: str
+    separator: str | None
+    closing: str = ""
 
+    def triggers(self, names: Collection[str]) -> list[str]:
+        """The texts with which calls start."""
+        starts = [head.partition("%s")[0] for head in self.heads]
+        return [*self.markers[:1]] or [f'{start}{name}"' for start in starts for name in names]
 
-def _plain(message: Message) -> dict[str, Any]:
-    content = message.content
-    if content is None and message.role != "assistant":
-        raise ApiError(f"a message of the role {message.role} needs its content", "messages")
-    plain: dict[str, Any] = {k: x for k, x in msgspec.to_builtins(message).items() if x}
-    plain["role"] = "system" if message.role == "developer" else message.role
-    parts = [part.text for part in content] if isinstance(content, list) else [content or ""]
-    plain["content"] = "\n".join(parts)
-    for call in plain.get("tool_calls", []):
-        try:
-            call["function"]["arguments"] = parse_json(call["function"]["arguments"] or "{}")
-        except ValueError as error:
-            raise ApiError(f"a tool call's arguments are not JSON: {error}", "messages") from None
-    return plain
-
-
-def parse_calls(text: str, names: Collection[str]) -> Sequence[dict[str, Any]]:
-    """The calls that make up `text`, in OpenAI's form. Empty unless all of them are whole."""
-    calls, at = [], 0
-    while opening := re.compile(rf"\s*{OPEN}\s*").match(text, at):
-        try:
-            call, at = json.JSONDecoder().raw_decode(text, opening.end())
-        except (ValueError, RecursionError):
-            return []
-        match call, re.compile(rf"\s*{CLOSE}").match(text, at):
-            case {"name": str(name), "arguments": dict(arguments)}, re.Match() as closing if (
-                name in names
-            ):
-                function, at = {"name": name, "arguments": _dumps(arguments)}, closing.end()
-                identity = f"call_{secrets.token_hex(12)}"
-                calls.append({"id": identity, "type": "function", "function": function})
-            case _:
+    def parse(self, text: str, names: Collection[str]) -> list[dict[str, Any]]:
+        """The calls that make up `text`, in OpenAI's form. Empty unless all of them are whole."""
+        calls: list[dict[str, Any]] = []
+        at, lead = 0, self.opening
+        while not (calls and _pattern(self.closing + "\n").fullmatch(text, at)):
+            found = (_pattern(lead + head).match(text, at) for head in self.heads)
+            if (head := next(filter(None, found), None)) is None or head[1] not in names:
                 return []
-    return [] if text[at:].strip() else calls
+            try:
+                arguments, end = json.JSONDecoder().raw_decode(text, head.end())
+            except (ValueError, RecursionError):
+                return []
+            if not isinstance(arguments, dict) or not (
+                tail := _pattern(self.tail).match(text, end)
+            ):
+                return []
+            function = {"name": head[1], "arguments": text[head.end() : end]}
+            identity = "".join(secrets.choice(_ID_LETTERS) for _ in range(_ID_LENGTH))
+            calls.append({"id": identity, "type": "function", "function": function})
+            at, lead = tail.end(), self.separator or ""
+        return calls
+
+
+def _pattern(part: str) -> re.Pattern[str]:
+    lines = (re.escape(line).replace("%s", r"([\w.-]+)") for line in part.split("\n"))
+    return re.compile(r"\s*".join(lines))
+
+
+_OBJECT, _CALLS = '{"name": "%s", "arguments": ', "[TOOL_CALLS]"
+_LLAMA_HEADS = tuple(f'{{{x}"name": "%s", "parameters": ' for x in ("", '"type": "function", '))
+HERMES = CallForm(OPEN, (OPEN, CLOSE), f"{OPEN}\n", (_OBJECT,), f"}}\n{CLOSE}", f"\n{OPEN}\n")
+LLAMA_3 = CallForm('{"name": function name, "parameters":', (), "", _LLAMA_HEADS, "}", None)
+MISTRAL_NAMES = CallForm("[ARGS]", (_CALLS, "[ARGS]"), _CALLS, ("%s[ARGS]",), "", _CALLS)
+MISTRAL_LIST = CallForm(_CALLS, (_CALLS,), f"{_CALLS}\n[", (_OBJECT,), "}", ",\n", "]")
+
+
+def form_of(template: str) -> CallForm | None:
+    """The one that a chat template writes, if any."""
+    if "<function=" in template:  # Qwen3.5 puts XML between the tags of Hermes
+        return None
+    forms = HERMES, LLAMA_3, MISTRAL_NAMES, MISTRAL_LIST
+    return next((form for form in forms if form.sign in template), None)
+
+
+def has_unknown_form(template: str) -> bool:
+    """Whether the model was taught calls whose start no trigger would notice."""
+    knows_tools = re.search(r"\btools\b|tool_calls", template) is not None
+    return knows_tools and form_of(template) is None and OPEN not in template

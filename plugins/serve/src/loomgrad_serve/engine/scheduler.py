@@ -43,7 +43,7 @@ class Engine:
         self.pool, self._piece = PagePool(pages_for(cache_tokens)), min(piece, context)
         self.waiting: deque[Progress] = deque()
         self.running: list[Progress] = []  # the oldest first
-        self.preemptions = 0
+        self.preemptions, self._model = 0, model
         # A recurrent state is that of a whole text, so it has no part that others could share.
         self._shares = all(isinstance(need, KeysAndValues) for need in model.cache_needs)
         self._runner = Runner(model, context, self.pool.count, max_batch, self._piece)
@@ -64,9 +64,7 @@ class Engine:
             )
         if job.max_tokens < 1:
             raise ModelError(f"max_tokens must be 1 or more, not {job.max_tokens}")
-        for token in (*job.prompt, *job.sampling.logit_bias):
-            if not 0 <= token < self.vocabulary_size:
-                raise ModelError(f"token {token} is not among the model's {self.vocabulary_size}")
+        self._model.check_tokens([*job.prompt, *job.sampling.logit_bias])
 
     def add(self, job: Job) -> None:
         self.check(job)
