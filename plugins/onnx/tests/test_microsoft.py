@@ -216,9 +216,11 @@ def test_packed_queries_keys_and_values():
         np.testing.assert_allclose(OnnxRunner(model)(given)["y"].numpy(), expected, atol=1e-5)
 
 
-def test_a_quantised_product_multiplies_bytes():
+@pytest.mark.parametrize("bounds", [(-64, 64), (-128, 127)])
+def test_a_quantised_product_multiplies_bytes(bounds):
     """Which is what lets a backend use its dot instructions."""
     inputs = [floats(40, 64), weights(64, 48), W[0], weights(48)]
+    inputs[1][:2, 0] = bounds[0], 0  # beside a zero, it saturates no sum in ONNX Runtime
     model, given = model_of("y = DynamicQuantizeMatMul", inputs)
     model.graph.initializer.append(onnx.numpy_helper.from_array(given.pop("x1"), "x1"))
     del model.graph.input[1]
@@ -227,7 +229,7 @@ def test_a_quantised_product_multiplies_bytes():
         actual = OnnxRunner(model)(given)["y"].numpy()
     kernels = [event.kernel for event in events if isinstance(event, Built)]
     [product] = [each for each in kernels if isinstance(each, Contraction)]
-    assert {(x.vmin, x.vmax) for x in (product.a, product.b)} == {(0, 255), (-128, 127)}
+    assert {(x.vmin, x.vmax) for x in (product.a, product.b)} == {(0, 255), bounds}
     [expected] = onnxruntime.InferenceSession(model.SerializeToString()).run(None, given)
     np.testing.assert_allclose(actual, expected, rtol=1e-5)
 
