@@ -26,19 +26,20 @@ from loomgrad.plugin.events import (
     Lowered,
     Partitioned,
     Passed,
+    Run,
     Scheduled,
     Searched,
 )
 from loomgrad.plugin.hooks import Command, hookimpl
 from loomgrad.plugin.host import simulate
-from loomgrad.plugin.steps import Copy, ForLoop, Invoke, Launch, Schedule
+from loomgrad.plugin.steps import Copy, ForLoop, Invoke, Launch, Schedule, Step
 from loomgrad.plugin.trace import collect_events
 from loomgrad.runtime.buffer import DeviceMemory
 from loomgrad.runtime.collector import collecting_seldom
 from loomgrad.runtime.device import OpenDevice, hardware_of
 from loomgrad.runtime.disk_cache import cache_folder
 from loomgrad.settings import CACHELEVEL, VIZ, VIZ_FILE
-from loomgrad.uop.lines import Line, line_of
+from loomgrad.uop.lines import Line, crediting, line_of, position_of, skip_lines_under
 from loomgrad.uop.printing import listing, render_node
 from loomgrad.uop.rewrite_log import Rewritten, rule_counts
 
@@ -112,15 +113,17 @@ __all__ = [
     "OpenDevice",
     "OutOfMemoryError",
     "Partition",
+    "Partitioned",
     "Passed",
     "PluginError",
     "Pure",
     "Rewritten",
+    "Run",
     "Schedule",
     "Scheduled",
-    "Partitioned",
     "Searched",
     "SpecError",
+    "Step",
     "cache_folder",
     "call_asynchronously",
     "call_operation",
@@ -129,6 +132,7 @@ __all__ = [
     "collect_events",
     "collecting_seldom",
     "compiler_settings",
+    "crediting",
     "fingerprint_of",
     "fitted",
     "from_wire",
@@ -142,6 +146,7 @@ __all__ = [
     "partition_",
     "partition_of",
     "polynomial",
+    "position_of",
     "random_state",
     "refuse_lfs_pointer",
     "release_cached_memory",
@@ -153,6 +158,7 @@ __all__ = [
     "sample_pixels",
     "set_random_state",
     "simulate",
+    "skip_lines_under",
     "stirling_remainder",
     "to_wire",
     "wire_version",

@@ -137,8 +137,8 @@ class Operation:
             if (made := [(each.shape, each.dtype) for each in parts]) != types:
                 raise TypeError(f"{self.name} decomposes into {made}, but its types are {types}")
             found = node.facts[self] = [tensors.to_device(each, node.device) for each in parts]
-            for new in toposort(found, lambda each: each not in node.src) if VIZ.value else ():
-                inherit_line(new, node)
+        for new in toposort(found, lambda each: each not in node.src) if VIZ.value else ():
+            inherit_line(new, node)
         return found
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 from loomgrad.plugin.programs import Program, Source
-from loomgrad.plugin.steps import Schedule
+from loomgrad.plugin.steps import Schedule, Step
 from loomgrad.plugin.subgraphs import Subgraph
 from loomgrad.uop.graph import UOp
+from loomgrad.uop.lines import Lines
 from loomgrad.uop.rewrite_log import Rewritten
 
 if TYPE_CHECKING:
@@ -69,6 +70,8 @@ class Fused:
     kernel: Kernel
     stored: tuple[UOp, ...]
     reads: frozenset[UOp]
+    step: Step | None = None
+    """The very object that is among its schedule's steps."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,16 @@ class Compiled:
     assembly: str | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Run:
+    """One run of an executable, whose launches all have this object."""
+
+    lines: Lines = ()
+    """Under `VIZ=1`, those that wrote this run's graph. `position_of` says where a node's is."""
+    replayed: str | None = None
+    """The name of the `TinyJit` function that it replays."""
+
+
 @dataclass(frozen=True)
 class Launched:
     """A function of `kernel` has run, or with no kernel a copy or a plugin's call.
@@ -133,6 +146,8 @@ class Launched:
     seconds: float
     kernel: Kernel | None = None
     earlier: float = 0.0
+    step: Step | None = None
+    run: Run | None = None
 
 
 Event: TypeAlias = (

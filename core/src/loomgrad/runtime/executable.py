@@ -14,6 +14,7 @@ from typing import Any, Self
 from loomgrad import settings
 from loomgrad.dtype import Scalar
 from loomgrad.pickling import loader, reduction
+from loomgrad.plugin.events import Run
 from loomgrad.plugin.kernels import Kernel
 from loomgrad.plugin.protocols import Call
 from loomgrad.plugin.steps import Allocation, Copy, ForLoop, Launch, Schedule, Step
@@ -41,6 +42,7 @@ from loomgrad.runtime.temporaries import Temporaries
 from loomgrad.uop.args import Size
 from loomgrad.uop.formulas import Formulas
 from loomgrad.uop.graph import UOp
+from loomgrad.uop.lines import Lines
 from loomgrad.uop.shapes import tidy, upper
 
 
@@ -69,7 +71,7 @@ class Executable:
         self._inputs, needs = whole.buffers[: schedule.inputs], whole.buffers
         self._outputs = whole.outputs[: len(schedule.outputs)]
         self._donated = [slot for slot in self._outputs if slot < schedule.inputs]
-        packers = self._bind(whole.steps)
+        packers = self._bind(whole.steps, schedule.steps)
         self._prepacked = Prepacked(packers) if packers else None
         self._first_temporary = lasting
         self._graphs: DeviceGraphs | None = None
@@ -82,26 +84,28 @@ class Executable:
         is_fixed = not symbolic and UOp not in map(type, result_sizes)
         self._sizes = None if is_fixed else formulas_of([*symbolic, *result_sizes])
         self._requests = self._requests_for(result_sizes) if is_fixed else []
-        self._is_resident = False
+        self._is_resident, self._told = False, Run()
 
-    def _bind(self, steps: Sequence[Step]) -> list[Packer]:
+    def _bind(self, steps: Sequence[Step], scheduled: Iterable[Step]) -> list[Packer]:
         """Readies the steps for launching. Gives those that prepack, which run apart."""
         self._steps: list[Ready] = []
+        self._scheduled: list[Step] = []
+        """For each of those, the step by which tools know it."""
         packers, needs = [], self.planned.buffers
-        for step in steps:
+        for step, original in zip(steps, scheduled, strict=True):
             if isinstance(step, ForLoop):
                 body = Executable(step.body, None)
                 self._steps.append(LoopRunner(step, formulas_of([step.length]), body))
-                continue
-            if not isinstance(step, Launch):
+            elif not isinstance(step, Launch):
                 self._steps.append(step)
-                continue
-            kernel = self._loaded[step.kernel, step.device]
-            for bound, identity in zip(bind(step, kernel), kernel.identities, strict=True):
-                if identity:
-                    packers.append(_packer(bound, identity, needs[bound.call.buffers[-1]]))
-                else:
-                    self._steps.append(bound)
+            else:
+                kernel = self._loaded[step.kernel, step.device]
+                for bound, identity in zip(bind(step, kernel), kernel.identities, strict=True):
+                    if identity:
+                        packers.append(_packer(bound, identity, needs[bound.call.buffers[-1]]))
+                    else:
+                        self._steps.append(bound)
+            self._scheduled += [original] * (len(self._steps) - len(self._scheduled))
         self._launch_count = sum(isinstance(step, Launch) for step in steps)
         self._one_by_one = launcher_of(self._steps)
         self._work = formulas_of(_total_work(self._steps))
@@ -112,7 +116,8 @@ class Executable:
         moved, twin = {slot: at for at, slot in enumerate(slots)}.__getitem__, copy.copy(self)
         steps = map(self.planned.steps.__getitem__, turns)
         packers = twin._bind(
-            [each._replace(buffers=(*map(moved, each.buffers),)) for each in steps]
+            [each._replace(buffers=(*map(moved, each.buffers),)) for each in steps],
+            map(self.schedule.steps.__getitem__, turns),
         )
         if any(each.sources for each in packers):
             raise ValueError("an executable with constants cannot be run in parts")
@@ -151,6 +156,16 @@ class Executable:
             twin.forget_prepacked()
             twin._graphs = DeviceGraphs.of(self._steps, self._first_temporary)
         return twin
+
+    def written_at(self, lines: Lines) -> Self:
+        """A copy whose runs are put down to these lines."""
+        twin = copy.copy(self)
+        twin._told = Run(lines)
+        return twin
+
+    def mark_as_replay(self, function: str) -> None:
+        """Tools are told that its runs from now on replay this function."""
+        self._told = replace(self._told, replayed=function)
 
     def free_temporaries(self) -> None:
         if self._temporaries is not None:
@@ -242,7 +257,8 @@ class Executable:
     def _launcher(self) -> Launcher:
         is_timed, allows_graphs = _launch_mode()
         if is_timed:
-            return functools.partial(run_timed, self._steps)
+            steps = [*zip(self._steps, self._scheduled, strict=True)]
+            return functools.partial(run_timed, steps, self._told)
         return self._graphs.run if self._graphs and allows_graphs else self._one_by_one
 
     def runner(self, scalars: Sequence[Scalar]) -> Callable[[list[Any]], list[Buffer]]:

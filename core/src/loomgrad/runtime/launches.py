@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
 from operator import attrgetter, is_not
 from typing import Any, NamedTuple, TypeAlias
 
 from loomgrad.dtype import Scalar
-from loomgrad.plugin.events import Launched
+from loomgrad.plugin.events import Launched, Run
 from loomgrad.plugin.kernels import Kernel
 from loomgrad.plugin.protocols import Call, Graph, Runtime
-from loomgrad.plugin.steps import Copy, Invoke, Launch
+from loomgrad.plugin.steps import Copy, Invoke, Launch, Step
 from loomgrad.plugin.trace import emit
 from loomgrad.runtime.buffer import Buffer, DeviceMemory
 from loomgrad.runtime.counters import GlobalCounters
@@ -26,6 +28,7 @@ from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.shapes import tidy
 
 _handle_of = attrgetter("handle")
+_looping: ContextVar[Run | None] = ContextVar("looping", default=None)
 
 
 class Bound(NamedTuple):
@@ -118,24 +121,35 @@ def _as_device_memory(buffer: Buffer, nbytes: int) -> DeviceMemory:
     return DeviceMemory(buffer.pool.device, buffer.handle, nbytes)
 
 
-def run_timed(steps: Iterable[Ready], buffers: Sequence[Buffer], scalars: Sequence[Scalar]) -> None:
-    earlier = 0.0
-    for step in steps:
+def run_timed(
+    steps: Iterable[tuple[Ready, Step]],
+    like: Run,
+    buffers: Sequence[Buffer],
+    scalars: Sequence[Scalar],
+) -> None:
+    """Takes each step with the one that was scheduled. A loop's body is part of the outer run."""
+    earlier, run = 0.0, _looping.get() or replace(like)
+    for step, scheduled in steps:
         work = functools.partial(_launcher(step), buffers, scalars)
         if isinstance(step, LoopRunner):
-            work()  # which times its own steps
+            token = _looping.set(run)
+            try:
+                work()  # which times its own steps
+            finally:
+                _looping.reset(token)
             continue
         if isinstance(step, Bound):
             device, _, kernel, name, *counts = step
             flops, nbytes = formulas_of(counts)(scalars)
             seconds = device.runtime.time(work)
-            emit(Launched(device.name, name, flops, nbytes, seconds, kernel, earlier))
+            emit(Launched(device.name, name, flops, nbytes, seconds, kernel, earlier, scheduled, run))
             earlier = 0.0 if nbytes else earlier + seconds
         else:
             device = buffers[step.buffers[0]].pool.device
             seconds = Runtime.time(device.runtime, work)  # a host step, so by the host's clock
             name, size = ("copy", step.nbytes) if isinstance(step, Copy) else (step.name, 0)
-            emit(Launched(device.name, name, 0, formulas_of([size])(scalars)[0], seconds))
+            (nbytes,) = formulas_of([size])(scalars)
+            emit(Launched(device.name, name, 0, nbytes, seconds, step=scheduled, run=run))
         GlobalCounters.time_sum_s += seconds
 
 

@@ -68,7 +68,7 @@ def fuse_horizontally(problem: Problem) -> None:
         fused.append(step := steps[0] if len(steps) == 1 else _merged(steps))
         if isinstance(step, Launch):
             stored, reads = zip(*[problem.fused[position] for position in batch], strict=True)
-            emit(Fused(step.kernel, sum(stored, ()), frozenset().union(*reads)))
+            emit(Fused(step.kernel, sum(stored, ()), frozenset().union(*reads), step))
     problem.schedule = dataclasses.replace(schedule, steps=tuple(fused))
 
 

@@ -1,13 +1,17 @@
-"""The line of the user's program that made each tensor node. It is kept only for debugging."""
+"""The line of the user's program that made each tensor node. It is kept only for debugging.
+
+Equal graphs share their nodes and one executable, whichever lines wrote them. So a node of the
+graph that is being compiled has a *position* instead, in a list of lines that each run brings.
+"""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 from loomgrad.settings import DEBUG_NANS, VIZ
@@ -15,8 +19,6 @@ from loomgrad.uop.opcodes import Ops
 
 if TYPE_CHECKING:
     from loomgrad.uop.graph import UOp
-
-_OUR_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Line(NamedTuple):
@@ -28,8 +30,19 @@ class Line(NamedTuple):
     gradient: bool = False
 
 
+Lines: TypeAlias = tuple[Line | None, ...]
+
+
+class _Compiled(NamedTuple):
+    lines: Lines
+    positions: WeakKeyDictionary[UOp, int]
+
+
+_NOTHING = _Compiled((), WeakKeyDictionary())
+_libraries = [os.path.dirname(os.path.dirname(__file__)) + os.sep]
 _lines: WeakKeyDictionary[UOp, Line] = WeakKeyDictionary()
-_differentiated: ContextVar[Line | None] = ContextVar("differentiated", default=None)
+_compiled = ContextVar("compiled", default=_NOTHING)
+_credited: ContextVar[Line | None] = ContextVar("credited", default=None)
 
 
 def keeps_lines() -> bool:
@@ -38,19 +51,50 @@ def keeps_lines() -> bool:
 
 def line_of(node: UOp) -> Line | None:
     """None for a node that a pass made from nothing."""
-    return _lines.get(node)
+    lines, positions = _compiled.get()
+    return lines[positions[node]] if node in positions else _lines.get(node)
+
+
+def position_of(node: UOp) -> int | None:
+    """Where a `Run` has the line of this node, which is of the graph that is being compiled."""
+    return _compiled.get().positions.get(node)
+
+
+def _prevails(line: Line | None, known: Line | None) -> bool:
+    """Where equal nodes meet, a forward line wins over a gradient's, and else the first."""
+    return line is not None and (known is None or known.gradient > line.gradient)
 
 
 def inherit_line(new: UOp, old: UOp) -> None:
-    """Where equal nodes meet, a forward line wins over a gradient's, and else the first."""
-    line, known = _lines.get(old), _lines.get(new)
-    if line is not None and (known is None or known.gradient > line.gradient):
-        _lines[new] = line
+    lines, positions = _compiled.get()
+    if old not in positions:
+        if _prevails(_lines.get(old), _lines.get(new)):
+            _lines[new] = _lines[old]
+    elif new not in positions or _prevails(lines[positions[old]], lines[positions[new]]):
+        positions[new] = positions[old]
+
+
+def listed_lines(positions: Mapping[UOp, int], count: int) -> Lines:
+    """The lines of these tensor nodes, each at its position."""
+    lines: list[Line | None] = [None] * count
+    for node, position in positions.items():
+        if _prevails(line := _lines.get(node), lines[position]):
+            lines[position] = line
+    return tuple(lines)
+
+
+def begin_compiling(nodes: Iterable[UOp], lines: Lines) -> None:
+    """Gives these nodes their positions, and forgets those of the graph before."""
+    positions: WeakKeyDictionary[UOp, int] = WeakKeyDictionary()
+    for position, (node, line) in enumerate(zip(nodes, lines, strict=True)):
+        if _prevails(line, lines[positions[node]] if node in positions else None):
+            positions[node] = position
+    _compiled.set(_Compiled(lines, positions))
 
 
 def note_line(root: UOp) -> None:
     """Gives the running line to the new nodes under `root`. Constants are shared, and get none."""
-    line = _differentiated.get() or users_line()
+    line = _credited.get() or users_line()
     pending = [root]
     while pending:
         node = pending.pop()
@@ -60,19 +104,29 @@ def note_line(root: UOp) -> None:
 
 
 @contextmanager
-def differentiating(node: UOp) -> Iterator[None]:
-    """What the block notes is the gradient of the line of `node`."""
-    line = _lines.get(node.src[0] if node.op is Ops.BUFFER else node)
-    token = _differentiated.set(line and line._replace(gradient=True))
+def crediting(line: Line | None) -> Iterator[None]:
+    """The block's tensors are put down to `line`, rather than to the running one."""
+    token = _credited.set(line)
     try:
         yield
     finally:
-        _differentiated.reset(token)
+        _credited.reset(token)
+
+
+def differentiating(node: UOp) -> AbstractContextManager[None]:
+    """What the block notes is the gradient of the line of `node`."""
+    line = _lines.get(node.src[0] if node.op is Ops.BUFFER else node)
+    return crediting(line and line._replace(gradient=True))
+
+
+def skip_lines_under(folder: str) -> None:
+    """Marks a library's code, whose tensors are put down to the line that called it."""
+    _libraries.append(os.path.join(folder, ""))
 
 
 def users_line() -> Line:
-    """The innermost running line outside the core."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_OUR_FILES):
+    """The innermost running line outside the core and such libraries."""
+    frame, libraries = sys._getframe(), tuple(_libraries)
+    while frame.f_back and frame.f_code.co_filename.startswith(libraries):
         frame = frame.f_back
     return Line(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_qualname)

@@ -8,7 +8,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from loomgrad.ops.registry import Operation
+from loomgrad.settings import VIZ
 from loomgrad.uop.graph import UOp, toposort
+from loomgrad.uop.lines import inherit_line
 from loomgrad.uop.opcodes import Ops
 
 _TRANSPARENT = (Ops.BUFFER, Ops.DETACH, Ops.CUSTOM_GRADIENT)
@@ -55,6 +57,9 @@ def _expanded(outputs: Sequence[UOp], is_chosen: Callable[[Deferred], bool]) -> 
         if (operation := deferred_of(new)) and is_chosen(operation):
             results[node] = operation.expansion(new)
             done[node] = results[node][0]
+            if VIZ.value:
+                for made in toposort(results[node], lambda each: each not in new.src):  # noqa: B023
+                    inherit_line(made, new)
     return [done[each] for each in outputs]
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from loomgrad.dtype import Scalar
 from loomgrad.runtime.device import engine_lock
 from loomgrad.runtime.lru import LruCache
-from loomgrad.settings import BEAM, DYNAMIC, Context, compilation_key
+from loomgrad.settings import BEAM, DYNAMIC, VIZ, Context, cached, compilation_key
 from loomgrad.tensor.storage.graph_key import GraphKey
 from loomgrad.tensor.storage.resizing import Resizing, SizeFree
 from loomgrad.uop.graph import UOp
@@ -114,8 +114,26 @@ def executable_for(
 
     `exact` asks for one with this graph's own literals built in, as suits a recording.
     """
+    options, is_traced = _options()
+    found = _find(key, outputs, donated, exact, constants, options)
+    return (found[0].written_at(key.lines()), found[1]) if is_traced else found
+
+
+@cached
+def _options() -> tuple[object, bool]:
+    return compilation_key(), VIZ.value > 0
+
+
+def _find(
+    key: GraphKey,
+    outputs: Sequence[UOp],
+    donated: Mapping[int, int],
+    exact: bool,
+    constants: tuple[int, ...],
+    options: object,
+) -> tuple[Executable, list[Scalar]]:
     numbers = map(key.numbers.__getitem__, outputs)
-    whole = tuple(key.entries), *numbers, *donated.items(), constants, compilation_key()
+    whole = tuple(key.entries), *numbers, *donated.items(), constants, options
     family, literals = _families.get(whole) or _Family(), tuple(key.literals)
     if (executable := family.exact.get(literals)) is not None:
         return executable, key.scalars(())

@@ -12,7 +12,7 @@ from loomgrad.tensor.storage.deferred import expanded
 from loomgrad.tensor.storage.versions import StorageVersion
 from loomgrad.uop.args import Check, Param, Shape, Size, Slice, Var
 from loomgrad.uop.graph import UOp, as_index, toposort
-from loomgrad.uop.lines import inherit_line
+from loomgrad.uop.lines import Lines, begin_compiling, inherit_line, listed_lines
 from loomgrad.uop.opcodes import SIZED, Ops
 from loomgrad.uop.shapes import env_of, map_sizes, tidy
 
@@ -190,6 +190,10 @@ class GraphKey:
         values = [each.arg if isinstance(each, UOp) else each for each in literals]
         return [bind.src[1].arg for bind in self.binds] + values
 
+    def lines(self) -> Lines:
+        """The user's line for each entry."""
+        return listed_lines(self.numbers, len(self.entries))
+
     def graph(
         self, outputs: Sequence[UOp], varying: Collection[int] = ()
     ) -> tuple[list[UOp], list[UOp], list[UOp]]:
@@ -230,7 +234,10 @@ class GraphKey:
             else:
                 node = UOp(op, dtype, src, arg)
             nodes.append(node)
-        for node, number in self.numbers.items() if VIZ.value else ():
-            inherit_line(nodes[number], node)
+        if VIZ.value and self.passed:
+            begin_compiling(nodes, self.lines())
+        elif VIZ.value:  # it is the key of such a graph, and not of tensors
+            for node, number in self.numbers.items():
+                inherit_line(nodes[number], node)
         variables = [each.src[0] if each.op is Ops.CAST else each for each in variables]
         return expanded([nodes[self.numbers[each]] for each in outputs]), params, variables
