@@ -16,6 +16,7 @@ from loomgrad.helpers.files import refuse_lfs_pointer, replacing
 from loomgrad.imports import lazy_names
 from loomgrad.plugin.events import (
     Began,
+    BufferRequired,
     Built,
     Compiled,
     Ended,
@@ -88,6 +89,7 @@ __all__ = [
     "VIZ",
     "VIZ_FILE",
     "Began",
+    "BufferRequired",
     "Built",
     "Command",
     "Compiled",

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from loomgrad.plugin.events import (
+    BufferRequired,
     Built,
     Compiled,
     Event,
@@ -42,7 +43,7 @@ def _lines(event: Event, level: int) -> Iterator[str]:
             yield f"{device} claims {len(claimed)} subgraphs: {own}"
             yield f"{fallback} runs the rest: {_tally(declined)}"
             yield f"between them are {len(copies)} copies, of {nbytes:,} bytes in all"
-        case FusionRefused(node, reason) if level >= 3:
+        case FusionRefused(node, reason) | BufferRequired(node, reason) if level >= 3:
             yield f"storing {node.op.name} {node.dtype.name}{list(node.shape)}: {reason}"
         case Lowered(program) if level >= 6:
             yield f"{program.signature.name}:"

@@ -50,6 +50,14 @@ class FusionRefused:
 
 
 @dataclass(frozen=True)
+class BufferRequired:
+    """A value is materialized whatever that costs, for this `reason`."""
+
+    node: UOp
+    reason: str
+
+
+@dataclass(frozen=True)
 class Partitioned:
     """`device` has claimed some subgraphs, and the operations that it `declined` run on `fallback`.
 
@@ -152,5 +160,5 @@ class Launched:
 
 Event: TypeAlias = (
     Began | Ended | Passed | Rewritten | FusionRefused | Fused | Scheduled | Lowered | Built
-    | Searched | Compiled | Launched | Partitioned
+    | Searched | Compiled | Launched | Partitioned | BufferRequired
 )  # fmt: skip

@@ -19,11 +19,12 @@ from loomgrad.dtype import dtypes
 from loomgrad.ops.registry import loop_of
 from loomgrad.plugin.events import FusionRefused
 from loomgrad.plugin.target import Target
-from loomgrad.plugin.trace import emit
+from loomgrad.plugin.trace import compiler_is_traced, emit
 from loomgrad.schedule import costs
 from loomgrad.schedule.groups import UNROLLED_NUMBERS, Group, Use
 from loomgrad.schedule.prepare import holder, is_free, is_transfer
 from loomgrad.schedule.problem import Problem
+from loomgrad.schedule.reasons import tell_required_buffers
 from loomgrad.uop.args import Intrinsic, Recomputation
 from loomgrad.uop.graph import TRUE, UOp, toposort
 from loomgrad.uop.indexing import (
@@ -64,6 +65,9 @@ def fuse(problem: Problem) -> None:
     fusion = _Fusion(costs.estimate(nodes, wanted | set(outputs)), wanted, problem.targets)
     if any(0 in node.shape for node in nodes):
         nodes = toposort(outputs, lambda node: 0 not in node.shape)
+    if compiler_is_traced():
+        readers = {source: node for node in nodes for source in whole_buffer_sources(node)}
+        tell_required_buffers(problem, nodes, readers)
     fusion.needed_by |= dict.fromkeys(outputs, len(nodes))
     for position in reversed(range(len(nodes))):
         fusion.place(nodes[position], position)
@@ -116,12 +120,14 @@ class _Fusion:
         if node.op in MOVEMENT and node.op is not Ops.PAD and self.costs[node.src[0]].size < size:
             return None
         if not all(use.group.has_room(node) for use in uses):
-            return "its consumer is full"
+            return "its consumer has as many buffers or operations as one kernel may"
         stored_anyway = cost.leads_to is not None or self._overloads(uses[0], node)
         if stored_anyway and any(use.operand for use in uses) and _merges_permuted_axes(node):
             if self.reshapes[node.src[0]] == 1:
                 return "a contraction reads it in this layout"
-            self.wanted.add(node.src[0])  # one buffer then serves all its reshapes
+            if node.src[0] not in self.wanted:  # one buffer then serves all its reshapes
+                emit(FusionRefused(node.src[0], "contractions read it in this layout"))
+                self.wanted.add(node.src[0])
         if is_free(node):
             return None
         if cost.reduction is not None:
