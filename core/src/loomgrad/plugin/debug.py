@@ -17,6 +17,7 @@ from loomgrad.plugin.events import (
     Launched,
     Lowered,
     Partitioned,
+    Recorded,
     Searched,
 )
 from loomgrad.uop.printing import listing
@@ -45,6 +46,8 @@ def _lines(event: Event, level: int) -> Iterator[str]:
             yield f"between them are {len(copies)} copies, of {nbytes:,} bytes in all"
         case FusionRefused(node, reason) | BufferRequired(node, reason) if level >= 3:
             yield f"storing {node.op.name} {node.dtype.name}{list(node.shape)}: {reason}"
+        case Recorded(function, str(reason), line) if level >= 3:
+            yield f"{line.file}:{line.number}: {function} was recorded again, since {reason}"
         case Lowered(program) if level >= 6:
             yield f"{program.signature.name}:"
             yield from listing(program.instructions)

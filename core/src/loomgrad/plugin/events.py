@@ -9,7 +9,7 @@ from loomgrad.plugin.programs import Program, Source
 from loomgrad.plugin.steps import Schedule, Step
 from loomgrad.plugin.subgraphs import Subgraph
 from loomgrad.uop.graph import UOp
-from loomgrad.uop.lines import Lines
+from loomgrad.uop.lines import Line, Lines
 from loomgrad.uop.rewrite_log import Rewritten
 
 if TYPE_CHECKING:
@@ -129,6 +129,19 @@ class Compiled:
     assembly: str | None = None
 
 
+@dataclass(frozen=True)
+class Recorded:
+    """A `TinyJit` has recorded its function. `line` read what has changed, or else made the call.
+
+    `reason` is None the first time. With an `obstacle`, this recording cannot be replayed.
+    """
+
+    function: str
+    reason: str | None
+    line: Line
+    obstacle: str | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Run:
     """One run of an executable, whose launches all have this object."""
@@ -160,5 +173,5 @@ class Launched:
 
 Event: TypeAlias = (
     Began | Ended | Passed | Rewritten | FusionRefused | Fused | Scheduled | Lowered | Built
-    | Searched | Compiled | Launched | Partitioned | BufferRequired
+    | Searched | Compiled | Launched | Partitioned | BufferRequired | Recorded
 )  # fmt: skip

@@ -25,7 +25,7 @@ from loomgrad.uop.graph import UOp, toposort
 from loomgrad.uop.opcodes import SIZED, Ops
 from loomgrad.uop.shapes import env_of, map_sizes, tidy
 
-_KEYED_SETTINGS = (settings.TRAINING, settings.DEFAULT_FLOAT, *settings.COMPILATION)
+KEYED_SETTINGS = (settings.TRAINING, settings.DEFAULT_FLOAT, *settings.COMPILATION)
 TENSOR_FIELDS = ("_impl", "_born", "_grad")
 MISMATCH = object()  # a replay's result, with no side effects, when the call does not match
 REPEATED = "repeated"  # in a key, marks a tensor that was passed before
@@ -35,7 +35,7 @@ _ATOMS = frozenset({type(None), bool, int, str, bytes})
 @settings.cached
 def call_settings() -> tuple[object, ...]:
     """Whether the JIT is on, the default device, and the values of the keyed settings."""
-    keyed = [each.value for each in _KEYED_SETTINGS]
+    keyed = [each.value for each in KEYED_SETTINGS]
     # Autocast is in the key only if it is on, so that the keys in older pickles still match.
     narrow = filter(None, [settings.AUTOCAST.value])
     jit = 0 if settings.DEBUG_NANS.value else settings.JIT.value

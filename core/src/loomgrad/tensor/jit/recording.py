@@ -70,6 +70,8 @@ class Recording:
     def __post_init__(self) -> None:
         self.inputs = Inputs(self.guards, self.written, self.changing)
         self.provenances = Provenances(self.sources, self.inputs.varying)
+        self.miss = ""
+        """Why it last gave `MISMATCH`."""
         self._slots = {bind: slot for slot, bind in enumerate(self.binds)}
         self._formulas: dict[UOp, Formulas | None] = {}
         pairs = zip(self.host_calls, self.host_sizes, strict=True)
@@ -107,26 +109,30 @@ class Recording:
         """Replays, or gives `MISMATCH`. With `has_body`, a bad index is left to the body."""
         tensors = arguments.tensors
         if self.pinned and not self._has_pinned(tensors, successors):
-            return MISMATCH
+            return self._missed("an argument that it also reached by another way is another tensor")
         with engine_lock:
             if (found := self.inputs.find(tensors, successors)) is None:
-                return MISMATCH
+                return self._missed("a captured tensor or a gradient has another form, or alias")
             storages, known = found
             unproved = []
             for position, allowed in self.index_ranges:
                 if not allowed.includes(value_range := storages[position].version.value_range):
                     if has_body and allowed.violation(value_range) is not None:
-                        return MISMATCH
+                        return self._missed("an index is out of range")
                     unproved.append((position, allowed))
             inputs = read_values(known, storages, self.inputs.varying)
             values: Any = [*arguments.bound_values(), *sizes] if self.binds else []
             literals = self._run_stages(inputs, values) if self.stages else self.literals
             if literals is None or (values and not (values := self.shape_guards.extended(values))):
-                return MISMATCH
+                return self._missed("a size is outside what the recording assumed of it")
             for call, formulas in self._host_calls:
                 values += call(*formulas(values)) if formulas else call()
             inputs[0].extend(literals)
             return self.run(storages, inputs, known.stamp, unproved, values, tensors, successors)
+
+    def _missed(self, reason: str) -> Any:
+        self.miss = reason
+        return MISMATCH
 
     def _run_stages(
         self, inputs: tuple[list[Any], object, list[Storage]], values: list[Scalar]

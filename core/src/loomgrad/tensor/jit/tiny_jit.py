@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from loomgrad.errors import JitError, JitWarning
 from loomgrad.pickling import loader, reduction
+from loomgrad.plugin.trace import compiler_is_traced, emit
 from loomgrad.runtime.collector import collecting_seldom
 from loomgrad.runtime.device import engine_lock
 from loomgrad.runtime.lru import LruCache
@@ -24,10 +25,11 @@ from loomgrad.tensor.jit.arguments import (
     tensors_in,
 )
 from loomgrad.tensor.jit.pure import Pure
+from loomgrad.tensor.jit.reasons import Description, describe, difference
 from loomgrad.tensor.jit.resizing import RESIZED, ResizedArguments
 from loomgrad.tensor.storage.size_history import SizeHistory
 from loomgrad.tensor.tracing import Hazard, active_trace
-from loomgrad.uop.lines import users_line
+from loomgrad.uop.lines import Line, users_line
 
 if TYPE_CHECKING:
     from loomgrad.plugin.kernels import Kernel
@@ -106,6 +108,7 @@ class TinyJit(Generic[R]):
         self._latest: Variant | None = None
         self._repeat: Callable[[Sequence[Any]], Any] | None = None  # of the latest
         self._repeat_stamp: object = None  # of the settings under which that was last tried
+        self._described: Description | None = None  # the call that was last recorded, if traced
 
     @property
     def jit_cache(self) -> list[Kernel]:
@@ -156,6 +159,8 @@ class TinyJit(Generic[R]):
         self._is_method, self.cnt = state["is_method"], state["calls"]
         for key, variants in state["variants"].items():
             self._entries.put(key, _Entry(variants))
+            for variant in variants:
+                variant.recording.executable.mark_as_replay("an unpickled function")
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
         repeat = self._repeat  # read once, since another thread may drop it
@@ -256,8 +261,14 @@ class TinyJit(Generic[R]):
 
         result: R
         last = entry.variants[0] if entry.variants else None
+        cause = self._cause_of_recording(last, arguments) if compiler_is_traced() else None
         with collecting_seldom():
             result, outcome = record(self._body(), arguments, entry.history, last)
+        if cause is not None:
+            from loomgrad.plugin.events import Recorded  # late, to keep the import quick
+
+            obstacle = f"it {outcome.action}" if isinstance(outcome, Hazard) else None
+            emit(Recorded(self._name, cause[0], cause[1] or users_line(), obstacle))
         entry.debt += 1
         if isinstance(outcome, Hazard):
             entry.pause = math.inf
@@ -267,17 +278,31 @@ class TinyJit(Generic[R]):
             entry.pause = min(4 ** (entry.debt - _MOST_VARIANTS + 2), _LONGEST_PAUSE)
             entry.debt = min(entry.debt, 2 * _MOST_VARIANTS)
         if outcome is not None:
+            outcome.recording.executable.mark_as_replay(self._name)
             self._repeat = self._repeat_stamp = None
             self._latest, entry.variants = outcome, [outcome, *entry.variants[: _MOST_VARIANTS - 1]]
         return result
 
+    def _cause_of_recording(
+        self, last: Variant | None, arguments: Arguments
+    ) -> tuple[str | None, Line | None]:
+        """`last` is the newest recording for such arguments, and has just refused them."""
+        before, self._described = self._described, describe(arguments)
+        if last is not None:
+            return last.miss or (last.recording.miss, None)
+        if before is not None:
+            return difference(before, self._described), None
+        return self._latest and "its arguments or settings are new", None
+
+    @property
+    def _name(self) -> str:
+        return getattr(self.fxn, "__name__", type(self.fxn).__name__)
+
     def _warn(self, hazard: Hazard) -> None:
         if not (self._has_warned or isinstance(self.fxn, Pure)):
             self._has_warned = True
-            name = getattr(self.fxn, "__name__", type(self.fxn).__name__)
-            message = (
-                f"TinyJit runs {name} at each call instead of replaying it: it {hazard.action}"
-            )
+            fact = f"TinyJit runs {self._name} at each call instead of replaying it"
+            message = f"{fact}: it {hazard.action}"
             warnings.warn_explicit(message, JitWarning, *hazard.line[:2])
 
     def _body(self) -> Callable[..., R]:

@@ -29,7 +29,7 @@ from loomgrad.tensor.symbolic import with_fixed_numbers
 from loomgrad.tensor.tracing import Hazard, Trace, active_trace
 from loomgrad.uop.args import SymbolicNumber
 from loomgrad.uop.graph import UOp, toposort
-from loomgrad.uop.lines import users_line
+from loomgrad.uop.lines import Line, users_line
 from loomgrad.uop.shape_env import ShapeEnv
 from loomgrad.uop.shapes import sizes_in
 
@@ -55,6 +55,8 @@ class Variant:
         """Those of the variables among the arguments, if it is for these alone."""
         self.carries_state = False
         """Whether it rebinds a tensor that it reads, or needs its arguments' containers."""
+        self.miss: tuple[str, Line | None] | None = None
+        """Why it last gave `MISMATCH`, and at which line; None if its recording gave that."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         fields = {"recording": self.recording, "outcome": self.outcome}
@@ -63,19 +65,20 @@ class Variant:
     def replay(self, arguments: Arguments) -> Any:
         """What the function would return; or `MISMATCH`, having done nothing."""
         if self.bound_values is not None and self.bound_values != arguments.bound_values():
-            return MISMATCH
+            return self._missed("it takes the value of a variable, which has changed")
         sizes = [] if self.sizes is None else self.sizes.values(arguments.sizes)  # type: ignore[attr-defined]
         if sizes is None:
-            return MISMATCH
+            return self._missed("a size has changed that was constant, or equal to another")
         guards, outcome = self.guards, self.outcome
         replaced = {} if guards is None else guards.match(arguments.objects)
         if replaced is None:
-            return MISMATCH
+            return self._missed(f"`{guards.changed}` has changed", guards.failure.line)  # type: ignore[union-attr]
         tensors = _tensors_among(replaced) if replaced else {}
         if self.growing is not None:
             if (more := self.growing.values(tensors)) is None:
-                return MISMATCH
+                return self._missed("a captured tensor has changed in another size")
             sizes += more
+        self.miss = None
         if outcome is None:
             return self.recording.replay(arguments, sizes, tensors, guards is not None)
         with Uninterrupted():
@@ -85,6 +88,10 @@ class Variant:
                 return made
             numbered = {guard.number: value for guard, value in replaced.items()}
             return outcome.repeat(made, arguments.tensors, numbered)
+
+    def _missed(self, reason: str, line: Line | None = None) -> Any:
+        self.miss = reason, line
+        return MISMATCH
 
     def repeater(self, arguments: Arguments) -> Callable[[Sequence[Any]], Any] | None:
         """A fast path for calls like the one that it has just replayed, if there can be one."""

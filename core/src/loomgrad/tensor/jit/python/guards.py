@@ -70,6 +70,7 @@ class _Anything:
 
 class _ChangedError(Exception):
     def __init__(self, name: object, line: Line) -> None:
+        self.name = name
         self.hazard = Hazard(f"reads `{name}`, which keeps changing", line)
 
 
@@ -101,6 +102,8 @@ class Guards:
         self._known = {key: guard for key, guard in self.of.items() if guard.value is not MISSING}
         self.failure: Hazard | None = None
         """Why the latest match failed."""
+        self.changed: object = None
+        """The name of what differed then."""
 
     def _expect(self, guard: Guard, node: Node, snapshot: Snapshot) -> None:
         def expected(value: object) -> object:
@@ -142,7 +145,7 @@ class Guards:
                     comparison.compare(guard, guard.value)
             comparison.check_aliasing(self._known)
         except _ChangedError as changed:
-            self.failure = changed.hazard
+            self.failure, self.changed = changed.hazard, changed.name
             return None
         return comparison.replaced
 
