@@ -5,10 +5,11 @@ from __future__ import annotations
 import atexit
 import functools
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from loomgrad.plugin.events import (
+    Began,
     BufferRequired,
     Built,
     Compiled,
@@ -20,9 +21,13 @@ from loomgrad.plugin.events import (
     Recorded,
     Searched,
 )
+from loomgrad.plugin.kernels import Kernel
 from loomgrad.uop.printing import listing
 from loomgrad.uop.rewrite_log import rule_counts
 from loomgrad.uop.shapes import count_hint
+
+_namesakes: dict[str, dict[Kernel | None, int]] = defaultdict(dict)
+_building: list[Kernel | None] = [None]  # as it was scheduled, which is how launches know it
 
 
 def print_event(event: Event, level: int) -> None:
@@ -34,7 +39,8 @@ def print_event(event: Event, level: int) -> None:
 
 def _lines(event: Event, level: int) -> Iterator[str]:
     match event:
-        case Launched(device, name, flops, nbytes, seconds, _, earlier):
+        case Launched(device, name, flops, nbytes, seconds, kernel, earlier):
+            name = _distinct(name, kernel)
             giga = max(seconds + earlier, 1e-9) * 1e9
             rates = f"{flops / giga:10.1f} GFLOP/s {nbytes / giga:8.1f} GB/s"
             yield f"{device:8} {seconds * 1e6:12.1f} us {rates if nbytes else '':32}  {name}"
@@ -55,8 +61,10 @@ def _lines(event: Event, level: int) -> Iterator[str]:
             for number, (each, seconds) in enumerate(zip(candidates, times, strict=True)):
                 verdict = "fastest" if number == winner else "slower"
                 yield f"{verdict:8} {seconds * 1e6:12.1f} us  {each.template}"
+        case Began("build", kernel):
+            _building[0] = kernel
         case Built(_, kernel, template, sources) if level >= 3:
-            names = ", ".join(source.signature.name for source in sources)
+            names = ", ".join(_distinct(each.signature.name, _building[0]) for each in sources)
             yield f"{type(kernel).__name__} built by {template}: {names}"
             if level >= 5:
                 yield from (store.render() for store in kernel.stores)
@@ -64,6 +72,12 @@ def _lines(event: Event, level: int) -> Iterator[str]:
                 yield from (source.text for source in sources)
         case Compiled(assembly=str(assembly)) if level >= 7:
             yield assembly
+
+
+def _distinct(name: str, kernel: Kernel | None) -> str:
+    """A name has only a class and sizes, so later kernels that share it get numbers."""
+    number = _namesakes[name].setdefault(kernel, len(_namesakes[name]) + 1)
+    return name if number == 1 else f"{name} #{number}"
 
 
 def _tally(names: Iterable[str]) -> str:
