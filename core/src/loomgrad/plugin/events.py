@@ -171,7 +171,14 @@ class Launched:
     run: Run | None = None
 
 
+@dataclass(frozen=True)
+class Exited:
+    """A program that ran under `VIZ=1` is ending, perhaps by an uncaught `error`."""
+
+    error: BaseException | None
+
+
 Event: TypeAlias = (
     Began | Ended | Passed | Rewritten | FusionRefused | Fused | Scheduled | Lowered | Built
-    | Searched | Compiled | Launched | Partitioned | BufferRequired | Recorded
+    | Searched | Compiled | Launched | Partitioned | BufferRequired | Recorded | Exited
 )  # fmt: skip

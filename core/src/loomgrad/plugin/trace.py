@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
+import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from loomgrad.errors import install_hint
@@ -30,6 +32,19 @@ def emit(event: Event) -> None:
 
 
 rewrite_log.listeners.append(emit)
+
+
+@atexit.register
+def _tell_of_exit() -> None:
+    """So that a program that dies before its first kernel has a trace too."""
+    is_traced = False
+    with suppress(ValueError):  # a bad setting has had its error, if it mattered
+        is_traced = VIZ.value > 0
+    if is_traced:
+        from loomgrad.plugin.events import Exited
+
+        is_prompt = hasattr(sys, "ps1")  # which outlives its errors
+        emit(Exited(None if is_prompt else getattr(sys, "last_value", None)))
 
 
 def launches_are_timed() -> bool:
