@@ -5,8 +5,16 @@ import re
 import pytest
 from loomgrad.uop.ops import PatternMatcher, UPat, graph_rewrite
 
-from loomgrad import Context, GlobalCounters, Tensor, TinyJit, UOp
-from loomgrad.extend import Launched, Rewritten, clear_caches, collect_events, line_of, rule_counts
+from loomgrad import Context, GlobalCounters, Tensor, TinyJit, UOp, Variable
+from loomgrad.extend import (
+    Launched,
+    Recorded,
+    Rewritten,
+    clear_caches,
+    collect_events,
+    line_of,
+    rule_counts,
+)
 
 FIRST_SHOWN_AT = {
     1: r"^opened CPU",
@@ -62,3 +70,46 @@ def test_nothing_is_logged_or_timed_unless_asked():
     assert events
     assert not [event for event in events if isinstance(event, Rewritten | Launched)]
     assert double not in rule_counts
+
+
+def test_counts_go_by_a_symbolic_sizes_value():
+    x = Tensor.ones(64, 8).contiguous().realize()
+    with Context(DEBUG=2), collect_events() as events:
+        (x[: Variable("n", 1, 64).bind(5)] * 3).realize()
+    counts = [(each.flops, each.nbytes) for each in events if isinstance(each, Launched)]
+    assert counts == [(5 * 8, 2 * 5 * 8 * 4)]
+
+
+def test_different_kernels_are_printed_with_different_names(capsys):
+    x = Tensor([1.0] * 1013)
+    with Context(DEBUG=2):
+        for method in x.sin, x.exp, x.sin:
+            method().realize()
+    names = [line.split("GB/s  ")[1] for line in capsys.readouterr().err.splitlines()]
+    assert names == ["map_1013", "map_1013 #2", "map_1013"]
+
+
+def test_each_further_recording_has_its_reason():
+    state = {"scale": 2}
+
+    @TinyJit
+    def step(x, shift=0):
+        return x * state["scale"] + shift
+
+    def reasons(*args, **kwargs):
+        with collect_events() as events:
+            for _ in range(3):
+                step(*args, **kwargs)
+        return [each.reason for each in events if isinstance(each, Recorded)]
+
+    x = Tensor([1.0, 2.0])
+    assert reasons(x) == [None]
+    assert reasons(x) == []
+    state["scale"] = 3
+    assert reasons(x) == ["`scale` has changed"]
+    assert reasons(x, shift=1) == ["argument shift is 1, and was absent"]
+    with Tensor.train():
+        assert reasons(x, shift=1) == ["TRAINING is 1, and was 0"]
+        assert reasons(Tensor([1.0] * 3), shift=1) == [
+            "argument 1 is float32[3] on CPU, and was float32[2] on CPU"
+        ]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from loomgrad.errors import install_hint
+from loomgrad.errors import SettingError, install_hint
 from loomgrad.plugin.hooks import hookimpl
 from loomgrad.plugin.host import tools
 from loomgrad.settings import DEBUG, VIZ
@@ -38,7 +38,7 @@ rewrite_log.listeners.append(emit)
 def _tell_of_exit() -> None:
     """So that a program that dies before its first kernel has a trace too."""
     is_traced = False
-    with suppress(ValueError):  # a bad setting has had its error, if it mattered
+    with suppress(SettingError):  # a bad setting has had its error, if it mattered
         is_traced = VIZ.value > 0
     if is_traced:
         from loomgrad.plugin.events import Exited

@@ -142,7 +142,9 @@ def run_timed(
             device, _, kernel, name, *counts = step
             flops, nbytes = formulas_of(counts)(scalars)
             seconds = device.runtime.time(work)
-            emit(Launched(device.name, name, flops, nbytes, seconds, kernel, earlier, scheduled, run))
+            emit(
+                Launched(device.name, name, flops, nbytes, seconds, kernel, earlier, scheduled, run)
+            )
             earlier = 0.0 if nbytes else earlier + seconds
         else:
             device = buffers[step.buffers[0]].pool.device

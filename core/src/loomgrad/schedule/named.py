@@ -48,6 +48,8 @@ def replace_nodes(problem: Problem, replacements: Mapping[UOp, UOp]) -> None:
     for node in toposort([problem.graph], sources=lambda node: replacements.get(node, node).src):
         new = replacements.get(node, node)
         done[node] = new.with_src(*[done[source] for source in new.src])
+        if VIZ.value:
+            inherit_line(done[node], node)
     problem.graph = done[problem.graph]
     problem.materialized = {done[node] for node in problem.materialized if node in done}
 

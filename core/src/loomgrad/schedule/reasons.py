@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from loomgrad.dtype import dtypes
 from loomgrad.ops.registry import loop_of
 from loomgrad.plugin.events import BufferRequired
 from loomgrad.plugin.trace import emit
@@ -66,10 +67,19 @@ def _callee(call: UOp) -> str:
     return "a custom kernel" if call.op is Ops.CUSTOM else f"the call of {call.arg.name}"
 
 
+def _is_flag(value: UOp) -> bool:
+    """Whether it has the form that `any_flag` gives."""
+    words = holder(value.src[0]) if value.op is Ops.REDUCE_AXIS else value
+    is_one_word = value.dtype is dtypes.uint32 and all(size == 1 for size in value.shape)
+    return is_one_word and words.op is Ops.BITCAST
+
+
 def _of_outputs(problem: Problem) -> Iterator[tuple[UOp, str]]:
     for value, home in zip(problem.graph.src, problem.donated, strict=True):
         if home is not None:
             yield value, "it is written in place, as by assign, an optimizer or a step of a scan"
+        elif _is_flag(value):
+            yield value, "it is the flag of a check, as that an index is in range"
         elif (line := line_of(value)) and line.gradient:
             yield value, "it is a gradient that outlives this graph, as one in .grad does"
         else:

@@ -41,6 +41,7 @@ class _Compiled(NamedTuple):
 _NOTHING = _Compiled((), WeakKeyDictionary())
 _libraries = [os.path.dirname(os.path.dirname(__file__)) + os.sep]
 _lines: WeakKeyDictionary[UOp, Line] = WeakKeyDictionary()
+_versions: WeakKeyDictionary[UOp, Line] = WeakKeyDictionary()
 _compiled = ContextVar("compiled", default=_NOTHING)
 _credited: ContextVar[Line | None] = ContextVar("credited", default=None)
 
@@ -67,20 +68,43 @@ def _prevails(line: Line | None, known: Line | None) -> bool:
 
 def inherit_line(new: UOp, old: UOp) -> None:
     lines, positions = _compiled.get()
-    if old not in positions:
-        if _prevails(_lines.get(old), _lines.get(new)):
-            _lines[new] = _lines[old]
-    elif new not in positions or _prevails(lines[positions[old]], lines[positions[new]]):
-        positions[new] = positions[old]
+    if old in positions:
+        if _prevails(lines[positions[old]], lines[positions[new]] if new in positions else None):
+            positions[new] = positions[old]
+    elif _prevails(_lines.get(old), _lines.get(new)):
+        _lines[new] = _lines[old]
 
 
 def listed_lines(positions: Mapping[UOp, int], count: int) -> Lines:
-    """The lines of these tensor nodes, each at its position."""
+    """The lines of these tensor nodes, each at its position. Sources come first."""
     lines: list[Line | None] = [None] * count
-    for node, position in positions.items():
-        if _prevails(line := _lines.get(node), lines[position]):
-            lines[position] = line
+    for node, line in _lines_in_this_graph(list(positions)).items():
+        lines[positions[node]] = lines[positions[node]] or line  # not that of a DETACH over it
     return tuple(lines)
+
+
+def _lines_in_this_graph(nodes: list[UOp]) -> dict[UOp, Line]:
+    """A node has the line that first made it, which need not be the one that wrote it here.
+
+    So an expression takes the line of its version, and what is made of constants alone, as any
+    graph may make it, takes that of its consumer.
+    """
+    varying: set[UOp] = set()
+    for node in nodes:
+        if node.op in (Ops.BUFFER, Ops.PARAM) or not varying.isdisjoint(node.src):
+            varying.add(node)
+    found: dict[UOp, Line] = {}
+    for node in reversed(nodes):
+        if node.op is Ops.BUFFER:
+            line, first = _versions.get(node), _lines.get(node.src[0]) if node.src else None
+        else:
+            line, first = found.get(node) or _lines.get(node), _lines.get(node)
+            found |= {node: line} if line else {}
+        for source in filter(_lines.__contains__, node.src):
+            is_same_expression = _lines[source] == first and not _lines[source].gradient
+            if line and (is_same_expression or source not in varying):
+                found.setdefault(source, line)
+    return {node: found[node] for node in nodes if node in found}
 
 
 def begin_compiling(nodes: Iterable[UOp], lines: Lines) -> None:
@@ -101,6 +125,13 @@ def note_line(root: UOp) -> None:
         if node.device is not None and node.op is not Ops.BUFFER and node not in _lines:
             _lines[node] = line
             pending += node.src
+
+
+def note_version(version: UOp) -> None:
+    """As `note_line`, for the expression of a new storage version."""
+    with crediting(line := _credited.get() or users_line()):
+        note_line(version.src[0])
+    _versions[version] = line
 
 
 @contextmanager

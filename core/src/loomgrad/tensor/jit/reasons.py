@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from loomgrad.dtype import DType, dtypes
 from loomgrad.runtime.device import Device
@@ -19,7 +19,7 @@ _MOST_SHOWN = 4
 
 
 def describe(arguments: Arguments) -> Description:
-    given = {**dict(enumerate(arguments.args, 1)), **arguments.kwargs}
+    given: dict[Any, Any] = {**dict(enumerate(arguments.args, 1)), **arguments.kwargs}
     found = {"the default device": Device.DEFAULT, "the default int": dtypes.default_int.name}
     found |= {each.name: repr(each.value) for each in (*KEYED_SETTINGS, AUTOCAST)}
     for name, value in given.items():
@@ -44,7 +44,9 @@ def _text_of(value: object) -> str:
 
 def difference(before: Description, now: Description) -> str:
     pairs = {name: (now.get(name, "absent"), before.get(name, "absent")) for name in now | before}
-    changes = [f"{name} is {new}, and was {old}" for name, (new, old) in pairs.items() if new != old]
+    changes = [
+        f"{name} is {new}, and was {old}" for name, (new, old) in pairs.items() if new != old
+    ]
     if len(changes) > _MOST_SHOWN:
         changes[_MOST_SHOWN:] = [f"and {len(changes) - _MOST_SHOWN} more"]
     return "; ".join(changes) or "an argument is another object or view, or has other contents"

@@ -292,7 +292,7 @@ class TinyJit(Generic[R]):
             return last.miss or (last.recording.miss, None)
         if before is not None:
             return difference(before, self._described), None
-        return self._latest and "its arguments or settings are new", None
+        return None if self._latest is None else "its arguments or settings are new", None
 
     @property
     def _name(self) -> str:

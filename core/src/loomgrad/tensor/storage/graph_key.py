@@ -9,7 +9,7 @@ from loomgrad.dtype import Scalar, accumulator_of, dtypes
 from loomgrad.errors import DeviceError, MismatchError
 from loomgrad.settings import VIZ
 from loomgrad.tensor.storage.deferred import expanded
-from loomgrad.tensor.storage.versions import StorageVersion
+from loomgrad.tensor.storage.versions import StorageVersion, new_version
 from loomgrad.uop.args import Check, Param, Shape, Size, Slice, Var
 from loomgrad.uop.graph import UOp, as_index, toposort
 from loomgrad.uop.lines import Lines, begin_compiling, inherit_line, listed_lines
@@ -142,7 +142,7 @@ class GraphKey:
 
     def add_flags(self) -> list[StorageVersion]:
         """An output for each flag."""
-        outputs = list(map(StorageVersion.of, self.flags))
+        outputs = [new_version(flag.dtype, flag.shape, flag.device, (flag,)) for flag in self.flags]
         self.add(outputs)
         return outputs
 

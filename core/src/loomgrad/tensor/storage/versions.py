@@ -15,7 +15,7 @@ from loomgrad.tensor.storage.checks import PendingChecks
 from loomgrad.uop import tensors
 from loomgrad.uop.args import Devices, Shape, ValueRange
 from loomgrad.uop.graph import UOp
-from loomgrad.uop.lines import keeps_lines, note_line
+from loomgrad.uop.lines import keeps_lines, note_version
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.placement import Placement, placement_of
 
@@ -74,9 +74,10 @@ class StorageVersion(UOp):
 
     @staticmethod
     def of(expression: UOp) -> StorageVersion:
+        version = new_version(expression.dtype, expression.shape, expression.device, (expression,))
         if keeps_lines():
-            note_line(expression)
-        return new_version(expression.dtype, expression.shape, expression.device, (expression,))
+            note_version(version)
+        return version
 
     @staticmethod
     def holding(buffer: AnyBuffer, dtype: DType, shape: Shape) -> StorageVersion:
