@@ -1,5 +1,6 @@
 """PyTorch's ATen operators in terms of loomgrad's, for `torch.compile` and for the device."""
 
+from loomgrad_aten import lines  # noqa: F401 (it marks PyTorch's code as a library's)
 from loomgrad_aten.operators import (  # noqa: F401 (each adds its rules to the table)
     attention,
     bessel_functions,

@@ -14,6 +14,7 @@ from torch.fx.node import map_arg
 from loomgrad import Device
 from loomgrad_aten.dtypes import FROM_TORCH, converted
 from loomgrad_aten.layouts import storage_order
+from loomgrad_aten.lines import at_line_of
 from loomgrad_aten.table import aten, lower, positional
 from loomgrad_dynamo.nodes import (
     ON_NUMBERS,
@@ -80,7 +81,9 @@ class Segment:
 
         def get(node: Node) -> Any:
             if node not in values:
-                values[node] = self._lower(node, *map_arg((node.args, node.kwargs), get))
+                args, kwargs = map_arg((node.args, node.kwargs), get)
+                with at_line_of(node):
+                    values[node] = self._lower(node, args, kwargs)
             return values[node]
 
         for node in self._nodes:  # in order, which keeps the recursion shallow

@@ -11,9 +11,10 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
-from loomgrad.extend import collecting_seldom
+from loomgrad.extend import VIZ, collecting_seldom
 from loomgrad_aten.complex_numbers import ON_COMPLEX
 from loomgrad_aten.decompositions import decompositions, foreign_decompositions
+from loomgrad_aten.lines import LineKeeper
 from loomgrad_aten.operators.attention import scaled_dot_product_attention
 from loomgrad_aten.table import aten
 from loomgrad_dynamo.foreach import foreach_decompositions
@@ -32,7 +33,8 @@ def backend(
     if options:
         raise ValueError(f"the loomgrad backend takes no options, but got {options}")
     if any(isinstance(each, torch.Tensor) and each.device.type == "loom" for each in inputs):
-        return graph.forward  # that device is lazy, and compiles by itself
+        # That device is lazy, and compiles by itself.
+        return (lambda *given: LineKeeper(graph).run(*given)) if VIZ.value else graph.forward
     forward = functools.partial(_compile, saved=(saved := list[int]()))
     known = decompositions() | foreign_decompositions() | ON_COMPLEX
     compiler = aot_autograd(

@@ -16,6 +16,7 @@ from loomgrad.extend import Exported, Exporter, collecting_seldom
 from loomgrad.runtime import Borrower, compile
 from loomgrad_aten.dtypes import FROM_TORCH
 from loomgrad_aten.layouts import Box, Layout
+from loomgrad_aten.lines import at_line_of
 from loomgrad_dynamo.nodes import value_of
 
 if TYPE_CHECKING:
@@ -73,7 +74,10 @@ class Variants:
                     given[node] = form.read(whole) if 0 not in shape else whole.reshape(form.shape)
             get = segment.lowered(given)
             results: list[Tensor] = [*map(get, segment.results)]
-            stored = [x.permute(order) for x, order in zip(results, segment.orders, strict=True)]
+            stored = []
+            for node, result, order in zip(segment.results, results, segment.orders, strict=True):
+                with at_line_of(node):
+                    stored.append(result.permute(order))
             for write, target in segment.writes.items():
                 form, whole = wholes[target]
                 form.write(whole, get(write))
