@@ -3,15 +3,21 @@ import shutil
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 from selenium import webdriver
+from selenium.webdriver import ActionChains
+from selenium.webdriver.common.by import By
+from selenium.webdriver.support.ui import WebDriverWait
 
 from loomgrad import Context
 from loomgrad.extend import clear_caches
 from loomgrad_viz.server import Server
 from loomgrad_viz.trace import read_trace
 
+collect_ignore = ["programs"]
+TESTS = Path(__file__).parent
 MNIST_STEP = """\
 import numpy as np
 from loomgrad import Tensor, TinyJit, nn
@@ -39,15 +45,35 @@ FLAGS = (
 )
 
 
-@pytest.fixture(scope="session")
-def mnist_trace(tmp_path_factory):
-    """Recorded as a user would: by running a script with VIZ=1."""
-    folder = tmp_path_factory.mktemp("mnist")
-    (folder / "train.py").write_text(MNIST_STEP)
-    variables = {"VIZ": "1", "LOOM_CACHE_DIR": str(folder), "LOOM_DEVICE": "CPU"}
-    subprocess.run([sys.executable, "train.py"], cwd=folder, env=os.environ | variables, check=True)
+def recorded(folder, script, **variables):
+    """As a user would: by running a script with VIZ=1."""
+    variables |= {"VIZ": "1", "LOOM_CACHE_DIR": str(folder), "LOOM_DEVICE": "CPU"}
+    subprocess.run([sys.executable, script], cwd=folder, env=os.environ | variables, check=True)
     (trace,) = (folder / "traces").iterdir()
     return trace
+
+
+@pytest.fixture(scope="session")
+def mnist_trace(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mnist")
+    (folder / "train.py").write_text(MNIST_STEP)
+    return recorded(folder, "train.py")
+
+
+@pytest.fixture(scope="session")
+def tour_trace(tmp_path_factory):
+    """The example of a partial backend is installed for it."""
+    folder = tmp_path_factory.mktemp("tour")
+    (info := folder / "npu-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: npu\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[loomgrad.backends]\nNPU = partial_backend\n")
+    path = os.pathsep.join(map(str, [folder, TESTS.parents[2] / "examples"]))
+    return recorded(folder, TESTS / "programs" / "tour.py", PYTHONPATH=path)
+
+
+@pytest.fixture
+def pytorch_trace(tmp_path):
+    return recorded(tmp_path, TESTS / "programs" / "in_pytorch.py")
 
 
 @pytest.fixture
@@ -63,12 +89,12 @@ def record(tmp_path):
     return record
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def serve():
     servers = []
 
-    def serve(path):
-        servers.append(server := Server(read_trace(path), 0))
+    def serve(path, port=0):
+        servers.append(server := Server(read_trace(path), port))
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         return server
 
@@ -78,7 +104,7 @@ def serve():
         server.server_close()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def browser():
     chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
     if not (chromium and driver):
@@ -92,3 +118,57 @@ def browser():
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
         yield browser
+
+
+class Page:
+    """Each deed waits until its view is drawn, and checks that no script has failed."""
+
+    def __init__(self, browser, server):
+        self.browser, self.server = browser, server
+        self.open("")
+
+    def open(self, address):
+        self.browser.get(f"http://127.0.0.1:{self.server.server_port}/{address}")
+        self.wait()
+
+    def until(self, condition):
+        WebDriverWait(self.browser, 60, 0.02).until(lambda _: condition())
+
+    def wait(self):
+        is_drawn = "return document.getElementById('main').dataset.shown === location.hash"
+        self.until(lambda: self.browser.execute_script(is_drawn))
+        assert [x for x in self.browser.get_log("browser") if x["source"] != "network"] == []
+
+    def all(self, selector):
+        return self.browser.find_elements(By.CSS_SELECTOR, selector)
+
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)"
+        return self.browser.execute_script(script, selector)
+
+    def click(self, selector, text="", skip=0):
+        found = [at for at, each in enumerate(self.texts(selector)) if text in each]
+        self.all(selector)[found[skip]].click()
+        self.wait()
+
+    def press(self, keys):
+        for key in keys:
+            ActionChains(self.browser).send_keys(key).perform()
+            self.wait()
+
+    def back(self):
+        self.browser.back()
+        self.wait()
+
+    def reload(self):
+        self.browser.refresh()
+        self.wait()
+
+    def stop_server(self):
+        self.server.shutdown()
+        self.server.server_close()
+
+
+@pytest.fixture(scope="session")
+def open_page(browser, serve):
+    return lambda trace: Page(browser, serve(trace))

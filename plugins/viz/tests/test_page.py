@@ -3,56 +3,20 @@
 import contextlib
 import re
 
-import pytest
 from loomgrad.uop.ops import PatternMatcher, UPat, graph_rewrite
 from selenium.webdriver import ActionChains, Keys
-from selenium.webdriver.common.by import By
-from selenium.webdriver.support.ui import WebDriverWait
 
 from loomgrad import Tensor, UOp, Variable
-
-
-class Page:
-    def __init__(self, browser, server):
-        self.browser = browser
-        browser.get(f"http://127.0.0.1:{server.server_port}/")
-        self.wait()
-
-    def wait(self):
-        is_drawn = "return document.getElementById('main').dataset.shown === location.hash"
-        WebDriverWait(self.browser, 60, 0.02).until(lambda each: each.execute_script(is_drawn))
-        assert self.browser.get_log("browser") == []
-
-    def all(self, selector):
-        return self.browser.find_elements(By.CSS_SELECTOR, selector)
-
-    def texts(self, selector):
-        script = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)"
-        return self.browser.execute_script(script, selector)
-
-    def click(self, selector, text):
-        position = next(at for at, each in enumerate(self.texts(selector)) if text in each)
-        self.all(selector)[position].click()
-        self.wait()
-
-    def press(self, key):
-        ActionChains(self.browser).send_keys(key).perform()
-        self.wait()
-
-
-@pytest.fixture
-def open_page(browser, serve):
-    return lambda trace: Page(browser, serve(trace))
 
 
 def test_an_mnist_step_from_its_rewrites_to_its_timeline(open_page, mnist_trace):
     page = open_page(mnist_trace)
     assert page.texts("#program") == ["train.py"]
-    page.click("#units a", "contraction")
+    page.click("#units a", "contraction_32_24_24")
     (convolution,) = page.texts("h1")
-    assert "Contraction on CPU" in page.texts(".fact")[0]
+    assert page.texts(".fact")[:2] == ["convolution, dot", "Contraction on CPU, by cpu gemm"]
     assert page.texts(".notes .line") == ["features = convolution(images).relu().max_pool2d()"]
-    assert "NAMED" in page.texts(".node .op")
+    assert "dot" in page.texts(".node .op")
 
     page.click(".tabs a", "passes")
     assert {"LOAD", "REDUCE", "STORE"} <= set(page.texts(".node .op"))
@@ -82,13 +46,13 @@ def test_an_mnist_step_from_its_rewrites_to_its_timeline(open_page, mnist_trace)
     assert sum(int(runs[row]) for row in rows) == 4  # a plain call, a recording and two replays
     assert all(float(rates[row]) > 0 for row in rows)
     (canvas,) = page.all("canvas")
-    on_the_device = 40 - canvas.size["height"] // 2
+    on_the_device = 95 - canvas.size["height"] // 2
     ActionChains(page.browser).move_to_element_with_offset(canvas, 0, on_the_device).perform()
     name, *_, memory = page.texts("#tooltip div")
     assert re.fullmatch(r"[\d.]+ [KM]iB in use", memory)
     ActionChains(page.browser).click().perform()
     page.wait()
-    assert name.split()[0] in page.texts(".notes code")
+    assert name.split("  ")[0] in page.texts(".notes code")
 
     page.press("r")
     page.click("td a", "find_span")

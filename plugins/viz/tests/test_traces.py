@@ -3,6 +3,7 @@
 import http.client
 import itertools
 import json
+import os
 import pickle
 import re
 import subprocess
@@ -17,7 +18,7 @@ from loomgrad.extend import LoomError, SpecError
 from loomgrad.plugin.host import backend
 from loomgrad_viz import recorder
 from loomgrad_viz.answers import Answers
-from loomgrad_viz.files import create_trace, newest_trace
+from loomgrad_viz.files import TraceFile, newest_trace
 from loomgrad_viz.trace import read_trace
 
 
@@ -32,10 +33,10 @@ def kernels_in(path):
 
 
 def test_kernels_know_their_lines_and_gradients_those_of_the_forward_pass(mnist_trace):
-    _, kernels = kernels_in(mnist_trace)
-    lines = {(line.number, line.gradient) for kernel in kernels for line in kernel["lines"]}
+    usages = [kernel["usage"] for kernel in kernels_in(mnist_trace)[1]]
+    lines = {(line.number, line.gradient) for usage in usages for line, _ in usage["lines"]}
     assert {(12, False), (13, False), (12, True), (13, True), (15, False)} <= lines
-    reasons = {value["reason"] for kernel in kernels for value in kernel["stores"]}
+    reasons = {value["reason"] for usage in usages for value in usage["stores"]}
     assert any("reduction" in reason for reason in reasons)
 
 
@@ -43,7 +44,9 @@ def test_every_part_of_a_trace_can_be_shown(mnist_trace):
     answers, kernels = kernels_in(mnist_trace)
     for kernel in kernels:
         assert all(each["assembly"] and each["instructions"] for each in answers.code(kernel["id"]))
-        assert "stored" in [node["mark"] for node in answers.fused(kernel["id"], 60)["nodes"]]
+        for place in kernel["usage"]["places"]:
+            nodes = answers.fused(kernel["id"], place["id"], 60)["nodes"]
+            assert "stored" in [node["mark"] for node in nodes]
         for stage, each in enumerate(kernel["stages"]):
             assert 0 < len(answers.graph(kernel["id"], stage, 20)["nodes"]) <= 20
             for step in range(0, len(each["rules"]), 25):
@@ -110,6 +113,14 @@ def test_a_killed_program_and_its_forked_child_each_leave_a_trace(tmp_path):
     assert sorted(launches) == [["map_3"], ["map_5"]]
 
 
+def test_a_command_under_viz_leaves_no_trace(tmp_path):
+    variables = os.environ | {"VIZ": "1", "LOOM_CACHE_DIR": str(tmp_path)}
+    code = "from loomgrad import cli; cli.main(['viz'])"
+    done = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True)
+    assert b"no trace has been recorded" in done.stderr
+    assert not (tmp_path / "traces").exists()
+
+
 def test_a_long_run_stops_recording_launches(record, monkeypatch):
     monkeypatch.setattr(recorder, "_MOST_LAUNCHES", 2)
     trace = read_trace(record(lambda: [small_program() for _ in range(5)]))
@@ -121,24 +132,26 @@ def test_the_cache_keeps_the_newest_traces(tmp_path):
         with pytest.raises(LoomError, match="run a program with VIZ=1"):
             newest_trace()
         for _ in range(25):
-            with create_trace("") as file:
-                assert str(newest_trace()) == file.name
+            (file := TraceFile("")).close()
+            assert newest_trace() == file.path
     assert len(list((tmp_path / "traces").iterdir())) == 20
     with pytest.raises(LoomError, match=r"cannot record a trace in .*missing"):
-        create_trace(str(tmp_path / "missing" / "run.trace"))
+        TraceFile(str(tmp_path / "missing" / "run.trace"))
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda text: b"", "is not a loomgrad trace"),
+        (lambda text: b"", "is empty"),
         (lambda text: pickle.dumps({"version": 1}), "is not a loomgrad trace"),
-        (lambda text: text.replace(b'"version":1', b'"version":2'), "has trace format 2"),
-        (lambda text: text[:-20], r"is damaged at line \d+"),
+        (lambda text: text.replace(b'"version":2', b'"version":3'), "has trace format 3"),
+        (lambda text: text[:-20] + b"\n", r"is damaged at line \d+"),
         (lambda text: text.replace(b"map_3", b"\xff"), r"is damaged at line \d+"),
         (lambda text: text.replace(b'"start":', b'"start":-'), r"is damaged at line \d+.*start"),
         (lambda text: re.sub(rb'"graph":\d+', b'"graph":9999', text), "there is no node 9999"),
         (lambda text: text.replace(b'"nodes":[[0,[]', b'"nodes":[[0,[0]'), "there is no node 0"),
+        (lambda text: text.replace(b'"place":0', b'"place":7'), "there is no place 7"),
+        (lambda text: text.replace(b'"use":0', b'"use":7'), "there is no use 7"),
     ],
 )
 def test_a_damaged_trace_gets_a_clear_error(damage, message, record, capsys):
@@ -160,6 +173,8 @@ def test_the_timeline_exports_to_perfetto(mnist_trace, tmp_path, capsys):
     spans = [each for each in events if each["ph"] == "X" and each["tid"] == threads["CPU"]]
     assert [each["name"] for each in spans] == [e.name for e in read_trace(mnist_trace).launches]
     assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(spans))
+    replays = [each for each in events if each["ph"] == "X" and each["tid"] == threads["TinyJit"]]
+    assert [each["name"] for each in replays] == ["step", "step"]
     assert max(each["args"]["bytes"] for each in events if each["ph"] == "C") > 32 * 28 * 28 * 4
 
 

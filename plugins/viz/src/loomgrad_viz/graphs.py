@@ -33,9 +33,17 @@ class Graphs:
 
     def fused(self, stores: list[int], reads: list[int], limit: int, focus: int | None) -> Picture:
         """What one kernel computes."""
-        graph = _reach(stores, lambda node: () if node in reads else self._sources(node))
+        graph = self._between(stores, reads)
         marks = dict.fromkeys(reads, "read") | dict.fromkeys(stores, "stored")
         return self._picture(graph, [focus] if focus in graph else stores, marks, limit)
+
+    def tiles(self, stores: list[int], reads: list[int]) -> str:
+        """The listing of the tile kernel that it runs, if any."""
+        nodes = self._between(stores, reads).keys() - set(reads)
+        return "".join(self._kinds[self._nodes[node].kind].tiles for node in nodes)
+
+    def _between(self, stores: list[int], reads: list[int]) -> dict[int, Sequence[int]]:
+        return _reach(stores, lambda node: () if node in reads else self._sources(node))
 
     def step(self, rewrite: Pass, number: int, limit: int) -> tuple[Picture, Picture]:
         """The graph around the place where a rule fired, before and after."""
@@ -79,7 +87,8 @@ class Graphs:
     def describe(self, number: int) -> dict[str, Any]:
         node = self._nodes[number]
         kind, line = self._kinds[node.kind], None if node.line is None else self._lines[node.line]
-        return {"id": number, "op": kind.op, "type": kind.type, "arg": kind.arg, "line": line}
+        texts = {"op": kind.op, "name": kind.name, "type": kind.type, "arg": kind.arg}
+        return {"id": number, "line": line} | texts
 
     def _sources(self, node: int) -> Sequence[int]:
         return self._nodes[node].sources

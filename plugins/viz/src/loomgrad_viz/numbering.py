@@ -9,9 +9,10 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from loomgrad.backend import UOp, dtypes, toposort
+from loomgrad.backend import Ops, UOp, dtypes, toposort
 from loomgrad.extend import Line, line_of, render_node
 from loomgrad_viz.records import Kind, Node, Rule, SourceLine, Tables
+from loomgrad_viz.tiles import tile_listing
 
 _OPERAND = "\0"
 _LONGEST_PIECE = 300
@@ -20,6 +21,19 @@ _LONGEST_PIECE = 300
 def printable(text: object) -> str:
     """A file's name may hold bytes that are not UTF-8."""
     return str(text).encode(errors="backslashreplace").decode()
+
+
+def operation_of(node: UOp) -> str:
+    """The name of a named operation's node, and nothing for any other."""
+    if node.op is not Ops.NAMED:
+        return ""
+    program = _tile_program(node)
+    return printable(node.arg.operation.name if program is None else f"tile kernel {program.name}")
+
+
+def _tile_program(node: UOp) -> Any:
+    is_tiled = node.op is Ops.NAMED and node.arg.operation.name == "tile_kernel"
+    return node.arg.keywords["program"] if is_tiled else None
 
 
 class Numbering:
@@ -35,13 +49,18 @@ class Numbering:
         new, self._new = self._new, Tables()
         return new if new.nodes or new.lines or new.rules else None
 
+    def forget_nodes(self) -> None:
+        """A node of the next graph gets a row of its own, since other lines may have made it."""
+        self._nodes.clear()
+
     def node(self, root: UOp) -> int:
         nodes = self._nodes
         if (number := nodes.get(root)) is not None:
             return number
         for node in toposort([root], lambda node: node not in nodes):
             sources = tuple(nodes[source] for source in node.src)
-            self._new.nodes.append(Node(self._kind(node), sources, self.line(node)))
+            line = None if node.device is None else line_of(node)
+            self._new.nodes.append(Node(self._kind(node), sources, line and self.line(line)))
             nodes[node] = self._node_count
             self._node_count += 1
         return nodes[root]
@@ -54,20 +73,21 @@ class Numbering:
             printable(f"{dtype}{list(node.shape) or ''}"),
             "" if node.arg is None else repr(node.arg)[:_LONGEST_PIECE],
             tuple(printable(piece[:_LONGEST_PIECE]) for piece in pieces),
+            operation_of(node),
+            printable(tile_listing(tiled.instructions)) if (tiled := _tile_program(node)) else "",
         )
         if kind not in self._kinds:
             self._kinds[kind] = len(self._kinds)
             self._new.kinds.append(kind)
         return self._kinds[kind]
 
-    def line(self, node: UOp) -> int | None:
-        if node.device is None or (line := line_of(node)) is None:
-            return None
+    def line(self, line: Line) -> int:
         if line not in self._lines:
             self._lines[line] = len(self._lines)
             file, number, function, gradient = line
             text = linecache.getline(file, number).strip()
-            self._new.lines.append(SourceLine(printable(file), number, function, text, gradient))
+            file, function, text = map(printable, (file, function, text))
+            self._new.lines.append(SourceLine(file, number, function, text, gradient))
         return self._lines[line]
 
     def rule(self, function: Callable[..., Any]) -> int:

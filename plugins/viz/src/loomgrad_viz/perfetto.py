@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from loomgrad_viz.answers import title_of
+from loomgrad_viz.answers import titles_of
 from loomgrad_viz.records import encode
 from loomgrad_viz.trace import Trace
 
 
 def to_perfetto(trace: Trace) -> bytes:
-    """The compiler and each device are the threads of one process, and memory is its counter."""
+    """The compiler, replays and each device are threads of one process. Memory is its counter."""
     tracks = {"compiler": 1}
     events: list[dict[str, Any]] = []
 
@@ -19,9 +19,16 @@ def to_perfetto(trace: Trace) -> bytes:
         times = {"ts": start * 1e6, "dur": seconds * 1e6}
         events.append({"ph": "X", "tid": thread, "name": name, "args": args} | times)
 
-    for phase in trace.phases:
+    for phase, title in zip(trace.phases, titles_of(trace.phases), strict=True):
         if phase.seconds:
-            span("compiler", title_of(phase), phase.start, phase.seconds)
+            span("compiler", title, phase.start, phase.seconds)
+    replays: dict[int, tuple[float, float]] = {}
+    for launch in trace.launches:
+        if launch.replay is not None:
+            first, _ = replays.get(launch.replay, (launch.start, 0))
+            replays[launch.replay] = first, launch.start + launch.seconds
+    for number, (first, last) in replays.items():
+        span("TinyJit", trace.replays[number], first, last - first)
     memory = None
     for launch in trace.launches:
         giga = max(launch.seconds + launch.earlier, 1e-9) * 1e9

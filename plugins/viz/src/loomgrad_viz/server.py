@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 import re
+import sys
+import time
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -41,6 +43,8 @@ _HEADERS = {
 def viz(file: Path | None, port: int, perfetto: Path | None) -> int:
     file = file or newest_trace()
     trace = read_trace(file)
+    if trace.is_cut:
+        print(f"{file} is cut short, and only its whole records are read", file=sys.stderr)
     if perfetto is not None:
         try:
             if perfetto.exists() and perfetto.samefile(file):
@@ -54,6 +58,8 @@ def viz(file: Path | None, port: int, perfetto: Path | None) -> int:
     except (OSError, OverflowError) as error:
         raise LoomError(f"cannot serve on port {port}: {error}") from None
     with server:
+        if trace.started is not None:
+            print(f"{trace.program} started on {time.ctime(trace.started)}")
         print(f"{file} is at http://127.0.0.1:{server.server_port}/ until Ctrl-C", flush=True)
         server.serve_forever()
     return 0
@@ -69,6 +75,11 @@ class Server(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     server: Server
+    error_message_format = (
+        '<!doctype html><title>loomgrad viz</title><link rel="icon" href="/icon.svg">'
+        '<link rel="stylesheet" href="/style.css">'
+        '<p class="problem">%(message)s. <a href="/">Open the trace</a></p>'
+    )
 
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
@@ -81,7 +92,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif path.startswith("/api/") and (name := path.removeprefix("/api/")) in QUESTIONS:
             self._answer(name, query)
         else:
-            self.send_error(HTTPStatus.NOT_FOUND)
+            self.send_error(HTTPStatus.NOT_FOUND, "The viewer has no such page")
 
     def _answer(self, name: str, query: str) -> None:
         method = getattr(self.server.answers, name)
@@ -104,6 +115,11 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body)
+
+    def end_headers(self) -> None:
+        """Also for an error, since the page must first know that the trace is still its own."""
+        self.send_header("X-Trace", self.server.trace.identity.hexdigest())
+        super().end_headers()
 
     def log_message(self, format: str, *args: object) -> None:
         pass

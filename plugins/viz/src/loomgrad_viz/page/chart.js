@@ -3,7 +3,7 @@
 // A track has a `label`, a `height`, and `items` in order of `start`, each with its `seconds` and
 // `colour`. With `measure` and `format`, it is a plot, and an item's height shows its value.
 
-import { html, onDrag, tooltip } from "./dom.js";
+import { afterPause, html, onDrag, tooltip } from "./dom.js";
 import { clip, duration } from "./format.js";
 
 const LABELS = 110;
@@ -21,7 +21,8 @@ function firstAfter(items, time) {
   return low;
 }
 
-export function chart(tracks, length, describe, open) {
+/** `moved(start, span)` is called once the user has panned or zoomed. */
+export function chart(tracks, length, { describe, open, moved }) {
   const height = tracks.reduce((sum, track) => (track.top = sum) + track.height + GAP, AXIS);
   const canvas = html("canvas", { style: { height: `${height}px` } });
   let [start, span] = [0, length];
@@ -42,7 +43,7 @@ export function chart(tracks, length, describe, open) {
     }
   }
 
-  function drawTrack(pen, colour, { label, top, height, items, measure, format }) {
+  function drawTrack(pen, colour, { label, top, height, items, measure, format, thinnest = 1 }) {
     const seen = items.slice(firstAfter(items, start), firstAfter(items, start + span) + 1);
     const peak = measure && seen.reduce((most, item) => Math.max(most, measure(item)), 0);
     const pixels = scale();
@@ -54,7 +55,7 @@ export function chart(tracks, length, describe, open) {
       const right = Math.min(xOf(item.start + item.seconds), edge);
       const tall = measure ? (height * measure(item)) / (peak || 1) : height;
       if (right < left || (right <= drawn.right && tall <= drawn.tall)) continue;
-      const width = Math.max(right - left - (right - left > 4 && !measure), 1);
+      const width = Math.max(right - left - (right - left > 4 && !measure), thinnest);
       drawn = { right: left + width, tall };
       pen.fillStyle = colour(item.colour);
       pen.fillRect(left, top + height - tall, width, tall);
@@ -96,31 +97,41 @@ export function chart(tracks, length, describe, open) {
 
   function itemAt({ offsetX, offsetY }) {
     const track = tracks.find(({ top, height }) => top <= offsetY && offsetY < top + height);
-    const [time, slack] = [timeAt(offsetX), 2 / scale()];
+    const [time, slack] = [timeAt(offsetX), (1 + (track?.thinnest ?? 1)) / scale()];
     const near = (at) => track.items[firstAfter(track.items, at)];
     if (!track || offsetX < LABELS) return undefined;
     return [near(time), near(time - slack)].find((item) => item?.start <= time + slack);
   }
 
+  const settle = afterPause(() => canvas.isConnected && moved(start, span));
   canvas.onwheel = (event) => {
     event.preventDefault();
     look(start + event.deltaX / scale(), span);
     zoom(Math.exp(event.deltaY / 300), timeAt(event.offsetX));
+    settle();
   };
   canvas.onpointermove = (event) => tooltip(event, itemAt(event) && describe(itemAt(event)));
   canvas.onpointerleave = (event) => tooltip(event);
   onDrag(
     canvas,
-    (dx) => look(start - dx / scale(), span),
+    (dx) => {
+      look(start - dx / scale(), span);
+      settle();
+    },
     (event) => itemAt(event) && open(itemAt(event)),
   );
   new ResizeObserver(draw).observe(canvas);
-  const keys = {
+  const moves = {
     ArrowLeft: () => look(start - span / 5, span),
     ArrowRight: () => look(start + span / 5, span),
     ArrowUp: () => zoom(1 / 2),
     ArrowDown: () => zoom(2),
     f: () => look(0, length),
   };
-  return { canvas, keys };
+  const told = (move) => () => {
+    move();
+    moved(start, span);
+  };
+  const keys = Object.fromEntries(Object.entries(moves).map(([key, move]) => [key, told(move)]));
+  return { canvas, keys, look };
 }

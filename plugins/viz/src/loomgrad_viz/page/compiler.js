@@ -1,11 +1,14 @@
-// The list of schedules and kernels, and the tabs of the chosen one.
+// The tabs of the chosen schedule or kernel, beside the list of them all.
 
 import { code } from "./code.js";
-import { bar, html } from "./dom.js";
+import { html } from "./dom.js";
 import { duration, giga, plural } from "./format.js";
+import { kernelTab } from "./kernel.js";
+import { unitList } from "./list.js";
 import { passesTab } from "./passes.js";
-import { address, ask, change, current } from "./state.js";
-import { kernelTab, stepsTab } from "./summaries.js";
+import { ask, Problem } from "./server.js";
+import { address, change, current, visit } from "./state.js";
+import { stepsTab } from "./steps.js";
 
 const codeTab = (field, missing) => async (_, unit) => {
   const functions = await ask("code", { unit: unit.id });
@@ -15,6 +18,10 @@ const codeTab = (field, missing) => async (_, unit) => {
   ];
   return { element: html("div", { class: "sheet" }, functions.map(show)) };
 };
+
+const tilesTab = (_, unit) => ({
+  element: html("div", { class: "sheet" }, code(unit.usage.tiles)),
+});
 
 function tabsOf(unit) {
   const passes = unit.stages.length > 0 && { passes: passesTab };
@@ -27,12 +34,14 @@ function tabsOf(unit) {
     instructions: codeTab("instructions", "The backend wrote this function's source itself."),
     source: codeTab("source"),
     assembly: codeTab("assembly", "This backend's compiler gives no assembly."),
+    ...(unit.usage?.tiles && { tiles: tilesTab }),
   };
 }
 
 function facts(unit) {
   const { runs, seconds, flops, nbytes } = unit;
   const all = [
+    (unit.usage?.operations ?? []).join(", "),
     unit.template && `${unit.kernel_class} on ${unit.device}, by ${unit.template}`,
     unit.compiling > 0 && `${unit.name} took ${duration(unit.compiling)}`,
     runs > 0 && `${plural(runs, "run")} of ${duration(seconds / runs)}`,
@@ -42,56 +51,34 @@ function facts(unit) {
   return all.filter(Boolean).map((text) => html("span", { class: "fact" }, text));
 }
 
-/** Made once, so that the list keeps its scroll position and its filter. */
-function makeFrame(units) {
-  const longest = units.reduce((most, unit) => Math.max(most, unit.seconds), 0);
-  const link = (unit) =>
-    html(
-      "a",
-      { class: `${unit.name} ${unit.error ? "failed" : ""}`, title: unit.template || null },
-      html("span", {}, unit.title),
-      unit.runs > 0 && [html("small", {}, duration(unit.seconds)), bar(unit.seconds / longest)],
-    );
-  const links = new Map(units.map((unit) => [unit, link(unit)]));
-  const filter = html("input", {
-    type: "search",
-    placeholder: "Filter by name or template  ( / )",
-    oninput() {
-      const wanted = filter.value.toLowerCase();
-      links.forEach((each, unit) => {
-        each.hidden = !`${unit.title} ${unit.template}`.toLowerCase().includes(wanted);
-      });
-    },
-    onkeydown: ({ key }) => (key === "Enter" || key === "Escape") && filter.blur(),
-  });
-  const content = html("section");
-  const list = html("aside", {}, filter, html("nav", { id: "units" }, [...links.values()]));
-  return { element: html("div", { class: "compiler" }, list, content), links, filter, content };
-}
-
+/** Made once, so that the list keeps its scroll position and its filter the focus. */
 let frame;
 
-export async function compilerView(state, { units }) {
+function makeFrame(units) {
+  const [list, content] = [unitList(units), html("section")];
+  return { element: html("div", { class: "compiler" }, list.element, content), list, content };
+}
+
+export async function compilerView(state, overview) {
+  const { units } = overview;
   if (!units.length) {
     return { element: html("p", { class: "empty" }, "Nothing was compiled in this trace.") };
   }
   const first = units.find((unit) => unit.error) ?? units[0];
-  const chosenIn = ({ unit }) => units.find(({ id }) => id === unit) ?? first;
+  const chosenIn = ({ unit = first.id }) => units.find(({ id }) => id === unit);
   const chosen = chosenIn(state);
-  const unit = await ask("unit", { unit: chosen.id });
+  if (!chosen) throw new Problem("address");
+  const unit = await ask("unit", { unit: chosen.id, place: state.place });
   const tabs = tabsOf(unit);
   const names = Object.keys(tabs);
   const name = names.includes(state.tab) ? state.tab : unit.error ? "passes" : names[0];
-  const body = (await tabs[name]?.(state, unit)) ?? {};
+  const body = (await tabs[name]?.(state, unit, overview)) ?? {};
 
   frame ??= makeFrame(units);
-  const { links, content } = frame;
-  links.forEach((link, each) => {
-    link.href = address({ unit: each.id, tab: state.tab });
-    link.classList.toggle("chosen", each === chosen);
-  });
+  const { list, content } = frame;
+  const addressOf = (tab) => address({ unit: unit.id, place: state.place, tab });
   const tabLink = (tab) =>
-    html("a", { href: address({ unit: unit.id, tab }), class: tab === name && "chosen" }, tab);
+    html("a", { href: addressOf(tab), class: tab === name && "chosen" }, tab);
   const parts = [
     html("div", { class: "title" }, html("h1", {}, unit.title), facts(unit)),
     unit.error && html("pre", { class: "error" }, unit.error),
@@ -100,25 +87,23 @@ export async function compilerView(state, { units }) {
   ];
   content.replaceChildren(...parts.filter(Boolean));
 
-  const open = (href) => href && location.replace(href);
-  function neighbour(direction) {
-    const now = chosenIn(current());
-    const listed = units.filter((each) => each === now || !links.get(each).hidden);
-    open(links.get(listed[listed.indexOf(now) + direction])?.href);
+  function move(direction) {
+    const next = list.neighbour(chosenIn(current()), direction);
+    if (next) visit(address({ unit: next.id, tab: current().tab }));
   }
   const tabKeys = names.map((tab, at) => [at + 1, () => change({ tab, focus: null })]);
   return {
     element: frame.element,
     shown() {
-      links.get(chosen).scrollIntoView({ block: "nearest" });
+      list.show(chosen);
       body.shown?.();
     },
     keys: {
       ...body.keys,
       ...Object.fromEntries(tabKeys),
-      j: () => neighbour(1),
-      k: () => neighbour(-1),
-      "/": () => frame.filter.focus(),
+      j: () => move(1),
+      k: () => move(-1),
+      "/": () => list.filter.focus(),
     },
   };
 }

@@ -2,7 +2,7 @@
 
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) element[name] = value;
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else if (name === "style") Object.assign(element.style, value);
     else if (value != null && value !== false) element.setAttribute(name, value);
   }
@@ -47,6 +47,15 @@ export function tooltip(event, lines) {
   box.replaceChildren(...lines.filter(Boolean).map((line) => html("div", {}, line)));
   box.style.left = `${Math.min(event.clientX + 14, innerWidth - box.offsetWidth - 8)}px`;
   box.style.top = `${Math.min(event.clientY + 14, innerHeight - box.offsetHeight - 8)}px`;
+}
+
+/** `action`, put off until calls have paused, as they do at the end of a scroll or a drag. */
+export function afterPause(action) {
+  let timer;
+  return () => {
+    clearTimeout(timer);
+    timer = setTimeout(action, 150);
+  };
 }
 
 /** Calls `move(dx, dy)` during a drag, and `click(event)` after a press that was not one. */

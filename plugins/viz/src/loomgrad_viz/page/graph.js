@@ -1,8 +1,8 @@
 // Draws part of a graph, sources on top. Operands are numbered where their order matters.
 
-import { html, onDrag, svg, tooltip } from "./dom.js";
+import { afterPause, html, onDrag, svg, tooltip } from "./dom.js";
 import { clip, place, plural, whole } from "./format.js";
-import { change, current } from "./state.js";
+import { change, current, remember } from "./state.js";
 
 const LIMITS = [12, 25, 60, 150, 400];
 const LETTER = 6.7;
@@ -26,7 +26,8 @@ function layOut(boxes, edges) {
 }
 
 /** An argument without its record's name, and without a shape that the type already gives. */
-function brief({ op, arg }) {
+function brief({ op, name, arg }) {
+  if (name.startsWith("tile kernel")) return "";
   return /^(RESHAPE|EXPAND)$/.test(op)
     ? ""
     : arg.replace(/^\w+\((.*)\)$/, "$1").replace("op=Ops.", "");
@@ -36,10 +37,12 @@ function boxOf(node, shown) {
   const origin = node.line && `${node.line.gradient ? "∇ " : ""}${place(node.line)}`;
   const rows = [node.type.replaceAll(" ", ""), node.form ?? brief(node), origin];
   const details = rows.filter(Boolean).map((text) => clip(text, 30));
-  const letters = Math.max(node.op.length + 1, ...details.map((text) => text.length));
+  const label = clip(node.name || node.op, 40);
+  const letters = Math.max(label.length * 1.1, ...details.map((text) => text.length));
   const isCut = node.sources.some((source) => !shown.has(source));
   return {
     ...node,
+    label,
     details,
     isCut,
     width: letters * LETTER + 18,
@@ -59,12 +62,12 @@ function drawBox(box, { x, y }) {
       transform: `translate(${x} ${y})`,
       "data-id": box.id,
       onpointermove: (event) =>
-        tooltip(event, [`${box.op} ${box.type}`, box.arg, box.form, origin]),
+        tooltip(event, [`${box.label} ${box.type}`, box.arg, box.form, origin]),
       onpointerleave: (event) => tooltip(event),
     },
     box.isCut && svg("rect", { ...frame, transform: "translate(4 -4)" }),
     svg("rect", frame),
-    svg("text", { class: "op", y: frame.y + 16 }, box.op),
+    svg("text", { class: "op", y: frame.y + 16 }, box.label),
     box.details.map((text, row) => svg("text", { y: frame.y + 16 + ROW * (row + 1) }, text)),
   );
 }
@@ -88,7 +91,7 @@ function drawEdges(edges, placed) {
   });
 }
 
-/** `explore(id)` is called for a click on a node that has more behind it. */
+/** `explore(id)` is for a click on a node that has more behind it. See also `controlling`. */
 export async function graphPane(picture, explore) {
   const shown = new Set(picture.nodes.map((node) => node.id));
   const boxes = picture.nodes.map((node) => boxOf(node, shown));
@@ -125,21 +128,31 @@ export async function graphPane(picture, explore) {
         : Math.min(16, Math.max(room / 2 - centre * scale, room - 16 - length * scale));
     look(offset(width, size.width, focus.x), offset(height - 24, size.height, focus.y), scale);
   }
+  const settle = afterPause(() => canvas.isConnected && pane.moved());
   canvas.onwheel = (event) => {
     event.preventDefault();
     const { left, top } = canvas.getBoundingClientRect();
     const [x, y, factor] = [event.x - left, event.y - top, Math.exp(-event.deltaY / 500)];
     look(x - (x - view.x) * factor, y - (y - view.y) * factor, view.scale * factor);
+    settle();
   };
   onDrag(
     canvas,
-    (dx, dy) => look(view.x + dx, view.y + dy, view.scale),
+    (dx, dy) => {
+      look(view.x + dx, view.y + dy, view.scale);
+      settle();
+    },
     ({ target }) => {
       const id = +target.closest(".cut")?.dataset.id;
       if (id === current().focus) resize(boxes.length, 1);
       else if (shown.has(id)) explore(id);
     },
   );
+
+  function refit() {
+    fit();
+    pane.moved();
+  }
 
   const isPart = boxes.length < picture.total;
   const count = `${isPart ? `${whole(boxes.length)} of ` : ""}${plural(picture.total, "node")}`;
@@ -149,14 +162,21 @@ export async function graphPane(picture, explore) {
     count,
     html("button", { onclick: () => resize(boxes.length, -1), title: "Fewer nodes (-)" }, "−"),
     html("button", { onclick: () => resize(boxes.length, 1), title: "More nodes (+)" }, "+"),
-    html("button", { onclick: () => fit(), title: "Fit (f)" }, "fit"),
+    html("button", { onclick: refit, title: "Fit (f)" }, "fit"),
   );
-  return {
+  const pane = {
     element: html("div", { class: "graph" }, canvas, controls),
-    shown: () => fit(SMALLEST_AT_FIRST),
-    fit,
     count: boxes.length,
+    fit,
+    /** Its pan and zoom as text, which `show` takes. */
+    view: () => [Math.round(view.x), Math.round(view.y), +view.scale.toPrecision(4)].join("_"),
+    show(text = "") {
+      const [x, y, scale] = text.split("_").map(Number);
+      if (scale > 0 && Number.isFinite(x + y + scale)) look(x, y, scale);
+      else fit(SMALLEST_AT_FIRST);
+    },
   };
+  return pane;
 }
 
 export function resize(count, direction) {
@@ -167,10 +187,15 @@ export function resize(count, direction) {
 /** What a view that holds these panes must do once it is shown, and for their keys. */
 export function controlling(...panes) {
   const grow = (direction) => () => resize(Math.max(...panes.map((pane) => pane.count)), direction);
+  const moved = () => remember({ look: panes.map((pane) => pane.view()).join("*") });
+  for (const pane of panes) pane.moved = moved;
   return {
-    shown: () => panes.forEach((pane) => pane.shown()),
+    shown: () => panes.forEach((pane, at) => pane.show(current().look?.split("*")[at])),
     keys: {
-      f: () => panes.forEach((pane) => pane.fit()),
+      f() {
+        panes.forEach((pane) => pane.fit());
+        moved();
+      },
       "+": grow(1),
       "=": grow(1),
       "-": grow(-1),

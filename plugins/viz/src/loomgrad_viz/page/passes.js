@@ -4,7 +4,8 @@ import { code } from "./code.js";
 import { html } from "./dom.js";
 import { place, whole } from "./format.js";
 import { controlling, graphPane, resize } from "./graph.js";
-import { address, ask, change, current } from "./state.js";
+import { ask, Problem } from "./server.js";
+import { address, change, current } from "./state.js";
 
 const NODES_OF_A_GRAPH = 60;
 const NODES_OF_A_STEP = 12;
@@ -94,6 +95,7 @@ function stepper(stages, stage, step, rules) {
 export async function passesTab(state, unit) {
   const { stages } = unit;
   const { stage, step } = position(state, stages);
+  if (state.stage > stage || state.step > step) throw new Problem("address");
   const isStep = step < stages[stage].rules.length;
   const [body, rules] = await Promise.all([
     isStep ? stepOf(state, unit, stage, step) : graphOf(state, unit, stage),

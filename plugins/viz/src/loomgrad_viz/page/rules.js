@@ -2,7 +2,8 @@
 
 import { bar, html, table } from "./dom.js";
 import { duration, place, whole } from "./format.js";
-import { address, ask } from "./state.js";
+import { ask } from "./server.js";
+import { address } from "./state.js";
 
 export async function rulesView() {
   const rules = (await ask("rules")).toSorted((a, b) => b.seconds - a.seconds);

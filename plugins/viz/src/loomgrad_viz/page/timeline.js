@@ -1,142 +1,110 @@
-// Launches, their rates and memory over time, and the kernels in order of their total time.
+// Launches, replays, rates and memory over time, with the totals of what is in view.
 
 import { chart } from "./chart.js";
-import { bar, html, table } from "./dom.js";
-import { bytes, duration, giga, plural, whole } from "./format.js";
-import { address, ask, change } from "./state.js";
+import { html } from "./dom.js";
+import { bytes, duration, giga, place, whole } from "./format.js";
+import { ask, Problem } from "./server.js";
+import { address, change, current, remember, visit } from "./state.js";
+import { factsOf, kernelTable, recordingTable } from "./totals.js";
+import { endOf, layOut } from "./tracks.js";
 
-const COLOURS = {
-  Contraction: "a",
-  Attention: "b",
-  AttentionBackward: "b",
-  Chain: "b", // what traces from 0.1.0 call AttentionBackward
-  Reduction: "c",
-  Map: "d",
-};
-const PHASE_COLOURS = { schedule: "a", build: "c", compile: "e" };
+const ROUNDING = 2e-9; // of the times in an address
 
-/** Unless `isReal`, launches are laid end to end, without the time between them. */
-function launchesOf(columns, units, isReal) {
-  let busy = 0;
-  return columns.start.map((start, at) => {
-    const [seconds, unit] = [columns.seconds[at], columns.unit[at]];
-    busy += seconds;
-    return {
-      start: isReal ? start : busy - seconds,
-      seconds,
-      unit,
-      title: columns.name[at],
-      device: columns.device[at],
-      colour: COLOURS[units.get(unit)?.kernel_class] ?? "e",
-      flops: columns.flops[at],
-      nbytes: columns.nbytes[at],
-      total: seconds + columns.earlier[at],
-      memory: columns.memory[at],
-    };
-  });
-}
-
-function tracksOf(launches, phases) {
-  const devices = Map.groupBy(launches, (launch) => launch.device);
-  const rate = (label, field) => ({
-    label,
-    height: 60,
-    items: launches,
-    measure: (launch) => (launch.total ? launch[field] / launch.total : 0),
-    format: (peak) => giga(peak, 1),
-  });
-  const untilNext = (launch, at) => {
-    const seconds = launches[at + 1] ? launches[at + 1].start - launch.start : launch.seconds;
-    return { start: launch.start, seconds, memory: launch.memory, colour: "memory-use" };
-  };
+function describe({ title, seconds, total, flops, nbytes, line, memory }) {
   return [
-    ...(phases.length ? [{ label: "compiler", height: 26, items: phases }] : []),
-    ...[...devices].map(([label, items]) => ({ label, height: 34, items })),
-    rate("GFLOP/s", "flops"),
-    rate("GB/s", "nbytes"),
-    {
-      label: "memory",
-      height: 60,
-      items: launches.map(untilNext),
-      measure: (item) => item.memory,
-      format: bytes,
-    },
-  ];
-}
-
-function describe({ title, seconds, total, flops, nbytes, memory }) {
-  return [
-    title && `${title}  ${duration(seconds)}`,
+    title && (seconds ? `${title}  ${duration(seconds)}` : title),
     nbytes > 0 && `${giga(flops, total)} GFLOP/s  ${giga(nbytes, total)} GB/s`,
+    line && `${line.gradient ? "gradient of " : ""}${place(line)}  ${line.text}`,
     memory !== undefined && `${bytes(memory)} in use`,
   ];
 }
 
-/** Steps with no build, such as copies, are summed by name. */
-function totals(launches, units, busy) {
-  const groups = Map.groupBy(launches, ({ unit, title }) => unit ?? title);
-  const sum = (items, field) => items.reduce((total, item) => total + item[field], 0);
-  const row = ([key, items, seconds]) => {
-    const unit = units.get(key);
-    const runs = unit?.runs || items.length;
-    const name = unit ? html("a", { href: address({ unit: key }) }, unit.title) : key;
-    return [
-      [html("i", { class: `swatch ${items[0].colour}` }), name],
-      unit?.template,
-      whole(runs),
-      duration(seconds / runs),
-      duration(seconds),
-      bar(seconds / busy),
-      giga(sum(items, "flops"), seconds),
-      giga(sum(items, "nbytes"), seconds),
-    ];
-  };
-  const timed = [...groups].map(([key, items]) => [key, items, sum(items, "seconds")]);
-  const headings = ["Kernel", "Template", "#Runs", "#Each", "#Total", "Share", "#GFLOP/s", "#GB/s"];
-  return table(headings, timed.toSorted((a, b) => b[2] - a[2]).map(row));
-}
-
-const made = new Map(); // by axis, so that coming back keeps the zoom
+const made = new Map(); // by axis, since a long trace takes a while to lay out
 
 export async function timelineView(state, overview) {
   const isReal = state.axis === "real";
   if (!made.has(isReal)) made.set(isReal, makeView(await ask("timeline"), overview, isReal));
-  return made.get(isReal);
+  const view = made.get(isReal);
+  if ((state.from ?? 0) >= Math.min(state.to ?? Infinity, view.length))
+    throw new Problem("address");
+  return view;
 }
 
 function makeView(timeline, overview, isReal) {
-  const units = new Map(overview.units.map((unit) => [unit.id, unit]));
-  const launches = launchesOf(timeline.launches, units, isReal);
-  if (!launches.length) {
-    return { element: html("p", { class: "empty" }, "Nothing ran in this trace.") };
+  if (!timeline.launches.start.length) {
+    const recordings = timeline.recordings.length > 0 && recordingTable(timeline.recordings);
+    const nothing = html("p", { class: "empty" }, "Nothing ran in this trace.");
+    return { element: html("div", { class: "sheet" }, nothing, recordings) };
   }
-  let reached = 0; // a phase within another, as under BEAM, is not drawn
-  const phases = (isReal ? timeline.phases : [])
-    .map((phase) => ({ ...phase, colour: PHASE_COLOURS[phase.name] ?? "e" }))
-    .toSorted((a, b) => a.start - b.start)
-    .filter(({ start, seconds }) => start >= reached && (reached = start + seconds));
-  const end = [...launches, ...phases].reduce(
-    (last, i) => Math.max(last, i.start + i.seconds),
-    1e-6,
-  );
-  const open = ({ unit }) => unit != null && location.assign(address({ unit }));
-  const { canvas, keys } = chart(tracksOf(launches, phases), end, describe, open);
-
-  const busy = launches.reduce((total, launch) => total + launch.seconds, 0);
-  const peak = launches.reduce((most, launch) => Math.max(most, launch.memory), 0);
-  const facts = [
-    `${whole(launches.length)} ${launches.length === 1 ? "launch" : "launches"}`,
-    overview.full && "later launches were not recorded",
-    `${duration(busy)} on ${plural(new Set(timeline.launches.device).size, "device")}`,
-    `${bytes(peak)} at the peak`,
+  const units = new Map(overview.units.map((unit) => [unit.id, unit]));
+  const { launches, replays, recordings, tracks, length } = layOut(timeline, units, isReal);
+  const [title, tabs, sheet] = [
+    html("div", { class: "title" }),
+    html("nav", { class: "tabs" }),
+    html("div", { class: "sheet" }),
   ];
-  const toggle = () => change({ axis: isReal ? null : "real" });
-  const title = html(
-    "div",
-    { class: "title" },
-    facts.filter(Boolean).map((text) => html("span", { class: "fact" }, text)),
-    html("button", { onclick: toggle }, isReal ? "Show only launches" : "Show compiling and gaps"),
-  );
-  const sheet = html("div", { class: "sheet" }, totals(launches, units, busy));
-  return { element: html("section", { class: "timeline" }, title, canvas, sheet), keys };
+
+  function inView(items) {
+    const { from = 0, to = length } = current();
+    return items.filter((item) => endOf(item) > from + ROUNDING && item.start < to - ROUNDING);
+  }
+
+  /** The other axis, with the same launches in view. */
+  function toggle() {
+    const seen = inView(launches);
+    const axis = isReal ? null : "real";
+    if (!seen.length || seen.length === launches.length)
+      return change({ axis, from: null, to: null });
+    const other = layOut(timeline, units, !isReal).launches;
+    const [first, last] = [seen[0], seen.at(-1)].map((each) => other[launches.indexOf(each)]);
+    change({ axis, from: first.start, to: endOf(last) });
+  }
+
+  function drawTotals() {
+    const [state, seen, recorded] = [current(), inView(launches), inView(recordings)];
+    const label = isReal ? "Show only launches" : "Show compiling and gaps";
+    title.replaceChildren(
+      ...factsOf(seen, launches.length).map((text) => html("span", { class: "fact" }, text)),
+      html("button", { onclick: toggle }, label),
+    );
+    const chosen = state.table === "recordings" ? state.table : null;
+    const tab = (table, text) =>
+      html("a", { href: address({ ...state, table }), class: table === chosen && "chosen" }, text);
+    tabs.hidden = !recordings.length;
+    tabs.replaceChildren(
+      tab(null, "kernels"),
+      tab("recordings", `recordings (${whole(recorded.length)})`),
+    );
+    sheet.replaceChildren(chosen ? recordingTable(recorded) : kernelTable(seen, units));
+  }
+
+  function moved(start, span) {
+    remember(span < length ? { from: start, to: start + span } : { from: null, to: null });
+    drawTotals();
+  }
+
+  const zoomTo = (item) => item && change({ from: item.start, to: endOf(item) });
+  function open(item) {
+    if (item.isReplay) zoomTo(item);
+    else if (item.function) change({ table: "recordings" });
+    else if (item.unit != null) visit(address({ unit: item.unit, place: item.place }));
+  }
+
+  const { canvas, keys, look } = chart(tracks, length, { describe, open, moved });
+  const from = () => current().from ?? -1;
+  return {
+    element: html("section", { class: "timeline" }, title, canvas, tabs, sheet),
+    length,
+    shown() {
+      const { from = 0, to = length } = current();
+      look(from, to - from);
+      drawTotals();
+    },
+    keys: {
+      ...keys,
+      n: () => zoomTo(replays.find(({ start }) => start > from() + ROUNDING)),
+      p: () =>
+        zoomTo(replays.findLast(({ start }) => start < (current().from ?? length) - ROUNDING)),
+    },
+  };
 }
