@@ -21,6 +21,7 @@ from loomgrad.runtime.counters import GlobalCounters
 from loomgrad.runtime.device import Device, OpenDevice
 from loomgrad.runtime.kernel_cache import Loaded
 from loomgrad.runtime.loops import LoopRunner
+from loomgrad.settings import scoped
 from loomgrad.uop.args import Size
 from loomgrad.uop.formulas import Formulas
 from loomgrad.uop.graph import UOp, as_index, toposort
@@ -132,11 +133,8 @@ def run_timed(
     for step, scheduled in steps:
         work = functools.partial(_launcher(step), buffers, scalars)
         if isinstance(step, LoopRunner):
-            token = _looping.set(run)
-            try:
+            with scoped(_looping, run):
                 work()  # which times its own steps
-            finally:
-                _looping.reset(token)
             continue
         if isinstance(step, Bound):
             device, _, kernel, name, *counts = step

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
-from loomgrad.settings import DEBUG_NANS, VIZ
+from loomgrad.settings import DEBUG_NANS, VIZ, scoped
 from loomgrad.uop.opcodes import Ops
 
 if TYPE_CHECKING:
@@ -134,14 +134,9 @@ def note_version(version: UOp) -> None:
     _versions[version] = line
 
 
-@contextmanager
-def crediting(line: Line | None) -> Iterator[None]:
+def crediting(line: Line | None) -> AbstractContextManager[None]:
     """The block's tensors are put down to `line`, rather than to the running one."""
-    token = _credited.set(line)
-    try:
-        yield
-    finally:
-        _credited.reset(token)
+    return scoped(_credited, line)
 
 
 def differentiating(node: UOp) -> AbstractContextManager[None]:
