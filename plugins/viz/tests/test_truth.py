@@ -157,6 +157,12 @@ def test_named_operations_and_tile_kernels_have_their_names(page):
     assert re.search(r"loop\(.*# grid.*load\(.*store\(.*end\(", page.texts(".code")[0])
 
 
+def test_it_says_why_attention_was_declined(page):
+    page.click("#units a", "schedule", skip=-3)
+    assert "not run as flash attention, since something else" in page.texts(".refusal .why")[0]
+    assert page.texts(".refusal .line") == ["Tensor.schedule(weights @ w, weights)"]
+
+
 def test_a_loops_body_is_listed_in_it(page):
     page.press("t")
     page.click("td a", "map_64")

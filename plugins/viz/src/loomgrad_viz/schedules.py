@@ -51,7 +51,7 @@ class Scheduling:
     ) -> None:
         self._phase, self._numbers, self._number_of = phase, numbers, number_of
         self._reasons: dict[UOp, str] = {}
-        self._refused: dict[UOp, Value] = {}
+        self._refused: dict[tuple[UOp, str], Value] = {}  # but for those that explain a store
         self._operations: dict[int | None, str] = {}  # as they were written, by position
         self._kernels: dict[int, KnownStep] = {}
         self.steps: list[KnownStep] = []
@@ -65,7 +65,8 @@ class Scheduling:
             case BufferRequired(node, reason):
                 self._reasons[node] = reason
             case FusionRefused(node, reason):
-                self._reasons[node], self._refused[node] = reason, self._value(node, reason)
+                self._reasons[node] = reason
+                self._refused[node, reason] = self._value(node, reason)
             case Fused(step=step) if step is not None:
                 self._kernels[id(step)] = self._kernel(event, step)
             case Partitioned(device, fallback, subgraphs, declined, copies):
@@ -82,9 +83,8 @@ class Scheduling:
         return Value(self._numbers.node(node), printable(reason))
 
     def _stored(self, node: UOp) -> Value:
-        self._refused.pop(node, None)
-        reason = "it is an input" if node.op is Ops.PARAM else self._reasons.get(node, "")
-        return self._value(node, reason)
+        self._refused.pop((node, reason := self._reasons.get(node, "")), None)
+        return self._value(node, "it is an input" if node.op is Ops.PARAM else reason)
 
     def _kernel(self, event: Fused, step: Step) -> KnownStep:
         fused = toposort(event.stored, lambda node: node not in event.reads)

@@ -62,6 +62,8 @@ loss.backward()
 weight.grad.realize()
 for _ in range(2):
     scan(cell, Tensor([0.0] * 64), w)[1].realize()
+weights = (x @ w.T).softmax()
+Tensor.schedule(weights @ w, weights)
 with Context(BEAM=2):
     (Tensor(np.ones((40, 32), "float32")) @ Tensor(np.ones((32, 56), "float32"))).realize()
 with Context(DEVICE="NPU"):
