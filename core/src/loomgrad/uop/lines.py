@@ -97,6 +97,8 @@ def _lines_in_this_graph(nodes: list[UOp]) -> dict[UOp, Line]:
     for node in reversed(nodes):
         if node.op is Ops.BUFFER:
             line, first = _versions.get(node), _lines.get(node.src[0]) if node.src else None
+            if line and node.src and node.src[0] in varying:  # which is all that a copy has
+                found[node] = line
         else:
             line, first = found.get(node) or _lines.get(node), _lines.get(node)
             found |= {node: line} if line else {}
