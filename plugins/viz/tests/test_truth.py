@@ -66,6 +66,11 @@ def test_shared_constants_bring_no_lines_of_other_kernels(page):
     assert counted_lines(page) == {(line, False, 1), (line, True, 1)}
 
 
+def test_a_mere_copy_has_its_line(page):
+    page.click("#units a", "map_19")
+    assert counted_lines(page) == {("Tensor([1.0] * 19).clone().realize()", False, 1)}
+
+
 def test_each_step_of_a_shared_kernel_has_its_own_reason(page):
     page.click("#units a", "map_7")
     seen = []
@@ -160,7 +165,7 @@ def test_named_operations_and_tile_kernels_have_their_names(page):
 def test_it_says_why_attention_was_declined(page):
     page.click("#units a", "schedule", skip=-3)
     assert "not run as flash attention, since something else" in page.texts(".refusal .why")[0]
-    assert page.texts(".refusal .line") == ["Tensor.schedule(weights @ w, weights)"]
+    assert page.texts(".refusal .line") == ["Tensor.schedule(weights @ right, weights)"]
 
 
 def test_a_loops_body_is_listed_in_it(page):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from loomgrad.backend import Kernel, Ops, UOp, toposort
@@ -89,12 +89,7 @@ class Scheduling:
     def _kernel(self, event: Fused, step: Step) -> KnownStep:
         fused = toposort(event.stored, lambda node: node not in event.reads)
         reads = dict.fromkeys(each for node in fused for each in node.src if each in event.reads)
-        nodes = [
-            (self._numbers.node(node), position, line)
-            for node in fused
-            if node.device is not None  # constants are shared by all lines
-            if (position := position_of(node)) is not None and (line := line_of(node))
-        ]
+        nodes = self._with_lines(fused) or self._with_lines(reads)  # as for a mere copy
         written = [self._operations.get(position, "") for _, position, _ in nodes]
         use = Use(
             "kernel",
@@ -105,6 +100,14 @@ class Scheduling:
             [*filter(None, dict.fromkeys([*written, *map(operation_of, fused)]))],
         )
         return KnownStep(step, use, nodes)
+
+    def _with_lines(self, nodes: Iterable[UOp]) -> list[tuple[int, int, Line]]:
+        return [
+            (self._numbers.node(node), position, line)
+            for node in nodes
+            if node.device is not None  # constants are shared by all lines
+            if (position := position_of(node)) is not None and (line := line_of(node))
+        ]
 
     def _steps(self, schedule: Schedule, depth: int) -> Iterator[KnownStep]:
         for step in schedule.steps:

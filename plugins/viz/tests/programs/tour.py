@@ -51,6 +51,7 @@ def cell(state, row):
 
 double(ones).realize()
 ones.softmax().realize()
+Tensor([1.0] * 19).clone().realize()
 first = Tensor([1.0] * 33).layernorm()
 second = Tensor([2.0] * 33).layernorm().exp()
 Tensor.realize(first, second)
@@ -62,8 +63,8 @@ loss.backward()
 weight.grad.realize()
 for _ in range(2):
     scan(cell, Tensor([0.0] * 64), w)[1].realize()
-weights = (x @ w.T).softmax()
-Tensor.schedule(weights @ w, weights)
+weights = (left @ right.T).softmax()
+Tensor.schedule(weights @ right, weights)
 with Context(BEAM=2):
     (Tensor(np.ones((40, 32), "float32")) @ Tensor(np.ones((32, 56), "float32"))).realize()
 with Context(DEVICE="NPU"):
