@@ -41,8 +41,8 @@ EXPERIMENTAL_MODULES = [
     "loomgrad.kernels.simd",
 ]
 EXPERIMENTAL_NAMES = {"loomgrad_claim", "NamedKernel", "call_operation", "on_stream", "borrow"}
-EXPERIMENTAL_NAMES |= {"loomgrad_supports", "loomgrad_compile", "loomgrad_fallback", "Partitioned"}
-EXPERIMENTAL_NAMES |= {"Node", "Subgraph", "Value"}
+EXPERIMENTAL_NAMES |= {"loomgrad_supports", "loomgrad_compile", "loomgrad_fallback", "Delegated"}
+EXPERIMENTAL_NAMES |= {"Node", "Subgraph", "Value", "Run", "Step"}
 EXPERIMENTAL_NAMES |= {"Exporter", "Exported", "BERNOULLI", "fitted", "polynomial"}
 _PROTOCOLS = "__array__", "__dlpack__", "__dlpack_device__", "__enter__", "__iter__", "__len__"
 

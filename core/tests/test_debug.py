@@ -113,3 +113,14 @@ def test_each_further_recording_has_its_reason():
         assert reasons(Tensor([1.0] * 3), shift=1) == [
             "argument 1 is float32[3] on CPU, and was float32[2] on CPU"
         ]
+
+
+def test_joining_attention_s_heads_adds_no_work():
+    q, k, v = (Tensor.rand(1, 12, 32, 64).realize() for _ in "qkv")
+    counts = []
+    for view in (lambda x: x), (lambda x: x.transpose(1, 2).reshape(32, 768)):
+        GlobalCounters.reset()
+        (view(q.scaled_dot_product_attention(k, v)) * 2).realize()
+        counts.append((GlobalCounters.global_ops, GlobalCounters.global_mem))
+    assert counts[0] == counts[1]
+    assert 1 <= counts[0][0] / (4 * 12 * 32 * 32 * 64) < 1.1

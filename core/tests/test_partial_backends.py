@@ -14,7 +14,7 @@ import pytest
 from loomgrad import Context, Device, Tensor, TinyJit, Variable, nn, scan
 from loomgrad.backend import hookimpl
 from loomgrad.errors import DeviceError, PluginError
-from loomgrad.extend import Built, Partitioned, clear_caches, collect_events
+from loomgrad.extend import Built, Delegated, clear_caches, collect_events
 from loomgrad.plugin import host
 from loomgrad.runtime import subgraphs
 from loomgrad_conformance.runner import assert_conforms
@@ -74,7 +74,7 @@ def agree(program):
             assert ours.device == "NPU"
             np.testing.assert_allclose(ours.numpy(), theirs, rtol=1e-4, atol=1e-4)
     assert all(each.device == "CPU" for each in events if isinstance(each, Built))
-    return [each for each in events if isinstance(each, Partitioned)]
+    return [each for each in events if isinstance(each, Delegated)]
 
 
 def names(partitions):
@@ -219,7 +219,7 @@ def test_a_whole_backend_runs_what_it_does_not_claim(npu):
         Device._open.pop("CPU:59", None)
     expected = np.maximum(np.tanh(random(6, 6)) @ random(6, 6), 0)
     np.testing.assert_allclose(found, expected, atol=1e-5)
-    (cut,) = [each for each in events if isinstance(each, Partitioned)]
+    (cut,) = [each for each in events if isinstance(each, Delegated)]
     assert (names([cut]), cut.copies) == ([["dot"]], ())
 
 

@@ -13,11 +13,11 @@ from loomgrad.plugin.events import (
     BufferRequired,
     Built,
     Compiled,
+    Delegated,
     Event,
     FusionRefused,
     Launched,
     Lowered,
-    Partitioned,
     Recorded,
     Searched,
 )
@@ -44,7 +44,7 @@ def _lines(event: Event, level: int) -> Iterator[str]:
             giga = max(seconds + earlier, 1e-9) * 1e9
             rates = f"{flops / giga:10.1f} GFLOP/s {nbytes / giga:8.1f} GB/s"
             yield f"{device:8} {seconds * 1e6:12.1f} us {rates if nbytes else '':32}  {name}"
-        case Partitioned(device, fallback, claimed, declined, copies):
+        case Delegated(device, fallback, claimed, declined, copies):
             nbytes = sum(count_hint(each.shape) * each.dtype.itemsize for each in copies)
             own = _tally(node.name for subgraph in claimed for node in subgraph.nodes)
             yield f"{device} claims {len(claimed)} subgraphs: {own}"

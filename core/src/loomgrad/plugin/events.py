@@ -58,7 +58,7 @@ class BufferRequired:
 
 
 @dataclass(frozen=True)
-class Partitioned:
+class Delegated:
     """`device` has claimed some subgraphs, and the operations that it `declined` run on `fallback`.
 
     `copies` are the values that each run moves to or from it.
@@ -180,5 +180,5 @@ class Exited:
 
 Event: TypeAlias = (
     Began | Ended | Passed | Rewritten | FusionRefused | Fused | Scheduled | Lowered | Built
-    | Searched | Compiled | Launched | Partitioned | BufferRequired | Recorded | Exited
+    | Searched | Compiled | Launched | Delegated | BufferRequired | Recorded | Exited
 )  # fmt: skip

@@ -11,7 +11,7 @@ from loomgrad.runtime.collector import collecting_seldom
 from loomgrad.runtime.device import Device, OpenDevice, compiler_lock
 from loomgrad.runtime.executable import Executable
 from loomgrad.runtime.shards import Sharding
-from loomgrad.runtime.stored_results import Shelf, write
+from loomgrad.runtime.stored_results import ResultCache, write
 from loomgrad.runtime.subgraphs import delegate_of
 from loomgrad.schedule.problem import Problem
 from loomgrad.schedule.scheduler import create_schedule
@@ -62,8 +62,11 @@ def schedule(
     # Opened now, since that takes the engine's lock, which must not come after the compiler's.
     devices = {name: _opened(name) for name in sorted(_devices_in(with_bodies(nodes)))}
     devices |= {x.fallback: Device[x.fallback] for x in devices.values() if x.fallback}
-    shelf, roles = Shelf.of([*devices.values()]), (sorted(donated.items()), sorted({*constants}))
-    entry = shelf and shelf.entry("schedule", [*inputs], [*variables], [*outputs], roles)
+    cache, roles = (
+        ResultCache.of([*devices.values()]),
+        (sorted(donated.items()), sorted({*constants})),
+    )
+    entry = cache and cache.entry("schedule", [*inputs], [*variables], [*outputs], roles)
     if entry and isinstance(stored := entry.read(), Schedule):
         return stored
 

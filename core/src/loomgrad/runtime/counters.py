@@ -10,7 +10,7 @@ from loomgrad.dtype import dtypes
 from loomgrad.uop.args import AVERAGE, WEIGHTED_SUM, Size
 from loomgrad.uop.graph import UOp, as_index
 from loomgrad.uop.opcodes import ALU, Ops
-from loomgrad.uop.ranges import volume
+from loomgrad.uop.ranges import split_digits, volume
 from loomgrad.uop.shapes import tidy, upper
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ def work_of(kernel: Kernel) -> tuple[Size, Size]:
     operations: Counter[frozenset[UOp]] = Counter()
     accesses: dict[tuple[UOp, Ops], list[Size]] = defaultdict(list)
     claimed: Size = 0
-    for node in kernel.nodes:
+    for node in _with_digits_apart(kernel):
         if (call := getattr(node.arg, "claim", None)) and call.operation.flops:
             indices = (each.src[1:] for each in node.src[0].src[:-1])
             claimed = call.ask(
@@ -98,6 +98,14 @@ def work_of(kernel: Kernel) -> tuple[Size, Size]:
         for (memory, _), counts in accesses.items()
     )
     return tidy(flops + claimed), tidy(nbytes)
+
+
+def _with_digits_apart(kernel: Kernel) -> list[UOp]:
+    """Its nodes, with ranges split into the digits that sums need, as where heads are joined."""
+    sums = [node for node in kernel.nodes if node.op is Ops.REDUCE]
+    if len(sums) < 2:
+        return kernel.nodes
+    return split_digits(UOp.sink(*kernel.stores), kernel.ranges)[0].toposort()
 
 
 def _touched(counts: list[Size], size: int) -> Size:

@@ -21,7 +21,7 @@ from loomgrad.runtime.binaries import Batch, load
 from loomgrad.runtime.counters import work_of
 from loomgrad.runtime.device import Device, compiler_lock, engine_lock
 from loomgrad.runtime.lru import LruCache
-from loomgrad.runtime.stored_results import Entry, Shelf, write
+from loomgrad.runtime.stored_results import Entry, ResultCache, write
 from loomgrad.settings import BEAM, compilation_key
 from loomgrad.uop.args import Size
 
@@ -55,7 +55,7 @@ def _load_for(wanted: dict[tuple[Kernel, str], Target]) -> dict[tuple[Kernel, st
     options = compilation_key()
     devices = {name: Device[name] for _, name in wanted}
     # The autotuner keeps its choices itself, since they depend on the very hardware.
-    shelves = {name: Shelf.of([each]) for name, each in devices.items() if BEAM.value <= 1}
+    caches = {name: ResultCache.of([each]) for name, each in devices.items() if BEAM.value <= 1}
     found: dict[tuple[Kernel, str], Loaded] = {}
     new: dict[tuple[Kernel, str], tuple[Source, ...]] = {}
     alike: dict[tuple[Kernel, str, Target], tuple[Source, ...]] = {}  # shards share their code
@@ -68,8 +68,8 @@ def _load_for(wanted: dict[tuple[Kernel, str], Target]) -> dict[tuple[Kernel, st
                 continue
             key = kernel, name.partition(":")[0], target
             if key not in alike:
-                shelf = shelves.get(name)
-                entry = shelf and shelf.entry("sources", kernel, target.max_threads)
+                cache = caches.get(name)
+                entry = cache and cache.entry("sources", kernel, target.max_threads)
                 alike[key] = entry and entry.read()  # type: ignore[assignment]
                 if not _are_sources(alike[key]):
                     if BEAM.value <= 1:  # or the threads would disturb the timing

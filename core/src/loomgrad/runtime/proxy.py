@@ -20,7 +20,7 @@ from loomgrad.runtime.binaries import Batch, load
 from loomgrad.runtime.buffer import pool_of
 from loomgrad.runtime.device import Device, OpenDevice, compiler_lock, engine_lock
 from loomgrad.runtime.plain_data import Encoder, NotPlainError, decode
-from loomgrad.runtime.stored_results import NOT_FOR_THE_COMPILER, Shelf
+from loomgrad.runtime.stored_results import NOT_FOR_THE_COMPILER, ResultCache
 from loomgrad.tile.ir import Access, Loop
 from loomgrad.uop import args
 from loomgrad.uop.opcodes import Ops
@@ -78,8 +78,8 @@ def compiler_settings() -> dict[str, Any]:
 def fingerprint_of(device: OpenDevice) -> str:
     """Names all that decides its kernels besides the settings. Unique if that cannot be told."""
     with settings.Context(CACHELEVEL=1, SPEC=0):
-        shelf = Shelf.of([device])
-    return secrets.token_hex() if shelf is None else shelf.digest
+        cache = ResultCache.of([device])
+    return secrets.token_hex() if cache is None else cache.digest
 
 
 def load_sources(device: OpenDevice, sources: Sequence[programs.Source]) -> list[Any]:

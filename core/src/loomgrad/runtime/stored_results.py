@@ -44,7 +44,7 @@ class Entry(NamedTuple):
         return None
 
 
-class Shelf(NamedTuple):
+class ResultCache(NamedTuple):
     """The entries for one set of devices, under the present settings and code."""
 
     digest: str
@@ -52,7 +52,7 @@ class Shelf(NamedTuple):
     code: Code
 
     @staticmethod
-    def of(devices: Sequence[OpenDevice]) -> Shelf | None:
+    def of(devices: Sequence[OpenDevice]) -> ResultCache | None:
         """None if the work must be done anyway: to be seen or checked, or for lack of a key."""
         if not settings.CACHELEVEL.value or settings.SPEC.value or compiler_is_traced():
             return None
@@ -70,7 +70,7 @@ class Shelf(NamedTuple):
             text = encoder.text((context, [_code_generator_of(each) for each in devices]))
         except (NotPlainError, RecursionError):
             return None
-        return Shelf(f"result {FORMAT_VERSION} {_digest_of(text)}", plugins, code)
+        return ResultCache(f"result {FORMAT_VERSION} {_digest_of(text)}", plugins, code)
 
     def entry(self, *key: object) -> Entry | None:
         """None if the key holds something that cannot be identified."""

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loomgrad.dtype import dtypes
-from loomgrad.plugin.events import Partitioned
+from loomgrad.plugin.events import Delegated
 from loomgrad.plugin.subgraphs import Node, Subgraph, Value
 from loomgrad.plugin.trace import emit
 from loomgrad.schedule.prepare import holder, is_transfer
@@ -102,7 +102,7 @@ class _Delegation:
         self.graph = UOp.sink(*self._outputs(nodes[-1].src))
         copies = [each for each in self.graph.toposort() if is_transfer(each)]
         crossing = [x for x in copies if device in {x.device} ^ {x.src[0].device}]
-        emit(Partitioned(device, self.fallback, tuple(claimed), tuple(declined), tuple(crossing)))
+        emit(Delegated(device, self.fallback, tuple(claimed), tuple(declined), tuple(crossing)))
 
     def _subgraphs(self, nodes: list[UOp]) -> Mapping[UOp, list[UOp]]:
         """By its last node. A node joins its readers if all are in one, so there is no cycle."""

@@ -9,13 +9,13 @@ from loomgrad.backend import Kernel, Ops, UOp, toposort
 from loomgrad.extend import (
     BufferRequired,
     Copy,
+    Delegated,
     Event,
     ForLoop,
     Fused,
     FusionRefused,
     Invoke,
     Line,
-    Partitioned,
     Passed,
     Run,
     Schedule,
@@ -69,7 +69,7 @@ class Scheduling:
                 self._refused[node, reason] = self._value(node, reason)
             case Fused(step=step) if step is not None:
                 self._kernels[id(step)] = self._kernel(event, step)
-            case Partitioned(device, fallback, subgraphs, declined, copies):
+            case Delegated(device, fallback, subgraphs, declined, copies):
                 claimed = [[printable(node.name) for node in each.nodes] for each in subgraphs]
                 moved = [self._value(x, f"from {x.src[0].device} to {x.device}") for x in copies]
                 partition = Partition(device, fallback, claimed, [*map(printable, declined)], moved)
