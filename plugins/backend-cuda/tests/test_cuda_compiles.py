@@ -51,7 +51,7 @@ def sources_of(monkeypatch):
         monkeypatch.setattr("loomgrad.runtime.executable.load_kernels", load_kernels)
         # A setting that is new each time keeps the schedule out of the caches.
         key = object()
-        monkeypatch.setattr("loomgrad.tensor.storage.executables.compilation_key", lambda: key)
+        monkeypatch.setattr("loomgrad.tensor.storage.executables._options", lambda: (key, False))
         fusing = dataclasses.replace(Device["NULL"].target, attention_width=256)
         monkeypatch.setattr(Device["NULL"], "target", fusing)
         work()

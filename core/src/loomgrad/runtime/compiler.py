@@ -62,10 +62,8 @@ def schedule(
     # Opened now, since that takes the engine's lock, which must not come after the compiler's.
     devices = {name: _opened(name) for name in sorted(_devices_in(with_bodies(nodes)))}
     devices |= {x.fallback: Device[x.fallback] for x in devices.values() if x.fallback}
-    cache, roles = (
-        ResultCache.of([*devices.values()]),
-        (sorted(donated.items()), sorted({*constants})),
-    )
+    cache = ResultCache.of([*devices.values()])
+    roles = sorted(donated.items()), sorted({*constants})
     entry = cache and cache.entry("schedule", [*inputs], [*variables], [*outputs], roles)
     if entry and isinstance(stored := entry.read(), Schedule):
         return stored
