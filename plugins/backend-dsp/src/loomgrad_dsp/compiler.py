@@ -1,0 +1,38 @@
+"""Kernel text to a flat, position-independent block of Hexagon code."""
+
+from __future__ import annotations
+
+import hashlib
+import tempfile
+from functools import cached_property
+from pathlib import Path
+
+from loomgrad.backend import Compiler
+from loomgrad_dsp.support import support_digest, support_object
+from loomgrad_dsp.toolchain import CLANG, zig
+
+_HEADER = Path(__file__).with_name("include") / "kernel.h"
+_LAYOUT = Path(__file__).with_name("kernel.ld")
+_COMPILE = (
+    *CLANG, "-mhvx", "-mhvx-length=128b", "-xc++", "-std=c++17", "-fno-exceptions", "-w",
+    "-O1", "-fno-unroll-loops",
+)  # fmt: skip
+_LINK = "ld.lld", "-pie", "--gc-sections", "--oformat=binary", "--threads=1"
+
+
+class HexagonCompiler(Compiler):
+    parallel = True
+
+    @cached_property
+    def toolchain(self) -> str:
+        recipe = _COMPILE, _LINK, _HEADER.read_bytes(), _LAYOUT.read_bytes(), support_digest()
+        return f"hexagon {hashlib.sha256(repr(recipe).encode()).hexdigest()}"
+
+    def compile(self, text: str) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            zig(*_COMPILE, f"-I{_HEADER.parent}", "-c", "-", "-okernel.o", folder=folder, text=text)
+            Path(folder, "support.o").write_bytes(support_object())
+            return zig(*_LINK, "-T", _LAYOUT, "kernel.o", "support.o", "-o", "-", folder=folder)
+
+    def assembly(self, text: str) -> str:
+        return zig(*_COMPILE, f"-I{_HEADER.parent}", "-S", "-", "-o-", text=text).decode()
