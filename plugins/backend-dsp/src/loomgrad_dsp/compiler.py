@@ -13,9 +13,15 @@ from loomgrad_dsp.toolchain import CLANG, zig
 
 _HEADER = Path(__file__).with_name("include") / "kernel.h"
 _LAYOUT = Path(__file__).with_name("kernel.ld")
+# These passes polish scalar code, and took over half of the time to compile.
+_PASSES_OFF = """
+    hexagon-bit=0 hexagon-cext=0 hexagon-commgep=0 hexagon-eif=0 hexagon-extract=0
+    hexagon-gen-pred=0 hexagon-insert=0 hexagon-instsimplify=0 hexagon-loop-resched=0
+    hexagon-vector-combine=0 rdf-opt=0 disable-hcp disable-hexagon-amodeopt disable-hsdr
+""".split()
 _COMPILE = (
     *CLANG, "-mhvx", "-mhvx-length=128b", "-xc++", "-std=c++17", "-fno-exceptions", "-w",
-    "-O1", "-fno-unroll-loops",
+    "-O1", "-fno-unroll-loops", *(f"-mllvm=-{each}" for each in _PASSES_OFF),
 )  # fmt: skip
 _LINK = "ld.lld", "-pie", "--gc-sections", "--oformat=binary", "--threads=1"
 

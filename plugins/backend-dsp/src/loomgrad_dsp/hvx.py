@@ -5,11 +5,15 @@ else is left to the renderer's loops over lanes.
 
 This runs on the ordered instructions, and not as a rewrite of the graph, where an intrinsic would
 lose an index's bounds and a load's place.
+
+A vector of bools is bytes of 0 or 1, and LLVM must not learn so: it would make predicate registers
+of them, and crashes on some of those. So each 1 is `opaque`, and a selection is bitwise.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import permutations
 
 from loomgrad.backend import (
     COMPARISON,
@@ -40,9 +44,11 @@ _BY_SIGN = {
 def with_vector_statements(program: Program) -> Program:
     """Makes each instruction that HVX has an INTRINSIC, whose name is a format for its C++."""
     selected: dict[UOp, UOp] = {}
+    wide = _memory_with_wide_values(program)
     for node in dict.fromkeys(program.instructions):
-        sources = tuple(selected[source] for source in node.src)
-        statement = _Selector(node, program.index_dtype).statement()
+        selector = _Selector(node, program.index_dtype, wide)
+        statement = selector.statement()
+        sources = tuple(selected[source] for source in selector.sources)
         if statement is None:
             selected[node] = node.replace(src=sources)
         else:
@@ -51,9 +57,22 @@ def with_vector_statements(program: Program) -> Program:
     return replace(program, instructions=tuple(selected[node] for node in program.instructions))
 
 
+def _fits_16_bits(node: UOp) -> bool:
+    return node.dtype.is_int and dtypes.int16.min <= node.vmin and node.vmax <= dtypes.int16.max
+
+
+def _memory_with_wide_values(program: Program) -> set[UOp]:
+    """The tiles of an int8 product are int32, but all that is stored in them is narrow."""
+    stores = (node for node in program.instructions if node.op is Ops.STORE)
+    wide = {each.src[0] for each in stores if not _fits_16_bits(each.src[3])}
+    return wide.union(program.signature.buffers)
+
+
 class _Selector:
-    def __init__(self, node: UOp, index_dtype: DType) -> None:
-        self.node, self.index_dtype = node, index_dtype
+    """One instruction's statement, in which `{0}` is the first of `sources`, and so on."""
+
+    def __init__(self, node: UOp, index_dtype: DType, wide: set[UOp]) -> None:
+        self.node, self.sources, self.index_dtype, self.wide = node, node.src, index_dtype, wide
         if node.op is Ops.STORE:
             self.lanes = node.arg.lanes if node.arg else 1
         else:
@@ -75,7 +94,7 @@ class _Selector:
         if op is Ops.WHERE:
             return self._where()
         if op in ELEMENTWISE and not any(each.dtype.is_float for each in self._data()):
-            return self._cast() if op is Ops.CAST else self._arithmetic()
+            return self._cast() if op is Ops.CAST else self._multiply_add() or self._arithmetic()
         return None
 
     def _data(self) -> tuple[UOp, ...]:
@@ -92,7 +111,7 @@ class _Selector:
     def _integer(self, node: UOp) -> str:
         """The type that keeps its values."""
         dtype = self._dtype(node)
-        return f"i{dtype.itemsize * 8}" if dtype.min < 0 else self._bits(node)
+        return f"s{dtype.itemsize * 8}" if dtype.min < 0 else self._bits(node)
 
     def _operand(self, at: int, kind: str | None = None, lanes: int | None = None) -> str:
         source = self.node.src[at]
@@ -101,6 +120,8 @@ class _Selector:
             return f"AT({vector}, {text})"
         if source.dtype.is_float:
             text = f"__builtin_bit_cast(u32, (float){text})"
+        elif source.dtype is dtypes.bool:
+            text = f"opaque<int>({text})"
         return f"SPLAT({vector}, {text})"
 
     def _set(self, value: str, kind: str | None = None) -> str:
@@ -127,13 +148,34 @@ class _Selector:
         return self._set(f"__builtin_shufflevector({a}, {b}, {', '.join(map(str, picks))})")
 
     def _where(self) -> str:
-        condition = f"{self._convert(self._operand(0))} != 0" if self.node.src[0].shape else "{0}"
-        return self._set(f"{condition} ? {self._operand(1)} : {self._operand(2)}")
+        condition, a, b = map(self._operand, range(3))
+        if not self.node.src[0].shape:
+            return self._set(f"{{0}} ? {a} : {b}")
+        return self._set(f"(({a} ^ {b}) & -{self._convert(condition)}) ^ {b}")
+
+    def _truth(self, comparison: str) -> str:
+        """clang's true is -1, at the width of what is compared."""
+        width = self._dtype(self.node.src[0]).itemsize * 8
+        return self._set(self._convert(f"({comparison}) & SPLAT(s{width}, {self.lanes}, opaque(1))"))
 
     def _cast(self) -> str:
         value = self._operand(0, self._integer(self.node.src[0]))
-        is_test = self.node.dtype is dtypes.bool
-        return self._set(self._convert(f"-({value} != 0)" if is_test else value))
+        if self.node.dtype is dtypes.bool:
+            return self._truth(f"{value} != 0")
+        return self._set(self._convert(value))
+
+    def _multiply_add(self) -> str | None:
+        """HVX multiplies words by a 16-bit scalar and adds in one step, where words take four."""
+        if self.node.op is not Ops.ADD or self._dtype(self.node).itemsize != 4:
+            return None
+        for product, total in permutations(self.node.src):
+            for vector, factor in permutations(product.src) if product.op is Ops.MUL else ():
+                is_narrow = factor.op is Ops.LOAD and factor.src[0] not in self.wide
+                is_narrow = is_narrow or _fits_16_bits(factor)
+                if is_narrow and vector.shape and total.shape and not factor.shape:
+                    self.sources = vector, factor, total
+                    return f"multiply_add<{self.lanes}>({{result}}, {{0}}, {{1}}, {{2}});"
+        return None
 
     def _arithmetic(self) -> str | None:
         node, op = self.node, self.node.op
@@ -145,6 +187,4 @@ class _Selector:
         is_unsigned = divides and all(each.vmin >= 0 for each in node.src)
         kind = (self._bits if is_unsigned else self._integer)(node.src[0])
         value = _BY_SIGN[op].format(self._operand(0, kind), self._operand(1, kind))
-        if op in COMPARISON:  # clang's true is -1
-            return self._set(self._convert(f"-({value})"))
-        return self._set(value, kind)
+        return self._truth(value) if op in COMPARISON else self._set(value, kind)

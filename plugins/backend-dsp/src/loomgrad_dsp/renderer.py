@@ -45,6 +45,16 @@ class HexagonRenderer(CFamilyRenderer):
     def array(self, dtype: DType, name: str, size: int) -> str:
         return "alignas(128) " * (size >= 32) + super().array(dtype, name, size)
 
+    def arithmetic(self, op: Ops, dtype: DType, operands: Sequence[str], wraps: bool) -> str:
+        """LLVM would make Hexagon's own maximum of `a < b ? b : a`, and that drops a NaN."""
+        if dtype.is_float and op in (Ops.MAX, Ops.MIN):
+            a, b = operands
+            wins = self.arithmetic(Ops.CMPLT, dtype, (b, a) if op is Ops.MAX else (a, b), wraps)
+            return self.select(f"({wins} || {a} != {a})", a, b)
+        if dtype.is_float and op in (Ops.CMPLT, Ops.CMPLE):
+            operands = [f"opaque({each})" for each in operands]
+        return super().arithmetic(op, dtype, operands, wraps)
+
     def function(self, op: Ops, dtype: DType, operands: Sequence[str]) -> str:
         if op is Ops.ROUND:
             return f"round_to_even({operands[0]})"
