@@ -136,7 +136,9 @@ class _Selector:
         if gate.shape and not value:
             return f"load_masked<{vector}>({{result}}, {{0}} + {{1}}, {{2}});"
         if gate.shape:
-            return f"store_masked<{vector}>({{0}} + {{1}}, {{3}}, {{2}});" if value[0].shape else None
+            return (
+                f"store_masked<{vector}>({{0}} + {{1}}, {{3}}, {{2}});" if value[0].shape else None
+            )
         place = f"AT({vector}, {{0}} + {{1}})"
         if value:
             return "if ({2}) " * (gate is not TRUE) + f"{place} = {self._operand(3)};"
@@ -156,7 +158,9 @@ class _Selector:
     def _truth(self, comparison: str) -> str:
         """clang's true is -1, at the width of what is compared."""
         width = self._dtype(self.node.src[0]).itemsize * 8
-        return self._set(self._convert(f"({comparison}) & SPLAT(s{width}, {self.lanes}, opaque(1))"))
+        return self._set(
+            self._convert(f"({comparison}) & SPLAT(s{width}, {self.lanes}, opaque(1))")
+        )
 
     def _cast(self) -> str:
         value = self._operand(0, self._integer(self.node.src[0]))

@@ -6,7 +6,7 @@ import bisect
 from typing import NamedTuple
 
 from loomgrad.backend import Allocator
-from loomgrad_dsp.simulator.emulator import BASE, NBYTES, Emulator
+from loomgrad_dsp.simulator.emulator import MEMORY_BYTES, Emulator
 from loomgrad_dsp.target import TARGET
 
 _ALIGNMENT = TARGET.vector_bytes
@@ -20,17 +20,12 @@ class Block(NamedTuple):
     def end(self) -> int:
         return self.offset + self.nbytes
 
-    @property
-    def address(self) -> int:
-        """As a kernel sees it."""
-        return BASE + self.offset
-
 
 class EmulatedAllocator(Allocator):
     def __init__(self, emulator: Emulator) -> None:
         self.emulator = emulator
         # In order. An unaligned access reads the whole vectors that it touches, hence the margins.
-        self._gaps = [Block(_ALIGNMENT, NBYTES - 2 * _ALIGNMENT)]
+        self._gaps = [Block(_ALIGNMENT, MEMORY_BYTES - 2 * _ALIGNMENT)]
 
     def allocate(self, nbytes: int) -> Block:
         nbytes = max(-(-nbytes // _ALIGNMENT), 1) * _ALIGNMENT
@@ -39,10 +34,11 @@ class EmulatedAllocator(Allocator):
                 rest = Block(gap.offset + nbytes, gap.nbytes - nbytes)
                 self._gaps[at : at + 1] = [rest] if rest.nbytes else []
                 return Block(gap.offset, nbytes)
-        raise MemoryError(f"the DSP has 32-bit addresses, and {NBYTES >> 30} GiB for tensors")
+        raise MemoryError(f"the DSP has 32-bit addresses, and {MEMORY_BYTES >> 30} GiB for tensors")
 
     def free(self, handle: Block) -> None:
         gaps, start, end = self._gaps, handle.offset, handle.end
+        self.emulator.discard(start, end)
         first = last = bisect.bisect(gaps, handle)
         if first and gaps[first - 1].end == start:
             start = gaps[first := first - 1].offset
@@ -61,6 +57,10 @@ class EmulatedAllocator(Allocator):
 
     def copy(self, target: Block, source: Block, nbytes: int) -> None:
         self.copy_in(target, self._view(source)[:nbytes])
+
+    def address_of(self, block: Block) -> int:
+        """As a kernel sees it."""
+        return self.emulator.base + block.offset
 
     def _view(self, block: Block) -> memoryview:
         self.emulator.wait()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import math
 import mmap
 import os
@@ -20,7 +21,7 @@ from typing import NoReturn
 from loomgrad.backend import DeviceError, ForkGuard
 from loomgrad_dsp.toolchain import CLANG, zig
 
-BASE, NBYTES = 0x7000_0000, 2 << 30  # the device's memory, among the emulator's 32-bit addresses
+MEMORY_BYTES = 2 << 30  # half of what 32-bit addresses reach
 _STACK_BYTES = 64 << 20
 _DEFAULT_TIMEOUT = "240"  # under the conformance suite's, so that its report names the kernel
 
@@ -28,9 +29,7 @@ _DEFAULT_TIMEOUT = "240"  # under the conformance suite's, so that its report na
 class Request(enum.IntEnum):
     """As in `server.c`."""
 
-    LOAD = 0
-    UNLOAD = 1
-    RUN = 2
+    NOTHING, SHARE, LOAD, UNLOAD, RUN = range(5)
 
 
 def find_qemu() -> str:
@@ -52,16 +51,15 @@ def _timeout() -> float:
     return seconds
 
 
-def _server(memory_file: int) -> bytes:
+def _server() -> bytes:
     source = Path(__file__).with_name("server.c")
-    constants = f"-DBASE={BASE}", f"-DNBYTES={NBYTES}u", f"-DMEMORY_FILE={memory_file}"
     with tempfile.TemporaryDirectory() as folder:
-        zig(*CLANG, *constants, "-O1", "-ffreestanding", "-c", source, "-oserver.o", folder=folder)
+        zig(*CLANG, "-O1", "-ffreestanding", "-c", source, "-oserver.o", folder=folder)
         return zig("ld.lld", "server.o", "-o", "-", folder=folder)
 
 
 def _lifeline_for(process: int, watched: int) -> None:
-    """Has Linux send `process` a fatal SIGIO when the pipe's other end closes, even in a kernel.
+    """Has Linux send `process` a SIGKILL when the pipe's other end closes, even in a kernel.
 
     A parent-death signal would not do: it comes when the thread that started the process ends.
     """
@@ -81,12 +79,13 @@ class Emulator:
         _timeout()
         self._failure: str | None = None
         self._doing: str | None = None
+        self._numbers = itertools.cycle(range(1 << 10))
         self._forks = ForkGuard("the DSP simulator")
         self._forks.arm()
         memory_file, program = os.memfd_create("loomgrad-dsp"), os.memfd_create("server")
-        os.ftruncate(memory_file, NBYTES)
-        os.write(program, _server(memory_file))
-        self.memory = mmap.mmap(memory_file, NBYTES)
+        os.ftruncate(memory_file, MEMORY_BYTES)
+        os.write(program, _server())
+        self.memory = mmap.mmap(memory_file, MEMORY_BYTES)
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._complaints = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
         watched, held = os.pipe()
@@ -105,37 +104,46 @@ class Emulator:
         os.register_at_fork(after_in_child=self._cut_lifeline)
         for descriptor in (memory_file, program, watched, theirs.detach()):
             os.close(descriptor)
+        self.base = self.ask("starting", Request.SHARE, MEMORY_BYTES, memory_file)
+        """Where kernels see the start of `memory`."""
+        if not self.base:
+            self._doing = "starting"
+            self._fail("could not map its memory")
 
     def ask(self, doing: str, request: Request, *words: int) -> int:
         """Waits for the reply. `doing` describes the request, for an error."""
-        self.wait()
-        self._socket.settimeout(_timeout())
-        self._doing = doing
+        self._check()
+        self._socket.settimeout(seconds := _timeout())
+        self._doing, number = doing, next(self._numbers)
         try:
-            self._socket.send(struct.pack(f"<{1 + len(words)}I", request, *words))
+            self._socket.send(struct.pack(f"<{2 + len(words)}I", number, request, *words))
+            while reply := self._socket.recv(8):
+                answered, value = struct.unpack("<2I", reply)
+                if answered == number:  # any other is to a request that Ctrl-C left open
+                    self._doing = None
+                    return int(value)
+        except TimeoutError:
+            self._fail(f"was stopped with SIGKILL after {seconds:g} s (LOOM_DSP_TIMEOUT)")
         except ConnectionError:
-            self._ended()
-        return self.wait()
+            pass
+        self._ended()
 
-    def wait(self) -> int:
-        """The reply to the open request. Ctrl-C may have left one open."""
+    def wait(self) -> None:
+        """Only after Ctrl-C can a request still be under way."""
+        self._check()
+        if self._doing is not None:
+            self.ask(self._doing, Request.NOTHING)
+
+    def discard(self, start: int, end: int) -> None:
+        """Gives the whole pages of a part of `memory` back to the system."""
+        start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+        if start < end and not self._forks.is_forked:
+            self.memory.madvise(mmap.MADV_REMOVE, start, end - start)
+
+    def _check(self) -> None:
         self._forks.check()
         if self._failure is not None:
             raise DeviceError(self._failure)
-        if self._doing is None:
-            return 0
-        try:
-            reply = self._socket.recv(4)
-        except TimeoutError:
-            self._fail(
-                f"was stopped with SIGKILL after {self._socket.gettimeout():g} s (LOOM_DSP_TIMEOUT)"
-            )
-        except ConnectionError:
-            reply = b""
-        if not reply:
-            self._ended()
-        self._doing = None
-        return int.from_bytes(reply, "little")
 
     def _ended(self) -> NoReturn:
         status = self.process.wait()

@@ -32,7 +32,7 @@ class EmulatedRuntime(Runtime):
         address = 0
         if len(binary) <= self._mailbox.nbytes:
             self._allocator.copy_in(self._mailbox, memoryview(binary))
-            where = self._mailbox.address, len(binary)
+            where = self._allocator.address_of(self._mailbox), len(binary)
             address = self._emulator.ask(f"loading {signature.name}", Request.LOAD, *where)
         if not address:
             raise DeviceError(f"the DSP has no room for {signature.name}: {len(binary):,} bytes")
@@ -44,14 +44,14 @@ class EmulatedRuntime(Runtime):
     def launch(
         self, function: Function, buffers: Sequence[Block], scalars: Sequence[Scalar]
     ) -> None:
-        addresses = struct.pack(f"<{len(buffers)}Q", *[each.address for each in buffers])
+        addresses = struct.pack(f"<{len(buffers)}Q", *map(self._allocator.address_of, buffers))
         self._allocator.copy_in(self._mailbox, memoryview(addresses + function.pack(scalars)))
         self._emulator.ask(
             f"running {function.signature.name}",
             Request.RUN,
             function.address,
-            self._mailbox.address,
-            self.scratchpad.address,
+            self._allocator.address_of(self._mailbox),
+            self._allocator.address_of(self.scratchpad),
             function.signature.groups_for(scalars),
         )
 
