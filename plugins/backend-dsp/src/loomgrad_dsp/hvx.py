@@ -135,10 +135,10 @@ class _Selector:
         vector = f"{self._bits(memory)}, {self.lanes}"
         if gate.shape and not value:
             return f"load_masked<{vector}>({{result}}, {{0}} + {{1}}, {{2}});"
+        if gate.shape and value[0].shape:
+            return f"store_masked<{vector}>({{0}} + {{1}}, {{3}}, {{2}});"
         if gate.shape:
-            return (
-                f"store_masked<{vector}>({{0}} + {{1}}, {{3}}, {{2}});" if value[0].shape else None
-            )
+            return None
         place = f"AT({vector}, {{0}} + {{1}})"
         if value:
             return "if ({2}) " * (gate is not TRUE) + f"{place} = {self._operand(3)};"
@@ -158,9 +158,8 @@ class _Selector:
     def _truth(self, comparison: str) -> str:
         """clang's true is -1, at the width of what is compared."""
         width = self._dtype(self.node.src[0]).itemsize * 8
-        return self._set(
-            self._convert(f"({comparison}) & SPLAT(s{width}, {self.lanes}, opaque(1))")
-        )
+        ones = f"SPLAT(s{width}, {self.lanes}, opaque(1))"
+        return self._set(self._convert(f"({comparison}) & {ones}"))
 
     def _cast(self) -> str:
         value = self._operand(0, self._integer(self.node.src[0]))
@@ -169,7 +168,7 @@ class _Selector:
         return self._set(self._convert(value))
 
     def _multiply_add(self) -> str | None:
-        """HVX multiplies words by a 16-bit scalar and adds in one step, where words take four."""
+        """With a scalar factor of 16 bits it is one instruction. With any other it is four."""
         if self.node.op is not Ops.ADD or self._dtype(self.node).itemsize != 4:
             return None
         for product, total in permutations(self.node.src):

@@ -47,7 +47,7 @@ def _timeout() -> float:
     except ValueError:
         seconds = math.nan
     if not 0 < seconds <= 1e9:
-        raise DeviceError(f"LOOM_DSP_TIMEOUT={text} is not valid: expected seconds, from 0 to 1e9")
+        raise DeviceError(f"LOOM_DSP_TIMEOUT={text} is not valid: expected seconds, above 0")
     return seconds
 
 
@@ -76,9 +76,9 @@ class Emulator:
     def __init__(self) -> None:
         import resource
 
-        _timeout()
+        _timeout()  # a bad one is refused before anything starts
         self._failure: str | None = None
-        self._doing: str | None = None
+        self._doing: str | None = None  # describes the request that has no reply yet
         self._numbers = itertools.cycle(range(1 << 10))
         self._forks = ForkGuard("the DSP simulator")
         self._forks.arm()
@@ -87,11 +87,11 @@ class Emulator:
         os.write(program, _server())
         self.memory = mmap.mmap(memory_file, MEMORY_BYTES)
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._complaints = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
+        self._complaints = tempfile.TemporaryFile()  # noqa: SIM115 (the emulator's for life)
         watched, held = os.pipe()
         self.process = subprocess.Popen(
             [find_qemu(), "-s", str(_STACK_BYTES), f"/proc/self/fd/{program}"],
-            stdin=theirs,
+            stdin=theirs.fileno(),
             stdout=self._complaints,
             stderr=self._complaints,
             pass_fds=(memory_file, program, watched),
