@@ -11,6 +11,7 @@ from loomgrad_conformance.runner import assert_conforms
 SAMPLE = """
     runtime/ dtypes/arithmetic/float32 dtypes/*/int8 dtypes/*/uint16 dtypes/*/int64
     ops/unfold ops/cosh ops/sin ops/pow ops/round ops/floor fused/max-nan/ fused/pool/max-ragged
+    fused/pool/avg-overlapping fused/conv/stem
     fused/matmul/*int fused/conv/block/int32 fused/conv/1x1-strided fused/attention/causal
     fused/scan/ fused/scatter/ fused/fft/prime sizes/transpose-back sizes/linear
     models/transformer/forward models/scanned/training

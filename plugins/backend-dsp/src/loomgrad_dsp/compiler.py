@@ -21,6 +21,8 @@ _PASSES_OFF = """
 """.split()
 _COMPILE = (
     *CLANG, "-mhvx", "-mhvx-length=128b", "-xc++", "-std=c++17", "-fno-exceptions", "-w",
+    # Or 32 bytes are split among scalar registers, which is slow and has given wrong results.
+    "-mllvm=-hexagon-hvx-widen=32",
     "-fno-builtin",  # or LLVM calls routines that are not linked, as exp2f for a power of 2
     "-O1", "-fno-unroll-loops", *(f"-mllvm=-{each}" for each in _PASSES_OFF),
 )  # fmt: skip
