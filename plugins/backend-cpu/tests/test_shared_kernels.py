@@ -11,7 +11,8 @@ import pytest
 
 import loomgrad_cpu
 from loomgrad import Context, Device, Tensor
-from loomgrad.extend import Built, clear_caches, collect_events
+from loomgrad.backend import REQUIRED_DTYPES, Ops
+from loomgrad.extend import Built, Lowered, clear_caches, collect_events
 from loomgrad_conformance.tiers import all_cases
 
 LIKE_A_DSP = {"vector_bytes": 128, "vector_registers": 32, "cores": 1, "packs_weights": False}
@@ -53,6 +54,31 @@ def test_every_class_of_kernel_is_vectorised(templates_for, local_bytes):
 
     kinds = "GEMM", "map", "row reduction", "column reduction", "scan"
     assert templates_for(work, local_bytes=local_bytes) == {f"simd {kind}" for kind in kinds}
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_sines_need_no_doubles(templates_for, name):
+    random = np.random.default_rng(0)
+    turns, worst = random.integers(1 << 20, size=9999) * (np.pi / 2), [7.729179e28, 252.89821]
+    x = np.r_[2 ** random.uniform(-20, 128, 99999), turns, worst, 0, np.inf, np.nan].astype("f")
+    x = np.r_[x, -x]
+
+    def work():
+        with collect_events() as events, np.errstate(invalid="ignore"):
+            found, expected = getattr(Tensor(x), name)().numpy(), getattr(np, name)(x.astype("d"))
+        np.testing.assert_allclose(found, expected, rtol=4e-7)
+        assert not any("double" in x.sources[0].text for x in events if isinstance(x, Built))
+
+    templates_for(work, native_dtypes=REQUIRED_DTYPES)
+
+
+@pytest.mark.parametrize("size", [64, 256, 1000])
+def test_a_product_s_tiles_fit_the_scratchpad(templates_for, size):
+    x = Tensor.empty(size, size, device="CPU:60").realize()
+    with collect_events() as events:
+        templates_for((x @ x).realize, local_bytes=256 << 10)
+    (nodes,) = [each.program.instructions for each in events if isinstance(each, Lowered)]
+    assert max(node.arg.size for node in nodes if node.op is Ops.PRIVATE) == 64
 
 
 def sample():

@@ -151,13 +151,23 @@ def _launches_for_dots(plan: Plan, target: Target, most: int) -> Iterator[Launch
 def serial_sizes(plan: Plan, target: Target) -> Iterator[Sizes]:
     """The cache bounds the tiles. Blocks are evened out, in whole register tiles."""
     height, width = register_tile(plan, target)
-    rows = {dot.shape[0] for dot in plan.dots}
+    rows, columns = ({dot.shape[at] for dot in plan.dots} for at in (0, 1))
     held = [node for node in plan.variables if node.kind != "carry"]
 
+    def padded(node: Node, sizes: Sizes) -> int:
+        """At the most, since either axis may be the one that is contiguous."""
+        whole = [
+            round_up(round_up(each, width), height) for each in _extents(node, sizes) if each > 1
+        ]
+        return math.prod(whole) + width * max(whole, default=0)
+
     def fits(sizes: Sizes) -> bool:
-        nbytes = sum(_volume(node, sizes) * max(node.dtype.itemsize, 4) for node in held)
-        room = target.cache_bytes * (2 if plan.dots else 0.25)
-        return nbytes <= min(room, target.local_bytes or room)
+        used, taken = (
+            sum(count(node, sizes) * max(node.dtype.itemsize, 4) for node in held)
+            for count in (_volume, padded)
+        )
+        is_cached = used <= target.cache_bytes * (2 if plan.dots else 0.25)
+        return is_cached and taken <= (target.local_bytes or math.inf)
 
     def is_parallel(sizes: Sizes) -> bool:
         wanted = 4 * target.cores if target.cores > 1 else 1
@@ -166,7 +176,8 @@ def serial_sizes(plan: Plan, target: Target) -> Iterator[Sizes]:
     def evened(loop: Node, size: int) -> int:
         longest = max(loop.arg.longest, 1)
         even = ceil_div(longest, ceil_div(longest, size))
-        return round_up(even, height if loop in rows else width) if size >= width else size
+        is_rounded = size >= width or loop in columns  # which takes a vector's room anyway
+        return round_up(even, height if loop in rows else width) if is_rounded else size
 
     def first(loop: Node) -> int:
         if not plan.dots:

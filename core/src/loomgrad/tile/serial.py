@@ -74,7 +74,12 @@ class Serial(Lowering):
                 yield number.minimum(bound - 1).simplify()
 
     def _capacity(self, axis: Axis) -> int:
-        size = round_up(round_up(self.size(axis), self.height), self.width)
+        """Room for whole vectors along it, and for whole register tiles down a dot's rows."""
+        height = self.height if any(dot.shape[0] == axis for dot in self.plan.dots) else 1
+        return max(round_up(self.size(axis), step) for step in (self.width, height))
+
+    def _pitch(self, axis: Axis) -> int:
+        size = round_up(self._capacity(axis), self.width)
         return size + self.width if self.width > 1 and size % _ALIASING == 0 else size
 
     def _allocate(self, node: Node, size: int) -> UOp:
@@ -91,7 +96,7 @@ class Serial(Lowering):
         return self.b.private(dtype, size)
 
     def _row_major(self, node: Node) -> InMemory:
-        sizes = [*map(self._capacity, node.axes)]
+        sizes = [*map(self._capacity, node.axes[:1]), *map(self._pitch, node.axes[1:])]
 
         def offset(index: Index) -> UOp:
             *_, row, column = Run(), Run(), *without_ones(node, index)
@@ -188,8 +193,14 @@ class Serial(Lowering):
         if held and held.memory.dtype is accumulator_of(stage.dtype):
             self._variables[stage] = held
             return
-        first, second = map(self._capacity, stage.shape)
-        is_column_major = self.is_column_major(stage.inputs[0])
+        is_column_major, (rows, columns) = self.is_column_major(stage.inputs[0]), stage.shape
+        first, second = self._capacity(rows), self._capacity(columns)
+        if stage.arg:
+            second = round_up(second, self.width)
+        elif is_column_major:
+            first = self._pitch(rows)
+        else:
+            second = self._pitch(columns)
         width = 1 if stage.arg and stage.shape[1] == 1 else self.width
 
         def offset(index: Index) -> UOp:

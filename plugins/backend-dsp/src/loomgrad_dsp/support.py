@@ -17,7 +17,7 @@ from loomgrad_dsp.toolchain import CLANG, ZIG_FOLDER, zig
 
 _LIBRARY = ZIG_FOLDER / "lib"
 # Division and square roots are in the first. The whole of compiler-rt is slow to build.
-_COMPILER_RT = "hexagon cos floor_ceil fmod memcpy memmove sin sincos trunc".split()
+_COMPILER_RT = "hexagon floor_ceil fmod memcpy memmove trunc".split()
 _MUSL = "powf", "powf_data", "exp2f_data", *(
     f"__math_{name}f" for name in ("invalid", "oflow", "uflow", "xflow")
 )  # fmt: skip

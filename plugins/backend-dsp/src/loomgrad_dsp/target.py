@@ -8,8 +8,7 @@ TARGET = Target(
     "hexagonv66",
     native_dtypes=REQUIRED_DTYPES | {dtypes.int64, dtypes.uint64},
     emulated_dtypes=frozenset({*dtypes.fp8s, dtypes.float16, dtypes.bfloat16}),
-    # The core would expand the sine and the cosine in float64.
-    native_functions=frozenset({Ops.POW, Ops.FMOD, Ops.SIN, Ops.COS}),
+    native_functions=frozenset({Ops.POW, Ops.FMOD}),
     vector_bytes=128,
     vector_registers=32,
     local_bytes=256 << 10,

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from loomgrad.codegen.decompose.angles import half_turns_in_doubles, half_turns_in_words
 from loomgrad.dtype import dtypes, signed_of
 from loomgrad.plugin.target import Target
 from loomgrad.uop.graph import UOp
@@ -19,7 +20,6 @@ _LN2 = math.log(2)
 _LN2_HIGH = 355 / 512  # few enough bits that its multiples are exact
 _BIAS = 127  # of the exponent
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
-_TURNS_PER_RADIAN = 0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041FE  # times 2**202
 
 
 def horner(x: UOp, coefficients: Sequence[float]) -> UOp:
@@ -121,21 +121,14 @@ def _sine_tail(square: float) -> float:
     return (math.sin(math.sqrt(square)) / math.sqrt(square) - 1) / square
 
 
-def _sin(x: UOp, phase: float = 0.0) -> UOp:
-    """Each 28-bit piece of 1/2π times x is exact in float64, so whole turns drop out exactly."""
-    wide = x.cast(dtypes.float64)
-    pieces = [
-        (_TURNS_PER_RADIAN >> low & (1 << 28) - 1) * 2.0 ** (low - 202)
-        for low in range(172, 0, -28)
-    ]
-    fractions = [wide * piece - (wide * piece).alu(Ops.ROUND) for piece in pieces]
-    half_turns = sum(fractions[1:], fractions[0]) * 2 + phase
-    whole = half_turns.alu(Ops.ROUND)
-    rest = ((half_turns - whole) * math.pi).cast(_F32)
+def _sin(x: UOp, is_cosine: bool, has_doubles: bool) -> UOp:
+    reduce = half_turns_in_doubles if has_doubles else half_turns_in_words
+    fraction, sign = reduce(x, is_cosine)
+    rest = (fraction * math.pi).cast(_F32)
     tail = horner(rest * rest, _fit(_sine_tail, 0, math.pi**2 / 4, 4))
     value = (rest * rest * tail).alu(Ops.MULACC, rest, rest)
-    value = (value.bitcast(_I32) ^ (whole.cast(_I32) << 31)).bitcast(_F32)
-    return (x.alu(Ops.ABS) < 2.0**-12).where(x.const_like(1) if phase else x, value)
+    value = (value.bitcast(_I32) ^ sign).bitcast(_F32)
+    return (x.alu(Ops.ABS) < 2.0**-12).where(x.const_like(1) if is_cosine else x, value)
 
 
 def _atan_over_x(square: float) -> float:
@@ -169,8 +162,6 @@ _EXPANSIONS: dict[Ops, Callable[[UOp], UOp]] = {
     Ops.EXP2: functools.partial(_exp, base_two=True),
     Ops.LOG: _log,
     Ops.LOG2: functools.partial(_log, base_two=True),
-    Ops.SIN: _sin,
-    Ops.COS: functools.partial(_sin, phase=0.5),
     Ops.ATAN: _atan,
     Ops.TANH: _tanh,
     Ops.ERF: _erf,
@@ -182,6 +173,14 @@ function_rules = PatternMatcher()
 def expand_function(ctx: Target, node: UOp) -> UOp | None:
     """A function that the target lacks is computed from its argument's bits and a polynomial."""
     return None if node.op in ctx.native_functions else _EXPANSIONS[node.op](node.src[0])
+
+
+@function_rules.rule(UPat((Ops.SIN, Ops.COS), _F32, name="node"))
+def expand_sine(ctx: Target, node: UOp) -> UOp | None:
+    """sin(x) is ±sin(x - nπ), and cos(x) is sin(x + π/2)."""
+    if node.op in ctx.native_functions:
+        return None
+    return _sin(node.src[0], node.op is Ops.COS, dtypes.float64 in ctx.native_dtypes)
 
 
 @function_rules.rule(UPat(Ops.SIGMOID, (_F32, dtypes.float64), name="node"))
