@@ -156,10 +156,8 @@ def serial_sizes(plan: Plan, target: Target) -> Iterator[Sizes]:
 
     def padded(node: Node, sizes: Sizes) -> int:
         """At the most, since either axis may be the one that is contiguous."""
-        whole = [
-            round_up(round_up(each, width), height) for each in _extents(node, sizes) if each > 1
-        ]
-        return math.prod(whole) + width * max(whole, default=0)
+        whole = [round_up(round_up(x, width), height) for x in _extents(node, sizes) if x > 1]
+        return math.prod(whole) + (width * max(whole) if whole[1:] else 0)
 
     def fits(sizes: Sizes) -> bool:
         used, taken = (
