@@ -67,7 +67,8 @@ _TASK_VECTORS = 32  # if a symbolic number is far above its hint
 _TILE = 4  # the most rows, and the most columns, of a register tile
 _LONG_SUM = 1 << 14  # a longer k is better split among threads, if the results are few
 _FEWEST_COLUMNS = 32
-_PAIR, _OF_PAIR = 914, 915  # range numbers
+_BLOCKS_PER_STEP = 8, 6, 4, 2
+_STEP, _PART = 914, 915  # range numbers
 _SHORT_RUN, _MAX_UNROLL = 64, 256
 
 
@@ -219,10 +220,13 @@ class _IntegerGemv(_Gemv):
             block = _unrolled_ranges(block, WIDTH, _MAX_UNROLL)
         lines = kernel.reduced[: len(kernel.reduced) - len(block)]
         products = tuple(each.src[0] for each in kernel.reductions)
-        if lines and max_volume(block) <= 32 and max_volume(lines[-1:]) % 2 == 0:
-            pair, half = UOp.range(max_volume(lines[-1:]) // 2, _PAIR), UOp.range(2, _OF_PAIR)
-            products = UOp.sink(*products).substitute({lines[-1]: pair * 2 + half}).simplify().src
-            lines, block = (*lines[:-1], pair), (half, *block)
+        if lines and max_volume(block) <= 32:  # a register takes two such blocks
+            count = max_volume(lines[-1:])
+            size = next((each for each in _BLOCKS_PER_STEP if count % each == 0), 0)
+            if size:
+                step, part = UOp.range(count // size, _STEP), UOp.range(size, _PART)
+                whole = UOp.sink(*products).substitute({lines[-1]: step * size + part})
+                products, lines, block = whole.simplify().src, (*lines[:-1], step), (part, *block)
         self.dots = [IntegerDot(each, kernel.rows, axis, lines, block) for each in products]
         # With one stream, each of the vector's loads is an operand, and takes no register.
         super().__init__(kernel, (), axis, target, WIDTH, streams=1)

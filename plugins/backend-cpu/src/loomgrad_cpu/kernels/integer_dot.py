@@ -61,8 +61,6 @@ _COUNTED = 1 << 16  # the gaps of a group are summed in the low bits, and counte
 
 class _Memories(NamedTuple):
     digits: UOp
-    starts: UOp
-    """For each lane, what is lost by counting the codes from the lowest."""
     units: UOp
     sums: UOp
 
@@ -78,13 +76,12 @@ class FixedPoint(NamedTuple):
     groups: Ranges
     members: Ranges
     span: int
-    lowest_code: int
 
     def memories(self, number: int) -> _Memories:
         count = volume(self.rows + self.groups)
-        sizes = _DIGITS * max_volume(self.members), 4, WIDTH // self.span, WIDTH // self.span
-        kinds = dtypes.int8, dtypes.int32, dtypes.float32, dtypes.float32
-        pairs = enumerate(zip(kinds, sizes, strict=True), 1 + 4 * number)
+        sizes = _DIGITS * max_volume(self.members), WIDTH // self.span, WIDTH // self.span
+        kinds = dtypes.int8, dtypes.float32, dtypes.float32
+        pairs = enumerate(zip(kinds, sizes, strict=True), 1 + len(kinds) * number)
         return _Memories(*[scratch(kind, count * size, at) for at, (kind, size) in pairs])
 
     def convert(self, b: Builder, into: _Memories, is_unfit: Register) -> None:
@@ -120,12 +117,9 @@ class FixedPoint(NamedTuple):
             byte = ((each + 0x808080 >> 8 * digit) - 128).cast(dtypes.int8)
             register = (group // 2 * len(xs) + piece) * _DIGITS + digit
             b.write(into.digits, (register * 2 + group % 2) * _HALF + lanes(_HALF), byte)
-        both = functools.reduce(operator.add, whole)
-        fours = [shuffle(both, both, range(at, _HALF, 4), _HALF) for at in range(4)]
-        totals, copies = functools.reduce(operator.add, fours), WIDTH // self.span
-        b.write(into.starts, group * 4 + lanes(4), totals * self.lowest_code)
+        total, copies = functools.reduce(operator.add, whole), WIDTH // self.span
         lane = group % 2 * 4 + group % self.span // 2 * copies + lanes(copies)
-        share = reduce_lanes(totals, Ops.ADD, 4).cast(dtypes.float32) * unit * (1 / copies)
+        share = reduce_lanes(total, Ops.ADD, _HALF).cast(dtypes.float32) * unit * (1 / copies)
         b.write(into.units, group // self.span * WIDTH + lane, unit)
         b.write(into.sums, group // self.span * WIDTH + lane, share)
         smaller = [(each, each.ne(0) & each.ne(top)) for each in magnitudes]
@@ -161,9 +155,11 @@ class IntegerDot:
         grid = np.arange(max_volume(own)).reshape([upper(extent(each)) for each in own])
         groups = grid.transpose([*map(own.index, order)]).ravel().tolist()
         self.lines, self.span = lines, math.gcd(len(groups), WIDTH)
-        self.activations = FixedPoint(x, rows, lines + order, members, self.span, lowest)
+        self.activations = FixedPoint(x, rows, lines + order, members, self.span)
         tables = [LaneTable(own, _table_order(each)) for each in _chunks(groups, self.span)]
         self.scales = [each.values(scale) for each in tables]
+        if lowest:  # codes are counted from the lowest, which is an offset too
+            offset = scale * lowest if offset is None else scale * lowest + offset
         self.offsets = [each.values(offset) for each in tables] if offset is not None else []
         self.pieces, self.steps = size // _HALF, len(groups) // 2
         self.ahead = _ahead(codes, lines, block)
@@ -184,8 +180,6 @@ class IntegerDot:
             scale = total.builder.emit(scale * load(given.units, table * WIDTH + lanes(WIDTH)))
             for step in range(steps):
                 whole = _dot(next(codes), given.digits, table * steps + step)
-                if self.activations.lowest_code:
-                    whole += load(given.starts, (table * steps + step) * WIDTH + lanes(WIDTH))
                 picks = [lane // 4 * 4 + step * 4 // steps for lane in range(WIDTH)]
                 own = shuffle(scale, scale, picks, WIDTH) if steps > 1 else scale
                 total.take(whole.cast(dtypes.float32) * own)
