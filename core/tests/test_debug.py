@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 from loomgrad.uop.ops import PatternMatcher, UPat, graph_rewrite
 
@@ -124,3 +125,15 @@ def test_joining_attention_s_heads_adds_no_work():
         counts.append((GlobalCounters.global_ops, GlobalCounters.global_mem))
     assert counts[0] == counts[1]
     assert 1 <= counts[0][0] / (4 * 12 * 32 * 32 * 64) < 1.1
+
+
+@pytest.mark.parametrize("norm", [Tensor.softmax, Tensor.layernorm])
+def test_a_norm_of_joined_axes_counts_as_one_of_a_plain_row(norm):
+    x = Tensor.rand(4, 6, 4).realize()
+    plain = Tensor(x.numpy().transpose(0, 2, 1).reshape(4, 24)).realize()
+    results = []
+    for rows in x.transpose(1, 2).reshape(4, 24), plain:
+        GlobalCounters.reset()
+        results.append((norm(rows).realize(), GlobalCounters.global_ops))
+    np.testing.assert_allclose(results[0][0].numpy(), results[1][0].numpy(), atol=1e-6)
+    assert results[0][1] == results[1][1]

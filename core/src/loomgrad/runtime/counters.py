@@ -102,10 +102,13 @@ def work_of(kernel: Kernel) -> tuple[Size, Size]:
 
 def _with_digits_apart(kernel: Kernel) -> list[UOp]:
     """Its nodes, with ranges split into the digits that sums need, as where heads are joined."""
-    sums = [node for node in kernel.nodes if node.op is Ops.REDUCE]
-    if len(sums) < 2:
+    loops = [node for node in kernel.nodes if node.op in (Ops.REDUCE, Ops.PREFIX)]
+    if len(loops) < 2:
         return kernel.nodes
-    return split_digits(UOp.sink(*kernel.stores), kernel.ranges)[0].toposort()
+    # A norm stores along the range that it sums, and a loop needs its range whole.
+    looped = {axis for node in loops for axis in node.src[1:]}
+    free = [axis for axis in kernel.ranges if axis not in looped]
+    return split_digits(UOp.sink(*kernel.stores), free)[0].toposort()
 
 
 def _touched(counts: list[Size], size: int) -> Size:
