@@ -71,7 +71,8 @@ def main() -> None:
     expect("[42]", "distributed", "mpiexec", "-n", "2", "python", "-c", DISTRIBUTED)
     question = "What is the capital of France?"
     greedy = "--model", MODEL, "--temperature", "0", "--max-tokens", "12"
-    expect("Paris", "models", "loomgrad", "generate", *greedy, "--prompt", question, VIZ="1")
+    opening = "The capital of France is"  # `generate` continues text, and a question is complete
+    expect("Paris", "models", "loomgrad", "generate", *greedy, "--prompt", opening, VIZ="1")
     expect("", "viz", "loomgrad", "viz", "--perfetto", "timeline.json")
     with serving("loomgrad", "serve", "--model", MODEL, route="/health") as address:
         asked = {"model": MODEL, "messages": [{"role": "user", "content": question}]}
