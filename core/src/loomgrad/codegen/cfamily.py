@@ -36,6 +36,7 @@ class CFamilyRenderer(Renderer):
         dtypes.int32: "int", dtypes.uint32: "unsigned",
         dtypes.int64: "long long", dtypes.uint64: "unsigned long long",
     }  # fmt: skip
+    int64_suffix = "ll"
     group_id = "group"
     thread_id = "thread"
     barrier = "barrier();"
@@ -115,8 +116,8 @@ class CFamilyRenderer(Renderer):
         suffixes = {
             dtypes.float32: "f",
             dtypes.uint32: "u",
-            dtypes.int64: "ll",
-            dtypes.uint64: "ull",
+            dtypes.int64: self.int64_suffix,
+            dtypes.uint64: f"u{self.int64_suffix}",
         }
         text = f"{float(value) if dtype.is_float else value!r}{suffixes.get(dtype, '')}"
         return f"({text})" if text.startswith("-") else text

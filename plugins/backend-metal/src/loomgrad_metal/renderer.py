@@ -11,7 +11,6 @@ from loomgrad.backend import (
     DType,
     Ops,
     Program,
-    Scalar,
     UOp,
     dtypes,
     entry_name,
@@ -30,6 +29,7 @@ class MetalRenderer(CFamilyRenderer):
         dtypes.int16: "short", dtypes.uint16: "ushort", dtypes.int32: "int", dtypes.uint32: "uint",
         dtypes.int64: "long", dtypes.uint64: "ulong",
     }  # fmt: skip
+    int64_suffix = "l"  # there is no long long
     group_id = "group_id"
     thread_id = "thread_id"
     barrier = "threadgroup_barrier(mem_flags::mem_threadgroup);"
@@ -73,10 +73,6 @@ class MetalRenderer(CFamilyRenderer):
     def local(self, memory: UOp, start: int) -> str:
         pointer = f"threadgroup {self.type_names[memory.dtype]}*"
         return f"{pointer} {self.name_of(memory)} = ({pointer})(shared_memory + {start // 16});"
-
-    def literal(self, value: Scalar, dtype: DType) -> str:
-        text = super().literal(value, dtype)
-        return text.replace("ll", "l") if dtype.is_int else text  # there is no long long
 
     def cast(self, x: str, source: DType, target: DType) -> str:
         if source is not target and dtypes.bfloat16 in (source, target):

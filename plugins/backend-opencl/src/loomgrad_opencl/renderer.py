@@ -10,7 +10,6 @@ from loomgrad.backend import (
     DType,
     Ops,
     Program,
-    Scalar,
     UOp,
     dtypes,
     entry_name,
@@ -63,6 +62,7 @@ _BY_SUBGROUP = "(get_sub_group_id() * get_max_sub_group_size() + get_sub_group_l
 
 class OpenCLRenderer(CFamilyRenderer):
     type_names = _TYPES
+    int64_suffix = "l"  # there is no long long
     group_id = "get_group_id(0)"
     thread_id = "THREAD"
     barrier = "barrier(FENCE);"
@@ -120,10 +120,6 @@ class OpenCLRenderer(CFamilyRenderer):
     def local(self, memory: UOp, start: int) -> str:
         array = f"{_STORED[memory.dtype]} {self.name_of(memory)}[{memory.arg.size}]"
         return f"__local {array} __attribute__((aligned(16)));"
-
-    def literal(self, value: Scalar, dtype: DType) -> str:
-        text = super().literal(value, dtype)
-        return text.replace("ll", "l") if dtype.is_int else text  # there is no long long
 
     def cast(self, x: str, source: DType, target: DType) -> str:
         if source is not target and dtypes.float16 in (source, target):
