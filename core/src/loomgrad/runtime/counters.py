@@ -16,6 +16,7 @@ from loomgrad.uop.shapes import tidy, upper
 if TYPE_CHECKING:
     from loomgrad.plugin.kernels import Kernel
 
+_ATTENTION = (AVERAGE, WEIGHTED_SUM)
 
 freed: deque[tuple[Any, Any]] = deque()
 """The allocation request and the handle of each buffer that has died."""
@@ -79,14 +80,14 @@ def work_of(kernel: Kernel) -> tuple[Size, Size]:
     operations: Counter[frozenset[UOp]] = Counter()
     accesses: dict[tuple[UOp, Ops], list[Size]] = defaultdict(list)
     claimed: Size = 0
-    for node in _with_digits_apart(kernel):
+    for node in _counted_nodes(kernel):
         if (call := getattr(node.arg, "claim", None)) and call.operation.flops:
             indices = (each.src[1:] for each in node.src[0].src[:-1])
             claimed = call.ask(
                 call.operation.flops, *[[volume(x.ranges) for x in at] for at in indices]
             )
         elif node.op in (Ops.REDUCE, Ops.PREFIX):
-            each = 1 if isinstance(node.arg, Ops) else 2 * (node.arg in (AVERAGE, WEIGHTED_SUM))
+            each = 1 if isinstance(node.arg, Ops) else 2 * (node.arg in _ATTENTION)
             operations[node.ranges.union(node.src[1:])] += each
         elif node.op in ALU and dtypes.index not in (node.dtype, node.src[0].dtype):
             operations[node.ranges] += 1
@@ -100,15 +101,11 @@ def work_of(kernel: Kernel) -> tuple[Size, Size]:
     return tidy(flops + claimed), tidy(nbytes)
 
 
-def _with_digits_apart(kernel: Kernel) -> list[UOp]:
-    """Its nodes, with ranges split into the digits that sums need, as where heads are joined."""
-    loops = [node for node in kernel.nodes if node.op in (Ops.REDUCE, Ops.PREFIX)]
-    if len(loops) < 2:
-        return kernel.nodes
-    # A norm stores along the range that it sums, and a loop needs its range whole.
-    looped = {axis for node in loops for axis in node.src[1:]}
-    free = [axis for axis in kernel.ranges if axis not in looped]
-    return split_digits(UOp.sink(*kernel.stores), free)[0].toposort()
+def _counted_nodes(kernel: Kernel) -> list[UOp]:
+    """Where attention's heads are joined, their range is split, so that a score counts once."""
+    if any(node.op is Ops.REDUCE and node.arg in _ATTENTION for node in kernel.nodes):
+        return split_digits(UOp.sink(*kernel.stores), kernel.ranges)[0].toposort()
+    return kernel.nodes
 
 
 def _touched(counts: list[Size], size: int) -> Size:
