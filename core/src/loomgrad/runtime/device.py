@@ -20,7 +20,6 @@ from loomgrad.plugin.protocols import Allocator, Compiler, DeviceInfo, Renderer,
 from loomgrad.plugin.runtimes import NoKernels
 from loomgrad.plugin.target import REQUIRED_DTYPES, Target
 from loomgrad.uop.graph import interning_lock
-from loomgrad.uop.shapes import DEVICES_OF_FIXED_SHAPES
 
 _ALIASES = {"NV": "CUDA"}
 _WELL_KNOWN = ("CUDA", "AMD", "METAL", "WEBGPU", "CL", "NULL")  # asked for, even if not installed
@@ -83,8 +82,6 @@ class OpenDevice:
         self.allocator: Allocator = self.hooks.loomgrad_allocator(index=self.index)
         self.runtime: Runtime = self.hooks.loomgrad_runtime(index=self.index) or NoKernels()
         self.claims_subgraphs = bool(self.hooks.loomgrad_compile.get_hookimpls())
-        if self.claims_subgraphs:
-            DEVICES_OF_FIXED_SHAPES.add(name)
         self.fallback = _fallback_of(self)
         if settings.DEBUG >= 1:
             print(f"opened {name}: {self.info.description}", file=sys.stderr)
@@ -192,6 +189,11 @@ class _Devices:
                 " (`loomgrad devices` says why an installed backend is unusable)"
             )
         return best
+
+
+def devices_of_fixed_shapes() -> set[str]:
+    """The open ones that claim subgraphs. No size on them becomes symbolic by itself."""
+    return {name for name, each in Device._open.copy().items() if each.claims_subgraphs}
 
 
 def _ceilings() -> Iterator[tuple[float, str]]:

@@ -94,7 +94,7 @@ class Exporter:
         checks = list(key.flags.values())
         nodes += key.add_flags()
         written = toposort(nodes, sources=needed_sources)
-        guards = ShapeGuards.of(written, trace.margins, _SEED, trace.env)
+        guards = ShapeGuards.of(written, trace.guarded_sizes, _SEED, trace.env)
         slots = {bind: slot for slot, bind in enumerate([*guards.binds, *trace.env.derived])}
         formulas = Formulas([*key.binds, *map(as_index, with_nodes((*numbers,)))], slots)
         constants = [cast(Buffer, each.buffer) for each in key.inputs[len(self._inputs) :]]

@@ -33,7 +33,7 @@ class LoopTrace(Trace):
         if enclosing is not None:
             self.arguments, self.originals = enclosing.arguments, enclosing.originals
             self.versions, self.pinned = enclosing.versions, enclosing.pinned
-            self.margins, self.index_ranges = enclosing.margins, enclosing.index_ranges
+            self.guarded_sizes, self.index_ranges = enclosing.guarded_sizes, enclosing.index_ranges
         self.draws: dict[str, tuple[list[UOp], Size]] = {}
         """For each device, the random state at the start of a step, and the words that it takes."""
         self._outer: set[Storage] = set()

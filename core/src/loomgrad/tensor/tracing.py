@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 
 from loomgrad.errors import JitError
 from loomgrad.pickling import pickled_as
+from loomgrad.runtime.device import devices_of_fixed_shapes
 from loomgrad.tensor.storage.disk import DiskStorage
 from loomgrad.tensor.storage.graph_key import GraphKey, needed_sources
 from loomgrad.tensor.storage.realize import realize
@@ -93,8 +94,8 @@ class Trace:
         """Calls to make again at each replay, the variables that they bind, and their sizes."""
         self.last_call: TensorBase | None = None
         """The result of the latest plugin's call, which comes after all those before it."""
-        self.margins: set[UOp] = set()
-        """Symbolic sizes that a check found not to be negative."""
+        self.guarded_sizes: set[UOp] = set()
+        """Symbolic sizes that a check found not to be negative. Each gets a shape guard."""
         self.index_ranges: dict[tuple[Storage, IndexRange], None] = {}
         """Inputs that serve whole as indices, which are checked before each run."""
         self._noted: dict[TensorBase, StorageOrView | None] = {}
@@ -167,7 +168,8 @@ class Trace:
     def key_of(self, outputs: Sequence[UOp], views: Sequence[UOp] = ()) -> GraphKey:
         """The key of the graph so far. Its first inputs are those of the function."""
         if self.env.symbols:
-            self.env.reconcile(toposort([*outputs, *views], sources=needed_sources))
+            nodes = toposort([*outputs, *views], sources=needed_sources)
+            self.env.reconcile(nodes, devices_of_fixed_shapes())
         key = GraphKey(self.shapes)
         key.add([*self.versions.values(), *outputs])
         return key
@@ -251,7 +253,7 @@ def exceeds(size: Size, limit: Size) -> bool:
     if evaluate(margin) < 0:
         return True
     if (trace := active_trace.get()) is not None:
-        trace.margins.add(margin)
+        trace.guarded_sizes.add(margin)
     return False
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from loomgrad.dtype import DType, Scalar, accumulator_of, dtypes
@@ -13,14 +13,7 @@ from loomgrad.uop.graph import UOp, as_index, toposort
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.polynomials import Polynomial, exact_quotient
 from loomgrad.uop.scalar import apply_op
-from loomgrad.uop.shapes import (
-    DEVICES_OF_FIXED_SHAPES,
-    Symbols,
-    broadcast,
-    open_envs,
-    product,
-    tidy,
-)
+from loomgrad.uop.shapes import Symbols, broadcast, open_envs, product, tidy
 from loomgrad.uop.simplify import conjunction
 
 _HEADROOM, _LEAST_BOUND = 16, 512  # a bound costs no memory or time, and passing it a compile
@@ -212,9 +205,12 @@ class ShapeEnv(Symbols):
         slots = {symbol: slot for slot, symbol in enumerate(self.symbols)}
         return Formulas([*map(self.spelled_out, (holds, *sizes))], slots)
 
-    def reconcile(self, nodes: Iterable[UOp]) -> None:
-        """Has the `resolved` sizes of a graph's nodes fit each other, as their values do."""
-        shapes = dict.fromkeys(shape for node in nodes for shape in self._reconciled(node))
+    def reconcile(self, nodes: Iterable[UOp], fixed_on: Container[str]) -> None:
+        """Has the `resolved` sizes of a graph's nodes fit each other, as their values do.
+
+        Sizes on the devices `fixed_on` are pinned to their values.
+        """
+        shapes = dict.fromkeys(each for node in nodes for each in self._reconciled(node, fixed_on))
         while pending := self._unsolved_among({size for shape in shapes for size in shape}):
             difference = pending[0] - pending[1]
             if not (self._solve(difference) or self._solve_by_divisors(difference)):
@@ -223,7 +219,7 @@ class ShapeEnv(Symbols):
             [tuple(map(self.resolved, shape)) for shape in shapes if UOp in map(type, shape)]
         )
 
-    def _reconciled(self, node: UOp) -> Iterator[Shape]:
+    def _reconciled(self, node: UOp, fixed_on: Container[str]) -> Iterator[Shape]:
         yield node.shape
         is_input = node.op is Ops.PARAM or (node.op is Ops.RESHAPE and node.tag is self)
         is_input |= node.op is Ops.BUFFER and not node.src
@@ -231,7 +227,7 @@ class ShapeEnv(Symbols):
             row = node.shape[-1]
             if isinstance(row, UOp) and row in self.aligned and self.resolved(row) is row:
                 self._divide(row, ALIGNMENT)
-        if node.device in DEVICES_OF_FIXED_SHAPES:
+        if node.device in fixed_on:
             self.pin(node.shape)
         if node.op is Ops.RESHAPE and node.tag is not self:
             before, after = (product(each.shape) for each in (node.src[0], node))
@@ -243,7 +239,7 @@ class ShapeEnv(Symbols):
         elif node.op is Ops.NAMED:
             self.pin(node.arg.ask(node.arg.operation.fixed_sizes, *node.src))
             for inner in toposort(each for name, each in node.arg.attributes if name == "body"):
-                yield from self._reconciled(inner)
+                yield from self._reconciled(inner, fixed_on)
         elif node.op in (Ops.CALL, Ops.CUSTOM) or type(node.device) is tuple:
             self.pin(size for each in (node, *node.src) for size in each.shape)
 

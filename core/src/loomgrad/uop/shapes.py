@@ -27,9 +27,6 @@ if TYPE_CHECKING:
 
 Sources: TypeAlias = "tuple[UOp, ...]"
 
-DEVICES_OF_FIXED_SHAPES: set[str] = set()
-"""Those that claim subgraphs, on which no size becomes symbolic by itself."""
-
 
 class Symbols:
     """What the shape rules ask of a `ShapeEnv`, which is written with them."""

@@ -50,7 +50,9 @@ def capture(trace: Trace, result: Any, rebound: Collection[TensorBase]) -> Recor
     with Context(BEAM=JITBEAM.value or BEAM.value):
         donated = dict(enumerate(written))
         executable, scalars = executable_for(key, outputs, donated, True, constants)
-    shape_guards = ShapeGuards.of([*key.numbers, *regions], trace.margins, trace.binds, trace.env)
+    shape_guards = ShapeGuards.of(
+        [*key.numbers, *regions], trace.guarded_sizes, trace.binds, trace.env
+    )
     drawn = [bind for _, made, _ in trace.host_calls for bind in made]
     all_binds = [*shape_guards.binds, *trace.env.derived, *drawn]
     is_ranged = [each.dtype.is_int and 0 not in each.shape for each in fresh]

@@ -29,14 +29,14 @@ class ShapeGuards:
 
     @staticmethod
     def of(
-        nodes: Iterable[UOp], checked: set[UOp], binds: Sequence[UOp], env: ShapeEnv
+        nodes: Iterable[UOp], guarded: set[UOp], binds: Sequence[UOp], env: ShapeEnv
     ) -> ShapeGuards:
-        """Also guards that slices stay inside, and that the `checked` sizes are not negative."""
+        """Also guards that slices stay inside, and that the `guarded` sizes are not negative."""
         binds = [*binds, *env.symbols]
         moves = (node for node in nodes if binds and (node.op in MOVEMENT or node.op in SIZED))
         symbolic = {each for move in moves for each in margins_of(move) if isinstance(each, UOp)}
-        margins = [each for each in map(tidy, symbolic | checked) if isinstance(each, UOp)]
-        conditions = [*env.conditions(), *[each >= 0 for each in margins if lower(each) < 0]]
+        sizes = [each for each in map(tidy, symbolic | guarded) if isinstance(each, UOp)]
+        conditions = [*env.conditions(), *[each >= 0 for each in sizes if lower(each) < 0]]
         derived = list(map(env.spelled_out, env.derived))
         return ShapeGuards(list(map(env.spelled_out, conditions)), binds, derived)
 

@@ -91,7 +91,7 @@ def _first_run(trace: Trace, outputs: list[StorageVersion]) -> tuple[Stage, int]
             raise check.error(flag)
     for version in key.inputs[len(trace.versions) :]:
         raise_if_failed(version)
-    guards = ShapeGuards.of(key.numbers, trace.margins, trace.binds, trace.env)
+    guards = ShapeGuards.of(key.numbers, trace.guarded_sizes, trace.binds, trace.env)
     slots = key.slots_of([*guards.binds, *trace.env.derived])
     count = len(trace.versions)
     return Stage(executable, count, given[count:], data, scalars, guards, slots), _integer(size)

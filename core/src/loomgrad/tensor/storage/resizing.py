@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from loomgrad.dtype import Scalar, dtypes
 from loomgrad.ops.loops import with_bodies
+from loomgrad.runtime.device import devices_of_fixed_shapes
 from loomgrad.tensor.storage.graph_key import BODY_PARAM, LITERAL_START, Entry, GraphKey
 from loomgrad.tensor.storage.size_history import SizeHistory, defining_positions
 from loomgrad.uop.args import Size
@@ -130,7 +131,7 @@ class Resizing:
         with closing(ShapeEnv()) as env:
             given = self.history.symbols(env, free.sizes)
             roots, inputs, variables = free.with_sizes(given).graph(outputs, sorted(self._varying))
-            env.reconcile(with_bodies(toposort([*inputs, *roots])))
+            env.reconcile(with_bodies(toposort([*inputs, *roots])), devices_of_fixed_shapes())
             key = GraphKey(variables=variables)
             key.add([*inputs, *roots])
             symbols, distinct = list(key.binds)[len(variables) :], dict.fromkeys(given)
