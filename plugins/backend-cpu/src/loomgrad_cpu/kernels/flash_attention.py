@@ -8,7 +8,7 @@ tile, which share the packing of a block of keys.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -51,6 +51,7 @@ from loomgrad.kernels.simd import (
     smallest,
 )
 from loomgrad_cpu.kernels.microkernel import Microkernel
+from loomgrad_cpu.kernels.online_softmax import SoftmaxBlock
 
 _ROWS = 6  # of the microkernel
 _BLOCK_KEYS = 16 * _ROWS
@@ -207,15 +208,18 @@ class _FlashAttention:
             for (row, vector), total in microkernel.items():
                 self.products[number].write(0, tile * _ROWS + row, vector, total)
 
-    def _score(self, point: Point, vector: UOp, keys: _Keys, key: UOp) -> UOp:
-        point = point.at([self.kernel.keys], keys.start + key, TRUE)
-        for product, lines in zip(self.kernel.products, self.products, strict=True):
-            point = point.knowing(product.node, lines.read(0, key, vector))
-        return point(self.kernel.score).cast(_F32)
+    def _scores(self, point: Point, vector: UOp, keys: _Keys) -> Iterator[UOp]:
+        """Overwrites the products with the scores, and yields each vector inside the loop."""
+        with self.b.loop(keys.length) as key:
+            here = point.at([self.kernel.keys], keys.start + key, TRUE)
+            for product, lines in zip(self.kernel.products, self.products, strict=True):
+                here = here.knowing(product.node, lines.read(0, key, vector))
+            self.weights.write(0, key, vector, score := here(self.kernel.score).cast(_F32))
+            yield score
 
     def _compute_weights(self, point: Point, strip: UOp, vector: UOp, keys: _Keys) -> None:
-        with self.b.loop(keys.length) as key:
-            self.weights.write(0, key, vector, self._score(point, vector, keys, key))
+        for _ in self._scores(point, vector, keys):
+            pass
 
     def _multiply_values(self, strip: UOp, keys: _Keys, column: UOp, columns: int) -> None:
         microkernel = Microkernel(self.b, _F32, self.width, columns, self.vectors)
@@ -268,24 +272,14 @@ class _OnlineSoftmax(_FlashAttention):
         self.state.write(strip, _ROW_SUM, vector, UOp.const(_F32, 0))
 
     def _compute_weights(self, point: Point, strip: UOp, vector: UOp, keys: _Keys) -> None:
-        b, state = self.b, self.state
+        state, scores = self.state, self._scores(point, vector, keys)
         old_max = state.read(strip, _ROW_MAX, vector)
-        row_max, block_sum = b.register(_F32, 0, self.width), b.register(_F32, 0, self.width)
-        row_max.set(old_max)
-        with b.loop(keys.length) as key:
-            self.weights.write(0, key, vector, score := self._score(point, vector, keys, key))
-            so_far = row_max.get()
-            row_max.set((score > so_far).where(score, so_far))  # a NaN reaches the row sum
-        new_max = row_max.get()
-        with b.loop(keys.length) as key:
-            weight = (self.weights.read(0, key, vector) - _safe_max(new_max)).alu(Ops.EXP)
-            self.weights.write(0, key, vector, weight)
-            block_sum.set(block_sum.get() + weight)
-        rescale = (old_max - _safe_max(new_max)).alu(Ops.EXP)
-        state.write(strip, _ROW_MAX, vector, new_max)
-        row_sum = state.read(strip, _ROW_SUM, vector) * rescale + block_sum.get()
-        state.write(strip, _ROW_SUM, vector, row_sum)
-        state.write(strip, _RESCALE, vector, rescale)
+        block = SoftmaxBlock(self.b, self.width, old_max, scores, _weight_of)
+        with self.b.loop(keys.length) as key:
+            self.weights.write(0, key, vector, block.add(self.weights.read(0, key, vector)))
+        state.write(strip, _ROW_MAX, vector, block.row_max)
+        state.write(strip, _ROW_SUM, vector, block.row_sum(state.read(strip, _ROW_SUM, vector)))
+        state.write(strip, _RESCALE, vector, block.rescale)
 
     def _accumulate(self, strip: UOp, vector: int, earlier: UOp, part: UOp) -> UOp:
         return earlier.alu(Ops.MULACC, self.state.read(strip, _RESCALE, vector), part)
@@ -297,6 +291,10 @@ class _OnlineSoftmax(_FlashAttention):
         here = point.at(kernel.queries, first + lanes(self.width))
         here = here.knowing(kernel.row_max, _safe_max(row_max)).knowing(kernel.row_sum, row_sum)
         self.b.store_all(here.all(kernel.row_stores))
+
+
+def _weight_of(score: UOp, row_max: UOp) -> UOp:
+    return (score - _safe_max(row_max)).alu(Ops.EXP)
 
 
 def _safe_max(row_max: UOp) -> UOp:

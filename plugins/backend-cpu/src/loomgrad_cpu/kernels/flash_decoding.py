@@ -15,7 +15,6 @@ from loomgrad.backend import (
     Builder,
     Draft,
     FlashAttention,
-    Ops,
     Point,
     Proposal,
     Target,
@@ -29,7 +28,6 @@ from loomgrad.backend import (
     kernel_name,
     keys_for_tile,
     max_volume,
-    reduce_lanes,
     size_hint,
     split_keys,
     stride_of,
@@ -47,6 +45,7 @@ from loomgrad.kernels.simd import (
     high_hint,
     parallel_for,
 )
+from loomgrad_cpu.kernels.online_softmax import SoftmaxBlock
 from loomgrad_cpu.kernels.small_gemm import (
     RUNS,
     Interval,
@@ -216,22 +215,15 @@ class _OnlineSoftmax(_FlashDecoding):
 
     def _compute_weights(self, point: Point, top: UOp, row: UOp, keys: StridedBlock) -> None:
         b, width, old_max = self.b, self.width, self.row_max.read(top + row, 0)
-        row_max, block_sum = b.register(_F32, 0, width), b.register(_F32, 0, width)
-        row_max.set(old_max)
-        for score in self._scores(point, row, keys, -math.inf):
-            so_far = row_max.get()
-            row_max.set((score > so_far).where(score, so_far))  # a NaN reaches the row sum
-        new_max = reduce_lanes(row_max.get(), Ops.MAX, width)
+        scores = self._scores(point, row, keys, -math.inf)
+        block = SoftmaxBlock(b, width, old_max, scores, weight_of, lanes_are_keys=True)
         for offset in vectors_in(b, keys.length, width):
-            weight = weight_of(self.weights.read(row, offset), new_max)
-            self.weights.write(row, offset, weight)
-            block_sum.set(block_sum.get() + weight)
-        row, rescale = top + row, weight_of(old_max, new_max)
-        added = reduce_lanes(block_sum.get(), Ops.ADD, width)
-        self.row_max.write(row, 0, new_max)
-        self.row_sum.write(row, 0, self.row_sum.read(row, 0) * rescale + added)
+            self.weights.write(row, offset, block.add(self.weights.read(row, offset)))
+        row = top + row
+        self.row_max.write(row, 0, block.row_max)
+        self.row_sum.write(row, 0, block.row_sum(self.row_sum.read(row, 0)))
         for offset in vectors_in(b, volume(self.kernel.width), width):
-            self.sums.write(row, offset, self.sums.read(row, offset) * rescale)
+            self.sums.write(row, offset, self.sums.read(row, offset) * block.rescale)
 
     def _finish(self, point: Point, row: UOp) -> None:
         kernel, row_max, row_sum = self.kernel, self.row_max.read(row, 0), self.row_sum.read(row, 0)
