@@ -17,13 +17,14 @@ import venv
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 DIST = ROOT / "dist"
 PACKAGES = [ROOT / "core", ROOT / "conformance", *sorted((ROOT / "plugins").glob("*/"))]
 SMALLEST = "core", "plugins/backend-cpu"  # the fewest packages that can compute
-_FOR_THE_JOBS = "torch==2.13.0", "mpich", "ziglang>=0.17,<0.18"
+_FOR_THE_JOBS = "mpich", "ziglang>=0.17,<0.18"
 
 
 def run(*command: str | Path, cwd: Path = ROOT, env: dict[str, str] | None = None) -> str:
@@ -83,7 +84,8 @@ def try_install(how: str, *requirements: str | Path) -> None:
 
 
 def try_all(how: str, *requirements: str | Path) -> None:
-    with installed(*requirements, *_FOR_THE_JOBS) as (scripts, env):
+    torch = f"torch=={version('torch').partition('+')[0]}"  # the one that the Makefile installed
+    with installed(*requirements, torch, *_FOR_THE_JOBS) as (scripts, env):
         env["PATH"] = os.pathsep.join([str(scripts), env["PATH"]])
         jobs = Path(__file__).with_name("main_jobs.py")
         print(f"{how}:\n{run(scripts / 'python', jobs, cwd=scripts.parent, env=env)}")
