@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
 
@@ -256,3 +257,21 @@ def test_when_ssh_dies_the_worker_ends_in_the_middle_of_a_kernel(
     os.set_blocking(held, True)
     assert os.read(held, 1) == b""  # once the worker has exited
     os.close(held)
+
+
+def test_a_kernel_with_too_many_registers_is_built_again(relay, tmp_path):
+    code = """if True:
+        import numpy as np
+        from loomgrad import Tensor
+        x = np.random.default_rng(0).integers(4, size=(40, 40)).astype(np.float32)
+        product, twice = Tensor(x) @ Tensor(x), Tensor(x[1:]) * 2
+        Tensor.realize(product, twice)
+        print((product.numpy() == x @ x).all(), (twice.numpy() == x[1:] * 2).all())
+    """
+    worker = sys.executable, str(Path(__file__).with_name("programs") / "crowded_worker.py")
+    variables = {"LOOM_DEVICE": "REMOTE", "LOOM_REMOTE": shlex.join([*relay.command, *worker])}
+    variables["LOOM_CACHE_DIR"] = str(tmp_path / "cache")
+    printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | variables)
+    assert printed.split() == [b"True", b"True"]
+    loading = [each for each in relay.commands() if each in ("load", "most_threads")]
+    assert loading == ["load", "load", "most_threads", "load", "most_threads"]

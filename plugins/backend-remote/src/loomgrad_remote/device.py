@@ -15,9 +15,9 @@ class _Proxy:
     def __init__(self, link: Link, index: int) -> None:
         self._link, self._index = link, index
 
-    def _create(self, command: str, *arguments: object, payload: bytes = b"") -> Handle:
+    def _create(self, command: str, *arguments: object) -> Handle:
         handle = OwningHandle(self._link)
-        self._link.tell(command, handle.number, *arguments, payload=payload)
+        self._link.tell(command, handle.number, *arguments)
         return handle
 
     def _wait_for(self, command: str, *arguments: object) -> tuple[Any, bytes]:
@@ -74,10 +74,32 @@ class RemoteGraph(Graph):
         self._link.tell("replay", self._handle.number, handles, values)
 
 
+class _Function(OwningHandle):
+    most_threads: int | None = None
+
+
 class RemoteRuntime(_Proxy, Runtime):
-    def load(self, binary: bytes, signature: Signature) -> Handle:
-        source = Source(signature, binary.decode())
-        return self._create("load", self._index, payload=to_wire(source))
+    def __init__(self, link: Link, index: int, limits_threads: bool) -> None:
+        super().__init__(link, index)
+        self._limits_threads = limits_threads
+        self._unasked: dict[int, _Function] = {}
+
+    def load(self, binary: bytes, signature: Signature) -> _Function:
+        function, source = _Function(self._link), Source(signature, binary.decode())
+        self._link.tell("load", function.number, self._index, payload=to_wire(source))
+        if self._limits_threads:
+            self._unasked[function.number] = function
+        return function
+
+    def most_threads(self, function: _Function) -> int | None:
+        """One round trip answers for all the functions that were loaded since the last."""
+        if function.number in self._unasked:
+            asked = self._unasked.copy()
+            limits, _ = self._link.ask("most_threads", [*asked])
+            for each, limit in zip(asked.values(), limits, strict=True):
+                each.most_threads = limit
+                self._unasked.pop(each.number, None)
+        return function.most_threads
 
     def launch(
         self, function: Handle, buffers: Sequence[Handle], scalars: Sequence[Scalar]

@@ -29,6 +29,7 @@ class RemoteHost:
     def __init__(self, link: Link) -> None:
         self.link = link
         self._generators: dict[int, RemoteCodeGenerator] = {}
+        self._limits_threads: dict[int, bool] = {}
         try:
             self.devices = [
                 DeviceInfo(f"{description}, through `{link.name}`", None, simulated, partitions)
@@ -39,7 +40,8 @@ class RemoteHost:
             raise
 
     def target(self, index: int) -> RemoteTarget:
-        (twin, fingerprint), data = self.link.ask("open", compiler_settings(), index)
+        (twin, fingerprint, limits), data = self.link.ask("open", compiler_settings(), index)
+        self._limits_threads[index] = limits
         if twin not in self._generators:
             self._generators[twin] = RemoteCodeGenerator(self.link, twin, fingerprint)
         return RemoteTarget(**vars(value_in(data, Target)), index=twin)
@@ -51,7 +53,7 @@ class RemoteHost:
         return RemoteAllocator(self.link, index)
 
     def runtime(self, index: int) -> RemoteRuntime:
-        return RemoteRuntime(self.link, index)
+        return RemoteRuntime(self.link, index, self._limits_threads[index])
 
 
 _connected: list[RemoteHost] = []

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from loomgrad import Device
-from loomgrad.backend import Target
+from loomgrad.backend import Runtime, Target
 from loomgrad.extend import OpenDevice, fingerprint_of, hardware_of, to_wire
 
 
@@ -28,8 +28,11 @@ class Devices:
             skipped -= info.partitions
         return found, b""
 
-    def open(self, index: int) -> tuple[tuple[int, str], bytes]:
-        """Gives the first device that has the same target, its fingerprint, and the target."""
+    def open(self, index: int) -> tuple[tuple[int, str, bool], bytes]:
+        """Gives the first device that has the same target, its fingerprint, and the target.
+
+        It also says whether `most_threads` is worth a round trip.
+        """
         first = Device.default
         device = Device[f"{first.name.partition(':')[0]}:{first.index + index}"]
         self._open[index] = device
@@ -38,4 +41,5 @@ class Devices:
         fields: dict[str, Any] = {
             each.name: getattr(device.target, each.name) for each in dataclasses.fields(Target)
         }
-        return (twin, fingerprint_of(self._open[twin])), to_wire(Target(**fields))
+        limits = type(device.runtime).most_threads is not Runtime.most_threads
+        return (twin, fingerprint_of(self._open[twin]), limits), to_wire(Target(**fields))

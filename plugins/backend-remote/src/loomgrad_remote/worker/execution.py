@@ -206,6 +206,12 @@ class Executor:
             for function, handle in zip(functions, handles, strict=True):
                 function.handle = handle
 
+    def most_threads(self, numbers: list[int]) -> tuple[list[int | None], Bytes]:
+        """One that did not load has no limit: the next wait raises its failure."""
+        functions = map(self._functions.__getitem__, numbers)
+        limits = [None if x.failure else x.device.runtime.most_threads(x.handle) for x in functions]
+        return limits, b""
+
     def launch(self, number: int, buffers: list[int], scalars: list[Scalar]) -> None:
         function, used = self._functions[number], [self._memory[each] for each in buffers]
         launch, handles = function.device.runtime.launch, [each.handle for each in used]

@@ -42,7 +42,9 @@ class Server:
             run.replay, self.drop,
         )  # fmt: skip
         self._preparations = _by_name(run.load, self.start_timing, self.stop_timing)
-        self._waits = _by_name(devices.devices, run.copy_out, run.synchronize, self.seconds)
+        self._waits = _by_name(
+            devices.devices, run.copy_out, run.synchronize, run.most_threads, self.seconds
+        )
         self._questions = _by_name(
             devices.open, build.interests, build.propose, build.claim, build.rewrite, build.render,
             build.assembly,
