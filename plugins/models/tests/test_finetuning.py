@@ -75,6 +75,20 @@ def test_adapters_and_saved_models_go_both_ways(small, close, tmp_path, model_ty
     assert not again
 
 
+def test_a_pattern_chooses_layers_unless_it_never_ends(tmp_path, update_json):
+    model, other = Llama(LlamaConfig(**SIZES)), Llama(LlamaConfig(**SIZES))
+    add_lora(other, LoraConfig(target_modules=r".*\.0\..*\.(k|up)_proj|v_proj"))
+    save_adapter(other, tmp_path)
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["target_modules"] == [
+        "model.layers.0.self_attn.k_proj",
+        "model.layers.0.mlp.up_proj",
+    ]
+    update_json(tmp_path / "adapter_config.json", target_modules="((.*)*)*!")
+    with pytest.raises(ModelError, match=r"target_modules .* takes over 3 s to match"):
+        load_adapter(model, tmp_path)
+    assert all(each.is_param for each in nn.state.get_parameters(model))
+
+
 def test_adapters_that_cannot_be_applied_change_nothing(tmp_path, update_json):
     model, other = Llama(LlamaConfig(**SIZES)), Llama(LlamaConfig(**SIZES))
     with pytest.raises(ModelError, match=r"no layer matches \['proj'\]: this model has down_proj"):

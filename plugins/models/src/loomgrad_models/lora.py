@@ -6,7 +6,10 @@ import json
 import math
 import os
 import re
+import subprocess
+import sys
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,6 +29,12 @@ __all__ = ["LoraConfig", "add_lora", "load_adapter", "merge_lora", "save_adapter
 _USUAL_TARGETS = "q_proj", "v_proj", "c_attn", "query", "value"
 _HEADS = r"lm_head|cls\..*"
 _PREFIX = "base_model.model."
+_MATCH_SECONDS = 3
+_MATCHER = """
+import json, re, sys
+pattern, names = json.load(sys.stdin)
+print(json.dumps([bool(re.fullmatch(pattern, name)) for name in names]))
+"""
 
 
 class LoraConfig(Config, frozen=True):
@@ -57,12 +66,28 @@ class LoraConfig(Config, frozen=True):
             except (re.error, OverflowError) as error:
                 raise ValueError(f"target_modules is not a regular expression: {error}") from None
 
-    def _targets(self, name: str) -> bool:
+    def _targets(self, names: list[str]) -> list[bool]:
         if self.target_modules == "all-linear":
-            return not re.fullmatch(_HEADS, name)
+            return [not re.fullmatch(_HEADS, name) for name in names]
         if isinstance(self.target_modules, str):
-            return bool(re.fullmatch(self.target_modules, name))
-        return any(f".{name}".endswith(f".{x}") for x in self.target_modules or _USUAL_TARGETS)
+            return _matches(self.target_modules, names)
+        endings = tuple(f".{each}" for each in self.target_modules or _USUAL_TARGETS)
+        return [f".{name}".endswith(endings) for name in names]
+
+
+def _matches(pattern: str, names: list[str]) -> list[bool]:
+    """In another process, since `re` may backtrack for years and has no time limit."""
+    command, given = [sys.executable, "-I", "-S", "-c", _MATCHER], json.dumps([pattern, names])
+    try:
+        output = subprocess.check_output(command, input=given.encode(), timeout=_MATCH_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise ModelError(
+            f"target_modules {pattern!r} takes over {_MATCH_SECONDS} s to match the layers' names:"
+            " simplify the regular expression, or list the layers"
+        ) from None
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise ModelError(f"Python could not be run to match target_modules {pattern!r}") from error
+    return list(json.loads(output))
 
 
 class LoraLinear(ComputedLayer):
@@ -114,7 +139,7 @@ def _made_for(model: object, config: LoraConfig) -> list[tuple[str, str, LoraLin
     layers = list(_layers(model))
     if any(isinstance(layer, LoraLinear) for *_, layer in layers):
         raise ModelError("this model already has LoRA adapters: merge them first")
-    if not (chosen := [each for each in layers if config._targets(each[1])]):
+    if not (chosen := [*compress(layers, config._targets([name for _, name, _ in layers]))]):
         names = sorted({name.rpartition(".")[2] for _, name, _ in layers})
         wanted = config.target_modules or _USUAL_TARGETS
         raise ModelError(f"no layer matches {wanted}: this model has {', '.join(names)}")
