@@ -32,6 +32,7 @@ from loomgrad.plugin.events import (
     Run,
     Scheduled,
     Searched,
+    Started,
 )
 from loomgrad.plugin.hooks import Command, hookimpl
 from loomgrad.plugin.host import simulate
@@ -129,6 +130,7 @@ __all__ = [
     "Scheduled",
     "Searched",
     "SpecError",
+    "Started",
     "Step",
     "cache_folder",
     "call_asynchronously",

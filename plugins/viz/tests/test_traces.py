@@ -113,6 +113,48 @@ def test_a_killed_program_and_its_forked_child_each_leave_a_trace(tmp_path):
     assert sorted(launches) == [["map_3"], ["map_5"]]
 
 
+def traces_left_by(code, folder):
+    (folder / "train.py").write_text(code)
+    variables = os.environ | {"VIZ": "1", "LOOM_CACHE_DIR": str(folder)}
+    subprocess.run([sys.executable, "train.py"], cwd=folder, env=variables, check=False)
+    return [read_trace(path) for path in sorted((folder / "traces").iterdir())]
+
+
+@pytest.mark.parametrize("start", ["from loomgrad import Tensor", "from loomgrad import nn"])
+def test_a_program_that_is_killed_before_its_first_kernel_has_the_newest_trace(tmp_path, start):
+    traces_left_by("from loomgrad import Tensor; (Tensor([1.0]) + 1).realize()", tmp_path)
+    earlier, killed = traces_left_by(f"import os; {start}; os.kill(os.getpid(), 9)", tmp_path)
+    assert (len(earlier.launches), killed.launches, killed.program) == (1, [], "train.py")
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_worker_that_compiles_nothing_leaves_no_trace(tmp_path, method):
+    code = f"""if True:
+        import multiprocessing
+        from loomgrad import Tensor
+        if __name__ == "__main__":
+            with multiprocessing.get_context({method!r}).Pool(1) as pool:
+                (Tensor(pool.map(abs, [-1.0])) + 1).realize()
+    """
+    assert [len(each.launches) for each in traces_left_by(code, tmp_path)] == [1]
+
+
+def test_a_tool_that_the_program_imports_first_still_hears(tmp_path):
+    (info := tmp_path / "tool-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: tool\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[loomgrad.tools]\ntool = tool\n")
+    (tmp_path / "tool.py").write_text("""if True:
+        from loomgrad import Tensor
+        from loomgrad.extend import hookimpl
+        API_VERSION, heard = 2, []
+        @hookimpl
+        def loomgrad_trace(event):
+            heard.append(type(event).__name__)
+    """)
+    code = "import tool; (tool.Tensor([1.0]) + 1).realize(); assert 'Launched' in tool.heard"
+    assert [each.crash for each in traces_left_by(code, tmp_path)] == [None]
+
+
 def test_a_command_under_viz_leaves_no_trace(tmp_path):
     variables = os.environ | {"VIZ": "1", "LOOM_CACHE_DIR": str(tmp_path)}
     code = "from loomgrad import cli; cli.main(['viz'])"

@@ -172,6 +172,11 @@ class Launched:
 
 
 @dataclass(frozen=True)
+class Started:
+    """A program that runs under `VIZ=1` has imported `Tensor`. It may yet be killed unheard."""
+
+
+@dataclass(frozen=True)
 class Exited:
     """A program that ran under `VIZ=1` is ending, perhaps by an uncaught `error`."""
 
@@ -180,5 +185,5 @@ class Exited:
 
 Event: TypeAlias = (
     Began | Ended | Passed | Rewritten | FusionRefused | Fused | Scheduled | Lowered | Built
-    | Searched | Compiled | Launched | Delegated | BufferRequired | Recorded | Exited
+    | Searched | Compiled | Launched | Delegated | BufferRequired | Recorded | Started | Exited
 )  # fmt: skip

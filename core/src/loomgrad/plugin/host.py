@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import warnings
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -109,6 +111,13 @@ def simulate(name: str) -> None:
         if simulator is None:
             raise DeviceError(f"the {name} backend has no simulator")
         manager.register(simulator, "simulator")
+
+
+def tools_so_far() -> Iterator[pluggy.PluginManager]:
+    """For use during an import, which may be a tool's own: `tools` would drop that one for good."""
+    for entry in _entry_points("loomgrad.tools"):
+        with suppress(PluginError):
+            yield _load(entry, ToolHooks)[1]
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import sys
 import warnings
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from loomgrad.errors import SettingError, install_hint
 from loomgrad.plugin.hooks import hookimpl
-from loomgrad.plugin.host import tools
+from loomgrad.plugin.host import tools, tools_so_far
 from loomgrad.settings import DEBUG, VIZ
 from loomgrad.uop import rewrite_log
 
@@ -34,13 +35,26 @@ def emit(event: Event) -> None:
 rewrite_log.listeners.append(emit)
 
 
+def _is_under_viz() -> bool:
+    with suppress(SettingError):  # a bad setting has its error where it matters
+        return VIZ.value > 0
+    return False
+
+
+@functools.cache
+def tell_of_start() -> None:
+    """So that a program that is killed before its first kernel has a trace too."""
+    if _is_under_viz():
+        from loomgrad.plugin.events import Started
+
+        for tool in tools_so_far():
+            tool.hook.loomgrad_trace(event=Started())
+
+
 @atexit.register
 def _tell_of_exit() -> None:
-    """So that a program that dies before its first kernel has a trace too."""
-    is_traced = False
-    with suppress(SettingError):  # a bad setting has had its error, if it mattered
-        is_traced = VIZ.value > 0
-    if is_traced:
+    """So that a trace has the error that ended its program."""
+    if _is_under_viz():
         from loomgrad.plugin.events import Exited
 
         is_prompt = hasattr(sys, "ps1")  # which outlives its errors

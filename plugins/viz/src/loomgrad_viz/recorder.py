@@ -30,6 +30,7 @@ from loomgrad.extend import (
     Run,
     Searched,
     SpecError,
+    Started,
     listing,
     rule_counts,
 )
@@ -48,16 +49,20 @@ _recorders: dict[tuple[str, int], _Recorder] = {}
 def record(event: Event) -> None:
     with _locks.setdefault(os.getpid(), threading.RLock()):
         if (key := (VIZ_FILE.value, os.getpid())) not in _recorders:
-            if isinstance(event, Exited) and not _is_a_run(event):
+            if isinstance(event, Started | Exited) and not _is_a_run(event):
                 return
             _recorders[key] = _Recorder(VIZ_FILE.value)
         _recorders[key].record(event)
 
 
-def _is_a_run(end: Exited) -> bool:
+def _is_a_run(event: Started | Exited) -> bool:
     """A command or a data loader's worker that compiled nothing must not hide the last trace."""
-    is_program = end.error is not None or "loomgrad.tensor" in sys.modules
-    return is_program and not _recorders and multiprocessing.parent_process() is None
+    has_failed = isinstance(event, Exited) and event.error is not None
+    is_program = has_failed or "loomgrad.tensor" in sys.modules
+    # A spawned worker has no parent yet while it imports the main module, under this name.
+    is_spawning = sys.modules["__mp_main__"].__name__ == "__mp_main__"
+    is_worker = is_spawning or multiprocessing.parent_process() is not None
+    return is_program and not _recorders and not is_worker
 
 
 @dataclass
