@@ -111,9 +111,9 @@ def test_a_replay_is_one_submission(webgpu, monkeypatch):
             x = (x.flip(0) * 2 + shift).contiguous()
         return x
 
-    queue, submitted = webgpu.runtime.context.queue, []
-    submit = queue.submit
-    monkeypatch.setattr(queue, "submit", lambda work: submitted.append(work) or submit(work))
+    context, submitted = webgpu.runtime.context, []
+    submit = context.submit
+    monkeypatch.setattr(context, "submit", lambda work: submitted.append(work) or submit(work))
     for turn in range(6):
         values = np.arange(10, dtype=np.int32) + turn
         x = Tensor(values).realize()

@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from loomgrad.backend import Allocator
-from loomgrad_webgpu.driver import STORAGE, Context, Dispatch
+from loomgrad_webgpu.driver import STORAGE, Context
+from loomgrad_webgpu.native import Dispatch
 
 _VECTOR_BYTES = 16
 _STAGE_BYTES = 32 << 20  # wgpu stages a transfer in a buffer of its size

@@ -14,7 +14,8 @@ import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from loomgrad.backend import CompileError, DeviceError, DeviceInfo, ForkGuard
-from loomgrad_webgpu import PRIORITIES
+from loomgrad_webgpu import PRIORITIES, native
+from loomgrad_webgpu.native import Dispatch
 
 STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 UNIFORM = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
@@ -64,12 +65,6 @@ class Window(NamedTuple):
     size: int
 
 
-class Dispatch(NamedTuple):
-    pipeline: Any
-    bind_group: Any
-    grid: tuple[int, int] = (1, 1)
-
-
 class Context:
     """An adapter's device. Calls to wgpu go in a `with` block, which translates their errors."""
 
@@ -110,7 +105,7 @@ class Context:
             ]
         )
         try:
-            module = self.device.create_shader_module(code=text)
+            module = native.trusted_module(self.device, text)
             pipeline = self.device.create_compute_pipeline(
                 layout=self.device.create_pipeline_layout(bind_group_layouts=[layout]),
                 compute={"module": module, "entry_point": "main"},
@@ -127,16 +122,7 @@ class Context:
         return self.device.create_bind_group(layout=layout, entries=entries)
 
     def submit(self, dispatches: Iterable[Dispatch]) -> None:
-        """Runs them in order, as one command buffer."""
-        encoder = self.device.create_command_encoder()
-        compute, current = encoder.begin_compute_pass(), None
-        for pipeline, bind_group, grid in dispatches:
-            if pipeline is not current:
-                compute.set_pipeline(current := pipeline)
-            compute.set_bind_group(0, bind_group)
-            compute.dispatch_workgroups(*grid)
-        compute.end()
-        self.queue.submit([encoder.finish()])
+        native.submit(self.device, dispatches)
 
 
 @functools.cache

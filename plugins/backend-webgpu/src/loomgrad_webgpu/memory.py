@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from loomgrad.backend import DType, Linear, Ops, UOp, conjuncts, dtypes
 from loomgrad_webgpu import word_pairs
@@ -30,8 +31,22 @@ def _is_end_of_array(gate: UOp, store: UOp) -> bool:
     return not rest.constant and [(x.op, f) for x, f in rest.terms.items()] == [(Ops.IOTA, 1)]
 
 
-def _divided(offset: str, count: int) -> str:
-    return offset if count == 1 else f"({offset}) >> {count.bit_length() - 1}u"
+class Offset(NamedTuple):
+    """A name plus a number. Kept apart, the number becomes part of a machine's address."""
+
+    base: str
+    constant: int = 0
+
+    def __str__(self) -> str:
+        return f"({self.base} + {self.constant})" if self.constant else self.base
+
+    def divided(self, count: int) -> Offset:
+        """Rounded down, by a power of two."""
+        if count == 1:
+            return self
+        whole = max(self.constant, 0) // count  # beside a negative number, the name may overflow
+        rest = Offset(self.base, self.constant - whole * count)
+        return Offset(f"({rest} >> {count.bit_length() - 1}u)", whole)
 
 
 class Array:
@@ -48,26 +63,26 @@ class Array:
         """The elements that one `read` or `write` of it takes: a cell's, a word's, or one."""
         return next(count for count in (self.count, self.per_word, 1) if covers(access, count))
 
-    def read(self, offset: str, count: int, let: Callable[[str], str]) -> list[str]:
+    def read(self, offset: Offset, count: int, let: Callable[[str], str]) -> list[str]:
         """`let` gives a name to an expression."""
         if count <= self.per_word:
             return [self._word(offset)]
         cell = let(self._cell(offset))
         return [f"{cell}[{at}]" for at in range(self.width)]
 
-    def write(self, offset: str, values: Sequence[str]) -> str:
+    def write(self, offset: Offset, values: Sequence[str]) -> str:
         if len(values) == 1:
             return f"{self._word(offset)} = {values[0]};"
         return f"{self._cell(offset)} = vec{self.width}({', '.join(values)});"
 
-    def _cell(self, offset: str) -> str:
-        return f"{self.name}[{_divided(offset, self.count)}]"
+    def _cell(self, offset: Offset) -> str:
+        return f"{self.name}[{offset.divided(self.count)}]"
 
-    def _word(self, offset: str) -> str:
+    def _word(self, offset: Offset) -> str:
         """The word that an element is in."""
         if self.width == 1:
             return self._cell(offset)
-        return f"{self._cell(offset)}[({_divided(offset, self.per_word)}) & {self.width - 1}]"
+        return f"{self._cell(offset)}[{offset.divided(self.per_word)} & {self.width - 1}]"
 
 
 class Packed(Array):
@@ -77,7 +92,7 @@ class Packed(Array):
         self.per_word, self.bits, self.atomic = 4 // dtype.itemsize, 8 * dtype.itemsize, atomic
         super().__init__(memory, dtype, "atomic<u32>" if atomic else "u32", width)
 
-    def read(self, offset: str, count: int, let: Callable[[str], str]) -> list[str]:
+    def read(self, offset: Offset, count: int, let: Callable[[str], str]) -> list[str]:
         words = super().read(offset, count, let)
         if self.atomic:
             words = [f"atomicLoad(&{word})" for word in words]
@@ -85,7 +100,7 @@ class Packed(Array):
             return [self._pick(words[0], self._position(offset))]
         return [self._pick(x, str(at)) for x in map(let, words) for at in range(self.per_word)]
 
-    def write(self, offset: str, values: Sequence[str]) -> str:
+    def write(self, offset: Offset, values: Sequence[str]) -> str:
         if len(values) == 1:
             return self._write_element(offset, values[0])
         fields = [f"({self._shifted(x, str(at % self.per_word))})" for at, x in enumerate(values)]
@@ -95,7 +110,7 @@ class Packed(Array):
             return f"atomicStore(&{self._word(offset)}, {words[0]});"
         return super().write(offset, words)
 
-    def _write_element(self, offset: str, value: str) -> str:
+    def _write_element(self, offset: Offset, value: str) -> str:
         """Neither step touches the bits of other elements, whoever is writing those."""
         word, position = f"&{self._word(offset)}", self._position(offset)
         return (
@@ -108,8 +123,8 @@ class Packed(Array):
         field = f"extractBits({word}, {self._start(position)}, {self.bits}u)"
         return f"({field} != 0u)" if self.dtype is dtypes.bool else field
 
-    def _position(self, offset: str) -> str:
-        return f"({offset}) & {self.per_word - 1}"
+    def _position(self, offset: Offset) -> str:
+        return f"{offset} & {self.per_word - 1}"
 
     def _start(self, position: str) -> str:
         return f"(u32({position}) * {self.bits}u)"

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loomgrad.backend import CompileError
-from loomgrad_webgpu.driver import STORAGE, Context, Dispatch
+from loomgrad_webgpu.driver import STORAGE, Context
+from loomgrad_webgpu.native import Dispatch
 from loomgrad_webgpu.target import WebGPUTarget, target_for
 
 Words: TypeAlias = NDArray[np.uint32]

@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from loomgrad.backend import Call, Graph, Runtime, Scalar, Signature, TrackedGraph, scalar_packer
-from loomgrad_webgpu.driver import UNIFORM, Context, Dispatch, Window
+from loomgrad_webgpu.driver import UNIFORM, Context, Window
 from loomgrad_webgpu.loop_limit import ceilings_in, check_ceilings
+from loomgrad_webgpu.native import Dispatch
 from loomgrad_webgpu.renderer import grid_of
 
 _ZEROS = 8  # bytes at the start of a shader's `Arguments`, before eight for each scalar

@@ -1,13 +1,13 @@
 """A program's instructions as WGSL statements.
 
-wgpu adds a counter of its own to every loop, which keeps drivers from unrolling it. So a vector is
-written out as one scalar for each lane, and a loop that indexes registers as one block for each
-turn.
+WGSL cannot ask for a loop to be unrolled. So a vector is written out as one scalar for each lane,
+and a loop that indexes registers as one block for each turn.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -36,10 +36,10 @@ from loomgrad_webgpu.arithmetic import (
     literal,
     type_name,
 )
-from loomgrad_webgpu.memory import Array, array_for
+from loomgrad_webgpu.memory import Array, Offset, array_for
 from loomgrad_webgpu.target import WebGPUTarget
 
-Value: TypeAlias = str | int  # an index that is known is a number
+Value: TypeAlias = str | int | Offset  # an index that is known is a number
 
 _MEMORY = (Ops.GLOBAL, Ops.LOCAL, Ops.PRIVATE)
 _REMAINDER_ITERATIONS = 36  # the most that float_remainder loops
@@ -95,7 +95,7 @@ class Statements:
 
     def _text(self, node: UOp, lane: int = 0) -> str:
         value = self._value(node, lane)
-        return value if isinstance(value, str) else self._constant(value, self._dtype(node))
+        return self._constant(value, self._dtype(node)) if isinstance(value, int) else str(value)
 
     def _constant(self, value: Scalar, dtype: DType) -> str:
         """wgpu cannot fold a cast of a 64-bit literal, and does not try with a name."""
@@ -185,7 +185,15 @@ class Statements:
         known = [value for value in values if isinstance(value, int)]
         if node.dtype is dtypes.index and len(known) == len(values):
             return int(apply_op(node.op, self._dtype(node), *known))
+        if node.op is Ops.ADD and node.dtype is dtypes.index and self._dtype(node) is dtypes.int32:
+            return self._sum(values)
         return self._let(self._expression(node, [self._text(source, lane) for source in node.src]))
+
+    def _sum(self, values: Sequence[Value]) -> Offset:
+        terms = [_as_offset(value) for value in values if not isinstance(value, int)]
+        constant = sum(x.constant for x in terms) + sum(x for x in values if isinstance(x, int))
+        base = self._let(f"{terms[0].base} + {terms[1].base}") if terms[1:] else terms[0].base
+        return Offset(base, int(dtypes.int32.convert(constant)))
 
     def _expression(self, node: UOp, operands: list[str]) -> str:
         op, source = node.op, self._dtype(node.src[0])
@@ -203,9 +211,9 @@ class Statements:
             return word_pairs.operation(op, source, operands)
         if op is Ops.FMOD:
             self.loops.append((*self._counts, as_index(_REMAINDER_ITERATIONS)))
-        if op is Ops.MULACC and source.is_float:  # a compiler knows nothing of loads as it is
+        if op is Ops.MULACC and source.is_float:
             pairs = zip(node.src, operands, strict=True)
-            operands = [x if each.op is Ops.LOAD else f"left({x})" for each, x in pairs]
+            operands = [x if _may_be_seen(each, node) else f"left({x})" for each, x in pairs]
         if source.is_float:
             return float_operation(op, operands, self._target.exact_division)
         if op in (Ops.QUOTIENT, Ops.REMAINDER) and all(each.vmin >= 0 for each in node.src):
@@ -214,21 +222,26 @@ class Statements:
             return cast(integer_operation(op, cheaper, operands), cheaper, source)
         return integer_operation(op, source, operands)
 
-    def _offset(self, access: UOp, lane: int) -> str:
+    def _offset(self, access: UOp, lane: int) -> Offset:
         """As an i32, which is enough for any buffer."""
         (memory, offset, *_), span = access.src, access.arg
         start, step = self._value(offset, lane), lane * span.stride if span else 0
         if isinstance(start, int):  # WGSL refuses a constant that is outside, even behind a gate
-            return f"{min(max(start + step, 0), memory.arg.size - 1)}i"
-        start = cast(start, self._dtype(offset), dtypes.int32)
-        return f"{start} + {step}" if step else start
+            return Offset(f"{min(max(start + step, 0), memory.arg.size - 1)}i")
+        base, constant = _as_offset(start)
+        constant = int(dtypes.int32.convert(constant + step))
+        return Offset(cast(base, self._dtype(offset), dtypes.int32), constant)
 
     def _load(self, load: UOp, lanes: range) -> list[str]:
-        """A load outside its array is harmless in WebGPU, so a gate only picks the result."""
+        """Behind a closed gate it reads the array's start, which needs no branch."""
         array, gate = self.arrays[load.src[0]], load.src[2]
         step, reads = array.step(load), []
         for lane in lanes[::step]:
-            reads += array.read(self._offset(load, lane), step, self._let)
+            offset = self._offset(load, lane)
+            if gate is not TRUE:
+                gates = dict.fromkeys(self._text(gate, lane + at) for at in range(step))
+                offset = Offset(self._let(f"select(0i, {offset}, {' | '.join(gates)})"))
+            reads += array.read(offset, step, self._let)
         if gate is not TRUE:
             zero = word_pairs.literal(0) if self.is_paired(load) else literal(0, array.dtype)
             reads = [f"select({zero}, {x}, {self._text(gate, at)})" for at, x in enumerate(reads)]
@@ -243,10 +256,27 @@ class Statements:
             offset = self._offset(store, lane)
             values = [self._text(value, lane + at) for at in range(step)]
             if step > 1 and gate.shape:  # the lanes past the array's end keep what they hold
-                for at, old in enumerate(array.read(offset, step, self._let)):
+                start = Offset(self._let(f"select(0i, {offset}, {self._text(gate, lane)})"))
+                for at, old in enumerate(array.read(start, step, self._let)):
                     values[at] = f"select({old}, {values[at]}, {self._text(gate, lane + at)})"
             write = array.write(offset, values)
             self._line(write if gate is TRUE else f"if {self._text(gate, lane)} {{ {write} }}")
+
+
+def _as_offset(value: str | Offset) -> Offset:
+    return Offset(value) if isinstance(value, str) else value
+
+
+def _may_be_seen(operand: UOp, user: UOp) -> bool:
+    """Whether a compiler can make nothing of it in this MULACC: see `left` in library.wgsl.
+
+    That holds for a load, for an ordinary number, and for the earlier steps of Horner's rule.
+    """
+    if operand.op is Ops.CONST:
+        return bool(0 < abs(operand.arg) < math.inf)
+    is_step = operand.op is Ops.MULACC and operand.src[2].op is Ops.CONST
+    constants = [each.op is Ops.CONST for each in user.src]
+    return operand.op is Ops.LOAD or (is_step and constants == [False, False, True])
 
 
 def _scalar(words: str, dtype: DType) -> str:

@@ -60,6 +60,7 @@ def target_for(
         max_buffers=min(buffers, _METAL_BUFFERS if api == "Metal" else 128),
         max_buffer_bytes=nbytes // 256 * 256,
         attention_width=128 if local_bytes >= 32 << 10 else 64,
+        attention_dropout=True,
         attention_queries=1 if subgroup_size >= 16 else 2,
         max_iterations=max_iterations,
         exact_division=kind == "CPU",
