@@ -4,13 +4,12 @@ Its names load at their first use, so that the compiler can be imported without 
 """
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
 from loomgrad import imports as _imports  # noqa: F401 (first, since it notes the time)
 from loomgrad.dtype import dtypes
 from loomgrad.imports import lazy_names
-from loomgrad.plugin import trace as _trace  # it also listens to rewrites
+from loomgrad.plugin import trace as _trace  # noqa: F401 (it listens to rewrites)
 from loomgrad.runtime.counters import GlobalCounters
 from loomgrad.runtime.device import Device, engine_lock
 from loomgrad.settings import Context
@@ -39,13 +38,9 @@ else:
 
     def __getattr__(name: str) -> Any:
         if name not in ("device", "fft", "helpers", "linalg", "nn", "tensor", "tile"):
-            value = _load(name)
-        else:
-            with engine_lock:  # a fork waits for it, or the child would find the import locked
-                value = importlib.import_module(f"loomgrad.{name}")
-        if "loomgrad.tensor" in sys.modules:
-            _trace.tell_of_start()
-        return value
+            return _load(name)
+        with engine_lock:  # a fork waits for it, or the child would find the import locked
+            return importlib.import_module(f"loomgrad.{name}")
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

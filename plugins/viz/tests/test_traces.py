@@ -19,6 +19,7 @@ from loomgrad.plugin.host import backend
 from loomgrad_viz import recorder
 from loomgrad_viz.answers import Answers
 from loomgrad_viz.files import TraceFile, newest_trace
+from loomgrad_viz.places import Places
 from loomgrad_viz.trace import read_trace
 
 
@@ -113,6 +114,26 @@ def test_a_killed_program_and_its_forked_child_each_leave_a_trace(tmp_path):
     assert sorted(launches) == [["map_3"], ["map_5"]]
 
 
+def test_each_copy_has_the_line_that_ran_it(record):
+    def program():
+        x, y = Tensor([1.0] * 3), Tensor([2.0] * 3)
+        first = (x + 1).to("CPU:1")
+        second = (y * 2).to("CPU:2")
+        Tensor.realize(first, second)
+        x.to("CPU:1").realize()
+        y.to("CPU:1").realize()
+
+    trace = read_trace(record(program))
+    places = Places(trace)
+    copies = [each for each in trace.launches if each.name == "copy"]
+    assert sorted((places.main_line(each.place).text, each.device) for each in copies) == [
+        ('first = (x + 1).to("CPU:1")', "CPU:1"),
+        ('second = (y * 2).to("CPU:2")', "CPU:2"),
+        ('x.to("CPU:1").realize()', "CPU:1"),
+        ('y.to("CPU:1").realize()', "CPU:1"),
+    ]
+
+
 def traces_left_by(code, folder):
     (folder / "train.py").write_text(code)
     variables = os.environ | {"VIZ": "1", "LOOM_CACHE_DIR": str(folder)}
@@ -120,7 +141,7 @@ def traces_left_by(code, folder):
     return [read_trace(path) for path in sorted((folder / "traces").iterdir())]
 
 
-@pytest.mark.parametrize("start", ["from loomgrad import Tensor", "from loomgrad import nn"])
+@pytest.mark.parametrize("start", ["from loomgrad import Tensor", "import loomgrad.tensor"])
 def test_a_program_that_is_killed_before_its_first_kernel_has_the_newest_trace(tmp_path, start):
     traces_left_by("from loomgrad import Tensor; (Tensor([1.0]) + 1).realize()", tmp_path)
     earlier, killed = traces_left_by(f"import os; {start}; os.kill(os.getpid(), 9)", tmp_path)

@@ -182,6 +182,7 @@ def test_a_partial_backends_claims_and_copies_are_shown(page):
     assert page.texts(".partition code")[:2] == ["dot", "1 permute, 1 cos"]
     assert page.texts(".partition .why") == ["from NPU to CPU", "from CPU to NPU"] * 2
     assert column(page, 2)[3:] == ["dot", "copy from NPU to CPU", "map_25", "copy from CPU to NPU"]
+    assert all("tour.py" in each for each in column(page, 4)[4::2])
 
 
 def test_pytorchs_kernels_have_the_lines_of_its_program(open_page, pytorch_trace):

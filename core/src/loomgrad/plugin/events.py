@@ -83,6 +83,14 @@ class Fused:
 
 
 @dataclass(frozen=True)
+class Copied:
+    """`step`, the very object that is among its schedule's steps, copies bytes for `node`."""
+
+    node: UOp
+    step: Step
+
+
+@dataclass(frozen=True)
 class Scheduled:
     """A graph that was not in the schedule cache has been scheduled."""
 
@@ -186,4 +194,5 @@ class Exited:
 Event: TypeAlias = (
     Began | Ended | Passed | Rewritten | FusionRefused | Fused | Scheduled | Lowered | Built
     | Searched | Compiled | Launched | Delegated | BufferRequired | Recorded | Started | Exited
+    | Copied
 )  # fmt: skip

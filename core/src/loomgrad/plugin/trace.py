@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import functools
 import sys
 import warnings
 from collections.abc import Iterator
@@ -41,7 +40,6 @@ def _is_under_viz() -> bool:
     return False
 
 
-@functools.cache
 def tell_of_start() -> None:
     """So that a program that is killed before its first kernel has a trace too."""
     if _is_under_viz():

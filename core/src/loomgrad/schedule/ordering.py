@@ -14,8 +14,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from loomgrad.plugin.events import Copied
 from loomgrad.plugin.kernels import Custom, Kernel, Scatter
 from loomgrad.plugin.steps import Allocation, Copy, Invoke, Launch, Schedule, Step
+from loomgrad.plugin.trace import emit
 from loomgrad.schedule.calls import in_order_of_calls, stage_of
 from loomgrad.schedule.fusion import whole_buffer_sources
 from loomgrad.schedule.groups import Group
@@ -145,7 +147,8 @@ class _Ordering:
         return len(self.buffers) - 1
 
     def _copy(self, target: int, source: int, value: UOp) -> None:
-        self.steps.append(Copy((target, source), self._nbytes(value)))
+        self.steps.append(step := Copy((target, source), self._nbytes(value)))
+        emit(Copied(value, step))
 
     def _run(self, task: _Task) -> None:
         root, device = task.group.root, task.group.device

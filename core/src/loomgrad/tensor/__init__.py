@@ -1,6 +1,7 @@
 """`Tensor`: a sibling mixin for each topic, over the storage and history of `TensorBase`."""
 
 from loomgrad.dtype import dtypes
+from loomgrad.plugin.trace import tell_of_start
 from loomgrad.tensor.complex_tensors import OnPairs, refuse_the_rest
 from loomgrad.tensor.methods.arithmetic import Arithmetic
 from loomgrad.tensor.methods.arranging import Arranging
@@ -46,5 +47,6 @@ class ComplexTensor(OnPairs, Tensor):
 
 
 refuse_the_rest(ComplexTensor, Tensor)
+tell_of_start()
 
 __all__ = ["ComplexTensor", "Tensor", "dtypes"]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from loomgrad.backend import Kernel, Ops, UOp, toposort
 from loomgrad.extend import (
     BufferRequired,
+    Copied,
     Copy,
     Delegated,
     Event,
@@ -54,6 +55,7 @@ class Scheduling:
         self._refused: dict[tuple[UOp, str], Value] = {}  # but for those that explain a store
         self._operations: dict[int | None, str] = {}  # as they were written, by position
         self._kernels: dict[int, KnownStep] = {}
+        self._copied: dict[int, Copied] = {}
         self.steps: list[KnownStep] = []
 
     def note(self, event: Event) -> None:
@@ -69,6 +71,8 @@ class Scheduling:
                 self._refused[node, reason] = self._value(node, reason)
             case Fused(step=step) if step is not None:
                 self._kernels[id(step)] = self._kernel(event, step)
+            case Copied(step=step):
+                self._copied[id(step)] = event
             case Delegated(device, fallback, subgraphs, declined, copies):
                 claimed = [[printable(node.name) for node in each.nodes] for each in subgraphs]
                 moved = [self._value(x, f"from {x.src[0].device} to {x.device}") for x in copies]
@@ -101,6 +105,16 @@ class Scheduling:
         )
         return KnownStep(step, use, nodes)
 
+    def _other(self, step: Step, schedule: Schedule) -> KnownStep:
+        """A copy that the compiler added has the line of what it moves, if that has one."""
+        nodes = []
+        if copied := self._copied.get(id(step)):
+            moved = copied.node
+            while not (nodes := self._with_lines([moved])) and moved.src:
+                moved = moved.src[0]
+        lines = [self._numbers.line(line) for *_, line in nodes]
+        return KnownStep(step, Use(_title(step, schedule), lines=lines), nodes)
+
     def _with_lines(self, nodes: Iterable[UOp]) -> list[tuple[int, int, Line]]:
         return [
             (self._numbers.node(node), position, line)
@@ -111,7 +125,7 @@ class Scheduling:
 
     def _steps(self, schedule: Schedule, depth: int) -> Iterator[KnownStep]:
         for step in schedule.steps:
-            known = self._kernels.get(id(step)) or KnownStep(step, Use(_title(step, schedule)))
+            known = self._kernels.get(id(step)) or self._other(step, schedule)
             known.use.depth = depth
             yield known
             if isinstance(step, ForLoop):
