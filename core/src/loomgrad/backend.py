@@ -67,7 +67,7 @@ from loomgrad.plugin.runtimes import ForkGuard, TrackedGraph
 from loomgrad.plugin.subgraphs import Node, Subgraph, Value
 from loomgrad.plugin.target import REQUIRED_DTYPES, MatrixUnit, Target
 from loomgrad.settings import TC, THREADS
-from loomgrad.uop.args import FLUSHED, Intrinsic, Size, Span
+from loomgrad.uop.args import APPROXIMATE, Intrinsic, Size, Span
 from loomgrad.uop.formulas import Formulas
 from loomgrad.uop.graph import TRUE, UOp, as_index, toposort
 from loomgrad.uop.linear import Linear, stride_along
@@ -138,7 +138,7 @@ __all__ = [
     "TC",
     "THREADS",
     "TRANSCENDENTAL",
-    "FLUSHED",
+    "APPROXIMATE",
     "TRUE",
     "Target",
     "TrackedGraph",

@@ -13,7 +13,7 @@ from loomgrad.plugin.trace import collect_events
     [
         (Tensor.argsort, (4093,), 4, 12 * 13 // 2 + 3),
         (Tensor.cumsum, (4093,), 3, 3),
-        (Tensor.logcumsumexp, (4093,), 2, 13),
+        (Tensor.logcumsumexp, (4093,), 3, 3),
         (lambda x: x.qr()[1], (19, 19), 4, 4),
     ],
 )

@@ -4,7 +4,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from torch.nn import functional
 
-from loomgrad import Tensor, Variable
+from loomgrad import Tensor, Variable, jvp
 
 INF, NAN = np.inf, np.nan
 REDUCTIONS = {
@@ -77,6 +77,23 @@ def test_far_apart_and_special_values(compare, name):
     x = [[-1e3, 0, 1e3, 5], [-INF, -INF, 1, -INF], [-INF] * 4, [0, INF, INF, 1], [1, NAN, 2, 0]]
     theirs = ALONG.get(name, torch.logsumexp)
     compare(lambda x: getattr(x, name)(1), lambda x: theirs(x, 1), x, order=0)
+
+
+def test_logcumsumexp_keeps_the_late_terms_of_a_long_row():
+    found = Tensor.zeros(3_000_001).contiguous().logcumsumexp().numpy()
+    np.testing.assert_allclose(found, np.log(np.arange(1, 3_000_002)), rtol=3e-6)
+
+
+def test_logcumsumexp_has_gradients_past_masked_and_far_apart_values():
+    x = Tensor([-INF, -INF, -500.0, 0.0, 0.0, -INF], requires_grad=True)
+    weights = Tensor([1.0, 1, 2, -3, 4, 6])
+    (found,) = x.logcumsumexp().gradient(x, gradient=weights)
+    np.testing.assert_allclose(found.numpy(), [0, 0, 2, 2, 5, 0], rtol=1e-4)
+
+
+def test_logcumsumexp_has_a_forward_derivative_where_the_cotangent_is_zero():
+    _, found = jvp(Tensor.logcumsumexp, [Tensor.zeros(3)], [Tensor([3.0, -1, 4])])
+    np.testing.assert_allclose(found.numpy(), [3, 1, 2], rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["max", "min", "argmax", "argmin", "any", "all", "sum", "prod"])

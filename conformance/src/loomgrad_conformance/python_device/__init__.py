@@ -63,6 +63,7 @@ TARGET = Target(
     local_bytes=48 << 10,
     cores=16,
     attention_width=128,
+    attention_dropout=True,
     attention_queries=1,
     finds_races=True,
     matrix_units=tuple(

@@ -95,6 +95,10 @@ class Reductions(Pointwise):
         """Has no gradient, nor has `cummax`."""
         return self._new(Node(held(self.numpy().cumprod(axis), self.dtype)))
 
+    def logcumsumexp(self: Any, axis: int = 0) -> Any:
+        """For values whose exponentials fit a float64."""
+        return self.exp().cumsum(axis).log()
+
     def cummax(self, axis: int = 0) -> Self:
         return self._new(Node(np.maximum.accumulate(self.numpy(), axis)))
 

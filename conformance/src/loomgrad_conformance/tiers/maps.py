@@ -114,6 +114,9 @@ def _scatters() -> Iterator[Case]:
     for name, bins in ("many-to-few", 7), ("many-to-many", 30011):  # which a large GPU spreads
         given = whole(bins), indices(100_003, below=bins), whole(100_003)
         yield from case(name, lambda a, i, b: a.scatter_reduce(0, i, b, "sum"), *given, **long)
+    lines = whole(70, 300), indices(70, 5003, below=300), whole(70, 5003)
+    yield from case("lines", lambda a, i, b: a.scatter_reduce(1, i, b, "sum"), *lines, **long)
+    yield from case("lines-last-wins", lambda a, i, b: a.scatter(1, i, b), *lines, **long)
     segments = whole(9001, 8), indices(100_003, 1, below=9001), whole(100_003, 8)
     yield from case(
         "segments",
@@ -142,6 +145,8 @@ def _scans() -> Iterator[Case]:
     yield from case("long-rows", lambda a: a.cumsum(1), long_rows, over=FLOAT32, quick=False)
     yield from case("reversed", lambda a: a.flip(1).cumsum(1).flip(1), (3, 1031))
     yield from case("max", lambda a: a.cummax(1), (5, 259))
+    yield from case("logs", lambda a: a.logcumsumexp(1), (5, 259), over=FLOAT32, gradients=True)
+    yield from case("logs-long", lambda a: a.logcumsumexp(0), (20011, 2), over=FLOATS, quick=False)
     yield from case(
         "product", lambda a: a.cumprod(1), uniform(5, 67, low=0.8, high=1.2), over=FLOATS
     )

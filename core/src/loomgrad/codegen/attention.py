@@ -35,7 +35,7 @@ _ABSORBED = {
 def flash_attention(ranges: Ranges, stores: tuple[UOp, ...]) -> FlashAttention:
     reductions = [node for node in toposort(stores) if node.op is Ops.REDUCE]
     result = next(node for node in reductions if node.arg in (AVERAGE, WEIGHTED_SUM))
-    (score, value), keys = result.src[0].src, result.src[1]
+    (score, value, *kept), keys = result.src[0].src, result.src[1]
     sums = [node for node in reductions if node.arg is Ops.ADD] or [_empty_product()]
     products = tuple(Product(each, each.src[1], *map(as_stored, each.src[0].src)) for each in sums)
     cuts = list(_cuts(score, keys, -math.inf if result.arg == AVERAGE else 0.0))
@@ -45,7 +45,7 @@ def flash_attention(ranges: Ranges, stores: tuple[UOp, ...]) -> FlashAttention:
     own = [axis for axis in ranges if axis not in shared]
     queries = tuple(sorted(own, key=lambda axis: (axis in masked, size_hint(extent(axis))))[-1:])
     by_row = [each for each in stores if result not in each.toposort()]
-    rows = UOp.sink(score, *queries, *[each for each in by_row if _has_statistic(each)]).ranges
+    rows = UOp.sink(score, *kept, *queries, *filter(_has_statistic, by_row)).ranges
     width = tuple(axis for axis in ranges if axis not in rows)
     batch = tuple(axis for axis in ranges if axis not in queries + width)
 
@@ -61,7 +61,7 @@ def flash_attention(ranges: Ranges, stores: tuple[UOp, ...]) -> FlashAttention:
     if result.arg == WEIGHTED_SUM:
         return AttentionBackward(ranges, stores, *fields, result, start, limit)
     statistics = (along_keys(kind, keys, score) for kind in (ROW_MAX, ROW_SUM))
-    return Attention(ranges, stores, *fields, result, start, limit, *statistics)
+    return Attention(ranges, stores, *fields, result, start, limit, *statistics, *kept)
 
 
 def _empty_product() -> UOp:

@@ -53,7 +53,7 @@ def classify(kernel: Kernel) -> Kernel:
 def _divided_by_operands(kernel: Kernel, loops: list[UOp]) -> Collection[UOp]:
     """Of attention's ranges. The queries stay whole if only a mask takes them apart."""
     products = [each for each in loops if each.arg is Ops.ADD]
-    values = [x for each in loops if each not in products for x in each.src[0].src[1:]]
+    values = [x for each in loops if each not in products for x in each.src[0].src[1:2]]
     nodes = toposort([*products, *values, *[each.src[1] for each in kernel.stores]])
     return UOp.sink(*[x for x in nodes if x.op in (Ops.FLOORDIV, Ops.FLOORMOD)]).ranges
 

@@ -19,13 +19,7 @@ from loomgrad.uop.opcodes import Ops
 
 BITS = 4
 DIGITS = 1 << BITS
-_ITEMS = (
-    1,
-    3,
-    5,
-    9,
-    17,
-)  # for each thread; odd, so that the threads' runs start in different banks
+_ITEMS = (1, 3, 5, 9, 17)  # for each thread; odd, so that their runs start in different banks
 _FEWEST_THREADS = 32
 
 Source: TypeAlias = Callable[[Builder, UOp, UOp, UOp], tuple[UOp, UOp]]
@@ -41,7 +35,7 @@ class Shape(NamedTuple):
         return self.threads * self.items
 
 
-def shape_for(length: int, key: DType, target: Target) -> Shape | None:
+def shape_for(length: int, key: DType, target: Target, value: DType = dtypes.int32) -> Shape | None:
     """The smallest tile that holds `length` pairs, or else the largest that fits."""
     powers = range(_FEWEST_THREADS.bit_length() - 1, default_threads(target).bit_length())
     fitting = [
@@ -49,7 +43,8 @@ def shape_for(length: int, key: DType, target: Target) -> Shape | None:
         for items in _ITEMS
         for power in powers
         if (1 << power) >= target.subgroup_size
-        and (items * (key.itemsize + 4) + 4 * (DIGITS + 4) << power) <= target.local_bytes
+        and (items * (key.itemsize + value.itemsize) + 4 * (DIGITS + 4) << power)
+        <= target.local_bytes
     ]
     holding = (each for each in fitting if each.size >= length)
     largest = max(fitting, key=lambda each: each.size, default=None)
@@ -57,9 +52,11 @@ def shape_for(length: int, key: DType, target: Target) -> Shape | None:
 
 
 class BlockSort:
-    def __init__(self, b: Builder, shape: Shape, key: DType, target: Target) -> None:
+    def __init__(
+        self, b: Builder, shape: Shape, key: DType, target: Target, value: DType = dtypes.int32
+    ) -> None:
         self.b, self.shape, self.target = b, shape, target
-        self.keys, self.values = b.local(key, shape.size), b.local(dtypes.int32, shape.size)
+        self.keys, self.values = b.local(key, shape.size), b.local(value, shape.size)
         self._counters = b.local(dtypes.int32, (DIGITS + 1) * shape.threads)
 
     def slots(self) -> Iterator[UOp]:

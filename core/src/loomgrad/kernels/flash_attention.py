@@ -29,7 +29,7 @@ from loomgrad.tile.fused import TilePoint, serial_drafts, workgroup_draft
 from loomgrad.tile.local_tiles import tile_bytes
 from loomgrad.tile.lowering import TooLargeError, round_up
 from loomgrad.tile.tiles import Tile, elementwise
-from loomgrad.uop.graph import ZERO, UOp, as_index
+from loomgrad.uop.graph import TRUE, ZERO, UOp, as_index
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import max_volume, volume, volume_hint
 from loomgrad.uop.shapes import ceil_div
@@ -79,10 +79,16 @@ class _QueryTile:
         stop = here(ceil_div(keys_for_tile(*span), plan.keys))
         return tile.range(start, stop, block=1, stages=plan.stages)
 
+    def _keys(self, block: Tile) -> Tile:
+        return block * self.plan.keys + tile.arange(self.plan.keys)
+
+    def at_scores(self, block: Tile) -> TilePoint:
+        return self.point.at([self.kernel.keys], self._keys(block)[None, :])
+
     def scores_and_values(self, block: Tile, score: UOp, hidden: float) -> tuple[Tile, Tile]:
-        kernel, keys = self.kernel, block * self.plan.keys + tile.arange(self.plan.keys)
+        kernel, keys = self.kernel, self._keys(block)
         down = self.batch.at([kernel.keys], keys[:, None])
-        here = self.point.at([kernel.keys], keys[None, :])
+        here = self.at_scores(block)
         visible = here((kernel.key_start <= kernel.keys) & (kernel.keys < kernel.key_limit))
         visible &= keys[None, :] < TilePoint()(volume([kernel.keys]))
         values = self._rows(down, kernel.value, kernel.width)
@@ -107,6 +113,8 @@ def _forward(kernel: Attention, queries: _QueryTile) -> None:
         scores, values = queries.scores_and_values(block, kernel.inner_score, -math.inf)
         step = online_softmax([scores], row_max, row_sum, _weigh, _over_keys)
         (weights,), rescale, row_max, row_sum = step
+        if kernel.kept is not TRUE:
+            weights = queries.at_scores(block)(kernel.kept).where(weights, 0)
         total = total * rescale + weights.cast(plan.dtype) @ values
     queries.store(kernel.result_stores, total * (1 / row_sum))
     if kernel.row_stores:

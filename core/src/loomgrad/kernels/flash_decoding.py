@@ -75,7 +75,7 @@ def flash_decoding_proposals(kernel: Attention, target: Target) -> Iterator[Prop
 def _plans(kernel: Attention, target: Target) -> Iterator[_Plan]:
     """None for many queries, or if a row is too long for a subgroup's registers."""
     product, queries = kernel.product, volume_hint(kernel.queries)
-    if queries > _MOST_QUERIES or not kernel.width:
+    if queries > _MOST_QUERIES or not kernel.width or kernel.kept is not TRUE:
         return
     width = min(
         aligned_width([product.key], product.depth, target),

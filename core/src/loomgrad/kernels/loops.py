@@ -92,7 +92,7 @@ def _as_nested_sums(kernel: FlashAttention) -> Kernel:
         row_max = written_out[kernel.row_max] = along_keys(kernel.score, Ops.MAX)
         powers = (kernel.score - row_max).alu(Ops.EXP)
         written_out[kernel.row_sum] = along_keys(powers)
-        weight = powers / written_out[kernel.row_sum]
+        weight = kernel.kept.where(powers, 0) / written_out[kernel.row_sum]
     written_out[kernel.result] = along_keys(weight * kernel.value.cast(weight.dtype))
     return Kernel(kernel.ranges, UOp.sink(*kernel.stores).substitute(written_out).src)
 

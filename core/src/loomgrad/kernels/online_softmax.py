@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
-from loomgrad.uop.args import FLUSHED
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
 
@@ -18,7 +17,7 @@ V = TypeVar("V", UOp, "Tile")
 
 def fast_exp(x: UOp) -> UOp:
     """For weights, whose error matters only beside the largest, which is 1."""
-    return UOp(Ops.EXP2, x.dtype, (x * math.log2(math.e),), FLUSHED)
+    return (x * math.log2(math.e)).approximate(Ops.EXP2)
 
 
 def weight_of(score: UOp, row_max: UOp) -> UOp:

@@ -208,6 +208,9 @@ def _unsplit_plan(kernel: Reduction, mapping: _LaneMapping, target: Target) -> _
     threads, teams = default_threads(target), size_hint(mapping.teams)
     vectors = size_hint(mapping.terms.vectors)
     fills_device = teams * vectors >= _IN_FLIGHT * threads * target.cores
+    loads = accesses_in([each.src[0] for each in kernel.reductions])
+    if not loads and not kernel.columns and teams >= _GROUPS_FOR_A_CORE * threads * target.cores:
+        return _Plan(1, threads)  # there is nothing to coalesce
     if mapping.across_rows:
         # Neighbouring teams' accesses coalesce. A small reduction gains more from larger teams.
         side = min(next_power_of_two(teams), 32 if fills_device else max(2, 8 // mapping.row_width))

@@ -8,8 +8,10 @@ from typing import cast
 
 from loomgrad.codegen.builder import Builder, Register, kernel_name, lanes, scratch
 from loomgrad.codegen.point import Point
+from loomgrad.codegen.strides import stride_of
 from loomgrad.dtype import accumulator_of, dtypes
 from loomgrad.kernels.block_sort import Source, shape_for
+from loomgrad.kernels.line_scatters import line_scatter
 from loomgrad.kernels.radix_sort import Pairs, RadixSort
 from loomgrad.kernels.workgroups import (
     aligned_width,
@@ -32,6 +34,8 @@ from loomgrad.uop.shapes import ceil_div, next_power_of_two, tidy
 
 _WRITES_PER_CORE = 512  # in order, from which sorting them costs less than each owner's search
 _LONGEST_CHAIN = 2048  # of updates that may all go to one row, as a padding token's do
+_SHORTEST_ROW = 4
+_SHORTEST_LINE, _LONGEST_LINE = 32, 1 << 14  # in writes, for one workgroup to sort
 _THREADS_PER_CORE = 512
 _MOST_PARTIALS = 1 << 23  # elements, so that they mostly stay in the cache
 _SORT_BUFFERS = 5
@@ -39,20 +43,33 @@ _IN_FLIGHT = 8  # updates that a thread loads together
 
 
 def spread_proposals(kernel: Scatter, parallel: Ranges, target: Target) -> Iterator[Proposal]:
-    writes = volume_hint(kernel.ordered)
-    if writes < _WRITES_PER_CORE * target.cores:
-        may_pile_up = kernel.combine is not None and writes >= _LONGEST_CHAIN and _rows(kernel)
-        if may_pile_up and (drafts := _sorted(kernel, parallel, target)):
-            yield Proposal("sorted scatter", tuple(drafts))
-        return
+    writes, lines = volume_hint(kernel.ordered), volume_hint(parallel)
+    has_rows = _rows(kernel) is not None and lines >= _SHORTEST_ROW
+    if are_many := writes >= _WRITES_PER_CORE * target.cores:
+        yield from _privatized_proposals(kernel, target)
+    by_lines = not has_rows and _sorts_lines(kernel, parallel, target)
+    if by_lines and (draft := line_scatter(kernel, parallel, target)):
+        yield Proposal("line scatter", (draft,))
+    may_pile_up = (kernel.combine is not None or not has_rows) and writes >= _LONGEST_CHAIN
+    if (are_many or may_pile_up) and (drafts := _sorted(kernel, parallel, target)):
+        yield Proposal("sorted scatter", tuple(drafts))
+
+
+def _sorts_lines(kernel: Scatter, parallel: Ranges, target: Target) -> bool:
+    """Unless the lines are too few for their length, or so many that a thread each does well."""
+    writes, lines = volume_hint(kernel.ordered), volume_hint(parallel)
+    if lines >= _THREADS_PER_CORE * target.cores:
+        return writes >= _SHORTEST_LINE and stride_of(kernel.stores[0], parallel[-1:]) != 1
+    return writes >= _SHORTEST_LINE and (writes <= _LONGEST_LINE or 2 * lines >= target.cores)
+
+
+def _privatized_proposals(kernel: Scatter, target: Target) -> Iterator[Proposal]:
     memory, threads = kernel.stores[0].src[0], default_threads(target)
     copies = min(volume_hint(kernel.ranges) // 2, _MOST_PARTIALS) // memory.arg.size
     groups = min(copies, _THREADS_PER_CORE * target.cores) // threads
     is_exact = not memory.dtype.is_narrow_float and memory.arg.fewest is None
     if kernel.combine is not None and is_exact and 8 * groups >= max(target.cores, 8):
         yield Proposal("privatized scatter", _privatized(kernel, kernel.combine, groups, target))
-    if drafts := _sorted(kernel, parallel, target):
-        yield Proposal("sorted scatter", tuple(drafts))
 
 
 def _privatized(kernel: Scatter, op: Ops, groups: int, target: Target) -> tuple[Draft, Draft]:
@@ -96,7 +113,7 @@ def _sorted(kernel: Scatter, parallel: Ranges, target: Target) -> list[Draft]:
     if not row and volume_hint(parallel) >= _THREADS_PER_CORE // 8 * target.cores:
         return []  # those alone fill the device
     ordered, parallel = (kernel.ordered, parallel) if row else (kernel.ordered + parallel, ())
-    pitch, count = abs(row.common_factor()) if row else 1, volume(ordered)
+    pitch, count = abs(row.common_factor()) if row and parallel else 1, volume(ordered)
     nowhere = memory.arg.size // pitch + 1
     shape = shape_for(max_volume(ordered), dtypes.uint32, target)
     if shape is None or max(nowhere, max_volume(ordered)) >> 30:
@@ -104,15 +121,22 @@ def _sorted(kernel: Scatter, parallel: Ranges, target: Target) -> list[Draft]:
 
     def keys(_: Builder, __: UOp, position: UOp, inside: UOp) -> tuple[UOp, UOp]:
         point = Point().at(parallel, 0, TRUE).at(ordered, position, inside)
-        place, happens = point(kernel.stores[0]).src[1:3]
-        key = happens.where(place.floordiv(pitch), nowhere)
-        return key.cast(dtypes.uint32), position.cast(dtypes.int32)
+        _, place, happens, value = point(kernel.stores[0]).src
+        key = happens.where(place.floordiv(pitch), nowhere).cast(dtypes.uint32)
+        if _is_carried(kernel, parallel):
+            return key, value.bitcast(dtypes.int32)
+        return key, position.cast(dtypes.int32)
 
     sort = RadixSort(1, dtypes.uint32, nowhere.bit_length(), shape, target)
     pairs, half = Pairs(dtypes.uint32, 1, count), sort.passes % 2  # which the last pass leaves
     drafts = sort.whole_rows(count, keys, pairs.sink(half))
     segments = _Segments(kernel, ordered, parallel, pairs.source(half), nowhere, target)
     return [*drafts, *([segments.chunk_sums()] if kernel.combine else []), segments.writes()]
+
+
+def _is_carried(kernel: Scatter, parallel: Ranges) -> bool:
+    """Whether a write's value is sorted along with its offset, and so need not be gathered."""
+    return not parallel and kernel.stores[0].src[0].dtype.itemsize == 4
 
 
 class _Segments:
@@ -148,7 +172,10 @@ class _Segments:
         return inside.where(self.pairs(b, ZERO, position, inside)[0], self.nowhere)
 
     def _write(self, b: Builder, position: UOp, vector: UOp) -> tuple[UOp, ...]:
-        source = self.pairs(b, ZERO, clamped(position, self.count), TRUE)[1]
+        key, source = self.pairs(b, ZERO, clamped(position, self.count), TRUE)
+        if _is_carried(self.kernel, self.parallel):
+            memory = self.kernel.stores[0].src[0]
+            return memory, clamped(key, memory.arg.size), TRUE, source.bitcast(memory.dtype)
         point = at_vector(Point(), self.parallel, vector, self.width)
         return point.at(self.ordered, clamped(source, self.count), TRUE)(self.kernel.stores[0]).src
 

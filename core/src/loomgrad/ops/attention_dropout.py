@@ -1,7 +1,7 @@
 """Flash attention with dropout on its weights, of which only one bit each is stored.
 
-The bits are those that `dropout` would choose. One pass finds the softmax's statistics, and a
-second weighs the values.
+The bits are those that `dropout` would choose. Where flash attention cannot drop weights, one pass
+finds the softmax's statistics, and a second weighs the values.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 from loomgrad.dtype import DType, dtypes
 from loomgrad.ops.attentions import attention, attention_gradients, score_product, weights_body
 from loomgrad.ops.batching import over_leading_axes
-from loomgrad.ops.flash import argument
+from loomgrad.ops.flash import FlashDropout, argument
 from loomgrad.ops.randomness import WORD, block_at, word_at
 from loomgrad.ops.registry import ValueType, operation
 from loomgrad.uop import tensors
@@ -45,8 +45,8 @@ def dropout_bits(like: UOp, *state: UOp, p: float) -> UOp:
     row, word, bit = (tensors.positions(shape, axis) for axis in range(3))
     position = row * keys + word * KEYS_PER_WORD + bit
     draws = [word_at(position, count, state)] if half is None else block_at(position, count, state)
-    least = math.ceil(dtypes.float32.convert(p) * 2**23)
-    kept = [(x >> 9 >= least).cast(WORD) << KEYS_PER_WORD * at for at, x in enumerate(draws)]
+    dropped = max(math.ceil(dtypes.float32.convert(p) * 2**23), 1) * 2**9  # of all words
+    kept = [(x > dropped - 1).cast(WORD) << KEYS_PER_WORD * at for at, x in enumerate(draws)]
     terms = tensors.expand(sum(kept[1:], kept[0]) << bit.cast(WORD), shape)
     packed = tensors.contiguous(tensors.reduce(tensors.to_device(terms, like.device), Ops.ADD, [2]))
     shifts = tensors.positions((len(draws), 1, 1, 1), 0).cast(WORD) * KEYS_PER_WORD
@@ -75,7 +75,7 @@ def with_dropout(
 def dropout_attention(
     query: UOp, key: UOp, value: UOp, *others: UOp, score: UOp, dtype: DType, factor: UOp
 ) -> list[UOp]:
-    """As `attention`, with each weight times `factor`, a body of the last two operands."""
+    """As `attention`, with each weight times `factor`: a `where` of the last two operands."""
     width = value.shape[-1]
     spare = max(width - _FEWEST_COLUMNS, 0) if isinstance(width, int) else 0
     few = tensors.pad_or_crop(value, [(0, 0)] * (len(value.shape) - 1) + [(0, -spare)])
@@ -91,6 +91,7 @@ def _types(*operands: UOp, factor: UOp, **attributes: Any) -> Sequence[ValueType
     return attention.types(*operands, **attributes)
 
 
+dropout_attention.register_loop(FlashDropout)
 dropout_attention.register_vjp(attention_gradients)
 dropout_attention.register_batching(over_leading_axes)
 dropout_attention.register_fixed_sizes(attention.fixed_sizes)

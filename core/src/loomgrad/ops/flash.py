@@ -133,13 +133,24 @@ class FlashForward(_Flash):
     def elements(self, node: UOp, operands: list[UOp], index: Index, loop: Index) -> list[UOp]:
         (score, value), (keys,) = self.score_and_value(node, operands), loop
         row_scale = along_keys(ROW_SUM, keys, score).alu(Ops.RECIP)
-        found = [
-            along_keys(AVERAGE, keys, score, value),
-            along_keys(ROW_MAX, keys, score),
-            row_scale,
-        ]
+        average = self.average(node, operands, keys, score, value)
+        found = [average, along_keys(ROW_MAX, keys, score), row_scale]
         result, *rows = (x if operands[3] is TRUE else operands[3].where(x, 0) for x in found)
         return [result.cast(node.dtype), *rows]
+
+    def average(self, node: UOp, operands: list[UOp], keys: UOp, *terms: UOp) -> UOp:
+        return along_keys(AVERAGE, keys, *terms)
+
+
+class FlashDropout(FlashForward):
+    def refusal(self, node: UOp, target: Target) -> str | None:
+        if not target.attention_dropout:
+            return "the target's flash attention has no dropout"
+        return super().refusal(node, target)
+
+    def average(self, node: UOp, operands: list[UOp], keys: UOp, *terms: UOp) -> UOp:
+        kept, scale, _ = node.arg.keywords["factor"].src
+        return along_keys(AVERAGE, keys, *terms, apply_body(kept, operands[3:])) * scale
 
 
 class FlashBackward(_Flash):

@@ -16,6 +16,7 @@ from loomgrad.uop.shapes import ceil_div, tidy
 WORD = dtypes.uint32
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = 0x1BD11BDA
+_ONE = 0x3F800000  # as a float32
 _SINE = [(-1) ** n * math.tau ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(6)]
 
 
@@ -71,13 +72,28 @@ random_bits.register_types(lambda like, *_: [(like.shape, like.dtype)])
 def random_normals(like: UOp, *state: UOp) -> UOp:
     """The Box-Muller transform of two rows of float32 draws, which are each block's two words."""
     words = block_at(tensors.iota(like.shape[0]), tidy(2 * like.shape[0]), state)
-    turn, fraction = ((each >> 9).cast(dtypes.float32) * 2.0**-23 for each in words)
+    turn, fraction = map(_plus_one, words)
     # cos(2πu) is sin(2πx), for an x that is exact and small enough for a short series.
-    x = (turn - 0.5).alu(Ops.ABS) - 0.25
-    series = x.const_like(_SINE[-1])
-    for factor in reversed(_SINE[:-1]):
-        series = series.alu(Ops.MULACC, x * x, x.const_like(factor))
-    return series * x * ((1 - fraction).alu(Ops.LOG) * -2).alu(Ops.SQRT)
+    x = (turn - 1.5).alu(Ops.ABS) - 0.25
+    return _series(x, x * x, _SINE) * _radius(fraction)
+
+
+def _plus_one(word: UOp) -> UOp:
+    """One more than the float32 draw of a word."""
+    return ((word >> 9) + _ONE).bitcast(dtypes.float32)
+
+
+def _series(factor: UOp, x: UOp, coefficients: Sequence[float]) -> UOp:
+    total = x.const_like(coefficients[-1])
+    for each in reversed(coefficients[:-1]):
+        total = total.alu(Ops.MULACC, x, each)
+    return total * factor
+
+
+def _radius(shifted: UOp) -> UOp:
+    """sqrt(-2 log(1 - v)), from 1 + v. For a small v, the fast logarithm is too coarse."""
+    v, usual = shifted - 1, (2 - shifted).approximate(Ops.LOG2) * (-2 * math.log(2))
+    return (v < 2.0**-7).where(_series(v, v, (2, 1, 2 / 3)), usual).approximate(Ops.SQRT)
 
 
 random_normals.register_types(lambda like, *_: [(like.shape, dtypes.float32)])

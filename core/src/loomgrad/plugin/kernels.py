@@ -13,7 +13,7 @@ from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
 from loomgrad.pickling import pickled_as
-from loomgrad.uop.graph import UOp, toposort
+from loomgrad.uop.graph import TRUE, UOp, toposort
 from loomgrad.uop.opcodes import Ops
 
 Ranges: TypeAlias = tuple[UOp, ...]
@@ -121,11 +121,13 @@ class Attention(FlashAttention):
     """The weights are the softmax of the scores, which have one product.
 
     `row_stores` happen once for each query, and save `row_max` and `row_sum` for the gradients.
-    Any pair will do for which `row_sum` is the sum of exp(score - row_max).
+    Any pair will do for which `row_sum` is the sum of exp(score - row_max). Where `kept` is false,
+    a weight counts in that sum but takes no value. It is `TRUE` without `attention_dropout`.
     """
 
     row_max: UOp
     row_sum: UOp
+    kept: UOp = TRUE
     largest, total = property(attrgetter("row_max")), property(attrgetter("row_sum"))  # API 1
 
     @property
@@ -162,11 +164,13 @@ class Scan(Kernel):
 class Scatter(Kernel):
     """One store whose offsets may collide along `ordered`, which must therefore run in order.
 
-    With `combine`, the value is combined with what the buffer holds.
+    With `combine`, the value is combined with what the buffer holds. Writes that differ only along
+    `ordered` are at most `reach` elements apart, if that is known.
     """
 
     ordered: Ranges
     combine: Ops | None
+    reach: int | None = None
 
 
 @pickled_as("custom kernel")

@@ -117,6 +117,9 @@ class Target:
     """The dtypes of buffers that it can read as images, which products do under `IMAGE=1`."""
     max_image_texels: int = 0
     """The texels, of four elements each, in the largest image."""
+    attention_dropout: bool = False
+    """Whether its kernels for `Attention` apply `kept`, as the core's for workgroups do. If not,
+    attention with dropout takes two passes."""
 
     @property
     def has_workgroups(self) -> bool:

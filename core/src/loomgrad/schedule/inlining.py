@@ -17,7 +17,7 @@ from loomgrad.schedule.groups import Group
 from loomgrad.schedule.layouts import Layouts
 from loomgrad.settings import SPEC
 from loomgrad.uop.args import Memory, Shape
-from loomgrad.uop.graph import FALSE, TRUE, UOp, as_index, toposort
+from loomgrad.uop.graph import FALSE, TRUE, ZERO, UOp, as_index, toposort
 from loomgrad.uop.indexing import (
     Index,
     broadcast_index,
@@ -126,7 +126,12 @@ class _Inliner:
         # Points that differ along a range which is itself an index of the target cannot collide.
         apart = {next(iter(form.terms)) for at in picked if len((form := Linear.of(at)).terms) == 1}
         ordered = tuple(axis for axis in index[:split] if axis.ranges and axis not in apart)
-        return Scatter(self.group.ranges, (write,), ordered, root.arg)
+        anywhere = tuple(
+            UOp.range(max(upper(size), 1), axis) if at.ranges & {*ordered} else ZERO
+            for axis, (at, size) in enumerate(zip(picked + index[split:], base.shape, strict=True))
+        )
+        span = self.layouts[root].offset(anywhere)
+        return Scatter(self.group.ranges, (write,), ordered, root.arg, int(span.vmax - span.vmin))
 
     def _custom(self, root: UOp) -> Custom:
         body, result = root.arg

@@ -261,8 +261,12 @@ class Recomputation(NamedTuple):
     turn: int
 
 
-FLUSHED = "flushed"
-"""The `arg` of an EXP2 whose subnormal results may be zero."""
+APPROXIMATE = "approximate"
+"""The `arg` of a float32 EXP2, LOG2, SQRT or FDIV that may be a GPU's fast instruction.
+
+It may be off by 2 ulp, or a logarithm by 2⁻²². Subnormals may count as zero, and a divisor's
+magnitude is within 2^±126.
+"""
 
 
 class Matrices(NamedTuple):

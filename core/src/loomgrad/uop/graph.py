@@ -13,7 +13,7 @@ from loomgrad.dtype import DType, Scalar, dtypes
 from loomgrad.errors import MismatchError
 from loomgrad.pickling import loader, reduction
 from loomgrad.settings import SPEC, VIZ
-from loomgrad.uop.args import Axis, Devices, Shape, Size, SymbolicNumber, Var
+from loomgrad.uop.args import APPROXIMATE, Axis, Devices, Shape, Size, SymbolicNumber, Var
 from loomgrad.uop.bounds import bounds_of
 from loomgrad.uop.lines import inherit_line
 from loomgrad.uop.opcodes import COMPARISON, SIZED, Ops
@@ -147,6 +147,10 @@ class UOp(Operators):
     def alu(self, op: Ops, *others: UOp | Scalar) -> UOp:
         src = (self, *[x if isinstance(x, UOp) else UOp.const(self.dtype, x) for x in others])
         return UOp(op, dtypes.bool if op in COMPARISON else src[-1].dtype, src)
+
+    def approximate(self, op: Ops, *others: UOp) -> UOp:
+        """As `alu`, but see `APPROXIMATE`."""
+        return UOp(op, self.dtype, (self, *others), APPROXIMATE)
 
     def cast(self, dtype: DType) -> UOp:
         if dtype is self.dtype:

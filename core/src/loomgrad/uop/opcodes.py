@@ -40,6 +40,7 @@ class Ops(IntEnum):
     FDIV = auto()
     POW = auto()
     FMOD = auto()  # the float remainder, with the dividend's sign
+    LOGADDEXP = auto()  # log(exp(a) + exp(b)); always expanded, so no renderer sees it
     MAX = auto()  # NaN if either is
     MIN = auto()
     IDIV = auto()  # truncates; 0 for a zero divisor

@@ -43,7 +43,7 @@ def store(memory: UOp, offset: Size, value: UOp, gate: UOp = TRUE) -> UOp:
 
 
 def along_keys(kind: NamedReduction, keys: UOp, *terms: UOp) -> UOp:
-    """One of flash attention's reductions, of a score and perhaps a value."""
+    """One of flash attention's reductions, of a score, and perhaps a value and dropout's choice."""
     return UOp(Ops.REDUCE, dtypes.float32, (UOp.sink(*terms), keys), kind)
 
 

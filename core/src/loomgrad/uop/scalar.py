@@ -54,6 +54,7 @@ MEANINGS: dict[Ops, Callable[..., Any]] = {
     Ops.FDIV: _ieee(np.divide),
     Ops.POW: _ieee(np.power),
     Ops.FMOD: _ieee(np.fmod),
+    Ops.LOGADDEXP: _ieee(np.logaddexp),
     Ops.MAX: lambda a, b: a if a > b or a != a else b,
     Ops.MIN: lambda a, b: a if a < b or a != a else b,
     Ops.IDIV: truncating_divide,
@@ -88,4 +89,5 @@ def reinterpret(value: Scalar, source: DType, target: DType) -> Scalar:
 
 def identity_of(op: Ops, dtype: DType) -> Scalar:
     """The value that a reduction by `op` starts from."""
-    return {Ops.ADD: 0, Ops.MUL: 1, Ops.MAX: dtype.min, Ops.MIN: dtype.max}[op]
+    extremes = {Ops.MAX: dtype.min, Ops.LOGADDEXP: dtype.min, Ops.MIN: dtype.max}
+    return {Ops.ADD: 0, Ops.MUL: 1, **extremes}[op]

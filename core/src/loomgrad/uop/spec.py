@@ -26,10 +26,11 @@ from loomgrad.uop.simplify import bound_value
 
 Stage: TypeAlias = Literal["tensor", "kernel", "program", "new"]
 
-_FLOAT_ONLY = TRANSCENDENTAL | {Ops.RECIP, Ops.SQRT, Ops.TRUNC, Ops.FLOOR, Ops.ROUND, Ops.FDIV}
+_ROUNDINGS = {Ops.TRUNC, Ops.FLOOR, Ops.ROUND}
+_FLOAT_ONLY = TRANSCENDENTAL | _ROUNDINGS | {Ops.RECIP, Ops.SQRT, Ops.FDIV, Ops.LOGADDEXP}
 _DIVISIONS = {Ops.IDIV, Ops.MOD, Ops.QUOTIENT, Ops.REMAINDER, Ops.FLOORDIV, Ops.FLOORMOD}
 _NEVER_FLOAT = _DIVISIONS | {Ops.AND, Ops.OR, Ops.XOR, Ops.SHL, Ops.SHR}
-_COMBINERS = (Ops.ADD, Ops.MUL, Ops.MAX, Ops.MIN)
+_COMBINERS = (Ops.ADD, Ops.MUL, Ops.MAX, Ops.MIN, Ops.LOGADDEXP)
 
 _any, _index, _flag = UPat(), UPat(dtype=dtypes.index), UPat(dtype=dtypes.bool)
 _memory = UPat(MEMORY)

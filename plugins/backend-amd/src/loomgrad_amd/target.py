@@ -58,6 +58,7 @@ def target_for(arch: str, wave: int, multiprocessors: int, shared_bytes: int) ->
         max_buffers=128,
         divisible_memory=True,
         attention_width=128,
+        attention_dropout=True,
         attention_queries=1,
         matrix_units=tuple(unit for unit in units if len(unit.c_layout) == wave),
         bank_bytes=128,

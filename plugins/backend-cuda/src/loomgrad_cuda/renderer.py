@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from loomgrad.backend import (
-    FLUSHED,
+    APPROXIMATE,
     CUDAFamilyRenderer,
     DType,
     Ops,
@@ -21,6 +21,12 @@ _OWN_FUNCTIONS = {
     Ops.TANH: "hyperbolic_tangent",
     Ops.MAX: "max_or_nan",
     Ops.MIN: "min_or_nan",
+}
+_APPROXIMATIONS = {
+    Ops.EXP2: "approx_exp2",
+    Ops.LOG2: "approx_log2",
+    Ops.SQRT: "approx_sqrt",
+    Ops.FDIV: "approx_divide",
 }
 
 
@@ -61,8 +67,9 @@ class CUDARenderer(CUDAFamilyRenderer):
         return super().arithmetic(op, dtype, operands, wraps)
 
     def expression(self, node: UOp, operands: Sequence[str]) -> str | None:
-        is_flushed = node.op is Ops.EXP2 and node.arg == FLUSHED
-        return f"approx_exp2({operands[0]})" if is_flushed else None
+        if node.op in _APPROXIMATIONS and node.arg == APPROXIMATE and node.dtype is dtypes.float32:
+            return f"{_APPROXIMATIONS[node.op]}({', '.join(operands)})"
+        return None
 
     def special(self, node: UOp, name: str, operands: Sequence[str]) -> str:
         if node.op is Ops.PREFETCH:

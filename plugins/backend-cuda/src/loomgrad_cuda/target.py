@@ -28,18 +28,23 @@ def _sixteen_bit_unit(operand: DType) -> MatrixUnit:
     return MatrixUnit(name, 16, 8, 16, operand, dtypes.float32, a, b, _ACCUMULATOR)
 
 
-def _tf32_unit() -> MatrixUnit:
+def _wide_unit(name: str, dtype: DType) -> MatrixUnit:
     a = _layout(4, lambda group, t, i: (group + 8 * (i % 2), t + 4 * (i // 2)))
     b = _layout(2, lambda group, t, i: (t + 4 * i, group))
-    single = dtypes.float32
-    return MatrixUnit(
-        "mma_m16n8k8_tf32", 16, 8, 8, single, single, a, b, _ACCUMULATOR, reduced_precision=True
-    )
+    unit = MatrixUnit(f"mma_m16n8k8_{name}", 16, 8, 8, dtype, dtype, a, b, _ACCUMULATOR)
+    return replace(unit, reduced_precision=name == "tf32")
+
+
+_UNITS = (
+    _sixteen_bit_unit(dtypes.float16),
+    _sixteen_bit_unit(dtypes.bfloat16),
+    _wide_unit("tf32", dtypes.float32),
+    _wide_unit("float64", dtypes.float64),
+)
 
 
 def target_for(capability: tuple[int, int], multiprocessors: int, shared_bytes: int) -> Target:
     """`shared_bytes` is the most shared memory that a block can opt in to."""
-    units = _sixteen_bit_unit(dtypes.float16), _sixteen_bit_unit(dtypes.bfloat16), _tf32_unit()
     return Target(
         f"sm_{capability[0]}{capability[1]}{'a' if capability == (9, 0) else ''}",
         native_dtypes=frozenset(dtypes.all) - frozenset(dtypes.fp8s),
@@ -57,9 +62,10 @@ def target_for(capability: tuple[int, int], multiprocessors: int, shared_bytes: 
         max_buffers=128,
         divisible_memory=True,
         attention_width=256,
+        attention_dropout=True,
         attention_queries=1,
         channels_last=capability >= (8, 0),
-        matrix_units=units if capability >= (8, 0) else (),
+        matrix_units=_UNITS if capability >= (8, 0) else (),
         async_copies=capability >= (8, 0),
         loads_matrices=capability >= (8, 0),
         bank_bytes=128,

@@ -41,6 +41,7 @@ def target_for(
         max_buffers=BUFFER_SLOTS - 1,
         max_buffer_bytes=max_buffer_bytes,
         attention_width=128,
+        attention_dropout=True,
         attention_queries=1 if apple_silicon else 2,
         matrix_units=_UNITS if apple_silicon else (),
     )

@@ -119,6 +119,7 @@ def target_for(device: Any) -> OpenCLTarget:
         max_buffer_bytes=device.max_mem_alloc_size // 256 * 256,
         divisible_memory=device.mem_base_addr_align <= 8 * _PART_ALIGNMENT,
         attention_width=128 if local_bytes >= 32 << 10 else 64,
+        attention_dropout=True,
         image_dtypes=frozenset(each for each in dtypes.all if has_images and each.itemsize <= 4),
         max_image_texels=min(device.image_max_buffer_size, 2**29 - 1) if has_images else 0,
         options=options_of(device),

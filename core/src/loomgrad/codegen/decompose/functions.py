@@ -193,6 +193,21 @@ def expand_sigmoid(ctx: Target, node: UOp) -> UOp | None:
     return 1 / ((-node.src[0]).alu(Ops.EXP) + 1)
 
 
+def _log1p_tail(x: float) -> float:
+    return (math.log1p(x) / x - 1) / x
+
+
+@function_rules.rule(UPat(Ops.LOGADDEXP, (_F32, dtypes.float64), (UPat.var("a"), UPat.var("b"))))
+def expand_logaddexp(a: UOp, b: UOp) -> UOp:
+    """log(exp(a) + exp(b)) is max(a, b) + log1p(exp(-|a - b|)), where like infinities are equal."""
+    share = (-a.eq(b).where(0, a - b).alu(Ops.ABS)).alu(Ops.EXP)
+    if a.dtype is _F32:
+        series = horner(share, [1.0, *_fit(_log1p_tail, 0, 1, 8)])
+        return series.alu(Ops.MULACC, share, a.maximum(b))
+    rounded = share + 1
+    return a.maximum(b) + (rounded.alu(Ops.LOG) + (share - (rounded - 1)) / rounded)
+
+
 @function_rules.rule(UPat(Ops.RECIP, (_F32, dtypes.float64), (UPat.var("x"),)))
 def divide_one(x: UOp) -> UOp:
     """The reciprocal is a division."""

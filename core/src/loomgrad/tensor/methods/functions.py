@@ -126,7 +126,7 @@ class Functions(TensorBase):
         def value(x: Tensor) -> Tensor:
             rounded = x + 1
             kept = rounded - 1  # what survived of x, by which the logarithm is corrected
-            return kept.eq(0).where(x, rounded.log() * (kept == x).where(1, x / kept))
+            return kept.eq(0).where(x, rounded.log() * (kept == x).where(1, _ratio(x, kept)))
 
         return self._composed(value, lambda x: 1 / (x + 1))
 
@@ -138,7 +138,7 @@ class Functions(TensorBase):
         1000.69
         """
         (a, b), dtype = self._as_floats(other)
-        value = a.maximum(b) + (-_gap(a, b).abs()).exp().log1p()
+        value = a._derive(a._node.alu(Ops.LOGADDEXP, b._node), b)
         return value._with_gradient(_logaddexp_gradient, a, b).cast(dtype)
 
     def sigmoid(self: Tensor) -> Tensor:
@@ -179,7 +179,7 @@ class Functions(TensorBase):
         >>> round(Tensor([1.0]).tan().item(), 4)
         1.5574
         """
-        return self._composed(lambda x: x.sin() / x.cos(), lambda x: 1 / x.cos().square())
+        return self._composed(lambda x: _ratio(x.sin(), x.cos()), lambda x: 1 / x.cos().square())
 
     def asin(self: Tensor) -> Tensor:
         """The inverse sine.
@@ -247,8 +247,8 @@ class Functions(TensorBase):
 
         def value(x: Tensor) -> Tensor:
             size, square = x.abs(), x.square()
-            usual = (size + square / (1 + (square + 1).sqrt())).log1p()
-            return (size > _HUGE).where(size.log() + math.log(2), usual).copysign(x)
+            root = x._derive((square + 1)._node.approximate(Ops.SQRT))
+            return _log1p_or_twice(size + _ratio(square, 1 + root), size).copysign(x)
 
         return self._composed(value, lambda x: (x.square() + 1).rsqrt())
 
@@ -260,8 +260,7 @@ class Functions(TensorBase):
         """
 
         def value(x: Tensor) -> Tensor:
-            usual = (x - 1 + (x - 1).sqrt() * (x + 1).sqrt()).log1p()
-            return (x > _HUGE).where(x.log() + math.log(2), usual)
+            return _log1p_or_twice(x - 1 + (x - 1).sqrt() * (x + 1).sqrt(), x)
 
         return self._composed(value, lambda x: ((x - 1) * (x + 1)).rsqrt())
 
@@ -447,6 +446,18 @@ class Functions(TensorBase):
 def _one_less_square(x: Tensor) -> Tensor:
     """1 - x², without cancellation near ±1."""
     return (1 - x) * (1 + x)
+
+
+def _ratio(a: Tensor, b: Tensor) -> Tensor:
+    """A fast a / b with no gradient, for a divisor that is neither tiny nor huge."""
+    return a._derive(a._node.approximate(Ops.FDIV, b._node), b)
+
+
+def _log1p_or_twice(usual: Tensor, size: Tensor) -> Tensor:
+    """log1p(usual), or for a huge size, at which that may overflow, log(2 * size)."""
+    is_huge = size > _HUGE
+    found = is_huge.where(size, usual).log1p()
+    return is_huge.where(found + math.log(2), found)
 
 
 def _gap(a: Tensor, b: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ import numpy as np
 from loomgrad import ops
 from loomgrad.dtype import DType, DTypeLike, accumulator_of, dtypes, to_dtype
 from loomgrad.ops.sorting import position_dtype
-from loomgrad.ops.stages import stage_number
 from loomgrad.runtime.device import Device
+from loomgrad.tensor import log_scans
 from loomgrad.tensor.base import TensorBase
 from loomgrad.tensor.methods.arithmetic import Operand
 from loomgrad.tensor.tracing import exceeds
@@ -19,7 +19,7 @@ from loomgrad.uop import tensors
 from loomgrad.uop.args import Size
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
-from loomgrad.uop.shapes import capacity, product, upper
+from loomgrad.uop.shapes import product, upper
 
 if TYPE_CHECKING:
     from loomgrad.tensor import Tensor
@@ -31,9 +31,6 @@ Axes: TypeAlias = int | Sequence[int] | None
 def as_positions(found: Tensor, size: Size) -> Tensor:
     """Clamps what lies on an axis already, so that its use as an index is seen to need no check."""
     return found._derive(found._node.maximum(0).alu(Ops.MIN, max(upper(size) - 1, 0)))
-
-
-_SHORT_ROW = 16
 
 
 class Reductions(TensorBase):
@@ -270,17 +267,7 @@ class Reductions(TensorBase):
         [-500.0, 500.0, 500.69]
         """
         axis, x = self._axis(axis), self._as_float()
-        if 1 < capacity(self._node.shape[axis + 1 :]) < _SHORT_ROW:  # each stage would gather
-            return self.transpose(axis, -1).logcumsumexp(-1).transpose(axis, -1).clone()
-        length = upper(self._node.shape[axis]) if self.ndim else 1
-        # No one shift suits every prefix, so each stage doubles the run that an element sums.
-        for stage in range(max(length - 1, 0).bit_length()):
-            reach = stage_number(1 << stage, 1 << length.bit_length())
-            x = x.contiguous()
-            joined = x.logaddexp(x._take(axis, tensors.iota(self.shape[axis]) - reach))
-            alone = tensors.positions(self.shape, axis) < reach
-            x = x._derive(alone.where(x._node, joined._node))
-        return x._rounded_like(self).clone()
+        return (log_scans.logcumsumexp(x, axis) if self.ndim else x)._rounded_like(self).clone()
 
     def _leading_positions(
         self: Tensor, dim: int, descending: bool, count: int | None = None

@@ -11,7 +11,7 @@
 constexpr int TILE_M = 128, KEYS = $keys, DEPTH = $depth, WIDTH = $width, PRODUCTS = $products;
 constexpr int USED_DEPTH = $used_depth, USED_WIDTH = $used_width;  // the rest is padding
 constexpr int ROW_TERMS = $row_count, KEY_TERMS = $key_count;
-constexpr bool SOFTMAX = $softmax, V_TRANSPOSED = $v_transposed;
+constexpr bool SOFTMAX = $softmax, DROPOUT = $dropout, V_TRANSPOSED = $v_transposed;
 
 using Element = $element_type;
 using Staged = $staged_type;
@@ -116,6 +116,14 @@ $edge_score
 
 DEVICE void inner_score(Scores scores$inner_score_parameters) {
 $inner_score
+}
+
+DEVICE void edge_dropout(Scores scores$edge_dropout_parameters) {
+$edge_dropout
+}
+
+DEVICE void inner_dropout(Scores scores$inner_dropout_parameters) {
+$inner_dropout
 }
 
 DEVICE void save(Statistics statistics$save_parameters) {
@@ -243,11 +251,20 @@ struct Consumer {
   template <bool inner> DEVICE void score(const Tile& tile, int block) {
 #pragma unroll
     for (int i = 0; i < KEYS / 4; i++) {
-      int within = i / 2 * 4 + lane % 4;
-      int query = query_in(tile, i % 2), pair = block * KEYS / 2 + within;
+      int query = query_in(tile, i % 2), within = i / 2 * 4 + lane % 4;
       Scores scores = {products, 2 * i, row_terms[i % 2], shared_key_terms + 2 * within};
       if constexpr (inner) inner_score(scores$inner_score_arguments);
       else edge_score(scores$edge_score_arguments);
+    }
+    if constexpr (DROPOUT) {  // in this branch, the bits can be loaded during the softmax
+      online_softmax(products[0]);
+#pragma unroll
+      for (int i = 0; i < KEYS / 4; i++) {
+        int query = query_in(tile, i % 2);
+        Scores weights = {products, 2 * i, row_terms[i % 2], nullptr};
+        if constexpr (inner) inner_dropout(weights$inner_dropout_arguments);
+        else edge_dropout(weights$edge_dropout_arguments);
+      }
     }
   }
 
@@ -276,7 +293,7 @@ struct Consumer {
   DEVICE void compute_weights(const Tile& tile, const Limits& limits, int block) {
     bool inner = limits.first_inner <= block && block < limits.inner_end;
     inner ? score<true>(tile, block) : score<false>(tile, block);
-    if constexpr (SOFTMAX) online_softmax(products[0]);
+    if constexpr (SOFTMAX && !DROPOUT) online_softmax(products[0]);
     fence_registers(products[0]);
   }
 

@@ -114,7 +114,7 @@ def _proposal(
     slots, softmax = TemplateSlots(target), isinstance(kernel, Attention)
     point = Point().at(kernel.batch, slots.position("tile.matrix", batches))
     add_limits(slots, kernel, point, slots.position("tile.number", tiles_m) * _TILE, _TILE)
-    counts = add_scores(slots, kernel, point, slots.position("query", tiles_m * _TILE), keys)
+    constants = add_scores(slots, kernel, point, slots.position("query", tiles_m * _TILE), keys)
     epilogue = Epilogue(
         slots,
         kernel.result_stores if isinstance(kernel, Attention) else kernel.stores,
@@ -145,7 +145,7 @@ def _proposal(
         softmax=int(softmax),
         element_type=type_name(kernel.value.dtype),
         staged_type=type_name(epilogue.dtype),
-        **counts,
+        **constants,
         **_operand_slots(slots, kernel, operands, used_width, keys),
     )
     yield Proposal(f"wgmma flash attention{'' if softmax else ' backward'}", (source,))

@@ -20,6 +20,7 @@ from loomgrad.backend import (
     lanes,
     max_volume,
     toposort,
+    volume,
 )
 from loomgrad_cuda.hopper.boxes import at_vector
 from loomgrad_cuda.hopper.template_slots import TemplateSlots
@@ -43,8 +44,10 @@ def add_limits(
 def add_scores(
     slots: TemplateSlots, kernel: FlashAttention, point: Point, query: UOp, block: int
 ) -> dict[str, int]:
-    """Fills the score slots. Returns how many terms are hoisted for a row, and for a key."""
-    row, keys = point.at(kernel.queries, query), (kernel.keys,)
+    """Fills the score slots. Returns the constants that go with them."""
+    # Rows past the end repeat the last, so that their loads need no gates.
+    row = point.at(kernel.queries, query.minimum(volume(kernel.queries) - 1), TRUE)
+    keys = (kernel.keys,)
     covered, few = -(-max_volume(keys) // block) * block, block // 32
     by_row, by_key = _hoisted_terms(kernel)
     few_keys = at_vector(row, keys, slots.position("few_keys", covered // few), few)
@@ -54,28 +57,35 @@ def add_scores(
             _call(b, "terms.set", as_index(number), value.bitcast(dtypes.float32))
         slots.add(b)
 
-    softmax, pair = isinstance(kernel, Attention), slots.position("pair", covered // 2)
+    # In parts, so that what a score reads is at fixed offsets from one address.
+    pair = slots.position("block", covered // block) * (block // 2)
+    pair += slots.position("i / 2", block // 8) * 4 + slots.position("lane % 4", 4)
+    softmax, products = isinstance(kernel, Attention), [each.node for each in kernel.products]
+    kept = kernel.kept if isinstance(kernel, Attention) else TRUE
     masked = -math.inf if softmax else 0.0
-    for name, score, at in (
-        ("edge_score", _unrounded(kernel, kernel.score), at_vector(row, keys, pair, 2)),
-        (
-            "inner_score",
-            _unrounded(kernel, kernel.inner_score),
-            row.at(keys, pair * 2 + lanes(2), TRUE),
-        ),
+    for name, score, place in (
+        ("edge", kernel.score, at_vector(row, keys, pair, 2)),
+        ("inner", kernel.inner_score, row.at(keys, pair * 2 + lanes(2), TRUE)),
     ):
-        b = Builder(name)
-        at = _given(b, at, "scores.product", [each.node for each in kernel.products], (2,))
+        b = Builder(f"{name}_score")
+        at = _given(b, place, "scores.product", products, (2,))
         at = _given(b, _given(b, at, "scores.key_term", by_key, (2,)), "scores.row_term", by_row)
-        _call(b, "scores.set", at.guard(keys).where(at(score), masked))
+        _call(b, "scores.set", at.guard(keys).where(at(_unrounded(kernel, score)), masked))
         slots.add(b, approximate=not softmax)
+
+        b = Builder(f"{name}_dropout")
+        if kept is not TRUE:  # by then, the weights have replaced the product
+            at = _given(b, place, "scores.product", products, (2,))
+            _call(b, "scores.set", at(kept.where(products[0], 0)))
+        slots.add(b)
 
     b = Builder("save")
     if isinstance(kernel, Attention):
-        known = _given(b, row, "statistics.get", [kernel.row_max, kernel.row_sum])
+        statistics = [kernel.row_max, kernel.row_sum]
+        known = _given(b, point.at(kernel.queries, query), "statistics.get", statistics)
         b.store_all(known.all(kernel.row_stores))
     slots.add(b)
-    return {"row_count": len(by_row), "key_count": len(by_key)}
+    return {"row_count": len(by_row), "key_count": len(by_key), "dropout": int(kept is not TRUE)}
 
 
 def _unrounded(kernel: FlashAttention, score: UOp) -> UOp:

@@ -85,6 +85,8 @@ DEVICE void await_word(unsigned long long& word, const volatile unsigned long lo
   while (!word);
 }
 
+DEVICE float approx_divide(float a, float b) { return a * approx_reciprocal(b); }
+
 // An IEEE division would double its cost. Results that are subnormal come out as zero.
 DEVICE float sigmoid(float x) { return approx_reciprocal(1 + expf(-x)); }
 

@@ -41,16 +41,16 @@ DEVICE unsigned narrow_pair(float16, float low, float high) {
   return pair;
 }
 
-// Both are good to 2 ulp, and take subnormals for zero.
-DEVICE float approx_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-DEVICE float approx_reciprocal(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
+// These are good to 2 ulp, or the logarithm to 2^-22, and take subnormals for zero.
+#define DEFINE_APPROXIMATION(name, instruction)          \
+  DEVICE float name(float x) {                           \
+    asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x)); \
+    return x;                                            \
+  }
+DEFINE_APPROXIMATION(approx_exp2, "ex2")
+DEFINE_APPROXIMATION(approx_log2, "lg2")
+DEFINE_APPROXIMATION(approx_sqrt, "sqrt")
+DEFINE_APPROXIMATION(approx_reciprocal, "rcp")
 
 DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -129,5 +129,21 @@ template <bool transposed, class T, int N> DEVICE void load_matrices(T (&to)[N],
 DEFINE_MMA(mma_f16, "m16n8k16", "f16")
 DEFINE_MMA(mma_bf16, "m16n8k16", "bf16")
 DEFINE_MMA(mma_tf32, "m16n8k8", "tf32")
+
+DEVICE void mma_m16n8k8_float64(double* d, const double* a, const double* b, const double* c) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64"
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};"
+               : "=d"(d[0]), "=d"(d[1]), "=d"(d[2]), "=d"(d[3])
+               : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]),
+                 "d"(c[0]), "d"(c[1]), "d"(c[2]), "d"(c[3]));
+#else
+  memcpy(d, c, 4 * sizeof *d);
+#pragma unroll
+  for (int i = 0; i < 4; i++)  // each half of the rows, by each half of k
+    asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                 : "+d"(d[i % 2 * 2]), "+d"(d[i % 2 * 2 + 1]) : "d"(a[i]), "d"(b[i / 2]));
+#endif
+}
 
 #endif

@@ -33,6 +33,8 @@ DEVICE unsigned narrow_pair(bfloat16, float low, float high) {
 
 DEVICE float flush(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
 DEVICE float approx_exp2(float x) { return flush(exp2f(x)); }
+DEVICE float approx_log2(float x) { return log2f(flush(x)); }
+DEVICE float approx_sqrt(float x) { return sqrtf(flush(x)); }
 DEVICE float approx_reciprocal(float x) { return flush(1 / flush(x)); }
 
 // These take -0 to be less than +0.
@@ -89,6 +91,21 @@ DEVICE void mma(float* d, const unsigned* a, const unsigned* b, const float* c, 
   for (int i = 0; i < 4; i++) {
     int row = i < 2 ? group : group + 8, column = in_group * 2 + (i & 1);
     d[i] = simulator_dot(operands, row, column, 8 * packed, c[i]);
+  }
+}
+
+DEVICE void mma_m16n8k8_float64(double* d, const double* a, const double* b, const double* c) {
+  int group = simulator_thread % 32 >> 2, in_group = simulator_thread % 4;
+  SimulatorOperands* operands = simulator_operands();
+  auto left = [&](int row) { return (double*)operands->a[row]; };
+  auto right = [&](int k) { return (double*)operands->b[k]; };
+  for (int i = 0; i < 4; i++) left(group + i % 2 * 8)[in_group + i / 2 * 4] = a[i];
+  for (int i = 0; i < 2; i++) right(in_group + i * 4)[group] = b[i];
+  simulator_share_operands();
+  for (int i = 0; i < 4; i++) {
+    double sum = c[i];
+    for (int k = 0; k < 8; k++) sum += left(group + i / 2 * 8)[k] * right(k)[in_group * 2 + i % 2];
+    d[i] = sum;
   }
 }
 
