@@ -50,11 +50,13 @@ def test_the_result_is_that_of_writes_in_order(size, width, picked, how, templat
         ((3, 17), 1, 700, None, np.float16),
         ((300, 3), 0, 333, "amax", np.int8),
         ((2, 5, 3), 1, 100, "sum", np.int64),
+        ((50, 9), 1, 7, "sum", np.float16),
+        ((11, 20), 1, 64, None, np.bool_),
         ((2, 2), 1, 40, "amin", np.float32),
         ((256,), 0, 2000, "sum", np.int32),
     ],
 )
-def test_each_line_is_sorted_and_its_collisions_are_combined(shape, axis, count, how, dtype):
+def test_the_collisions_in_each_line_are_combined(shape, axis, count, how, dtype):
     random, given = np.random.default_rng(count), (*shape[:axis], count, *shape[axis + 1 :])
     picks = random.integers(-shape[axis], shape[axis], size=given)
     values, base = (random.integers(-50, 50, size=each).astype(dtype) for each in (given, shape))
@@ -73,10 +75,12 @@ def test_each_line_is_sorted_and_its_collisions_are_combined(shape, axis, count,
     assert "line scatter" in [each.template for each in events if isinstance(each, Built)]
 
 
-def test_writes_that_are_out_of_range_leave_the_others_of_their_line_alone():
-    picks = np.tile([15, 99, 15, 3, -99], (2, 20))
-    zeros, ones = Tensor.zeros(2, 16, device="PYTHON"), Tensor.ones(2, 100, device="PYTHON")
-    rows = Tensor.arange(2, device="PYTHON")[:, None].expand(2, 100)
-    indices = [rows.uop, Tensor(picks, "PYTHON").uop]
-    found = Tensor(tensors.scatter(zeros.uop, ones.uop, indices, Ops.ADD)).numpy()
-    np.testing.assert_array_equal(found, np.tile(np.bincount([15] * 40 + [3] * 20), (2, 1)))
+@pytest.mark.parametrize("repeats", [2, 20])
+def test_writes_that_are_out_of_range_leave_the_others_of_their_line_alone(repeats):
+    picks = Tensor(np.tile([15, 99, 15, 3, -99], (2, repeats)), "PYTHON")
+    zeros, ones = Tensor.zeros(2, 16, device="PYTHON"), picks.ones_like().float()
+    indices = [tensors.positions(picks.shape, 0), picks.uop]
+    with collect_events() as events:
+        found = Tensor(tensors.scatter(zeros.uop, ones.uop, indices, Ops.ADD)).numpy()
+    assert "line scatter" in [each.template for each in events if isinstance(each, Built)]
+    np.testing.assert_array_equal(found, [np.bincount([15, 15, 3] * repeats)] * 2)

@@ -1,6 +1,7 @@
-"""Scatters along lines, such as a matrix's rows: a workgroup sorts each line's writes by offset.
+"""Scatters along lines, such as a matrix's rows, whose collisions are settled in local memory.
 
-A segmented scan then combines those that collide, so each element is written once, with no atomics.
+The writes of a short line are compared in pairs. Those of a longer one are sorted by offset, and a
+segmented scan combines each run. So an element is written once, with no atomics.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from loomgrad.codegen.builder import Builder, kernel_name
 from loomgrad.codegen.point import Point
 from loomgrad.dtype import accumulator_of, dtypes
 from loomgrad.kernels.block_sort import BITS, BlockSort, shape_for
-from loomgrad.kernels.workgroups import clamped
+from loomgrad.kernels.workgroups import clamped, default_threads
 from loomgrad.plugin.kernels import Ranges, Scatter
 from loomgrad.plugin.programs import Draft
 from loomgrad.plugin.target import Target
@@ -21,8 +22,9 @@ from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import max_volume, volume
 from loomgrad.uop.shapes import ceil_div
 
+SHORT_LINE = 64  # writes
 _KEY = dtypes.uint32
-_SKIPPED = _KEY.max  # the key of a write whose gate is closed
+_SKIPPED = 2**32 - 1  # the key of a write whose gate is closed
 
 
 class _Write(NamedTuple):
@@ -33,24 +35,59 @@ class _Write(NamedTuple):
 
 
 def line_scatter(kernel: Scatter, lines: Ranges, target: Target) -> Draft | None:
+    if kernel.stores[0].src[0].arg.size >> 30:
+        return None
+    if max_volume(kernel.ordered) <= min(SHORT_LINE, default_threads(target)):
+        return _by_pairs(kernel, lines, target)
+    return _by_sorting(kernel, lines, target)
+
+
+def _by_pairs(kernel: Scatter, lines: Ranges, target: Target) -> Draft:
+    """A thread has one write. The last to an offset combines them all, in their order."""
+    writes, threads = max_volume(kernel.ordered), default_threads(target)
+    together = threads // writes
+    b = Builder(kernel_name(kernel), ceil_div(volume(lines), together), threads)
+    line, own = b.thread.floordiv(writes), b.thread.floormod(writes)
+    point = Point().at(lines, b.group * together + line).at(kernel.ordered, own)
+    memory, offset, gate, value = point(kernel.stores[0]).src
+    gate, dtype = gate & (line < together), accumulator_of(memory.dtype)
+    keys, values = b.local(_KEY, threads), b.local(dtype, threads)
+    b.write(keys, b.thread, key := gate.where(offset.cast(_KEY), _SKIPPED))
+    b.write(values, b.thread, value.cast(dtype))
+    total, last = b.register(dtype, 0), b.register(dtypes.int32, 0)
+    total.set((value if kernel.combine is None else b.read(memory, offset, gate)).cast(dtype))
+    b.barrier()
+    with b.loop(writes) as other:
+        slot = line.minimum(together - 1) * writes + other
+        collides = b.read(keys, slot).eq(key)
+        last.set(collides.where(other.cast(dtypes.int32), last.get()))
+        if kernel.combine is not None:
+            held = total.get()
+            total.set(collides.where(held.alu(kernel.combine, b.read(values, slot)), held))
+    is_last = last.get().eq(own.cast(dtypes.int32))
+    b.write(memory, offset, total.get().cast(memory.dtype), gate & is_last)
+    return b.finish()
+
+
+def _by_sorting(kernel: Scatter, lines: Ranges, target: Target) -> Draft | None:
     memory, offset, _, _ = kernel.stores[0].src
     dtype, writes = accumulator_of(memory.dtype), max_volume(kernel.ordered)
     shape, form = shape_for(writes, _KEY, target, dtype), Linear.of(offset)
     moving = Linear({x: f for x, f in form.terms.items() if x.ranges & {*kernel.ordered}})
-    if shape is None or not moving.terms or memory.arg.size >> 30:
+    if shape is None or not moving.terms:
         return None
     if writes > shape.size and not target.barriers_order_globals:
         return None
     pitch, reach = abs(moving.common_factor()), kernel.reach or memory.arg.size
     passes = ceil_div((min(reach, memory.arg.size) // pitch).bit_length(), BITS)
-    low_bits = min((1 << passes * BITS) - 1, _KEY.max)
+    low_bits = min((1 << passes * BITS) - 1, _SKIPPED)
 
     b = Builder(kernel_name(kernel), volume(lines), shape.threads)
     line, block = Point().at(lines, b.group, TRUE), BlockSort(b, shape, _KEY, target, dtype)
     within_pitch = line((offset - moving.node()).simplify()).floormod(pitch)
 
     def source(_: Builder, __: UOp, position: UOp, inside: UOp) -> _Write:
-        _, place, happens, value = line.at(kernel.ordered, position, inside)(kernel.stores[0]).src
+        place, happens, value = line.at(kernel.ordered, position, inside)(kernel.stores[0]).src[1:]
         return _Write(happens.where(place.floordiv(pitch).cast(_KEY), _SKIPPED), value.cast(dtype))
 
     with b.loop(ceil_div(volume(kernel.ordered), shape.size)) as tile:

@@ -11,7 +11,7 @@ from loomgrad.codegen.point import Point
 from loomgrad.codegen.strides import stride_of
 from loomgrad.dtype import accumulator_of, dtypes
 from loomgrad.kernels.block_sort import Source, shape_for
-from loomgrad.kernels.line_scatters import line_scatter
+from loomgrad.kernels.line_scatters import SHORT_LINE, line_scatter
 from loomgrad.kernels.radix_sort import Pairs, RadixSort
 from loomgrad.kernels.workgroups import (
     aligned_width,
@@ -35,7 +35,7 @@ from loomgrad.uop.shapes import ceil_div, next_power_of_two, tidy
 _WRITES_PER_CORE = 512  # in order, from which sorting them costs less than each owner's search
 _LONGEST_CHAIN = 2048  # of updates that may all go to one row, as a padding token's do
 _SHORTEST_ROW = 4
-_SHORTEST_LINE, _LONGEST_LINE = 32, 1 << 14  # in writes, for one workgroup to sort
+_LONGEST_LINE = 1 << 14  # in writes, for one workgroup to sort
 _THREADS_PER_CORE = 512
 _MOST_PARTIALS = 1 << 23  # elements, so that they mostly stay in the cache
 _SORT_BUFFERS = 5
@@ -47,7 +47,7 @@ def spread_proposals(kernel: Scatter, parallel: Ranges, target: Target) -> Itera
     has_rows = _rows(kernel) is not None and lines >= _SHORTEST_ROW
     if are_many := writes >= _WRITES_PER_CORE * target.cores:
         yield from _privatized_proposals(kernel, target)
-    by_lines = not has_rows and _sorts_lines(kernel, parallel, target)
+    by_lines = not has_rows and _suits_lines(kernel, parallel, target)
     if by_lines and (draft := line_scatter(kernel, parallel, target)):
         yield Proposal("line scatter", (draft,))
     may_pile_up = (kernel.combine is not None or not has_rows) and writes >= _LONGEST_CHAIN
@@ -55,12 +55,14 @@ def spread_proposals(kernel: Scatter, parallel: Ranges, target: Target) -> Itera
         yield Proposal("sorted scatter", tuple(drafts))
 
 
-def _sorts_lines(kernel: Scatter, parallel: Ranges, target: Target) -> bool:
-    """Unless the lines are too few for their length, or so many that a thread each does well."""
+def _suits_lines(kernel: Scatter, parallel: Ranges, target: Target) -> bool:
+    """Unless a thread for each line would do well, or the lines are too few for their length."""
     writes, lines = volume_hint(kernel.ordered), volume_hint(parallel)
-    if lines >= _THREADS_PER_CORE * target.cores:
-        return writes >= _SHORTEST_LINE and stride_of(kernel.stores[0], parallel[-1:]) != 1
-    return writes >= _SHORTEST_LINE and (writes <= _LONGEST_LINE or 2 * lines >= target.cores)
+    coalesces = bool(parallel) and stride_of(kernel.stores[0], parallel[-1:]) == 1
+    are_enough = writes <= SHORT_LINE or lines >= _THREADS_PER_CORE * target.cores
+    if writes == 1 or (coalesces and are_enough):
+        return False
+    return writes <= _LONGEST_LINE or 2 * lines >= target.cores
 
 
 def _privatized_proposals(kernel: Scatter, target: Target) -> Iterator[Proposal]:
@@ -121,7 +123,7 @@ def _sorted(kernel: Scatter, parallel: Ranges, target: Target) -> list[Draft]:
 
     def keys(_: Builder, __: UOp, position: UOp, inside: UOp) -> tuple[UOp, UOp]:
         point = Point().at(parallel, 0, TRUE).at(ordered, position, inside)
-        _, place, happens, value = point(kernel.stores[0]).src
+        place, happens, value = point(kernel.stores[0]).src[1:]
         key = happens.where(place.floordiv(pitch), nowhere).cast(dtypes.uint32)
         if _is_carried(kernel, parallel):
             return key, value.bitcast(dtypes.int32)

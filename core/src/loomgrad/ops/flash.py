@@ -149,7 +149,8 @@ class FlashDropout(FlashForward):
         return super().refusal(node, target)
 
     def average(self, node: UOp, operands: list[UOp], keys: UOp, *terms: UOp) -> UOp:
-        kept, scale, _ = node.arg.keywords["factor"].src
+        factor: UOp = node.arg.keywords["factor"]
+        kept, scale, _ = factor.src
         return along_keys(AVERAGE, keys, *terms, apply_body(kept, operands[3:])) * scale
 
 

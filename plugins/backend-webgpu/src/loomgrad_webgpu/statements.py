@@ -1,7 +1,7 @@
 """A program's instructions as WGSL statements.
 
 WGSL cannot ask for a loop to be unrolled. So a vector is written out as one scalar for each lane,
-and a loop that indexes registers as one block for each turn.
+and a loop that should be unrolled as one block for each turn.
 """
 
 from __future__ import annotations
@@ -58,10 +58,6 @@ class Statements:
             node: array_for(node, self._dtype(node), accesses[node], target)
             for node in program.instructions
             if node.op in _MEMORY
-        }
-        registers = (found for memory, found in accesses.items() if memory.op is Ops.PRIVATE)
-        self._index_registers = {
-            axis for access in itertools.chain(*registers) for axis in access.src[1].ranges
         }
         self.lines: list[str] = []
         self.loops: list[tuple[UOp, ...]] = []
@@ -134,7 +130,7 @@ class Statements:
 
     def _loop(self, axis: UOp, start: int) -> int:
         count = self._value(axis.src[0])
-        if axis.arg.unroll and axis in self._index_registers and isinstance(count, int) and count:
+        if axis.arg.unroll and isinstance(count, int) and count:
             for turn in range(count):
                 self._values[axis] = [turn]
                 end = self._block(start)
