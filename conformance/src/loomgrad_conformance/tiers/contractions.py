@@ -1,4 +1,4 @@
-"""Fused kernels that sum products: matmul, matrix-vector and convolution."""
+"""Fused kernels that sum products: matmul, matrix-vector, convolution, experts and upsampling."""
 
 from __future__ import annotations
 
@@ -6,9 +6,12 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from loomgrad.backend import dtypes
 from loomgrad_conformance.cases import FLOATS, Case, Expression, expression
 from loomgrad_conformance.inputs import Input, indices, spiked, uniform, weights
+from loomgrad_conformance.reference import Array
 
 _THREE = FLOATS[:3]
 
@@ -18,6 +21,7 @@ def cases() -> Iterator[Case]:
     yield from _fusions()
     yield from _vectors()
     yield from _convolutions()
+    yield from _sparse_products()
 
 
 def _case(name: str, function: Expression, *inputs: Input, **options: Any) -> Iterator[Case]:
@@ -163,3 +167,22 @@ def _convolutions() -> Iterator[Case]:
     block = (2, 8, 9, 16), weights(8, 8, 3, 3, terms=72), (8,)
     yield from _case("conv/block", lambda x, w, b: (x.conv2d(w, b, padding=1) + x).relu(), *block)
     yield from _case("conv/prologue", lambda x, w, b: (x + 1).conv2d(w, b, padding=1), *block)
+
+
+def _doubled(x: Any) -> Any:
+    """Linear upsampling, which for the reference is a product with each axis's weights."""
+    if not isinstance(x, Array):
+        return x.interpolate([2 * size for size in x.shape[2:]])
+    for _ in range(2):
+        size = x.shape[-1]
+        places = np.arange(2 * size) / 2 - 0.25
+        shares = [np.interp(places, np.arange(size), each) for each in np.eye(size)]
+        x = (x @ Array.of(np.array(shares, x.dtype.numpy))).transpose(-1, -2)
+    return x
+
+
+def _sparse_products() -> Iterator[Case]:
+    options: dict[str, Any] = {"over": FLOATS[:2], "gradients": True, "quick": False}
+    given = (131, 1, 40), weights(5, 40, 72, terms=40), indices(131, below=5)
+    yield from _case("experts", lambda x, w, chosen: x @ w[chosen], *given, **options)
+    yield from _case("upsampling", _doubled, (2, 3, 19, 37), **options)
