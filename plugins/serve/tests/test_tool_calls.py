@@ -78,6 +78,38 @@ def test_each_form_is_held_to_its_schema_and_taken_out_of_the_text(tagged, templ
         assert answer(tagged, template, cut) == Delta(cut, finish="length")
 
 
+def chain(length):
+    links = {f"d{at}": {"items": {"$ref": f"#/$defs/d{at + 1}"}} for at in range(length)}
+    return {"$defs": links | {f"d{length}": {}}, "properties": {"x": {"$ref": "#/$defs/d0"}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        (chain(5000), r"5001 different \$refs"),
+        ({"required": [*map(str, range(40000))]}, "40000 properties"),
+        ({"properties": {"x": {"enum": [0, [2**53 + 1]]}}}, "9007199254740993"),
+    ],
+    ids=["references", "properties", "integer"],
+)
+def test_a_schema_that_would_end_the_process_or_be_rounded_is_refused(tokenizer, schema, cause):
+    with pytest.raises(ApiError, match=f"in tools: .*{cause}"):
+        chat(tokenizer, PLAIN, tools=tools_with(schema))
+    form = {"type": "json_schema", "json_schema": {"schema": schema}}
+    with pytest.raises(ApiError, match=f"in response_format: .*{cause}"):
+        chat(tokenizer, PLAIN, response_format=form)
+
+
+def tools_with(parameters):
+    return [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+
+
+def test_parameters_are_an_object_and_may_have_many_definitions(tokenizer):
+    assert answer(tokenizer, PLAIN, f"{CALL}<end>", tools=tools_with(chain(240))).calls
+    with pytest.raises(ApiError, match='parameters of f need the type "object"'):
+        chat(tokenizer, PLAIN, tools=tools_with({"type": "array"}))
+
+
 def test_a_form_that_would_go_unnoticed_is_refused(tokenizer):
     template = WITH_TOOLS + "to=functions."
     with pytest.raises(ApiError, match="form that is not supported"):

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 
 from loomgrad_serve.errors import ApiError
 from loomgrad_serve.protocol import Function
+from loomgrad_serve.schema_limits import check_schema
 from loomgrad_serve.tool_calls import CallForm
 
 # With free white space, a small model may write nothing else.
@@ -83,6 +84,8 @@ class Grammars:
         calls = []
         for number, function in enumerate(functions):
             parameters = {"type": "object", **(function.parameters or _NO_PARAMETERS)}
+            if parameters["type"] != "object":  # any other call would reach the client as text
+                raise ApiError(f'the parameters of {function.name} need the type "object"', "tools")
             rules.append(f"arguments_{number}: {self._json(parameters, 'tools')}")
             heads = " | ".join(self._literal(head % function.name, form) for head in form.heads)
             calls.append(f"({heads}) arguments_{number}")
@@ -109,6 +112,7 @@ class Grammars:
         return f"<[{first}]>" if is_added else json.dumps(text)
 
     def _json(self, schema: Mapping[str, Any], parameter: str) -> str:
+        check_schema(schema, parameter)
         rule = "%json " + json.dumps({**schema, "x-guidance": _SPACING | {"coerce_one_of": True}})
         limits = LLParserLimits(verbose_errors=False)
         if error := LLMatcher.validate_grammar(f"start: {rule}", limits=limits):
