@@ -105,6 +105,7 @@ CASES = [
     ),
     (f"{GROUPED}, smooth_softmax = 1>", [*WIDE, None, None, ints(2, 2), ints(3)]),
     (f"{GROUPED}, do_rotary = 1>", [*WIDE, *CACHE, ints(2, 1), ints(3), COS, SIN]),
+    (f"{GROUPED}, do_rotary = 1>", [*WIDE, *CACHE, ints(2, 2), ints(3), COS, SIN, np.int64(IDS)]),
     (f"{NBITS}>", [floats(2, 3, 40), octets(5, 3, 8), floats(15)]),
     (f"{NBITS}>", [floats(1, 40), octets(5, 3, 8), floats(5, 3), octets(5, 2), None, floats(5)]),
     (f"{NBITS}>", [floats(2, 40), octets(5, 3, 8), floats(15), floats(15)]),
@@ -178,6 +179,7 @@ def test_a_stored_table_of_four_bits_is_gathered(kind):
         ),
         (f"{NBITS}>", [X, X, X, None, IDS], NotImplementedError, "the input g_idx"),
         (f"{GROUPED}, kv_cache_bit_width = 4>", [X] * 7, NotImplementedError, "kv_cache_bit_width"),
+        ("y = RotaryEmbedding <interleaved = 2>", [X] * 4, NotImplementedError, "interleaved=2"),
         ("y = MoE", [X], NotImplementedError, "com.microsoft.MoE"),
         ("y = Attention", [X, W], FileFormatError, "num_heads"),
         ("y = Attention <num_heads = 2.0>", [X, W], FileFormatError, "num_heads .* must be INT"),
@@ -197,12 +199,27 @@ def test_what_cannot_be_applied_is_named_at_loading(text, inputs, error, cause):
         (f"{GROUPED}>", [*STEP, *CACHE, ints(7, 3), ints(7)], "seqlens_k"),
         ("y = RotaryEmbedding <rotary_embedding_dim = -1>", [X, ints(2), COS, SIN], "dim of -1"),
         ("y = MatMulNBits <K = 16, N = 5, block_size = 0>", [X, octets(5, 8), ROW], "positive"),
+        (f"{GROUPED}, softcap = -1.0>", [*STEP, *CACHE, ints(6, 3), ints(7)], "softcap"),
+        (f"{GROUPED}>", [*STEP[:2], None, *CACHE, ints(6, 3), ints(7)], "key and value"),
+        (f"{GROUPED}>", [*STEP, CACHE[0], None, ints(6, 3), ints(7)], "past_key and past_value"),
+        ("y = MultiHeadAttention <num_heads = 2>", [X, X, X, *[None] * 3, PAST[0]], "past_value"),
+        ("y = RotaryEmbedding <rotary_embedding_dim = 8>", [X, ints(2), COS, SIN], "8 columns"),
+        (f"{NBITS}>", [floats(2, 40), octets(5, 3, 8), floats(15), octets(15)], "zero_points"),
+        ("y = GatherBlockQuantized", [octets(5, 24), IDS, floats(5, 3)], "block_size of 128"),
+        ("y = QGemm", [octets(2, 2), S, Z, octets(2, 2), S, Z, None, S], "y_zero_point"),
     ],
 )
 def test_impossible_sizes_are_an_error(text, inputs, cause):
     model, given = model_of(text, inputs)
     with pytest.raises(ValueError, match=cause):
         OnnxRunner(model)(given)["y"].numpy()
+
+
+def test_a_causal_mask_with_no_one_meaning_is_refused():
+    text = "y = MultiHeadAttention <num_heads = 2, unidirectional = 1>"
+    model, given = model_of(text, [X[:, :2], X, X])
+    with pytest.raises(NotImplementedError, match="more new keys than queries"):
+        OnnxRunner(model)(given)
 
 
 def test_packed_queries_keys_and_values():

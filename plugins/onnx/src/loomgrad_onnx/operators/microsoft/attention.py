@@ -4,17 +4,18 @@ Inside, queries, keys and values are (batch, heads, length, width).
 """
 
 import math
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from loomgrad import Tensor
 from loomgrad.extend import require
-from loomgrad_onnx.operators.microsoft.fused import added
+from loomgrad_onnx.operators.microsoft.fused import added, check_together
 from loomgrad_onnx.operators.microsoft.quantized import integer_matmul_to_float
 from loomgrad_onnx.operators.quantization import StoredMatrix
 from loomgrad_onnx.registry import implements
 from loomgrad_onnx.values import widened
 
 _FILTER = -10000.0  # what a mask adds to a score, by default
+_Flag: TypeAlias = Literal[0, 1]  # ONNX Runtime takes any other number for 0
 
 
 def _split_heads(x: Tensor, heads: int) -> Tensor:
@@ -63,8 +64,9 @@ def multi_head_attention(
     num_heads: int,
     mask_filter_value: float = _FILTER,
     scale: float = 0.0,
-    unidirectional: int = 0,
+    unidirectional: _Flag = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    check_together(past_key=past_key, past_value=past_value)
     # Packed, they are (batch, length, heads, which, width).
     if query.ndim == 5:
         query, key, value = (query[:, :, :, at].flatten(2) for at in range(3))
@@ -80,6 +82,8 @@ def multi_head_attention(
 
     width, start = query.shape[2], 0
     q, k, v = heads(query, 0), heads(key, width), heads(value, 2 * width)
+    if unidirectional and 1 < q.shape[2] < k.shape[2]:
+        raise NotImplementedError("unidirectional is not supported with more new keys than queries")
     if past_key is not None and past_value is not None:
         k, v, start = past_key.cat(k, dim=2), past_value.cat(v, dim=2), past_key.shape[2]
     offsets = attention_bias
@@ -133,7 +137,7 @@ def attention(
     qkv_hidden_sizes: list[int] | None = None,
     rotary_embedding_dim: int = 0,
     scale: float = 0.0,
-    unidirectional: int = 0,
+    unidirectional: _Flag = 0,
 ) -> tuple[Tensor, ...]:
     projected = x.linear(weight, bias).split(qkv_hidden_sizes or [weight.shape[1] // 3] * 3, 2)
     settings = num_heads, mask_filter_value, scale, unidirectional
@@ -157,7 +161,7 @@ def quantized_attention(
     mask_filter_value: float = _FILTER,
     past_present_share_buffer: Literal[0] = 0,
     scale: float = 0.0,
-    unidirectional: int = 0,
+    unidirectional: _Flag = 0,
     stored: StoredMatrix | None = None,
 ) -> tuple[Tensor, ...]:
     operands = x, weight, x_scale, weight_scale, x_zero, weight_zero, bias
@@ -183,7 +187,7 @@ def rotary_embedding(
     cos: Tensor,
     sin: Tensor,
     *,
-    interleaved: int = 0,
+    interleaved: _Flag = 0,
     is_packed_batching: Literal[0] = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
@@ -192,10 +196,12 @@ def rotary_embedding(
     heads = x if x.ndim == 4 else _split_heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
     if position_ids.ndim < 2:  # only the first position
         position_ids = position_ids.reshape(1, 1) + Tensor.arange(heads.shape[2])
-    if rotary_embedding_dim not in range(0, 2 * cos.shape[1] + 1, 2):
-        raise ValueError(f"cos_cache cannot serve a rotary_embedding_dim of {rotary_embedding_dim}")
-    half = rotary_embedding_dim // 2 or cos.shape[1]
-    y = _rotated(heads, position_ids, cos[:, :half], sin[:, :half], interleaved)
+    # Given wider tables, ONNX Runtime reads on from one row into the next.
+    if (width := rotary_embedding_dim or heads.shape[3]) // 2 != cos.shape[1]:
+        raise ValueError(
+            f"a cos_cache of {cos.shape[1]} columns cannot serve a rotary_embedding_dim of {width}"
+        )
+    y = _rotated(heads, position_ids, cos, sin, interleaved)
     return y if x.ndim == 4 else _join_heads(y)
 
 
@@ -233,17 +239,21 @@ def grouped_query_attention(
     num_heads: int,
     kv_num_heads: int,
     causal: Literal[1] = 1,
-    do_rotary: int = 0,
+    do_rotary: _Flag = 0,
     k_quant_type: Literal["NONE"] = "NONE",
     local_window_size: int = -1,
     qk_output: Literal[0] = 0,
-    rotary_interleaved: int = 0,
+    rotary_interleaved: _Flag = 0,
     scale: float = 0.0,
     smooth_softmax: int = -1,
     softcap: float = 0.0,
     v_quant_type: Literal["NONE"] = "NONE",
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Causal attention over a cache, in which each sequence ends at its own last place."""
+    if softcap < 0:
+        raise ValueError(f"softcap must not be negative, and is {softcap}")
+    check_together(key=key, value=value)
+    check_together(past_key=past_key, past_value=past_value)
     if key is None or value is None:
         counts = [num_heads, kv_num_heads, kv_num_heads]
         q, k, v = _split_heads(query, sum(counts)).split(counts, 1)
@@ -259,7 +269,10 @@ def grouped_query_attention(
     if do_rotary:
         if cos is None or sin is None:
             raise ValueError("do_rotary needs cos_cache and sin_cache")
-        turns = places[:, 0, :, 0] if position_ids is None else position_ids
+        turns = places[:, 0, :, 0]
+        if position_ids is not None:  # of which a first prompt takes only the first
+            is_first = turns.zeros_like() + length == total
+            turns = is_first.where(position_ids[:1, :1] + turns, position_ids)
         q, k = (_rotated(x, turns, cos, sin, rotary_interleaved) for x in (q, k))
     k, v = _cached(past_key, k, starts, total), _cached(past_value, v, starts, total)
     keys = Tensor.arange(k.shape[2])

@@ -17,6 +17,11 @@ def added(x: Tensor, *others: Tensor | None) -> Tensor:
     return sum((each for each in others if each is not None), widened(x))
 
 
+def check_together(**inputs: Tensor | None) -> None:
+    if len({each is None for each in inputs.values()}) > 1:
+        raise ValueError(f"{' and '.join(inputs)} must be given together")
+
+
 @implements("com.microsoft.Gelu", "com.microsoft.BiasGelu")
 def gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
     return added(x, bias).gelu("none").cast(x.dtype)
@@ -81,8 +86,7 @@ def embed_layer_norm(
     mask_index_type: Literal[0, 1] = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The normalised embeddings, each sequence's length, and the embeddings before the norm."""
-    if (segments is None) != (segment_ids is None):
-        raise ValueError("segment_ids and segment_embedding must be given together")
+    check_together(segment_ids=segment_ids, segment_embedding=segments)
     places = positions[Tensor.arange(ids.shape[1]) if position_ids is None else position_ids]
     total = added(words[ids], places, None if segments is None else segments[segment_ids])
     y = total.layernorm(-1, epsilon) * gamma + beta

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from loomgrad import Tensor, dtypes
-from loomgrad_onnx.operators.microsoft.fused import added, embed_layer_norm
+from loomgrad_onnx.operators.microsoft.fused import added, check_together, embed_layer_norm
 from loomgrad_onnx.operators.network import flat_softmax
 from loomgrad_onnx.operators.quantization import (
     StoredMatrix,
@@ -13,7 +13,7 @@ from loomgrad_onnx.operators.quantization import (
     quantize,
 )
 from loomgrad_onnx.registry import implements
-from loomgrad_onnx.values import Value, take, to_tensor, widened
+from loomgrad_onnx.values import Value, from_start, take, to_tensor, widened
 
 implements("com.microsoft.QuantizeLinear")(quantize)
 implements("com.microsoft.DequantizeLinear")(dequantize)
@@ -42,8 +42,17 @@ def block_quantized_gather(
     quantize_axis: int = 1,
 ) -> Tensor:
     """Unsigned bytes hold packed codes. Integers of under a byte were widened at loading."""
-    if data.dtype == dtypes.uint8:
-        data = _in_order(data, bits)
+    is_packed = data.dtype == dtypes.uint8
+    data = _in_order(data, bits) if is_packed else data
+    axis = from_start(quantize_axis, data.ndim)
+    if block_size < 1 or scales.shape != tuple(
+        -(-size // block_size) if at == axis else size for at, size in enumerate(data.shape)
+    ):
+        raise ValueError(
+            f"scales of shape {scales.shape} do not fit codes of shape {data.shape}, with a"
+            f" block_size of {block_size} and a quantize_axis of {quantize_axis}"
+        )
+    if is_packed:
         middle = scales.full_like(1 << bits - 1)
         zero_points = middle if zero_points is None else _in_order(zero_points, bits)
     table = dequantize(data, scales, zero_points, axis=quantize_axis, block_size=block_size)
@@ -77,6 +86,8 @@ def block_quantized_matmul(
     zero: Tensor | int = 2 ** (bits - 1)
     if zero_points is not None:
         rows = zero_points.reshape(N, -1)
+        if rows.shape[1] != (blocks if rows.dtype.is_float else -(-blocks * bits // 8)):
+            raise ValueError(f"zero_points of shape {zero_points.shape} do not fit {blocks} blocks")
         zero = (rows if rows.dtype.is_float else _in_order(rows, bits).int())[
             :, :blocks, None, None
         ]
@@ -130,6 +141,7 @@ def quantized_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
+    check_together(y_scale=scale, y_zero_point=zero)
     total = added(integer_matmul(a.T if transA else a, b.T if transB else b, a_zero, b_zero), c)
     y = total.float() * (alpha * a_scale * b_scale)
     return y if scale is None else _quantized_like(a, y, scale, zero)
