@@ -8,8 +8,10 @@ import pytest
 
 from loomgrad import Tensor, TinyJit, Variable
 from loomgrad.backend import Builder, CompileError, DeviceError, Signature, dtypes, lanes, scratch
+from loomgrad.runtime.buffer import pool_of
 from loomgrad_conformance.direct import allocated, check_function, contents
 from loomgrad_conformance.runner import assert_conforms
+from loomgrad_webgpu import native
 
 pytestmark = pytest.mark.usefixtures("webgpu")
 
@@ -209,3 +211,16 @@ def test_a_widened_integer_compares_with_a_constant():
     x = Tensor([-3, 1, 2, 5], device="WEBGPU").long()
     assert (x < 2).long().tolist() == [1, 1, 0, 0]
     assert (x > 2).long().tolist() == [0, 0, 0, 1]
+
+
+def test_small_launches_share_a_submission_and_precede_what_follows(webgpu, monkeypatch):
+    step, submit, submitted = TinyJit(lambda x: x + 1), native.submit, []
+    x = step(step(step(Tensor(np.zeros(7, np.int32)))))
+    webgpu.synchronize()
+    monkeypatch.setattr(native, "submit", lambda *given: submitted.append(submit(*given)))
+    for _ in range(10):
+        x = step(x)
+    assert not submitted
+    pool_of(webgpu.name).release_idle()  # which destroys buffers that those launches use
+    assert x.tolist() == [13] * 7
+    assert len(submitted) == 1

@@ -41,6 +41,7 @@ class WebGPUAllocator(Allocator):
     def free(self, handle: Any) -> None:
         with self.context:
             self._live.remove(handle)
+            self.context.flush()
             handle.destroy()  # wgpu keeps the memory until submitted work is done with it
 
     def copy_in(self, handle: Any, data: memoryview) -> None:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import math
 import os
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -21,6 +23,7 @@ STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsag
 UNIFORM = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
 _FEATURES = {"shader-int64", "subgroup"}
 _BIND_GROUPS = 4096  # that are kept for later launches
+_FEW_GROUPS, _MOST_HELD = 64, 32  # of a launch that may wait for others, and of such launches
 _forks = ForkGuard("WebGPU")
 
 
@@ -77,7 +80,8 @@ class Context:
             )
         except RuntimeError as error:
             raise DeviceError(f"cannot open {_describe(self.info)}: {error}") from error
-        self.queue = self.device.queue
+        self._held: list[Dispatch] = []
+        self._lock = threading.RLock()  # so that no thread's read overtakes another's flush
         self.zeros = self.device.create_buffer(size=16, usage=UNIFORM | STORAGE)
         # A key holds its buffers' objects, so no later buffer is taken for one of them. Their
         # memory is not held: the allocator destroys a buffer, whatever refers to it.
@@ -121,8 +125,25 @@ class Context:
         ]
         return self.device.create_bind_group(layout=layout, entries=entries)
 
-    def submit(self, dispatches: Iterable[Dispatch]) -> None:
-        native.submit(self.device, dispatches)
+    def submit(self, dispatches: Sequence[Dispatch]) -> None:
+        """Runs them in order. A submission costs more than small ones take, so they share one."""
+        with self._lock:
+            self._held += dispatches
+            is_large = any(math.prod(each.grid) > _FEW_GROUPS for each in dispatches)
+            if is_large or len(self._held) >= _MOST_HELD:
+                self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            held, self._held = self._held, []
+            if held:
+                native.submit(self.device, held)
+
+    @property
+    def queue(self) -> Any:
+        """wgpu's, with all that was submitted before."""
+        self.flush()
+        return self.device.queue
 
 
 @functools.cache

@@ -81,7 +81,7 @@ class WebGPUGraph(TrackedGraph):
             if self._packed != self._sent:
                 self._context.queue.write_buffer(self._uniform, 0, self._packed)
                 self._sent = bytes(self._packed)
-            self._context.submit(map(self._dispatches.__getitem__, range(len(self.calls))))
+            self._context.submit([self._dispatches[at] for at in range(len(self.calls))])
 
     def _update(self, number: int) -> None:
         function: Function = self.calls[number].function
