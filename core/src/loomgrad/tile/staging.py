@@ -51,6 +51,8 @@ class _Copy(NamedTuple):
     is_async: bool = False
     words: int = 0
     """The registers that it takes on its way."""
+    is_bare: bool = False
+    """Whether it is a load with no gate, whose value nothing needs until it is stored."""
 
     @property
     def key(self) -> object:
@@ -141,7 +143,8 @@ class WorkgroupWithStages(Workgroup):
         is_async = self.target.async_copies and kept == order
         is_async = is_async and _plain_load(value, width) is not None
         words = elements_in(layout) // width * ceil_div(width * needs.dtype.itemsize, 4)
-        return _Copy(stage, needs, layout, order, kept, is_async, 0 if is_async else words)
+        is_bare = value.op is Ops.LOAD and value.src[2] is TRUE
+        return _Copy(stage, needs, layout, order, kept, is_async, 0 if is_async else words, is_bare)
 
     def _allocate(self, copy: _Copy, buffers: int) -> Staged:
         sizes, dtype, _, may_swizzle = copy.needs
@@ -203,8 +206,10 @@ class WorkgroupWithStages(Workgroup):
                 self._start_copy(copy, place(copy, step), exists)
             b.effect(Ops.COPY_COMMIT, dtypes.void)
 
-        def load_registers(step: UOp) -> None:
-            with b.when(move(step)):
+        def load_registers(step: UOp, may_repeat: bool = False) -> None:
+            """A branch keeps loads early, but would also wait for those that it computes with."""
+            exists = move(step)
+            with b.when(TRUE if may_repeat and not all(x.is_bare for x in held) else exists):
                 for copy, memory in held.items():
                     for index in self._places(copy):
                         value = self.operand(copy.stage, index).cast(memory.dtype)
@@ -229,7 +234,7 @@ class WorkgroupWithStages(Workgroup):
             if copied:
                 start_copies(step + (stages - 1))
             if held:
-                load_registers(step + 1)
+                load_registers(step + 1, may_repeat=True)
             self.move(loop, step)
             self.staged |= {each.stage: place(each, step) for each in wanted}
             self.pipelined.update(ahead)
