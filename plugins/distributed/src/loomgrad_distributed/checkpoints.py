@@ -14,10 +14,10 @@ from typing import Any
 from loomgrad import Tensor, nn
 from loomgrad.extend import FileFormatError, partition_of, random_state, set_random_state
 from loomgrad_distributed import shard_files
+from loomgrad_distributed.records import KEY, SHARDED, WHOLE, record_of
 from loomgrad_distributed.training import broadcast_state
 from loomgrad_distributed.world import job
 
-_KEY, _WHOLE, _SHARDED = "loomgrad.checkpoint", 1, 2
 _READ_ON_THE_HOST = "version", "slots", "steps"  # by optimizers and schedulers, as they load
 
 
@@ -29,13 +29,13 @@ def save_checkpoint(path: str | os.PathLike[str], state: object, **notes: Any) -
     """
     ranks, path = job().ranks, Path(path)
     random = ranks.gather("starts a checkpoint", random_state())
-    record = {"version": _WHOLE, "random": random, "notes": notes}
+    record = {"version": WHOLE, "random": random, "notes": notes}
     tensors = _named(state)
     if _is_sharded(state):
         record, tensors = record | _save_shards(path, state), {}
 
     def write() -> None:
-        nn.state.safe_save(tensors, path, {_KEY: json.dumps(record)})
+        nn.state.safe_save(tensors, path, {KEY: json.dumps(record)})
         shard_files.remove_saves(path, but=record.get("save"))  # type: ignore[arg-type]
 
     ranks.on_first("writes a checkpoint", write)
@@ -54,7 +54,7 @@ def _save_shards(path: Path, state: object) -> dict[str, Any]:
     file = shard_files.file_of(path, ranks.on_first("makes a folder", make_folder), ranks.rank)
     ranks.on_each("writes its shards", lambda: nn.state.safe_save(tensors, file))
     shapes = {name: each.shape for name in tensors if (each := partition_of(tensors[name]))}
-    return {"version": _SHARDED, "save": file.parent.name, "ranks": ranks.size, "shapes": shapes}
+    return {"version": SHARDED, "save": file.parent.name, "ranks": ranks.size, "shapes": shapes}
 
 
 def load_checkpoint(
@@ -67,11 +67,11 @@ def load_checkpoint(
     ranks, path = job().ranks, Path(path)
     record = ranks.on_first(
         "reads a checkpoint",
-        lambda: None if missing_ok and not path.exists() else _record_of(path),
+        lambda: None if missing_ok and not path.exists() else record_of(path),
     )
     if record is None:
         return {}
-    if record["version"] == _SHARDED:
+    if record["version"] == SHARDED:
         files = [shard_files.file_of(path, record["save"], at) for at in range(record["ranks"])]
         shard_files.Reader(files, record["shapes"]).load(state, path)
     elif _is_sharded(state):
@@ -85,21 +85,6 @@ def load_checkpoint(
 
 def _is_sharded(state: object) -> bool:
     return any(map(partition_of, nn.state.get_parameters(state)))
-
-
-def _record_of(path: Path) -> dict[str, Any]:
-    header = nn.state.safe_load_metadata(path)[2]
-    try:
-        record: dict[str, Any] = json.loads(header["__metadata__"][_KEY])
-        if (version := record["version"]) == _SHARDED and not (
-            shard_files.SAVE_NAME.fullmatch(record["save"]) and record["ranks"] > 0
-        ):
-            raise ValueError
-    except (KeyError, TypeError, ValueError):
-        raise FileFormatError(f"{path} was not written by save_checkpoint") from None
-    if version not in (_WHOLE, _SHARDED):
-        raise FileFormatError(f"{path} has format {version}, and this loomgrad reads 1 and 2")
-    return record
 
 
 def _load_by_broadcast(path: Path, state: object) -> None:
