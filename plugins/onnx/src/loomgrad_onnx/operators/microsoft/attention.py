@@ -105,7 +105,7 @@ def _self_attention(
     heads: int,
     mask_filter_value: float,
     scale: float,
-    unidirectional: int,
+    unidirectional: _Flag,
 ) -> tuple[Tensor, ...]:
     """The past and the present hold the keys and the values along a first axis."""
     query, key, value = projected
