@@ -16,6 +16,7 @@ from safetensors.numpy import load_file
 from loomgrad import Tensor, TinyJit, nn
 from loomgrad_models.bert import Bert, BertConfig, MaskedBert
 from loomgrad_models.errors import ModelError
+from loomgrad_models.folder import Folder
 from loomgrad_models.language import Llama, LlamaConfig, Vocabulary, load, padded, read_examples
 from loomgrad_models.language.examples import Example
 from loomgrad_models.language.rotary import RopeConfig
@@ -89,6 +90,21 @@ def test_a_pattern_chooses_layers_unless_it_never_ends(tmp_path, update_json):
     assert all(each.is_param for each in nn.state.get_parameters(model))
 
 
+def test_adapters_start_at_random_if_their_setting_says_so():
+    config = LoraConfig(r=4, init_lora_weights=False)
+    for each, bound in zip(
+        add_lora(Llama(LlamaConfig(**SIZES)), config), [0.25, 0.5] * 2, strict=True
+    ):
+        assert bound / 2 < abs(each.numpy()).max() <= bound
+
+
+def test_half_a_character_in_a_token_is_refused(byte_tokenizer, tmp_path, update_json):
+    byte_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    update_json(tmp_path / "tokenizer_config.json", eos_token="\ud800")
+    with pytest.raises(ModelError, match="surrogates"):
+        Vocabulary.from_folder(Folder(tmp_path))
+
+
 def test_adapters_that_cannot_be_applied_change_nothing(tmp_path, update_json):
     model, other = Llama(LlamaConfig(**SIZES)), Llama(LlamaConfig(**SIZES))
     with pytest.raises(ModelError, match=r"no layer matches \['proj'\]: this model has down_proj"):
@@ -100,7 +116,10 @@ def test_adapters_that_cannot_be_applied_change_nothing(tmp_path, update_json):
     with pytest.raises(ModelError, match="applied twice"):
         other.save_pretrained(tmp_path)
     changes = [({"r": 4}, "has shape"), ({"use_dora": True}, "use_dora")]
-    for change, error in [*changes, ({"target_modules": "("}, "not a regular expression")]:
+    changes += [({"target_modules": "("}, "not a regular expression")]
+    changes += [({"lora_alpha": float("inf")}, "lora_alpha")]
+    changes += [({"layers_to_transform": x}, "layers_to_transform") for x in (0, [0])]
+    for change, error in changes:
         update_json(tmp_path / "adapter_config.json", **change)
         with pytest.raises(ModelError, match=error):
             load_adapter(model, tmp_path)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 from loomgrad import Tensor, nn
-from loomgrad_models.config import Count, Depth, Probability, TransformersConfig
+from loomgrad_models.config import Count, Depth, Epsilon, Probability, TransformersConfig
 from loomgrad_models.errors import ModelError
 from loomgrad_models.layers import (
     ACTIVATIONS,
@@ -36,7 +36,7 @@ class BertConfig(TransformersConfig, frozen=True):
     hidden_dropout_prob: Probability = 0.1
     max_position_embeddings: Count = 512
     type_vocab_size: Count = 2
-    layer_norm_eps: float = 1e-12
+    layer_norm_eps: Epsilon = 1e-12
     position_embedding_type: Literal["absolute"] = "absolute"
     is_decoder: Literal[False] = False
     tie_word_embeddings: Literal[True] = True

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 import msgspec
 
 from loomgrad import Tensor, nn
-from loomgrad_models.config import Count, Depth, Probability, TransformersConfig
+from loomgrad_models.config import Count, Depth, Epsilon, Probability, TransformersConfig
 from loomgrad_models.errors import ModelError
 from loomgrad_models.layers import Activation, Attention, FeedForward, check_heads
 from loomgrad_models.pretrained import Pretrained, Renames
@@ -22,7 +22,7 @@ class _TowerConfig(TransformersConfig, frozen=True):
     num_hidden_layers: Depth = 12
     num_attention_heads: Count = 8
     hidden_act: Activation = "quick_gelu"
-    layer_norm_eps: float = 1e-5
+    layer_norm_eps: Epsilon = 1e-5
 
     def __post_init__(self) -> None:
         check_heads(self.hidden_size, self.num_attention_heads)

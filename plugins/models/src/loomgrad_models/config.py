@@ -15,7 +15,10 @@ Count: TypeAlias = Annotated[int, msgspec.Meta(gt=0, le=1 << 24)]
 Depth: TypeAlias = Annotated[int, msgspec.Meta(gt=0, le=256)]
 Repeats: TypeAlias = Annotated[int, msgspec.Meta(gt=0, le=16)]
 Stages: TypeAlias = Annotated[tuple[T, ...], msgspec.Meta(min_length=1, max_length=8)]
-Positive: TypeAlias = Annotated[float, msgspec.Meta(gt=0)]
+# Within float32, in which these are applied.
+Finite: TypeAlias = Annotated[float, msgspec.Meta(ge=-1e38, le=1e38)]
+Positive: TypeAlias = Annotated[float, msgspec.Meta(gt=0, le=1e38)]
+Epsilon: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1e38)]
 Probability: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1)]
 One: TypeAlias = Annotated[float, msgspec.Meta(ge=1, le=1)]  # Literal takes no floats
 

@@ -18,7 +18,7 @@ import msgspec
 from loomgrad import Tensor, autocast, nn
 from loomgrad.extend import replacing
 from loomgrad_models.checkpoint import Checkpoint
-from loomgrad_models.config import Config, Count, Probability
+from loomgrad_models.config import Config, Count, Finite, Probability
 from loomgrad_models.errors import ModelError
 from loomgrad_models.folder import Folder
 from loomgrad_models.packed_layers import ComputedLayer, PackedEmbedding, PackedLinear, install
@@ -49,13 +49,20 @@ class LoraConfig(Config, frozen=True):
     )
 
     r: Count = 8
-    lora_alpha: float = 8
+    lora_alpha: Finite = 8
     lora_dropout: Probability = 0.0
     target_modules: Sequence[str] | str | None = None
     use_rslora: bool = False
     peft_type: Literal["LORA"] = "LORA"
     bias: Literal["none"] = "none"
     init_lora_weights: Literal["gaussian"] | bool = True  # others change the base weights
+
+    @classmethod
+    def _completed(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        # This 0 names the first layer, and would pass for a setting that is turned off.
+        if settings.get("layers_to_transform") in (0, [0]):
+            raise ValueError("the setting layers_to_transform is not supported")
+        return settings
 
     def __post_init__(self) -> None:
         if self.r < 1:
@@ -91,7 +98,7 @@ def _matches(pattern: str, names: list[str]) -> list[bool]:
 
 
 class LoraLinear(ComputedLayer):
-    """`base_layer(x)` plus a product of two thin float32 matrices, of which one starts as zeros."""
+    """`base_layer(x)` plus a product of two thin float32 matrices, which by default starts at 0."""
 
     def __init__(self, base_layer: nn.Linear | PackedLinear, config: LoraConfig) -> None:
         self.base_layer, self.config, weight = base_layer, config, base_layer.weight
@@ -101,7 +108,10 @@ class LoraLinear(ComputedLayer):
             self.lora_A = Tensor.normal(rank, inputs, std=1 / rank, **options)
         else:
             self.lora_A = Tensor.uniform(rank, inputs, low=-(b := inputs**-0.5), high=b, **options)
-        self.lora_B = Tensor.zeros(outputs, rank, **options)
+        if config.init_lora_weights:
+            self.lora_B = Tensor.zeros(outputs, rank, **options)
+        else:
+            self.lora_B = Tensor.uniform(outputs, rank, low=-(b := rank**-0.5), high=b, **options)
         self.scaling = config.lora_alpha / (math.sqrt(rank) if config.use_rslora else rank)
 
     @property

@@ -56,9 +56,11 @@ class TokenizerSettings(msgspec.Struct):
             if token and isinstance(token, str | dict)
         }
         try:
-            return msgspec.convert(stored | {"named": named}, TokenizerSettings, strict=False)
+            settings = msgspec.convert(stored | {"named": named}, TokenizerSettings, strict=False)
+            msgspec.json.encode(settings)  # refuses half a surrogate pair, as a tokenizer would
         except ValueError as error:
             raise ModelError(f"cannot use the tokenizer in {folder}: {summary(error)}") from error
+        return settings
 
     def add_tokens_to(self, tokenizer: Tokenizer, source: object) -> None:
         """Has the tokenizer find the added and the named tokens whole in any text."""

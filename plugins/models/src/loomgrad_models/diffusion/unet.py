@@ -7,7 +7,7 @@ import re
 from typing import ClassVar, Literal
 
 from loomgrad import Tensor, nn
-from loomgrad_models.config import Config, Count, One, Probability, Repeats, Stages
+from loomgrad_models.config import Config, Count, Epsilon, One, Probability, Repeats, Stages
 from loomgrad_models.diffusion.blocks import (
     Downsample,
     ResidualBlock,
@@ -39,7 +39,7 @@ class UNetConfig(Config, frozen=True):
     """Despite its name, the number of heads."""
     cross_attention_dim: Count = 1280
     norm_num_groups: Count = 32
-    norm_eps: float = 1e-5
+    norm_eps: Epsilon = 1e-5
     addition_embed_type: Literal["text_time"] | None = None
     addition_time_embed_dim: Count | None = None
     projection_class_embeddings_input_dim: Count | None = None

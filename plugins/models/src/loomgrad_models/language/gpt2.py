@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 from loomgrad import Tensor, nn
-from loomgrad_models.config import Count, Depth, Probability, TransformersConfig
+from loomgrad_models.config import Count, Depth, Epsilon, Probability, TransformersConfig
 from loomgrad_models.language.caches import KeysAndValues, LayerCache, Placement, Scoring
 from loomgrad_models.language.decoder import Decoder
 from loomgrad_models.layers import (
@@ -38,7 +38,7 @@ class GPT2Config(TransformersConfig, frozen=True):
     n_head: Count = 12
     n_inner: Count | None = None
     activation_function: Activation = "gelu_new"
-    layer_norm_epsilon: float = 1e-5
+    layer_norm_epsilon: Epsilon = 1e-5
     tie_word_embeddings: bool = True
     scale_attn_weights: Literal[True] = True
     scale_attn_by_inverse_layer_idx: Literal[False] = False

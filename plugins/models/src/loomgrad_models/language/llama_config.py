@@ -6,7 +6,15 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from loomgrad_models.config import Count, Depth, Positive, Probability, TransformersConfig
+from loomgrad_models.config import (
+    Count,
+    Depth,
+    Epsilon,
+    Finite,
+    Positive,
+    Probability,
+    TransformersConfig,
+)
 from loomgrad_models.errors import ModelError
 from loomgrad_models.language.families import FAMILIES, FULL, LINEAR, SLIDING, WITH_VISION, Family
 from loomgrad_models.language.rotary import RopeConfig
@@ -41,7 +49,7 @@ class LlamaConfig(TransformersConfig, frozen=True):
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     max_position_embeddings: Count = 2048
-    rms_norm_eps: float = 1e-6
+    rms_norm_eps: Epsilon = 1e-6
     attention_bias: bool = False
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
@@ -66,9 +74,9 @@ class LlamaConfig(TransformersConfig, frozen=True):
     final_logit_softcapping: Positive | None = None
     attn_output_gate: Literal[True] = True
     resid_pdrop: Probability = 0.0
-    embedding_multiplier: float = 1.0
-    residual_multiplier: float = 1.0
-    attention_multiplier: float | None = None
+    embedding_multiplier: Finite = 1.0
+    residual_multiplier: Finite = 1.0
+    attention_multiplier: Finite | None = None
     logits_scaling: Positive = 1.0
 
     num_local_experts: Annotated[int, msgspec.Meta(ge=0, le=4096)] = 0
@@ -78,12 +86,12 @@ class LlamaConfig(TransformersConfig, frozen=True):
     decoder_sparse_step: Count = 1
     mlp_only_layers: tuple[int, ...] = ()
     first_k_dense_replace: int = 0
-    n_shared_experts: int = 0
+    n_shared_experts: Annotated[int, msgspec.Meta(ge=0, le=4096)] = 0
     shared_expert_intermediate_size: Count | None = None
     n_group: Count = 1
     topk_group: Count = 1
-    routed_scaling_factor: float = 1.0
-    swiglu_alpha: float = 1.702
+    routed_scaling_factor: Finite = 1.0
+    swiglu_alpha: Finite = 1.702
     swiglu_limit: Positive = 7.0
 
     kv_lora_rank: Count | None = None

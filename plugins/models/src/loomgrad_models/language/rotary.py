@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 from loomgrad import Device, Tensor
-from loomgrad_models.config import Config, Count, Positive
+from loomgrad_models.config import Config, Count, Finite, Positive
 from loomgrad_models.errors import ModelError
 
 Rotation: TypeAlias = Callable[[Tensor, Tensor], Tensor]
@@ -35,8 +35,8 @@ class RopeConfig(Config, frozen=True):
     type: _Scaling | None = None  # the older name of rope_type
     rope_theta: Positive | None = None
     factor: Positive | None = None
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
+    low_freq_factor: Finite = 1.0
+    high_freq_factor: Finite = 4.0
     original_max_position_embeddings: Count = 8192
     divisors: tuple[Positive, ...] = ()
     """What each frequency is divided by, which is how GGUF files state Llama 3's scaling."""
@@ -44,8 +44,8 @@ class RopeConfig(Config, frozen=True):
     beta_fast: Positive | None = None
     beta_slow: Positive | None = None
     truncate: bool = True
-    mscale: float | None = None
-    mscale_all_dim: float | None = None
+    mscale: Finite | None = None
+    mscale_all_dim: Finite | None = None
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
 

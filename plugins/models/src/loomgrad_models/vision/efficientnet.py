@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 
 from loomgrad import Tensor, nn
-from loomgrad_models.config import Count, Probability, Repeats, Stages
+from loomgrad_models.config import Count, Epsilon, Probability, Repeats, Stages
 from loomgrad_models.pretrained import Pretrained, Renames
 from loomgrad_models.vision.common import ClassifierConfig, ConvNorm
 
@@ -35,7 +35,7 @@ class EfficientNetConfig(ClassifierConfig, frozen=True):
     depthwise_padding: tuple[int, ...] = ()
     """The blocks whose input has an odd size, and so is padded evenly despite a stride."""
     squeeze_expansion_ratio: float = 0.25
-    batch_norm_eps: float = 1e-3
+    batch_norm_eps: Epsilon = 1e-3
     dropout_rate: float = 0.5
     hidden_act: Literal["swish", "silu"] = "swish"
     pooling_type: Literal["mean"] = "mean"
