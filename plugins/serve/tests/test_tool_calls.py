@@ -87,10 +87,12 @@ def chain(length):
     ("schema", "cause"),
     [
         (chain(5000), r"5001 different \$refs"),
-        ({"required": [*map(str, range(40000))]}, "40000 properties"),
+        ({"required": [*map(str, range(40000))]}, "different names"),
+        ({"const": dict.fromkeys(map(str, range(6000)))}, "different names"),
+        ({"patternProperties": {f"^{at}$": {} for at in range(101)}}, "101 patternProperties"),
         ({"properties": {"x": {"enum": [0, [2**53 + 1]]}}}, "9007199254740993"),
     ],
-    ids=["references", "properties", "integer"],
+    ids=["references", "properties", "constant", "patterns", "integer"],
 )
 def test_a_schema_that_would_end_the_process_or_be_rounded_is_refused(tokenizer, schema, cause):
     with pytest.raises(ApiError, match=f"in tools: .*{cause}"):

@@ -125,5 +125,6 @@ class Grammars:
         matcher = LLMatcher(self._tokenizer, "\n".join(rules), log_level=0, limits=limits)
         matcher.compute_bitmask()  # only this finds a schema that nothing can start
         if matcher.is_error():
-            raise ApiError(f"cannot follow the schemas: {matcher.get_error():.300}")
+            problem = matcher.get_error().partition("\n")[0]
+            raise ApiError(f"cannot follow the schemas: {problem:.300}")
         return GrammarConstraint(matcher, self._tokenizer, triggers)

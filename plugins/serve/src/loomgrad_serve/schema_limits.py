@@ -12,6 +12,7 @@ from typing import Any
 from loomgrad_serve.errors import ApiError
 
 _MOST_LEVELS, _MOST_NAMES = 1000, 5000
+_MOST_PATTERNS = 100  # each is compared with every other
 
 
 def check_schema(schema: Mapping[str, Any], parameter: str) -> None:
@@ -20,21 +21,25 @@ def check_schema(schema: Mapping[str, Any], parameter: str) -> None:
 
 
 def _problem(schema: Mapping[str, Any]) -> str | None:
-    names: set[str] = set()
+    names, patterns = set[str](), set[str]()
     # A chain of references has each target once, so it is no deeper than the sum of these.
     levels: dict[tuple[int, str], int] = {}
     for each, level, base in _objects(schema, 1, 0):
         if isinstance(target := each.get("$ref"), str):
             levels[base, target] = max(level, levels.get((base, target), 0))
-        for listed in each.get("properties"), each.get("required"):
-            if isinstance(listed, dict | list):
-                names.update(name for name in listed if isinstance(name, str))
+        names.update(each)  # of any object, since a constant's keys become properties too
+        if isinstance(required := each.get("required"), list):
+            names.update(name for name in required if isinstance(name, str))
+        if isinstance(patterned := each.get("patternProperties"), dict):
+            patterns.update(patterned)
         if number := next(_rounded([each.get("const"), each.get("enum")]), None):
             return f"the integer {number!s:.40} is past 2**53, and might be rounded"
     if sum(levels.values()) > _MOST_LEVELS:
         return f"its {len(levels)} different $refs could nest it over {_MOST_LEVELS} deep"
     if len(names) > _MOST_NAMES:
-        return f"it names {len(names)} properties, and the most is {_MOST_NAMES}"
+        return f"it has {len(names)} different names, and the most is {_MOST_NAMES}"
+    if len(patterns) > _MOST_PATTERNS:
+        return f"it has {len(patterns)} patternProperties, and the most is {_MOST_PATTERNS}"
     return None
 
 
