@@ -203,6 +203,14 @@ def test_gradients_of_a_padded_batch(tiny, close, family):
     close(found, reference.model.layers[0].get_parameter(name).grad)
 
 
+def test_lora_refuses_linear_heads_in_the_order_of_a_gguf_file(tiny):
+    model = load(tiny("qwen3_5_text")[0])[0]
+    model.blocks[0].linear_attn.is_tiled = True
+    with pytest.raises(ModelError, match="in_proj_qkv cannot have an adapter"):
+        add_lora(model, LoraConfig(target_modules="all-linear"))
+    assert len(add_lora(model, LoraConfig())) == 4
+
+
 def test_lora_leaves_experts_alone(tiny):
     model = load(tiny("mixtral", dtype="bfloat16")[0], frozen=True)[0]
     assert len(add_lora(model, LoraConfig(target_modules="all-linear"))) == 2 * 4 * 2

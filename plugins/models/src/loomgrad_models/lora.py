@@ -17,6 +17,7 @@ import msgspec
 
 from loomgrad import Tensor, autocast, nn
 from loomgrad.extend import replacing
+from loomgrad.helpers import get_child
 from loomgrad_models.checkpoint import Checkpoint
 from loomgrad_models.config import Config, Count, Finite, Probability
 from loomgrad_models.errors import ModelError
@@ -153,6 +154,12 @@ def _made_for(model: object, config: LoraConfig) -> list[tuple[str, str, LoraLin
         names = sorted({name.rpartition(".")[2] for _, name, _ in layers})
         wanted = config.target_modules or _USUAL_TARGETS
         raise ModelError(f"no layer matches {wanted}: this model has {', '.join(names)}")
+    for path, name, _ in chosen:
+        owner = path.rpartition(".")[0]
+        if owner and getattr(get_child(model, owner), "is_tiled", False):
+            raise ModelError(
+                f"{name} cannot have an adapter: a GGUF file orders its heads unlike peft's files"
+            )
     return [(path, name, LoraLinear(layer, config)) for path, name, layer in chosen]
 
 
