@@ -363,6 +363,14 @@ def test_shapes_that_depend_on_data_are_replayed(name):
     assert compare(DEPENDS_ON_DATA[name], of_lengths())[2:] == [0, 0, 0]
 
 
+def test_a_wide_index_does_not_wrap_into_a_symbolic_axis():
+    index = Tensor(np.array([2**32 + 1, -(2**32), 2]))
+    for length in (4, 5, 6):
+        x = Tensor(np.arange(10, 10 + length, dtype=np.int32))
+        assert x.gather(0, index, strict=False).tolist() == [0, 0, 12]
+        assert x.scatter(0, index, 7, strict=False).tolist()[:3] == [10, 11, 7]
+
+
 def test_a_count_of_zero_or_one_and_a_bad_index_under_a_mask():
     total = Tensor([0.0])
 

@@ -65,6 +65,12 @@ def test_unary_is_relatively_accurate_at_edge_values(name, dtype):
     assert_allclose(got, want, tolerance, floor, strict=True)
 
 
+@pytest.mark.parametrize("name", ["asinh", "acosh"])
+def test_inverse_hyperbolics_are_exact_on_both_sides_of_their_huge_arguments(name):
+    x = 2.0**28 * np.array([0.9, 1.1, 1000])
+    assert_allclose(getattr(Tensor(x), name)().numpy(), getattr(np, f"arc{name[1:]}")(x), 1e-14)
+
+
 @pytest.mark.parametrize("name", [*ACTIVATIONS, "sigmoid", "tanh", "asinh", "atan", "erf"])
 def test_gradient_is_finite_for_any_number(name):
     x = Tensor(EDGES[:-1])

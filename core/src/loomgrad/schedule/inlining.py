@@ -232,9 +232,11 @@ def _checked(picks: list[UOp], shape: Shape) -> tuple[Index, UOp]:
     for pick, size in zip(picks, shape, strict=False):
         at = pick.cast(dtypes.index).simplify()
         # Tested in its own dtype, so that a narrower index arithmetic cannot wrap it into range.
-        tested = at if at.op is not Ops.CAST or not isinstance(size, int) else at.src[0]
+        tested = at.src[0] if at.op is Ops.CAST else at
         inside &= tested >= 0
-        if not isinstance(size, int) or size <= tested.dtype.max:
-            inside &= tested < size
+        if upper(size) <= tested.dtype.max:
+            inside &= tested < upper(size)
+        if not isinstance(size, int):
+            inside &= at < size
         index.append(at)
     return tuple(index), inside.simplify()

@@ -456,7 +456,7 @@ def _ratio(a: Tensor, b: Tensor) -> Tensor:
 def _log1p_or_twice(usual: Tensor, size: Tensor) -> Tensor:
     """log1p(usual), or for a huge size, at which that may overflow, log(2 * size)."""
     is_huge = size > _HUGE
-    found = is_huge.where(size, usual).log1p()
+    found = is_huge.where(size - 1, usual).log1p()
     return is_huge.where(found + math.log(2), found)
 
 
