@@ -55,7 +55,8 @@ def build(package: Path) -> Path:
 
 def lowest_versions(folder: str) -> list[str]:
     project = tomllib.loads((ROOT / folder / "pyproject.toml").read_text("utf-8"))["project"]
-    return [need.replace(">=", "==") for need in project["dependencies"] if need != "loomgrad"]
+    needs = project["dependencies"]
+    return [need.replace(">=", "==") for need in needs if not need.startswith("loomgrad")]
 
 
 @contextmanager

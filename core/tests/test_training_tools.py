@@ -258,6 +258,14 @@ class Run:
         return self.model.weight.tolist()
 
 
+def test_a_checkpoint_with_a_damaged_random_state_changes_nothing(tmp_path):
+    record, model = '{"version": 1, "random": {}, "notes": {}}', {"w": Tensor([1.0])}
+    nn.state.safe_save({"w": Tensor([2.0])}, tmp_path / "run", {"loomgrad.run": record})
+    with pytest.raises(FileFormatError, match="no valid 'random'"):
+        nn.state.load_checkpoint(tmp_path / "run", model)
+    assert model["w"].item() == 1
+
+
 def test_a_run_resumes_bit_for_bit_even_between_accumulated_batches(tmp_path, monkeypatch):
     path, run = tmp_path / "run.safetensors", Run()
     assert nn.state.load_checkpoint(path, run, missing_ok=True) == {}

@@ -62,7 +62,7 @@ if TYPE_CHECKING:
     from loomgrad.tensor.checks import require, require_index
     from loomgrad.tensor.exporting import Exported, Exporter
     from loomgrad.tensor.jit.pure import Pure, is_recording
-    from loomgrad.tensor.methods.random import random_state, set_random_state
+    from loomgrad.tensor.methods.random import is_random_state, random_state, set_random_state
     from loomgrad.tensor.methods.sampling import sample_pixels
     from loomgrad.tensor.partitions import Partition, part_of, partition_, partition_of
     from loomgrad.tensor.series import BERNOULLI, fitted, polynomial, stirling_remainder
@@ -78,7 +78,7 @@ else:  # every tool is imported with the compiler, which does not need `Tensor`
             "tensor.checks": "require require_index",
             "tensor.exporting": "Exported Exporter",
             "tensor.jit.pure": "Pure is_recording",
-            "tensor.methods.random": "random_state set_random_state",
+            "tensor.methods.random": "is_random_state random_state set_random_state",
             "tensor.methods.sampling": "sample_pixels",
             "tensor.partitions": "Partition part_of partition_ partition_of",
             "tensor.series": "BERNOULLI fitted polynomial stirling_remainder",
@@ -157,6 +157,7 @@ __all__ = [
     "partition_of",
     "polynomial",
     "position_of",
+    "is_random_state",
     "random_state",
     "refuse_lfs_pointer",
     "release_cached_memory",

@@ -10,7 +10,7 @@ from loomgrad.errors import FileFormatError
 from loomgrad.formats.safetensors import safe_load, safe_load_metadata, safe_save
 from loomgrad.nn.state_dicts import adapt_state_dict, get_state_dict, load_state_dict
 from loomgrad.tensor import Tensor
-from loomgrad.tensor.methods.random import random_state, set_random_state
+from loomgrad.tensor.methods.random import is_random_state, random_state, set_random_state
 from loomgrad.tensor.partitions import partition_of
 
 _KEY, FORMAT_VERSION = "loomgrad.run", 1
@@ -53,6 +53,8 @@ def load_checkpoint(
         raise FileFormatError(
             f"{path} has format {version}, and this loomgrad reads {FORMAT_VERSION}"
         )
+    if not is_random_state(random):
+        raise FileFormatError(f"{path} is damaged: its record has no valid 'random'")
     stored = safe_load(file)
     gradients = {name: stored.pop(name) for name in list(stored) if name.startswith(_KEY)}
     with adapt_state_dict(state, stored) as entries:

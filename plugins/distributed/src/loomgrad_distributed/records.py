@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from loomgrad import nn
-from loomgrad.extend import FileFormatError
+from loomgrad.extend import FileFormatError, is_random_state
 from loomgrad_distributed.shard_files import SAVE_NAME
 
 KEY, WHOLE, SHARDED = "loomgrad.checkpoint", 1, 2
@@ -33,20 +33,12 @@ def _checks(record: dict[str, Any]) -> Iterator[tuple[str, bool]]:
     """Each may rely on those before it."""
     random, save, ranks, shapes = map(record.get, ("random", "save", "ranks", "shapes"))
     yield "notes", isinstance(record.get("notes"), dict)
-    yield "random", isinstance(random, list) and all(map(_is_random_state, random))
+    yield "random", isinstance(random, list) and all(map(is_random_state, random))
     if record["version"] == SHARDED:
         yield "save", isinstance(save, str) and SAVE_NAME.fullmatch(save) is not None
         yield "ranks", type(ranks) is int and 0 < ranks == len(record["random"])
         yield "shapes", isinstance(shapes, dict) and all(map(_are_counts, shapes.values()))
 
 
-def _is_random_state(state: object) -> bool:
-    match state:
-        case {"seed": int(), "devices": dict(devices), **others}:
-            pairs = (_are_counts(x, 1 << 32) and len(x) == 2 for x in devices.values())
-            return all(pairs) and _are_counts([others.get("children", 0)])
-    return False
-
-
-def _are_counts(values: object, end: int = 1 << 63) -> bool:
-    return isinstance(values, list) and all(type(x) is int and 0 <= x < end for x in values)
+def _are_counts(values: object) -> bool:
+    return isinstance(values, list) and all(type(x) is int and 0 <= x < 1 << 63 for x in values)

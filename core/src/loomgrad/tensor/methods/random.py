@@ -37,6 +37,16 @@ def random_state() -> dict[str, Any]:
         return {"seed": stream.seed, "devices": devices, "children": stream.children}
 
 
+def is_random_state(state: object) -> bool:
+    """Whether `random_state` could have given it."""
+    match state:
+        case {"seed": int(), "devices": dict(devices), **others}:
+            pairs = [*devices.values(), [others.get("children", 0), 0]]
+            if all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+                return all(type(x) is int and 0 <= x <= WORD.max for pair in pairs for x in pair)
+    return False
+
+
 def set_random_state(state: dict[str, Any]) -> None:
     """Has the random stream go on from what `random_state` gave."""
     devices = {name or Device.DEFAULT: (*at,) for name, at in state["devices"].items()}
