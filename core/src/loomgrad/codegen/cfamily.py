@@ -220,11 +220,14 @@ class CUDAFamilyRenderer(CFamilyRenderer):
         return found
 
     def header(self, program: Program) -> str:
-        signature, parameters = program.signature, ", ".join(self.parameters(program))
         return (
-            f'extern "C" __global__ void __launch_bounds__({signature.threads})\n'
-            f"{entry_name(signature.name)}({parameters})"
+            f'extern "C" __global__ void __launch_bounds__({self.launch_bounds(program)})\n'
+            f"{entry_name(program.signature.name)}({', '.join(self.parameters(program))})"
         )
+
+    def launch_bounds(self, program: Program) -> str:
+        """CUDA and HIP agree only on the first argument."""
+        return str(program.signature.threads)
 
     def local(self, memory: UOp, start: int) -> str:
         pointer = f"{self.type_names[memory.dtype]}*"

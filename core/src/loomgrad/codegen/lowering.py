@@ -48,7 +48,8 @@ def lower(draft: Draft, target: Target, rules: PatternMatcher | None = None) -> 
     )
     large = {node for node in instructions if not _fits_int32(node)}
     fits = not large or (bool(signature.variables) and large.isdisjoint(_exact(instructions)))
-    return Program(signature, tuple(instructions), dtypes.int32 if fits else dtypes.int64)
+    index_dtype = dtypes.int32 if fits else dtypes.int64
+    return Program(signature, tuple(instructions), index_dtype, draft.resident)
 
 
 def aligned_bytes(memory: UOp) -> int:

@@ -6,6 +6,7 @@ which makes this an implicit GEMM. The kernel's stores are the fused epilogue.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -105,7 +106,12 @@ def _draft(kernel: Contraction, plan: _Plan, target: Target) -> Draft:
     body = functools.partial(
         _gemm, kernel, plan.dtype(kernel), (plan.m, plan.n, plan.k), plan.stages
     )
-    return workgroup_draft(kernel, body, plan.threads, plan.unit, target)
+    draft = workgroup_draft(kernel, body, plan.threads, plan.unit, target)
+    # Left alone, a compiler may take a few registers too many for two of the largest SIMT tiles.
+    operands = (kernel.a, kernel.m), (kernel.b, kernel.n)
+    is_tight = not plan.unit and 2 * plan.m * plan.n == _OUTPUTS_FOR_A_CORE
+    is_lean = all(_is_copied(*x, kernel.k, target) for x in operands)
+    return dataclasses.replace(draft, resident=2) if is_tight and is_lean else draft
 
 
 def serial_gemm_proposals(kernel: Contraction, target: Target) -> Iterator[Proposal]:

@@ -84,6 +84,8 @@ class Draft:
     groups: int
     threads: int
     active: UOp | None = None
+    resident: int = 1
+    """How many workgroups a core should have at once, for which a compiler may ration registers."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,8 @@ class Program:
     signature: Signature
     instructions: tuple[UOp, ...]
     index_dtype: DType
+    resident: int = 1
+    """Its draft's."""
 
 
 @pickled_as("source")

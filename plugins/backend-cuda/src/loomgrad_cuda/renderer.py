@@ -40,6 +40,10 @@ class CUDARenderer(CUDAFamilyRenderer):
     def prelude(self, program: Program) -> str:
         return '#include "kernel.cuh"\n\n'
 
+    def launch_bounds(self, program: Program) -> str:
+        threads = super().launch_bounds(program)
+        return f"{threads}, {program.resident}" if program.resident > 1 else threads
+
     def body(self, program: Program) -> list[str]:
         return ["  await_earlier_kernels();", *self.statements(program)]
 

@@ -6,7 +6,7 @@
 #define __CUDA_ARCH__ 800
 #define DEVICE static inline
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __syncthreads() simulator_barrier(__LINE__)
 #define shared_memory simulator_local
 #define threadIdx (Index{simulator_thread})
