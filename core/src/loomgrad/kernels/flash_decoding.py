@@ -10,9 +10,10 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
-from loomgrad.codegen.builder import Builder, kernel_name, lanes, multiply_add, reduce_lanes
+from loomgrad.codegen.builder import Builder, kernel_name, lanes, multiply_add, shuffle
 from loomgrad.codegen.point import Point
 from loomgrad.dtype import dtypes
 from loomgrad.kernels.key_ranges import first_key_for_tile, keys_for_tile, split_keys
@@ -136,7 +137,8 @@ class _Decoder:
             keys = [first + nth * self.teams for nth in range(_IN_FLIGHT)]
             self._attend([self.point.at([kernel.keys], key) for key in keys])
         self._finish()
-        return b.finish()
+        # For one query, a compiler would save registers by having fewer loads in flight.
+        return replace(b.finish(), resident=2 if plan.queries == 1 else 1)
 
     def _lanes(self, vector: UOp) -> UOp:
         return vector * self.plan.width + lanes(self.plan.width)
@@ -171,11 +173,12 @@ class _Decoder:
 
     def _score(self, query: UOp, key: Point, row: list[UOp]) -> UOp:
         b, kernel, plan = self.b, self.kernel, self.plan
-        first, *others = (
-            b.read(self.queries, self._lanes(query * len(row) + number)) * vector.cast(_F32)
-            for number, vector in enumerate(row)
-        )
-        partial = reduce_lanes(sum(others, first), Ops.ADD, plan.width)
+        partial = UOp.const(_F32, 0)
+        for number, vector in enumerate(row):
+            pair = b.read(self.queries, self._lanes(query * len(row) + number)), vector.cast(_F32)
+            for lane in range(plan.width):
+                left, right = (shuffle(x, x, [lane], plan.width) if x.shape else x for x in pair)
+                partial = multiply_add(left, right, partial)
         product = reduce_threads(b, partial, Ops.ADD, plan.team, 1, self.target)
         here = key.at(kernel.queries, self.first + query).knowing(kernel.product.node, product)
         return key.guard([kernel.keys]).where(here(kernel.score), -math.inf)
