@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-collect_ignore = ["programs"]
 NAMESPACES = (
     "unshare",
     "--map-root-user",

@@ -16,7 +16,6 @@ from loomgrad.extend import clear_caches
 from loomgrad_viz.server import Server
 from loomgrad_viz.trace import read_trace
 
-collect_ignore = ["programs"]
 TESTS = Path(__file__).parent
 MNIST_STEP = """\
 import numpy as np
