@@ -208,6 +208,7 @@ def _selection() -> Iterator[Case]:
     yield from _case("sort/radix", lambda x: x.sort(), whole(2, 301, low=-99, high=99), over=_SOME)
     yield from _case("topk", lambda x: x.topk(3), (5, 37), over=FLOAT32)
     long: dict[str, Any] = {"over": _SOME, "gradients": False, "quick": False}
+    yield from _case("sort/wide", lambda x: x.sort(), whole(2, 5001, low=-99, high=99), **long)
     yield from _case("sort/tiles", lambda x: x.sort(), whole(2, 9001, low=-99, high=99), **long)
     yield from _case("topk/tiles", lambda x: x.topk(50), whole(2, 30011, high=99), **long)
     yield from _case("topk/ties", lambda x: x.topk(3), whole(2, 301), over=_SOME)

@@ -20,7 +20,7 @@ from loomgrad.uop.opcodes import Ops
 BITS = 4
 DIGITS = 1 << BITS
 _ITEMS = (1, 3, 5, 9, 17)  # for each thread; odd, so that their runs start in different banks
-_FEWEST_THREADS = 32
+_FEWEST_THREADS, _MOST_THREADS = 32, 512
 
 Source: TypeAlias = Callable[[Builder, UOp, UOp, UOp], tuple[UOp, UOp]]
 """The key and the value at a row and a position, where a gate is true."""
@@ -36,8 +36,10 @@ class Shape(NamedTuple):
 
 
 def shape_for(length: int, key: DType, target: Target, value: DType = dtypes.int32) -> Shape | None:
-    """The smallest tile that holds `length` pairs, or else the largest that fits."""
-    powers = range(_FEWEST_THREADS.bit_length() - 1, default_threads(target).bit_length())
+    """The smallest tile that holds `length` pairs, or else the largest of a usual workgroup."""
+    powers = range(
+        _FEWEST_THREADS.bit_length() - 1, min(_MOST_THREADS, target.max_threads).bit_length()
+    )
     fitting = [
         Shape(1 << power, items)
         for items in _ITEMS
@@ -47,7 +49,8 @@ def shape_for(length: int, key: DType, target: Target, value: DType = dtypes.int
         <= target.local_bytes
     ]
     holding = (each for each in fitting if each.size >= length)
-    largest = max(fitting, key=lambda each: each.size, default=None)
+    usual = (each for each in fitting if each.threads <= default_threads(target))
+    largest = max(usual, key=lambda each: each.size, default=None)
     return min(holding, key=lambda each: (each.threads, each.items), default=largest)
 
 
