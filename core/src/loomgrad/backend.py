@@ -19,7 +19,7 @@ from loomgrad.codegen.calling import entry_name, scalar_packer
 from loomgrad.codegen.cfamily import CFamilyRenderer, CUDAFamilyRenderer
 from loomgrad.codegen.claims import NamedKernel
 from loomgrad.codegen.classify import classify
-from loomgrad.codegen.decompose.functions import horner, with_sign_of
+from loomgrad.codegen.decompose.functions import with_sign_of
 from loomgrad.codegen.decompose.narrow import bits_of
 from loomgrad.codegen.lowering import aligned_bytes, lower
 from loomgrad.codegen.point import Point
@@ -76,6 +76,7 @@ from loomgrad.uop.pattern import PatternMatcher, UPat
 from loomgrad.uop.polynomials import exact_quotient, symbolic_stride
 from loomgrad.uop.ranges import extent, load, max_volume, store, volume, volume_hint
 from loomgrad.uop.scalar import apply_op
+from loomgrad.uop.series import horner
 from loomgrad.uop.shapes import ceil_div, size_hint, tidy, upper
 from loomgrad.uop.simplify import conjunction, conjuncts
 

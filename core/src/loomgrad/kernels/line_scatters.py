@@ -34,6 +34,12 @@ class _Write(NamedTuple):
     value: UOp
 
 
+def picked_offset(kernel: Scatter) -> Linear:
+    """The terms of a write's offset that change along the ordered ranges."""
+    terms = Linear.of(kernel.stores[0].src[1]).terms.items()
+    return Linear({atom: f for atom, f in terms if not atom.ranges.isdisjoint(kernel.ordered)})
+
+
 def line_scatter(kernel: Scatter, lines: Ranges, target: Target) -> Draft | None:
     if kernel.stores[0].src[0].arg.size >> 30:
         return None
@@ -72,8 +78,7 @@ def _by_pairs(kernel: Scatter, lines: Ranges, target: Target) -> Draft:
 def _by_sorting(kernel: Scatter, lines: Ranges, target: Target) -> Draft | None:
     memory, offset, _, _ = kernel.stores[0].src
     dtype, writes = accumulator_of(memory.dtype), max_volume(kernel.ordered)
-    shape, form = shape_for(writes, _KEY, target, dtype), Linear.of(offset)
-    moving = Linear({x: f for x, f in form.terms.items() if x.ranges & {*kernel.ordered}})
+    shape, moving = shape_for(writes, _KEY, target, dtype), picked_offset(kernel)
     if shape is None or not moving.terms:
         return None
     if writes > shape.size and not target.barriers_order_globals:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from loomgrad.codegen.builder import Builder, kernel_name, lanes, scan_lanes, shuffle
 from loomgrad.codegen.point import Point
 from loomgrad.dtype import dtypes
+from loomgrad.kernels.line_scatters import picked_offset
 from loomgrad.kernels.spread_scatters import spread_proposals
 from loomgrad.kernels.workgroups import (
     aligned_width,
@@ -26,7 +27,6 @@ from loomgrad.plugin.kernels import Ranges, Scatter
 from loomgrad.plugin.programs import Draft, Proposal
 from loomgrad.plugin.target import Target
 from loomgrad.uop.graph import TRUE, UOp
-from loomgrad.uop.linear import Linear
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.ranges import volume, volume_hint
 from loomgrad.uop.shapes import ceil_div, next_power_of_two, size_hint
@@ -40,10 +40,7 @@ _IN_FLIGHT = 4  # rows
 def scatter_proposals(kernel: Scatter, target: Target) -> Iterator[Proposal]:
     parallel = tuple(axis for axis in kernel.ranges if axis not in kernel.ordered)
     yield from spread_proposals(kernel, parallel, target)
-    terms = Linear.of(kernel.stores[0].src[1]).terms
-    row = Linear(
-        {atom: f for atom, f in terms.items() if not atom.ranges.isdisjoint(kernel.ordered)}
-    )
+    row = picked_offset(kernel)
     whole_rows = parallel and row.terms and row.node().ranges.isdisjoint(parallel)
     if whole_rows and volume_hint(kernel.ordered) >= _FEWEST_ROWS:
         key = row.node().floordiv(row.common_factor()).simplify()

@@ -11,7 +11,7 @@ from loomgrad.codegen.point import Point
 from loomgrad.codegen.strides import stride_of
 from loomgrad.dtype import accumulator_of, dtypes
 from loomgrad.kernels.block_sort import Source, shape_for
-from loomgrad.kernels.line_scatters import SHORT_LINE, line_scatter
+from loomgrad.kernels.line_scatters import SHORT_LINE, line_scatter, picked_offset
 from loomgrad.kernels.radix_sort import Pairs, RadixSort
 from loomgrad.kernels.workgroups import (
     aligned_width,
@@ -103,9 +103,7 @@ def _privatized(kernel: Scatter, op: Ops, groups: int, target: Target) -> tuple[
 
 def _rows(kernel: Scatter) -> Linear | None:
     """Where each write's row starts, if the writes are of whole rows."""
-    _, offset, gate, _ = kernel.stores[0].src
-    terms = Linear.of(offset).terms.items()
-    row = Linear({atom: f for atom, f in terms if not atom.ranges.isdisjoint(kernel.ordered)})
+    row, gate = picked_offset(kernel), kernel.stores[0].src[2]
     return row if row.terms and UOp.sink(row.node(), gate).ranges <= {*kernel.ordered} else None
 
 

@@ -11,6 +11,7 @@ from loomgrad.uop import tensors
 from loomgrad.uop.args import Size
 from loomgrad.uop.graph import UOp, as_index
 from loomgrad.uop.opcodes import Ops
+from loomgrad.uop.series import horner
 from loomgrad.uop.shapes import ceil_div, tidy
 
 WORD = dtypes.uint32
@@ -75,7 +76,7 @@ def random_normals(like: UOp, *state: UOp) -> UOp:
     turn, fraction = map(_plus_one, words)
     # cos(2πu) is sin(2πx), for an x that is exact and small enough for a short series.
     x = (turn - 1.5).alu(Ops.ABS) - 0.25
-    return _series(x, x * x, _SINE) * _radius(fraction)
+    return horner(x * x, _SINE) * x * _radius(fraction)
 
 
 def _plus_one(word: UOp) -> UOp:
@@ -83,17 +84,10 @@ def _plus_one(word: UOp) -> UOp:
     return ((word >> 9) + _ONE).bitcast(dtypes.float32)
 
 
-def _series(factor: UOp, x: UOp, coefficients: Sequence[float]) -> UOp:
-    total = x.const_like(coefficients[-1])
-    for each in reversed(coefficients[:-1]):
-        total = total.alu(Ops.MULACC, x, each)
-    return total * factor
-
-
 def _radius(shifted: UOp) -> UOp:
     """sqrt(-2 log(1 - v)), from 1 + v. For a small v, the fast logarithm is too coarse."""
     v, usual = shifted - 1, (2 - shifted).approximate(Ops.LOG2) * (-2 * math.log(2))
-    return (v < 2.0**-7).where(_series(v, v, (2, 1, 2 / 3)), usual).approximate(Ops.SQRT)
+    return (v < 2.0**-7).where(horner(v, (2, 1, 2 / 3)) * v, usual).approximate(Ops.SQRT)
 
 
 random_normals.register_types(lambda like, *_: [(like.shape, dtypes.float32)])

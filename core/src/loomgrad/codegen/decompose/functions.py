@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -14,20 +14,13 @@ from loomgrad.plugin.target import Target
 from loomgrad.uop.graph import UOp
 from loomgrad.uop.opcodes import Ops
 from loomgrad.uop.pattern import PatternMatcher, UPat
+from loomgrad.uop.series import horner
 
 _F32, _I32 = dtypes.float32, dtypes.int32
 _LN2 = math.log(2)
 _LN2_HIGH = 355 / 512  # few enough bits that its multiples are exact
 _BIAS = 127  # of the exponent
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
-
-
-def horner(x: UOp, coefficients: Sequence[float]) -> UOp:
-    """The polynomial with these coefficients, the lowest power first, by Horner's rule."""
-    total = x.const_like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = total.alu(Ops.MULACC, x, coefficient)
-    return total
 
 
 @functools.cache
